@@ -1,0 +1,32 @@
+"""A sharding explorer for PyTorch: see a parallel plan, prove it, ship it."""
+
+import importlib
+from typing import Any
+
+from hp_explore.errors import LayoutError, PlanError, TraceError
+from hp_explore.layout import Layout, Mesh
+
+# Loaded on first use, so that importing the package loads no torch.
+_LAZY = {
+    "Plan": "hp_explore.plan",
+    "Program": "hp_explore.graph",
+    "Sharded": "hp_explore.sharded",
+    "explore": "hp_explore.widgets",
+    "infer": "hp_explore.sharded",
+    "preset": "hp_explore.planning",
+    "register_rule": "hp_explore.rules",
+    "search": "hp_explore.planning",
+    "trace": "hp_explore.graph",
+}
+
+__all__ = ["Layout", "LayoutError", "Mesh", "PlanError", "TraceError", *_LAZY]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _LAZY:
+        raise AttributeError(f"module 'hp_explore' has no attribute {name!r}")
+    return getattr(importlib.import_module(_LAZY[name]), name)
+
+
+def __dir__() -> list[str]:
+    return sorted(__all__)

@@ -1,0 +1,176 @@
+"""A recorded program: immutable values, the calls between them, and the modules around those."""
+
+from __future__ import annotations
+
+import enum
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+
+class Placeholder(enum.Enum):
+    DEVICE = "the device of the rank that runs the call"
+
+
+@dataclass(frozen=True, slots=True)
+class TensorType:
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    requires_grad: bool = False
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def numel(self) -> int:
+        return math.prod(self.shape)
+
+
+@dataclass(frozen=True, slots=True)
+class Operand(TensorType):
+    """Stands for a tensor among a call's arguments: number `index` of `Call.operands`."""
+
+    index: int = 0
+
+
+@dataclass(frozen=True, slots=True)
+class Span:
+    """A stretch of source as `co_positions` gives it: lines from 1, columns in UTF-8 bytes."""
+
+    file: str
+    function: str
+    line: int
+    end_line: int
+    column: int | None
+    end_column: int | None
+
+
+@dataclass(frozen=True, eq=False)
+class Op:
+    """A call without its data. Calls that differ only in their tensors share one `Op`.
+
+    `args` and `kwargs` are as the caller wrote them, with an `Operand` for each occurrence of a
+    tensor (numbered in pytree order) and `Placeholder.DEVICE` for each device.
+
+    Values are immutable. An operator that writes to operands lists them in `mutates`; it is run
+    on copies of those, and its results are the tensors that it returns, in pytree order, and
+    then each written copy that it did not return.
+    """
+
+    fn: Callable[..., Any]
+    name: str  # One name for all spellings: "add" for torch.add, +, add_ and aten.add.Tensor.
+    args: tuple[Any, ...]
+    kwargs: Mapping[str, Any]
+    operands: tuple[Operand, ...]
+    results: tuple[TensorType, ...]
+    mutates: tuple[int, ...] = ()
+    aliases: int | None = None  # The operand whose memory the results share, for a view.
+    random: bool = False
+    shapes_depend_on_data: bool = False
+    grad_enabled: bool = True
+
+
+@dataclass(eq=False, slots=True)
+class Value:
+    """One version of one tensor.
+
+    `kind` is "input", "param", "buffer", "constant" (closed over), "result" (of `producer`), or
+    "carried" (an argument of a `Body`). Results are named `module:op`, with `#1`, `#2` on later
+    calls of that operator in that module and `.0`, `.1` where a call has several results.
+    """
+
+    name: str
+    kind: str
+    type: TensorType
+    producer: Call | None = field(default=None, repr=False)
+    data: torch.Tensor | None = field(default=None, repr=False)  # Of sources; may be on meta.
+    other_names: tuple[str, ...] = ()  # Of tied weights.
+
+
+@dataclass(eq=False, slots=True)
+class Body:
+    """A branch of `torch.cond`, or the condition or body of `torch.while_loop`.
+
+    It may also read any value that was made before the call that owns it.
+    """
+
+    arguments: tuple[Value, ...]
+    nodes: list[Call | Region]
+    results: tuple[Value, ...]
+
+
+@dataclass(eq=False, slots=True)
+class Call:
+    """One recorded call.
+
+    A call without results is a guard: Python read a value (`item`, `bool`, `tolist`) that comes
+    from inputs or buffers and got `observed`, so the program holds only where it gets that again.
+
+    "cond" has operands (predicate, *arguments) and bodies (true, false); "while_loop" has the
+    carried values as operands and bodies (condition, body).
+    """
+
+    op: Op
+    operands: tuple[Value, ...]
+    results: tuple[Value, ...]
+    region: Region = field(repr=False)
+    # From the frame of the region's `forward` inwards, through helpers, to the call itself.
+    spans: tuple[Span, ...] = field(default=(), repr=False)
+    observed: Any = None
+    bodies: tuple[Body, ...] = field(default=(), repr=False)
+    implicit: bool = False  # Not in the source: it carries an in-place write between views.
+
+
+@dataclass(eq=False, slots=True)
+class Region:
+    """One call of a module, or of the traced function at the root.
+
+    `args`, `kwargs` and `result` are the Python objects with a `Value` for each tensor. `inputs`
+    and `outputs` list those values in pytree order, by name: an input by its parameter's name, an
+    output by its index or key ("0" for a lone tensor), with dotted paths into containers.
+    """
+
+    name: str  # The module's qualified name; "" at the root.
+    callee: Any = field(repr=False)
+    parent: Region | None = field(default=None, repr=False)
+    nodes: list[Call | Region] = field(default_factory=list, repr=False)
+    args: tuple[Any, ...] = field(default=(), repr=False)
+    kwargs: Mapping[str, Any] = field(default_factory=dict, repr=False)
+    result: Any = field(default=None, repr=False)
+    inputs: dict[str, Value] = field(default_factory=dict, repr=False)
+    outputs: dict[str, Value] = field(default_factory=dict, repr=False)
+    spans: tuple[Span, ...] = field(default=(), repr=False)  # Where the parent calls it.
+
+
+@dataclass(eq=False, repr=False)
+class Program:
+    """What `trace` recorded of a function or module. Pass it to `infer`, `preset` or `explore`."""
+
+    name: str
+    root: Region
+    calls: list[Call]  # In order, without those inside a `Body`.
+    params: dict[str, Value]  # Used or not; a tied weight stands once, under its first name.
+    buffers: dict[str, Value]
+    constants: dict[str, Value]
+    example: tuple[tuple[Any, ...], dict[str, Any]]  # A copy of the arguments that were traced.
+    updates: dict[Value, Value] = field(default_factory=dict)  # Written source -> last version.
+
+    @property
+    def inputs(self) -> dict[str, Value]:
+        return self.root.inputs
+
+    @property
+    def outputs(self) -> dict[str, Value]:
+        return self.root.outputs
+
+    @property
+    def sources(self) -> list[Value]:
+        groups = (self.inputs, self.params, self.buffers, self.constants)
+        return [value for group in groups for value in group.values()]
+
+    def __repr__(self) -> str:
+        return f"<Program {self.name}: {len(self.calls)} calls, {len(self.params)} parameters>"

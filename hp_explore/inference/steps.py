@@ -1,0 +1,193 @@
+"""The per-rank program: local calls and explicit moves, forward and backward.
+
+Pictures, cost, runs and code all read this, and decide nothing themselves.
+
+Gradients. The backward pass runs the steps in reverse. A `Compute` is differentiated by autograd
+on each rank alone; a `Move` sends its gradient along `backward`. `Local.grad` says how what a
+rank then holds relates to the true gradient of the whole value.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+
+from hp_explore.graph.program import Call, Program, Region, Value
+from hp_explore.layout import Axis, Hop, Layout, Mesh, Route
+from hp_explore.plan import Plan
+from hp_explore.rules.per_rank import Extent, LocalCall
+
+
+@dataclass(eq=False, slots=True)
+class Local:
+    """A value as the ranks hold it. One value may be held in several layouts."""
+
+    value: Value
+    layout: Layout
+    stage: int | None = None  # Its pipeline stage; None for a source, and without a pipeline.
+    grad: Layout | None = None  # None where no gradient reaches it.
+
+
+@dataclass(frozen=True, slots=True)
+class Cause:
+    """Why data moves, and what would stop it."""
+
+    why: str
+    remedy: str = ""
+    pin: tuple[str, str] | None = None  # The plan's section and key, if a pin is the cause.
+    call: Call | None = None  # The operator, if that is the cause.
+
+
+@dataclass(eq=False, slots=True)
+class Compute:
+    """Each rank calls `local` on its own `operands`. A step without results is a guard.
+
+    If one of the `idle` extents is 0 on a rank, that rank has no work and the operator may not
+    accept its empty operands: each result there is its reduction's neutral element (0 if nothing
+    is pending), in its local shape.
+
+    Random operators draw from one stream per position on the `split` axes: copies stay equal.
+    """
+
+    call: Call
+    local: LocalCall
+    operands: tuple[Local, ...]
+    results: tuple[Local, ...]
+    region: Region
+    why: str
+    split: tuple[Axis, ...] = ()  # The axes over which the work is divided.
+    passed: tuple[tuple[Axis, str], ...] = ()  # Pending reductions that go through it.
+    idle: tuple[Extent, ...] = ()
+    has_rule: bool = True
+    part_of: Call | None = None  # The program's call, where that was expanded into simpler ones.
+    stage: int | None = None
+
+
+@dataclass(eq=False, slots=True)
+class Move:
+    """The same value in another layout, or with its gradient in another. A route may be empty.
+
+    With `regather`, the target is a gathered parameter that is not kept for the backward pass:
+    `forward` runs again there.
+    """
+
+    source: Local
+    target: Local
+    forward: Route
+    region: Region
+    cause: Cause
+    backward: Route = ()
+    regather: bool = False
+    stage: int | None = None
+
+
+@dataclass(eq=False, slots=True)
+class Send:
+    """Each rank of `source.stage` sends its shard to its peer in `target.stage`.
+
+    The gradient, if `target.grad` is set, comes back the same way.
+    """
+
+    source: Local
+    target: Local
+    region: Region
+
+
+@dataclass(eq=False, slots=True)
+class Block:
+    """The per-rank program of a `Body`. It may read locals that were made before it."""
+
+    arguments: tuple[Local, ...]
+    steps: list[Step]
+    results: tuple[Local, ...]
+
+
+@dataclass(eq=False, slots=True)
+class Control:
+    """A `cond` or `while_loop`, with operands and blocks as in `Call`. Conditions are whole."""
+
+    call: Call
+    operands: tuple[Local, ...]
+    results: tuple[Local, ...]
+    blocks: tuple[Block, ...]
+    region: Region
+    stage: int | None = None
+
+
+@dataclass(eq=False, slots=True)
+class Enter:
+    """A module's steps begin. `layouts` are those of `region.inputs`, once pins are applied.
+
+    A move that several modules share stands in the nearest region around all of them, so a
+    module may read another `Local` of an input value than the one that its caller first had.
+    """
+
+    region: Region
+    layouts: dict[str, Layout]
+
+
+@dataclass(eq=False, slots=True)
+class Leave:
+    """A module's steps end. `layouts` are those of `region.outputs`."""
+
+    region: Region
+    layouts: dict[str, Layout]
+
+
+Step = Compute | Move | Send | Control | Enter | Leave
+
+
+@dataclass(eq=False, slots=True)
+class Source:
+    """An input, parameter, buffer or constant, as it is stored.
+
+    Once backward has added up a gradient in `local.grad`, it goes along `reduction` to `grad`.
+    A source that several `stages` use also has its gradient summed over those stages.
+    """
+
+    local: Local
+    stages: tuple[int, ...] = ()
+    grad: Layout | None = None
+    reduction: Route = ()
+    optimizer: Layout | None = None  # Of a trainable parameter's optimizer state.
+
+
+@dataclass(frozen=True, slots=True)
+class Collective:
+    """One collective. `bytes` is what the busiest device sends."""
+
+    kind: str
+    axes: tuple[str, ...]
+    bytes: int
+    phase: str
+    module: str
+    why: str
+    remedy: str = field(default="", repr=False)
+    step: Move | Send | Source | None = field(default=None, repr=False, compare=False)
+    hop: Hop | None = field(default=None, repr=False, compare=False)
+
+
+@dataclass(eq=False, repr=False)
+class RankProgram:
+    """What every rank does. `steps` begin by entering `program.root` and end by leaving it."""
+
+    program: Program
+    plan: Plan
+    sources: dict[Value, Source]
+    steps: list[Step]
+    outputs: tuple[Local, ...]  # One for each of `program.outputs`.
+    updates: dict[Value, Local]  # Written source -> its last version, in the stored layout.
+    pipeline: Axis | None = None  # No layout uses it; stage `s` is position `s` on it.
+
+    @property
+    def mesh(self) -> Mesh:
+        return self.plan.mesh
+
+
+def all_steps(steps: Sequence[Step]) -> Iterator[Step]:
+    """The steps in order, each `Control` followed by the steps of its blocks."""
+    for step in steps:
+        yield step
+        if isinstance(step, Control):
+            for block in step.blocks:
+                yield from all_steps(block.steps)

@@ -1,0 +1,138 @@
+"""One step of a route between layouts, and the bytes that it sends."""
+
+import itertools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from hp_explore.layout.layout import Layout
+from hp_explore.layout.split import Axis, Split, as_group, segments, ways
+
+LOCAL_KINDS = frozenset({"slice", "pend"})
+
+# Past this many sender-receiver pairs, an irregular exchange is bounded instead of counted.
+_MOST_PAIRS_COUNTED = 4096
+
+
+@dataclass(frozen=True, slots=True)
+class Hop:
+    """From `source` to `target`, within each group `mesh.group(rank, axes)`.
+
+    - `slice`: each rank keeps a part of what it holds.
+    - `pend`: each rank turns what it holds into an operand of `reduction`, by filling in the
+      reduction's neutral element wherever another rank of the group contributes.
+    - `all_reduce`, `reduce_scatter`: the group's tensors are combined by `reduction`, and each
+      rank gets the part of the result that `target` gives it.
+    - `all_gather`, `all_to_all`: the group's members hold disjoint parts, and each rank gets from
+      each member what `target` gives it of that member's part.
+    - `permute`: each rank gets one member's whole shard, see `sender`.
+    """
+
+    kind: str
+    axes: tuple[Axis, ...]
+    source: Layout
+    target: Layout
+    reduction: str | None = None
+
+    @property
+    def communicates(self) -> bool:
+        return self.kind not in LOCAL_KINDS
+
+    def sender(self, rank: int) -> int:
+        """For a `permute`: the rank whose shard `rank` gets. Each rank sends exactly once."""
+        mesh = self.source.mesh
+        group = mesh.group(rank, self.axes)
+        holds = {member: _piece(self.source, member) for member in group}
+        wants = {member: _piece(self.target, member) for member in group}
+        if holds[rank] == wants[rank]:
+            return rank
+        moving = [member for member in group if holds[member] != wants[member]]
+        takers = [member for member in moving if wants[member] == wants[rank]]
+        givers = [member for member in moving if holds[member] == wants[rank]]
+        return givers[takers.index(rank)]
+
+    def elements(self, shape: Sequence[int], *, exact: bool = True) -> float:
+        """Elements that the busiest device sends. `exact=False` bounds irregular exchanges."""
+        if not self.communicates:
+            return 0
+        members = ways(self.axes)
+        held = math.prod(self.source.local_shape(shape))
+        if self.kind == "permute":
+            return held
+        if self.kind == "all_gather":
+            return math.prod(self.target.local_shape(shape)) * (members - 1) / members
+        if self.kind != "all_to_all":
+            return held * (members - 1) / members * (2 if self.kind == "all_reduce" else 1)
+        if self._is_transpose():
+            return held * (members - 1) / members
+        involved = {axis.name: axis.full_size for axis in self.axes + self._new_axes()}
+        if exact and math.prod(involved.values()) * members <= _MOST_PAIRS_COUNTED:
+            return self._counted(shape, involved)
+        kept = [axis for axis in self.target.split_axes if any(map(axis.overlaps, self.axes))]
+        return held * min(members - 1, max(1, members / ways(kept)))
+
+    def _new_axes(self) -> tuple[Axis, ...]:
+        pairs = zip(self.source.dims, self.target.dims, strict=True)
+        changed = tuple(new[shared_length(old, new) :] for old, new in pairs)
+        return Layout(self.source.mesh, changed).split_axes
+
+    def _is_transpose(self) -> bool:
+        """Whether the group's axes only change dimension: the textbook all-to-all."""
+        pairs = zip(self.source.dims, self.target.dims, strict=True)
+        nested = all(shared_length(old, new) == min(len(old), len(new)) for old, new in pairs)
+        return nested and as_group(self._new_axes()) == as_group(self.axes)
+
+    def _counted(self, shape: Sequence[int], involved: dict[str, int]) -> int:
+        mesh = self.source.mesh
+        origin = dict.fromkeys(mesh.shape, 0)
+        places = [
+            origin | dict(zip(involved, at, strict=True))
+            for at in itertools.product(*map(range, involved.values()))
+        ]
+
+        def boxes(layout: Layout) -> dict[int, list[list[range]]]:
+            dims = list(zip(shape, layout.dims, strict=True))
+            return {mesh.rank_at(at): [segments(n, cut, at) for n, cut in dims] for at in places}
+
+        holds, wants = boxes(self.source), boxes(self.target)
+        return max(
+            sum(
+                math.prod(map(_overlap, box, wants[member]))
+                for member in mesh.group(rank, self.axes)
+                if member != rank
+            )
+            for rank, box in holds.items()
+        )
+
+
+def shared_length(first: Split, second: Split) -> int:
+    """How many leading terms two cuts share, up to their last shared axis."""
+    shared = 0
+    for index, (one, other) in enumerate(zip(first, second, strict=False)):
+        if one != other:
+            break
+        if isinstance(one, Axis):
+            shared = index + 1
+    return shared
+
+
+def _piece(layout: Layout, rank: int) -> tuple[int, ...]:
+    """Which piece of each evenly cut dimension `rank` holds."""
+    at = layout.mesh.coordinates(rank)
+    pieces = []
+    for split in layout.dims:
+        piece = 0
+        for term in split:
+            if isinstance(term, Axis):
+                piece = piece * term.size + term.position(at)
+        pieces.append(piece)
+    return tuple(pieces)
+
+
+def _overlap(first: list[range], second: list[range]) -> int:
+    total = one = other = 0
+    while one < len(first) and other < len(second):
+        a, b = first[one], second[other]
+        total += max(0, min(a.stop, b.stop) - max(a.start, b.start))
+        one, other = (one + 1, other) if a.stop <= b.stop else (one, other + 1)
+    return total

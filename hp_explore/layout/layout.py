@@ -1,0 +1,141 @@
+"""Which part of a tensor each rank of a mesh holds."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from hp_explore.display import Drawn
+from hp_explore.errors import LayoutError
+from hp_explore.layout.mesh import Mesh
+from hp_explore.layout.split import (
+    Axis,
+    Split,
+    as_group,
+    axes_of,
+    longest,
+    piece_lengths,
+    segments,
+    split_text,
+)
+
+REDUCTIONS = ("sum", "avg", "max", "min", "prod")
+Pending = tuple[tuple[Axis, str], ...]
+
+
+def reduction_runs(pending: Pending) -> list[tuple[str, tuple[Axis, ...]]]:
+    """Pending reductions in the order in which they apply, like neighbours together."""
+    runs = itertools.groupby(pending, key=lambda entry: entry[1])
+    return [(reduction, tuple(axis for axis, _ in run)) for reduction, run in runs]
+
+
+class Layout(Drawn):
+    """A tensor's layout on a mesh. Make one with `mesh.layout("[dp, _] sum(tp)")`.
+
+    Treat it as immutable. `dims` has a `Split` per dimension; `pending` lists the reductions
+    that turn the ranks' tensors into the true one, the first to apply first.
+    """
+
+    __slots__ = ("_hash", "_key", "dims", "mesh", "pending")
+
+    def __init__(self, mesh: Mesh, dims: tuple[Split, ...], pending: Pending = ()) -> None:
+        self.mesh, self.dims, self.pending = mesh, dims, pending
+        runs = [(op, as_group(axes)) for op, axes in reduction_runs(pending)] if pending else ()
+        self._key = (dims, *runs)
+        self._hash = hash(self._key)
+
+    @classmethod
+    def replicated(cls, mesh: Mesh, ndim: int) -> Layout:
+        return cls(mesh, ((),) * ndim)
+
+    @property
+    def ndim(self) -> int:
+        return len(self.dims)
+
+    @property
+    def partial(self) -> dict[str, str]:
+        """Axis name to the reduction that is pending on it."""
+        return {str(axis): reduction for axis, reduction in self.pending}
+
+    @property
+    def split_axes(self) -> tuple[Axis, ...]:
+        return axes_of(itertools.chain.from_iterable(self.dims))
+
+    @property
+    def axes(self) -> tuple[Axis, ...]:
+        """Every axis on which ranks hold different things."""
+        return (*self.split_axes, *(axis for axis, _ in self.pending))
+
+    @property
+    def tensor_map(self) -> tuple[int | tuple[int, ...], ...]:
+        """HyperParallel's form. Pending reductions are no part of it; see `partial`."""
+        from hp_explore.layout.peers import to_tensor_map
+
+        return to_tensor_map(self)
+
+    @property
+    def placements(self) -> tuple[Any, ...]:
+        """DTensor's form: one `Shard`, `Replicate` or `Partial` per mesh axis."""
+        from hp_explore.layout.peers import to_placements
+
+        return to_placements(self)
+
+    def with_dim(self, dim: int, split: Split) -> Layout:
+        return Layout(self.mesh, (*self.dims[:dim], split, *self.dims[dim + 1 :]), self.pending)
+
+    def with_pending(self, pending: Iterable[tuple[Axis, str]] = ()) -> Layout:
+        pending = tuple(pending)
+        return self if pending == self.pending else Layout(self.mesh, self.dims, pending)
+
+    def check(self, shape: Sequence[int]) -> None:
+        """Raise `LayoutError` unless a tensor of this shape can have this layout."""
+        if len(shape) != self.ndim:
+            raise LayoutError(
+                f"{self} has {self.ndim} {'entry' if self.ndim == 1 else 'entries'}, but a tensor "
+                f"of shape {list(shape)} needs {len(shape)}: one per dimension, _ for a whole one."
+            )
+        for dim, (size, split) in enumerate(zip(shape, self.dims, strict=True)):
+            if split and piece_lengths(size, split) is None:
+                raise LayoutError(
+                    f"The blocks of {split_text(split)} do not fit dimension {dim}, of size "
+                    f"{size}: a number of blocks must divide what it cuts, and listed sizes must "
+                    "add up to it."
+                )
+
+    def segments(self, shape: Sequence[int], rank: int) -> tuple[list[range], ...]:
+        """Per dimension, the runs of global indices on `rank`, in local order."""
+        self.check(shape)
+        at = self.mesh.coordinates(rank)
+        return tuple(segments(n, split, at) for n, split in zip(shape, self.dims, strict=True))
+
+    def indices(self, shape: Sequence[int], rank: int) -> tuple[Sequence[int], ...]:
+        """Per dimension, the global indices on `rank`, in local order."""
+        return tuple(
+            tuple(itertools.chain(*runs)) if len(runs) > 1 else runs[0] if runs else range(0)
+            for runs in self.segments(shape, rank)
+        )
+
+    def local_shape(self, shape: Sequence[int], rank: int | None = None) -> tuple[int, ...]:
+        """The shape of the shard on `rank`, or of the largest shard."""
+        if rank is not None:
+            return tuple(sum(map(len, runs)) for runs in self.segments(shape, rank))
+        if len(shape) != len(self.dims):
+            self.check(shape)
+        return tuple(map(longest, shape, self.dims))
+
+    def __eq__(self, other: object) -> bool:
+        return self is other or (
+            isinstance(other, Layout) and self._key == other._key and self.mesh == other.mesh
+        )
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Layout, (self.mesh, self.dims, self.pending)
+
+    def __repr__(self) -> str:
+        runs = reduction_runs(self.pending)
+        pending = "".join(f" {op}({', '.join(map(str, axes))})" for op, axes in runs)
+        return f"[{', '.join(map(split_text, self.dims))}]{pending}"

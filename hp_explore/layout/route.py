@@ -1,0 +1,207 @@
+"""The cheapest way from one layout to another.
+
+A route shrinks the tensor first (slices, then reduce-scatters), finishes the other reductions,
+and then moves data once: in that one exchange each rank receives only what it lacks.
+"""
+
+import functools
+import itertools
+from collections.abc import Sequence
+
+from hp_explore.layout.hop import Hop, shared_length
+from hp_explore.layout.layout import Layout, reduction_runs
+from hp_explore.layout.split import (
+    Axis,
+    Blocks,
+    Split,
+    as_group,
+    axes_of,
+    blocks_of,
+    cut_axes,
+    is_even,
+    join_axes,
+    tidy,
+    ways,
+)
+
+Route = tuple[Hop, ...]
+
+# Starting a collective takes about as long as sending this many bytes over a fast link.
+LATENCY_BYTES = 1 << 20
+
+
+@functools.lru_cache(maxsize=16384)
+def route(source: Layout, target: Layout, shape: tuple[int, ...]) -> Route:
+    """The hops from `source` to `target` for a tensor of `shape`; none if they mean the same."""
+    if source == target:
+        return ()
+    axes = source.axes + target.axes
+    parts = [axis for axis in axes if axis.size < axis.full_size]
+    here, goal = _comparable(source, shape, parts), _comparable(target, shape, parts)
+    return _Walk(here, goal, shape, parts).hops()
+
+
+def price(hops: Route, shape: Sequence[int], itemsize: int) -> float:
+    """What a route costs, in bytes: those that it sends, and a charge for each collective."""
+    return sum(
+        LATENCY_BYTES + hop.elements(shape, exact=False) * itemsize
+        for hop in hops
+        if hop.communicates
+    )
+
+
+def _comparable(layout: Layout, shape: tuple[int, ...], parts: list[Axis]) -> Layout:
+    """The same layout in a spelling where equal meaning gives equal terms."""
+    dims = []
+    for size, split in zip(shape, layout.dims, strict=True):
+        if split:
+            split = tidy(
+                blocks_of(term.sizes) if isinstance(term, Blocks) and term.sizes else term
+                for term in split
+                if isinstance(term, Blocks) or term.size > 1
+            )
+            if parts and is_even(size, split):
+                split = cut_axes(split, parts)
+        dims.append(split)
+    pending = tuple(
+        (part, reduction)
+        for axis, reduction in layout.pending
+        if axis.size > 1
+        for part in axes_of(cut_axes((axis,), parts))
+    )
+    return Layout(layout.mesh, tuple(dims), pending)
+
+
+class _Walk:
+    def __init__(
+        self, here: Layout, goal: Layout, shape: tuple[int, ...], parts: list[Axis]
+    ) -> None:
+        self.here, self.goal, self.shape, self.parts = here, goal, shape, parts
+        self.taken: list[Hop] = []
+
+    def hops(self) -> Route:
+        self._slice()
+        if self.here.pending:
+            self._reduce()
+        self._exchange()
+        self._slice()
+        self._pend()
+        return tuple(self.taken)
+
+    def _go(
+        self, kind: str, axes: Sequence[Axis], to: Layout, reduction: str | None = None
+    ) -> None:
+        group = tuple(axes)
+        if self.parts:
+            group = axes_of(join_axes(group))
+        self.taken.append(Hop(kind, group, self._spelt(self.here), self._spelt(to), reduction))
+        self.here = to
+
+    def _spelt(self, layout: Layout) -> Layout:
+        if not self.parts:
+            return layout
+        dims = zip(self.shape, layout.dims, strict=True)
+        joined = tuple(join_axes(cut) if is_even(size, cut) else cut for size, cut in dims)
+        return Layout(layout.mesh, joined, layout.pending)
+
+    def _grown(self, busy: Sequence[Axis]) -> tuple[list[Split], list[Axis]]:
+        """Each dimension cut further towards the goal, as far as no `busy` axis is needed."""
+        dims, added = list(self.here.dims), []
+        for dim, (now, wanted) in enumerate(zip(self.here.dims, self.goal.dims, strict=True)):
+            if wanted[: len(now)] != now:
+                continue
+            for index in range(len(now), len(wanted)):
+                term = wanted[index]
+                if isinstance(term, Axis):
+                    if any(map(term.overlaps, busy)):
+                        break
+                    dims[dim] = wanted[: index + 1]
+                    added.append(term)
+        return dims, added
+
+    def _slice(self) -> None:
+        if self.here.dims == self.goal.dims:
+            return
+        dims, added = self._grown(self.here.axes)
+        if added:
+            self._go("slice", added, Layout(self.here.mesh, tuple(dims), self.here.pending))
+
+    def _reduce(self) -> None:
+        pending, wanted = self.here.pending, self.goal.pending
+        if self.here.with_pending(wanted) == self.here:
+            return
+        reductions = {reduction for _, reduction in pending + wanted}
+        commute = len(reductions) == 1 or reductions == {"sum", "avg"}
+        due = tuple(entry for entry in pending if not (commute and entry in wanted))
+        for reduction, axes in reduction_runs(due):
+            self._reduce_over(axes, reduction)
+
+    def _reduce_over(self, axes: tuple[Axis, ...], reduction: str) -> None:
+        def remaining(done: Sequence[Axis]) -> tuple[tuple[Axis, str], ...]:
+            return tuple(entry for entry in self.here.pending if entry[0] not in done)
+
+        mesh = self.here.mesh
+        goal_dim = {term: dim for dim, split in enumerate(self.goal.dims) for term in split}
+        scattered = [axis for axis in axes if axis in goal_dim]
+        if scattered:
+            dims, added = self._grown([axis for axis in self.here.axes if axis not in scattered])
+            for axis in scattered:
+                if axis not in added:
+                    # Its place in the goal is not free yet; the exchange will put it there.
+                    dims[goal_dim[axis]] += (axis,)
+            to = Layout(mesh, tuple(dims), remaining(scattered))
+            self._go("reduce_scatter", scattered, to, reduction)
+        if others := [axis for axis in axes if axis not in scattered]:
+            self._go("all_reduce", others, self.here.with_pending(remaining(others)), reduction)
+        self._slice()
+
+    def _exchange(self) -> None:
+        here, goal = self.here, self.goal
+        if here.dims == goal.dims:
+            return
+        # Axes that become pending need no data: their ranks pad what they hold.
+        padded = {axis for axis, reduction in goal.pending if reduction != "avg"}
+        if len(reduction_runs(goal.pending)) > 1 or here.pending:
+            padded.clear()
+        leaving: list[Axis] = []
+        arriving: list[Axis] = []
+        dims = list(goal.dims)
+        for dim, (now, wanted) in enumerate(zip(here.dims, goal.dims, strict=True)):
+            shared = shared_length(now, wanted)
+            if shared == len(wanted) and padded.issuperset(axes_of(now[shared:])):
+                dims[dim] = now
+                continue
+            leaving += axes_of(now[shared:])
+            arriving += axes_of(wanted[shared:])
+        if not leaving:
+            return
+        to = Layout(here.mesh, tuple(dims), here.pending)
+        if not arriving:
+            self._go("all_gather", leaving, to)
+        elif self._same_pieces(to) and _independent(both := set(leaving + arriving)):
+            self._go("permute", as_group(both), to)
+        else:
+            self._go("all_to_all", leaving, to)
+
+    def _same_pieces(self, other: Layout) -> bool:
+        """Whether both layouts cut the same pieces and only deal them out differently."""
+        return all(
+            now == wanted
+            or (
+                ways(now) == ways(wanted)
+                and size % ways(now) == 0
+                and not any(isinstance(term, Blocks) for term in now + wanted)
+            )
+            for size, now, wanted in zip(self.shape, self.here.dims, other.dims, strict=True)
+        )
+
+    def _pend(self) -> None:
+        new = tuple(entry for entry in self.goal.pending if entry not in self.here.pending)
+        # The reduction that applies last is introduced first.
+        for reduction, axes in reversed(reduction_runs(new)):
+            pending = (*((axis, reduction) for axis in axes), *self.here.pending)
+            self._go("pend", axes, Layout(self.here.mesh, self.goal.dims, pending), reduction)
+
+
+def _independent(axes: set[Axis]) -> bool:
+    return not any(one.overlaps(other) for one, other in itertools.combinations(axes, 2))

@@ -1,0 +1,206 @@
+"""How one tensor dimension is cut: a sequence of mesh axes and blocks, outermost first."""
+
+import itertools
+import math
+from collections.abc import Iterable, Mapping
+from typing import NamedTuple
+
+Coordinates = Mapping[str, int]
+
+
+class Axis(NamedTuple):
+    """A mesh axis, or the part of one that is `coordinate // stride % size`."""
+
+    name: str
+    size: int
+    stride: int
+    full_size: int
+
+    def __str__(self) -> str:
+        divided = f"/{self.stride}" if self.stride > 1 else ""
+        wrapped = f"%{self.size}" if self.stride * self.size < self.full_size else ""
+        return self.name + divided + wrapped
+
+    def position(self, at: Coordinates) -> int:
+        return at[self.name] // self.stride % self.size
+
+    def overlaps(self, other: "Axis") -> bool:
+        """Whether a rank's position on one says anything about its position on the other."""
+        if self.name != other.name:
+            return False
+        inner, outer = (self, other) if self.stride <= other.stride else (other, self)
+        return self == other or outer.stride % (inner.stride * inner.size) != 0
+
+    def cut(self, outer_size: int) -> tuple["Axis", "Axis"]:
+        inner_size = self.size // outer_size
+        outer = self._replace(size=outer_size, stride=self.stride * inner_size)
+        return outer, self._replace(size=inner_size)
+
+
+class Blocks(NamedTuple):
+    """Side-by-side blocks that later axes split one by one. No `sizes` means equal blocks."""
+
+    number: int
+    sizes: tuple[int, ...] = ()
+
+    def __str__(self) -> str:
+        return f"({'+'.join(map(str, self.sizes))})" if self.sizes else str(self.number)
+
+    def lengths(self, total: int) -> tuple[int, ...]:
+        return self.sizes or (total // self.number,) * self.number
+
+    def fits(self, total: int) -> bool:
+        return sum(self.sizes) == total if self.sizes else total % self.number == 0
+
+
+Term = Axis | Blocks
+Split = tuple[Term, ...]
+
+
+def split_text(split: Split) -> str:
+    return "*".join(map(str, split)) or "_"
+
+
+def axes_of(split: Iterable[Term]) -> tuple[Axis, ...]:
+    return tuple([term for term in split if isinstance(term, Axis)])
+
+
+def ways(split: Iterable[Term]) -> int:
+    """How many different pieces the ranks hold."""
+    return math.prod([term.size for term in split if isinstance(term, Axis)])
+
+
+def blocks_of(lengths: Iterable[int]) -> Blocks:
+    sizes = tuple(length for length in lengths if length)
+    return Blocks(len(sizes), sizes if len(set(sizes)) > 1 else ())
+
+
+def tidy(split: Iterable[Term]) -> Split:
+    """The same cut without blocks that change nothing, and with nested equal blocks joined."""
+    terms: list[Term] = []
+    for term in split:
+        if isinstance(term, Blocks):
+            if term.number <= 1:
+                continue
+            last = terms[-1] if terms else None
+            if isinstance(last, Blocks) and not last.sizes and not term.sizes:
+                terms[-1] = Blocks(last.number * term.number)
+                continue
+        terms.append(term)
+    while terms and isinstance(terms[-1], Blocks):
+        terms.pop()
+    return tuple(terms)
+
+
+def _chunk_lengths(total: int, pieces: int) -> set[int]:
+    step = -(-total // pieces)
+    if step * pieces == total:
+        return {step}
+    full, rest = divmod(total, step)
+    return {step, rest} | ({0} if full + 1 < pieces else set())
+
+
+def piece_lengths(size: int, split: Split) -> set[int] | None:
+    """Every length that an innermost piece has on some rank; None if blocks do not fit."""
+    lengths = {size}
+    for term in split:
+        if isinstance(term, Axis):
+            lengths = {piece for n in lengths for piece in _chunk_lengths(n, term.size)}
+        elif all(term.fits(n) for n in lengths):
+            lengths = {piece for n in lengths for piece in term.sizes or (n // term.number,)}
+        else:
+            return None
+    return lengths
+
+
+def is_even(size: int, split: Split) -> bool:
+    """Whether every axis cuts into equal pieces."""
+    for term in split:
+        if isinstance(term, Axis):
+            if size % term.size:
+                return False
+            size //= term.size
+        elif not term.fits(size):
+            return False
+        else:
+            size = math.gcd(*term.sizes) if term.sizes else size // term.number
+    return True
+
+
+def longest(size: int, split: Split) -> int:
+    """The local length on the first rank, which no other rank exceeds."""
+    copies = 1
+    for index, term in enumerate(split):
+        if isinstance(term, Axis):
+            size = -(-size // term.size)
+        elif term.sizes:
+            return copies * sum(longest(n, split[index + 1 :]) for n in term.sizes)
+        else:
+            copies, size = copies * term.number, size // term.number
+    return copies * size
+
+
+def segments(size: int, split: Split, at: Coordinates) -> list[range]:
+    """The runs of global indices that the rank at `at` holds, in local order."""
+    held = [range(size)]
+    for term in split:
+        if isinstance(term, Axis):
+            position = term.position(at)
+            steps = [-(-len(run) // term.size) for run in held]
+            held = [
+                run[n * position : n * (position + 1)] for run, n in zip(held, steps, strict=True)
+            ]
+        else:
+            held = [
+                run[start:stop]
+                for run in held
+                for start, stop in itertools.pairwise(
+                    itertools.accumulate(term.lengths(len(run)), initial=0)
+                )
+            ]
+    return [run for run in held if run]
+
+
+def join_axes(axes: Iterable[Term]) -> Split:
+    """Join neighbouring parts of one axis. On a dimension, this is exact for even cuts only."""
+    terms: list[Term] = []
+    for term in axes:
+        last = terms[-1] if terms else None
+        if (
+            isinstance(term, Axis)
+            and isinstance(last, Axis)
+            and last.name == term.name
+            and last.stride == term.stride * term.size
+        ):
+            terms[-1] = term._replace(size=last.size * term.size)
+        else:
+            terms.append(term)
+    return tuple(terms)
+
+
+def as_group(axes: Iterable[Axis]) -> tuple[Axis, ...]:
+    """A set of axes in one fixed order, with the parts of an axis joined."""
+    return axes_of(join_axes(sorted(set(axes), key=lambda axis: (axis.name, -axis.stride))))
+
+
+def cut_axes(terms: Iterable[Term], like: Iterable[Axis]) -> Split:
+    """Cut axes where any of `like` begins or ends, so that parts can be compared one to one."""
+    edges = {(axis.name, edge) for axis in like for edge in (axis.stride, axis.stride * axis.size)}
+    result: list[Term] = []
+    for term in terms:
+        if isinstance(term, Axis):
+            for name, edge in sorted(edges, reverse=True):
+                top = term.stride * term.size
+                inside = term.stride < edge < top and top % edge == 0 == edge % term.stride
+                if name == term.name and inside:
+                    outer, term = term.cut(top // edge)
+                    result.append(outer)
+        result.append(term)
+    return tuple(result)
+
+
+def without(axes: Iterable[Axis], removed: Iterable[Axis]) -> tuple[Axis, ...]:
+    """What is left of `axes` once the parts in `removed` are taken out."""
+    removed = tuple(removed)
+    parts = axes_of(cut_axes(axes, removed))
+    return tuple(part for part in parts if not any(map(part.overlaps, removed)))
