@@ -1,0 +1,73 @@
+"""Checks on the plain data that a plan is made of, with errors that say where."""
+
+import contextlib
+import reprlib
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from numbers import Integral
+from typing import Any
+
+from hp_explore.errors import ExploreError, PlanError, suggest
+
+Path = tuple[str | int, ...]
+
+_SHORT = reprlib.Repr()
+_SHORT.maxstring = _SHORT.maxother = 120
+_SHORT.maxlevel = 2
+short = _SHORT.repr
+
+
+@contextlib.contextmanager
+def at(*keys: str | int) -> Iterator[None]:
+    """Record where in a plan a mistake lies. `located` reads it back, outermost key first."""
+    try:
+        yield
+    except ExploreError as error:
+        vars(error)["keys"] = (*keys, *located(error))
+        raise
+
+
+def located(error: ExploreError) -> Path:
+    return vars(error).get("keys", ())
+
+
+def path_text(keys: Path) -> str:
+    return f"{keys[0]}{''.join(f'[{short(key)}]' for key in keys[1:])}"
+
+
+def mapping(value: Any, example: str) -> Mapping[Any, Any]:
+    if value is None:
+        return {}
+    if not isinstance(value, Mapping):
+        raise PlanError(f"Expected keys and values, as in {example}; got {short(value)}.")
+    return value
+
+
+def record(value: Any, known: Collection[str], required: Sequence[str] = ()) -> Mapping[str, Any]:
+    """The keys that are given a value, once each is known and none that is required is missing."""
+    given = mapping(value, f"{{{next(iter(known))}: ...}}")
+    for key in given:
+        if key not in known:
+            hint = suggest(str(key), known) or f" The keys are {', '.join(known)}."
+            with at(str(key)):
+                raise PlanError(f"There is no such key.{hint}")
+    for key in required:
+        if given.get(key) is None:
+            raise PlanError(f"The key {key!r} is missing.")
+    return {key: entry for key, entry in given.items() if entry is not None}
+
+
+def listed(value: Any) -> Sequence[Any]:
+    """A list as it is; anything else as a list of one."""
+    return () if value is None else value if isinstance(value, list | tuple) else (value,)
+
+
+def text(value: Any, what: str) -> str:
+    if not isinstance(value, str):
+        raise PlanError(f"Expected {what}; got {short(value)}.")
+    return str(value)
+
+
+def count(value: Any, least: int) -> int:
+    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
+        raise PlanError(f"Expected a whole number of at least {least}; got {short(value)}.")
+    return int(value)

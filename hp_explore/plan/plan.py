@@ -1,0 +1,221 @@
+"""`Plan`: a mesh, and the layouts that are pinned on it."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from hp_explore.display import Drawn
+from hp_explore.errors import ExploreError, PlanError
+from hp_explore.layout import Layout, Mesh
+from hp_explore.plan.fields import Path, at, count, located, mapping, path_text, record, short
+from hp_explore.plan.model_record import ModelRecord, read_model
+from hp_explore.plan.patterns import checked
+from hp_explore.plan.pins import Pins
+from hp_explore.plan.pipeline import Pipeline, read_pipeline
+from hp_explore.plan.source_rules import TARGETS, SourceRule, read_rules
+
+Spec = str | Sequence[Any] | Layout
+Boundary = tuple[Layout | None, ...] | Pins[str, Layout]
+
+# In the order in which a file lists them.
+SECTIONS = (
+    "inputs",
+    "outputs",
+    "params",
+    "params_used",
+    "grads",
+    "optimizer",
+    "module_inputs",
+    "module_outputs",
+    "values",
+    "pipeline",
+    "module_overrides",
+    "injections",
+)
+_FIELDS = ("mesh", *SECTIONS, "model")
+
+
+class Plan(Drawn):
+    """What the user has decided; `infer` works out the rest. A plan never changes: see `replace`.
+
+    Keys are name patterns (`*`, `{a,b}`), and the last one that matches a name wins. `inputs` and
+    `outputs` may instead be lists in pytree order, with `None` for a tensor that is left open.
+    `model` notes what the plan was made for, and is no part of equality.
+    """
+
+    __slots__ = (*_FIELDS, "_hash")
+
+    mesh: Mesh
+    inputs: Boundary
+    outputs: Boundary
+    params: Pins[str, Layout]
+    params_used: Pins[str, Layout]
+    grads: Pins[str, Layout]
+    optimizer: Pins[str, Layout]
+    module_inputs: Pins[str, Pins[str | int, Layout]]
+    module_outputs: Pins[str, Pins[str | int, Layout]]
+    values: Pins[str, Layout]
+    pipeline: Pipeline | None
+    module_overrides: tuple[SourceRule, ...]
+    injections: tuple[SourceRule, ...]
+    model: ModelRecord | None
+    _hash: int
+
+    def __init__(
+        self,
+        mesh: Mesh,
+        inputs: Sequence[Spec | None] | Mapping[str, Spec] | None = None,
+        outputs: Sequence[Spec | None] | Mapping[str, Spec] | None = None,
+        params: Mapping[str, Spec] | None = None,
+        *,
+        params_used: Mapping[str, Spec] | None = None,
+        grads: Mapping[str, Spec] | None = None,
+        optimizer: Mapping[str, Spec] | None = None,
+        module_inputs: Mapping[str, Mapping[Any, Spec]] | None = None,
+        module_outputs: Mapping[str, Mapping[Any, Spec]] | None = None,
+        values: Mapping[str, Spec] | None = None,
+        pipeline: Pipeline | Mapping[str, Any] | None = None,
+        module_overrides: Sequence[SourceRule | Mapping[str, Any]] = (),
+        injections: Sequence[SourceRule | Mapping[str, Any]] = (),
+        model: ModelRecord | Mapping[str, Any] | str | None = None,
+    ) -> None:
+        if not isinstance(mesh, Mesh):
+            raise PlanError(
+                f"A plan starts with a mesh such as Mesh(dp=2, tp=4), not {short(mesh)}."
+            )
+        given = locals()
+        object.__setattr__(self, "mesh", mesh)
+        try:
+            for name in _FIELDS[1:]:
+                with at(name):
+                    object.__setattr__(self, name, _read(name, mesh, given[name]))
+            self._check_pipeline_axis()
+        except ExploreError as error:
+            error.args = (f"{path_text(located(error))}: {error}",)
+            raise
+        object.__setattr__(self, "_hash", hash(self._key()))
+
+    @property
+    def source_rules(self) -> tuple[SourceRule, ...]:
+        """`module_overrides` and then `injections`, as one list."""
+        return self.module_overrides + self.injections
+
+    def replace(self, **sections: Any) -> Plan:
+        """A plan with these sections, or this mesh, in place of its own."""
+        for name, value in sections.items():
+            try:
+                record({name: value}, _FIELDS)
+            except PlanError as error:
+                raise PlanError(f"{name}: {error}") from None
+        return Plan(**self._fields() | sections)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the plan as JSON if `path` ends in .json, or else as YAML."""
+        from hp_explore.plan.files import plan_to_text, write_atomically
+
+        write_atomically(path, plan_to_text(self, os.fspath(path)))
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> Plan:
+        """Read a plan file. Nothing that it names is imported or run."""
+        from hp_explore.plan.files import plan_from_text, read_bytes
+
+        return plan_from_text(read_bytes(path), os.fspath(path))
+
+    def _check_pipeline_axis(self) -> None:
+        if self.pipeline is None:
+            return
+        for keys, layout in pinned_layouts(self):
+            if any(axis.name == self.pipeline.axis for axis in layout.axes):
+                with at(*keys):
+                    raise PlanError(
+                        f"{layout} uses {self.pipeline.axis}, which holds the pipeline's stages. "
+                        "Split over another axis."
+                    )
+
+    def _fields(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in _FIELDS}
+
+    def _key(self) -> tuple[Any, ...]:
+        return (self.mesh, *(getattr(self, name) for name in SECTIONS))
+
+    def __eq__(self, other: object) -> bool:
+        return self is other or (isinstance(other, Plan) and self._key() == other._key())
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        raise AttributeError(f"A plan never changes; use plan.replace({name}=...).")
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _rebuild, (self._fields(),)
+
+    def __repr__(self) -> str:
+        given = (f", {name}={getattr(self, name)}" for name in SECTIONS if getattr(self, name))
+        return f"Plan({self.mesh}{''.join(given)})"
+
+
+def pinned_layouts(plan: Plan) -> Iterator[tuple[Path, Layout]]:
+    """Every layout in the plan, in order, with the section and keys that lead to it."""
+
+    def under(keys: Path, pins: Any) -> Iterator[tuple[Path, Layout]]:
+        if isinstance(pins, Layout):
+            yield keys, pins
+        elif isinstance(pins, Pins | tuple):
+            for key, pin in pins.items() if isinstance(pins, Pins) else enumerate(pins):
+                yield from under((*keys, key), pin)
+
+    for section in SECTIONS:
+        yield from under((section,), getattr(plan, section))
+
+
+def _rebuild(fields: dict[str, Any]) -> Plan:
+    return Plan(**fields)
+
+
+def _read(name: str, mesh: Mesh, spec: Any) -> Any:
+    if name == "model":
+        return read_model(spec)
+    if name == "pipeline":
+        return read_pipeline(mesh, spec)
+    if name in TARGETS:
+        return read_rules(name, spec)
+    if name in ("inputs", "outputs") and isinstance(spec, list | tuple | str | Layout):
+        return _in_order(mesh, spec)
+    read_pin = _ports if name in ("module_inputs", "module_outputs") else Mesh.layout
+    pins = {}
+    for pattern, pin in mapping(spec, "{'*.up_proj.weight': '[tp, _]'}").items():
+        with at(pattern):
+            pins[checked(pattern)] = read_pin(mesh, pin)
+    return Pins(pins)
+
+
+def _in_order(mesh: Mesh, specs: Any) -> Boundary:
+    layouts = []
+    for index, spec in enumerate([specs] if isinstance(specs, str | Layout) else specs):
+        if isinstance(spec, str) and "[" not in spec:
+            raise PlanError(
+                f"This is a list with a layout for each tensor, and {short(spec)} is no layout. "
+                "For one tensor, write two pairs of brackets, as in [[dp, _]]."
+            )
+        with at(index):
+            layouts.append(None if spec is None else mesh.layout(spec))
+    return tuple(layouts) or Pins()
+
+
+def _ports(mesh: Mesh, spec: Any) -> Pins[str | int, Layout]:
+    """A module's inputs or outputs. Digits are a position, since JSON has only text for keys."""
+    ports: dict[str | int, Layout] = {}
+    for key, layout in mapping(spec, "{hidden_states: '[dp, _, _]'} or {0: '[dp, _, _]'}").items():
+        with at(key):
+            if isinstance(key, str):
+                port = int(key) if key.isascii() and key.isdigit() and len(key) < 10 else str(key)
+            else:
+                port = count(key, least=0)
+            if port in ports:
+                raise PlanError(f"Position {port} is pinned twice; remove one of the two.")
+            ports[port] = mesh.layout(layout)
+    return Pins(ports)
