@@ -1,0 +1,29 @@
+"""What all tests share: one thread each, and the meaning of the `gpu` and `browser` markers."""
+
+import os
+import shutil
+
+import pytest
+
+# Set before torch loads, and inherited by workers: the tensors are tiny and the ranks many.
+os.environ["OMP_NUM_THREADS"] = "1"
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu"):
+        import torch
+
+        if not torch.cuda.is_available():
+            pytest.skip("needs a CUDA device")
+    if item.get_closest_marker("browser") and not shutil.which("chromium"):
+        pytest.skip("needs chromium on PATH")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    report = yield
+    required = item.get_closest_marker("browser") and os.environ.get("HP_EXPLORE_REQUIRE_BROWSER")
+    if required and report.skipped:
+        report.outcome = "failed"
+        report.longrepr = f"HP_EXPLORE_REQUIRE_BROWSER lets no browser test skip: {report.longrepr}"
+    return report
