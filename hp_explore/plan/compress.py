@@ -1,10 +1,10 @@
 """From a pin for every name to the few patterns that a person would write."""
 
 import math
-import os.path
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
+from itertools import takewhile
 from typing import TypeVar
 
 from hp_explore.plan.patterns import escape, matching
@@ -82,8 +82,12 @@ def _braces(alternatives: tuple[str, ...]) -> str:
     """`{q,k}_proj` for q_proj and k_proj: the words that all share stand outside."""
     if len(alternatives) == 1:
         return alternatives[0]
-    shared_end = os.path.commonprefix([word[::-1] for word in alternatives])[::-1]
-    suffix = "".join(shared_end.partition("_")[1:])
+    suffix = "".join(_shared_start([word[::-1] for word in alternatives])[::-1].partition("_")[1:])
     stems = [word.removesuffix(suffix) for word in alternatives]
-    prefix = "".join(os.path.commonprefix(stems).rpartition("_")[:2])
+    prefix = "".join(_shared_start(stems).rpartition("_")[:2])
     return f"{prefix}{{{','.join(stem.removeprefix(prefix) for stem in stems)}}}{suffix}"
+
+
+def _shared_start(words: list[str]) -> str:
+    columns = zip(*words, strict=False)
+    return "".join(same[0] for same in takewhile(lambda column: len(set(column)) == 1, columns))

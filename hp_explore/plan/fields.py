@@ -1,6 +1,7 @@
 """Checks on the plain data that a plan is made of, with errors that say where."""
 
 import contextlib
+import re
 import reprlib
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from numbers import Integral
@@ -26,12 +27,23 @@ def at(*keys: str | int) -> Iterator[None]:
         raise
 
 
+@contextlib.contextmanager
+def saying_where() -> Iterator[None]:
+    """Put the keys that `at` recorded in front of the message."""
+    try:
+        yield
+    except ExploreError as error:
+        if located(error):
+            error.args = (f"{path_text(located(error))}: {error}",)
+        raise
+
+
 def located(error: ExploreError) -> Path:
     return vars(error).get("keys", ())
 
 
 def path_text(keys: Path) -> str:
-    return f"{keys[0]}{''.join(f'[{short(key)}]' for key in keys[1:])}"
+    return f"{keys[0]!s:.120}{''.join(f'[{short(key)}]' for key in keys[1:])}"
 
 
 def mapping(value: Any, example: str) -> Mapping[Any, Any]:
@@ -47,7 +59,7 @@ def record(value: Any, known: Collection[str], required: Sequence[str] = ()) -> 
     given = mapping(value, f"{{{next(iter(known))}: ...}}")
     for key in given:
         if key not in known:
-            hint = suggest(str(key), known) or f" The keys are {', '.join(known)}."
+            hint = suggest(str(key).lower(), known) or f" The keys are {', '.join(known)}."
             with at(str(key)):
                 raise PlanError(f"There is no such key.{hint}")
     for key in required:
@@ -68,6 +80,8 @@ def text(value: Any, what: str) -> str:
 
 
 def count(value: Any, least: int) -> int:
+    if isinstance(value, str) and re.fullmatch(r"[0-9]{1,18}(\.0*)?", value):
+        value = int(value.partition(".")[0])
     if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
         raise PlanError(f"Expected a whole number of at least {least}; got {short(value)}.")
     return int(value)

@@ -3,6 +3,56 @@
 import os
 import secrets
 from pathlib import Path
+from typing import Any
+
+from hp_explore.errors import PlanError
+from hp_explore.layout import Layout, Mesh
+from hp_explore.plan.document import MAX_BYTES, Document, document_text, is_json
+from hp_explore.plan.fields import at, count, listed, mapping, record, saying_where
+from hp_explore.plan.model_record import ModelRecord
+from hp_explore.plan.pins import Pins
+from hp_explore.plan.pipeline import Pipeline
+from hp_explore.plan.plan import SECTIONS, Plan
+from hp_explore.plan.source_rules import SourceRule, rule_data
+
+FORMAT = 1
+KEYS = ("$schema", "format", "model", "mesh", *SECTIONS)
+
+
+def plan_to_text(plan: Plan, name: str = "plan.yaml") -> str:
+    """The plan as a file called `name` holds it: JSON for .json, or else YAML."""
+    data = plan_data(plan)
+    text = document_text(data, as_json=is_json(name), one_line=("mesh",))
+    if len(text.encode()) > MAX_BYTES:
+        raise PlanError(
+            f"{name}: the plan takes more than the limit of {MAX_BYTES:,} bytes, so it could not "
+            "be loaded again. Use patterns in place of single names."
+        )
+    return text
+
+
+def plan_from_text(text: str | bytes, name: str = "plan.yaml") -> Plan:
+    """Read what a file called `name` holds. Errors name the file, the line and the key."""
+    document = Document(text, name)
+    with document.naming_mistakes():
+        with saying_where():
+            _check_format(mapping(document.data, "{format: 1, mesh: {dp: 2, tp: 4}}"))
+            given = record(document.data, KEYS, required=("mesh",))
+            with at("mesh"):
+                mesh = _read_mesh(given["mesh"])
+        return Plan(mesh, **{key: given.get(key) for key in (*SECTIONS, "model")})  # type: ignore[arg-type]
+
+
+def plan_data(plan: Plan) -> dict[str, Any]:
+    """The plan as plain dicts, lists, text and numbers, without its empty sections."""
+    sections = {key: getattr(plan, key) for key in ("model", "mesh", *SECTIONS)}
+    return {"format": FORMAT} | {key: _plain(value) for key, value in sections.items() if value}
+
+
+def read_file(path: str | os.PathLike[str]) -> bytes:
+    """A file's bytes, or enough of them to tell that it is past the limit."""
+    with Path(path).expanduser().open("rb") as file:
+        return file.read(MAX_BYTES + 1)
 
 
 def write_atomically(path: str | os.PathLike[str], text: str) -> None:
@@ -21,3 +71,43 @@ def write_atomically(path: str | os.PathLike[str], text: str) -> None:
         raise OSError(error.errno, error.strerror, os.fspath(path)) from None
     finally:
         draft.unlink(missing_ok=True)
+
+
+def _plain(value: Any) -> Any:
+    match value:
+        case Layout():
+            return str(value)
+        case Pins():
+            return {key: _plain(pin) for key, pin in value.items()}
+        case tuple():
+            return [_plain(entry) for entry in value]
+        case Mesh(shape=shape, ranks=ranks):
+            return dict(shape) | ({} if isinstance(ranks, range) else {"ranks": list(ranks)})
+        case Pipeline(axis, starts, microbatches):
+            return {"axis": axis, "starts": list(starts), "microbatches": microbatches}
+        case SourceRule():
+            return rule_data(value)
+        case ModelRecord():
+            return value.data()
+    return value
+
+
+def _check_format(data: Any) -> None:
+    with at("format"):
+        number = count(data.get("format", FORMAT), least=1)
+        if number > FORMAT:
+            raise PlanError(
+                f"This file has format {number}, and this version of hp-explore reads up to "
+                f"format {FORMAT}. Upgrade hp-explore."
+            )
+
+
+def _read_mesh(spec: Any) -> Mesh:
+    arguments: dict[str, Any] = {}
+    for name, size in mapping(spec, "{dp: 2, tp: 4}").items():
+        with at(name):
+            if name == "ranks":
+                arguments[name] = [count(rank, least=0) for rank in listed(size)] or None
+            else:
+                arguments[name] = count(size, least=1)
+    return Mesh(**arguments)

@@ -99,8 +99,10 @@ def _nearest(pattern: str, names: Sequence[str]) -> str:
         return " The model has nothing of this kind."
     folded = dict.fromkeys(re.sub(r"(?<=\.)[0-9]+(?=[.:]|$)", "*", name) for name in names)
     # A name's tail is what a pattern with a leading star, or a forgotten prefix, is close to.
-    tails = {"*." + ".".join(name.split(".")[-1 - pattern.strip("*.").count(".") :]): None
-             for name in folded if name.count(".") > pattern.strip("*.").count(".")}  # fmt: skip
+    parts = pattern.strip("*.").count(".") + 1
+    tails = dict.fromkeys(
+        "*." + ".".join(name.split(".")[-parts:]) for name in folded if name.count(".") >= parts
+    )
     candidates = list(itertools.islice({**folded, **tails}, 5000))
     examples = ", ".join(map(short, itertools.islice(folded, 5)))
     return suggest(pattern, candidates) or f" Names here are like {examples}."

@@ -7,9 +7,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from hp_explore.display import Drawn
-from hp_explore.errors import ExploreError, PlanError
+from hp_explore.errors import LayoutError, PlanError
 from hp_explore.layout import Layout, Mesh
-from hp_explore.plan.fields import Path, at, count, located, mapping, path_text, record, short
+from hp_explore.plan.fields import Path, at, count, mapping, record, saying_where, short
 from hp_explore.plan.model_record import ModelRecord, read_model
 from hp_explore.plan.patterns import checked
 from hp_explore.plan.pins import Pins
@@ -87,14 +87,11 @@ class Plan(Drawn):
             )
         given = locals()
         object.__setattr__(self, "mesh", mesh)
-        try:
+        with saying_where():
             for name in _FIELDS[1:]:
                 with at(name):
                     object.__setattr__(self, name, _read(name, mesh, given[name]))
             self._check_pipeline_axis()
-        except ExploreError as error:
-            error.args = (f"{path_text(located(error))}: {error}",)
-            raise
         object.__setattr__(self, "_hash", hash(self._key()))
 
     @property
@@ -104,11 +101,8 @@ class Plan(Drawn):
 
     def replace(self, **sections: Any) -> Plan:
         """A plan with these sections, or this mesh, in place of its own."""
-        for name, value in sections.items():
-            try:
-                record({name: value}, _FIELDS)
-            except PlanError as error:
-                raise PlanError(f"{name}: {error}") from None
+        with saying_where():
+            record(sections, _FIELDS)
         return Plan(**self._fields() | sections)
 
     def save(self, path: str | os.PathLike[str]) -> None:
@@ -120,9 +114,9 @@ class Plan(Drawn):
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Plan:
         """Read a plan file. Nothing that it names is imported or run."""
-        from hp_explore.plan.files import plan_from_text, read_bytes
+        from hp_explore.plan.files import plan_from_text, read_file
 
-        return plan_from_text(read_bytes(path), os.fspath(path))
+        return plan_from_text(read_file(path), os.fspath(path))
 
     def _check_pipeline_axis(self) -> None:
         if self.pipeline is None:
@@ -197,7 +191,7 @@ def _in_order(mesh: Mesh, specs: Any) -> Boundary:
     layouts = []
     for index, spec in enumerate([specs] if isinstance(specs, str | Layout) else specs):
         if isinstance(spec, str) and "[" not in spec:
-            raise PlanError(
+            raise LayoutError(
                 f"This is a list with a layout for each tensor, and {short(spec)} is no layout. "
                 "For one tensor, write two pairs of brackets, as in [[dp, _]]."
             )
@@ -211,10 +205,8 @@ def _ports(mesh: Mesh, spec: Any) -> Pins[str | int, Layout]:
     ports: dict[str | int, Layout] = {}
     for key, layout in mapping(spec, "{hidden_states: '[dp, _, _]'} or {0: '[dp, _, _]'}").items():
         with at(key):
-            if isinstance(key, str):
-                port = int(key) if key.isascii() and key.isdigit() and len(key) < 10 else str(key)
-            else:
-                port = count(key, least=0)
+            is_name = isinstance(key, str) and not (key.isascii() and key.isdigit())
+            port = str(key) if is_name else count(key, least=0)
             if port in ports:
                 raise PlanError(f"Position {port} is pinned twice; remove one of the two.")
             ports[port] = mesh.layout(layout)
