@@ -3,7 +3,7 @@
 import importlib
 from typing import Any
 
-from hp_explore.errors import LayoutError, PlanError, TraceError
+from hp_explore.errors import LayoutError, PlanError, RunError, TraceError
 from hp_explore.layout import Layout, Mesh
 
 # Loaded on first use, so that importing the package loads no torch.
@@ -19,7 +19,7 @@ _LAZY = {
     "trace": "hp_explore.graph",
 }
 
-__all__ = ["Layout", "LayoutError", "Mesh", "PlanError", "TraceError", *_LAZY]
+__all__ = ["Layout", "LayoutError", "Mesh", "PlanError", "RunError", "TraceError", *_LAZY]
 
 
 def __getattr__(name: str) -> Any:

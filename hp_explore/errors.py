@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 
 class ExploreError(ValueError):
-    """What the three public errors have in common, so that a shell can catch them as one."""
+    """What the public errors have in common, so that a shell can catch them as one."""
 
 
 class LayoutError(ExploreError):
@@ -18,6 +18,10 @@ class TraceError(ExploreError):
 
 class PlanError(ExploreError):
     """A plan is malformed or does not fit the program."""
+
+
+class RunError(ExploreError):
+    """A run cannot start or finish: it is too large, a worker died, or its target is unknown."""
 
 
 def suggest(wrong: str, known: Iterable[str]) -> str:

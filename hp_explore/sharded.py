@@ -2,6 +2,7 @@
 
 import functools
 import os
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from hp_explore.display import Drawn
@@ -68,12 +69,23 @@ class Sharded(Drawn):
         return estimate(self._rank_program, hardware, **options)
 
     def run(
-        self, *args: Any, target: str = "local", backward: bool = False, **options: Any
+        self,
+        args: Any = None,
+        kwargs: Mapping[str, Any] | None = None,
+        *,
+        target: str = "local",
+        backward: bool = False,
+        **options: Any,
     ) -> "Run":
-        """Run the shards and compare them with the unsharded answer."""
+        """Run the shards and compare them with the unsharded answer.
+
+        Without `args` and `kwargs` it runs the traced example. `backward=True` compares every
+        gradient too. `options` are `seed`, `device`, `memory_limit`, `allow_imports`, `progress`
+        and those of the target.
+        """
         from hp_explore.targets import run
 
-        return run(self._rank_program, *args, target=target, backward=backward, **options)
+        return run(self._rank_program, args, kwargs, target=target, backward=backward, **options)
 
     def export(self, path: str | os.PathLike[str], format: str | None = None) -> None:
         """Write the plan as code or in another tool's form."""

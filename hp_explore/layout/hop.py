@@ -61,8 +61,13 @@ class Hop:
             return held
         if self.kind == "all_gather":
             return math.prod(self.target.local_shape(shape)) * (members - 1) / members
-        if self.kind != "all_to_all":
-            return held * (members - 1) / members * (2 if self.kind == "all_reduce" else 1)
+        if self.kind == "all_reduce":
+            return 2 * held * (members - 1) / members
+        if self.kind == "reduce_scatter":
+            # The target may be cut on other axes too; what no member keeps is not sent.
+            return (
+                held * (members - 1) * ways(self.source.split_axes) / ways(self.target.split_axes)
+            )
         if self._is_transpose():
             return held * (members - 1) / members
         involved = {axis.name: axis.full_size for axis in self.axes + self._new_axes()}

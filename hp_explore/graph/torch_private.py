@@ -1,0 +1,96 @@
+"""The one place that touches torch's private API. It must work from torch 2.11 to 2.14."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch._C import DisableTorchFunction, FunctionSchema
+from torch._library.custom_ops import CustomOpDef
+from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import (
+    SUPPORTED_NODES,
+    TreeSpec,
+    _get_node_type,
+    tree_flatten,
+    tree_leaves,
+    tree_map,
+    tree_map_only,
+    tree_unflatten,
+)
+
+__all__ = [
+    "CustomOpDef",
+    "DisableTorchFunction",
+    "FunctionSchema",
+    "HigherOrderOperator",
+    "OpOverload",
+    "OpOverloadPacket",
+    "TreeSpec",
+    "tree_flatten",
+    "tree_leaves",
+    "tree_map",
+    "tree_map_only",
+    "tree_unflatten",
+]
+
+# `Function.apply` ends in `super().apply`, which is looked up here even if it was bound earlier.
+FUNCTION_BASE: Any = torch.autograd.function._SingleLevelFunction
+READ_SCALAR = torch.ops.aten._local_scalar_dense.default
+
+
+class DispatchMode(TorchDispatchMode):
+    """A dispatch mode whose first use does not import the compiler, which takes seconds."""
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False
+
+
+def schemas(op: OpOverload | OpOverloadPacket | CustomOpDef) -> list[FunctionSchema]:
+    """The schema of each overload."""
+    if isinstance(op, CustomOpDef):
+        op = op._opoverload
+    return [op._schema] if isinstance(op, OpOverload) else list(op._schemas.values())
+
+
+def qualified_name(op: OpOverload | OpOverloadPacket | CustomOpDef) -> str:
+    """`namespace::name`, without the overload."""
+    if isinstance(op, CustomOpDef):
+        return op._qualname
+    return op._schema.name if isinstance(op, OpOverload) else op._qualified_op_name
+
+
+def tree_children(node: Any) -> tuple[list[Any], Callable[[list[Any]], Any]] | None:
+    """The children of a pytree container and a way to rebuild it; None for a leaf."""
+    kind = SUPPORTED_NODES.get(_get_node_type(node))
+    if kind is None:
+        return None
+    children, context = kind.flatten_fn(node)
+    return list(children), lambda new: kind.unflatten_fn(new, context)
+
+
+def call_module(module: torch.nn.Module, args: Any, kwargs: Any) -> Any:
+    """`module(...)` with its hooks, but never through `torch.compile`."""
+    return module._call_impl(*args, **kwargs)
+
+
+def has_backward_hooks(module: torch.nn.Module) -> bool:
+    return bool(module._backward_hooks or module._backward_pre_hooks)
+
+
+def has_gradient_hooks(tensor: torch.Tensor) -> bool:
+    return bool(tensor._backward_hooks)
+
+
+def own_tensors(module: torch.nn.Module) -> tuple[dict[str, Any], dict[str, Any]]:
+    """A module's own parameters and buffers, some of which may be None."""
+    return module._parameters, module._buffers
+
+
+def written_arguments(op: OpOverload, args: Any, kwargs: Any) -> list[torch.Tensor]:
+    """The tensors that this call of `op` writes to."""
+    parameters = op._schema.arguments
+    given = dict(zip((parameter.name for parameter in parameters), args, strict=False)) | kwargs
+    written = [given.get(p.name) for p in parameters if p.alias_info and p.alias_info.is_write]
+    return [leaf for leaf in tree_leaves(written) if isinstance(leaf, torch.Tensor)]

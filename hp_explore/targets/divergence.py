@@ -1,0 +1,99 @@
+"""Finding the first call at which a wrong run leaves the unsharded one."""
+
+import contextlib
+import dataclasses
+import functools
+from collections.abc import Sequence
+
+import torch
+
+from hp_explore.graph.program import Call, Value
+from hp_explore.inference.steps import Local, RankProgram
+from hp_explore.layout import Layout
+from hp_explore.targets.compare import difference, magnitudes, tolerance_of, typical
+from hp_explore.targets.job import Draw, Fault, Job, Mismatch
+from hp_explore.targets.local import run_locally
+from hp_explore.targets.ranks import Shards
+from hp_explore.targets.reference import Reference
+
+# An intermediate value gets no second opinion on its rounding, so it gets more room.
+_LOOSER = 10
+
+
+def first_divergence(
+    rank_program: RankProgram, job: Job, reference: Reference, backward: bool
+) -> Mismatch | None:
+    """Run the shards again beside the recorded calls, unsharded. None if every value agrees."""
+    job = dataclasses.replace(job, cotangents=job.cotangents if backward else None, progress=None)
+    draws: list[Draw] = []
+    if job.draws:  # Another target may have drawn other numbers than the local one will.
+        with contextlib.suppress(Fault):
+            run_locally(rank_program, dataclasses.replace(job, observe=None, draws=draws))
+    search = _Search(reference.intermediates(draws, backward), backward)
+    with contextlib.suppress(Fault):
+        run_locally(rank_program, dataclasses.replace(job, observe=search.observe, draws=[]))
+    return search.wrong_gradient(rank_program.program.calls) if backward else search.found
+
+
+class _Search:
+    def __init__(self, truth: dict[Value, torch.Tensor], backward: bool) -> None:
+        self.truth, self.backward = truth, backward
+        self.found: Mismatch | None = None
+        self.gradients: dict[Value, tuple[Layout, Shards]] = {}
+
+    def observe(self, local: Local, shards: Shards) -> None:
+        value, call = local.value, local.value.producer
+        if value not in self.truth:
+            return
+        if self.backward:
+            if local.grad and value not in self.gradients:
+                self._watch_gradient(value, local.grad, shards)
+            return
+        nearby = [self.truth[v] for v in (call.operands if call else ()) if v in self.truth]
+        if found := _compare(value.name, shards, local.layout, self.truth[value], nearby, call):
+            self.found = found
+            raise Fault(found)
+
+    def _watch_gradient(self, value: Value, layout: Layout, shards: Shards) -> None:
+        gradients: Shards = [None if s is None else torch.zeros_like(s) for s in shards]
+        self.gradients[value] = layout, gradients
+        for place, shard in enumerate(shards):
+            if shard is not None and shard.requires_grad:
+                shard.register_hook(functools.partial(_keep, gradients, place))
+
+    def wrong_gradient(self, calls: Sequence[Call]) -> Mismatch | None:
+        """Backward starts at the end: blame the last reader of the last value that is wrong."""
+        last_reader = {value: call for call in calls for value in call.operands}
+        for value, (layout, shards) in reversed(self.gradients.items()):
+            if (want := self.truth[value].grad) is None:
+                continue
+            call = last_reader.get(value)
+            after = [self.truth[v] for v in (call.results if call else ()) if v in self.truth]
+            nearby = [t.grad for t in after if t.grad is not None]
+            what = f"the gradient of {value.name}"
+            if found := _compare(what, shards, layout, want, nearby, call):
+                return found
+        return None
+
+
+def _keep(gradients: Shards, place: int, gradient: torch.Tensor | None) -> None:
+    if gradient is not None:
+        gradients[place] = gradient.detach().clone()
+
+
+def _compare(
+    what: str,
+    shards: Shards,
+    layout: Layout,
+    want: torch.Tensor,
+    nearby: Sequence[torch.Tensor],
+    call: Call | None,
+) -> Mismatch | None:
+    tolerance = max(tolerance_of(tensor.dtype) for tensor in (want, *nearby))
+    if not difference(shards, layout, want, _LOOSER * tolerance).why:
+        return None
+    # Where operands cancel, the result's rounding follows their size and not its own.
+    floor = tolerance * max((typical(magnitudes(tensor)) for tensor in nearby), default=0.0)
+    slack = torch.tensor(floor, dtype=torch.float64, device=want.device).expand(want.shape)
+    found = difference(shards, layout, want, _LOOSER * tolerance, slack)
+    return Mismatch(what, found.why, found.rank, call) if found.why else None

@@ -1,0 +1,257 @@
+"""The `local` target: every rank's own calls on its own shards, in this process."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+
+from hp_explore.graph.program import Value
+from hp_explore.inference.steps import (
+    Block,
+    Compute,
+    Control,
+    Local,
+    Move,
+    RankProgram,
+    Send,
+    Source,
+    Step,
+    all_steps,
+)
+from hp_explore.layout import Layout, Route
+from hp_explore.targets.clock import Clock
+from hp_explore.targets.compute import compute
+from hp_explore.targets.job import Fault, Job, Mismatch, Outcome, Timing
+from hp_explore.targets.movement import BrokenHop, perform
+from hp_explore.targets.ranks import Shards, groups, local_shapes, places_in
+from hp_explore.targets.reductions import combine
+
+
+def run_locally(rank_program: RankProgram, job: Job) -> Outcome:
+    with torch.set_grad_enabled(job.cotangents is not None):
+        return _Pass(rank_program, job).outcome()
+
+
+class _Pass:
+    def __init__(self, rank_program: RankProgram, job: Job) -> None:
+        self.rank_program, self.job = rank_program, job
+        self.held: dict[Local, Shards] = {}
+        self.log = _Log(Clock(job.devices))
+
+    def outcome(self) -> Outcome:
+        rank_program, job = self.rank_program, self.job
+        for value, source in rank_program.sources.items():
+            self._hold(source.local, self._leaves(value, job.sources[value]))
+        leaves = {source: self.held[source.local] for source in rank_program.sources.values()}
+        steps, ends = rank_program.steps, _last_reads(rank_program)
+        share = 1 / max(len(steps), 1) / (1 if job.cotangents is None else 2)
+        for index, step in enumerate(steps):
+            if job.progress and isinstance(step, Compute):
+                job.progress(index * share, step.region.name or step.call.op.name)
+            self._step(step)
+            for local in ends.get(index, ()):
+                self.held.pop(local, None)
+        outputs = [self.held[local] for local in rank_program.outputs]
+        gradients = {} if job.cotangents is None else self._backward(outputs, leaves)
+        return Outcome(
+            outputs=[detached(shards) for shards in outputs],
+            gradients=gradients,
+            updates={v: detached(self.held[last]) for v, last in rank_program.updates.items()},
+            timings=self.log.timings,
+        )
+
+    def _leaves(self, value: Value, shards: Shards) -> Shards:
+        if self.job.cotangents is None or not value.type.requires_grad:
+            return shards
+        return [None if shard is None else shard.detach().requires_grad_() for shard in shards]
+
+    def _places(self, stage: int | None) -> tuple[int, ...]:
+        stages = () if stage is None else (stage,)
+        return places_in(self.rank_program.mesh, self.rank_program.pipeline, stages)
+
+    def _hold(self, local: Local, shards: Shards) -> None:
+        self.held[local] = shards
+        if self.job.observe:
+            self.job.observe(local, shards)
+
+    def _step(self, step: Step) -> None:
+        if isinstance(step, Compute):
+            places = self._places(step.stage)
+            operands = [self.held[local] for local in step.operands]
+            start = self.log.clock.mark()
+            results = compute(step, operands, places, self.job)
+            self.log.add("call", step, None, "forward", start, len(places))
+            for local, shards in zip(step.results, results, strict=True):
+                self._hold(local, shards)
+        elif isinstance(step, Move):
+            self._hold(step.target, self._move(step))
+        elif isinstance(step, Send):
+            self._hold(step.target, self._send(step))
+        elif isinstance(step, Control):
+            for local, shards in zip(step.results, self._control(step), strict=True):
+                self._hold(local, shards)
+
+    def _move(self, move: Move) -> Shards:
+        shards = self.held[move.source]
+        if move.stage is not None:
+            places = set(self._places(move.stage))
+            shards = [shard if place in places else None for place, shard in enumerate(shards)]
+        if not move.forward and not move.backward:
+            return shards
+        if move.target.grad is None or not any(s is not None and s.requires_grad for s in shards):
+            return self.log.travel(move.forward, detached(shards), move, "forward")
+        return list(_Travel.apply(self.log, move, *shards))
+
+    def _send(self, send: Send) -> Shards:
+        shards = self.held[send.source]
+        if send.target.grad is None:
+            shards = detached(shards)
+        received: Shards = [None] * len(shards)
+        pairs = list(zip(*map(self._places, (send.source.stage, send.target.stage)), strict=True))
+        start = self.log.clock.mark()
+        for sender, receiver in pairs:
+            if (shard := shards[sender]) is not None:
+                received[receiver] = shard.to(self.job.devices[receiver], copy=True)
+        self.log.add("send", send, None, "forward", start, len(pairs))
+        return received
+
+    def _control(self, step: Control) -> list[Shards]:
+        operands = [self.held[local] for local in step.operands]
+        if step.call.op.name == "cond":
+            taken = step.blocks[0 if _agreed(step, operands[0]) else 1]
+            return self._block(taken, operands[1:])
+        condition, body = step.blocks
+        while _agreed(step, self._block(condition, operands)[0]):
+            if self.job.progress:
+                self.job.progress(0.0, "while_loop")
+            operands = self._block(body, operands)
+        return operands
+
+    def _block(self, block: Block, arguments: Sequence[Shards]) -> list[Shards]:
+        self.held.update(zip(block.arguments, arguments, strict=True))
+        for step in block.steps:
+            self._step(step)
+        return [self.held[local] for local in block.results]
+
+    def _backward(self, outputs: list[Shards], leaves: dict[Source, Shards]) -> dict[Value, Shards]:
+        if self.job.progress:
+            self.job.progress(0.5, "backward")
+        seeds = [
+            (shard, cotangent)
+            for shards, cotangents in zip(outputs, self.job.cotangents or (), strict=True)
+            if cotangents is not None
+            for shard, cotangent in zip(shards, cotangents, strict=True)
+            if shard is not None and shard.requires_grad
+        ]
+        start = self.log.clock.mark()
+        try:
+            torch.autograd.backward([shard for shard, _ in seeds], [seed for _, seed in seeds])
+        except torch.OutOfMemoryError:
+            raise
+        except RuntimeError as error:
+            raise Fault(Mismatch("the backward pass", f"raised: {error!s:.300}")) from error
+        self.log.add("call", None, None, "backward", start, len(self.job.devices))
+        return {
+            source.local.value: self._gradient(source, shards)
+            for source, shards in leaves.items()
+            if source.local.value.type.requires_grad
+        }
+
+    def _gradient(self, source: Source, leaves: Shards) -> Shards:
+        shards: Shards = [
+            None if leaf is None else torch.zeros_like(leaf) if leaf.grad is None else leaf.grad
+            for leaf in leaves
+        ]
+        shards = self.log.travel(source.reduction, shards, source, "backward")
+        if len(source.stages) > 1 and self.rank_program.pipeline:
+            for group in groups(self.rank_program.mesh, (self.rank_program.pipeline,)):
+                held = {place: shard for place in group if (shard := shards[place]) is not None}
+                total = combine(list(held.values()), "sum")
+                for place, shard in held.items():
+                    shards[place] = total.to(shard.device)
+        return shards
+
+
+class _Log:
+    """Carries out routes and keeps the times. It holds no tensor, so autograd may hold it."""
+
+    def __init__(self, clock: Clock) -> None:
+        self.clock = clock
+        self._spans: list[tuple[Any, ...]] = []
+
+    def add(self, kind: str, step: Any, hop: Any, phase: str, start: Any, ranks: int) -> None:
+        self._spans.append((kind, step, hop, phase, start, self.clock.mark(), ranks))
+
+    def travel(self, route: Route, shards: Shards, step: Move | Source, phase: str) -> Shards:
+        value = (step.source if isinstance(step, Move) else step.local).value
+        what = value.name if phase == "forward" else f"the gradient of {value.name}"
+        for hop in route:
+            _check_shapes(shards, hop.source, value, what)
+            start = self.clock.mark()
+            try:
+                shards = perform(hop, shards, value.type.shape)
+            except BrokenHop as error:
+                raise Fault(Mismatch(what, f"is lost: {error}", call=value.producer)) from None
+            if hop.communicates:
+                ranks = sum(shard is not None for shard in shards)
+                self.add(hop.kind, step, hop, phase, start, ranks)
+        return shards
+
+    def timings(self) -> list[Timing]:
+        return [
+            Timing.of(kind, step, hop, phase, self.clock.seconds(start, end) / max(ranks, 1))
+            for kind, step, hop, phase, start, end, ranks in self._spans
+        ]
+
+
+class _Travel(torch.autograd.Function):
+    """A move of all ranks' shards. Its gradient takes the derived route, not autograd's own."""
+
+    @staticmethod
+    def forward(ctx: Any, log: _Log, move: Move, *shards: torch.Tensor | None) -> Any:
+        ctx.log, ctx.move = log, move
+        return tuple(log.travel(move.forward, detached(shards), move, "forward"))
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: torch.Tensor | None) -> Any:
+        shards = ctx.log.travel(ctx.move.backward, list(gradients), ctx.move, "backward")
+        return None, None, *shards
+
+
+def detached(shards: Iterable[torch.Tensor | None]) -> Shards:
+    return [None if shard is None else shard.detach() for shard in shards]
+
+
+def _check_shapes(shards: Shards, layout: Layout, value: Value, what: str) -> None:
+    sizes = local_shapes(layout, value.type.shape)
+    for rank, shard, size in zip(layout.mesh.ranks, shards, sizes, strict=True):
+        if shard is not None and shard.shape != size:
+            why = f"has shape {list(shard.shape)} where {layout} gives {list(size)}"
+            raise Fault(Mismatch(what, why, rank, value.producer))
+
+
+def _agreed(step: Control, condition: Shards) -> bool:
+    answers = {bool(shard) for shard in condition if shard is not None}
+    if len(answers) != 1:
+        raise Fault(Mismatch("the condition", "differs from rank to rank", call=step.call))
+    return answers.pop()
+
+
+def _last_reads(rank_program: RankProgram) -> dict[int, list[Local]]:
+    """For each step's index, the locals that nothing needs after it."""
+    last: dict[Local, int] = {}
+    for index, outer in enumerate(rank_program.steps):
+        for step in all_steps([outer]):
+            if isinstance(step, Move | Send):
+                last[step.source] = last[step.target] = index
+            elif isinstance(step, Compute | Control):
+                last.update(dict.fromkeys(step.operands + step.results, index))
+            if isinstance(step, Control):
+                for block in step.blocks:
+                    last.update(dict.fromkeys(block.arguments + block.results, index))
+    for local in (*rank_program.outputs, *rank_program.updates.values()):
+        last.pop(local, None)
+    ends: dict[int, list[Local]] = {}
+    for local, index in last.items():
+        ends.setdefault(index, []).append(local)
+    return ends

@@ -1,0 +1,110 @@
+"""The ranks of a mesh as places in a list: their devices, groups and pieces of a tensor."""
+
+import functools
+import itertools
+from collections.abc import Sequence
+
+import torch
+
+from hp_explore.errors import RunError
+from hp_explore.layout import Axis, Layout, Mesh
+from hp_explore.layout.split import segments
+
+# One entry per place in `mesh.ranks`; None where a rank holds nothing of the value.
+Shards = list[torch.Tensor | None]
+# Per dimension, the runs of global indices that a rank holds.
+Box = tuple[tuple[range, ...], ...]
+
+
+def default_device() -> str:
+    """The device that a run starts on: the first GPU, or the CPU when there is none."""
+    return "cuda:0" if torch.cuda.is_available() else "cpu"
+
+
+def deal_devices(mesh: Mesh, device: str | torch.device | None) -> list[torch.device]:
+    """A device for each rank. Plain "cuda", the default where there is one, means every GPU."""
+    if device is None:
+        device = torch.device(default_device()).type
+    try:
+        chosen = torch.device(device)
+    except (RuntimeError, TypeError):
+        chosen = None
+    if chosen is None or chosen.type not in ("cpu", "cuda"):
+        raise RunError(
+            f"A run's device is 'cpu', 'cuda' or one GPU such as 'cuda:0', not {device!r}."
+        )
+    if chosen.type == "cpu":
+        return [torch.device("cpu")] * mesh.size
+    gpus = torch.cuda.device_count()
+    if (chosen.index or 0) >= gpus:
+        raise RunError(f"Cannot run on {chosen}: torch sees {gpus} GPUs. Use device='cpu'.")
+    if chosen.index is not None:
+        return [chosen] * mesh.size
+    return [torch.device("cuda", place % gpus) for place in range(mesh.size)]
+
+
+@functools.lru_cache(maxsize=32)
+def coordinates(mesh: Mesh) -> tuple[dict[str, int], ...]:
+    places = itertools.product(*map(range, mesh.shape.values()))
+    return tuple(dict(zip(mesh.shape, at, strict=True)) for at in places)
+
+
+@functools.lru_cache(maxsize=256)
+def groups(mesh: Mesh, axes: tuple[Axis, ...]) -> tuple[tuple[int, ...], ...]:
+    """Every `mesh.group(rank, axes)` once, as places."""
+    place_of = {rank: place for place, rank in enumerate(mesh.ranks)}
+    return tuple(
+        tuple(place_of[member] for member in mesh.group(rank, axes))
+        for rank, at in zip(mesh.ranks, coordinates(mesh), strict=True)
+        if not any(axis.position(at) for axis in axes)
+    )
+
+
+@functools.lru_cache(maxsize=256)
+def places_in(mesh: Mesh, pipeline: Axis | None, stages: tuple[int, ...]) -> tuple[int, ...]:
+    """The places of the ranks in any of `stages`; of all ranks if there are none."""
+    return tuple(
+        place
+        for place, at in enumerate(coordinates(mesh))
+        if pipeline is None or not stages or pipeline.position(at) in stages
+    )
+
+
+@functools.lru_cache(maxsize=1024)
+def boxes(layout: Layout, shape: tuple[int, ...]) -> tuple[Box, ...]:
+    layout.check(shape)
+    dims = list(zip(shape, layout.dims, strict=True))
+    return tuple(
+        tuple(tuple(segments(size, split, at)) for size, split in dims)
+        for at in coordinates(layout.mesh)
+    )
+
+
+@functools.lru_cache(maxsize=1024)
+def local_shapes(layout: Layout, shape: tuple[int, ...]) -> tuple[tuple[int, ...], ...]:
+    return tuple(tuple(sum(map(len, runs)) for runs in box) for box in boxes(layout, shape))
+
+
+def take(tensor: torch.Tensor, box: Box) -> torch.Tensor:
+    """The part of `tensor` in `box`; a view where each dimension is one run."""
+    for dim, runs in enumerate(box):
+        if len(runs) > 1:
+            tensor = tensor.index_select(dim, _indices(runs, tensor.device))
+        elif not runs:
+            tensor = tensor.narrow(dim, 0, 0)
+        elif len(runs[0]) != tensor.shape[dim]:
+            tensor = tensor.narrow(dim, runs[0].start, len(runs[0]))
+    return tensor
+
+
+def put(tensor: torch.Tensor, box: Box, part: torch.Tensor) -> None:
+    """Write `part` to where `take(tensor, box)` reads."""
+    if all(len(runs) <= 1 for runs in box):
+        take(tensor, box).copy_(part)
+    else:
+        indices = [_indices(runs, tensor.device) for runs in box]
+        tensor[torch.meshgrid(*indices, indexing="ij")] = part.to(tensor.device)
+
+
+def _indices(runs: Sequence[range], device: torch.device) -> torch.Tensor:
+    return torch.tensor(list(itertools.chain(*runs)), dtype=torch.long, device=device)

@@ -1,0 +1,227 @@
+"""The unsharded answer: the user's own function or module, which is left as it was."""
+
+import contextlib
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import nn
+from torch.overrides import TorchFunctionMode
+
+from hp_explore.errors import TraceError
+from hp_explore.graph.arguments import substitute
+from hp_explore.graph.probe import copy_with_strides
+from hp_explore.graph.program import Program, Value
+from hp_explore.graph.replay import run_call
+from hp_explore.graph.snapshot import Snapshot
+from hp_explore.graph.sources import Sources
+from hp_explore.graph.torch_private import own_tensors
+from hp_explore.graph.trees import map_arguments, map_named
+from hp_explore.graph.walk import regions_in
+from hp_explore.targets.draws import Replayer, generator_of
+from hp_explore.targets.job import Draw
+from hp_explore.targets.rounding import Nudged
+
+# ("output", index), ("update", source) or ("gradient", source).
+Slot = tuple[str, int | Value]
+
+
+@dataclass
+class Answer:
+    tensors: dict[Slot, torch.Tensor]
+    same_draws: bool = True  # Whether it drew the random numbers that the ranks drew.
+    adopted: set[str] = field(default_factory=set)
+
+
+@dataclass
+class Reference:
+    """`tensors` has every source, whole; `cotangents` a gradient or None for each output."""
+
+    program: Program
+    tensors: Mapping[Value, torch.Tensor]
+    cotangents: Sequence[torch.Tensor | None] | None
+    device: torch.device
+
+    def answer(self, draws: Sequence[Draw]) -> Answer:
+        with self._drawing(draws) as replayer, _restoring(self.program) as modules:
+            leaves, held = self._copies()
+            outputs = self._call(held)
+            written = _written(self.program, held, modules)
+            tensors: dict[Slot, torch.Tensor] = {
+                **{("output", index): output.detach() for index, output in enumerate(outputs)},
+                **{("update", value): tensor.detach() for value, tensor in written.items()},
+            }
+            gradients = self._gradients(outputs, leaves)
+        tensors |= {("gradient", value): gradient for value, gradient in gradients.items()}
+        return Answer(tensors, replayer.complete, replayer.adopted)
+
+    def nudged(self, draws: Sequence[Draw], trials: int) -> list[dict[Slot, torch.Tensor]]:
+        """The answer again under other roundings, as often as the function puts up with them."""
+        answers = []
+        for seed in range(trials):
+            with contextlib.suppress(TraceError, RuntimeError), Nudged(seed):
+                answers.append(self.answer(draws).tensors)
+        return answers
+
+    def intermediates(self, draws: Sequence[Draw], backward: bool) -> dict[Value, torch.Tensor]:
+        """Every value outside loops and branches, from the recorded calls; `.grad` is kept."""
+        known = {value: _leaf(value, tensor) for value, tensor in self.tensors.items()}
+        with self._drawing(draws) as replayer, torch.set_grad_enabled(backward):
+            for call in self.program.calls:
+                inner = dict(known) if call.bodies else known
+                run_call(call, inner, self.device)
+                # A result may be its operand itself; the view gives it a gradient of its own.
+                known.update({value: inner[value].view_as(inner[value]) for value in call.results})
+                if replayer.failed:  # From here on, the values are not those of the ranks.
+                    return {v: tensor for v, tensor in known.items() if v not in call.results}
+        if backward:
+            for tensor in known.values():
+                if tensor.requires_grad:
+                    tensor.retain_grad()
+            outputs, seeds = self._seeds([known[value] for value in self.program.outputs.values()])
+            torch.autograd.backward(outputs, seeds)
+        return known
+
+    @contextlib.contextmanager
+    def _drawing(self, draws: Sequence[Draw]) -> Iterator[Replayer]:
+        replayer = Replayer(draws, [self.device])
+        is_random = bool(draws) or any(call.op.random for call in self.program.calls)
+        generator_of(self.device).manual_seed(0)
+        with replayer.watching() if is_random else contextlib.nullcontext():
+            yield replayer
+
+    def _copies(self) -> tuple[dict[Value, torch.Tensor], dict[Value, torch.Tensor]]:
+        """For each source, what the gradient is taken of, and what the function gets."""
+        leaves, held = {}, {}
+        for value, tensor in self.tensors.items():
+            is_written = value in self.program.updates
+            is_as_traced = tensor is value.data and tensor.requires_grad == value.type.requires_grad
+            if value.kind in ("param", "constant") and is_as_traced and not is_written:
+                # Weights are only read, and `autograd.grad` leaves their `.grad` alone.
+                leaves[value] = held[value] = tensor if tensor.is_leaf else _leaf(value, tensor)
+            else:
+                leaves[value] = leaf = _leaf(value, copy_with_strides(tensor.detach()))
+                with torch.enable_grad():
+                    held[value] = leaf.clone() if is_written and leaf.requires_grad else leaf
+        return leaves, held
+
+    def _call(self, held: Mapping[Value, torch.Tensor]) -> list[torch.Tensor]:
+        program = self.program
+        args, kwargs = with_inputs(program, [held[value] for value in program.inputs.values()])
+        swaps = {
+            id(value.data): tensor
+            for value, tensor in held.items()
+            if value.kind != "input" and tensor is not value.data
+        }
+        # Some modules take another path without gradients, and they were traced with them.
+        with torch.enable_grad(), _Swapped(swaps) if swaps else contextlib.nullcontext():
+            try:
+                result = program.root.callee(*args, **kwargs)
+            except torch.OutOfMemoryError:
+                raise
+            except Exception as error:
+                raise TraceError(
+                    f"The unsharded {program.name} fails on these inputs, so there is nothing to "
+                    f"compare with. {type(error).__name__}: {error}"
+                ) from error
+        outputs = [swaps.get(id(tensor), tensor) for tensor in tensors_in(result)]
+        shapes = [tuple(output.shape) for output in outputs]
+        traced = [value.type.shape for value in program.outputs.values()]
+        if shapes != traced:
+            raise TraceError(
+                f"{program.name} now gives tensors of shapes {shapes!s:.200}, and gave "
+                f"{traced!s:.200} when it was traced. Trace it again with these inputs."
+            )
+        return outputs
+
+    def _seeds(self, outputs: Sequence[torch.Tensor]) -> tuple[list[Any], list[Any]]:
+        pairs = [
+            (output, cotangent.to(output.device))
+            for output, cotangent in zip(outputs, self.cotangents or (), strict=True)
+            if cotangent is not None and output.requires_grad
+        ]
+        return [output for output, _ in pairs], [cotangent for _, cotangent in pairs]
+
+    def _gradients(
+        self, outputs: Sequence[torch.Tensor], leaves: Mapping[Value, torch.Tensor]
+    ) -> dict[Value, torch.Tensor]:
+        wanted = {value: leaf for value, leaf in leaves.items() if value.type.requires_grad}
+        if self.cotangents is None or not wanted:
+            return {}
+        roots, seeds = self._seeds(outputs)
+        try:
+            found = torch.autograd.grad(roots, list(wanted.values()), seeds, allow_unused=True)
+        except torch.OutOfMemoryError:
+            raise
+        except RuntimeError as error:
+            raise TraceError(
+                f"torch cannot differentiate the unsharded {self.program.name}: {error} "
+                "Run it with backward=False."
+            ) from error
+        return {
+            value: torch.zeros_like(leaf) if gradient is None else gradient.to_dense()
+            for (value, leaf), gradient in zip(wanted.items(), found, strict=True)
+        }
+
+
+def with_inputs(program: Program, inputs: Sequence[Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """The traced arguments with `inputs` for their tensors."""
+    args, kwargs = program.example
+    given = iter(inputs)
+    return map_arguments([""] * len(args), args, kwargs, lambda path, tensor: next(given))
+
+
+def tensors_in(tree: Any) -> list[torch.Tensor]:
+    found: list[torch.Tensor] = []
+    map_named(tree, "", lambda path, tensor: found.append(tensor) or tensor)  # type: ignore[func-returns-value]
+    return found
+
+
+def _leaf(value: Value, tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.detach().requires_grad_(value.type.requires_grad)
+
+
+class _Swapped(TorchFunctionMode):
+    """Hands operators a stand-in for some of the user's tensors, wherever those are kept."""
+
+    def __init__(self, swaps: Mapping[int, torch.Tensor]) -> None:
+        super().__init__()
+        self.swaps = swaps
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        args, kwargs = substitute((args, kwargs or {}), lambda leaf: self.swaps.get(id(leaf), leaf))
+        return func(*args, **kwargs)
+
+
+@contextlib.contextmanager
+def _restoring(program: Program) -> Iterator[Mapping[str, nn.Module]]:
+    """Undo what the call assigns to modules, closures and arguments. Gives the modules by name."""
+    snapshot = Snapshot()
+    sources = Sources(snapshot)
+    sources.discover(program.root.callee)
+    args, kwargs = program.example
+    for name, argument in (*enumerate(args), *kwargs.items()):
+        sources.look_into(str(name), argument)
+    for region in regions_in(program.root):
+        if isinstance(region.callee, nn.Module):
+            sources.module_name(region.callee)
+    try:
+        yield sources.modules
+    finally:
+        snapshot.restore()
+
+
+def _written(
+    program: Program, held: Mapping[Value, torch.Tensor], modules: Mapping[str, nn.Module]
+) -> dict[Value, torch.Tensor]:
+    """The last version of each source that was written to, or replaced in its module."""
+    written = {}
+    for value in program.updates:
+        path, _, key = value.name.rpartition(".")
+        buffers = (
+            own_tensors(modules[path])[1] if value.kind == "buffer" and path in modules else {}
+        )
+        now = buffers.get(key, value.data)
+        written[value] = held[value] if now is value.data else now
+    return written

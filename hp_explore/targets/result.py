@@ -1,0 +1,137 @@
+"""`Run`: what a run found, and the shards that it made."""
+
+import functools
+from collections.abc import Callable, Sequence
+
+import torch
+
+from hp_explore.display import Drawn
+from hp_explore.errors import RunError, suggest
+from hp_explore.graph.program import Value
+from hp_explore.inference.steps import Compute, Control, Local, Move, RankProgram, Send, all_steps
+from hp_explore.layout import Layout
+from hp_explore.targets.job import Mismatch, Outcome, Timing
+from hp_explore.targets.ranks import Shards
+
+Key = int | str | Value | Local
+
+
+class Run(Drawn):
+    """The verdict of `Sharded.run`, with every rank's tensors.
+
+    `max_error` is the largest absolute difference from the unsharded answer, `mismatch` the first
+    thing that is wrong, and `notes` say what could not be compared and where the run fell short.
+    """
+
+    def __init__(
+        self,
+        rank_program: RankProgram,
+        outcome: Outcome | None,
+        look_up: Callable[[Local], Shards],
+        *,
+        target: str,
+        device: str,
+        backward: bool,
+        max_error: float,
+        mismatch: Mismatch | None,
+        notes: Sequence[str],
+        seconds: float,
+    ) -> None:
+        self._rank_program, self._outcome, self._look_up = rank_program, outcome, look_up
+        self.target, self.device, self.backward = target, device, backward
+        self.max_error, self.mismatch, self.notes = max_error, mismatch, tuple(notes)
+        self.seconds = seconds
+
+    @property
+    def ok(self) -> bool:
+        return self.mismatch is None
+
+    @property
+    def peak_memory(self) -> int | None:
+        """Bytes on the fullest GPU, for all the ranks that share it; None on the CPU."""
+        return self._outcome.peak_memory if self._outcome else None
+
+    @functools.cached_property
+    def timings(self) -> list[Timing]:
+        """The measured time of each call and collective, in the order in which they ran."""
+        return self._outcome.timings() if self._outcome else []
+
+    @property
+    def summary(self) -> str:
+        if self.mismatch:
+            return str(self.mismatch)
+        count = self._rank_program.mesh.size
+        ranks = "1 rank matches" if count == 1 else f"{count} ranks match"
+        what = "result and gradients" if self.backward else "result"
+        return f"{ranks} the unsharded {what} on {self.device}, largest error {self.max_error:.2g}."
+
+    def fetch(self, key: Key) -> list[torch.Tensor | None]:
+        """A tensor on each rank, in the order of `mesh.ranks`; None where a rank holds none.
+
+        `key` is an output's index or name, the name of an input, parameter or intermediate value,
+        or a value of the program.
+        """
+        return _copies(self._look_up(self._local(key)))
+
+    def layout(self, key: Key) -> Layout:
+        """The layout of what `fetch(key)` gives."""
+        return self._local(key).layout
+
+    def fetch_grad(self, key: str | Value) -> list[torch.Tensor | None]:
+        """The finished gradient of an input or parameter on each rank."""
+        if not self.backward:
+            raise RunError("This run has no gradients. Run it again with backward=True.")
+        if self._outcome is None:
+            raise RunError(f"The run stopped before it had gradients. {self.mismatch}")
+        value = self._local(key).value
+        if value not in self._outcome.gradients:
+            raise RunError(
+                f"{value.name} has no gradient: it is no input or parameter that requires one."
+            )
+        return _copies(self._outcome.gradients[value])
+
+    def _local(self, key: Key) -> Local:
+        program, outputs = self._rank_program.program, self._rank_program.outputs
+        if isinstance(key, int):
+            if not -len(outputs) <= key < len(outputs):
+                raise RunError(f"There is no output {key}: {program.name} has {len(outputs)}.")
+            return outputs[key]
+        if not isinstance(key, str | Value | Local):
+            raise RunError(f"Fetch an output's index, a name or a value, not {key!r:.80}.")
+        if key in self._locals:
+            return self._locals[key]
+        if isinstance(key, str):
+            known = [name for name in self._locals if isinstance(name, str)]
+            raise RunError(f"{program.name} has no value named {key!r}." + suggest(key, known))
+        name = key.name if isinstance(key, Value) else key.value.name
+        raise RunError(
+            f"The value {name} belongs to another program or plan than the one that ran here. "
+            "Fetch it from its own run, or by name."
+        )
+
+    @functools.cached_property
+    def _locals(self) -> dict[Key, Local]:
+        rank_program = self._rank_program
+        made = [source.local for source in rank_program.sources.values()]
+        for step in all_steps(rank_program.steps):
+            if isinstance(step, Compute | Control):
+                made += step.results
+            elif isinstance(step, Move | Send):
+                made.append(step.target)
+        found: dict[Key, Local] = dict(
+            zip(rank_program.program.outputs, rank_program.outputs, strict=True)
+        )
+        for local in made:
+            value = local.value
+            for key in (local, value, value.name, *value.other_names):
+                found.setdefault(key, local)
+        return found
+
+    def __repr__(self) -> str:
+        notes = "".join(f"\n  {note}" for note in self.notes)
+        return f"<Run {'ok' if self.ok else 'WRONG'} ({self.target}): {self.summary}{notes}>"
+
+
+def _copies(shards: Shards) -> Shards:
+    """Equal shards share memory inside a run, which a caller must not notice."""
+    return [None if shard is None else shard.detach().clone() for shard in shards]

@@ -1,0 +1,205 @@
+"""A run from start to end: inputs, shards, the target's pass, and the verdict."""
+
+import contextlib
+import dataclasses
+import gc
+import math
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from hp_explore.errors import RunError
+from hp_explore.inference.steps import Local, RankProgram
+from hp_explore.targets import limits, registry
+from hp_explore.targets.divergence import first_divergence
+from hp_explore.targets.draws import own_random_state
+from hp_explore.targets.job import Fault, Job, Mismatch, Outcome, Progress, Runnable
+from hp_explore.targets.local import detached, run_locally
+from hp_explore.targets.ranks import Shards, deal_devices, places_in
+from hp_explore.targets.reference import Reference
+from hp_explore.targets.result import Run
+from hp_explore.targets.shards import deal
+from hp_explore.targets.subject import Subject, subject_of
+from hp_explore.targets.verdict import Verdict, judge
+
+# Up to this many bytes of intermediate values stay with a run. Past it, `fetch` runs again.
+_MOST_BYTES_KEPT = 64 << 20
+
+
+def run(
+    rank_program: RankProgram,
+    args: Any = None,
+    kwargs: Mapping[str, Any] | None = None,
+    *,
+    target: str = "local",
+    backward: bool = False,
+    seed: int = 0,
+    device: str | torch.device | None = None,
+    memory_limit: int | None = None,
+    allow_imports: bool = False,
+    progress: Progress | None = None,
+    **options: Any,
+) -> Run:
+    """Run every rank's shards on `target`, and compare them with the unsharded answer."""
+    registry.get(target)
+    limits.check_ranks(rank_program.mesh)
+    devices = deal_devices(rank_program.mesh, device)
+    limit = limits.free_memory(devices) if memory_limit is None else memory_limit
+    try:
+        with _isolated(devices):
+            subject = subject_of(rank_program, args, kwargs, backward, limit, seed)
+            runnable = registry.lower(target, subject.rank_program, devices[0].type, options)
+            return _run(subject, runnable, target, devices, backward, seed, progress)
+    except torch.OutOfMemoryError as error:
+        reason = str(error).partition(". GPU")[0]
+    # Outside the handler, the traceback no longer holds the run's tensors.
+    gc.collect()
+    torch.cuda.empty_cache()
+    raise RunError(
+        f"The run ran out of memory ({reason}), and has freed what it took. Use a smaller batch, "
+        "device='cpu', or a lower memory_limit, under which a model runs as a scaled-down twin."
+    )
+
+
+def _run(
+    subject: Subject,
+    runnable: Runnable,
+    target: str,
+    devices: Sequence[torch.device],
+    backward: bool,
+    seed: int,
+    progress: Progress | None,
+) -> Run:
+    rank_program = subject.rank_program
+    job, reference = _prepare(subject, devices, backward, seed, progress)
+    values = _Values(rank_program, job)
+    if limits.intermediate_bytes(rank_program) <= _MOST_BYTES_KEPT:
+        job = dataclasses.replace(job, observe=values.keep)
+    started = time.perf_counter()
+    outcome: Outcome | None = None
+    try:
+        outcome = runnable(job)
+    except Fault as fault:
+        verdict = Verdict(math.inf, fault.mismatch)
+    seconds = time.perf_counter() - started
+    if progress:
+        progress(1.0, "comparing with the unsharded answer")
+    if outcome is None:
+        # Inputs that the function itself rejects, or that break a guard, are no fault of the plan.
+        reference.answer(())
+        reference.intermediates(job.draws, backward=False)
+    else:
+        values.kept.update(zip(rank_program.outputs, outcome.outputs, strict=True))
+        verdict = judge(rank_program, outcome, reference, job.draws)
+    if verdict.mismatch:
+        _locate(verdict, rank_program, job, reference, outcome)
+    return Run(
+        rank_program,
+        outcome,
+        values.look_up,
+        target=target,
+        device=(outcome and outcome.device) or ", ".join(map(str, dict.fromkeys(devices))),
+        backward=backward,
+        max_error=verdict.max_error,
+        mismatch=verdict.mismatch,
+        notes=[*subject.notes, *(outcome.notes if outcome else ()), *verdict.notes],
+        seconds=seconds,
+    )
+
+
+def _prepare(
+    subject: Subject,
+    devices: Sequence[torch.device],
+    backward: bool,
+    seed: int,
+    progress: Progress | None,
+) -> tuple[Job, Reference]:
+    """Deal the sources out, and a random gradient for each output."""
+    rank_program, generator = subject.rank_program, torch.Generator().manual_seed(seed)
+    program, mesh, pipeline = rank_program.program, rank_program.mesh, rank_program.pipeline
+    sources = {}
+    for value, source in rank_program.sources.items():
+        places = places_in(mesh, pipeline, source.stages)
+        sources[value] = deal(
+            subject.tensors[value], source.local.layout, devices, places, generator
+        )
+    cotangents: list[torch.Tensor | None] = []
+    dealt: list[Shards | None] = []
+    for local in rank_program.outputs if backward else ():
+        kind, whole, shards = local.value.type, None, None
+        if kind.requires_grad:
+            whole = torch.randn(kind.shape, dtype=kind.dtype, generator=generator)
+        if whole is not None and local.grad is not None:
+            shards = deal(whole, local.grad, devices, range(mesh.size), generator)
+        cotangents.append(whole)
+        dealt.append(shards)
+    home = next((t.device for t in subject.tensors.values() if t.is_cuda), torch.device("cpu"))
+    return (
+        Job(sources, dealt if backward else None, devices, seed, progress),
+        Reference(program, subject.tensors, cotangents if backward else None, home),
+    )
+
+
+def _locate(
+    verdict: Verdict,
+    rank_program: RankProgram,
+    job: Job,
+    reference: Reference,
+    outcome: Outcome | None,
+) -> None:
+    """Name the first call that diverges in the verdict's mismatch."""
+    assert verdict.mismatch is not None
+    found: Mismatch | None = None
+    for backward in (False, True)[: 1 + verdict.in_backward]:
+        found = found or first_divergence(rank_program, job, reference, backward)
+    if found and found.call:
+        verdict.mismatch = dataclasses.replace(verdict.mismatch, call=found.call)
+        if found.what != verdict.mismatch.what:
+            verdict.notes.append(str(dataclasses.replace(found, call=None)))
+    elif found is None and outcome is not None:
+        verdict.notes.append(
+            "No single call diverges from the recorded program. If the function or model has "
+            "changed since it was traced, trace it again."
+        )
+
+
+class _Values:
+    """The shards of any local, from the run itself or from the same pass done again."""
+
+    def __init__(self, rank_program: RankProgram, job: Job) -> None:
+        self.rank_program = rank_program
+        self.job = dataclasses.replace(job, cotangents=None, progress=None)
+        self.kept = {s.local: job.sources[value] for value, s in rank_program.sources.items()}
+
+    def keep(self, local: Local, shards: Shards) -> None:
+        self.kept[local] = detached(shards)
+
+    def look_up(self, local: Local) -> Shards:
+        if local in self.kept:
+            return self.kept[local]
+        found: list[Shards] = []
+
+        def observe(made: Local, shards: Shards) -> None:
+            if made is local:
+                found[:] = [shards]
+
+        stopped = ""
+        try:
+            with _isolated(self.job.devices):
+                run_locally(
+                    self.rank_program, dataclasses.replace(self.job, observe=observe, draws=[])
+                )
+        except Fault as fault:
+            stopped = f" {fault}"
+        if not found:
+            raise RunError(f"The run never computed {local.value.name}.{stopped}")
+        return found[0]
+
+
+@contextlib.contextmanager
+def _isolated(devices: Sequence[torch.device]) -> Iterator[None]:
+    """Neither take the caller's modes, nor leave a trace in the random state."""
+    with own_random_state(devices), torch.inference_mode(False):
+        yield

@@ -1,0 +1,62 @@
+"""Between a whole tensor and its shards, outside any run: dealing inputs, reading results."""
+
+from collections.abc import Iterator, Sequence
+
+import torch
+
+from hp_explore.layout import Layout
+from hp_explore.targets.ranks import Box, Shards, boxes, coordinates, groups, put, take
+from hp_explore.targets.reductions import combine, operands_of
+
+
+def deal(
+    whole: torch.Tensor,
+    layout: Layout,
+    devices: Sequence[torch.device],
+    places: Sequence[int],
+    generator: torch.Generator,
+) -> Shards:
+    """Copies of the parts of `whole` for `places`. Equal shards on one device share memory."""
+    operands: dict[tuple[int, ...], torch.Tensor] = {(): whole.detach()}
+    for axis, reduction in reversed(layout.pending):
+        operands = {
+            (position, *outer): operand
+            for outer, tensor in operands.items()
+            for position, operand in enumerate(operands_of(tensor, reduction, axis.size, generator))
+        }
+    held, at = boxes(layout, tuple(whole.shape)), coordinates(layout.mesh)
+    shards: Shards = [None] * layout.mesh.size
+    made: dict[tuple[tuple[int, ...], Box, torch.device], torch.Tensor] = {}
+    for place in places:
+        positions = tuple([axis.position(at[place]) for axis, _ in layout.pending])
+        key = (positions, held[place], devices[place])
+        if key not in made:
+            made[key] = take(operands[positions], held[place]).to(devices[place], copy=True)
+        shards[place] = made[key].detach()
+    return shards
+
+
+def finished(shards: Shards, layout: Layout) -> Iterator[tuple[int, torch.Tensor]]:
+    """Each rank's part of the true tensor: what it holds, once pending reductions are done.
+
+    Ranks that reduce together give one part, under the place of the first.
+    """
+    # The reduction that applies first goes last, so that its operands stand side by side.
+    axes = tuple(axis for axis, _ in reversed(layout.pending))
+    for group in groups(layout.mesh, axes):
+        parts = [shard.detach() for place in group if (shard := shards[place]) is not None]
+        if not parts:
+            continue
+        for axis, reduction in layout.pending:
+            starts = range(0, len(parts), axis.size)
+            parts = [combine(parts[start : start + axis.size], reduction) for start in starts]
+        yield group[0], parts[0]
+
+
+def assemble(shards: Shards, layout: Layout, shape: tuple[int, ...]) -> torch.Tensor:
+    """The whole tensor, on the CPU. Of several copies, it takes the first."""
+    parts = list(finished(shards, layout))
+    whole = torch.zeros(shape, dtype=parts[0][1].dtype)
+    for place, part in reversed(parts):
+        put(whole, boxes(layout, shape)[place], part)
+    return whole
