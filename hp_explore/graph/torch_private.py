@@ -94,3 +94,10 @@ def written_arguments(op: OpOverload, args: Any, kwargs: Any) -> list[torch.Tens
     given = dict(zip((parameter.name for parameter in parameters), args, strict=False)) | kwargs
     written = [given.get(p.name) for p in parameters if p.alias_info and p.alias_info.is_write]
     return [leaf for leaf in tree_leaves(written) if isinstance(leaf, torch.Tensor)]
+
+
+def schemas_of(fn: Any, name: str) -> list[FunctionSchema]:
+    """The schemas that a call of `fn`, whose operator is called `name`, may follow."""
+    if not isinstance(fn, OpOverload | OpOverloadPacket | CustomOpDef):
+        fn = getattr(torch.ops.aten, name, None)
+    return schemas(fn) if isinstance(fn, OpOverload | OpOverloadPacket | CustomOpDef) else []

@@ -191,3 +191,21 @@ def all_steps(steps: Sequence[Step]) -> Iterator[Step]:
         if isinstance(step, Control):
             for block in step.blocks:
                 yield from all_steps(block.steps)
+
+
+def reads(step: Step) -> Sequence[Local]:
+    """The locals that a step reads; for a `Control`, also all that its blocks read."""
+    if isinstance(step, Compute):
+        return step.operands
+    if isinstance(step, Move | Send):
+        return (step.source,)
+    if isinstance(step, Control):
+        inside = [local for block in step.blocks for inner in block.steps for local in reads(inner)]
+        return [*step.operands, *inside, *(local for b in step.blocks for local in b.results)]
+    return ()
+
+
+def makes(step: Step) -> Sequence[Local]:
+    if isinstance(step, Compute | Control):
+        return step.results
+    return (step.target,) if isinstance(step, Move | Send) else ()

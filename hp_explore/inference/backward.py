@@ -1,0 +1,209 @@
+"""The backward pass: each gradient's layout, and the moves that it needs.
+
+A gradient is split like its value and, by default, whole where the value is whole or pending. Where
+a whole value meets split work, each rank gets only a summand of its gradient. That sum is left
+pending for as long as all users agree, and is then reduced once per value.
+"""
+
+import functools
+from collections import defaultdict
+
+from hp_explore.graph.program import Region, Value
+from hp_explore.inference.holdings import is_stored
+from hp_explore.inference.pins import Pins
+from hp_explore.inference.placement import common_region
+from hp_explore.inference.reasons import listed
+from hp_explore.inference.steps import (
+    Cause,
+    Compute,
+    Control,
+    Local,
+    Move,
+    Send,
+    Source,
+    Step,
+    makes,
+)
+from hp_explore.inference.survey import Survey
+from hp_explore.layout import Axis, Layout, route
+from hp_explore.layout.layout import Pending
+from hp_explore.layout.split import as_group, without
+from hp_explore.rules import rule_for
+
+
+def derive_gradients(
+    steps: list[Step],
+    outputs: tuple[Local, ...],
+    sources: dict[Value, Source],
+    survey: Survey,
+    pins: Pins,
+) -> list[Step]:
+    """Set every `grad` and backward route, and return the steps with gradient-only moves added."""
+    backward = _Backward(survey)
+    for local in outputs:
+        backward.offer(local, ())
+    backward.assign(steps)
+    for value, source in sources.items():
+        backward.settle(source.local, accepts_pending=value.kind == "param")
+        if source.local.grad is not None:
+            pin = pins.grads.get(value)
+            source.grad = pin.layout if pin else source.local.layout.with_pending()
+            source.reduction = route(source.local.grad, source.grad, value.type.shape)
+    return backward.with_moves(steps, {})
+
+
+@functools.lru_cache(maxsize=4096)
+def _summands(layout: Layout, split: tuple[Axis, ...], pending: Pending) -> Pending:
+    """What is pending in the gradient of an operand in `layout`, after work divided like this."""
+    work = [(axis, "sum") for axis in split] + list(pending)
+    return tuple(
+        (axis, kind)
+        for kind in ("sum", "avg")
+        for axis in as_group(without([a for a, k in work if k == kind and a.size > 1], layout.axes))
+    )
+
+
+def _common(offers: list[Pending]) -> Pending:
+    return tuple(entry for entry in offers[0] if all(entry in offer for offer in offers))
+
+
+class _Backward:
+    def __init__(self, survey: Survey) -> None:
+        self.survey = survey
+        self.offers: dict[Local, list[Pending]] = defaultdict(list)
+        self.given: dict[Compute, dict[int, Pending]] = {}
+        self.read_in_backward: set[Local] = set()
+        self.made_in: dict[Local, Region] = {}
+
+    def offer(self, local: Local, pending: Pending) -> None:
+        """A user of `local` gives it a gradient in which this much is pending."""
+        if local.value.type.requires_grad:
+            self.offers[local].append(pending)
+
+    def settle(self, local: Local, accepts_pending: bool) -> Pending:
+        offers = self.offers.get(local)
+        if not offers:
+            return ()
+        pending = _common(offers) if accepts_pending else ()
+        local.grad = local.layout.with_pending(pending)
+        return pending
+
+    def assign(self, steps: list[Step]) -> None:
+        for step in reversed(steps):
+            if isinstance(step, Compute):
+                self._compute(step)
+            elif isinstance(step, Move | Send):
+                # A sent gradient keeps its layout, so stages exchange finished ones.
+                pending = self.settle(step.target, accepts_pending=isinstance(step, Move))
+                if step.target.grad is not None:
+                    self._moved(step, pending)
+            elif isinstance(step, Control):
+                self._control(step)
+
+    def _moved(self, step: Move | Send, pending: Pending) -> None:
+        if isinstance(step, Move) and step.target in self.read_in_backward:
+            self.read_in_backward.add(step.source)
+            gathers = any(hop.kind == "all_gather" for hop in step.forward)
+            step.regather = gathers and step.source.value.kind == "param"
+        self.offer(step.source, _summands(step.source.layout, (), pending))
+
+    def _compute(self, step: Compute) -> None:
+        op, rule = step.call.op, rule_for(step.call.op)
+        differentiable = [
+            operand.index
+            for operand in op.operands
+            if operand.requires_grad and operand.index not in rule.shape_only
+        ]
+        # Backward is linear, so a summand can go through it. That pays on the way to a parameter,
+        # whose gradient is reduced anyway, and wherever the tensor only gets smaller.
+        accepts = len(step.results) == 1 and (
+            (self.survey.from_inputs.isdisjoint(step.call.operands)
+            and step.part_of is None)
+            or (
+                len(differentiable) == 1
+                and op.operands[differentiable[0]].numel <= op.results[0].numel
+            )
+        )
+        pending = [self.settle(result, accepts) for result in step.results]
+        if not any(result.grad for result in step.results):
+            return
+        self.given[step] = given = {}
+        for index in differentiable:
+            local = step.operands[index]
+            given[index] = _summands(local.layout, step.split, step.passed + pending[0])
+            self.offer(local, given[index])
+        for index, local in enumerate(step.operands):
+            if local.value.kind == "param":
+                alike = {
+                    i for group in rule.linear_in if index in group.operands for i in group.operands
+                }
+                if op.aliases is not None or not alike.issuperset(differentiable):
+                    self.read_in_backward.add(local)
+
+    def _control(self, step: Control) -> None:
+        for result in step.results:
+            self.settle(result, accepts_pending=False)
+        if not any(result.grad for result in step.results):
+            return
+        for block in step.blocks:
+            for result in block.results:
+                self.offer(result, ())
+            self.assign(block.steps)
+            for argument in block.arguments:
+                self.settle(argument, accepts_pending=False)
+        for operand in step.operands:
+            self.offer(operand, ())
+
+    def with_moves(self, steps: list[Step], shared: dict[object, Local]) -> list[Step]:
+        result: list[Step] = []
+        for step in steps:
+            if isinstance(step, Compute) and step in self.given:
+                operands = list(step.operands)
+                for index, pending in self.given[step].items():
+                    local = operands[index]
+                    if local.grad is not None and local.grad.pending != pending:
+                        operands[index] = self._reducing(local, pending, step, shared, result)
+                step.operands = tuple(operands)
+            elif isinstance(step, Move) and step.source.grad and step.target.grad:
+                step.backward = route(
+                    step.target.grad, step.source.grad, step.source.value.type.shape
+                )
+            elif isinstance(step, Control):
+                for block in step.blocks:
+                    block.steps = self.with_moves(block.steps, dict(shared))
+            result.append(step)
+            for local in makes(step):
+                self.made_in[local] = step.region
+        return result
+
+    def _reducing(
+        self,
+        local: Local,
+        pending: Pending,
+        user: Compute,
+        shared: dict[object, Local],
+        steps: list[Step],
+    ) -> Local:
+        """`local` again, for users whose summands of its gradient are reduced together."""
+        assert local.grad is not None
+        grad = local.layout.with_pending(pending)
+        if grad == local.grad:
+            return local
+        scope = (
+            user.region
+            if is_stored(local.value)
+            else common_region(self.made_in.get(local), user.region)
+        )
+        key = (local, grad, scope, user.stage)
+        if key not in shared:
+            shared[key] = target = Local(local.value, local.layout, user.stage, grad)
+            axes = listed(without([axis for axis, _ in pending], local.grad.axes))
+            cause = Cause(
+                f"Every rank along {axes} uses the same {local.value.name} for its own part of "
+                f"{user.call.op.name}, so each gets only a summand of its gradient.",
+                f"Do not split that call over {axes}.",
+                call=user.part_of or user.call,
+            )
+            hops = route(grad, local.grad, local.value.type.shape)
+            steps.append(Move(local, target, (), user.region, cause, hops, stage=user.stage))
+        return shared[key]

@@ -1,0 +1,94 @@
+"""The list of collectives in a per-rank program."""
+
+import math
+from collections.abc import Iterator
+
+from hp_explore.graph.program import Value
+from hp_explore.inference.reasons import listed
+from hp_explore.inference.steps import Collective, Move, RankProgram, Send, Source, all_steps
+from hp_explore.layout import Layout, Route, route
+
+
+def list_collectives(ranks: RankProgram) -> list[Collective]:
+    """Those of the forward pass in order, then those of the backward pass."""
+    steps = [step for step in all_steps(ranks.steps) if isinstance(step, Move | Send)]
+    found = [each for step in steps for each in _forward(step, ranks)]
+    found += [each for step in reversed(steps) for each in _backward(step, ranks)]
+    sources = reversed(ranks.sources.values())
+    return found + [each for source in sources for each in _gradient(source, ranks)]
+
+
+def _along(
+    hops: Route, value: Value, phase: str, step: Move | Source, why: str, remedy: str = ""
+) -> Iterator[Collective]:
+    module = step.region.name if isinstance(step, Move) else value.name.rpartition(".")[0]
+    for hop in hops:
+        if hop.communicates:
+            sent = math.ceil(hop.elements(value.type.shape) * value.type.dtype.itemsize)
+            axes = tuple(map(str, hop.axes))
+            yield Collective(hop.kind, axes, sent, phase, module, why, remedy, step, hop)
+
+
+def _shard_bytes(value: Value, layout: Layout) -> int:
+    return math.prod(layout.local_shape(value.type.shape)) * value.type.dtype.itemsize
+
+
+def _send(step: Send, ranks: RankProgram, phase: str, why: str) -> Collective:
+    sent = _shard_bytes(step.source.value, step.source.layout)
+    remedy = "Start the stage where less crosses the border."
+    return Collective(
+        "send", (str(ranks.pipeline),), sent, phase, step.region.name, why, remedy, step
+    )
+
+
+def _forward(step: Move | Send, ranks: RankProgram) -> Iterator[Collective]:
+    value = step.source.value
+    if isinstance(step, Send):
+        why = f"{value.name} is needed in stage {step.target.stage} or later."
+        yield _send(step, ranks, "forward", why)
+    else:
+        yield from _along(step.forward, value, "forward", step, step.cause.why, step.cause.remedy)
+
+
+def _backward(step: Move | Send, ranks: RankProgram) -> Iterator[Collective]:
+    value = step.source.value
+    if isinstance(step, Send):
+        if step.target.grad is not None:
+            why = f"The gradient of {value.name} goes back to stage {step.source.stage}."
+            yield _send(step, ranks, "backward", why)
+        return
+    if step.regather:
+        why = f"The gathered {value.name} was let go to save memory, and backward needs it."
+        yield from _along(step.forward, value, "backward", step, why, "Store it as it is used.")
+    if step.backward:
+        why = step.cause.why
+        if step.forward:
+            why = (
+                f"{value.name} went from {step.source.layout} to {step.target.layout}, so its "
+                f"gradient comes as {step.target.grad} and is needed as {step.source.grad}."
+            )
+        yield from _along(step.backward, value, "backward", step, why, step.cause.remedy)
+
+
+def _gradient(source: Source, ranks: RankProgram) -> Iterator[Collective]:
+    value, arrives = source.local.value, source.local.grad
+    if source.grad is None or arrives is None:
+        return
+    if source.reduction:
+        why = f"The plan keeps the gradient of {value.name} as {source.grad}."
+        if arrives.pending:
+            why = (
+                f"The ranks along {listed(arrives.partial)} use the same {value.name} on different "
+                "data, so each has only a summand of its gradient."
+            )
+        yield from _along(source.reduction, value, "backward", source, why)
+    if (count := len(source.stages)) > 1:
+        sent = math.ceil(2 * _shard_bytes(value, source.grad) * (count - 1) / count)
+        why = f"Stages {listed(source.stages)} all use {value.name}, so they add up its gradient."
+        module = value.name.rpartition(".")[0]
+        yield Collective(
+            "all_reduce", (str(ranks.pipeline),), sent, "backward", module, why, "", source
+        )
+    back = route(source.grad, source.local.layout.with_pending(), value.type.shape)
+    why = f"Each rank updates only its part of {value.name}, and the parts are put together again."
+    yield from _along(back, value, "backward", source, why)

@@ -1,0 +1,271 @@
+"""The forward pass: walk the program, solve each call, and insert the moves that it needs."""
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+
+from hp_explore.graph.program import Body, Call, Region, Value
+from hp_explore.inference.choice import Choice
+from hp_explore.inference.holdings import Holdings, is_stored
+from hp_explore.inference.localise import compute_step, expansion_of, needs_expansion
+from hp_explore.inference.pins import Pins
+from hp_explore.inference.reasons import move_reason
+from hp_explore.inference.solver import Outlook, solve
+from hp_explore.inference.steps import Block, Cause, Compute, Control, Enter, Leave, Local, Send
+from hp_explore.inference.survey import Survey
+from hp_explore.layout import Layout, Mesh
+from hp_explore.rules import rule_for
+from hp_explore.rules.binding import Bound
+
+_NOTHING: frozenset[int] = frozenset()
+
+
+@dataclasses.dataclass(frozen=True)
+class Policy:
+    """How far ahead the choice at each call looks."""
+
+    wanted: dict[Value, Layout]
+    looks_ahead: bool = True
+    bold: bool = False  # Move an axis to a new dimension even where more calls follow.
+
+
+class ForwardPass:
+    def __init__(
+        self, survey: Survey, mesh: Mesh, pins: Pins, policy: Policy, staged: bool
+    ) -> None:
+        self.survey, self.mesh, self.pins, self.policy = survey, mesh, pins, policy
+        self.held = Holdings(0 if staged else None)
+        self.boundaries: dict[Enter | Leave, dict[str, Local]] = {}
+        self.pinned: set[Local] = set()
+        self.sources: dict[Value, Local] = {}
+        program = survey.program
+        for value in program.sources:
+            pin = pins.stored.get(value)
+            layout = pin.layout if pin else Layout.replicated(mesh, value.type.ndim)
+            self.sources[value] = self.held.add(value, layout, None)
+
+        root = program.root
+        self._mark(Enter(root, {}), root.inputs)
+        self._nodes(root.nodes)
+        self.updates = {
+            source: self._as(
+                last, self.sources[source].layout, root, f"{source.name} is written to"
+            )
+            for source, last in program.updates.items()
+        }
+        self.outputs = tuple(self._output(name, value) for name, value in root.outputs.items())
+        self.pinned.update(self.outputs)
+        self._mark(Leave(root, {}), {})
+        self.boundaries[self.held.steps[-1]] = dict(zip(root.outputs, self.outputs, strict=True))  # type: ignore[index]
+
+    def _output(self, name: str, value: Value) -> Local:
+        root = self.survey.program.root
+        if pin := self.pins.outputs.get(name):
+            return self.held.pinned(value, pin, root, name)
+        return self._as(value, self.held.home[value].layout, root, "")
+
+    def _as(self, value: Value, layout: Layout, region: Region, because: str) -> Local:
+        cause = Cause(f"{value.name} must be {layout}, because {because}.")
+        return self.held.obtain(value, layout, region, lambda held: cause)
+
+    def _mark(self, marker: Enter | Leave, values: dict[str, Value]) -> None:
+        home = self.held.home
+        self.boundaries[marker] = {name: home[v] for name, v in values.items() if v in home}
+        self.held.steps.append(marker)
+
+    def _nodes(self, nodes: Sequence[Call | Region]) -> None:
+        for node in nodes:
+            if isinstance(node, Region):
+                self._module(node)
+                continue
+            if node.bodies:
+                self._control(node)
+            elif node.results:
+                self._call(node, node.region, self.survey, None)
+            else:
+                self._guard(node)
+            for value in node.results if self.pins.values else ():
+                if pin := self.pins.values.get(value):
+                    self._settle(self.held.pinned(value, pin, node.region, value.name))
+
+    def _settle(self, local: Local) -> None:
+        self.held.home[local.value] = local
+        self.pinned.add(local)
+
+    def _module(self, region: Region) -> None:
+        held = self.held
+        if region in self.pins.stage_starts:
+            held.next_stage(self.pins.stage_starts[region])
+        enter = Enter(region, {})
+        self._mark(enter, region.inputs)
+        entering = self.pins.entering.get(region, {})
+        before = {value: held.home[value] for value in entering}
+        with held.module():
+            for value, pin in entering.items():
+                self._settle(held.pinned(value, pin, region, region.name))
+            if entering:
+                self.boundaries[enter] = {n: held.home[v] for n, v in region.inputs.items()}
+            self._nodes(region.nodes)
+            # A pin on an input holds inside the module only, but a finished sum stays finished.
+            held.home.update({v: at for v, at in before.items() if not at.layout.pending})
+            for value, pin in self.pins.leaving.get(region, {}).items():
+                self._settle(held.pinned(value, pin, region, region.name))
+        self._mark(Leave(region, {}), region.outputs)
+
+    def _call(self, call: Call, region: Region, survey: Survey, part_of: Call | None) -> None:
+        held, rule = self.held, rule_for(call.op)
+        restore = {}
+        for value in call.operands if self.pins.used else ():
+            if (pin := self.pins.used.get(value)) and value not in restore:
+                restore[value] = held.home[value]
+                held.home[value] = held.pinned(value, pin, region, value.name)
+        layouts = tuple([held.layouts(value, region) for value in call.operands])
+        if rule.expansion and needs_expansion(rule, [each[0] for each in layouts]):
+            self._expand(call, region, part_of)
+        else:
+            choice = solve(rule, self.mesh, layouts, self._outlook(call, survey, part_of))
+            operands = tuple(
+                [
+                    held.obtain(
+                        value,
+                        layout,
+                        region,
+                        functools.partial(_cause, call, choice, index, part_of),
+                    )
+                    for index, (value, layout) in enumerate(
+                        zip(call.operands, choice.operands, strict=True)
+                    )
+                ]
+            )
+            made = zip(call.results, choice.results, strict=True)
+            results = tuple([held.add(value, layout, held.stage) for value, layout in made])
+            held.steps.append(
+                compute_step(call, choice, operands, results, region, held.stage, part_of)
+            )
+        held.home.update(restore)
+
+    def _outlook(self, call: Call, survey: Survey, part_of: Call | None) -> Outlook:
+        policy, uses, settling = self.policy, survey.uses, survey.settling
+        last = part_of is None and not any(map(uses.__contains__, call.results))
+        if not policy.looks_ahead:
+            return Outlook(may_invent=last or policy.bold)
+        stored = reduce_now = _NOTHING
+        for index, value in enumerate(call.operands):
+            if is_stored(value):
+                stored |= {index}
+            elif uses[value] > 1 and value in settling:
+                reduce_now |= {index}
+        wanted = tuple(map(policy.wanted.get, call.results))
+        settles = not settling.isdisjoint(call.results)
+        return Outlook(wanted, settles, last or policy.bold, stored, reduce_now)
+
+    def _expand(self, call: Call, region: Region, part_of: Call | None) -> None:
+        """Run the rule's simpler calls in place of `call`, on its operands and for its results."""
+        rule = rule_for(call.op)
+        assert rule.expansion is not None
+        simpler = expansion_of(rule)
+        survey = Survey(simpler)
+        ours = dict(zip(simpler.inputs.values(), call.operands, strict=True))
+        ours |= dict(zip(simpler.outputs.values(), call.results, strict=True))
+        survey.uses.update({ours[value]: survey.uses[value] for value in simpler.inputs.values()})
+        first = len(self.held.steps)
+        for inner in simpler.calls:
+            inner.region, inner.spans = region, call.spans
+            inner.operands = tuple(ours.get(value, value) for value in inner.operands)
+            for value in inner.results:
+                value.name = f"{call.results[0].name}/{value.name.lstrip(':')}"
+            inner.results = tuple(ours.get(value, value) for value in inner.results)
+            self._call(inner, region, survey, part_of or call)
+        for step in self.held.steps[first:]:
+            if isinstance(step, Compute):
+                step.why = rule.expansion.because
+
+    def _guard(self, call: Call) -> None:
+        """Python read this value, so each rank checks that it is the one that was traced."""
+        layouts = [self.held.home[value].layout for value in call.operands]
+        # That all of them are true, or none is, each rank can check on its own part.
+        local = (
+            {True: {"min"}, False: {"max"}}.get(call.observed)
+            if type(call.observed) is bool
+            else None
+        )
+        if len(layouts) != 1 or set(layouts[0].partial.values()) != local or layouts[0].split_axes:
+            layouts = [Layout.replicated(self.mesh, layout.ndim) for layout in layouts]
+        because = "Python reads its value, and all ranks must take the same path"
+        operands = tuple(
+            self._as(value, layout, call.region, because)
+            for value, layout in zip(call.operands, layouts, strict=True)
+        )
+        choice = Choice(rule_for(call.op), {}, {}, tuple(layouts), ())
+        step = compute_step(call, choice, operands, (), call.region, self.held.stage)
+        step.why, step.has_rule = (
+            "Each rank checks that Python reads what it did in the trace.",
+            True,
+        )
+        self.held.steps.append(step)
+
+    def _control(self, call: Call) -> None:
+        held, region = self.held, call.region
+        whole = "a condition must be the same on all ranks"
+        layouts = [held.home[value].layout for value in call.operands]
+        if call.op.name == "cond":
+            layouts[0] = Layout.replicated(self.mesh, layouts[0].ndim)
+        else:
+            layouts = [layout.with_pending() for layout in layouts]
+        operands = tuple(
+            self._as(
+                value, layout, region, whole if call.op.name == "cond" else "a loop carries it"
+            )
+            for value, layout in zip(call.operands, layouts, strict=True)
+        )
+        first, second = call.bodies
+        if call.op.name == "cond":
+            agree = "both branches must give the same layout"
+            one = self._block(first, layouts[1:], None, region, agree)
+            made = [local.layout for local in one.results]
+            other = self._block(second, layouts[1:], made, region, agree)
+        else:
+            condition = [Layout.replicated(self.mesh, first.results[0].type.ndim)]
+            one = self._block(first, layouts, condition, region, whole)
+            made = layouts
+            other = self._block(
+                second, layouts, made, region, "each iteration starts from one layout"
+            )
+        results = tuple(
+            held.add(v, at, held.stage) for v, at in zip(call.results, made, strict=True)
+        )
+        held.steps.append(Control(call, operands, results, (one, other), region, held.stage))
+
+    def _block(
+        self,
+        body: Body,
+        given: list[Layout],
+        wanted: list[Layout] | None,
+        region: Region,
+        because: str,
+    ) -> Block:
+        held = self.held
+        with held.block() as steps:
+            arguments = tuple(
+                held.add(v, at, held.stage) for v, at in zip(body.arguments, given, strict=True)
+            )
+            self._nodes(body.nodes)
+            wanted = wanted or [held.home[value].layout for value in body.results]
+            results = tuple(
+                self._as(v, at, region, because) for v, at in zip(body.results, wanted, strict=True)
+            )
+        # Stages exchange values whichever way a condition goes.
+        held.steps += [step for step in steps if isinstance(step, Send)]
+        return Block(arguments, [step for step in steps if not isinstance(step, Send)], results)
+
+
+def _cause(call: Call, choice: Choice, index: int, part_of: Call | None, held: Layout) -> Cause:
+    if part_of is not None:
+        expansion = rule_for(part_of.op).expansion
+        assert expansion is not None
+        return Cause(expansion.because, "Keep whole the dimensions that it reduces.", call=part_of)
+    value, operand = call.operands[index], call.op.operands[index]
+    subject = value.name
+    if value.kind == "result":
+        subject = f"the {Bound(call.op).name_of(operand) or 'operand'} of {call.op.name}"
+    return Cause(*move_reason(choice, operand, held, subject), call=call)

@@ -1,0 +1,121 @@
+"""Where each value is held while a program is walked, and the moves that get it elsewhere."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+
+from hp_explore.graph.program import Region, Value
+from hp_explore.inference.pins import Pin
+from hp_explore.inference.solver import move_price
+from hp_explore.inference.steps import Cause, Local, Move, Send, Step
+from hp_explore.layout import Layout, route
+
+_PINNED = {
+    "outputs": "output {name}",
+    "values": "{name}",
+    "params_used": "{name}, where it is used,",
+    "module_inputs": "an input of {name}",
+    "module_outputs": "an output of {name}",
+}
+
+
+def is_stored(value: Value) -> bool:
+    """Whether a module reads the value from itself, not from its arguments."""
+    return value.kind in ("param", "buffer", "constant")
+
+
+class Holdings:
+    def __init__(self, stage: int | None) -> None:
+        self.stage = stage
+        self.steps: list[Step] = []
+        self.home: dict[Value, Local] = {}  # The layout that the next call starts from.
+        self.stages: dict[Value, dict[int, None]] = {}  # Of each source, the stages that read it.
+        self._born: dict[Value, int] = {}
+        self._copies: dict[object, list[Local]] = {}
+        self._copied: list[Value] = []
+        self._sent: dict[Local, Local] = {}
+
+    def add(self, value: Value, layout: Layout, stage: int | None) -> Local:
+        self.home[value] = local = Local(value, layout, stage)
+        self._born[value] = len(self.steps)
+        return local
+
+    def next_stage(self, stage: int) -> None:
+        self.stage = stage
+        self._copies.clear()
+
+    def layouts(self, value: Value, region: Region) -> tuple[Layout, ...]:
+        """Its own layout, and the others that have been paid for."""
+        home = self.home[value].layout
+        copies = self._copies.get((value, region) if is_stored(value) else value)
+        return (home, *(copy.layout for copy in copies)) if copies else (home,)
+
+    def obtain(
+        self, value: Value, layout: Layout, region: Region, cause: Callable[[Layout], Cause]
+    ) -> Local:
+        """The value in `layout`, moved there from the nearest layout that it already has."""
+        home = self.home[value] if self.stage is None else self._in_this_stage(value, region)
+        if home.layout == layout:
+            return home
+        # A module keeps its own parameters' moves, so that a gathered one is soon let go.
+        copies = self._copies.setdefault((value, region) if is_stored(value) else value, [])
+        for copy in copies:
+            if copy.layout == layout:
+                return copy
+        shape, itemsize = value.type.shape, value.type.dtype.itemsize
+        source = min(
+            home, *copies, home, key=lambda at: move_price(at.layout, layout, shape, itemsize)
+        )
+        target = Local(value, layout, self.stage)
+        hops = route(source.layout, layout, shape)
+        self.steps.append(
+            Move(source, target, hops, region, cause(source.layout), stage=self.stage)
+        )
+        copies.append(target)
+        self._copied.append(value)
+        finished = len(layout.pending) < len(home.layout.pending)
+        if finished and not is_stored(value):
+            self.home[value] = target
+        return target
+
+    def pinned(self, value: Value, pin: Pin, region: Region, name: str) -> Local:
+        def cause(held: Layout) -> Cause:
+            what = _PINNED[pin.section].format(name=name)
+            return Cause(
+                f"The plan pins {what} to {pin.layout}, and it arrives as {held}.",
+                f"Pin it to {held}, or remove the pin.",
+                pin=(pin.section, pin.key),
+            )
+
+        return self.obtain(value, pin.layout, region, cause)
+
+    def _in_this_stage(self, value: Value, region: Region) -> Local:
+        assert self.stage is not None
+        local = self.home[value]
+        if local.stage is None:
+            self.stages.setdefault(value, {})[self.stage] = None
+        while local.stage is not None and local.stage < self.stage:
+            if local not in self._sent:
+                self._sent[local] = Local(value, local.layout, local.stage + 1)
+                self.steps.append(Send(local, self._sent[local], region))
+            local = self._sent[local]
+        return local
+
+    @contextlib.contextmanager
+    def module(self) -> Iterator[None]:
+        """On leaving a module, copies of the values that were made inside it are out of reach."""
+        first_step, first_copy = len(self.steps), len(self._copied)
+        yield
+        copied = self._copied[first_copy:]
+        self._copied[first_copy:] = [value for value in copied if self._born[value] < first_step]
+        for value in copied:
+            if self._born[value] >= first_step:
+                self._copies.pop(value, None)
+
+    @contextlib.contextmanager
+    def block(self) -> Iterator[list[Step]]:
+        """Steps that may not run: nothing that they move is there afterwards."""
+        outer = self.steps, dict(self.home), self._copies
+        self.steps = steps = []
+        self._copies = {key: list(copies) for key, copies in self._copies.items()}
+        yield steps
+        self.steps, self.home, self._copies = outer

@@ -1,0 +1,95 @@
+"""From a program and a plan to the per-rank program: the passes, in order."""
+
+import dataclasses
+import warnings
+from pathlib import Path
+
+from hp_explore.errors import LayoutError, PlanError
+from hp_explore.graph.program import Program
+from hp_explore.inference.backward import derive_gradients
+from hp_explore.inference.forward import ForwardPass, Policy
+from hp_explore.inference.lookahead import wanted_layouts
+from hp_explore.inference.pins import Pins, resolve_pins
+from hp_explore.inference.placement import place
+from hp_explore.inference.sinking import sink_slices
+from hp_explore.inference.steps import Move, RankProgram, Send, Source, Step, all_steps
+from hp_explore.inference.survey import Survey, survey_of
+from hp_explore.layout.route import price
+from hp_explore.plan import Plan
+
+# Up to this many calls, a second policy is tried as well, and the cheaper outcome is kept.
+_SMALL_PROGRAM = 32
+
+
+def partition(program: Program, plan: Plan, *, strict: bool = False) -> RankProgram:
+    if not isinstance(program, Program) or not isinstance(plan, Plan):
+        raise TypeError("infer takes a Program from hp.trace, and an hp.Plan.")
+    survey = survey_of(program)
+    pins = _pins(survey, plan)
+    forward = _forward(survey, plan, pins, strict)
+    steps = sink_slices(forward.held.steps, forward.pinned)
+    sources = {
+        value: Source(local, tuple(forward.held.stages.get(value, ())))
+        for value, local in forward.sources.items()
+    }
+    steps = derive_gradients(steps, forward.outputs, sources, survey, pins)
+    for value in program.params.values():
+        if value.type.requires_grad:
+            source, pin = sources[value], pins.optimizer.get(value)
+            source.optimizer = (
+                pin.layout if pin else source.grad or source.local.layout.with_pending()
+            )
+    for marker, locals_ in forward.boundaries.items():
+        marker.layouts = {name: local.layout for name, local in locals_.items()}
+    axis = plan.mesh.axis(plan.pipeline.axis) if plan.pipeline else None
+    steps = place(steps, pins.stage_starts)
+    return RankProgram(program, plan, sources, steps, forward.outputs, forward.updates, axis)
+
+
+def _pins(survey: Survey, plan: Plan) -> Pins:
+    differences = plan.model.differences(survey.program) if plan.model else []
+    note = f" The plan was made for something else: {' '.join(differences)}" if differences else ""
+    try:
+        pins = resolve_pins(survey, plan)
+    except (LayoutError, PlanError) as error:
+        raise type(error)(f"{error}{note}") from None
+    if note:
+        warnings.warn(note.strip(), stacklevel=4)
+    return pins
+
+
+def _forward(survey: Survey, plan: Plan, pins: Pins, strict: bool) -> ForwardPass:
+    def under(policy: Policy) -> ForwardPass:
+        return ForwardPass(survey, plan.mesh, pins, policy, staged=plan.pipeline is not None)
+
+    if strict:
+        # Without lookahead, the first move stands at the very call that cannot do without it.
+        forward = under(Policy({}, looks_ahead=False))
+        _refuse_communication(forward.held.steps)
+        return forward
+    policy = Policy(wanted_layouts(survey, pins))
+    forward = under(policy)
+    if 1 < len(survey.calls) <= _SMALL_PROGRAM and _price(forward):
+        others = [dataclasses.replace(policy, bold=True), Policy({}, looks_ahead=False)]
+        return min(forward, *map(under, others), key=_price)
+    return forward
+
+
+def _price(forward: ForwardPass) -> float:
+    moves = [step for step in all_steps(forward.held.steps) if isinstance(step, Move)]
+    return sum(
+        price(move.forward, move.source.value.type.shape, move.source.value.type.dtype.itemsize)
+        for move in moves
+    )
+
+
+def _refuse_communication(steps: list[Step]) -> None:
+    for step in all_steps(steps):
+        if isinstance(step, Send):
+            raise LayoutError("Pipeline stages send values to each other, which strict forbids.")
+        if isinstance(step, Move) and any(hop.communicates for hop in step.forward):
+            cause, where = step.cause, step.region.name
+            if cause.call and cause.call.spans:
+                span = cause.call.spans[-1]
+                where += f" ({Path(span.file).name}:{span.line})"
+            raise LayoutError(f"{where and where.strip() + ': '}{cause.why} {cause.remedy}".strip())

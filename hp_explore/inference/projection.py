@@ -1,0 +1,129 @@
+"""Between a dimension's split and the splits of the factors that make it up.
+
+`project` only proposes, so it may lose detail. `compose` decides what ranks hold and is exact.
+"""
+
+import itertools
+import math
+from collections.abc import Mapping
+
+from hp_explore.layout.split import (
+    Axis,
+    Blocks,
+    Split,
+    Term,
+    axes_of,
+    blocks_of,
+    is_even,
+    join_axes,
+    piece_lengths,
+    tidy,
+)
+from hp_explore.rules.rule import Dim, Product, Sections
+
+
+def project(dim: Dim, size: int, split: Split) -> dict[str, Split]:
+    """As much of `split` as the factors of `dim` can express."""
+    if dim is None or not split:
+        return {}
+    if isinstance(dim, str):
+        return {dim: split}
+    if isinstance(dim, Sections):
+        return {dim.factor: split[1:]} if _cuts_sections(dim, size, split) else {}
+    return {factor: cut for factor, cut in _project_product(dim, size, split).items() if cut}
+
+
+def compose(dim: Dim, size: int, splits: Mapping[str, Split], like: Split = ()) -> Split | None:
+    """The split of `dim` when its factors are split so; None if the notation cannot say it.
+
+    Where several splits would do, `like` is preferred.
+    """
+    if dim is None:
+        return ()
+    if isinstance(dim, Product):
+        return _compose_product(dim, size, splits)
+    if isinstance(dim, str):
+        split = splits.get(dim, ())
+        if len(split) < 2:
+            return split
+        if piece_lengths(size, split) is None:
+            return None
+        return join_axes(split) if is_even(size, split) else split
+    split = splits.get(dim.factor, ())
+    if not split or len(axes_of(split)) < len(split):
+        return None if split else ()
+    if like[1:] == split and _cuts_sections(dim, size, like):
+        return like
+    edges = sorted({0, size, *itertools.chain(*dim.spans)})
+    split = tidy((blocks_of(b - a for a, b in itertools.pairwise(edges)), *split))
+    return join_axes(split) if is_even(size, split) else split
+
+
+def _cuts_sections(dim: Sections, size: int, split: Split) -> bool:
+    blocks = split[0]
+    if not isinstance(blocks, Blocks):
+        return False
+    spans = set(itertools.pairwise(itertools.accumulate(blocks.lengths(size), initial=0)))
+    return all(span in spans or span[0] == span[1] for span in dim.spans)
+
+
+def _count(term: Term) -> int:
+    return term.size if isinstance(term, Axis) else term.number
+
+
+def _project_product(dim: Product, size: int, split: Split) -> dict[str, Split]:
+    terms, found = list(split), {}
+    even, minor = is_even(size, split), size
+    for factor, room in dim.factors[:-1]:
+        minor //= room
+        taken: list[Term] = []
+        sealed = False  # After unequal blocks, no cut can reach the next factor.
+        while terms and room > 1:
+            term = terms.pop(0)
+            if isinstance(term, Blocks) and term.sizes:
+                sealed = True
+                if any(length % minor for length in term.sizes):
+                    break
+                taken.append(blocks_of(length // minor for length in term.sizes))
+                room = math.gcd(*term.sizes) // minor
+                continue
+            shared = math.gcd(room, _count(term))
+            if shared < _count(term):
+                if shared == 1 or (isinstance(term, Axis) and not even):
+                    break
+                inner: Term
+                if isinstance(term, Axis):
+                    term, inner = term.cut(shared)
+                else:
+                    term, inner = Blocks(shared), Blocks(term.number // shared)
+                terms.insert(0, inner)
+            taken.append(term)
+            room //= shared
+        found[factor] = tidy(taken)
+        if room > 1 or sealed:
+            return found
+    found[dim.factors[-1][0]] = tidy(terms)
+    return found
+
+
+def _compose_product(dim: Product, size: int, splits: Mapping[str, Split]) -> Split | None:
+    cut = [index for index, (factor, _) in enumerate(dim.factors) if splits.get(factor)]
+    if not cut:
+        return ()
+    terms: list[Term] = []
+    minor = size
+    for index, (factor, room) in enumerate(dim.factors[: cut[-1] + 1]):
+        split = splits.get(factor, ())
+        minor //= room
+        # Uneven runs of `minor` elements are not where `torch.chunk` would cut the whole.
+        if not (is_even(room, split) if minor > 1 else piece_lengths(room, split)):
+            return None
+        for term in split:
+            if isinstance(term, Blocks) and term.sizes:
+                if index < cut[-1]:
+                    return None
+                term = Blocks(term.number, tuple(length * minor for length in term.sizes))
+            terms.append(term)
+        terms.append(Blocks(room // math.prod(map(_count, split))))
+    whole = tidy(terms)
+    return join_axes(whole) if is_even(size, whole) else whole

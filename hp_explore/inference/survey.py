@@ -1,0 +1,72 @@
+"""Facts about a program that hold under every plan, worked out once."""
+
+from __future__ import annotations
+
+import weakref
+from collections import Counter
+
+from hp_explore.graph.program import Call, Program, Region, Value
+from hp_explore.inference.choice import may_pass
+from hp_explore.rules.registry import registered, rule_for
+
+
+class Survey:
+    def __init__(self, program: Program) -> None:
+        self._program = weakref.ref(program)
+        self.rules = registered()
+        self.calls: list[Call] = []  # With those in branches and loops.
+        self.modules: dict[str, list[Region]] = {}  # Each module's calls, in order of the first.
+        self.conditional: set[Region] = set()  # Modules that are called in a branch or loop.
+        self.from_inputs: set[Value] = set(program.inputs.values())
+        self.uses: Counter[Value] = Counter()
+        self._visit(program.root.nodes, conditional=False)
+        self.values = {value.name: value for call in self.calls for value in call.results}
+        self.settling = self._settling()
+
+    @property
+    def program(self) -> Program:
+        program = self._program()
+        assert program is not None
+        return program
+
+    def _visit(self, nodes: list[Call | Region], conditional: bool) -> None:
+        for node in nodes:
+            if isinstance(node, Region):
+                self.modules.setdefault(node.name, []).append(node)
+                if conditional:
+                    self.conditional.add(node)
+                self._visit(node.nodes, conditional)
+                continue
+            for body in node.bodies:
+                self.from_inputs.update(body.arguments)
+                self._visit(body.nodes, conditional=True)
+                self.uses.update(body.results)
+            self.calls.append(node)
+            self.uses.update(set(node.operands))
+            ignored = rule_for(node.op).shape_only
+            read = [value for index, value in enumerate(node.operands) if index not in ignored]
+            if node.bodies or not self.from_inputs.isdisjoint(read):
+                self.from_inputs.update(node.results)
+
+    def _settling(self) -> set[Value]:
+        """The values in which a pending sum could not stay pending to the end."""
+        settling: set[Value] = set()
+        for call in reversed(self.calls):
+            rule = rule_for(call.op)
+            passing = set(rule.shape_only)
+            if settling.isdisjoint(call.results):
+                for group in rule.linear_in:
+                    if may_pass(rule, "sum", group):
+                        passing |= group.operands
+            settling.update(v for index, v in enumerate(call.operands) if index not in passing)
+        return settling
+
+
+_surveys: weakref.WeakKeyDictionary[Program, Survey] = weakref.WeakKeyDictionary()
+
+
+def survey_of(program: Program) -> Survey:
+    survey = _surveys.get(program)
+    if survey is None or survey.rules != registered():
+        survey = _surveys[program] = Survey(program)
+    return survey

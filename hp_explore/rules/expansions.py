@@ -1,0 +1,143 @@
+"""Operators written with simpler ones, for when a dimension that they reduce is split.
+
+These are traced and inferred like a user's code, so they speak of whole tensors.
+"""
+
+import math
+
+import torch
+
+
+def _widened(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """At least float32, as torch's own kernels compute."""
+    wide = torch.promote_types(dtype, torch.float32)
+    return tensor if tensor.dtype == wide else tensor.to(wide)
+
+
+def _cast(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    return tensor if tensor.dtype == dtype else tensor.to(dtype)
+
+
+def _root(total: torch.Tensor, order: float) -> torch.Tensor:
+    """The root, whose gradient at 0 is 0 as in torch's `norm` and `std`."""
+    zero = total == 0
+    return total.masked_fill(zero, 1).pow(1 / order).masked_fill(zero, 0)
+
+
+def extreme(
+    tensor: torch.Tensor, dim: int, with_values: bool, *, largest: bool, keepdim: bool
+) -> torch.Tensor | tuple[torch.Tensor, torch.Tensor]:
+    plain, size = tensor.detach(), tensor.shape[dim]
+    best = plain.amax(dim, keepdim=True) if largest else plain.amin(dim, keepdim=True)
+    places = torch.arange(size).reshape([size] + [1] * (tensor.ndim - dim - 1))
+    # The first NaN wins, as in torch; then the first of the ties.
+    candidates = torch.where(plain.isnan(), places - size, torch.where(plain == best, places, size))
+    first = candidates.amin(dim, keepdim=True) % size
+    found = (tensor.gather(dim, first), first) if with_values else (first,)
+    found = found if keepdim else tuple(each.squeeze(dim) for each in found)
+    return (found[0], found[1]) if with_values else found[0]
+
+
+def spread(
+    tensor: torch.Tensor,
+    dims: list[int],
+    divisor: float,
+    root: bool,
+    with_mean: bool,
+    *,
+    keepdim: bool,
+    dtype: torch.dtype,
+) -> torch.Tensor | tuple[torch.Tensor, torch.Tensor]:
+    tensor = _widened(tensor, dtype)
+    mean = tensor.mean(dims, keepdim=True)
+    variance = (tensor - mean).square().sum(dims, keepdim=keepdim) / divisor
+    result = _cast(_root(variance, 2) if root else variance, dtype)
+    return (result, _cast(mean.reshape(result.shape), dtype)) if with_mean else result
+
+
+def logsumexp(
+    tensor: torch.Tensor, dims: list[int], *, keepdim: bool, dtype: torch.dtype
+) -> torch.Tensor:
+    tensor = _widened(tensor, dtype)
+    largest = tensor.detach().amax(dims, keepdim=True).nan_to_num(0, 0, 0)
+    total = (tensor - largest).exp().sum(dims, keepdim=True).log() + largest
+    return _cast(total if keepdim else total.squeeze(dims), dtype)
+
+
+def nanmean(
+    tensor: torch.Tensor, dims: list[int], *, keepdim: bool, dtype: torch.dtype
+) -> torch.Tensor:
+    count = (~tensor.isnan()).sum(dims, keepdim=keepdim)
+    return _cast(_widened(tensor, dtype).nansum(dims, keepdim=keepdim) / count, dtype)
+
+
+def norm(
+    tensor: torch.Tensor, dims: list[int], order: float, *, keepdim: bool, dtype: torch.dtype
+) -> torch.Tensor:
+    total = _widened(tensor, dtype).abs().pow(order).sum(dims, keepdim=keepdim)
+    return _cast(_root(total, order), dtype)
+
+
+def classification_loss(
+    scores: torch.Tensor,
+    target: torch.Tensor,
+    weight: torch.Tensor | None,
+    *,
+    from_logits: bool,
+    ignore_index: int,
+    smoothing: float,
+    reduction: str,
+) -> torch.Tensor:
+    """`cross_entropy` or `nll_loss`, such that only one number per sample leaves a rank."""
+    dtype, axis = scores.dtype, min(1, scores.ndim - 1)
+    classes = scores.shape[axis]
+    scores = _widened(scores, dtype)
+    if from_logits:
+        scores = scores - scores.logsumexp(axis, keepdim=True)
+    weighted = scores
+    if weight is not None:
+        weighted = scores * weight.reshape([classes] + [1] * (scores.ndim - axis - 1))
+    count: torch.Tensor | int
+    if target.is_floating_point():
+        smoothed = target * (1 - smoothing) + smoothing / classes if smoothing else target
+        losses, count = -(weighted * smoothed).sum(axis), scores.numel() // classes
+    else:
+        ignored = target == ignore_index
+        labels = target.long().masked_fill(ignored, 0)
+        losses = -weighted.gather(axis, labels.unsqueeze(axis)).squeeze(axis)
+        if smoothing:
+            losses = losses * (1 - smoothing) - weighted.sum(axis) * (smoothing / classes)
+        losses = losses.masked_fill(ignored, 0)
+        if reduction == "mean":
+            count = (~ignored if weight is None else weight[labels].masked_fill(ignored, 0)).sum()
+    if reduction != "none":
+        losses = losses.sum() / count if reduction == "mean" else losses.sum()
+    return _cast(losses, dtype)
+
+
+def batch_norm(
+    tensor: torch.Tensor,
+    running: list[torch.Tensor],
+    weight: torch.Tensor | None,
+    bias: torch.Tensor | None,
+    momentum: float,
+    eps: float,
+) -> list[torch.Tensor]:
+    """In training: the result, and the new running mean and variance if they are kept."""
+    dims = [0, *range(2, tensor.ndim)]
+    count = math.prod(tensor.shape[dim] for dim in dims)
+    by_channel = [-1] + [1] * (tensor.ndim - 2)
+    wide = _widened(tensor, tensor.dtype)
+    mean = wide.mean(dims)
+    centred = wide - mean.reshape(by_channel)
+    variance = centred.square().mean(dims)
+    result = centred * (variance + eps).rsqrt().reshape(by_channel)
+    if weight is not None:
+        result = result * weight.reshape(by_channel)
+    if bias is not None:
+        result = result + bias.reshape(by_channel)
+    seen = [mean.detach(), variance.detach() * (count / (count - 1))] if running else []
+    updated = [
+        old.lerp(_cast(new, old.dtype), momentum) for old, new in zip(running, seen, strict=True)
+    ]
+    return [_cast(result, tensor.dtype), *updated]

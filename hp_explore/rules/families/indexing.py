@@ -1,0 +1,197 @@
+"""Subscripts and slices."""
+
+import itertools
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from hp_explore.graph.program import Operand
+from hp_explore.layout.split import Blocks
+from hp_explore.rules import kernels
+from hp_explore.rules.binding import Bound, NoRule
+from hp_explore.rules.dims import broadcast, is_tensor, letters, positions, swapped
+from hp_explore.rules.per_rank import Extent, LocalCall, extent
+from hp_explore.rules.registry import rule
+from hp_explore.rules.rule import Dim, Rule, Sections, Splits
+
+_BECAUSE = "it takes the same elements from every slice along that dimension"
+_PICKED = "the subscript may pick any element along it"
+
+
+@dataclass
+class _Subscript:
+    """What `tensor[index]` does with each dimension."""
+
+    entries: list[Any]
+    dims: list[Dim] = field(default_factory=list)
+    indices: dict[Operand, list[Dim]] = field(default_factory=dict)
+    result: list[Dim] = field(default_factory=list)
+    shape: list[int] = field(default_factory=list)
+    whole: list[Dim] = field(default_factory=list)
+    windows: dict[int, int] = field(default_factory=dict)  # Dimension -> its slice in `entries`.
+
+
+def _is_position(entry: Any) -> bool:
+    return type(entry) is int or (
+        is_tensor(entry) and not entry.ndim and entry.dtype == torch.int64
+    )
+
+
+def _array_shape(entry: Any) -> tuple[int, ...]:
+    if is_tensor(entry) and entry.dtype in (torch.int64, torch.int32) and entry.ndim:
+        return entry.shape
+    if isinstance(entry, list | tuple) and all(type(item) is int for item in entry):
+        return (len(entry),)
+    raise NoRule("a mask or a nested list")
+
+
+def _subscript(tensor: Operand, index: Any) -> _Subscript:
+    found = _Subscript(list(index) if isinstance(index, tuple) else [index])
+    consuming = sum(entry is not None and entry is not Ellipsis for entry in found.entries)
+    names = iter(zip(letters(tensor.ndim), tensor.shape, strict=True))
+    arrays, places = [], []
+
+    def keep(dim: Dim, size: int, as_dim: Dim = None) -> None:
+        found.dims.append(as_dim or dim)
+        found.result.append(dim)
+        found.shape.append(size)
+
+    for number, entry in enumerate([*found.entries, Ellipsis]):
+        if entry is None:
+            found.result.append(None)
+            found.shape.append(1)
+        elif entry is Ellipsis:
+            for dim, size in itertools.islice(names, tensor.ndim - consuming):
+                keep(dim, size)
+        elif isinstance(entry, slice):
+            if any(map(is_tensor, (entry.start, entry.stop, entry.step))):
+                raise NoRule("a slice by a tensor")
+            dim, size = next(names)
+            taken = range(size)[entry]
+            if len(taken) == size:
+                keep(dim, size)
+            elif taken.step == 1 and taken:
+                found.windows[len(found.dims)] = number
+                keep(dim, len(taken), Sections(str(dim), ((taken.start, taken.stop),)))
+            else:
+                keep(dim, len(taken))
+                found.whole.append(dim)
+        else:
+            if not _is_position(entry):
+                arrays.append((entry, _array_shape(entry)))
+                places.append(len(found.result))
+            found.dims.append(next(names)[0])
+            found.whole.append(found.dims[-1])
+    if arrays:
+        shape = tuple(torch.broadcast_shapes(*(shape for _, shape in arrays)))
+        # Every rank has the whole of a Python list, so the dimension that it spans is not split.
+        dims: list[Dim] = [f"n{position}" for position in range(len(shape))]
+        found.whole += dims[-1:] if not all(is_tensor(entry) for entry, _ in arrays) else []
+        found.indices = {
+            each: broadcast(own, shape, dims) for each, own in arrays if is_tensor(each)
+        }
+        at = places[0] if len(set(places)) == 1 else 0
+        found.result[at:at], found.shape[at:at] = dims, shape
+    return found
+
+
+def _local_window(
+    window: Sections, size: int, splits: Splits, position: int
+) -> tuple[list[Any], Any]:
+    """The local lengths of the blocks before the window, and the window's own."""
+    split = splits.operands[0].dims[position]
+    lengths = split[0].lengths(size) if isinstance(split[0], Blocks) else (size,)
+    starts = list(itertools.accumulate(lengths, initial=0))
+    block = starts.index(window.spans[0][0])
+    local = [extent(length, splits.of[window.factor]) for length in lengths]
+    return local[:block], local[block]
+
+
+def _read(call: Bound, index: Any, respelt: bool) -> Rule:
+    tensor, found = call.first, _subscript(call.first, index)
+    if tuple(found.shape) != call.result.shape:
+        raise NoRule("an unforeseen kind of subscript")
+    # One window of an otherwise whole subscript may follow fused blocks, as in `qkv[..., :d]`.
+    simple = len(found.windows) == 1 and not found.whole and None not in found.entries
+    whole = found.whole + ([] if simple else [found.dims[dim] for dim in found.windows])
+
+    def adapt(splits: Splits) -> LocalCall | None:
+        for position, number in found.windows.items():
+            window = found.dims[position]
+            if isinstance(window, Sections) and splits.of.get(window.factor):
+                before, length = _local_window(window, tensor.shape[position], splits, position)
+                if respelt or any(isinstance(size, Extent) for size in (*before, length)):
+                    return LocalCall(kernels.block_of, (tensor, position, tuple(before), length))
+                start, stop, written = sum(before), sum(before) + length, found.entries[number]
+                local = slice(written.start and start, written.stop and stop, written.step)
+                entries = (*found.entries[:number], local, *found.entries[number + 1 :])
+                return LocalCall(
+                    call.op.fn, (tensor, entries if isinstance(index, tuple) else local)
+                )
+        return None
+
+    made = call.rule({tensor: found.dims, **found.indices}, found.result, because=_BECAUSE)
+    return made.whole(whole, _PICKED).selects(tensor).adapted(adapt).with_empty_shards()
+
+
+def _write(call: Bound, index: Any, values: Any, accumulates: bool = False) -> Rule:
+    tensor, found = call.first, _subscript(call.first, index)
+    dims = letters(tensor.ndim)
+    whole = found.whole + [dims[position] for position in found.windows]
+    operands = {tensor: dims}
+    if is_tensor(values):
+        kept = [dim if dim in dims else None for dim in found.result]
+        operands[values] = broadcast(values.shape, found.shape, kept)
+    elif not isinstance(values, int | float | complex):
+        raise NoRule("values in a list")
+    made = call.rule(operands, dims, because=_BECAUSE).whole(whole, _PICKED)
+    if accumulates:
+        return made.linear(tensor, values)
+    return made.selects(tensor, values, fill=None if is_tensor(values) else values)
+
+
+@rule("getitem index")
+def getitem(call: Bound) -> Rule:
+    """Dimensions that are taken whole may be split, and so may index tensors and fused blocks."""
+    if call.op.name == "index":
+        return _read(call, tuple(each or slice(None) for each in call.indices), respelt=True)
+    return _read(call, call.op.args[1], respelt=False)
+
+
+@rule("setitem index_put")
+def setitem(call: Bound) -> Rule:
+    """Dimensions that are written whole may be split."""
+    if call.op.name == "setitem":
+        return _write(call, *call.op.args[1:])
+    index = tuple(each or slice(None) for each in call.indices)
+    return _write(call, index, call.values, call.accumulate)
+
+
+@rule("narrow narrow_copy slice slice_copy")
+def narrow(call: Bound) -> Rule:
+    """Other dimensions may be split; the sliced one only if the slice is one of its fused blocks."""
+    tensor = call.first
+    if len(call.op.operands) > 1:
+        raise NoRule("a start in a tensor")
+    (position,) = positions(call.dim, tensor)
+    if call.has("length"):
+        start = call.start + (tensor.shape[position] if call.start < 0 else 0)
+        window = slice(start, start + call.length)
+    else:
+        window = slice(call.start, call.end, call.step)
+    made = _read(call, (*[slice(None)] * position, window), respelt=True)
+    whole = call.has("length") and call.length == tensor.shape[position]
+    return (
+        made.adapted(lambda splits: call.replace(start=0, length=splits.result_shape()[position]))
+        if whole
+        else made
+    )
+
+
+@rule("slice_scatter")
+def slice_scatter(call: Bound) -> Rule:
+    """Any dimension but the sliced one may be split."""
+    dims = swapped(letters(call.first.ndim), positions(call.dim, call.first)[0], None)
+    made = call.rule({call.first: dims, call.src: dims}, dims, because=_BECAUSE)
+    return made.selects(call.first, call.src)

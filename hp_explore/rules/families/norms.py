@@ -1,0 +1,84 @@
+"""Normalisation layers."""
+
+from hp_explore.rules import expansions
+from hp_explore.rules.binding import Bound, NoRule
+from hp_explore.rules.dims import is_tensor, letters
+from hp_explore.rules.per_rank import LocalCall, extent
+from hp_explore.rules.registry import rule
+from hp_explore.rules.rule import Dim, Rule, Splits, product
+
+_BECAUSE = "each group of elements that is normalised together lies on one rank"
+_STATISTICS = "its statistics run over all of it"
+
+
+@rule("layer_norm native_layer_norm rms_norm")
+def layer_norm(call: Bound) -> Rule:
+    """Dimensions before the normalised ones may be split."""
+    dims, shape = letters(call.first.ndim), call.normalized_shape
+    start = len(dims) - (1 if isinstance(shape, int) else len(shape))
+    operands = {call.first: dims, call.get("weight"): dims[start:], call.get("bias"): dims[start:]}
+    statistics = [[*dims[:start], *[None] * len(dims[start:])]] * (len(call.op.results) - 1)
+    made = call.rule(operands, dims, *statistics, because=_BECAUSE)
+    return made.whole(dims[start:], _STATISTICS)
+
+
+@rule("group_norm")
+def group_norm(call: Bound) -> Rule:
+    """The batch may be split, and the channels by whole groups."""
+    tensor, groups = call.first, call.num_groups
+    if not tensor.numel or tensor.numel == tensor.shape[0] * groups:
+        raise NoRule("torch rejects a shard with a single value per group")
+    channels = product(("group", groups), ("member", tensor.shape[1] // groups))
+    dims: list[Dim] = ["batch", channels, *letters(tensor.ndim - 2)]
+
+    def adapt(splits: Splits) -> LocalCall | None:
+        split = splits.of.get("group")
+        return call.replace(num_groups=extent(groups, split)) if split else None
+
+    made = call.rule(
+        {tensor: dims, call.weight: [channels], call.bias: [channels]}, dims, because=_BECAUSE
+    )
+    return made.whole(["member", *dims[2:]], _STATISTICS).adapted(adapt)
+
+
+def _by_channel(call: Bound) -> tuple[Rule, list[Dim]]:
+    """Every operand and result but the first has one entry per channel."""
+    dims = letters(call.first.ndim)
+    operands = dict.fromkeys(call.op.operands, dims[1:2]) | {call.first: dims}
+    extra = [
+        dims[1:2] if each.shape == call.first.shape[1:2] else [None] * each.ndim
+        for each in call.op.results[1:]
+    ]
+    return call.rule(operands, dims, *extra, because=_BECAUSE), dims
+
+
+@rule("batch_norm native_batch_norm _native_batch_norm_legit")
+def batch_norm(call: Bound) -> Rule:
+    """Channels are free. In training, ranks that split anything else agree on the statistics."""
+    made, dims = _by_channel(call)
+    if not call.training:
+        return made
+    averaged = [dims[0], *dims[2:]]
+    made = made.whole(averaged, _STATISTICS)
+    running = list(filter(is_tensor, (call.get("running_mean"), call.get("running_var"))))
+    written = tuple(operand.index for operand in running)
+    if call.op.name != "batch_norm" or written != call.op.mutates or len(running) == 1:
+        return made
+    arguments = (call.first, running, call.weight, call.bias, call.momentum, call.eps)
+    because = "The ranks agree on each channel's mean and variance over the whole batch."
+    return made.expanded(averaged, LocalCall(expansions.batch_norm, arguments), because)
+
+
+@rule("instance_norm")
+def instance_norm(call: Bound) -> Rule:
+    """Channels are free, and so is the batch unless running statistics are updated."""
+    made, dims = _by_channel(call)
+    return made.whole(dims[2:], _STATISTICS) if call.use_input_stats else made
+
+
+@rule("local_response_norm")
+def local_response_norm(call: Bound) -> Rule:
+    """Any dimension but the channels may be split."""
+    dims = letters(call.first.ndim)
+    made = call.rule({call.first: dims}, dims, because=_BECAUSE)
+    return made.whole(dims[1:2], "each channel is scaled by its neighbours")

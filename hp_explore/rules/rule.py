@@ -1,0 +1,183 @@
+"""A rule: what an operator does with each dimension, as data that the one solver reads."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
+
+from hp_explore.graph.program import Op, Operand
+from hp_explore.layout import REDUCTIONS, Layout, Split
+from hp_explore.rules.per_rank import Extent, LocalCall, extent
+
+ADDITIVE = frozenset({"sum", "avg"})
+ORDERED = frozenset({"max", "min"})
+ANY_REDUCTION = frozenset(REDUCTIONS)
+
+
+class Product(NamedTuple):
+    """A dimension made of sized factors, the slowest first: `(heads, head_dim)`."""
+
+    factors: tuple[tuple[str, int], ...]
+
+
+class Sections(NamedTuple):
+    """A dimension in which each `(start, stop)` of `spans` is one whole copy of `factor`."""
+
+    factor: str
+    spans: tuple[tuple[int, int], ...]
+
+
+# A name is a factor that the dimension shares with others of that name. None is never split.
+Dim = str | Product | Sections | None
+Dims = tuple[Dim, ...]
+
+
+class Linear(NamedTuple):
+    """`reductions` may stay pending through the call when all of `operands` carry them."""
+
+    operands: frozenset[int]
+    reductions: frozenset[str]
+
+
+class Expansion(NamedTuple):
+    """Simpler calls with the same results, used when one of `factors` is split."""
+
+    factors: frozenset[str]
+    calls: LocalCall
+    because: str
+
+
+class Splits(NamedTuple):
+    """What the solver chose, for a rule that adapts the local call to it."""
+
+    of: Mapping[str, Split]
+    operands: tuple[Layout, ...]
+    results: tuple[Layout, ...]
+    op: Op
+
+    def result_shape(self, index: int = 0) -> tuple[int | Extent, ...]:
+        return tuple(map(extent, self.op.results[index].shape, self.results[index].dims))
+
+
+def product(*factors: tuple[str, int]) -> Dim:
+    sized = tuple(factor for factor in factors if factor[1] != 1)
+    return Product(sized) if len(sized) > 1 else sized[0][0] if sized else None
+
+
+def factors_in(dims: Iterable[Dim]) -> list[str]:
+    found: list[str] = []
+    for dim in dims:
+        if isinstance(dim, str):
+            found.append(dim)
+        elif isinstance(dim, Product):
+            found += [factor for factor, _ in dim.factors]
+        elif dim is not None:
+            found.append(dim.factor)
+    return found
+
+
+def _indices(operands: Iterable[Any]) -> frozenset[int]:
+    return frozenset(operand.index for operand in operands if isinstance(operand, Operand))
+
+
+@dataclass(frozen=True, eq=False)
+class Rule:
+    """A factor may be split if every result has it, or if splitting it leaves a reduction."""
+
+    op: Op
+    operands: tuple[Dims, ...]
+    results: tuple[Dims, ...]
+    because: str  # Why a split of a free factor needs no communication.
+    whole_because: Mapping[str, str] = field(default_factory=dict)
+    reductions: Mapping[str, str] = field(default_factory=dict)
+    linear_in: tuple[Linear, ...] = ()
+    addends: frozenset[int] = frozenset()  # Added to the result, so counted once in a sum.
+    shape_only: frozenset[int] = frozenset()  # Their values are not read.
+    generated: frozenset[str] = frozenset()  # In no operand, yet a rank can make its own part.
+    adapt: Callable[[Splits], LocalCall | None] | None = None
+    expansion: Expansion | None = None
+    handles_empty: bool = False  # The operator is right on empty shards.
+    flops: int = 0  # Of the unsharded call, where it multiplies matrices.
+    known: bool = True  # False for the stand-in that gathers everything.
+
+    def whole(self, factors: Iterable[Dim], because: str) -> Rule:
+        reasons = dict.fromkeys(factors_in(factors), because)
+        return replace(self, whole_because={**reasons, **self.whole_because})
+
+    def reduces(self, factors: Iterable[Dim], reduction: str = "sum") -> Rule:
+        added = dict.fromkeys(factors_in(factors), reduction)
+        return replace(self, reductions={**self.reductions, **added})
+
+    def linear(self, *together: Any, reductions: frozenset[str] = ADDITIVE) -> Rule:
+        """Anything among `together` that is not a tensor, such as a missing bias, is skipped."""
+        if not reductions or not _indices(together):
+            return self
+        return replace(self, linear_in=(*self.linear_in, Linear(_indices(together), reductions)))
+
+    def multilinear(self, *operands: Any, plus: Any = None) -> Rule:
+        """A sum of products of `operands`, to which `plus` is added."""
+        rule = replace(self, addends=_indices([plus]))
+        for operand in operands:
+            rule = rule.linear(operand, plus)
+        return rule
+
+    def selects(self, *operands: Any, fill: Any = None) -> Rule:
+        """Every result element is an element of `operands`, or the number `fill`."""
+        passing = ANY_REDUCTION
+        if fill is not None:
+            passing -= {op for op, fixed in [("sum", [0]), ("prod", [0, 1])] if fill not in fixed}
+        return self.linear(*operands, reductions=passing)
+
+    def reading_only_shape_of(self, *operands: Any) -> Rule:
+        return replace(self, shape_only=_indices(operands))
+
+    def generating(self, factors: Iterable[Dim]) -> Rule:
+        return replace(self, generated=frozenset(factors_in(factors)))
+
+    def adapted(self, adapt: Callable[[Splits], LocalCall | None]) -> Rule:
+        return replace(self, adapt=adapt)
+
+    def expanded(self, factors: Iterable[Dim], calls: LocalCall, because: str) -> Rule:
+        return replace(self, expansion=Expansion(frozenset(factors_in(factors)), calls, because))
+
+    def with_empty_shards(self) -> Rule:
+        return replace(self, handles_empty=True)
+
+    def without_empty_shards(self) -> Rule:
+        return replace(self, handles_empty=False)
+
+    def costing(self, flops: int) -> Rule:
+        return replace(self, flops=flops)
+
+    @functools.cached_property
+    def sizes(self) -> dict[str, int]:
+        """The size of each factor, where it has one."""
+        sizes: dict[str, int] = {}
+        tensors = self.op.operands + self.op.results
+        for tensor, dims in zip(tensors, self.operands + self.results, strict=True):
+            for size, dim in zip(tensor.shape, dims, strict=True):
+                if isinstance(dim, str):
+                    sizes.setdefault(dim, size)
+                elif isinstance(dim, Product):
+                    sizes.update(dim.factors)
+        return sizes
+
+    @functools.cached_property
+    def splittable(self) -> tuple[str, ...]:
+        read = [factor for dims in self.operands for factor in factors_in(dims)]
+        in_results = [set(factors_in(dims)) for dims in self.results]
+        return tuple(
+            factor
+            for factor in dict.fromkeys([*read, *sorted(self.generated)])
+            if factor not in self.whole_because
+            and (factor in self.reductions or all(factor in found for found in in_results))
+        )
+
+
+def gather_everything(op: Op) -> Rule:
+    """The stand-in for an operator without a rule: each rank makes the whole call."""
+    operands = tuple((None,) * operand.ndim for operand in op.operands)
+    results = tuple((None,) * result.ndim for result in op.results)
+    return Rule(op, operands, results, "", known=False)
