@@ -17,7 +17,7 @@ from hp_explore.plan.fields import Path, located, path_text, short
 
 MAX_BYTES = 2_000_000
 MAX_DEPTH = 32
-MAX_ENTRIES = 1_000_000
+MAX_ENTRIES = 300_000
 
 _NULLS = frozenset({"", "~", "null", "Null", "NULL", "None"})
 _TAGS = frozenset(f"tag:yaml.org,2002:{kind}" for kind in ("str", "seq", "map", "int", "null"))
@@ -25,7 +25,7 @@ _PENDING_LAYOUT = re.compile(r"\[[^\[\]\r\n]*\](?: *\w+ *\([^()\r\n]*\))+")
 _TENSOR_TYPE = re.compile(r"\w+\[[0-9, ]*\](?= *[,}])")
 _ALTERNATIVES = re.compile(r"\{[^\s:{}'\"][^:{}\r\n]*[{}]")
 _ALIAS = re.compile(r"\*([\w-]+)(?=[\s\0,\]}])")
-_SAFE_BARE = re.compile(r"(?!None$)[A-Za-z_][\w.*{},#:]*", re.ASCII)
+_SAFE_BARE = re.compile(r"(?!None$|\w+:[0-9]+$)[A-Za-z_][\w.*{},#:]*", re.ASCII)
 _TOO_DEEP = f"It is nested deeper than the limit of {MAX_DEPTH} levels."
 
 
@@ -107,7 +107,7 @@ class Document:
         self._entries += 1
         if self._entries > MAX_ENTRIES:
             raise self._error(
-                line, f"Its aliases expand past the limit of {MAX_ENTRIES:,} entries."
+                line, f"Its lists and aliases expand past the limit of {MAX_ENTRIES:,} entries."
             )
         if len(keys) > MAX_DEPTH:
             raise self._error(line, _TOO_DEEP)
@@ -130,6 +130,8 @@ class Document:
         if node.value == "<<" and node.style is None:
             raise self._error(line, "A merge key (<<) leaves the order open; write the keys out.")
         place = (*keys, node.value)
+        if node.style is None and re.fullmatch(r"\w+:[0-9]+", node.value):
+            raise self._error(line, f"{short(node.value)} needs a space after the colon.")
         if node.value in earlier:
             raise self._error(
                 line, f"{path_text(place)} is repeated from line {self._lines[place]}; keep one."

@@ -99,9 +99,12 @@ def _nearest(pattern: str, names: Sequence[str]) -> str:
         return " The model has nothing of this kind."
     folded = dict.fromkeys(re.sub(r"(?<=\.)[0-9]+(?=[.:]|$)", "*", name) for name in names)
     # A name's tail is what a pattern with a leading star, or a forgotten prefix, is close to.
-    parts = pattern.strip("*.").count(".") + 1
+    typed = pattern.strip("*.").count(".") + 1
     tails = dict.fromkeys(
-        "*." + ".".join(name.split(".")[-parts:]) for name in folded if name.count(".") >= parts
+        "*." + ".".join(name.split(".")[-parts:])
+        for name in folded
+        for parts in (typed, typed + 1)
+        if name.count(".") >= parts and "*" not in pattern[1:]
     )
     candidates = list(itertools.islice({**folded, **tails}, 5000))
     examples = ", ".join(map(short, itertools.islice(folded, 5)))

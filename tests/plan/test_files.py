@@ -1,0 +1,213 @@
+import errno
+import json
+import os
+from importlib import resources
+from pathlib import Path
+
+import jsonschema
+import pytest
+import yaml
+
+import hp_explore as hp
+from hp_explore.plan.files import KEYS, plan_from_text, plan_to_text
+
+SAVED = Path(__file__).parent / "saved"
+SCHEMA = json.loads(resources.files("hp_explore.plan").joinpath("plan.schema.json").read_text())
+
+EVERY_SECTION = hp.Plan(
+    hp.Mesh(pp=2, dp=2, tp=4),
+    inputs={"input_ids": "[dp, _]"},
+    outputs=["[dp, _, tp]", None],
+    params={
+        "*.weight": "[dp, _]",
+        "model.layers.*.self_attn.{k,v}_proj.weight": "[tp/2, _]",
+        "model.layers.*.mlp.gate_up_proj.weight": "[2*tp, _]",
+        "model.layers.0.qkv.weight": "[(4096+1024+1024)*tp*dp, _]",
+    },
+    params_used={"lm_head.weight": "[tp, _]"},
+    grads={"lm_head.weight": "[tp*dp, _]"},
+    optimizer={"lm_head.weight": "[tp*dp, _]"},
+    module_inputs={"model.layers.*.mlp": {0: "[dp, _, _]", "mask": "[]"}},
+    module_outputs={"model.layers.*.mlp": {0: "[dp, _, _] sum(tp)"}},
+    values={"model.layers.*.self_attn:view#2": "[dp, _, tp, _]"},
+    pipeline={"axis": "pp", "starts": ["model.layers.16"], "microbatches": 8},
+    module_overrides=[
+        {
+            "fqn": "*.input_layernorm",
+            "module_type": "LlamaRMSNorm",
+            "factory": "my_kernels.make_norm",
+        }
+    ],
+    injections=[
+        {
+            "fqns": ["model.layers.0.mlp", "model.layers.1.mlp"],
+            "local_compute_fn": "my_kernels.fused_mlp",
+            "inner_wrapper": "my_kernels.timed",
+        }
+    ],
+    model={
+        "name": "LlamaForCausalLM",
+        "parameters": 8030261248,
+        "inputs": {"input_ids": "int64[8,4096]"},
+    },
+)
+TYPED_BY_HAND = hp.Plan(
+    hp.Mesh(on=2, y=4),
+    inputs=["[on, _, _]", None],
+    outputs=["[on, _, _] sum(y)"],
+    params={
+        "*.up.weight": "[2*y, _]",
+        "{gate, other}.weight": "[2*y, _]",
+        "*.down.weight": "[_, y]",
+        "0.bias": "[(4+2+2)*y%2]",
+    },
+    module_outputs={"mlp": {0: "[on, _, _] sum(y)"}, "*": {"logits": "[on*y]"}},
+    injections=[{"match": ["*.mlp", "0"], "local_compute_fn": "my_kernels.mlp"}],
+)
+
+
+@pytest.mark.parametrize("name", ["every_section.yaml", "every_section.json"])
+def test_format_1_files_are_read_and_written_as_they_always_were(name, tmp_path):
+    loaded = hp.Plan.load(SAVED / name)
+    assert (loaded, loaded.model) == (EVERY_SECTION, EVERY_SECTION.model)
+    EVERY_SECTION.save(tmp_path / name)
+    assert (tmp_path / name).read_text() == (SAVED / name).read_text()
+
+
+@pytest.mark.parametrize(
+    "saved_as",
+    [
+        str.encode,
+        lambda text: text.encode("utf-8-sig"),
+        lambda text: text.replace("\n", "\r\n").encode("utf-8-sig"),
+        lambda text: text.encode("utf-16"),
+        lambda text: text.replace("\n", " \t\n").encode(),
+        lambda text: text.replace("\n  on", "\n\ton").replace("\n  y", "\n\ty").encode(),
+        lambda text: f"---\n{text}...\n".encode(),
+        lambda text: text.replace("format: 1", "").rstrip().encode(),
+    ],
+    ids=["plain", "bom", "crlf", "utf-16", "trailing", "tabs", "markers", "no-format"],
+)
+def test_a_file_typed_by_hand_means_what_it_says(saved_as):
+    text = (SAVED / "typed_by_hand.yaml").read_text()
+    assert plan_from_text(saved_as(text)) == TYPED_BY_HAND
+
+
+@pytest.mark.parametrize("name", ["plan.yaml", "plan.json"])
+def test_any_name_and_rank_order_comes_back(name):
+    names = ["<img src=x onerror=alert(1)>", "a\"b'\n# c: d", "None", "null", "", "<<", "é\x85\t"]
+    names += ["a:", "x" * 2000, "1e3", "\ud800", "a[1]"]
+    plan = hp.Plan(
+        hp.Mesh(no=2, größe=1, ranks=[7, 3]),
+        params=dict.fromkeys(names, "[no]"),
+        injections=[{"match": names, "inner_wrapper": "a.b"}],
+    )
+    text = plan_to_text(plan, name)
+    assert plan_from_text(text, name) == plan
+    assert list((json.loads if "json" in name else yaml.safe_load)(text)["params"]) == names
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("parms: {}", r"line 2: parms: There is no such key. Did you mean 'params'"),
+        ("params:\n  a: [dp]\n  b: [pd]", r"line 4: params\['b'\]: .*Did you mean 'dp'"),
+        ("params:\n  a: [dp]\n  a: [_]", r"line 4: params\['a'\] is repeated from line 3"),
+        ("mesh: {tp: 2}", r"line 2: mesh is repeated"),
+        ("format: 2\nnovelty: 1", r"line 2: format: This file has format 2.*Upgrade"),
+        ("outputs: [dp, _]", r"line 2: outputs: .*two pairs of brackets"),
+        ("params:\n  a:", r"line 3: params\['a'\]: A layout is text"),
+        ("params:\n  a: [dp\n  b: [dp]", r"line 4: This is not valid YAML.*from line 3"),
+        ("pipeline: {axis: dp, starts: a, microbatches: 2.5}", r"\['microbatches'\]: Expected a"),
+        ("model: !!python/object/apply:print [hello]", r"line 2: The tag .* is not read"),
+        ("---\nmesh: {dp: 2}", r"expected a single document"),
+    ],
+)
+def test_a_mistake_names_the_file_the_line_and_the_key(text, message):
+    with pytest.raises(hp.PlanError, match=rf"^mine\.yaml.*{message}"):
+        plan_from_text(f"mesh: {{dp: 2}}\n{text}", "mine.yaml")
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "message"),
+    [
+        ("a.yaml", "", "'mesh' is missing"),
+        ("a.yaml", "mesh: {dp:2, tp:4}", "space after the colon"),
+        ("a.yaml", "mesh: {dp: 0}", r"mesh\['dp'\]: Expected a whole number of at least 1"),
+        ("a.yaml", "# café\nmesh: {dp: 2}".encode("cp1252"), "save it as UTF-8"),
+        ("a.json", '{"mesh": {"dp": 2, "dp": 4}}', "'dp' is repeated"),
+        ("a.json", '{"mesh": {"dp": 2},\n}', "line 2: .*trailing commas"),
+        ("a.json", '{"mesh": {"dp": true}}', "whole number"),
+    ],
+)
+def test_a_file_that_cannot_be_read_says_why(name, text, message):
+    with pytest.raises(hp.PlanError, match=message):
+        plan_from_text(text, name)
+
+
+LAUGHS = "a0: &a0 [x, x]\n" + "".join(
+    f"a{n + 1}: &a{n + 1} [{f'*a{n}, ' * 9}]\n" for n in range(12)
+)
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "limit"),
+    [
+        ("a.yaml", LAUGHS, "aliases expand past"),
+        ("a.yaml", "a: &a [*a]", "nested deeper"),
+        ("a.yaml", "[" * 100_000, "nested deeper"),
+        ("a.json", "[" * 100_000, "nested deeper"),
+        ("a.yaml", "#" * 2_000_001, "larger than the limit"),
+        ("a.yaml", "mesh: {a: 99999999, b: 99999999}", "more devices than the limit"),
+    ],
+    ids=range(6),
+)
+def test_a_file_past_a_limit_is_refused(name, text, limit):
+    with pytest.raises(hp.PlanError, match=limit):
+        plan_from_text(text, name)
+
+
+def test_a_full_disk_leaves_the_old_file_whole(tmp_path, monkeypatch):
+    def full(descriptor):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    TYPED_BY_HAND.save(tmp_path / "plan.yaml")
+    monkeypatch.setattr(os, "fsync", full)
+    with pytest.raises(OSError, match=r"No space.*plan\.yaml"):
+        EVERY_SECTION.save(tmp_path / "plan.yaml")
+    assert os.listdir(tmp_path) == ["plan.yaml"]
+    assert hp.Plan.load(tmp_path / "plan.yaml") == TYPED_BY_HAND
+
+
+def test_saving_keeps_a_link_and_the_permissions(tmp_path):
+    (tmp_path / "real.yaml").touch(mode=0o600)
+    (tmp_path / "link.yaml").symlink_to("real.yaml")
+    TYPED_BY_HAND.save(tmp_path / "link.yaml")
+    assert hp.Plan.load(tmp_path / "real.yaml") == TYPED_BY_HAND
+    assert (tmp_path / "real.yaml").stat().st_mode & 0o777 == 0o600
+
+
+def test_the_schema_has_the_loaders_keys_and_accepts_what_is_saved():
+    assert tuple(SCHEMA["properties"]) == KEYS
+    for plan in (EVERY_SECTION, TYPED_BY_HAND, hp.Plan(hp.Mesh(a=2, ranks=[1, 0]))):
+        jsonschema.validate(yaml.safe_load(plan_to_text(plan)), SCHEMA)
+
+
+@pytest.mark.parametrize(
+    "mistake",
+    [
+        {"format": 2},
+        {"parms": {}},
+        {"mesh": {"dp": 0}},
+        {"params": {"w": "dp"}},
+        {"pipeline": {"starts": []}},
+        {"model": {"size": 1}},
+        {"injections": [{"match": "a", "factory": "a.b"}]},
+        {"module_overrides": [{"match": "a", "fqn": "a", "factory": "a.b"}]},
+    ],
+)
+def test_the_schema_and_the_loader_reject_the_same_mistakes(mistake):
+    data = {"mesh": {"dp": 2}} | mistake
+    assert not jsonschema.Draft202012Validator(SCHEMA).is_valid(data)
+    with pytest.raises(hp.PlanError):
+        plan_from_text(json.dumps(data), "plan.json")
