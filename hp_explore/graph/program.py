@@ -72,6 +72,7 @@ class Op:
     random: bool = False
     shapes_depend_on_data: bool = False
     grad_enabled: bool = True
+    returned: Any = None  # What the call returns, with an `Operand` for each of `results` in it.
 
 
 @dataclass(eq=False, slots=True)
@@ -144,6 +145,7 @@ class Region:
     inputs: dict[str, Value] = field(default_factory=dict, repr=False)
     outputs: dict[str, Value] = field(default_factory=dict, repr=False)
     spans: tuple[Span, ...] = field(default=(), repr=False)  # Where the parent calls it.
+    training: bool | None = None  # The module's mode at the time.
 
 
 @dataclass(eq=False, repr=False)

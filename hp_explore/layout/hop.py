@@ -64,10 +64,10 @@ class Hop:
         if self.kind == "all_reduce":
             return 2 * held * (members - 1) / members
         if self.kind == "reduce_scatter":
-            # The target may be cut on other axes too; what no member keeps is not sent.
-            return (
-                held * (members - 1) * ways(self.source.split_axes) / ways(self.target.split_axes)
-            )
+            if ways(self.target.split_axes) == ways(self.source.split_axes) * members:
+                return held * (members - 1) / members
+            # The target is cut on other axes too, and what no member keeps is not sent.
+            return math.prod(self.target.local_shape(shape)) * (members - 1)
         if self._is_transpose():
             return held * (members - 1) / members
         involved = {axis.name: axis.full_size for axis in self.axes + self._new_axes()}

@@ -94,8 +94,7 @@ class Document:
             began = f" (from line {error.context_mark.line + 1})" if error.context_mark else ""
             raise self._error(
                 error.problem_mark.line + 1 if error.problem_mark else None,
-                f"This is not valid YAML: {said:.300}{began}. Check the indentation, the brackets "
-                "and the space after each colon, and put an unusual name in quotes.",
+                f"This is not valid YAML: {said:.300}{began}. {_likely_cause(raw)}",
             ) from None
         except (ValueError, OverflowError) as error:
             raise self._error(None, f"{error}") from None
@@ -138,6 +137,17 @@ class Document:
             )
         self._lines[place] = line
         return node.value
+
+
+def _likely_cause(raw: bytes) -> str:
+    for pattern, what in ((rb"(?m)^ *\t", "a tab"), (rb"\xc2\xa0", "a no-break space")):
+        if found := re.search(pattern, raw):
+            line = raw.count(b"\n", 0, found.start()) + 1
+            return f"Line {line} has {what}; use plain spaces."
+    return (
+        "Check the indentation, the brackets and the space after each colon, and put an unusual "
+        "name in quotes."
+    )
 
 
 class _Loader(yaml.BaseLoader):

@@ -1,19 +1,64 @@
 """The targets that come with the package."""
 
 import functools
+from numbers import Real
+from typing import Any
 
+from hp_explore.errors import RunError, suggest
 from hp_explore.inference.steps import RankProgram
-from hp_explore.targets.job import Runnable
+from hp_explore.targets.job import Job, Outcome, Runnable
 from hp_explore.targets.local import run_locally
 from hp_explore.targets.registry import Target
 
 
 def _compile_local(rank_program: RankProgram) -> Runnable:
-    return functools.partial(run_locally, rank_program)
+    if not rank_program.plan.source_rules:
+        return functools.partial(run_locally, rank_program)
+    on_workers = _compile_distributed(rank_program, {})
+
+    def run(job: Job) -> Outcome:
+        outcome = on_workers(job)
+        outcome.notes.append("Source rules are part of the generated code, so it ran on workers.")
+        return outcome
+
+    return run
+
+
+def _compile_distributed(rank_program: RankProgram, options: dict[str, Any]) -> Runnable:
+    return _on_workers(rank_program, options, ("timeout", "bucket_bytes"))
+
+
+def _compile_compiled(rank_program: RankProgram, options: dict[str, Any]) -> Runnable:
+    known = ("timeout", "bucket_bytes", "compile_backend")
+    return _on_workers(rank_program, {"compile_backend": "inductor", **options}, known)
+
+
+def _on_workers(
+    rank_program: RankProgram, options: dict[str, Any], known: tuple[str, ...]
+) -> Runnable:
+    from hp_explore.targets.distributed import Options, run_distributed
+
+    for name, given in options.items():
+        if name not in known:
+            raise RunError(
+                f"This target has no option {name!r}; it has {', '.join(known)}."
+                + suggest(name, known)
+            )
+        if name != "compile_backend" and not (isinstance(given, Real) and 0 <= float(given) < 1e12):
+            raise RunError(f"{name} is a number of at least 0, not {given!r:.80}.")
+    return functools.partial(run_distributed, rank_program, Options(**options))
 
 
 BUILT_IN = {
     "local": Target(
         compile=_compile_local, base=None, description="Every rank's shards, in this process"
+    ),
+    "distributed": Target(
+        compile=_compile_distributed, description="The generated code, on a process per rank"
+    ),
+    "compiled": Target(
+        compile=_compile_compiled,
+        base="distributed",
+        description="The generated code under torch.compile",
     ),
 }

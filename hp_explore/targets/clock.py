@@ -6,12 +6,14 @@ from typing import Any
 
 import torch
 
+from hp_explore.targets.gpu import gpus_among
+
 
 class Clock:
     """`mark` costs no synchronisation; `seconds` waits for the marked work to end."""
 
     def __init__(self, devices: Sequence[torch.device]) -> None:
-        self.gpus = [device for device in dict.fromkeys(devices) if device.type == "cuda"]
+        self.gpus = gpus_among(devices)
 
     def mark(self) -> Any:
         if not self.gpus:

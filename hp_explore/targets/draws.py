@@ -1,13 +1,15 @@
 """Random numbers: one stream per shard, recorded so that the unsharded call can draw the same."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from hp_explore.graph.program import Program
 from hp_explore.graph.torch_private import DispatchMode, written_arguments
+from hp_explore.graph.walk import calls_in
 from hp_explore.layout import Layout
 from hp_explore.layout.split import piece_lengths
 from hp_explore.targets.job import Draw
@@ -33,11 +35,16 @@ def own_random_state(devices: Sequence[torch.device]) -> Iterator[None]:
             generator.set_state(state)
 
 
+def is_random(program: Program) -> bool:
+    return any(call.op.random for call in calls_in(program.root, into_bodies=True))
+
+
 class _DrawWatcher(DispatchMode):
     """Calls `drew` with each tensor that an operator filled by advancing a generator."""
 
     def __init__(self, devices: Sequence[torch.device]) -> None:
         super().__init__()
+        self._paused = False
         self._generators = [generator_of(device) for device in {torch.device("cpu"), *devices}]
 
     def drew(self, tensor: torch.Tensor, name: str, depends_on_data: bool) -> None:
@@ -49,11 +56,23 @@ class _DrawWatcher(DispatchMode):
         with sdpa_kernel(SDPBackend.MATH), self:
             yield
 
+    def unseen(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """`function`, whose draws are left alone."""
+
+        def call(*args: Any) -> Any:
+            self._paused = True
+            try:
+                return function(*args)
+            finally:
+                self._paused = False
+
+        return call
+
     def __torch_dispatch__(
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         kwargs = dict(kwargs or {})
-        if torch.Tag.nondeterministic_seeded not in func.tags:
+        if self._paused or torch.Tag.nondeterministic_seeded not in func.tags:
             return func(*args, **kwargs)
         if func is torch.ops.aten.native_dropout.default and args[2] is not False:
             return self._dropout(args[0], args[1])

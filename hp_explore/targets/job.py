@@ -2,13 +2,12 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 import torch
 
 from hp_explore.graph.program import Call, Value
 from hp_explore.inference.steps import Compute, Local, Move, Send, Source
-from hp_explore.layout import Hop
+from hp_explore.layout import Hop, Layout
 from hp_explore.targets.ranks import Shards
 
 Progress = Callable[[float, str], None]
@@ -16,29 +15,17 @@ Progress = Callable[[float, str], None]
 
 @dataclass(frozen=True, slots=True)
 class Timing:
-    """The measured time of one local call or collective, for one rank."""
+    """The measured time of one local call, one collective or a whole pass, for one rank."""
 
-    kind: str  # "call", or the collective's kind.
+    kind: str  # "call", "pass", or the collective's kind.
     name: str
     module: str
     phase: str
     seconds: float
+    axes: tuple[str, ...] = ()
+    bytes: int = 0
     step: Compute | Move | Send | Source | None = field(default=None, repr=False)
     hop: Hop | None = field(default=None, repr=False)
-
-    @classmethod
-    def of(cls, kind: str, step: Any, hop: Hop | None, phase: str, seconds: float) -> "Timing":
-        """Named after `step`. Without one, it is the time of a whole pass."""
-        if isinstance(step, Compute):
-            name, module = step.call.op.name, step.region.name
-        elif isinstance(step, Move | Send):
-            name, module = step.source.value.name, step.region.name
-        elif isinstance(step, Source):
-            name = step.local.value.name
-            module = name.rpartition(".")[0]
-        else:
-            name, module = f"the whole {phase} pass", ""
-        return cls(kind, name, module, phase, seconds, step, hop)
 
 
 @dataclass(frozen=True, slots=True)
@@ -90,9 +77,11 @@ class Draw:
 class Job:
     """One pass. `cotangents` has the gradient's shards for each output, or is None for no backward.
 
+    `sources` and `cotangents` are on the CPU, and `tensors` has the sources whole.
     `observe` is told of every intermediate value, where the target can see them.
     """
 
+    tensors: Mapping[Value, torch.Tensor]
     sources: Mapping[Value, Shards]
     cotangents: Sequence[Shards | None] | None
     devices: Sequence[torch.device]
@@ -104,10 +93,11 @@ class Job:
 
 @dataclass
 class Outcome:
-    """`gradients` are in `Source.grad`; `updates` are the sources that the pass wrote to."""
+    """What a pass made. `updates` are the sources that it wrote to."""
 
     outputs: list[Shards]
     gradients: dict[Value, Shards] = field(default_factory=dict)
+    gradient_layouts: dict[Value, Layout] = field(default_factory=dict)
     updates: dict[Value, Shards] = field(default_factory=dict)
     timings: Callable[[], list[Timing]] = list
     peak_memory: int | None = None

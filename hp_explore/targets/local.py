@@ -1,7 +1,6 @@
 """The `local` target: every rank's own calls on its own shards, in this process."""
 
-from collections.abc import Iterable, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import torch
 
@@ -18,25 +17,29 @@ from hp_explore.inference.steps import (
     Step,
     all_steps,
 )
-from hp_explore.layout import Layout, Route
 from hp_explore.targets.clock import Clock
 from hp_explore.targets.compute import compute
-from hp_explore.targets.job import Fault, Job, Mismatch, Outcome, Timing
-from hp_explore.targets.movement import BrokenHop, perform
-from hp_explore.targets.ranks import Shards, groups, local_shapes, places_in
+from hp_explore.targets.gpu import PeakMemory
+from hp_explore.targets.job import Fault, Job, Mismatch, Outcome
+from hp_explore.targets.ranks import Shards, groups, places_in
 from hp_explore.targets.reductions import combine
+from hp_explore.targets.shards import on_devices
+from hp_explore.targets.travel import Log, Travel, detached
 
 
 def run_locally(rank_program: RankProgram, job: Job) -> Outcome:
+    memory = PeakMemory(job.devices)
     with torch.set_grad_enabled(job.cotangents is not None):
-        return _Pass(rank_program, job).outcome()
+        outcome = _Pass(rank_program, job).outcome()
+    outcome.peak_memory = memory.peak()
+    return outcome
 
 
 class _Pass:
     def __init__(self, rank_program: RankProgram, job: Job) -> None:
         self.rank_program, self.job = rank_program, job
         self.held: dict[Local, Shards] = {}
-        self.log = _Log(Clock(job.devices))
+        self.log = Log(Clock(job.devices))
 
     def outcome(self) -> Outcome:
         rank_program, job = self.rank_program, self.job
@@ -45,22 +48,31 @@ class _Pass:
         leaves = {source: self.held[source.local] for source in rank_program.sources.values()}
         steps, ends = rank_program.steps, _last_reads(rank_program)
         share = 1 / max(len(steps), 1) / (1 if job.cotangents is None else 2)
+        start = self.log.clock.mark()
         for index, step in enumerate(steps):
             if job.progress and isinstance(step, Compute):
                 job.progress(index * share, step.region.name or step.call.op.name)
             self._step(step)
             for local in ends.get(index, ()):
                 self.held.pop(local, None)
+        self.log.add("pass", None, None, "forward", start, len(job.devices))
         outputs = [self.held[local] for local in rank_program.outputs]
         gradients = {} if job.cotangents is None else self._backward(outputs, leaves)
         return Outcome(
             outputs=[detached(shards) for shards in outputs],
             gradients=gradients,
+            gradient_layouts={
+                value: source.grad or source.local.layout.with_pending()
+                for value, source in rank_program.sources.items()
+                if value in gradients
+            },
             updates={v: detached(self.held[last]) for v, last in rank_program.updates.items()},
             timings=self.log.timings,
         )
 
     def _leaves(self, value: Value, shards: Shards) -> Shards:
+        if self.log.clock.gpus:
+            shards = on_devices(shards, self.job.devices)
         if self.job.cotangents is None or not value.type.requires_grad:
             return shards
         return [None if shard is None else shard.detach().requires_grad_() for shard in shards]
@@ -100,7 +112,7 @@ class _Pass:
             return shards
         if move.target.grad is None or not any(s is not None and s.requires_grad for s in shards):
             return self.log.travel(move.forward, detached(shards), move, "forward")
-        return list(_Travel.apply(self.log, move, *shards))
+        return list(Travel.apply(self.log, move, *shards))
 
     def _send(self, send: Send) -> Shards:
         shards = self.held[send.source]
@@ -137,11 +149,11 @@ class _Pass:
         if self.job.progress:
             self.job.progress(0.5, "backward")
         seeds = [
-            (shard, cotangent)
+            (shard, cotangent.to(shard.device))
             for shards, cotangents in zip(outputs, self.job.cotangents or (), strict=True)
             if cotangents is not None
             for shard, cotangent in zip(shards, cotangents, strict=True)
-            if shard is not None and shard.requires_grad
+            if shard is not None and cotangent is not None and shard.requires_grad
         ]
         start = self.log.clock.mark()
         try:
@@ -150,7 +162,7 @@ class _Pass:
             raise
         except RuntimeError as error:
             raise Fault(Mismatch("the backward pass", f"raised: {error!s:.300}")) from error
-        self.log.add("call", None, None, "backward", start, len(self.job.devices))
+        self.log.add("pass", None, None, "backward", start, len(self.job.devices))
         return {
             source.local.value: self._gradient(source, shards)
             for source, shards in leaves.items()
@@ -170,64 +182,6 @@ class _Pass:
                 for place, shard in held.items():
                     shards[place] = total.to(shard.device)
         return shards
-
-
-class _Log:
-    """Carries out routes and keeps the times. It holds no tensor, so autograd may hold it."""
-
-    def __init__(self, clock: Clock) -> None:
-        self.clock = clock
-        self._spans: list[tuple[Any, ...]] = []
-
-    def add(self, kind: str, step: Any, hop: Any, phase: str, start: Any, ranks: int) -> None:
-        self._spans.append((kind, step, hop, phase, start, self.clock.mark(), ranks))
-
-    def travel(self, route: Route, shards: Shards, step: Move | Source, phase: str) -> Shards:
-        value = (step.source if isinstance(step, Move) else step.local).value
-        what = value.name if phase == "forward" else f"the gradient of {value.name}"
-        for hop in route:
-            _check_shapes(shards, hop.source, value, what)
-            start = self.clock.mark()
-            try:
-                shards = perform(hop, shards, value.type.shape)
-            except BrokenHop as error:
-                raise Fault(Mismatch(what, f"is lost: {error}", call=value.producer)) from None
-            if hop.communicates:
-                ranks = sum(shard is not None for shard in shards)
-                self.add(hop.kind, step, hop, phase, start, ranks)
-        return shards
-
-    def timings(self) -> list[Timing]:
-        return [
-            Timing.of(kind, step, hop, phase, self.clock.seconds(start, end) / max(ranks, 1))
-            for kind, step, hop, phase, start, end, ranks in self._spans
-        ]
-
-
-class _Travel(torch.autograd.Function):
-    """A move of all ranks' shards. Its gradient takes the derived route, not autograd's own."""
-
-    @staticmethod
-    def forward(ctx: Any, log: _Log, move: Move, *shards: torch.Tensor | None) -> Any:
-        ctx.log, ctx.move = log, move
-        return tuple(log.travel(move.forward, detached(shards), move, "forward"))
-
-    @staticmethod
-    def backward(ctx: Any, *gradients: torch.Tensor | None) -> Any:
-        shards = ctx.log.travel(ctx.move.backward, list(gradients), ctx.move, "backward")
-        return None, None, *shards
-
-
-def detached(shards: Iterable[torch.Tensor | None]) -> Shards:
-    return [None if shard is None else shard.detach() for shard in shards]
-
-
-def _check_shapes(shards: Shards, layout: Layout, value: Value, what: str) -> None:
-    sizes = local_shapes(layout, value.type.shape)
-    for rank, shard, size in zip(layout.mesh.ranks, shards, sizes, strict=True):
-        if shard is not None and shard.shape != size:
-            why = f"has shape {list(shard.shape)} where {layout} gives {list(size)}"
-            raise Fault(Mismatch(what, why, rank, value.producer))
 
 
 def _agreed(step: Control, condition: Shards) -> bool:

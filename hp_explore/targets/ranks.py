@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import os
 from collections.abc import Sequence
 
 import torch
@@ -38,6 +39,8 @@ def deal_devices(mesh: Mesh, device: str | torch.device | None) -> list[torch.de
     gpus = torch.cuda.device_count()
     if (chosen.index or 0) >= gpus:
         raise RunError(f"Cannot run on {chosen}: torch sees {gpus} GPUs. Use device='cpu'.")
+    if chosen.index is None and "LOCAL_RANK" in os.environ:  # Under torchrun, only our own GPU.
+        chosen = torch.device("cuda", int(os.environ["LOCAL_RANK"]) % gpus)
     if chosen.index is not None:
         return [chosen] * mesh.size
     return [torch.device("cuda", place % gpus) for place in range(mesh.size)]

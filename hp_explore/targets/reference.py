@@ -19,7 +19,7 @@ from hp_explore.graph.sources import Sources
 from hp_explore.graph.torch_private import own_tensors
 from hp_explore.graph.trees import map_arguments, map_named
 from hp_explore.graph.walk import regions_in
-from hp_explore.targets.draws import Replayer, generator_of
+from hp_explore.targets.draws import Replayer, generator_of, is_random
 from hp_explore.targets.job import Draw
 from hp_explore.targets.rounding import Nudged
 
@@ -86,9 +86,8 @@ class Reference:
     @contextlib.contextmanager
     def _drawing(self, draws: Sequence[Draw]) -> Iterator[Replayer]:
         replayer = Replayer(draws, [self.device])
-        is_random = bool(draws) or any(call.op.random for call in self.program.calls)
         generator_of(self.device).manual_seed(0)
-        with replayer.watching() if is_random else contextlib.nullcontext():
+        with replayer.watching() if is_random(self.program) else contextlib.nullcontext():
             yield replayer
 
     def _copies(self) -> tuple[dict[Value, torch.Tensor], dict[Value, torch.Tensor]]:

@@ -79,6 +79,15 @@ class Run(Drawn):
 
     def fetch_grad(self, key: str | Value) -> list[torch.Tensor | None]:
         """The finished gradient of an input or parameter on each rank."""
+        outcome, value = self._differentiated(key)
+        return _copies(outcome.gradients[value])
+
+    def grad_layout(self, key: str | Value) -> Layout:
+        """The layout of what `fetch_grad(key)` gives."""
+        outcome, value = self._differentiated(key)
+        return outcome.gradient_layouts[value]
+
+    def _differentiated(self, key: str | Value) -> tuple[Outcome, Value]:
         if not self.backward:
             raise RunError("This run has no gradients. Run it again with backward=True.")
         if self._outcome is None:
@@ -88,7 +97,7 @@ class Run(Drawn):
             raise RunError(
                 f"{value.name} has no gradient: it is no input or parameter that requires one."
             )
-        return _copies(self._outcome.gradients[value])
+        return self._outcome, value
 
     def _local(self, key: Key) -> Local:
         program, outputs = self._rank_program.program, self._rank_program.outputs

@@ -12,16 +12,19 @@ import torch
 
 from hp_explore.errors import RunError
 from hp_explore.inference.steps import Local, RankProgram
+from hp_explore.plan import Plan
 from hp_explore.targets import limits, registry
 from hp_explore.targets.divergence import first_divergence
 from hp_explore.targets.draws import own_random_state
+from hp_explore.targets.gpu import full_float32
 from hp_explore.targets.job import Fault, Job, Mismatch, Outcome, Progress, Runnable
-from hp_explore.targets.local import detached, run_locally
+from hp_explore.targets.local import run_locally
 from hp_explore.targets.ranks import Shards, deal_devices, places_in
 from hp_explore.targets.reference import Reference
 from hp_explore.targets.result import Run
 from hp_explore.targets.shards import deal
 from hp_explore.targets.subject import Subject, subject_of
+from hp_explore.targets.travel import detached
 from hp_explore.targets.verdict import Verdict, judge
 
 # Up to this many bytes of intermediate values stay with a run. Past it, `fetch` runs again.
@@ -45,6 +48,7 @@ def run(
     """Run every rank's shards on `target`, and compare them with the unsharded answer."""
     registry.get(target)
     limits.check_ranks(rank_program.mesh)
+    _check_imports(rank_program.plan, allow_imports)
     devices = deal_devices(rank_program.mesh, device)
     limit = limits.free_memory(devices) if memory_limit is None else memory_limit
     try:
@@ -61,6 +65,15 @@ def run(
         f"The run ran out of memory ({reason}), and has freed what it took. Use a smaller batch, "
         "device='cpu', or a lower memory_limit, under which a model runs as a scaled-down twin."
     )
+
+
+def _check_imports(plan: Plan, allowed: bool) -> None:
+    paths = dict.fromkeys(path for rule in plan.source_rules for path in rule.targets.values())
+    if paths and allowed is not True:
+        raise RunError(
+            f"Running this plan imports and calls {', '.join(paths)}. If you trust that code, pass "
+            "allow_imports=True."
+        )
 
 
 def _run(
@@ -92,6 +105,7 @@ def _run(
         reference.intermediates(job.draws, backward=False)
     else:
         values.kept.update(zip(rank_program.outputs, outcome.outputs, strict=True))
+        values.is_remote = bool(outcome.device)
         verdict = judge(rank_program, outcome, reference, job.draws)
     if verdict.mismatch:
         _locate(verdict, rank_program, job, reference, outcome)
@@ -122,9 +136,7 @@ def _prepare(
     sources = {}
     for value, source in rank_program.sources.items():
         places = places_in(mesh, pipeline, source.stages)
-        sources[value] = deal(
-            subject.tensors[value], source.local.layout, devices, places, generator
-        )
+        sources[value] = deal(subject.tensors[value], source.local.layout, places, generator)
     cotangents: list[torch.Tensor | None] = []
     dealt: list[Shards | None] = []
     for local in rank_program.outputs if backward else ():
@@ -132,12 +144,12 @@ def _prepare(
         if kind.requires_grad:
             whole = torch.randn(kind.shape, dtype=kind.dtype, generator=generator)
         if whole is not None and local.grad is not None:
-            shards = deal(whole, local.grad, devices, range(mesh.size), generator)
+            shards = deal(whole, local.grad, range(mesh.size), generator)
         cotangents.append(whole)
         dealt.append(shards)
     home = next((t.device for t in subject.tensors.values() if t.is_cuda), torch.device("cpu"))
     return (
-        Job(sources, dealt if backward else None, devices, seed, progress),
+        Job(subject.tensors, sources, dealt if backward else None, devices, seed, progress),
         Reference(program, subject.tensors, cotangents if backward else None, home),
     )
 
@@ -159,10 +171,22 @@ def _locate(
         if found.what != verdict.mismatch.what:
             verdict.notes.append(str(dataclasses.replace(found, call=None)))
     elif found is None and outcome is not None:
-        verdict.notes.append(
-            "No single call diverges from the recorded program. If the function or model has "
-            "changed since it was traced, trace it again."
-        )
+        verdict.notes.append(_beyond_the_calls(rank_program, job, reference))
+
+
+def _beyond_the_calls(rank_program: RankProgram, job: Job, reference: Reference) -> str:
+    """What is to blame when the shards of every recorded call are right."""
+    again = dataclasses.replace(job, observe=None, progress=None, draws=[])
+    with contextlib.suppress(Fault):
+        if judge(rank_program, run_locally(rank_program, again), reference, again.draws).mismatch:
+            return (
+                "No single call diverges from the recorded program. If the function or model has "
+                "changed since it was traced, trace it again."
+            )
+    if rules := rank_program.plan.source_rules:
+        named = (f"{path} on {', '.join(r.match)}" for r in rules for path in r.targets.values())
+        return f"The plan is right without its source rules, so look at {'; '.join(named)}."
+    return "The per-rank program is right on the local target, so this target changes its meaning."
 
 
 class _Values:
@@ -172,6 +196,7 @@ class _Values:
         self.rank_program = rank_program
         self.job = dataclasses.replace(job, cotangents=None, progress=None)
         self.kept = {s.local: job.sources[value] for value, s in rank_program.sources.items()}
+        self.is_remote = False
 
     def keep(self, local: Local, shards: Shards) -> None:
         self.kept[local] = detached(shards)
@@ -179,6 +204,11 @@ class _Values:
     def look_up(self, local: Local) -> Shards:
         if local in self.kept:
             return self.kept[local]
+        if self.job.draws and self.is_remote:
+            raise RunError(
+                f"Workers return no intermediate values, and this process would draw other random "
+                f"numbers than they did. Fetch {local.value.name} from a run on target='local'."
+            )
         found: list[Shards] = []
 
         def observe(made: Local, shards: Shards) -> None:
@@ -201,5 +231,5 @@ class _Values:
 @contextlib.contextmanager
 def _isolated(devices: Sequence[torch.device]) -> Iterator[None]:
     """Neither take the caller's modes, nor leave a trace in the random state."""
-    with own_random_state(devices), torch.inference_mode(False):
+    with own_random_state(devices), torch.inference_mode(False), full_float32(devices):
         yield

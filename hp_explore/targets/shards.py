@@ -10,14 +10,10 @@ from hp_explore.targets.reductions import combine, operands_of
 
 
 def deal(
-    whole: torch.Tensor,
-    layout: Layout,
-    devices: Sequence[torch.device],
-    places: Sequence[int],
-    generator: torch.Generator,
+    whole: torch.Tensor, layout: Layout, places: Sequence[int], generator: torch.Generator
 ) -> Shards:
-    """Copies of the parts of `whole` for `places`. Equal shards on one device share memory."""
-    operands: dict[tuple[int, ...], torch.Tensor] = {(): whole.detach()}
+    """Copies of the parts of `whole` for `places`, on the CPU. Equal shards share memory."""
+    operands: dict[tuple[int, ...], torch.Tensor] = {(): whole.detach().cpu()}
     for axis, reduction in reversed(layout.pending):
         operands = {
             (position, *outer): operand
@@ -26,14 +22,28 @@ def deal(
         }
     held, at = boxes(layout, tuple(whole.shape)), coordinates(layout.mesh)
     shards: Shards = [None] * layout.mesh.size
-    made: dict[tuple[tuple[int, ...], Box, torch.device], torch.Tensor] = {}
+    made: dict[tuple[tuple[int, ...], Box], torch.Tensor] = {}
     for place in places:
         positions = tuple([axis.position(at[place]) for axis, _ in layout.pending])
-        key = (positions, held[place], devices[place])
+        key = (positions, held[place])
         if key not in made:
-            made[key] = take(operands[positions], held[place]).to(devices[place], copy=True)
+            made[key] = take(operands[positions], held[place]).clone()
         shards[place] = made[key].detach()
     return shards
+
+
+def on_devices(shards: Shards, devices: Sequence[torch.device]) -> Shards:
+    """Each shard on its rank's device, where equal ones still share memory."""
+    moved: dict[tuple[int, torch.Size, torch.device], torch.Tensor] = {}
+
+    def move(shard: torch.Tensor, device: torch.device) -> torch.Tensor:
+        key = (shard.data_ptr(), shard.shape, device)
+        if key not in moved:
+            moved[key] = shard.to(device)
+        return moved[key].detach()
+
+    pairs = zip(shards, devices, strict=True)
+    return [None if shard is None else move(shard, device) for shard, device in pairs]
 
 
 def finished(shards: Shards, layout: Layout) -> Iterator[tuple[int, torch.Tensor]]:

@@ -76,8 +76,7 @@ def _everything(rank_program: RankProgram, outcome: Outcome) -> Iterator[_Held]:
         last = rank_program.updates[value]
         yield _Held(("update", value), f"the updated {value.name}", last.value, last.layout, shards)
     for value, shards in outcome.gradients.items():
-        source = rank_program.sources[value]
-        layout = source.grad or source.local.layout.with_pending()
+        layout = outcome.gradient_layouts[value]
         yield _Held(("gradient", value), f"the gradient of {value.name}", value, layout, shards)
 
 

@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 
 from markupsafe import Markup, escape
 
-Child: TypeAlias = str | int | None | Iterable["Child"]
+Child: TypeAlias = str | int | Iterable["Child"] | None
 EMPTY = Markup()
 _VOID = frozenset({"br", "hr", "img", "input"})
 

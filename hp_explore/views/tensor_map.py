@@ -281,7 +281,7 @@ class _Map:
         return marks
 
     def _slices(self, pieces: Sequence[Piece]) -> str:
-        """As in Python. `pieces` are of the hidden dimensions and then, if given, the drawn ones."""
+        """As in Python. `pieces` are of the hidden dimensions, then perhaps of the drawn ones."""
         runs = {
             dim: piece.indices for dim, piece in zip(self.hidden + self.drawn, pieces, strict=False)
         }

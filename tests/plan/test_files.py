@@ -119,6 +119,8 @@ def test_any_name_and_rank_order_comes_back(name):
         ("params:\n  a:", r"line 3: params\['a'\]: A layout is text"),
         ("params:\n  a: [dp\n  b: [dp]", r"line 4: This is not valid YAML.*from line 3"),
         ("pipeline: {axis: dp, starts: a, microbatches: 2.5}", r"\['microbatches'\]: Expected a"),
+        ("params:\n\ta: [dp]\n  b: [dp]", r"Line 3 has a tab"),
+        ("params:\xa0x\ngrads: {}", r"Line 2 has a no-break space"),
         ("model: !!python/object/apply:print [hello]", r"line 2: The tag .* is not read"),
         ("---\nmesh: {dp: 2}", r"expected a single document"),
     ],

@@ -85,7 +85,7 @@ def travel(seed):
     generator = torch.Generator().manual_seed(seed)
     whole = torch.randn(shape, dtype=torch.float64, generator=generator)
     places = range(source.mesh.size)
-    shards = deal(whole, source, [whole.device] * len(places), places, generator)
+    shards = deal(whole, source, places, generator)
     for start, goal in ((source, target), (target, source)):
         context = f"seed {seed}: {shape} on {source.mesh} from {start} to {goal}"
         assert_holds(shards, start, whole, context)

@@ -1,0 +1,167 @@
+"""A traced call's arguments and results: where the tensors stand, and how to check the rest."""
+
+import dataclasses
+import inspect
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+import torch
+
+from hp_explore.codegen.frames import Frame
+from hp_explore.codegen.spelling import (
+    Code,
+    Refer,
+    Unprintable,
+    as_tuple,
+    identifier,
+    is_name,
+    literal,
+    unused,
+)
+from hp_explore.graph.capture import is_operator
+from hp_explore.graph.names import positional_names
+from hp_explore.graph.program import Operand, Region, Value
+from hp_explore.inference.steps import Local
+from hp_explore.rules.per_rank import extent
+
+Parameter = inspect.Parameter
+_DEEPEST_STATE = 4
+
+
+class Field(str):
+    """A step of a path that is an attribute, not an index or key."""
+
+
+Path = tuple[Any, ...]
+
+
+def entries(tree: Any) -> list[tuple[Any, Any]] | None:
+    """What a container holds, each with its index, key or field. None for anything else."""
+    if isinstance(tree, Mapping):
+        return list(tree.items())
+    if isinstance(tree, tuple | list):
+        return list(enumerate(tree))
+    if dataclasses.is_dataclass(tree) and not isinstance(tree, type | Value | Operand):
+        return [(Field(f.name), getattr(tree, f.name, None)) for f in dataclasses.fields(tree)]
+    return None
+
+
+def leaves(tree: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
+    if (inside := entries(tree)) is None:
+        yield path, tree
+    for key, item in inside or ():
+        yield from leaves(item, (*path, key))
+
+
+def values_in(tree: Any) -> list[tuple[Path, Value]]:
+    return [(path, leaf) for path, leaf in leaves(tree) if isinstance(leaf, Value)]
+
+
+def path_text(path: Path, refer: Refer) -> str:
+    return "".join(f".{key}" if isinstance(key, Field) else f"[{literal(key, refer)}]" for key in path)
+
+
+def is_plain(leaf: Any) -> bool:
+    """Whether a literal can stand for it."""
+    try:
+        literal(leaf, lambda _: "")
+    except Unprintable:
+        return False
+    return True
+
+
+def holds_tensors(item: Any, depth: int = 0) -> bool:
+    """Whether an object that the tracer did not look into, such as a cache, has tensors in it."""
+    if isinstance(item, torch.Tensor | Value):
+        return True
+    if depth > _DEEPEST_STATE or callable(item) or inspect.ismodule(item):
+        return False
+    inside = entries(item) or getattr(item, "__dict__", {}).items()
+    return any(holds_tensors(each, depth + 1) for _, each in inside)
+
+
+def local_sizes(local: Local) -> list[Any]:
+    """Its local shape, with an `Extent` where ranks differ."""
+    return list(map(extent, local.value.type.shape, local.layout.dims))
+
+
+def like(local: Local, refer: Refer, any_size: Any = (), **options: str) -> str:
+    """The runtime's description of a local. Its dimensions in `any_size` are left open."""
+    sizes = [None if dim in any_size else n for dim, n in enumerate(local_sizes(local))]
+    parts = [options.pop("dtype", str(local.value.type.dtype)), *(literal(n, refer) for n in sizes)]
+    return f"Like({', '.join(parts + [f'{key}={text}' for key, text in options.items()])})"
+
+
+def pattern(tree: Any, tensor: Callable[[Value], str], refer: Refer) -> str:
+    """What a guard compares an argument with."""
+    if isinstance(tree, Value):
+        return tensor(tree)
+    if isinstance(tree, Mapping):
+        return literal({k: Code(pattern(v, tensor, refer)) for k, v in tree.items()}, refer)
+    if isinstance(tree, tuple | list):
+        return as_tuple([pattern(item, tensor, refer) for item in tree])
+    if dataclasses.is_dataclass(tree) and values_in(tree):
+        fields = {str(key): item for key, item in entries(tree) or ()}
+        return pattern(fields, tensor, refer)
+    is_compared = is_plain(tree) and not isinstance(tree, torch.device)
+    return literal(tree, refer) if is_compared else "..."
+
+
+class Signature(NamedTuple):
+    """The parameters of a module's forward, without `self`, and what each was given."""
+
+    parameters: list[Parameter]
+    given: dict[str, Any]
+
+    def text(self, refer: Refer, *first: str) -> str:
+        def shown(parameter: Parameter) -> Parameter:
+            default = parameter.default
+            if default is not Parameter.empty:
+                default = _AsIs(literal(default, refer) if is_plain(default) else "None")
+            return Parameter(parameter.name, parameter.kind, default=default)
+
+        listed = str(inspect.Signature([*map(shown, self.parameters)]))[1:-1]
+        return ", ".join([*first, listed] if listed else first)
+
+    def traced(self, parameter: Parameter) -> Any:
+        nothing = {Parameter.VAR_POSITIONAL: (), Parameter.VAR_KEYWORD: {}}.get(parameter.kind)
+        has_default = parameter.default is not Parameter.empty and is_plain(parameter.default)
+        return self.given.get(parameter.name, parameter.default if has_default else nothing)
+
+
+class _AsIs(str):
+    def __repr__(self) -> str:
+        return str(self)
+
+
+def function_of(frame: Frame) -> Any:
+    return frame.module.forward if frame.module is not None else frame.region.callee
+
+
+def signature_of(frame: Frame) -> Signature:
+    region, function = frame.region, function_of(frame)
+    if not is_operator(region.callee):
+        try:
+            found = inspect.signature(function)
+            bound = found.bind(*region.args, **region.kwargs)
+            return Signature(list(found.parameters.values()), dict(bound.arguments))
+        except (TypeError, ValueError):
+            pass  # A decorator or hook takes other arguments than the function inside it.
+    return _as_called(function, region)
+
+
+def _as_called(function: Any, region: Region) -> Signature:
+    given: dict[str, Any] = {}
+    for name, argument in zip(positional_names(function, len(region.args)), region.args, strict=True):
+        given[unused(identifier(name), given, region.kwargs)] = argument
+    parameters = [Parameter(name, Parameter.POSITIONAL_OR_KEYWORD) for name in given]
+    for name, argument in region.kwargs.items():
+        if is_name(name):
+            fixed = is_plain(argument) and not isinstance(argument, list | dict | torch.device)
+            default = argument if fixed else Parameter.empty
+            parameters.append(Parameter(name, Parameter.KEYWORD_ONLY, default=default))
+            given[name] = argument
+    if others := {key: value for key, value in region.kwargs.items() if not is_name(key)}:
+        parameters.append(Parameter(unused("others", given), Parameter.VAR_KEYWORD))
+        given[parameters[-1].name] = others
+    return Signature(parameters, given)

@@ -1,0 +1,232 @@
+"""The per-rank program cut into module calls, and what crosses the boundary of each."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from hp_explore.graph.program import Region, Value
+from hp_explore.inference.steps import (
+    Block,
+    Compute,
+    Control,
+    Enter,
+    Leave,
+    Local,
+    Move,
+    RankProgram,
+    Send,
+    Step,
+    makes,
+)
+
+
+@dataclass(eq=False)
+class Frame:
+    """One call of a module. `items` are its own steps, and a frame for each module it calls."""
+
+    region: Region
+    parent: Frame | None
+    entering: Mapping[str, Any]
+    leaving: Mapping[str, Any] = field(default_factory=dict)
+    items: list[Item] = field(default_factory=list)
+    reads: dict[Local, None] = field(default_factory=dict)  # Made outside and used inside.
+    gives: dict[Local, None] = field(default_factory=dict)  # Made inside and used outside.
+    arguments: dict[Value, Local] = field(default_factory=dict)  # What its caller passes,
+    results: dict[Value, Local] = field(default_factory=dict)  # and what it returns.
+    updates: dict[Value, Local] = field(default_factory=dict)  # The sources that it writes back.
+    stages: set[int] = field(default_factory=set)
+    depth: int = 0
+    leak: str = ""  # Why it cannot be a function of its arguments alone, if it cannot.
+
+    @property
+    def module(self) -> torch.nn.Module | None:
+        callee = self.region.callee
+        return callee if isinstance(callee, torch.nn.Module) else None
+
+    def path_to(self, *names: str) -> str | None:
+        """The first of these qualified names that is inside this module, as seen from it."""
+        prefix = f"{self.region.name}." if self.region.name else ""
+        for name in names if self.module is not None else ():
+            if name.startswith(prefix) and _leads_somewhere(self.module, name[len(prefix) :]):
+                return name[len(prefix) :]
+        return None
+
+    def attribute(self, value: Value) -> str | None:
+        """Where the module keeps a parameter or buffer."""
+        stored = value.kind in ("param", "buffer")
+        return self.path_to(value.name, *value.other_names) if stored else None
+
+    @functools.cached_property
+    def children(self) -> list[Frame]:
+        return [item for item in self.items if isinstance(item, Frame)]
+
+    def walk(self) -> Iterator[Item]:
+        """Everything inside, in order."""
+        for item in self.items:
+            yield item
+            if isinstance(item, Frame):
+                yield from item.walk()
+
+
+Item = Compute | Move | Send | Control | Frame
+
+
+def _leads_somewhere(module: Any, path: str) -> bool:
+    for key in path.split("."):
+        module = getattr(module, key, None) if isinstance(module, torch.nn.Module) else None
+    return module is not None
+
+
+def uses(step: Step | Frame) -> Sequence[Local]:
+    """The locals that a step reads and does not make itself."""
+    if isinstance(step, Compute):
+        return step.operands
+    if isinstance(step, Move | Send):
+        return (step.source,)
+    if isinstance(step, Control):
+        return [*step.operands, *(local for block in step.blocks for local in _free_in(block))]
+    return ()
+
+
+def _free_in(block: Block) -> list[Local]:
+    made = {*block.arguments, *(local for step in block.steps for local in makes(step))}
+    used = [*(local for step in block.steps for local in uses(step)), *block.results]
+    return [local for local in used if local not in made]
+
+
+class Outline:
+    """The frames of a per-rank program. Modules inside a branch or loop get none."""
+
+    def __init__(self, ranks: RankProgram) -> None:
+        self.ranks = ranks
+        self.frames: dict[Region, Frame] = {}
+        self._made_in: dict[Local, Frame] = {}
+        self._source_users: dict[Value, list[Frame]] = {}
+        self.root = self._nest(ranks.steps)
+        for local in ranks.outputs:
+            self._use(local, self.root)
+        sent_from = {step.target: step.source for step in ranks.steps if isinstance(step, Send)}
+        for source, last in ranks.updates.items():
+            while last in sent_from:  # The stage that changed it keeps it.
+                last = sent_from[last]
+            owner = self._writer(source, last)
+            owner.updates[source] = last
+            self._use(last, owner)
+        inputs = ranks.program.inputs.values()
+        self.root.arguments = {value: ranks.sources[value].local for value in inputs}
+        self._bind(self.root)
+        self.root.results = dict(zip(self.root.region.outputs.values(), ranks.outputs, strict=True))
+
+    def _nest(self, steps: Sequence[Step]) -> Frame:
+        frame: Any = None
+        for step in steps:
+            if isinstance(step, Enter):
+                inner = Frame(step.region, frame, step.layouts, depth=frame.depth + 1 if frame else 0)
+                if frame:
+                    frame.items.append(inner)
+                frame = self.frames[step.region] = inner
+            elif isinstance(step, Leave):
+                frame.leaving = step.layouts
+                if frame.parent:
+                    frame.parent.stages |= frame.stages
+                    frame = frame.parent
+            else:
+                frame.items.append(step)
+                for local in uses(step):
+                    self._use(local, frame)
+                for local in makes(step):
+                    self._made_in[local] = frame
+                    if local.stage is not None:
+                        frame.stages.add(local.stage)
+                if isinstance(step, Send):
+                    frame.stages.add(step.source.stage)
+        return frame
+
+    def _use(self, local: Local, user: Frame) -> None:
+        maker = self._made_in.get(local)
+        if maker is user:
+            return
+        if maker is None:
+            value = local.value
+            self._source_users.setdefault(value, []).append(user)
+            while user.parent and not self._holds(user, value):
+                user.reads[local] = None
+                user = user.parent
+            return
+        while user is not maker:
+            assert user.parent is not None or maker.parent is not None
+            if user.depth >= maker.depth and user.parent:
+                user.reads[local] = None
+                user = user.parent
+            elif maker.parent:
+                maker.gives[local] = None
+                maker = maker.parent
+
+    def _holds(self, frame: Frame, value: Value) -> bool:
+        """Whether a frame gets at a source without being passed it."""
+        if value.kind == "input" or value in frame.region.inputs.values():
+            return False
+        return bool(frame.attribute(value)) or self.is_closed_over(value)
+
+    def is_closed_over(self, value: Value) -> bool:
+        """Whether the file keeps this source itself, because no module of the model does."""
+        root = self.frames[self.ranks.program.root]
+        return value.kind != "input" and root.attribute(value) is None
+
+    def _writer(self, source: Value, last: Local) -> Frame:
+        """A module writes its own buffer back, unless others read it too."""
+        maker = self._made_in.get(last, self.root)
+        alone = all(user is maker for user in self._source_users.get(source, ()))
+        return maker if alone and maker.attribute(source) else self.root
+
+    def _bind(self, frame: Frame) -> None:
+        """Choose the local that each argument and result of the frame's children stands for."""
+        seen: dict[Value, list[Local]] = {v: [local] for v, local in frame.arguments.items()}
+
+        def nearest(value: Value, layout: Any) -> Local | None:
+            known = seen.get(value)
+            if not known and value in self.ranks.sources:
+                known = [self.ranks.sources[value].local]
+            return next((x for x in known or () if x.layout == layout), known and known[-1]) or None
+
+        for item in frame.items:
+            if isinstance(item, Frame):
+                inputs = item.region.inputs
+                item.arguments = self._crossing(item, item.reads, inputs, "reads")
+                for name, value in inputs.items():
+                    if value not in item.arguments:
+                        if local := nearest(value, item.entering.get(name)):
+                            item.arguments[value] = local
+                        else:
+                            item.leak = f"its argument {name} comes from elsewhere"
+                self._bind(item)
+            for local in item.results.values() if isinstance(item, Frame) else makes(item):
+                seen.setdefault(local.value, []).append(local)
+        if frame.parent is None:
+            return
+        outputs = frame.region.outputs
+        frame.results = self._crossing(frame, frame.gives, outputs, "makes")
+        for name, value in outputs.items():
+            if value not in frame.results:
+                if local := nearest(value, frame.leaving.get(name)):
+                    frame.results[value] = local
+                else:
+                    frame.leak = f"its result {name} comes from elsewhere"
+        if len(frame.stages) > 1:
+            frame.leak = "it lies in several pipeline stages"
+
+    def _crossing(
+        self, frame: Frame, crossing: Mapping[Local, None], named: Mapping[str, Value], verb: str
+    ) -> dict[Value, Local]:
+        found: dict[Value, Local] = {}
+        for local in crossing:
+            if local.value not in named.values():
+                frame.leak = f"it {verb} {local.value.name}, which is neither argument nor result"
+            elif found.setdefault(local.value, local) is not local:
+                frame.leak = f"it {verb} {local.value.name} in two layouts"
+        return found

@@ -1,0 +1,97 @@
+"""The definitions that an exported file may carry: the runtime's, and the rules' kernels."""
+
+import ast
+import functools
+import inspect
+import symtable
+from collections.abc import Iterable
+from pathlib import Path
+from typing import NamedTuple
+
+from hp_explore.graph import properties
+from hp_explore.rules import kernels
+
+_RUNTIME = ("collectives", "irregular", "autograd", "transport", "gradients", "regather")
+_SET_UP = ("streams", "pipeline", "guards", "install", "mesh")
+
+
+class Definition(NamedTuple):
+    text: str
+    uses: frozenset[str]
+
+
+class Import(NamedTuple):
+    """`from module import name as alias`; without a name, `import module as alias`."""
+
+    module: str
+    name: str | None
+    alias: str
+
+
+class Library(NamedTuple):
+    definitions: dict[str, Definition]  # Each after those that it needs at once.
+    imports: dict[str, Import]
+
+
+def global_names(text: str) -> set[str]:
+    """The names that `text` looks up in its module, annotations included."""
+    found, tables = set(), [symtable.symtable(text, "<generated>", "exec")]
+    for table in tables:
+        tables += table.get_children()
+        found |= {s.get_name() for s in table.get_symbols() if s.is_global() and s.is_referenced()}
+    return found
+
+
+@functools.cache
+def library() -> Library:
+    folder = Path(__file__).parent / "runtime"
+    files = [Path(inspect.getfile(module)) for module in (kernels, properties)]
+    # Base classes and decorators must stand before their users.
+    first = ["mesh", "autograd"]
+    names = first + [name for name in _RUNTIME + _SET_UP if name not in first]
+    found = Library({}, {})
+    for file in files + [folder / f"{name}.py" for name in names]:
+        _read(file.read_text(encoding="utf-8"), found)
+    return found
+
+
+def _read(source: str, found: Library) -> None:
+    lines = source.split("\n")
+    for node in ast.parse(source).body:
+        if isinstance(node, ast.Import):
+            for each in node.names:
+                alias = each.asname or each.name
+                found.imports[alias] = Import(each.name, None, alias)
+        elif isinstance(node, ast.ImportFrom):
+            if node.module and not node.module.startswith("hp_explore"):
+                found.imports.update({a.name: Import(node.module, a.name, a.name) for a in node.names})
+        elif name := _defined(node):
+            start = min(each.lineno for each in (node, *getattr(node, "decorator_list", ())))
+            text = "\n".join(lines[start - 1 : node.end_lineno])
+            assert name not in found.definitions, f"{name} is defined twice"
+            found.definitions[name] = Definition(text, frozenset(_uses(text)))
+
+
+def _uses(text: str) -> set[str]:
+    # Annotations of local variables are never evaluated, but a linter wants their names defined.
+    annotations = [n.annotation for n in ast.walk(ast.parse(text)) if isinstance(n, ast.AnnAssign)]
+    named = {n.id for each in annotations for n in ast.walk(each) if isinstance(n, ast.Name)}
+    return global_names(text) | named
+
+
+def _defined(node: ast.stmt) -> str | None:
+    if isinstance(node, ast.FunctionDef | ast.ClassDef):
+        return node.name
+    target = node.targets[0] if isinstance(node, ast.Assign) else getattr(node, "target", None)
+    return target.id if isinstance(target, ast.Name) else None
+
+
+def needed(names: Iterable[str]) -> tuple[list[str], set[str]]:
+    """The text of the definitions that `names` lead to, and every name met on the way."""
+    definitions = library().definitions
+    seen, pending = set(), list(names)
+    while pending:
+        if (name := pending.pop()) not in seen:
+            seen.add(name)
+            pending += definitions[name].uses if name in definitions else ()
+    return [each.text for name, each in definitions.items() if name in seen], seen

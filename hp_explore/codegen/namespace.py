@@ -1,0 +1,173 @@
+"""The global names of an exported file: what each stands for, and how the file gets it."""
+
+import builtins
+import functools
+import importlib.machinery
+import inspect
+import sys
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import torch
+
+from hp_explore.codegen.library import Import, library
+from hp_explore.codegen.spelling import identifier, is_method, is_name, unused
+from hp_explore.graph import properties
+from hp_explore.graph.names import function_class
+from hp_explore.graph.torch_private import CustomOpDef, OpOverload, OpOverloadPacket, qualified_name
+from hp_explore.rules import kernels
+
+_OWN_NAMES = frozenset({"parallelize", "forward", "pipeline_stage", "annotations"})
+_TORCH_MODULES = ("torch.special", "torch.fft", "torch.linalg", "torch.nn.functional", "torch")
+
+
+class Borrowed(NamedTuple):
+    """Something that cannot be imported, which `parallelize` takes from the model instead."""
+
+    module: str  # The qualified name of the module whose forward sees it,
+    path: str  # and what it is called there.
+
+
+class Binding(NamedTuple):
+    value: Any
+    origin: Import | Borrowed
+
+
+@functools.cache
+def _torch_functions() -> dict[int, tuple[Any, str]]:
+    return {
+        id(function): (sys.modules[module], name)
+        for module in _TORCH_MODULES
+        for name, function in sorted(vars(sys.modules[module]).items(), reverse=True)
+        if callable(function)
+        if name == getattr(function, "__name__", name) or not name.startswith("_")
+    }
+
+
+@functools.lru_cache(maxsize=256)
+def _is_importable(module: str) -> bool:
+    """Whether another process with the same packages and path could import it."""
+    package = module.partition(".")[0]
+    if package in ("__main__", "__mp_main__", "hp_explore") or not is_name(package):
+        return False
+    if package in sys.stdlib_module_names:
+        return True
+    return any(_finds(finder, package) for finder in sys.meta_path)
+
+
+def _finds(finder: Any, package: str) -> bool:
+    spec = finder.find_spec(package, None) if hasattr(finder, "find_spec") else None
+    return spec is not None and spec.origin is not None  # Any folder passes for a namespace.
+
+
+def is_importable(module: str | None) -> bool:
+    return module is not None and module in sys.modules and _is_importable(module)
+
+
+class Namespace:
+    def __init__(self) -> None:
+        self.bindings: dict[str, Binding] = {}
+        self._names: dict[int, str] = {}
+
+    def __contains__(self, name: object) -> bool:
+        """Whether the name is taken."""
+        own = library()
+        tables = (self.bindings, own.definitions, own.imports, _OWN_NAMES, vars(builtins))
+        return any(name in table for table in tables)
+
+    def bind(self, name: str, value: Any, origin: Import | Borrowed) -> str:
+        """The name that `value` has in the file: `name`, unless that means something else."""
+        if name in self.bindings and self.bindings[name].value is value:
+            return name
+        if (ours := library().imports.get(name)) and _imported(ours) is value:
+            return name
+        if name in self:
+            if id(value) in self._names:
+                return self._names[id(value)]
+            name = unused(name, self)
+        origin = origin._replace(alias=name) if isinstance(origin, Import) else origin
+        self.bindings[name] = Binding(value, origin)
+        self._names.setdefault(id(value), name)
+        return name
+
+    def global_of(self, name: str, value: Any, home: str | None, owner: str | None) -> str | None:
+        """Bind what source in the module `home` calls `name`. `owner` can lend it, if need be."""
+        origin: Import | Borrowed | None = _import_of(value)
+        if origin is None and is_importable(home) and vars(sys.modules[home or ""]).get(name) is value:
+            origin = Import(home or "", name, name)
+        if origin is None and owner is not None:
+            origin = Borrowed(owner, name)
+        return None if origin is None else self.bind(name, value, origin)
+
+    def refer(self, value: Any) -> str:
+        """An expression for a function, class or other object that has no literal."""
+        if is_method(value):
+            return f"torch.Tensor.{value.__name__}"
+        if isinstance(value, OpOverload | OpOverloadPacket):
+            return f"torch.ops.{value}"
+        if isinstance(value, CustomOpDef):
+            return f"torch.ops.{qualified_name(value).replace('::', '.')}"
+        if not isinstance(value, type) and (owner := function_class(value)):
+            return f"{self.refer(owner)}.apply"
+        if getattr(value, "__module__", None) in (kernels.__name__, properties.__name__):
+            return value.__name__
+        if found := _torch_functions().get(id(value)):
+            module, name = found
+            if module is torch.nn.functional:
+                return f"{self.bind('F', module, Import(module.__name__, None, 'F'))}.{name}"
+            return f"{module.__name__}.{name}"
+        name = identifier(getattr(value, "__name__", None) or type(value).__name__.lower())
+        if getattr(torch.return_types, name, None) is value:
+            return f"torch.return_types.{name}"
+        return self.bind(name, value, _import_of(value) or Borrowed("", name))
+
+    def imports(self, names: Iterable[str]) -> list[Import]:
+        origins = {name: binding.origin for name, binding in self.bindings.items()}
+        found = [origins.get(name) or library().imports.get(name) for name in names]
+        return [origin for origin in found if isinstance(origin, Import)]
+
+
+def _imported(line: Import) -> Any:
+    module = importlib.import_module(line.module)
+    return getattr(module, line.name) if line.name else module
+
+
+def _import_of(value: Any) -> Import | None:
+    if inspect.ismodule(value):
+        return Import(value.__name__, None, "") if is_importable(value.__name__) else None
+    name, home = getattr(value, "__name__", None), getattr(value, "__module__", None)
+    if not (isinstance(name, str) and isinstance(home, str) and is_importable(home)):
+        return None
+    # Private modules, such as _operator, have a public twin.
+    for module in (home.lstrip("_"), home):
+        if module in sys.modules and vars(sys.modules[module]).get(name) is value:
+            return Import(module, name, name)
+    return None
+
+
+def import_block(imports: Iterable[Import]) -> list[list[str]]:
+    """Import statements as isort would put them: the standard library's, then the others."""
+    sections: dict[bool, list[tuple[Any, str]]] = {True: [], False: []}
+    together: dict[str, list[str]] = {}
+    for module, name, alias in set(imports):
+        section = sections[module.partition(".")[0] in sys.stdlib_module_names]
+        if name is None:
+            line = f"import {module}" + (f" as {alias}" if alias != module else "")
+            section.append(((False, module.lower(), alias != module, alias), line))
+        elif alias != name:
+            line = f"from {module} import {name} as {alias}"
+            section.append(((True, module.lower(), _member_order(name), alias), line))
+        else:
+            together.setdefault(module, []).append(name)
+    for module, names in together.items():
+        names.sort(key=_member_order)
+        line = f"from {module} import {', '.join(names)}"
+        if len(line) > 88:  # Split like this, it stays as it is under any longer limit.
+            line = "\n".join([f"from {module} import (", *(f"    {n}," for n in names), ")"])
+        section = sections[module.partition(".")[0] in sys.stdlib_module_names]
+        section.append(((True, module.lower(), _member_order(names[0]), ""), line))
+    return [[line for _, line in sorted(lines)] for lines in sections.values() if lines]
+
+
+def _member_order(name: str) -> tuple[int, str]:
+    return 0 if name.isupper() and len(name) > 1 else 1 if name[0].isupper() else 2, name.lower()

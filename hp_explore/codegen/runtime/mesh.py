@@ -1,0 +1,121 @@
+"""Where this rank stands, and the process groups of the plan's axes."""
+
+import itertools
+import re
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh
+
+
+class Group(NamedTuple):
+    """The ranks that differ from this one on `axes` alone, the last of those fastest."""
+
+    axes: str
+    places: list[dict[str, int]]  # Each member's coordinates on the mesh.
+    position: int  # This rank's, among the members.
+    ranks: list[int]  # Each member's number in `process_group`.
+    process_group: Any
+
+
+class Mesh:
+    """This rank's view of the mesh. `parallelize` connects it."""
+
+    shape: dict[str, int]
+    here: dict[str, int]
+    device: torch.device
+    groups: dict[str, Group]
+
+    def connect(self, device_mesh: DeviceMesh, shape: dict[str, int], groups: list[str]) -> None:
+        names = device_mesh.mesh_dim_names or ()
+        given = dict(zip(names, device_mesh.shape, strict=False))
+        if given != shape:
+            raise ValueError(f"This file is for a mesh of {shape}, but device_mesh is {given}.")
+        self.shape = shape
+        self.here = {name: device_mesh.get_local_rank(name) for name in names}
+        self.device = torch.empty(0, device=device_mesh.device_type).device
+        self.groups = {axes: self._join(device_mesh, axes) for axes in groups}
+
+    def axis(self, text: str) -> tuple[str, int, int]:
+        """The name, stride and size of `tp`, or of a part of it such as `tp/2%4`."""
+        name, *rest = re.split("([/%])", text)
+        part = dict(zip(rest[::2], map(int, rest[1::2]), strict=True))
+        stride = part.get("/", 1)
+        return name, stride, part.get("%", self.shape[name] // stride)
+
+    def position(self, axes: str, at: dict[str, int]) -> int:
+        position = 0
+        for name, stride, size in map(self.axis, axes.split("*")):
+            position = position * size + at[name] // stride % size
+        return position
+
+    def _join(self, device_mesh: DeviceMesh, axes: str) -> Group:
+        parts = [self.axis(text) for text in axes.split("*")]
+        places = []
+        for positions in itertools.product(*(range(size) for _, _, size in parts)):
+            at = dict(self.here)
+            for (name, stride, size), position in zip(parts, positions, strict=True):
+                at[name] += (position - at[name] // stride % size) * stride
+            places.append(at)
+        grid = device_mesh.mesh
+        members = [int(grid[tuple(at.values())]) for at in places]
+        if axes in self.shape:
+            joined = device_mesh.get_group(axes)
+        else:
+            joined = dist.new_group(sorted(members), use_local_synchronization=True)
+        ranks = [dist.get_group_rank(joined, member) for member in members]
+        return Group(axes, places, places.index(self.here), ranks, joined)
+
+
+MESH = Mesh()
+
+
+def issue(kind: str, group: Group, function: Callable[..., Any], *tensors: Any, **how: Any) -> None:
+    """Every collective goes through here, result first. Replace it to log or time them."""
+    if tensors[0].device.type == "cpu" or dist.get_backend(group.process_group) != "gloo":
+        function(*tensors, group=group.process_group, **how)
+    else:  # gloo has only some collectives for tensors on a GPU.
+        on_host = [tensor.cpu() for tensor in tensors]
+        function(*on_host, group=group.process_group, **how)
+        tensors[0].copy_(on_host[0])
+
+
+def by_rank(group: Group, items: Iterable[Any]) -> list[Any]:
+    """One item per member, put in the order of the process group."""
+    return [item for _, item in sorted(zip(group.ranks, items, strict=True), key=lambda p: p[0])]
+
+
+def held(size: int, cut: str, at: dict[str, int]) -> list[range]:
+    """The runs of indices that the rank at `at` holds of a dimension cut as in `3*tp`."""
+    runs = [range(size)]
+    for term in cut.split("*") if cut != "_" else ():
+        pieces = []
+        for run in runs:
+            if term.isdigit():
+                step = len(run) // int(term)
+                pieces += [run[step * block : step * (block + 1)] for block in range(int(term))]
+            elif term.startswith("("):
+                edges = itertools.accumulate(map(int, term[1:-1].split("+")), initial=0)
+                pieces += [run[start:stop] for start, stop in itertools.pairwise(edges)]
+            else:
+                step, position = -(-len(run) // MESH.axis(term)[2]), MESH.position(term, at)
+                pieces.append(run[step * position : step * (position + 1)])
+        runs = pieces
+    return [run for run in runs if run]
+
+
+def own_extent(size: int, cut: str) -> int:
+    """How much this rank holds of a dimension of `size`."""
+    return sum(map(len, held(size, cut, MESH.here)))
+
+
+def indices(runs: list[range], device: torch.device | str) -> torch.Tensor:
+    pieces = [torch.arange(run.start, run.stop, device=device) for run in runs or [range(0)]]
+    return torch.cat(pieces) if len(pieces) > 1 else pieces[0]
+
+
+def own_positions(size: int, cut: str) -> torch.Tensor:
+    """The global indices that this rank holds of a dimension of `size`."""
+    return indices(held(size, cut, MESH.here), MESH.device)

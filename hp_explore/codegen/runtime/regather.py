@@ -1,0 +1,55 @@
+"""ZeRO 3: a gathered parameter is not kept for the backward pass, but gathered again there."""
+
+import functools
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from hp_explore.codegen.runtime.autograd import Hop, along, redistribute
+
+GATHERED: weakref.WeakKeyDictionary[torch.UntypedStorage, "Again"] = weakref.WeakKeyDictionary()
+
+
+class Again:
+    """A gathered parameter that is let go, and is gathered once more when it is needed."""
+
+    def __init__(self, part: torch.Tensor, hops: Sequence[Hop]) -> None:
+        self.part, self.hops = part.detach(), hops
+        self.whole: torch.Tensor | None = None
+
+    def fetch(self) -> torch.Tensor:
+        if self.whole is None:
+            self.whole = along(self.hops, self.part)
+        return self.whole
+
+    def release(self, grad: torch.Tensor) -> torch.Tensor:
+        self.fetch()  # Other ranks may have needed it, even if this one did not.
+        self.whole = None
+        return grad
+
+
+def gather_twice(part: torch.Tensor, *hops: Hop, backward: Sequence[Hop] = ()) -> torch.Tensor:
+    """As `redistribute`, but autograd does not keep the result: `hops` run again in the backward pass."""
+    again = Again(part, hops)
+    whole = redistribute(part, *hops, backward=[again.release, *backward])
+    if whole.numel():
+        GATHERED[whole.untyped_storage()] = again
+    return whole
+
+
+def regathering(forward: Callable[..., Any]) -> Callable[..., Any]:
+    def pack(x: torch.Tensor) -> Any:
+        again = GATHERED.get(x.untyped_storage()) if x.layout == torch.strided else None
+        return (again, x.shape, x.stride(), x.storage_offset()) if again else x.detach()
+
+    def unpack(saved: Any) -> torch.Tensor:
+        return saved[0].fetch().as_strided(*saved[1:]) if isinstance(saved, tuple) else saved
+
+    @functools.wraps(forward)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        with torch.autograd.graph.saved_tensors_hooks(pack, unpack):
+            return forward(*args, **kwargs)
+
+    return call

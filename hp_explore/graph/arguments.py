@@ -1,0 +1,99 @@
+"""Putting tensors back into an `Op`'s arguments, and calling it."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from hp_explore.graph.program import Call, Op, Operand, Placeholder
+from hp_explore.graph.torch_private import tree_leaves
+
+# These address memory, so they were recorded only on contiguous tensors.
+READS_MEMORY = frozenset({"as_strided", "as_strided_copy", "as_strided_scatter"})
+
+
+def substitute(tree: Any, fn: Callable[[Any], Any]) -> Any:
+    """`tree` with `fn(leaf)` for each leaf, through tuples, lists, dicts and slices."""
+    if isinstance(tree, tuple):
+        items = [substitute(item, fn) for item in tree]
+        return type(tree)(*items) if hasattr(tree, "_fields") else tuple(items)
+    if isinstance(tree, list):
+        return [substitute(item, fn) for item in tree]
+    if isinstance(tree, dict):
+        return {key: substitute(item, fn) for key, item in tree.items()}
+    if isinstance(tree, slice):
+        return slice(*(substitute(end, fn) for end in (tree.start, tree.stop, tree.step)))
+    return fn(tree)
+
+
+def fill(tree: Any, tensors: Sequence[Any], device: torch.device | str) -> Any:
+    """`tree` with a tensor for each `Operand` and `device` for each device."""
+    device = torch.device(device)
+
+    def filled(leaf: Any) -> Any:
+        if isinstance(leaf, Operand):
+            return tensors[leaf.index]
+        return device if leaf is Placeholder.DEVICE else leaf
+
+    return substitute(tree, filled)
+
+
+def results_of(returned: Any, written: Sequence[torch.Tensor] = ()) -> list[torch.Tensor]:
+    """The returned tensors in pytree order, then each written one that is not among them."""
+    if isinstance(returned, torch.Tensor):
+        results = [returned]
+    else:
+        results = [leaf for leaf in tree_leaves(returned) if isinstance(leaf, torch.Tensor)]
+    return results + [copy for copy in written if not any(copy is seen for seen in results)]
+
+
+def call_op(
+    op: Op,
+    tensors: Sequence[torch.Tensor],
+    device: torch.device | str,
+    *,
+    fn: Callable[..., Any] | None = None,
+    args: tuple[Any, ...] | None = None,
+    kwargs: Mapping[str, Any] | None = None,
+) -> list[torch.Tensor]:
+    """Run `op` on `tensors`, which stay as they are, and give its results.
+
+    `fn`, `args` and `kwargs` replace the operator's own, for a call adapted to one rank.
+    """
+    fn = op.fn if fn is None else fn
+    tensors = list(tensors)
+    with torch.set_grad_enabled(op.grad_enabled and torch.is_grad_enabled()):
+        for index in op.mutates:
+            tensors[index] = tensors[index].clone()
+        if op.name in READS_MEMORY or op.name == "view_as_complex":
+            tensors[0] = tensors[0].clone(memory_format=torch.contiguous_format)
+        args = fill(op.args if args is None else args, tensors, device)
+        kwargs = fill(dict(op.kwargs if kwargs is None else kwargs), tensors, device)
+        assert args is not None and kwargs is not None
+        if fn is op.fn and op.name in ("view", "view_as", "_unsafe_view"):
+            returned = _view_whatever_the_strides(fn, args, kwargs)
+        else:
+            returned = fn(*args, **kwargs)
+    return results_of(returned, [tensors[index] for index in op.mutates])
+
+
+def _view_whatever_the_strides(
+    view: Callable[..., Any], args: tuple[Any, ...], kwargs: Mapping[str, Any]
+) -> Any:
+    """A shard's strides need not be those of the traced tensor, so copy it where they matter."""
+    try:
+        return view(*args, **kwargs)
+    except RuntimeError:
+        return view(args[0].clone(memory_format=torch.contiguous_format), *args[1:], **kwargs)
+
+
+def observe(op: Op, tensors: Sequence[torch.Tensor]) -> Any:
+    """What Python reads from `tensors` at a guard."""
+    args, kwargs = fill((op.args, dict(op.kwargs)), [t.detach() for t in tensors], "cpu")
+    return op.fn(*args, **kwargs)
+
+
+def guard_holds(call: Call, tensors: Sequence[torch.Tensor]) -> bool:
+    """Whether Python would read from the whole `tensors` what it read when traced."""
+    seen = observe(call.op, tensors)
+    return bool(seen == call.observed) or repr(seen) == repr(call.observed)  # NaN equals NaN.

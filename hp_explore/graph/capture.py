@@ -1,0 +1,156 @@
+"""`trace`: record a function or module as a `Program`."""
+
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from hp_explore.errors import TraceError
+from hp_explore.graph.evaluate import Refusal, type_of
+from hp_explore.graph.handles import Handles
+from hp_explore.graph.intercept import listening
+from hp_explore.graph.names import function_class, op_name
+from hp_explore.graph.probe import copy_with_strides
+from hp_explore.graph.program import Program, Region, Value
+from hp_explore.graph.recorder import Recorder
+from hp_explore.graph.snapshot import Snapshot
+from hp_explore.graph.sources import Sources, check_source
+from hp_explore.graph.spans import is_shown, place, raised_at
+from hp_explore.graph.torch_private import CustomOpDef, OpOverload, OpOverloadPacket, own_tensors
+from hp_explore.graph.tracer import Tracer
+from hp_explore.graph.trees import map_arguments, unique
+from hp_explore.graph.walk import reads, regions_in
+
+
+def record(
+    callee: Any,
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any],
+    progress: Callable[[int], Any] | None = None,
+) -> Program:
+    """Run `callee` under the tracer. Gradients are on, whatever the caller's mode."""
+    root = Region("", callee)
+    snapshot = Snapshot()
+    handles = Handles(Recorder(root, _is_operator(callee), progress), Sources(snapshot))
+    tracer = Tracer(handles)
+    try:
+        with torch.inference_mode(False), torch.enable_grad():
+            return _record(tracer, root, args, kwargs)
+    except Refusal as refusal:
+        raise TraceError(str(refusal)) from None
+    except Exception as error:
+        if isinstance(error, TraceError):
+            raise
+        if tracer.refusal:
+            raise tracer.refusal from None
+        module = tracer.failed_in[1] if tracer.failed_in else ""
+        where = place(module, raised_at(error)) or f"{_name(callee)}: "
+        raise TraceError(f"{where}{type(error).__name__}: {error}") from error
+    finally:
+        snapshot.restore()
+        handles.release()
+
+
+def _record(
+    tracer: Tracer, root: Region, args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> Program:
+    handles, sources = tracer.handles, tracer.handles.sources
+    sources.discover(root.callee)
+    names, _ = tracer.signature(root.callee, len(args))
+    for name, arg in (*zip(names, args, strict=True), *kwargs.items()):
+        sources.look_into(name, arg)
+    inputs: dict[str, Value] = {}
+    given: dict[Value, torch.Tensor] = {}
+
+    def copy_input(path: str, tensor: torch.Tensor) -> torch.Tensor:
+        check_source(path, tensor)
+        data = copy_with_strides(tensor.detach().as_subclass(torch.Tensor))
+        name = unique(path, inputs)
+        value = Value(
+            name, "input", type_of(tensor), data=data.requires_grad_(tensor.requires_grad)
+        )
+        inputs[name], given[value] = value, tensor
+        return data
+
+    example = map_arguments(names, args, kwargs, copy_input)
+    values = iter(inputs.values())
+
+    def hand_in(path: str, tensor: torch.Tensor) -> torch.Tensor:
+        value = next(values)
+        cell = handles.source_cell(value)
+        cell.is_leaf = given[value].is_leaf
+        return handles.new(cell)
+
+    args, kwargs = map_arguments(names, *example, hand_in)
+    with listening(tracer), tracer:
+        tracer.run_region(root, args, kwargs)
+    if tracer.refusal:
+        raise tracer.refusal
+    updates = _updates(handles, given)
+    program = Program(
+        _name(root.callee),
+        root,
+        handles.recorder.calls,
+        sources.params,
+        sources.buffers,
+        sources.constants,
+        example,
+        updates,
+    )
+    _drop_unused_implicit_calls(program)
+    return program
+
+
+def _updates(handles: Handles, given: dict[Value, torch.Tensor]) -> dict[Value, Value]:
+    cells = handles.source_cells
+    updates = {value: cell.state.value for value, cell in cells.items() if cell.writes}
+    for written in updates:
+        memory = given.get(written, written.data).untyped_storage()
+        for other in cells:
+            if other is not written and given.get(other, other.data).untyped_storage() is memory:
+                raise Refusal(
+                    f"{written.name} is written in place and shares memory with {other.name}, "
+                    "which their shards would not. Pass a clone of one of them."
+                )
+    for path, module in handles.sources.modules.items():
+        for key, tensor in own_tensors(module)[1].items():
+            buffer = handles.sources.buffers.get(f"{path}.{key}" if path else key)
+            if buffer and tensor is not None and tensor is not buffer.data:
+                last = handles.state(tensor).value  # As in `self.steps = self.steps + 1`.
+                if (last.type.shape, last.type.dtype) == (buffer.type.shape, buffer.type.dtype):
+                    updates[buffer] = last
+    return updates
+
+
+def _drop_unused_implicit_calls(program: Program) -> None:
+    """A write is carried to every base, but most are never read again."""
+    if not any(call.implicit for call in program.calls):
+        return
+    regions = list(regions_in(program.root))
+    used = set(program.updates.values())
+    for region in regions:
+        used.update(region.inputs.values(), region.outputs.values())
+    unused = set()
+    for call in reversed(program.calls):
+        if call.implicit and call.results and used.isdisjoint(call.results):
+            unused.add(call)
+        else:
+            used.update(reads(call))
+    program.calls = [call for call in program.calls if call not in unused]
+    for region in regions:
+        region.nodes[:] = [node for node in region.nodes if node not in unused]
+
+
+def _is_operator(callee: Any) -> bool:
+    if isinstance(callee, OpOverload | OpOverloadPacket | CustomOpDef) or function_class(callee):
+        return True
+    if inspect.isfunction(callee):
+        return not is_shown(inspect.unwrap(callee).__code__.co_filename)
+    return inspect.isbuiltin(callee) or inspect.ismethoddescriptor(callee)
+
+
+def _name(callee: Any) -> str:
+    if _is_operator(callee):
+        return op_name(callee)
+    return getattr(callee, "__name__", type(callee).__name__)

@@ -1,0 +1,166 @@
+"""The tensors that traced code holds, and the cell behind each."""
+
+import weakref
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+
+from hp_explore.graph.aliases import Cell, View, current, write
+from hp_explore.graph.arguments import substitute
+from hp_explore.graph.evaluate import Origin, Outcome, Refusal, State
+from hp_explore.graph.probe import MOST_REAL_ELEMENTS, on_meta
+from hp_explore.graph.program import Operand, Placeholder, Value
+from hp_explore.graph.recorder import Recorder
+from hp_explore.graph.sources import Sources
+from hp_explore.graph.torch_private import tree_map_only
+from hp_explore.graph.trees import ATOMS
+
+
+class Handles:
+    def __init__(self, recorder: Recorder, sources: Sources) -> None:
+        self.recorder = recorder
+        self.sources = sources
+        self.source_cells: dict[Value, Cell] = {}
+        self.writable: set[Cell] | None = None  # In a body: the cells that it may write to.
+        self._cells: dict[int, Cell] = {}
+        self._watches: dict[int, weakref.ref[torch.Tensor]] = {}
+
+    def new(self, cell: Cell) -> torch.Tensor:
+        """A tensor for traced code to hold. The cell and its data go when that does."""
+        handle = cell.state.data.detach()
+        key = id(handle)
+        cells, watches = self._cells, self._watches
+
+        def forget(_: Any) -> None:
+            cells.pop(key, None)
+            watches.pop(key, None)
+
+        cells[key] = cell
+        watches[key] = weakref.ref(handle, forget)
+        if self.writable is not None:
+            self.writable.add(cell)
+        return handle
+
+    def rebind(self, handle: torch.Tensor, cell: Cell) -> None:
+        self._cells[id(handle)] = cell
+
+    def is_known(self, tensor: torch.Tensor) -> bool:
+        return id(tensor) in self._cells
+
+    def cell(self, tensor: torch.Tensor) -> Cell:
+        cell = self._cells.get(id(tensor))
+        if cell is None:
+            cell = self._cells[id(tensor)] = self.source_cell(self.sources.value_of(tensor))
+            cell.is_leaf = tensor.is_leaf
+        return cell
+
+    def source_cell(self, value: Value) -> Cell:
+        assert value.data is not None
+        data = value.data.detach()
+        if data.is_inference() or not (data.is_cpu or data.is_meta):
+            data = data.to("cpu", copy=True) if _is_worth_copying(value) else on_meta(data)
+        origin = Origin.WEIGHTS if value.kind == "param" else Origin.INPUTS
+        state = State(value, data.requires_grad_(value.type.requires_grad), origin)
+        cell = self.source_cells[value] = Cell(state)
+        return cell
+
+    def state(self, tensor: torch.Tensor) -> State:
+        return current(self.cell(tensor), self.recorder)
+
+    def with_states(self, tree: Any, tensors: list[torch.Tensor]) -> Any:
+        """`tree` with a state for each tensor. Those are added to `tensors`, in order."""
+        kind = type(tree)
+        if kind is torch.device:
+            return Placeholder.DEVICE
+        if kind in ATOMS:
+            return tree
+        if isinstance(tree, torch.Tensor):
+            tensors.append(tree)
+            return self.state(tree)
+        if kind is tuple:
+            return tuple([self.with_states(item, tensors) for item in tree])
+        if kind is slice:
+            return substitute(tree, self._number)
+        if isinstance(tree, tuple | list | dict):
+            return substitute(tree, lambda leaf: self.with_states(leaf, tensors))
+        if kind is torch.Generator:
+            raise Refusal(
+                "ranks cannot share a torch.Generator. Leave generator= out, or draw the numbers "
+                "beforehand and pass them in."
+            )
+        return tree
+
+    def _number(self, end: Any) -> Any:
+        if isinstance(end, torch.Tensor):
+            return self.recorder.read(torch.Tensor.__index__, self.state(end))
+        return end
+
+    def call(self, fn: Callable[..., Any], args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Any:
+        """Record a call on handles, and give what it returns, with handles."""
+        tensors: list[torch.Tensor] = []
+        state_args = self.with_states(args, tensors)
+        state_kwargs = self.with_states(kwargs, tensors) if kwargs else kwargs
+        outcome, operands, results = self.recorder.call(fn, state_args, state_kwargs)
+        if len(operands) < len(tensors):  # Some were read as numbers.
+            by_state = {id(self.state(tensor)): tensor for tensor in tensors}
+            tensors = [by_state[id(state)] for state in operands]
+        returned = outcome.trial.returned
+        if not results:
+            if operands and returned is not None:
+                return self.recorder.read(fn, *state_args, **state_kwargs)
+            return returned
+        handles = self._hand_out(outcome, tensors, operands, results)
+        if type(returned) is Operand:
+            return handles[0]
+        return tree_map_only(Operand, lambda slot: handles[slot.index], returned)
+
+    def _hand_out(
+        self,
+        outcome: Outcome,
+        tensors: list[torch.Tensor],
+        operands: list[State],
+        results: list[State],
+    ) -> list[torch.Tensor]:
+        trial = outcome.trial
+        handles = []
+        views: dict[int, View] = {}
+        for index, state in enumerate(results):
+            same, base = trial.same[index], trial.shared[index]
+            if same is not None and same in trial.mutates:
+                self._write(self.cell(tensors[same]), state, outcome)
+                handles.append(tensors[same])
+            elif same is not None and state is operands[same]:
+                handles.append(tensors[same])
+            elif base is not None and base not in trial.mutates:
+                if base not in views:
+                    views[base] = View(self.cell(tensors[base]), outcome, operands, base)
+                handles.append(self.new(Cell(state, views[base], index)))
+            else:
+                handles.append(self.new(Cell(state)))
+        return handles
+
+    def _write(self, cell: Cell, state: State, outcome: Outcome) -> None:
+        root = cell.root or cell
+        if self.writable is not None and root not in self.writable:
+            raise Refusal(
+                "a body of torch.cond or torch.while_loop may write only to tensors that it made. "
+                "Call clone() first."
+            )
+        tracked = torch.is_grad_enabled() and cell.state.value.type.requires_grad
+        if tracked and root.is_leaf and outcome.op.name not in ("embedding", "embedding_bag"):
+            raise RuntimeError(
+                "a leaf Variable that requires grad is being used in an in-place operation."
+            )
+        write(cell, state, self.recorder)
+
+    def release(self) -> None:
+        self._cells.clear()
+        self._watches.clear()
+
+
+def _is_worth_copying(value: Value) -> bool:
+    assert value.data is not None
+    return (
+        value.kind != "param" and not value.data.is_meta and value.type.numel <= MOST_REAL_ELEMENTS
+    )

@@ -1,0 +1,235 @@
+"""The tensor calls that are not plain operators: questions, reads, moves and refusals."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from hp_explore.graph.arguments import READS_MEMORY, substitute
+from hp_explore.graph.evaluate import Refusal
+from hp_explore.graph.handles import Handles
+from hp_explore.graph.names import op_name
+from hp_explore.graph.program import Placeholder
+from hp_explore.graph.properties import AS_FUNCTIONS
+
+Kwargs = dict[str, Any]
+Handler = Callable[[Handles, Any, tuple[Any, ...], Kwargs], Any]
+
+_QUESTIONS = frozenset(
+    {"size", "dim", "ndimension", "numel", "nelement", "len", "stride", "storage_offset"}
+    | {"element_size", "is_contiguous", "is_floating_point", "is_complex", "is_signed", "is_conj"}
+    | {"is_neg", "is_same_size", "is_inference", "is_pinned", "is_shared", "dim_order", "dir"}
+    | {"result_type", "has_names", "dense_dim", "sparse_dim", "_is_view", "is_distributed"}
+    | {"sym_size", "sym_numel", "sym_stride", "_is_zerotensor"}
+)
+_READS = frozenset(
+    {"item", "tolist", "is_nonzero", "equal", "allclose", "contains", "_local_scalar_dense"}
+)
+_CONVERSIONS = frozenset({"__bool__", "__int__", "__float__", "__complex__", "__index__"})
+_FACTORIES = frozenset(
+    {"zeros", "ones", "empty", "full", "eye", "arange", "range", "linspace", "logspace", "tensor"}
+    | {"as_tensor", "asarray", "scalar_tensor", "rand", "randn", "randint", "randperm"}
+    | {"empty_strided", "empty_permuted", "tril_indices", "triu_indices", "fft_fftfreq"}
+    | {"fft_rfftfreq", "bartlett_window", "blackman_window", "hamming_window", "hann_window"}
+    | {"kaiser_window"}
+)
+_RESHAPE_IN_PLACE = frozenset(
+    {"squeeze_", "unsqueeze_", "t_", "transpose_", "swapaxes_", "swapdims_", "detach_"}
+)
+_ON_THE_CPU = {"device": torch.device("cpu"), "is_cpu": True, "is_meta": False, "grad": None}
+_GRADIENTS_INSIDE = "gradients are taken inside the traced code. Trace the forward pass alone."
+_HOOK = "a gradient hook would not run on shards. Remove it, or use an autograd.Function."
+_MEMORY = "this works on a tensor's memory, which shards do not have. Use tensor operators."
+_REFUSED = {
+    **dict.fromkeys(("backward", "grad"), _GRADIENTS_INSIDE),
+    **dict.fromkeys(("register_hook", "register_post_accumulate_grad_hook"), _HOOK),
+    **dict.fromkeys(("set", "resize", "resize_as", "storage", "untyped_storage"), _MEMORY),
+    **dict.fromkeys(("dlpack", "reduce_ex", "apply", "map", "map2", "is_set_to"), _MEMORY),
+}
+
+
+def handler_for(fn: Any) -> Handler:
+    """How to deal with calls of `fn`."""
+    spelling, name = getattr(fn, "__name__", ""), op_name(fn)
+    if spelling in _BY_SPELLING:
+        return _BY_SPELLING[spelling]
+    if name.startswith("profiler::"):
+        return _pass_through
+    if name in _QUESTIONS:
+        return _ask
+    if name in _READS or spelling in _CONVERSIONS:
+        return _read
+    if name in _REFUSED:
+        return _refuse
+    if name in READS_MEMORY:
+        return _address_memory
+    if spelling in _RESHAPE_IN_PLACE:
+        return _reshape_in_place
+    return _make if name in _FACTORIES else _record
+
+
+def _record(handles: Handles, fn: Any, args: tuple[Any, ...], kwargs: Kwargs) -> Any:
+    if torch.is_autocast_enabled("cpu") or torch.is_autocast_enabled("cuda"):
+        raise Refusal(
+            "autocast picks dtypes by device, so the trace would not hold on another. "
+            "Cast the model and inputs instead, as in model.to(torch.bfloat16)."
+        )
+    if kwargs.get("device") is not None:
+        kwargs = {**kwargs, "device": Placeholder.DEVICE}
+    return handles.call(fn, args, kwargs)
+
+
+def _make(handles: Handles, fn: Any, args: tuple[Any, ...], kwargs: Kwargs) -> Any:
+    return _record(handles, fn, args, {**kwargs, "device": Placeholder.DEVICE})
+
+
+def _normal(handles: Handles, fn: Any, args: tuple[Any, ...], kwargs: Kwargs) -> Any:
+    has_tensor = any(isinstance(arg, torch.Tensor) for arg in (*args, *kwargs.values()))
+    return (_record if has_tensor else _make)(handles, fn, args, kwargs)
+
+
+def _pass_through(handles: Handles, fn: Any, args: tuple[Any, ...], kwargs: Kwargs) -> Any:
+    return fn(*args, **kwargs)
+
+
+def _ask(handles: Handles, fn: Any, args: tuple[Any, ...], kwargs: Kwargs) -> Any:
+    def data(leaf: Any) -> Any:
+        return handles.cell(leaf).state.data if isinstance(leaf, torch.Tensor) else leaf
+
+    return fn(*map(data, args), **substitute(kwargs, data))
+
+
+def _read(handles: Handles, fn: Any, args: tuple[Any, ...], kwargs: Kwargs) -> Any:
+    args, kwargs = handles.with_states((args, kwargs), [])
+    return handles.recorder.read(fn, *args, **kwargs)
+
+
+def _to_numpy(handles: Handles, fn: Any, args: tuple[Any, ...], kwargs: Kwargs) -> Any:
+    state = handles.state(args[0])
+    handles.recorder.read(torch.Tensor.tolist, state)
+    array = fn(
+        handles.recorder.make_real(state, "this array").detach().clone(), *args[1:], **kwargs
+    )
+    array.flags.writeable = False  # A write to it would not reach the program.
+    return array
+
+
+def _show(handles: Handles, fn: Any, args: tuple[Any, ...], kwargs: Kwargs) -> str:
+    kind = handles.cell(args[0]).state.value.type
+    return f"tensor(..., size={kind.shape}, dtype={kind.dtype})"
+
+
+def _refuse(handles: Handles, fn: Any, args: tuple[Any, ...], kwargs: Kwargs) -> Any:
+    raise Refusal(f"{fn.__name__}: {_REFUSED[op_name(fn)]}")
+
+
+def _address_memory(handles: Handles, fn: Any, args: tuple[Any, ...], kwargs: Kwargs) -> Any:
+    cell = handles.cell(args[0] if args else kwargs["input"])
+    data = cell.state.data
+    whole = cell.root is None or cell.root.state.value.type.numel == data.numel()
+    if not (data.is_contiguous() and whole) or fn.__name__.endswith("_"):
+        raise Refusal(
+            f"{fn.__name__} addresses memory, and this tensor does not fill its own in order. "
+            "Call clone(memory_format=torch.contiguous_format) first, or use unfold or indexing."
+        )
+    return _record(handles, fn, args, kwargs)
+
+
+def _reshape_in_place(handles: Handles, fn: Any, args: tuple[Any, ...], kwargs: Kwargs) -> Any:
+    view = handles.call(getattr(torch.Tensor, fn.__name__[:-1]), args, kwargs)
+    handles.rebind(args[0], handles.cell(view))
+    return args[0]
+
+
+def _set_requires_grad(handles: Handles, fn: Any, args: tuple[Any, ...], kwargs: Kwargs) -> Any:
+    """Turning it on makes a new leaf, whose gradient reaches nothing that the program has."""
+    wanted = args[1] if len(args) > 1 else kwargs.get("requires_grad", True)
+    if not wanted and handles.state(args[0]).value.type.requires_grad:
+        _reshape_in_place(handles, torch.Tensor.detach_, args[:1], {})
+    return args[0]
+
+
+def _get_property(handles: Handles, fn: Any, args: tuple[Any, ...], kwargs: Kwargs) -> Any:
+    name = _property_name(fn)
+    if name in _ON_THE_CPU:
+        return _ON_THE_CPU[name]
+    if name in AS_FUNCTIONS:
+        return _record(handles, AS_FUNCTIONS[name], args, {})
+    state = handles.state(args[0]) if name == "requires_grad" else handles.cell(args[0]).state
+    return None if name == "_base" else getattr(state.data, name)
+
+
+def _set_property(handles: Handles, fn: Any, args: tuple[Any, ...], kwargs: Kwargs) -> None:
+    name = _property_name(fn)
+    if name == "requires_grad":
+        _set_requires_grad(handles, fn, args, kwargs)
+    elif name == "data" and _have_one_type(handles, *args):
+        target = handles.call(torch.Tensor.detach, args[:1], {})
+        handles.call(torch.Tensor.copy_, (target, args[1]), {})
+    else:
+        raise Refusal(f"setting a tensor's .{name} cannot be recorded. Make a new tensor instead.")
+
+
+def _have_one_type(handles: Handles, *tensors: torch.Tensor) -> bool:
+    kinds = [handles.state(tensor).value.type for tensor in tensors]
+    return len({(kind.shape, kind.dtype) for kind in kinds}) == 1
+
+
+def _property_name(accessor: Any) -> str:
+    descriptor = accessor.__self__
+    return descriptor.fget.__name__ if isinstance(descriptor, property) else descriptor.__name__
+
+
+def _to(handles: Handles, fn: Any, args: tuple[Any, ...], kwargs: Kwargs) -> Any:
+    if len(args) > 1 and type(args[1]) in (str, int):
+        args = (args[0], Placeholder.DEVICE, *args[2:])
+    return _record(handles, fn, args, kwargs)
+
+
+def _move(handles: Handles, fn: Any, args: tuple[Any, ...], kwargs: Kwargs) -> Any:
+    return _record(handles, torch.Tensor.to, (args[0], Placeholder.DEVICE), {})
+
+
+def _type(handles: Handles, fn: Any, args: tuple[Any, ...], kwargs: Kwargs) -> Any:
+    """`x.type()` asks, and `x.type(torch.FloatTensor)` names a device along with the dtype."""
+    wanted = args[1] if len(args) > 1 else kwargs.get("dtype")
+    if isinstance(wanted, torch.dtype):
+        return _record(handles, fn, args, kwargs)
+    sample = torch.empty(0, dtype=handles.cell(args[0]).state.value.type.dtype, device="cpu")
+    if wanted is None:
+        return sample.type()
+    if isinstance(wanted, str):
+        wanted = getattr(torch, wanted.rpartition(".")[2])
+    dtype = torch.get_default_dtype() if wanted is torch.Tensor else wanted.dtype
+    return _record(handles, fn, (args[0], dtype), {})
+
+
+def _tensor_split(handles: Handles, fn: Any, args: tuple[Any, ...], kwargs: Kwargs) -> Any:
+    def numbers(arg: Any) -> Any:
+        is_tensor = isinstance(arg, torch.Tensor)
+        return handles.recorder.read(torch.Tensor.tolist, handles.state(arg)) if is_tensor else arg
+
+    if (points := kwargs.get("tensor_indices_or_sections")) is not None:
+        args, kwargs = (*args, points), {k: v for k, v in kwargs.items() if v is not points}
+    return _record(handles, fn, (*args[:1], *map(numbers, args[1:])), kwargs)
+
+
+_BY_SPELLING: dict[str, Handler] = {
+    **dict.fromkeys(("_set_grad_enabled", "device", "_parse_to", "__hash__"), _pass_through),
+    **dict.fromkeys(("cpu", "cuda", "xpu", "pin_memory"), _move),
+    **dict.fromkeys(("numpy", "__array__"), _to_numpy),
+    **dict.fromkeys(("__repr__", "__format__"), _show),
+    "__get__": _get_property,
+    "__set__": _set_property,
+    "__deepcopy__": lambda handles, fn, args, kwargs: handles.call(
+        torch.Tensor.clone, (handles.call(torch.Tensor.detach, args[:1], {}),), {}
+    ),
+    "data_ptr": lambda handles, fn, args, kwargs: id(handles.cell(args[0])),
+    "get_device": lambda handles, fn, args, kwargs: -1,
+    "retain_grad": lambda handles, fn, args, kwargs: None,
+    "requires_grad_": _set_requires_grad,
+    "normal": _normal,
+    "tensor_split": _tensor_split,
+    "to": _to,
+    "type": _type,
+}

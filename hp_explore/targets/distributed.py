@@ -1,0 +1,156 @@
+"""The `distributed` and `compiled` targets: the generated file on real processes."""
+
+import dataclasses
+import os
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+
+from hp_explore.codegen import generate
+from hp_explore.errors import RunError
+from hp_explore.graph.program import Value
+from hp_explore.inference.steps import RankProgram
+from hp_explore.targets import shipping, torchrun
+from hp_explore.targets.draws import is_random
+from hp_explore.targets.gpu import gpus_among
+from hp_explore.targets.job import Job, Outcome
+from hp_explore.targets.local import run_locally
+from hp_explore.targets.pool import POOL, WorkerRaised
+from hp_explore.targets.ranks import local_shapes, places_in
+from hp_explore.targets.reference import with_inputs
+from hp_explore.targets.reports import key_of, outcome_of, record_draws
+from hp_explore.targets.worker import Cargo, Order, Report, Share
+
+MAX_WORKERS = 64
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    timeout: float = 300.0  # Seconds that the workers get for a run, once they have started.
+    bucket_bytes: int | None = None  # None leaves it to the generated file.
+    compile_backend: str | None = None
+
+
+def run_distributed(rank_program: RankProgram, options: Options, job: Job) -> Outcome:
+    mesh, program = rank_program.mesh, rank_program.program
+    text = generate(rank_program).text
+    paths = [path for rule in rank_program.plan.source_rules for path in rule.targets.values()]
+    modules = shipping.Modules(program, text, paths)
+    cargo, shares = _cargo(rank_program, job, options, text, modules), _shares(rank_program, job)
+    if torchrun.is_in_job():
+        device = job.devices[0]
+        on_this_node = int(os.environ.get("LOCAL_WORLD_SIZE", mesh.size))
+        has_own_gpu = device.type == "cuda" and torch.cuda.device_count() >= on_this_node
+        backend = torchrun.join(mesh, "nccl" if has_own_gpu else "gloo", device, options.timeout)
+        torchrun.check_same_everywhere({value.name: t for value, t in job.tensors.items()})
+        cargo.grid = list(mesh.ranks)
+        reports = torchrun.run_in_job(cargo, shares, modules.by_value, device)
+        where = f"{device.type} ({backend}, in the running job)"
+    else:
+        # NCCL refuses two ranks on one GPU.
+        backend = "nccl" if len(gpus_among(job.devices)) == mesh.size else "gloo"
+        try:
+            reports = _run_on_workers(rank_program, job, options, backend, cargo, shares, modules)
+        except WorkerRaised:
+            # If the same calls fail in this process, that is a wrong plan and no broken worker.
+            run_locally(rank_program, job)
+            raise
+        where = f"{', '.join(map(str, dict.fromkeys(job.devices)))} ({backend})"
+    if cargo.is_random:
+        record_draws(rank_program, job, reports)
+    return dataclasses.replace(outcome_of(rank_program, job, reports), device=where)
+
+
+def _run_on_workers(
+    rank_program: RankProgram,
+    job: Job,
+    options: Options,
+    backend: str,
+    cargo: Cargo,
+    shares: Sequence[Share],
+    modules: shipping.Modules,
+) -> list[Report]:
+    size = rank_program.mesh.size
+    if size > MAX_WORKERS:
+        raise RunError(
+            f"Cannot start {size} workers; the limit is {MAX_WORKERS}. Use target='local', or run "
+            "under torchrun."
+        )
+
+    def waiting(text: str) -> None:
+        if job.progress:
+            job.progress(0.0 if "start" in text else 0.5, text)
+
+    libraries = modules.libraries | (
+        {"torch._inductor.compile_fx"} if cargo.compile_backend else set()
+    )
+    threads = max(1, torch.get_num_threads() // size)
+    with POOL.reserved(size, libraries, modules.versions, waiting) as folder:
+        shipping.save(cargo, folder / "cargo", modules.by_value)
+        orders = []
+        for place, (share, device) in enumerate(zip(shares, job.devices, strict=True)):
+            torch.save(share, folder / f"share{place}")
+            orders.append(
+                Order(
+                    folder,
+                    place,
+                    size,
+                    backend,
+                    device,
+                    options.timeout,
+                    threads,
+                    sys.path,
+                    os.getcwd(),
+                )
+            )
+        POOL.run(orders, rank_program.mesh.ranks, options.timeout, waiting)
+        return [torch.load(folder / f"report{place}", weights_only=False) for place in range(size)]
+
+
+def _cargo(
+    rank_program: RankProgram, job: Job, options: Options, text: str, modules: shipping.Modules
+) -> Cargo:
+    program, mesh = rank_program.program, rank_program.mesh
+    stored = {v: v.data for v in program.sources if v.kind != "input" and v.data is not None}
+    buckets = {} if options.bucket_bytes is None else {"bucket_bytes": options.bucket_bytes}
+    return Cargo(
+        text=text,
+        callee=program.root.callee,
+        example=with_inputs(program, [torch.empty(0)] * len(program.inputs)),
+        sources={key_of(value): data for value, data in stored.items()},
+        stand_ins={key_of(value): job.tensors[value] for value, d in stored.items() if d.is_meta},
+        written=[key_of(value) for value in rank_program.updates],
+        names=modules.names,
+        mesh=dict(mesh.shape),
+        grid=list(range(mesh.size)),
+        seed=job.seed,
+        is_random=is_random(program),
+        parallelize_options=buckets,
+        compile_backend=options.compile_backend,
+    )
+
+
+def _shares(rank_program: RankProgram, job: Job) -> list[Share]:
+    mesh, pipeline = rank_program.mesh, rank_program.pipeline
+    last = places_in(mesh, pipeline, (pipeline.size - 1,) if pipeline else ())
+
+    def shard_of(value: Value, place: int) -> torch.Tensor:
+        shard = job.sources[value][place]
+        if shard is None:  # Every stage is called alike, and this one does not read it.
+            layout = rank_program.sources[value].local.layout
+            size = local_shapes(layout, value.type.shape)[place]
+            shard = torch.zeros(size, dtype=value.type.dtype)
+        return shard.detach().requires_grad_(value.type.requires_grad)
+
+    return [
+        Share(
+            inputs={v.name: shard_of(v, place) for v in rank_program.program.inputs.values()},
+            cotangents=None
+            if job.cotangents is None
+            else [shards and shards[place] for shards in job.cotangents],
+            holds_outputs=place in last,
+        )
+        for place in range(mesh.size)
+    ]

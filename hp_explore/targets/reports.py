@@ -1,0 +1,103 @@
+"""Putting the workers' reports together into the outcome of a run."""
+
+import collections
+import dataclasses
+from collections.abc import Sequence
+
+import torch
+
+from hp_explore.graph.program import Value
+from hp_explore.inference import list_collectives
+from hp_explore.inference.steps import RankProgram
+from hp_explore.targets import torchrun
+from hp_explore.targets.job import Draw, Fault, Job, Mismatch, Outcome, Timing
+from hp_explore.targets.local import run_locally
+from hp_explore.targets.probes import Span
+from hp_explore.targets.ranks import Shards, coordinates, local_shapes, places_in
+from hp_explore.targets.worker import Report
+
+
+def key_of(value: Value) -> tuple[str, str]:
+    return value.kind, value.name
+
+
+def outcome_of(rank_program: RankProgram, job: Job, reports: Sequence[Report]) -> Outcome:
+    mesh, pipeline = rank_program.mesh, rank_program.pipeline
+    outputs: list[Shards] = [[None] * mesh.size for _ in rank_program.outputs]
+    for place in places_in(mesh, pipeline, (pipeline.size - 1,) if pipeline else ()):
+        if (count := len(reports[place].outputs)) != len(outputs):
+            why = f"has {count} tensors, not {len(outputs)}"
+            raise Fault(Mismatch("the generated code's result", why, mesh.ranks[place]))
+        for shards, output in zip(outputs, reports[place].outputs, strict=True):
+            shards[place] = output
+    outcome = Outcome(outputs, timings=lambda: _timings(rank_program, spans))
+    spans = [report.spans for report in reports]
+    for value, last in rank_program.updates.items():
+        held = places_in(mesh, pipeline, () if last.stage is None else (last.stage,))
+        outcome.updates[value] = [
+            report.updates[key_of(value)] if place in held else None
+            for place, report in enumerate(reports)
+        ]
+    for value, source in rank_program.sources.items():
+        if job.cotangents is not None and value.type.requires_grad:
+            # `.grad` has its tensor's shape, also where ZeRO keeps a smaller piece between steps.
+            layout = outcome.gradient_layouts[value] = source.local.layout.with_pending()
+            sizes, held = (
+                local_shapes(layout, value.type.shape),
+                places_in(mesh, pipeline, source.stages),
+            )
+            outcome.gradients[value] = [
+                _gradient(report, value, sizes[place]) if place in held else None
+                for place, report in enumerate(reports)
+            ]
+    peaks = collections.Counter[object]()
+    for place, (report, device) in enumerate(zip(reports, job.devices, strict=True)):
+        if report.peak_memory is not None:
+            peaks[place if torchrun.is_in_job() else device] += report.peak_memory
+    outcome.peak_memory = max(peaks.values(), default=None)
+    return outcome
+
+
+def _gradient(report: Report, value: Value, size: tuple[int, ...]) -> torch.Tensor:
+    found = report.gradients.get(key_of(value))
+    return torch.zeros(size, dtype=value.type.dtype) if found is None else found
+
+
+def record_draws(rank_program: RankProgram, job: Job, reports: Sequence[Report]) -> None:
+    """Add what the workers drew to the job. A local pass says which call each draw belongs to."""
+    pattern: list[Draw] = []
+    run_locally(
+        rank_program, dataclasses.replace(job, cotangents=None, observe=None, draws=pattern)
+    )
+    counts = [
+        sum(draw.shards[place] is not None for draw in pattern) for place in range(len(reports))
+    ]
+    if counts != [len(report.drawn) for report in reports]:
+        return
+    drawn = [iter(report.drawn) for report in reports]
+    for draw in pattern:
+        shards = [
+            None if s is None else next(own) for s, own in zip(draw.shards, drawn, strict=True)
+        ]
+        job.draws.append(Draw(draw.step, shards))
+
+
+def _timings(rank_program: RankProgram, spans: Sequence[list[Span]]) -> list[Timing]:
+    """Those of the first rank of each stage. A collective gets the step that lists it, if one does."""
+    pipeline, timings = rank_program.pipeline, []
+    listed = collections.defaultdict(list)
+    for each in list_collectives(rank_program):
+        listed[each.phase, each.kind, each.axes, each.bytes].append(each)
+    for place, at in enumerate(coordinates(rank_program.mesh)):
+        if any(position for name, position in at.items() if not pipeline or name != pipeline.name):
+            continue
+        for span in spans[place]:
+            timing = Timing(**span._asdict())
+            if same := listed[span.phase, span.kind, span.axes, span.bytes]:
+                first = same.pop(0)
+                timing = dataclasses.replace(
+                    timing, module=first.module, step=first.step, hop=first.hop
+                )
+            if span.kind != "recv":
+                timings.append(timing)
+    return timings

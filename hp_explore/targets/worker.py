@@ -1,0 +1,262 @@
+"""One rank of the `distributed` target: it runs the generated file, as a user's job would."""
+
+import contextlib
+import datetime
+import gc
+import importlib
+import importlib.util
+import os
+import sys
+import types
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
+
+from hp_explore.graph.trees import map_arguments
+from hp_explore.targets import shipping
+from hp_explore.targets.draws import Recorder, generator_of
+from hp_explore.targets.gpu import PeakMemory, full_float32
+from hp_explore.targets.probes import Probe, Span
+from hp_explore.targets.reference import tensors_in
+
+_MODULE_NAME = "hp_explore_generated"
+
+
+@dataclass
+class Cargo:
+    """What every rank needs. Sources go by (kind, name), and are the callee's own tensors."""
+
+    text: str
+    callee: Any
+    example: tuple[tuple[Any, ...], dict[str, Any]]  # With an empty tensor for each input.
+    sources: dict[tuple[str, str], torch.Tensor]
+    stand_ins: dict[tuple[str, str], torch.Tensor]  # Values for those on the meta device.
+    written: list[tuple[str, str]]
+    names: dict[tuple[str, str], Any]
+    mesh: dict[str, int]
+    grid: list[int]  # The process that stands at each place of the mesh.
+    seed: int
+    is_random: bool
+    parallelize_options: dict[str, Any]
+    compile_backend: str | None
+
+
+@dataclass
+class Share:
+    """One rank's own data. `cotangents` is None for no backward pass."""
+
+    inputs: dict[str, torch.Tensor]
+    cotangents: list[torch.Tensor | None] | None
+    holds_outputs: bool
+
+
+@dataclass
+class Report:
+    outputs: list[torch.Tensor]
+    gradients: dict[tuple[str, str], torch.Tensor]
+    updates: dict[tuple[str, str], torch.Tensor]
+    drawn: list[torch.Tensor]
+    spans: list[Span] = field(default_factory=list)
+    peak_memory: int | None = None
+
+
+@dataclass
+class Order:
+    """For one of our own workers. The data comes, and the report goes, as files in `folder`."""
+
+    folder: Path
+    place: int
+    size: int
+    backend: str
+    device: torch.device
+    timeout: float
+    threads: int
+    search_path: list[str]
+    directory: str
+
+
+def do_order(order: Order) -> None:
+    os.chdir(order.directory)
+    sys.path[:] = order.search_path
+    importlib.invalidate_caches()
+    torch.set_num_threads(order.threads)
+    if order.device.type == "cuda":
+        torch.cuda.set_device(order.device)
+    dist.init_process_group(
+        order.backend,
+        store=dist.FileStore(str(order.folder / "store"), order.size),  # A file needs no port.
+        rank=order.place,
+        world_size=order.size,
+        # Longer than the owner waits, so that it finds the rank that hangs and not its victims.
+        timeout=datetime.timedelta(seconds=2 * order.timeout + 60),
+    )
+    cargo = shipping.load(order.folder / "cargo")
+    shipping.provide(cargo.names)
+    share = shipping.load(order.folder / f"share{order.place}")
+    report = run_rank(cargo, share, order.device, order.folder / f"parallel_{order.place}.py")
+    torch.save(report, order.folder / f"report{order.place}")
+    dist.barrier()
+    dist.destroy_process_group()
+    del cargo, share, report
+    if order.device.type == "cuda":
+        gc.collect()
+        torch.cuda.empty_cache()
+
+
+def run_rank(cargo: Cargo, share: Share, device: torch.device, file: Path) -> Report:
+    """One pass to be compared, then one to be timed, which finds everything warm."""
+    memory = PeakMemory([device])
+    with _imported(cargo.text, file) as generated, full_float32([device]):
+        rank = _Rank(cargo, share, device, generated)
+        report = rank.checked_pass()
+        report.spans = rank.timed_pass()
+    report.peak_memory = memory.peak()
+    return report
+
+
+@contextlib.contextmanager
+def _imported(text: str, file: Path) -> Iterator[types.ModuleType]:
+    file.write_text(text, encoding="utf-8")
+    spec = importlib.util.spec_from_file_location(_MODULE_NAME, file)
+    assert spec is not None and spec.loader is not None
+    module = sys.modules[_MODULE_NAME] = importlib.util.module_from_spec(spec)
+    try:
+        spec.loader.exec_module(module)
+        yield module
+    finally:
+        del sys.modules[_MODULE_NAME]
+
+
+class _Rank:
+    def __init__(self, cargo: Cargo, share: Share, device: torch.device, generated: Any) -> None:
+        self.cargo, self.share, self.device, self.generated = cargo, share, device, generated
+        self.probe = Probe(device)
+        for key, values in cargo.stand_ins.items():
+            _fill(cargo.sources[key], values)
+        for seeded in {device, torch.device("cpu")}:
+            generator_of(seeded).manual_seed(cargo.seed)
+        grid = torch.tensor(cargo.grid).reshape(tuple(cargo.mesh.values()))
+        mesh = DeviceMesh(device.type, grid, mesh_dim_names=tuple(cargo.mesh))
+        constants = {name: tensor for (_, name), tensor in cargo.sources.items()}
+        self.model = generated.parallelize(
+            cargo.callee, mesh, constants=constants, **cargo.parallelize_options
+        )
+        self.forward: Callable[..., Any] = self.model
+        if cargo.compile_backend:
+            torch.compiler.reset()
+            self.forward = torch.compile(self.model, backend=cargo.compile_backend)
+            if hasattr(generated, "issue"):
+                generated.issue = torch.compiler.disable(self.probe.around(generated.issue))
+
+    def _held(self) -> dict[tuple[str, str], torch.Tensor]:
+        """This rank's part of each source but the inputs, wherever the generated code keeps it."""
+        constants = getattr(self.generated, "CONSTANTS", {})
+        is_module = isinstance(self.model, nn.Module)
+        buffers = dict(self.model.named_buffers(remove_duplicate=False)) if is_module else {}
+        return {
+            (kind, name): constants.get(name, buffers.get(name, tensor))
+            for (kind, name), tensor in self.cargo.sources.items()
+        }
+
+    def _inputs(self) -> tuple[dict[tuple[str, str], torch.Tensor], list[torch.Tensor]]:
+        """The leaves, and what the model is given: no one may write to a leaf."""
+        leaves = {
+            ("input", name): shard.detach()
+            .to(self.device, copy=True)
+            .requires_grad_(shard.requires_grad)
+            for name, shard in self.share.inputs.items()
+        }
+        return leaves, [t.clone() if key in self.cargo.written else t for key, t in leaves.items()]
+
+    def _call(self, inputs: list[torch.Tensor]) -> list[torch.Tensor]:
+        given = iter(inputs)
+        args, kwargs = self.cargo.example
+        args, kwargs = map_arguments([""] * len(args), args, kwargs, lambda *_: next(given))
+        with torch.set_grad_enabled(self.share.cotangents is not None):
+            return tensors_in(self.forward(*args, **kwargs))
+
+    def _backward(self, outputs: list[torch.Tensor]) -> None:
+        seeds = self.share.cotangents or []
+        if not self.share.holds_outputs:  # An earlier stage gets a scalar to start backward from.
+            seeds = [torch.ones_like(output) for output in outputs]
+        pairs = [
+            (output, seed.to(self.device))
+            for output, seed in zip(outputs, seeds, strict=True)
+            if seed is not None and output.requires_grad
+        ]
+        torch.autograd.backward([output for output, _ in pairs], [seed for _, seed in pairs])
+
+    def checked_pass(self) -> Report:
+        leaves, inputs = self._inputs()
+        self.before = {
+            key: _on_cpu(t) for key, t in self._held().items() if key in self.cargo.written
+        }
+        with self._recording() as drawn:
+            outputs = self._call(inputs)
+        gradients = {}
+        if self.share.cotangents is not None:
+            self._backward(outputs)
+            gradients = {
+                k: t.grad for k, t in (self._held() | leaves).items() if t.grad is not None
+            }
+        now = self._held() | dict(zip(leaves, inputs, strict=True))
+        return Report(
+            outputs=[_on_cpu(output) for output in outputs],
+            gradients={key: _on_cpu(grad.to_dense()) for key, grad in gradients.items()},
+            updates={key: _on_cpu(now[key]) for key in self.cargo.written},
+            drawn=[_on_cpu(tensor) for tensor in drawn],
+        )
+
+    @contextlib.contextmanager
+    def _recording(self) -> Iterator[list[torch.Tensor]]:
+        if not self.cargo.is_random or self.cargo.compile_backend:
+            yield []
+            return
+        recorder = Recorder([self.device])
+        if hasattr(
+            self.generated, "next_seed"
+        ):  # The seeds of the streams are no part of the model.
+            self.generated.next_seed = recorder.unseen(self.generated.next_seed)
+        with recorder.watching():
+            yield recorder.drawn
+
+    def timed_pass(self) -> list[Span]:
+        for key, tensor in self._held().items():
+            tensor.grad = None
+            if key in self.before:
+                tensor.detach().copy_(self.before[key])
+        probe, is_compiled = self.probe, bool(self.cargo.compile_backend)
+        first = len(probe.spans())
+        if not is_compiled and hasattr(self.generated, "issue"):
+            self.generated.issue = probe.around(self.generated.issue)
+        if not is_compiled and isinstance(self.model, nn.Module):
+            probe.follow_modules(self.model)
+        _, inputs = self._inputs()
+        probe.phase = "forward"
+        dist.barrier()
+        with probe.timing("pass", "forward"), contextlib.nullcontext() if is_compiled else probe:
+            outputs = self._call(inputs)
+        if self.share.cotangents is not None:
+            probe.phase = "backward"
+            with probe.timing("pass", "backward"):
+                self._backward(outputs)
+        return probe.spans()[first:]
+
+
+def _fill(tensor: torch.Tensor, values: torch.Tensor) -> None:
+    """Give a tensor on the meta device real values, and keep it the same object."""
+    filled = values.detach().clone().requires_grad_(tensor.requires_grad)
+    is_parameter = isinstance(tensor, nn.Parameter)
+    torch.utils.swap_tensors(
+        tensor, nn.Parameter(filled, tensor.requires_grad) if is_parameter else filled
+    )
+
+
+def _on_cpu(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.detach().to("cpu", copy=True)

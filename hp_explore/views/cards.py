@@ -1,0 +1,50 @@
+"""A tensor's card: its type, its map, what each rank holds, and its layout in three notations."""
+
+from collections.abc import Sequence
+
+from markupsafe import Markup
+
+from hp_explore.graph.program import Call
+from hp_explore.views.facts import facts_html, layout_html
+from hp_explore.views.markup import Child, classes, tag
+from hp_explore.views.scene import Focus
+from hp_explore.views.tensor_map import tensor_map_svg
+from hp_explore.views.tensors import Shown
+from hp_explore.views.words import type_text
+
+_INFIX = {"matmul": "@", "mm": "@", "bmm": "@", "add": "+", "sub": "−", "mul": "×", "div": "÷"}
+
+
+def card_html(tensor: Shown, controls: Child = None, *, heading: Child = None, **marks: object) -> Markup:
+    """`controls` replace the plain layout, and `heading` the type. True `marks` become classes."""
+    kind = tensor.value.type
+    heading = heading or tag("span", type_text(kind.dtype, kind.shape), cls="hpx-type")
+    return tag(
+        "section",
+        tag("header", tag("b", tensor.name, title=f"{tensor.name} ({tensor.role})"), heading),
+        tag("div", controls or layout_html(tensor.layout), cls="hpx-controls"),
+        tag("div", tensor_map_svg(tensor.layout, tensor.shape, on=tensor.on), cls="hpx-map"),
+        facts_html(tensor.layout, tensor.shape, kind.dtype.itemsize, tensor.stages, tensor.on),
+        cls=classes("hpx-card", **marks),
+        data_place=f"tensor {tensor.name}",
+        data_key=f"{tensor.role} {tensor.name}",
+        aria_label=tensor.name,
+    )
+
+
+def equation_html(focus: Focus, before: Sequence[Markup], after: Sequence[Markup], phase: str = "forward") -> Markup:
+    """Cards in a row that wraps, with the operator's sign between them where it has one."""
+    nodes = [focus] if isinstance(focus, Call) else focus.nodes
+    infix = ""
+    if phase == "forward" and len(nodes) == 1 and isinstance(call := nodes[0], Call):
+        given = call.operands if call is focus else tuple(call.region.inputs.values())
+        plain = not call.op.kwargs and not getattr(call.op.fn, "__name__", "").startswith("__r")
+        if plain and len(before) == 2 and call.operands == given:
+            infix = _INFIX.get(call.op.name, "")
+    arrow = "=" if infix else "→" if phase == "forward" else "←"
+    signs = [*(infix if n else "" for n in range(len(before))), *("" if n else arrow for n in range(len(after)))]
+    terms = [
+        tag("div", sign and tag("span", sign, cls="hpx-sign"), card, cls="hpx-term")
+        for sign, card in zip(signs, [*before, *after], strict=True)
+    ]
+    return tag("div", terms, cls="hpx-equation")

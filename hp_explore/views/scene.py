@@ -1,0 +1,93 @@
+"""A per-rank program, with the look-ups that pictures need. Each is built on first use."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from functools import cached_property
+
+from hp_explore.graph.program import Call, Region, Value
+from hp_explore.inference import list_collectives
+from hp_explore.inference.steps import (
+    Collective,
+    Compute,
+    Control,
+    Enter,
+    Leave,
+    Local,
+    Move,
+    RankProgram,
+    Send,
+    Step,
+    all_steps,
+)
+from hp_explore.layout import Layout
+
+Focus = Region | Call
+
+
+class Scene:
+    def __init__(self, rank_program: RankProgram) -> None:
+        self.rank_program = rank_program
+        self.program, self.plan, self.mesh = rank_program.program, rank_program.plan, rank_program.mesh
+
+    @cached_property
+    def steps(self) -> list[Step]:
+        return list(all_steps(self.rank_program.steps))
+
+    @cached_property
+    def collectives(self) -> list[Collective]:
+        return list_collectives(self.rank_program)
+
+    @cached_property
+    def collectives_by_step(self) -> dict[object, list[int]]:
+        """For a `Move`, `Send` or `Source`, its indices in `collectives`."""
+        found = defaultdict(list)
+        for index, collective in enumerate(self.collectives):
+            found[collective.step].append(index)
+        return dict(found)
+
+    @cached_property
+    def _stretches(self) -> dict[Region, slice]:
+        entered = {step.region: n for n, step in enumerate(self.steps) if type(step) is Enter}
+        return {
+            step.region: slice(entered[step.region], n + 1)
+            for n, step in enumerate(self.steps)
+            if type(step) is Leave
+        }
+
+    @property
+    def has_gradients(self) -> bool:
+        return any(source.grad is not None for source in self.rank_program.sources.values())
+
+    def steps_of(self, focus: Focus) -> Sequence[Step]:
+        """A module's steps from `Enter` to `Leave`, or a call's and the moves that feed it."""
+        if isinstance(focus, Region):
+            return self.steps[self._stretches[focus]] if focus.parent else self.steps
+        own: list[Step] = [
+            step
+            for step in self.steps
+            if (isinstance(step, Compute | Control) and step.call is focus)
+            or (isinstance(step, Compute) and step.part_of is focus)
+        ]
+        wanted = {local for step in own for local in getattr(step, "operands", ())}
+        for step in reversed(self.steps):
+            if isinstance(step, Move | Send) and step.target in wanted:
+                wanted.add(step.source)
+                own.append(step)
+        chosen = set(own)
+        return [step for step in self.steps if step in chosen]
+
+    def local_of(self, value: Value, layout: Layout, near: Focus) -> Local:
+        """How the ranks hold `value` in `layout`, preferably in the steps of `near`."""
+        for steps in (self.steps_of(near), self.steps):
+            for step in steps:
+                for local in _locals_in(step):
+                    if local.value is value and local.layout == layout:
+                        return local
+        source = self.rank_program.sources.get(value)
+        return source.local if source and source.local.layout == layout else Local(value, layout)
+
+
+def _locals_in(step: Step) -> Sequence[Local]:
+    if isinstance(step, Compute | Control):
+        return step.operands + step.results
+    return (step.target, step.source) if isinstance(step, Move | Send) else ()

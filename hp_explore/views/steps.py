@@ -1,0 +1,165 @@
+"""What the ranks do and why, as a short list: calls, collectives, and their reasons."""
+
+import re
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from markupsafe import Markup
+
+from hp_explore.graph.program import Call, Region
+from hp_explore.inference.steps import Collective, Compute, Local, Move, Send, Source, Step
+from hp_explore.layout import Layout
+from hp_explore.views.facts import layout_html
+from hp_explore.views.markup import Child, button, classes, do, join, note, tag
+from hp_explore.views.scene import Focus, Scene
+from hp_explore.views.tensors import short_name
+from hp_explore.views.words import bytes_text, counted
+
+# Past this many steps, calls that need nothing are left out and like collectives are folded.
+MOST_STEPS = 24
+
+
+@dataclass(frozen=True, slots=True)
+class Line:
+    """One thing that the ranks do. `collective` is an index into `Scene.collectives`."""
+
+    title: str
+    subject: str
+    before: tuple[Layout, ...]
+    after: tuple[Layout, ...]
+    why: str = ""
+    remedy: str = ""
+    call: Call | None = None
+    collective: int | None = None
+    has_rule: bool = True
+
+
+def collective_text(collective: Collective) -> str:
+    return f"{collective.kind.replace('_', '-')} over {', '.join(collective.axes)}"
+
+
+def moved_local(collective: Collective) -> Local:
+    """What a collective carries, or carries the gradient of."""
+    assert collective.step is not None
+    return collective.step.local if isinstance(collective.step, Source) else collective.step.source
+
+
+def lines_of(scene: Scene, focus: Focus, phase: str = "forward", wrong: Call | None = None) -> list[Line]:
+    region = focus.region if isinstance(focus, Call) else focus
+    steps = scene.steps_of(focus)
+    brief = sum(isinstance(step, Compute) for step in steps) > MOST_STEPS
+    lines: list[Line] = []
+    for step in steps if phase == "forward" else reversed(steps):
+        if isinstance(step, Compute):
+            if not brief or not step.has_rule or step.call is wrong:
+                lines += _call_lines(step, region, phase)
+        elif step in scene.collectives_by_step or (not brief and isinstance(step, Move)):
+            lines += _move_lines(scene, step, region, phase, brief)
+    if phase == "backward":
+        used = {local.value for step in steps for local in getattr(step, "operands", ())}
+        for value, source in scene.rank_program.sources.items():
+            if value in used or region.parent is None:
+                lines += _move_lines(scene, source, region, phase, brief)
+    return lines
+
+
+def _call_lines(step: Compute, region: Region, phase: str) -> Iterator[Line]:
+    name, call = step.call.op.name, step.part_of or step.call
+    inside = step.region.name.removeprefix(region.name).lstrip(".")
+    if phase == "forward":
+        before = tuple(local.layout for local in step.operands)
+        after = tuple(local.layout for local in step.results)
+        yield Line(name, inside, before, after, step.why, call=call, has_rule=step.has_rule)
+        return
+    before = tuple(local.grad for local in step.results if local.grad)
+    after = tuple(local.grad for local in step.operands if local.grad)
+    if before and after:
+        partial = [short_name(local.value, region) for local in step.operands if local.grad and local.grad.pending]
+        why = "Each rank differentiates its own call."
+        if partial:
+            why += f" That gives it only a summand of the gradient of {' and '.join(partial)}."
+        yield Line(name, inside, before, after, why, call=call, has_rule=step.has_rule)
+
+
+def _move_lines(scene: Scene, step: Step | Source, region: Region, phase: str, brief: bool) -> Iterator[Line]:
+    listed = [n for n in scene.collectives_by_step.get(step, ()) if scene.collectives[n].phase == phase]
+    if isinstance(step, Move) and phase == "forward" and not brief:
+        name = short_name(step.source.value, region)
+        for hop in step.forward:
+            if hop.communicates:
+                yield _collective_line(scene, listed.pop(0), region)
+            else:
+                kept = "keeps its own part" if hop.kind == "slice" else f"takes a share of the {hop.reduction}"
+                title = "slice" if hop.kind == "slice" else "share out"
+                yield Line(title, name, (hop.source,), (hop.target,), f"Each rank {kept}; nothing is sent.")
+    yield from (_collective_line(scene, index, region) for index in listed)
+
+
+def _collective_line(scene: Scene, index: int, region: Region) -> Line:
+    collective = scene.collectives[index]
+    local, hop = moved_local(collective), collective.hop
+    name = short_name(local.value, region)
+    if isinstance(collective.step, Send):
+        name += f", stage {collective.step.source.stage} and {collective.step.target.stage}"
+    ends = ((hop.source,), (hop.target,)) if hop else ((), ())
+    return Line(collective_text(collective), name, *ends, collective.why, collective.remedy, collective=index)
+
+
+def traffic_text(scene: Scene, lines: Sequence[Line]) -> str:
+    sent = [scene.collectives[line.collective].bytes for line in lines if line.collective is not None]
+    if not sent:
+        return "no communication"
+    return f"{counted(len(sent), 'collective')}, {bytes_text(sum(sent))} sent by a device"
+
+
+def _folded(lines: Sequence[Line]) -> list[tuple[Line, int]]:
+    """Lines that differ only in a layer's number, once each, with how many there are."""
+    if len(lines) <= MOST_STEPS:
+        return [(line, 1) for line in lines]
+    first: dict[object, Line] = {}
+    counts: Counter[object] = Counter()
+    for line in lines:
+        key = (line.title, re.sub(r"\b\d+\b", "*", line.subject), line.before, line.after)
+        first.setdefault(key, line)
+        counts[key] += 1
+    return [(line, counts[key]) for key, line in first.items()]
+
+
+def lines_html(scene: Scene, lines: Sequence[Line], *, live: bool = False, wrong: Call | None = None) -> Markup:
+    """With `live`, collectives and calls are buttons. `wrong` is the call that a run refuted."""
+    folded = _folded(lines)
+    rows = [_row(scene, line, count, live, wrong) for line, count in folded[: 2 * MOST_STEPS]]
+    left_out = len(folded) - len(rows)
+    return join(tag("ol", rows, cls="hpx-steps"), left_out > 0 and note(f"And {left_out:,} more."))
+
+
+def _row(scene: Scene, line: Line, count: int, live: bool, wrong: Call | None) -> Markup:
+    label: Child = line.title
+    action = None
+    if line.collective is not None:
+        label = line.title, tag("small", bytes_text(scene.collectives[line.collective].bytes))
+        action = do("open_collective", index=line.collective)
+    elif live and line.call and line.call.results and len(scene.program.calls) > 1:
+        action = do("focus_call", value=line.call.results[0].name)
+    head = button(label, action, cls="hpx-what") if live and action else tag("span", label, cls="hpx-what")
+    refuted = wrong is not None and line.call is wrong
+    flow = [map(layout_html, line.before), bool(line.after) and tag("span", "→"), map(layout_html, line.after)]
+    return tag(
+        "li",
+        tag("div", head),
+        tag(
+            "div",
+            tag(
+                "div",
+                line.subject and tag("span", line.subject, cls="hpx-subject"),
+                count > 1 and tag("span", f"×{count}", cls="hpx-badge"),
+                flow,
+                not line.has_rule and tag("span", "no rule", cls="hpx-badge warn"),
+                refuted and tag("span", "first wrong result", cls="hpx-badge bad"),
+                cls="hpx-flow",
+            ),
+            tag("p", line.why, line.remedy and tag("span", f" {line.remedy}", cls="hpx-remedy")),
+        ),
+        cls=classes("hpx-step", sends=line.collective is not None, wrong=refuted),
+    )

@@ -1,0 +1,109 @@
+"""The plans that clicks lead to. Each function returns a new value and changes nothing."""
+
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from hp_explore.graph.program import Program, Region
+from hp_explore.layout import Axis, Layout, Mesh, Split
+from hp_explore.layout.split import tidy
+from hp_explore.plan import Pins, Plan
+from hp_explore.plan.patterns import compress, escape, matching
+from hp_explore.plan.plan import pinned_layouts
+from hp_explore.views.tensors import PARAMETER_SECTIONS, Site, names_of, port_keys
+
+
+def _without_axis(layout: Layout, name: str) -> Layout:
+    def kept(split: Split) -> Split:
+        return tidy(term for term in split if not (isinstance(term, Axis) and term.name == name))
+
+    pending = tuple(entry for entry in layout.pending if entry[0].name != name)
+    return Layout(layout.mesh, tuple(map(kept, layout.dims)), pending)
+
+
+def toggled(layout: Layout, name: str, dim: int | None) -> Layout:
+    """Axis `name` put innermost on `dim`, or taken off it. No `dim` means a pending sum."""
+    axis, free = layout.mesh.axis(name), _without_axis(layout, name)
+    if dim is None:
+        was_there = free.pending != layout.pending
+        return free if was_there else free.with_pending((*free.pending, (axis, "sum")))
+    was_there = free.dims[dim] != layout.dims[dim]
+    return free if was_there else free.with_dim(dim, (*free.dims[dim], axis))
+
+
+def pinned(plan: Plan, program: Program, site: Site, layout: Layout | None, names: Sequence[str] = ()) -> Plan:
+    """`layout` pinned at `site`, or with None the pin removed; for all of `names`, if given."""
+    names, pins = list(names or [site.name]), getattr(plan, site.section)
+    universe = _universe(program, site.section)
+    if isinstance(pins, tuple):
+        listed = dict.fromkeys(universe) | dict(zip(universe, pins, strict=False))
+        return plan.replace(**{site.section: list((listed | dict.fromkeys(names, layout)).values())})
+
+    spellings = {other for name in names for other in names_of(program, site._replace(name=name))}
+    ports = port_keys(program, site) if site.port else ()
+    kept: dict[str, Any] = {}
+
+    def add(matched: Sequence[str], pin: Any) -> None:
+        one = len(matched) == 1
+        for pattern in [escape(matched[0])] if one else compress(dict.fromkeys(matched, True), universe):
+            earlier = kept.pop(pattern, {})
+            kept[pattern] = {**earlier, **pin} if ports else pin
+
+    for pattern, pin in pins.items():
+        hit = matching(pattern, spellings) if not ports or any(port in pin for port in ports) else []
+        others = [name for name in matching(pattern, universe) if name not in spellings] if hit else []
+        # A wider pattern can stay as its author wrote it, since the new pin comes later and wins.
+        if not hit or (others and layout is not None and set(hit) <= set(names)):
+            kept[pattern] = pin
+            continue
+        if others:
+            add(others, pin)
+        if ports and (rest := {port: old for port, old in pin.items() if port not in ports}):
+            add(hit, rest)
+    if layout is not None:
+        add(names, {ports[0]: layout} if ports else layout)
+    return plan.replace(**{site.section: kept})
+
+
+def _universe(program: Program, section: str) -> list[str]:
+    if section in ("inputs", "outputs"):
+        return list(getattr(program, section))
+    if section in PARAMETER_SECTIONS:
+        stored = (*program.params.values(), *program.buffers.values())
+        return [name for value in stored for name in (value.name, *value.other_names)]
+    if section == "values":
+        return [value.name for call in program.calls for value in call.results]
+    names, pending = {}, [program.root]
+    while pending:
+        region = pending.pop()
+        names[region.name] = None
+        pending += [node for node in reversed(region.nodes) if isinstance(node, Region)]
+    return list(names)
+
+
+def on_mesh(plan: Plan, mesh: Mesh, renamed: Mapping[str, str] | None = None) -> Plan:
+    """The same pins on another mesh. An axis that it lacks no longer splits anything."""
+    names = {name: name for name in plan.mesh.shape} | dict(renamed or {})
+
+    def respelt(layout: Layout) -> str:
+        for old, new in names.items():
+            if new not in mesh.shape:
+                layout = _without_axis(layout, old)
+        dims = tuple(tuple(t._replace(name=names[t.name]) if isinstance(t, Axis) else t for t in split) for split in layout.dims)
+        pending = tuple((axis._replace(name=names[axis.name]), op) for axis, op in layout.pending)
+        return str(Layout(mesh, dims, pending))
+
+    sections = {str(keys[0]) for keys, _ in pinned_layouts(plan)}
+    changes = {section: _mapped(getattr(plan, section), respelt) for section in sections}
+    if plan.pipeline:
+        axis = names[plan.pipeline.axis]
+        changes["pipeline"] = dataclasses.replace(plan.pipeline, axis=axis) if axis in mesh.shape else None
+    return plan.replace(mesh=mesh, **changes)
+
+
+def _mapped(pins: Any, change: Callable[[Layout], str]) -> Any:
+    if isinstance(pins, Pins):
+        return {key: _mapped(pin, change) for key, pin in pins.items()}
+    if isinstance(pins, tuple):
+        return [_mapped(pin, change) for pin in pins]
+    return None if pins is None else change(pins)

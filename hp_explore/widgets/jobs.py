@@ -1,0 +1,128 @@
+"""Work that runs beside the screen: it reports progress, can be cancelled, and is never stale."""
+
+import contextlib
+import threading
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+Progress = Callable[..., None]
+
+# Tracing and running change state that all threads share: module hooks, buffers, the generator.
+_TORCH = threading.Lock()
+_SECONDS_BETWEEN_REPORTS = 0.15
+
+
+class Cancelled(BaseException):
+    """Raised inside a job by its `progress`. No `except Exception` on the way may swallow it."""
+
+
+@dataclass(eq=False)
+class Job:
+    name: str
+    label: str  # Without one, the job shows no progress.
+    follows_plan: bool
+    fraction: float | None = None
+    text: str = ""
+    cancelled: threading.Event = field(default_factory=threading.Event)
+    thread: threading.Thread | None = None
+
+
+class Jobs:
+    """A session's jobs, at most one of each name. Callbacks run under the session's `lock`."""
+
+    def __init__(
+        self,
+        lock: contextlib.AbstractContextManager[Any],
+        progressed: Callable[[], None],
+        finished: Callable[[], None],
+        failed: Callable[[Exception], None],
+    ) -> None:
+        self._lock, self._progressed, self._finished, self._failed = lock, progressed, finished, failed
+        self.running: dict[str, Job] = {}
+
+    def start(
+        self,
+        name: str,
+        work: Callable[[Progress], Any],
+        done: Callable[[Any], None],
+        *,
+        label: str = "",
+        failed: Callable[[Exception], None] | None = None,
+        follows_plan: bool = True,
+        exclusive: bool = True,
+        delay: float = 0,
+    ) -> None:
+        """Call `work(progress)` in a thread, then `done(result)` unless it was cancelled.
+
+        `progress(fraction, text)` raises once the job is cancelled: by the user, by a newer job
+        of its name or, with `follows_plan`, by an edit. `exclusive` jobs wait for each other.
+        """
+        job = Job(name, label, follows_plan)
+
+        def live() -> None:
+            if job.cancelled.wait(delay):
+                return
+            try:
+                with _TORCH if exclusive else contextlib.nullcontext():
+                    if job.cancelled.is_set():
+                        return
+                    result = work(self._reporter(job))
+            except Cancelled:
+                return
+            except Exception as error:
+                self._settle(job, failed or self._failed, error)
+            else:
+                self._settle(job, done, result)
+
+        with self._lock:
+            self.cancel(name)
+            self.running[name] = job
+            job.thread = threading.Thread(target=live, name=f"hp_explore {name}", daemon=True)
+            job.thread.start()
+
+    def _reporter(self, job: Job) -> Progress:
+        reported = time.monotonic()
+
+        def progress(fraction: float | None = None, text: str = "") -> None:
+            nonlocal reported
+            if job.cancelled.is_set():
+                raise Cancelled
+            job.fraction, job.text = fraction, text
+            if job.label and time.monotonic() - reported > _SECONDS_BETWEEN_REPORTS:
+                self._progressed()
+                reported = time.monotonic()
+
+        return progress
+
+    def _settle(self, job: Job, callback: Callable[[Any], None], outcome: Any) -> None:
+        with self._lock:
+            if job.cancelled.is_set():
+                return
+            del self.running[job.name]
+            try:
+                callback(outcome)
+            except Exception as error:
+                self._failed(error)
+            self._finished()
+
+    def cancel(self, name: str) -> None:
+        with self._lock:
+            if job := self.running.pop(name, None):
+                job.cancelled.set()
+
+    def cancel_all(self, *, stale_only: bool = False) -> None:
+        with self._lock:
+            for job in list(self.running.values()):
+                if job.follows_plan or not stale_only:
+                    self.cancel(job.name)
+
+    def wait(self) -> None:
+        """Until no job is left. Not to be called while holding the lock."""
+        while True:
+            with self._lock:
+                threads = [job.thread for job in self.running.values() if job.thread]
+            if not threads:
+                return
+            threads[0].join()

@@ -1,0 +1,74 @@
+"""How a file adds to the explorer: panes that draw a session, and actions that change it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, TypeVar
+
+from hp_explore.errors import ExploreError
+from hp_explore.views.markup import Child, join, tag
+
+if TYPE_CHECKING:
+    from hp_explore.widgets.session import Session
+
+Draw = Callable[["Session"], Child]
+Test = Callable[["Session"], bool]
+Handler = TypeVar("Handler", bound=Callable[..., None])
+
+# The parts of the screen. Each is sent to the browser only when its HTML changes.
+SLOTS = ("toolbar", "banner", "side", "mesh", "stage", "why", "tabs", "status")
+
+
+@dataclass(frozen=True, slots=True)
+class Pane:
+    title: str
+    draw: Draw
+    order: int
+    when: Test | None
+
+
+PANES: dict[str, dict[str, Pane]] = {slot: {} for slot in (*SLOTS, "tab", "collective")}
+ACTIONS: dict[str, Callable[..., None]] = {}
+
+
+def pane(slot: str, *, order: int = 50, when: Test | None = None, title: str = "") -> Callable[[Draw], Draw]:
+    """Draw in one of `SLOTS`, or in "collective": the panel that a click on a collective opens."""
+
+    def add(draw: Draw) -> Draw:
+        PANES[slot][f"{draw.__module__}.{draw.__name__}"] = Pane(title, draw, order, when)
+        return draw
+
+    return add
+
+
+def tab(title: str, *, order: int = 50, when: Test | None = None) -> Callable[[Draw], Draw]:
+    """Add a tab under the tensors. It is drawn only while it is open."""
+    return pane("tab", order=order, when=when, title=title)
+
+
+def action(handler: Handler) -> Handler:
+    """Let `do(handler.__name__, **arguments)` call `handler(session, **arguments)`.
+
+    The screen is redrawn afterwards. What the handler raises is shown beside the control.
+    """
+    if ACTIONS.setdefault(handler.__name__, handler).__module__ != handler.__module__:
+        raise ValueError(f"Two actions are named {handler.__name__}.")
+    return handler
+
+
+def panes_in(slot: str, session: Session) -> list[Pane]:
+    ordered = sorted(PANES[slot].values(), key=lambda pane: pane.order)
+    return [pane for pane in ordered if pane.when is None or pane.when(session)]
+
+
+def drawn(pane: Pane, session: Session) -> Child:
+    """A pane that fails says so in its own place, and the others go on working."""
+    try:
+        return join(pane.draw(session))
+    except Exception as error:
+        return tag("p", error_text(error), cls="hpx-problem", role="alert")
+
+
+def error_text(error: BaseException) -> str:
+    return str(error) if isinstance(error, ExploreError) else f"{type(error).__name__}: {error}"

@@ -1,0 +1,184 @@
+"""What one explorer holds: a program, one plan with its history, and what is chosen on screen."""
+
+import threading
+from collections import deque
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
+
+from hp_explore.graph.program import Call, Program, Region, Value
+from hp_explore.inference import partition
+from hp_explore.inference.steps import Collective
+from hp_explore.plan import Plan
+from hp_explore.views.markup import join
+from hp_explore.views.scene import Focus, Scene
+from hp_explore.views.tensors import Site
+from hp_explore.widgets.jobs import Jobs, Progress
+from hp_explore.widgets.registry import ACTIONS, SLOTS, drawn, error_text, panes_in
+
+T = TypeVar("T")
+
+MOST_UNDOS = 200
+# Up to this many calls, a pane's work is done before painting instead of in a job.
+FEW_CALLS = 30
+
+
+class Edit(NamedTuple):
+    """What undo goes back to. `origin` is what the program was made from: the gallery's text."""
+
+    program: Program
+    plan: Plan
+    origin: Any
+
+
+class Problem(NamedTuple):
+    """A message, and the `data-place` of the element that it belongs in; "" for the top."""
+
+    text: str
+    place: str = ""
+
+
+class _Failure(NamedTuple):
+    error: Exception
+
+
+class Session:
+    """Knows nothing of widgets. Whoever reads or changes it from a thread holds `lock`."""
+
+    def __init__(self, program: Program, plan: Plan, origin: Any = None) -> None:
+        self.lock = threading.RLock()
+        self.scene = Scene(partition(program, plan))
+        self.origin = origin
+        self.past: deque[Edit] = deque(maxlen=MOST_UNDOS)
+        self.future: list[Edit] = []
+        self.jobs = Jobs(self.lock, lambda: self.refresh("status"), self.refresh, self.complain)
+
+        self.focus: Focus = program.root
+        self.phase = "forward"
+        self.tab = ""
+        self.collective: Collective | None = None  # The one whose panel is open.
+        self.problem: Problem | None = None
+        self.message = ""  # What the last action has to say, such as where it saved a file.
+        self.state: dict[str, Any] = {}  # For panes to keep what they like.
+        self.results: dict[Any, Any] = {}  # The same, but emptied by every edit.
+        self.watched = False  # Whether a browser shows it. No job starts by itself until then.
+
+        # A pane may replace these: the names that an edit applies to, and what to call dimensions.
+        self.edit_scope: Callable[[Site], list[str]] = lambda site: [site.name]
+        self.dimension_names: Callable[[Value], tuple[str, ...]] = lambda value: ()
+        # The widget replaces these.
+        self.on_paint: Callable[[dict[str, str]], None] = lambda slots: None
+        self.on_download: Callable[[str, str], None] = lambda filename, text: None
+
+    @property
+    def program(self) -> Program:
+        return self.scene.program
+
+    @property
+    def plan(self) -> Plan:
+        return self.scene.plan
+
+    @property
+    def region(self) -> Region:
+        """The module in focus, or the one around the call in focus."""
+        return self.focus.region if isinstance(self.focus, Call) else self.focus
+
+    @property
+    def is_small(self) -> bool:
+        return len(self.program.calls) <= FEW_CALLS
+
+    def set_plan(self, plan: Plan) -> None:
+        """Take `plan`, or raise and keep the last good one."""
+        self.open(self.program, plan, self.origin)
+
+    def open(self, program: Program, plan: Plan, origin: Any = None) -> None:
+        """Take another program too, as one step that can be undone."""
+        if program is self.program and plan == self.plan:
+            return
+        last = self._edit()
+        self._show(Edit(program, plan, origin))
+        self.past.append(last)
+        self.future.clear()
+
+    def undo(self) -> None:
+        if self.past:
+            last = self._edit()
+            self._show(self.past[-1])
+            self.past.pop()
+            self.future.append(last)
+
+    def redo(self) -> None:
+        if self.future:
+            last = self._edit()
+            self._show(self.future[-1])
+            self.future.pop()
+            self.past.append(last)
+
+    def infer_again(self) -> None:
+        """After a rule has changed."""
+        self._show(self._edit())
+
+    def _edit(self) -> Edit:
+        return Edit(self.program, self.plan, self.origin)
+
+    def _show(self, edit: Edit) -> None:
+        scene = Scene(partition(edit.program, edit.plan))
+        if edit.program is not self.program:
+            self.focus = region_named(edit.program, self.region.name) or edit.program.root
+        self.jobs.cancel_all(stale_only=True)
+        self.scene, self.origin, self.results = scene, edit.origin, {}
+        self.collective = self.problem = None
+
+    def derived(self, name: str, work: Callable[[Progress], T], *, label: str = "", now: bool = False) -> T | None:
+        """`work(progress)`, once for each plan; None until a job has done it, unless `now`."""
+        results = self.results
+        if name not in results and now:
+            results[name] = work(lambda *report: None)
+        elif name not in results and self.watched and name not in self.jobs.running:
+            self.jobs.start(
+                name,
+                work,
+                lambda result: results.update({name: result}),
+                failed=lambda error: results.update({name: _Failure(error)}),
+                label=label,
+                delay=0.1,  # The paint goes first, and a quick second click saves the work.
+            )
+        if isinstance(result := results.get(name), _Failure):
+            raise result.error
+        return result
+
+    def act(self, action: str, /, *, place: str = "", **arguments: Any) -> None:
+        """Do what a control asks for, and redraw."""
+        with self.lock:
+            self.problem, self.message = None, ""
+            try:
+                ACTIONS[action](self, **arguments)
+            except Exception as error:
+                self.complain(error, place)
+            self.refresh()
+
+    def complain(self, error: Exception, place: str = "") -> None:
+        self.problem = Problem(error_text(error), place)
+
+    def html(self, slot: str) -> str:
+        return str(join([drawn(pane, self) for pane in panes_in(slot, self)]))
+
+    def refresh(self, *slots: str) -> None:
+        with self.lock:
+            self.on_paint({slot: self.html(slot) for slot in slots or SLOTS})
+
+    def close(self) -> None:
+        with self.lock:
+            self.watched = False
+            self.jobs.cancel_all()
+            self.on_paint, self.on_download = lambda slots: None, lambda filename, text: None
+
+
+def region_named(program: Program, name: str) -> Region | None:
+    """The first call of the module of this name."""
+    pending = [program.root]
+    while pending:
+        region = pending.pop()
+        if region.name == name:
+            return region
+        pending += [node for node in reversed(region.nodes) if isinstance(node, Region)]
+    return None
