@@ -10,23 +10,24 @@ from hp_explore.rules.rule import Rule, gather_everything
 
 Family = Callable[[Bound], Rule]
 
-_FAMILY_MODULES = (
-    "along",
-    "attention",
-    "batched",
-    "convolution",
-    "elementwise",
-    "factories",
-    "indexing",
-    "joining",
-    "lookups",
-    "losses",
-    "norms",
-    "products",
-    "reductions",
-    "reshapes",
-    "transposes",
-)
+# The modules of `rules.families`, in the manual's order.
+FAMILY_TITLES = {
+    "elementwise": "Element by element",
+    "products": "Products",
+    "attention": "Attention",
+    "reductions": "Reductions",
+    "along": "Along a dimension",
+    "reshapes": "Reshapes and repeats",
+    "transposes": "Transposes and diagonals",
+    "joining": "Joining and splitting",
+    "indexing": "Subscripts and slices",
+    "lookups": "Lookups and scatters",
+    "norms": "Normalisation",
+    "losses": "Losses",
+    "convolution": "Convolution and pooling",
+    "batched": "Linear algebra",
+    "factories": "Factories",
+}
 _built_in: dict[str, Family] = {}
 _registered: dict[str, Family] = {}
 
@@ -45,7 +46,7 @@ def rule(*names: str) -> Callable[[Family], Family]:
 
 @functools.cache
 def built_in() -> dict[str, Family]:
-    for module in _FAMILY_MODULES:
+    for module in FAMILY_TITLES:
         importlib.import_module(f"hp_explore.rules.families.{module}")
     return _built_in
 
@@ -75,11 +76,3 @@ def rule_for(op: Op) -> Rule:
         return family(Bound(op))
     except NoRule:
         return gather_everything(op)
-
-
-def catalogue() -> dict[str, list[str]]:
-    """Each family's description, and the operators that have its rule."""
-    families: dict[str, list[str]] = {}
-    for name, family in built_in().items():
-        families.setdefault(" ".join((family.__doc__ or "").split()), []).append(name)
-    return {description: sorted(names) for description, names in families.items()}
