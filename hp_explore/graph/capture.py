@@ -32,7 +32,7 @@ def record(
     """Run `callee` under the tracer. Gradients are on, whatever the caller's mode."""
     root = Region("", callee)
     snapshot = Snapshot()
-    handles = Handles(Recorder(root, _is_operator(callee), progress), Sources(snapshot))
+    handles = Handles(Recorder(root, is_operator(callee), progress), Sources(snapshot))
     tracer = Tracer(handles)
     try:
         with torch.inference_mode(False), torch.enable_grad():
@@ -142,7 +142,7 @@ def _drop_unused_implicit_calls(program: Program) -> None:
         region.nodes[:] = [node for node in region.nodes if node not in unused]
 
 
-def _is_operator(callee: Any) -> bool:
+def is_operator(callee: Any) -> bool:
     if isinstance(callee, OpOverload | OpOverloadPacket | CustomOpDef) or function_class(callee):
         return True
     if inspect.isfunction(callee):
@@ -151,6 +151,6 @@ def _is_operator(callee: Any) -> bool:
 
 
 def _name(callee: Any) -> str:
-    if _is_operator(callee):
+    if is_operator(callee):
         return op_name(callee)
     return getattr(callee, "__name__", type(callee).__name__)

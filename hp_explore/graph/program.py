@@ -160,6 +160,7 @@ class Program:
     constants: dict[str, Value]
     example: tuple[tuple[Any, ...], dict[str, Any]]  # A copy of the arguments that were traced.
     updates: dict[Value, Value] = field(default_factory=dict)  # Written source -> last version.
+    origin: str | None = None  # The id or path of a Hugging Face model that was opened by one.
 
     @property
     def inputs(self) -> dict[str, Value]:

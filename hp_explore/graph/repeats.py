@@ -1,0 +1,120 @@
+"""Repeated layers: numbered sibling modules that make the same calls on the same data flow."""
+
+import collections
+import weakref
+from collections.abc import Hashable
+from dataclasses import dataclass
+
+from hp_explore.graph.program import Call, Program, Region, Value
+from hp_explore.graph.walk import calls_in, children, preorder, regions_in
+from hp_explore.plan.patterns import escape
+
+
+@dataclass(frozen=True, eq=False)
+class Repeat:
+    """Two or more calls of `container.N`, in the order in which they run."""
+
+    container: str
+    regions: tuple[Region, ...]
+    is_all: bool  # Whether these are all the numbered modules of the container that are called.
+
+    @property
+    def numbers(self) -> list[str]:
+        return [region.name.rpartition(".")[2] for region in self.regions]
+
+    @property
+    def pattern(self) -> str:
+        """A plan's pattern for these modules, as in `model.layers.*`."""
+        prefix = f"{escape(self.container)}." if self.container else ""
+        # With nothing before it, a star would match every name.
+        return prefix + ("*" if self.is_all and prefix else f"{{{','.join(self.numbers)}}}")
+
+    @property
+    def label(self) -> str:
+        """As in `layers.* ×32`."""
+        return f"{self.container.rpartition('.')[2]}.* ×{len(self.regions)}".removeprefix(".")
+
+    def counterparts(self, name: str) -> list[str]:
+        """A module's, parameter's or value's name in each repeat; `[name]` if it is in none."""
+        for region in self.regions:
+            if (rest := relative_name(name, region.name)) is not None:
+                return [other.name + rest for other in self.regions]
+        return [name]
+
+
+_found: weakref.WeakKeyDictionary[Program, tuple[Repeat, ...]] = weakref.WeakKeyDictionary()
+
+
+def repeats_of(program: Program) -> tuple[Repeat, ...]:
+    """Every set of repeats, each before those that lie inside it."""
+    if program not in _found:
+        _found[program] = _find(program)
+    return _found[program]
+
+
+def representatives(program: Program) -> dict[Call, Call]:
+    """For each call, the same call in the first of its repeats; itself, if it is in none."""
+    first = {call: call for call in calls_in(program.root, into_bodies=True)}
+    for repeat in reversed(repeats_of(program)):
+        model = [first[call] for call in calls_in(repeat.regions[0], into_bodies=True)]
+        for region in repeat.regions[1:]:
+            first.update(zip(calls_in(region, into_bodies=True), model, strict=True))
+    return first
+
+
+def relative_name(name: str, module: str) -> str | None:
+    """What follows `module` in a name that lies inside it: `.mlp`, `:add`, or nothing."""
+    rest = name[len(module) :]
+    return rest if name.startswith(module) and rest[:1] in ".:" else None
+
+
+def numbered_modules(program: Program) -> dict[str, list[Region]]:
+    """The calls of `container.N` by container, outer containers first."""
+    found = collections.defaultdict(list)
+    for region in regions_in(program.root):
+        container, _, number = region.name.rpartition(".")
+        if number.isdigit():
+            found[container].append(region)
+    return dict(found)
+
+
+def _find(program: Program) -> tuple[Repeat, ...]:
+    repeats = []
+    for container, regions in numbered_modules(program).items():
+        uses = collections.Counter(region.name for region in regions)
+        alike = collections.defaultdict(list)
+        for region in regions:
+            if uses[region.name] == 1 < len(regions):
+                alike[_structure(region)].append(region)
+        repeats += [
+            Repeat(container, tuple(same), len(same) == len(regions))
+            for same in alike.values()
+            if len(same) > 1
+        ]
+    return tuple(repeats)
+
+
+def _structure(region: Region) -> Hashable:
+    """Equal for two regions whose calls correspond one to one."""
+    numbers: dict[Value, int] = {}
+
+    def label(value: Value) -> Hashable:
+        if value.kind in ("param", "buffer", "constant"):
+            return relative_name(value.name, region.name) or value
+        return numbers.setdefault(value, len(numbers))
+
+    def entry(node: Call | Region) -> Hashable:
+        if isinstance(node, Region):
+            name = relative_name(node.name, region.name)
+            ports = (*node.inputs.values(), *node.outputs.values())
+            return node.name if name is None else name, type(node.callee), *map(label, ports)
+        inside = [value for body in node.bodies for value in (*body.arguments, *body.results)]
+        values = map(label, (*node.operands, *node.results, *inside))
+        if node.bodies or not node.results:  # These do not share their `Op`.
+            kinds = tuple(value.type for value in (*node.operands, *node.results))
+            sizes = tuple(len(body.nodes) for body in node.bodies)
+            return node.op.name, kinds, sizes, repr(node.observed), *values
+        return node.op, *values
+
+    start: list[Call | Region] = [region]
+    return tuple(map(entry, preorder(start, children)))
