@@ -87,12 +87,18 @@ class Sharded(Drawn):
 
         return run(self._rank_program, args, kwargs, target=target, backward=backward, **options)
 
-    def export(self, path: str | os.PathLike[str], format: str | None = None) -> None:
-        """Write the plan as code or in another tool's form."""
-        from hp_explore.codegen import generate
-        from hp_explore.plan.files import write_atomically
+    def export(
+        self, path: str | os.PathLike[str], format: str | None = None, *, hardware: Any = "h100"
+    ) -> None:
+        """Write the plan as code or in another tool's form; `PlanError` lists what that cannot say.
 
-        write_atomically(path, generate(self._rank_program).text)
+        Without `format`, the ending decides: .py, .yaml, .json, .ipynb or .html. The others are
+        "torch", "transformers", "hyperparallel", "tensor-maps" and "jax". A report or notebook
+        gives its estimates for `hardware`.
+        """
+        from hp_explore.exporters import export
+
+        export(self._rank_program, path, format, hardware=hardware)
 
     def __repr__(self) -> str:
         count = len(self.collectives)

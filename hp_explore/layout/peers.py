@@ -22,12 +22,14 @@ def _axis_name(term: Term, layout: Layout, form: str) -> str:
     return term.name
 
 
+def axis_names(layout: Layout, form: str) -> list[tuple[str, ...]]:
+    """Per dimension, the whole axes that split it. `form` names who cannot say anything else."""
+    return [tuple(_axis_name(term, layout, form) for term in split) for split in layout.dims]
+
+
 def to_tensor_map(layout: Layout) -> tuple[int | tuple[int, ...], ...]:
     from_right = list(reversed(layout.mesh.shape))
-    numbered = [
-        tuple(from_right.index(_axis_name(term, layout, "A tensor map")) for term in split)
-        for split in layout.dims
-    ]
+    numbered = [tuple(map(from_right.index, names)) for names in axis_names(layout, "A tensor map")]
     return tuple(axes if len(axes) > 1 else axes[0] if axes else -1 for axes in numbered)
 
 

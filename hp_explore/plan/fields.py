@@ -3,7 +3,7 @@
 import contextlib
 import re
 import reprlib
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from numbers import Integral
 from typing import Any
 
@@ -85,3 +85,17 @@ def count(value: Any, least: int) -> int:
     if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
         raise PlanError(f"Expected a whole number of at least {least}; got {short(value)}.")
     return int(value)
+
+
+def bulleted(sentences: Iterable[str], most: int = 12) -> str:
+    """A line for each sentence. Those that differ only in a layer's number stand once."""
+    alike: dict[str, list[str]] = {}
+    for sentence in dict.fromkeys(sentences):
+        alike.setdefault(re.sub(r"(?<=\.)[0-9]+\b", "*", sentence), []).append(sentence)
+    lines = [
+        f"- {first}" + (f" (and {len(others)} more like it)" if others else "")
+        for first, *others in alike.values()
+    ]
+    if len(lines) > most:
+        lines[most:] = [f"- and {len(lines) - most} more"]
+    return "\n".join(lines)

@@ -1,0 +1,32 @@
+"""The formats that other parts of the package write, and that can say every plan."""
+
+from typing import Any
+
+from hp_explore.inference import RankProgram
+from hp_explore.plan import ModelRecord, Plan
+from hp_explore.plan.files import plan_to_text
+
+
+def recorded_plan(rank_program: RankProgram) -> Plan:
+    """The plan, with a note of the model and inputs that it was applied to."""
+    return rank_program.plan.replace(model=ModelRecord.of(rank_program.program))
+
+
+def yaml_plan(rank_program: RankProgram) -> str:
+    return plan_to_text(recorded_plan(rank_program), "plan.yaml")
+
+
+def json_plan(rank_program: RankProgram) -> str:
+    return plan_to_text(recorded_plan(rank_program), "plan.json")
+
+
+def generated_code(rank_program: RankProgram) -> str:
+    from hp_explore.codegen import generate
+
+    return generate(rank_program).text
+
+
+def report(rank_program: RankProgram, hardware: Any) -> str:
+    from hp_explore.views.report import report_html
+
+    return report_html(rank_program, hardware)

@@ -1,0 +1,45 @@
+"""What differs between two plans, pin by pin."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from hp_explore.plan.files import plan_data
+from hp_explore.plan.plan import SECTIONS, Plan
+
+
+class Change(NamedTuple):
+    """`before` or `after` is None where that plan has no such key."""
+
+    section: str
+    key: str
+    before: str | None
+    after: str | None
+
+
+def differences(before: Plan, after: Plan) -> list[Change]:
+    """Empty exactly when the plans are equal."""
+    found = []
+    if before.mesh != after.mesh:
+        found.append(Change("mesh", "", str(before.mesh), str(after.mesh)))
+    sides = plan_data(before), plan_data(after)
+    for section in SECTIONS:
+        old, new = (dict(_entries(side.get(section, {}), "")) for side in sides)
+        changed = [key for key in old | new if old.get(key) != new.get(key)]
+        found += [Change(section, key, old.get(key), new.get(key)) for key in changed]
+        # The last match wins, so the same patterns in another order are another plan.
+        orders = [
+            ", ".join(key for key in side if key in old and key in new) for side in (old, new)
+        ]
+        if orders[0] != orders[1]:
+            found.append(Change(section, "(order)", *orders))
+    return found
+
+
+def _entries(data: Any, path: str) -> Iterator[tuple[str, str]]:
+    if not isinstance(data, dict | list):
+        yield path, "open" if data is None else str(data)
+        return
+    if path and not data:
+        yield path, "empty"
+    for key, entry in data.items() if isinstance(data, dict) else enumerate(data):
+        yield from _entries(entry, f"{path}[{key}]" if path else str(key))
