@@ -13,9 +13,9 @@ _LAZY = {
     "Sharded": "hp_explore.sharded",
     "explore": "hp_explore.widgets",
     "infer": "hp_explore.sharded",
-    "preset": "hp_explore.planning",
+    "preset": "hp_explore.planning.presets",
     "register_rule": "hp_explore.rules",
-    "search": "hp_explore.planning",
+    "search": "hp_explore.planning.search",
     "trace": "hp_explore.graph",
 }
 

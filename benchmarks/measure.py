@@ -1,0 +1,60 @@
+"""What every benchmark shares: a timer and the row that it reports."""
+
+import gc
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Row:
+    """Our figure beside a peer's, from one run. `goal` is the largest `ours / peer` that passes."""
+
+    work: str
+    beside: str
+    ours: float
+    peer: float
+    goal: float
+    unit: str = "s"
+
+    @property
+    def ratio(self) -> float:
+        return self.ours / self.peer
+
+    @property
+    def holds(self) -> bool:
+        return self.ratio <= self.goal
+
+
+def best_of(work: Callable[[], object], repeat: int = 5) -> float:
+    """Seconds of the quickest of `repeat` calls: the one that other work disturbed least."""
+    seconds = []
+    for _ in range(repeat):
+        gc.collect()
+        start = time.perf_counter()
+        work()
+        seconds.append(time.perf_counter() - start)
+    return min(seconds)
+
+
+def show(rows: list[Row]) -> None:
+    """Print rows as lines of a Markdown table."""
+    for row in rows:
+        cells = (
+            row.work,
+            row.beside,
+            _amount(row.ours, row.unit),
+            _amount(row.peer, row.unit),
+            _times(row.ratio),
+            _times(row.goal),
+            "yes" if row.holds else "no",
+        )
+        print(f"| {' | '.join(cells)} |", flush=True)
+
+
+def _amount(figure: float, unit: str) -> str:
+    return f"{figure * 1e3:.3g} ms" if unit == "s" and figure < 1 else f"{figure:.3g} {unit}"
+
+
+def _times(ratio: float) -> str:
+    return f"{1 / ratio:,.0f}× faster" if ratio <= 0.2 else f"{ratio:.2f}×"

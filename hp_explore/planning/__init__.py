@@ -1,0 +1,1 @@
+"""Plans that the user did not have to write: presets and search."""

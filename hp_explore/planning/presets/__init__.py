@@ -1,0 +1,90 @@
+"""The standard ways to parallelise a model, read off its graph and never off its names."""
+
+from hp_explore.errors import PlanError
+from hp_explore.graph.program import Program
+from hp_explore.layout import Axis, Mesh
+from hp_explore.plan import Plan
+from hp_explore.planning.presets.context import split_context
+from hp_explore.planning.presets.draft import Draft
+from hp_explore.planning.presets.inputs import batch_dims, split_batch
+from hp_explore.planning.presets.sequence import split_between_blocks
+from hp_explore.planning.presets.stages import cut_into_stages
+from hp_explore.planning.presets.tensor import split_weights
+from hp_explore.planning.presets.zero import split_state
+
+__all__ = ["preset"]
+
+# Experts may be dealt over an axis that has another of these roles.
+_MAY_SHARE = ({"expert", "data"}, {"expert", "tensor"}, {"expert", "context"})
+
+
+def preset(
+    program: Program,
+    mesh: Mesh,
+    *,
+    data: str | None = None,
+    tensor: str | None = None,
+    sequence: bool = False,
+    zero: int = 0,
+    context: str | None = None,
+    expert: str | None = None,
+    pipeline: str | None = None,
+    microbatches: int | None = None,
+) -> Plan:
+    """A plan in which each named mesh axis has that role. Every role is optional.
+
+    `sequence=True` splits tokens over the tensor axis between blocks. `zero` is the ZeRO stage, 0
+    to 3, over the data axis. A pipeline gets up to four `microbatches` a stage unless told. The
+    outputs are pinned so that no reduction is left pending.
+    """
+    if not isinstance(program, Program) or not isinstance(mesh, Mesh):
+        raise TypeError("preset takes a Program from hp.trace, and an hp.Mesh.")
+    roles = {"data": data, "tensor": tensor, "context": context, "expert": expert}
+    axes = _axes(mesh, roles | {"pipeline": pipeline})
+    _check_options(sequence, zero, tensor, data or context)
+
+    draft = Draft(program, mesh)
+    batch = batch_dims(draft) if axes.keys() - {"tensor"} else {}
+    if "data" in axes:
+        split_batch(draft, batch, axes["data"])
+    columns = split_weights(draft, axes["tensor"]) if "tensor" in axes else []
+    if "context" in axes:
+        split_context(draft, batch, axes["context"])
+    if sequence and "tensor" in axes:
+        split_between_blocks(draft, axes["tensor"], columns)
+    if zero and (replicas := axes.get("data" if data else "context")):
+        split_state(draft, replicas, zero)
+    outputs = zip(program.outputs, draft.infer().outputs, strict=True)
+    draft.outputs = {name: local.layout.with_pending() for name, local in outputs}
+    if "pipeline" in axes:
+        first, dim = next(iter(batch.items()))
+        layout = draft.inputs.get(first, draft.whole(first))
+        local_batch = layout.local_shape(first.type.shape)[dim]
+        cut_into_stages(draft, axes["pipeline"], local_batch, microbatches)
+    return draft.plan()
+
+
+def _axes(mesh: Mesh, roles: dict[str, str | None]) -> dict[str, Axis]:
+    """The axis of each role that has work to do: one of size 1 splits nothing."""
+    named = {role: name for role, name in roles.items() if name is not None}
+    for role, name in named.items():
+        if not isinstance(name, str):
+            example = next(iter(mesh.shape))
+            raise PlanError(f"{role} names a mesh axis, as in {role}={example!r}; got {name!r}.")
+        sharing = [other for other in named if named[other] == name]
+        if len(sharing) > 1 and set(sharing) not in _MAY_SHARE:
+            raise PlanError(f"{' and '.join(sharing)} are all on {name}; give each its own axis.")
+    return {role: axis for role, name in named.items() if (axis := mesh.axis(name)).size > 1}
+
+
+def _check_options(
+    sequence: object, zero: object, tensor: str | None, replicas: str | None
+) -> None:
+    if not isinstance(sequence, bool):
+        raise PlanError(f"sequence is True or False, and uses the tensor axis; got {sequence!r}.")
+    if sequence and tensor is None:
+        raise PlanError("sequence=True splits tokens over the tensor axis, so give tensor= too.")
+    if type(zero) is not int or not 0 <= zero <= 3:
+        raise PlanError(f"zero is a ZeRO stage: 0, 1, 2 or 3; got {zero!r}.")
+    if zero and replicas is None:
+        raise PlanError(f"zero={zero} splits state over the data axis, so give data= too.")

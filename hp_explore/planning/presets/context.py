@@ -1,0 +1,81 @@
+"""Context parallelism: tokens are split everywhere but in attention, which splits heads."""
+
+from hp_explore.errors import PlanError
+from hp_explore.graph.program import Call, Value
+from hp_explore.inference.choice import producing
+from hp_explore.inference.steps import Compute, all_steps
+from hp_explore.layout import Axis, Layout
+from hp_explore.layout.split import is_even, longest
+from hp_explore.planning.presets.anatomy import Anatomy, anatomy_of
+from hp_explore.planning.presets.draft import Draft
+from hp_explore.planning.presets.inputs import Dims, sequence_dims, split_inputs
+from hp_explore.planning.presets.sizes import divisors, does_not_divide
+from hp_explore.rules import rule_for
+
+_HEADS, _TOKENS = -3, -2
+
+
+def split_context(draft: Draft, batch: Dims, axis: Axis) -> None:
+    anatomy = anatomy_of(draft.program)
+    products = [call for call in anatomy.attention if call.results[0].type.ndim >= 3]
+    dims = sequence_dims(draft, batch, {call.results[0].type.shape[_TOKENS] for call in products})
+    if not dims and not products:
+        raise PlanError(
+            f"{draft.program.name} has no attention and no input with a sequence dimension, so "
+            "there is nothing for context= to split."
+        )
+    for value, dim in dims.items():
+        tokens = value.type.shape[dim]
+        if tokens % axis.size:
+            longer = f"pad it to {tokens + -tokens % axis.size} tokens"
+            what = f"the {tokens} tokens of {value.name}"
+            raise does_not_divide(None, what, axis, divisors(tokens), longer)
+
+    steps = {
+        step.call: step for step in all_steps(draft.infer().steps) if isinstance(step, Compute)
+    }
+    scores = {call: _scores_for(anatomy, call) for call in products}
+    firsts = {found[0] for found in scores.values() if found}
+    for call in products:
+        if call not in steps:
+            continue
+        result, found = steps[call].results[0].layout.with_pending(), scores[call]
+        for value, layout in _by_heads(call, result, axis).items():
+            is_weights = found is not None and value is found[1]
+            if value.producer is not None and value in anatomy.activations and not is_weights:
+                draft.values[value] = layout
+        if call not in firsts:
+            tokens = result.ndim + _TOKENS
+            draft.values[call.results[0]] = result.with_dim(tokens, (*result.dims[tokens], axis))
+    split_inputs(draft, dims, axis)
+
+
+def _by_heads(call: Call, result: Layout, axis: Axis) -> dict[Value, Layout]:
+    """The layouts of queries, keys and values when `axis` splits the heads further."""
+    dim = result.ndim + _HEADS
+    heads, split = call.results[0].type.shape[dim], (*result.dims[dim], axis)
+    wanted = result.with_dim(dim, split)
+    whole = [Layout.replicated(result.mesh, value.type.ndim) for value in call.operands]
+    choice = producing(rule_for(call.op), 0, wanted, whole)
+    if not is_even(heads, split) or choice is None or choice.results[0] != wanted:
+        local = longest(heads, result.dims[dim])
+        what = f"{heads} heads" if local == heads else f"the {local} heads on each rank"
+        raise does_not_divide(call, what, axis, [n for n in divisors(local) if n != axis.size])
+    pairs = zip(call.operands, choice.operands, strict=True)
+    return {value: at for value, at in pairs if value.type.ndim == result.ndim and at.dims[dim]}
+
+
+def _scores_for(anatomy: Anatomy, call: Call) -> tuple[Call, Value] | None:
+    """In attention that is written out: the product of queries and keys, and the weights of it."""
+    for operand in call.operands:
+        stack, seen = [operand], {operand}
+        while stack:
+            producer = stack.pop().producer
+            if producer is None or producer in anatomy.projections:
+                continue
+            if rule_for(producer.op).flops:
+                return producer, operand
+            earlier = [v for v in producer.operands if v.type.numel == operand.type.numel]
+            stack += [value for value in earlier if value not in seen]
+            seen.update(earlier)
+    return None

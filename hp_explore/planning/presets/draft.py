@@ -1,0 +1,98 @@
+"""A plan in the making: pins by value, which each role adds to."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from typing import TypeVar
+
+from hp_explore.graph.program import Program, Region, Value
+from hp_explore.inference import RankProgram, partition
+from hp_explore.inference.survey import survey_of
+from hp_explore.layout import Layout, Mesh
+from hp_explore.plan import Plan
+from hp_explore.plan.patterns import compress, escape
+from hp_explore.plan.pins import Pins
+from hp_explore.plan.pipeline import Pipeline
+
+T = TypeVar("T")
+Ports = dict[str, dict[str, Layout]]
+
+
+class Draft:
+    def __init__(self, program: Program, mesh: Mesh) -> None:
+        self.program, self.mesh, self.survey = program, mesh, survey_of(program)
+        self.inputs: dict[Value, Layout] = {}
+        self.outputs: dict[str, Layout] = {}
+        self.params: dict[Value, Layout] = {}
+        self.params_used: dict[Value, Layout] = {}
+        self.grads: dict[Value, Layout] = {}
+        self.optimizer: dict[Value, Layout] = {}
+        self.values: dict[Value, Layout] = {}
+        self.module_inputs: Ports = defaultdict(dict)
+        self.module_outputs: Ports = defaultdict(dict)
+        self.pipeline: Pipeline | None = None
+
+    def whole(self, value: Value) -> Layout:
+        return Layout.replicated(self.mesh, value.type.ndim)
+
+    def pin_input(self, region: Region, value: Value, layout: Layout) -> None:
+        self.module_inputs[region.name][_port(region.inputs, value)] = layout
+
+    def pin_result(self, value: Value, layout: Layout) -> None:
+        """Pin a result as the output of its module if it is one: such a pin reads best."""
+        assert value.producer is not None
+        region = value.producer.region
+        if region.parent is not None and value in region.outputs.values() and self.alone(region):
+            self.module_outputs[region.name][_port(region.outputs, value)] = layout
+        else:
+            self.values[value] = layout
+
+    def alone(self, region: Region) -> bool:
+        """Whether a pin on this module suits all its calls: they have tensors of the same types."""
+        kinds = {
+            tuple(value.type.shape for value in (*call.inputs.values(), *call.outputs.values()))
+            for call in self.survey.modules[region.name]
+        }
+        return len(kinds) == 1
+
+    def infer(self) -> RankProgram:
+        return partition(self.program, self.plan(short=False))
+
+    def plan(self, *, short: bool = True) -> Plan:
+        program = self.program
+
+        def patterns(pins: Mapping[str, T], names: Iterable[str]) -> dict[str, T]:
+            if short and pins:
+                return compress(pins, names)
+            return {escape(name): pin for name, pin in pins.items()}
+
+        def by_name(pins: Mapping[Value, Layout], among: Iterable[Value]) -> dict[str, Layout]:
+            named = {name: layout for value, layout in pins.items() for name in _names(value)}
+            return patterns(named, (name for value in among for name in _names(value)))
+
+        def by_module(ports: Ports) -> dict[str, Pins[str, Layout]]:
+            return patterns({name: Pins(pins) for name, pins in ports.items()}, self.survey.modules)
+
+        params = list(program.params.values())
+        stored = [*params, *program.buffers.values(), *program.constants.values()]
+        inputs = {name: self.inputs[v] for name, v in program.inputs.items() if v in self.inputs}
+        return Plan(
+            self.mesh,
+            inputs=patterns(inputs, program.inputs),
+            outputs=patterns(self.outputs, program.outputs),
+            params=by_name(self.params, stored),
+            params_used=by_name(self.params_used, stored),
+            grads=by_name(self.grads, params),
+            optimizer=by_name(self.optimizer, params),
+            module_inputs=by_module(self.module_inputs),
+            module_outputs=by_module(self.module_outputs),
+            values=by_name(self.values, self.survey.values.values()),
+            pipeline=self.pipeline,
+        )
+
+
+def _names(value: Value) -> tuple[str, ...]:
+    return (value.name, *value.other_names)
+
+
+def _port(ports: Mapping[str, Value], value: Value) -> str:
+    return next(name for name, each in ports.items() if each is value)

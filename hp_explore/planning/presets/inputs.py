@@ -1,0 +1,103 @@
+"""Which dimension of each input is the batch, and which the sequence."""
+
+import math
+
+from hp_explore.errors import PlanError
+from hp_explore.graph.program import Value
+from hp_explore.inference.steps import Move, RankProgram, all_steps
+from hp_explore.layout import Axis, Layout, Mesh
+from hp_explore.layout.split import ways
+from hp_explore.planning.presets.draft import Draft
+from hp_explore.planning.presets.sizes import divisors, does_not_divide
+
+Dims = dict[Value, int]
+
+
+def batch_dims(draft: Draft) -> Dims:
+    """The first dimension of the inputs, unless the graph mixes its entries and not another's."""
+    inputs = [value for value in draft.program.inputs.values() if value.type.ndim]
+    if not inputs:
+        raise PlanError(f"{draft.program.name} has no input with a dimension to split.")
+    first = max(inputs, key=lambda value: value.type.ndim > 1)
+    dims = _with_size(inputs, first.type.shape[0], {}) | {first: 0}
+    if first.type.shape[0] == 1 or not (moved := _moved(draft, dims)):
+        return dims
+    for dim, size in enumerate(first.type.shape[1:-1], 1):
+        other = _with_size(inputs, size, {}) | {first: dim}
+        if size > 1 and not _moved(draft, other):
+            return other
+    # Another input may have had the batch's size by chance.
+    for value in [value for value in dims if value is not first]:
+        rest = {each: dim for each, dim in dims.items() if each is not value}
+        size = value.type.shape[dims[value]]
+        for trial in (rest, rest | _with_size([value], size, {value: dims[value]})):
+            if (less := _moved(draft, trial)) < moved:
+                dims, moved = trial, less
+    return dims
+
+
+def split_batch(draft: Draft, dims: Dims, axis: Axis) -> None:
+    first = next(iter(dims))
+    batch = first.type.shape[dims[first]]
+    cut = ways(draft.inputs.get(first, draft.whole(first)).dims[dims[first]])
+    count = cut * axis.size
+    # Uneven shards are fine unless the model merges the batch with another dimension.
+    if batch < count or (batch % count and _moved(draft, dims, count) > _moved(draft, dims)):
+        raise does_not_divide(
+            None,
+            f"the batch of {batch} in {first.name}",
+            axis,
+            divisors(batch // cut),
+            f"trace with a batch of {math.ceil(batch / count) * count}",
+        )
+    split_inputs(draft, dims, axis)
+
+
+def sequence_dims(draft: Draft, batch: Dims, lengths: set[int]) -> Dims:
+    """Where the inputs have one of the attention's `lengths`; without any, the next dimension."""
+    dims: Dims = {}
+    inputs = list(draft.program.inputs.values())
+    for length in sorted(lengths):
+        dims = _with_size(inputs, length, batch) | dims
+    if not lengths:
+        dims = {value: int(dim == 0) for value, dim in batch.items() if value.type.ndim > 1}
+    return dims
+
+
+def split_inputs(draft: Draft, dims: Dims, axis: Axis) -> None:
+    for value, dim in dims.items():
+        layout = draft.inputs.get(value, draft.whole(value))
+        draft.inputs[value] = layout.with_dim(dim, (*layout.dims[dim], axis))
+
+
+def _with_size(inputs: list[Value], size: int, taken: Dims) -> Dims:
+    found: Dims = {}
+    for value in inputs:
+        for dim, length in enumerate(value.type.shape):
+            if length == size and taken.get(value) != dim:
+                found.setdefault(value, dim)
+    return found
+
+
+def _moved(draft: Draft, dims: Dims, count: int | None = None) -> float:
+    """Elements that move, reductions aside, when only these dimensions are split."""
+    first = next(iter(dims))
+    size = first.type.shape[dims[first]]
+    probe = Draft(draft.program, Mesh(probe=count or next(iter(divisors(size)), size)))
+    split_inputs(probe, dims, probe.mesh.axis("probe"))
+    return _exchanged(probe.infer())
+
+
+def _exchanged(ranks: RankProgram) -> float:
+    return sum(
+        hop.elements(step.source.value.type.shape, exact=False)
+        for step in all_steps(ranks.steps)
+        if isinstance(step, Move)
+        for hop in step.forward
+        if hop.kind != "all_reduce" or _is_large(step.source.value, step.source.layout)
+    )
+
+
+def _is_large(value: Value, layout: Layout) -> bool:
+    """A statistic over the batch is no sign of a wrong dimension; a sum of activations is."""
+    return sum(size > 1 for size in layout.local_shape(value.type.shape)) > 1

@@ -1,0 +1,97 @@
+"""Sequence parallelism: between tensor-parallel blocks, each rank holds its own tokens."""
+
+import functools
+from collections import defaultdict
+
+from hp_explore.graph.program import Call, Region, Value
+from hp_explore.inference.placement import common_region
+from hp_explore.inference.steps import Compute, Move, all_steps
+from hp_explore.layout import Axis, Layout
+from hp_explore.layout.split import longest
+from hp_explore.planning.presets.anatomy import Anatomy, anatomy_of
+from hp_explore.planning.presets.draft import Draft
+from hp_explore.planning.presets.sizes import divisors, does_not_divide
+from hp_explore.rules import rule_for
+from hp_explore.rules.rule import ANY_REDUCTION
+
+
+def split_between_blocks(draft: Draft, axis: Axis, columns: list[Call]) -> None:
+    """Turn each block's all-reduce into a reduce-scatter, and gather where the next one starts."""
+    steps = list(all_steps(draft.infer().steps))
+    layouts = {source: draft.inputs.get(source) for source in draft.program.inputs.values()}
+    sums: dict[Value, Layout] = {}
+    for step in steps:
+        if isinstance(step, Compute):
+            layouts.update({local.value: local.layout.with_pending() for local in step.results})
+        elif isinstance(step, Move) and _finishes_block(draft, step, axis):
+            sums[step.source.value] = step.source.layout.with_pending()
+    pinned = {value: _by_tokens(value, layout, axis) for value, layout in sums.items()}
+    if sums and not any(pinned.values()):
+        value = next(iter(sums))
+        tokens = longest(value.type.shape[-2], sums[value].dims[-2])
+        raise does_not_divide(
+            value.producer, f"{tokens} tokens", axis, divisors(tokens), "a longer sequence"
+        )
+    for value, layout in pinned.items():
+        if layout is not None:
+            draft.pin_result(value, layout)
+
+    anatomy = anatomy_of(draft.program)
+    readers: dict[Value, list[tuple[Call, list[Value]]]] = defaultdict(list)
+    for call in columns:
+        chain = _rearranged_from(anatomy, call.operands[anatomy.projections[call].activation])
+        readers[chain[0]].append((call, chain))
+    for group in readers.values():
+        around = functools.reduce(common_region, [call.region for call, _ in group])
+        if entry := _entry(draft, around, group[0][1]):
+            entries = [entry]
+        else:
+            entries = [
+                _entry(draft, call.region, chain) or (None, chain[0]) for call, chain in group
+            ]
+        for region, value in entries:
+            layout = layouts.get(value) or draft.whole(value)
+            if region is not None:
+                draft.pin_input(region, value, layout)
+            elif value.producer is not None and value not in sums:
+                draft.values[value] = layout
+
+
+def _finishes_block(draft: Draft, move: Move, axis: Axis) -> bool:
+    value = move.source.value
+    reduces = any(hop.reduction and hop.communicates and axis in hop.axes for hop in move.forward)
+    is_statistic = value.type.ndim < 2 or value.type.shape[-1] == 1
+    return reduces and not is_statistic and draft.survey.values.get(value.name) is value
+
+
+def _by_tokens(value: Value, layout: Layout, axis: Axis) -> Layout | None:
+    """Split the dimension before the features, or else the longest other one."""
+    lengths = layout.local_shape(value.type.shape)[:-1]
+    roomy = [dim for dim, length in enumerate(lengths) if length >= axis.size]
+    if not roomy:
+        return None
+    dim = roomy[-1] if roomy[-1] == len(lengths) - 1 else max(roomy, key=lengths.__getitem__)
+    return layout.with_dim(dim, (*layout.dims[dim], axis))
+
+
+def _rearranged_from(anatomy: Anatomy, value: Value) -> list[Value]:
+    """The values of which `value` only picks or rearranges elements, the earliest first."""
+    chain = [value]
+    while (call := chain[0].producer) is not None:
+        groups = [g for g in rule_for(call.op).linear_in if g.reductions == ANY_REDUCTION]
+        picked = [call.operands[index] for group in groups for index in group.operands]
+        if len(picked) != 1 or picked[0] not in anatomy.activations:
+            break
+        chain.insert(0, picked[0])
+    return chain
+
+
+def _entry(draft: Draft, inner: Region, chain: list[Value]) -> tuple[Region | None, Value] | None:
+    """The earliest of these values that a module around `inner` takes in, and that module."""
+    for value in chain:
+        region = inner
+        while region.parent is not None:
+            if value in region.inputs.values() and draft.alone(region):
+                return region, value
+            region = region.parent
+    return None

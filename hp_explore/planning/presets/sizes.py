@@ -1,0 +1,31 @@
+"""What to say when a size does not divide."""
+
+from collections.abc import Iterable
+from pathlib import Path
+
+from hp_explore.errors import LayoutError
+from hp_explore.graph.program import Call
+from hp_explore.inference.reasons import listed
+from hp_explore.layout import Axis
+
+_LARGEST_OFFERED = 256
+
+
+def divisors(number: int) -> list[int]:
+    return [size for size in range(2, min(number, _LARGEST_OFFERED) + 1) if number % size == 0]
+
+
+def does_not_divide(
+    call: Call | None, what: str, axis: Axis, sizes: Iterable[int], otherwise: str = ""
+) -> LayoutError:
+    where = call.region.name if call else ""
+    if call and call.spans:
+        where += f" ({Path(call.spans[0].file).name}:{call.spans[0].line})"
+    working = list(sizes)
+    ways_out = [f"{axis.name}={listed(working, 'or')}"] if working else []
+    ways_out += [otherwise] if otherwise else []
+    return LayoutError(
+        (f"{where.strip()}: cannot" if where else "Cannot")
+        + f" split {what} over {axis.name}={axis.size}."
+        + (f" Use {', or '.join(ways_out)}." if ways_out else "")
+    )

@@ -1,0 +1,102 @@
+"""Pipeline stages: runs of whole layers, with the slowest stage as quick as can be."""
+
+import bisect
+import itertools
+from collections import Counter
+
+from hp_explore.errors import LayoutError
+from hp_explore.graph.program import Region
+from hp_explore.inference.reasons import listed
+from hp_explore.layout import Axis
+from hp_explore.plan.pipeline import Pipeline
+from hp_explore.planning.presets.draft import Draft
+from hp_explore.rules import rule_for
+
+# With this many microbatches for each stage, the bubble is under a fifth of the step.
+_MICROBATCHES_PER_STAGE = 4
+
+
+def cut_into_stages(draft: Draft, axis: Axis, local_batch: int, microbatches: int | None) -> None:
+    work = _work(draft)
+    units = _units(draft, work, axis)
+    starts = _balanced([work[unit] for unit in units], axis.size)
+    counts = [count for count in range(1, local_batch + 1) if local_batch % count == 0]
+    if microbatches is None:
+        microbatches = max(n for n in counts if n <= _MICROBATCHES_PER_STAGE * axis.size)
+    elif microbatches not in counts:
+        raise LayoutError(
+            f"Cannot cut each replica's batch of {local_batch} into {microbatches!r} "
+            f"microbatches. Use microbatches={listed(counts, 'or')}."
+        )
+    draft.pipeline = Pipeline(axis.name, tuple(units[at].name for at in starts), microbatches)
+
+
+def _work(draft: Draft) -> Counter[Region]:
+    """The arithmetic in each module, with that of the modules in it."""
+    work: Counter[Region] = Counter()
+    for call in draft.survey.calls:
+        flops = rule_for(call.op).flops
+        region: Region | None = call.region
+        while flops and region is not None:
+            work[region] += flops
+            region = region.parent
+    return work
+
+
+def _units(draft: Draft, work: Counter[Region], axis: Axis) -> list[Region]:
+    """The modules at which a stage may start: whole layers, or their parts if those are too few."""
+
+    def children(region: Region) -> list[Region]:
+        return [node for node in region.nodes if isinstance(node, Region) and work[node]]
+
+    def holds_layers(region: Region) -> bool:
+        kinds = Counter(type(child.callee) for child in children(region) if children(child))
+        return max(kinds.values(), default=0) > 1 or any(map(holds_layers, children(region)))
+
+    def layers(region: Region) -> list[Region]:
+        parts = (layers(child) if holds_layers(child) else [child] for child in children(region))
+        return list(itertools.chain(*parts))
+
+    units = layers(draft.program.root)
+    while True:
+        # A stage is named by its first module, so only a module's first call can start one.
+        named = [unit for unit in units if draft.survey.modules[unit.name][0] is unit]
+        if len(named) >= axis.size:
+            return named
+        finer = [part for unit in units for part in children(unit) or [unit]]
+        if finer == units:
+            raise LayoutError(
+                f"Cannot cut {draft.program.name} into {axis.name}={axis.size} stages: only "
+                f"{len(named)} of its modules multiply matrices. "
+                + (f"Use {axis.name}={len(named)} or less." if named[1:] else "Use no pipeline.")
+            )
+        units = finer
+
+
+def _balanced(work: list[int], stages: int) -> list[int]:
+    """Where each stage after the first starts, so that the largest sum is least."""
+    done = [0, *itertools.accumulate(work)]
+
+    def ends(limit: int) -> list[int]:
+        found = [0]
+        for left in reversed(range(stages)):
+            reach = bisect.bisect_right(done, done[found[-1]] + limit) - 1
+            found.append(min(reach, len(work) - left))
+        return found[1:]
+
+    low, high = max(work), done[-1]
+    while low < high:
+        middle = (low + high) // 2
+        low, high = (low, middle) if ends(middle)[-1] == len(work) else (middle + 1, high)
+    # Filling each stage to the limit would starve the last: stay near equal shares within it.
+    starts: list[int] = []
+    earliest = [len(work)]
+    for _ in range(stages - 1):
+        earliest.insert(0, bisect.bisect_left(done, done[earliest[0]] - low))
+    for stage in range(1, stages):
+        before = starts[-1] if starts else 0
+        latest = min(bisect.bisect_right(done, done[before] + low) - 1, len(work) - stages + stage)
+        allowed = range(max(before + 1, earliest[stage - 1]), latest + 1)
+        share = done[-1] * stage / stages
+        starts.append(min(allowed, key=lambda at: abs(done[at] - share)))
+    return starts
