@@ -79,6 +79,15 @@ def has_backward_hooks(module: torch.nn.Module) -> bool:
     return bool(module._backward_hooks or module._backward_pre_hooks)
 
 
+def has_forward_hooks(module: torch.nn.Module) -> bool:
+    return bool(module._forward_hooks or module._forward_pre_hooks)
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    """From a gradient hook: call back when the running backward pass has ended, as DDP does."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
 def has_gradient_hooks(tensor: torch.Tensor) -> bool:
     return bool(tensor._backward_hooks)
 
