@@ -8,6 +8,7 @@ from hp_explore.layout import Layout, Mesh
 
 # Loaded on first use, so that importing the package loads no torch.
 _LAZY = {
+    "Hardware": "hp_explore.cost",
     "Plan": "hp_explore.plan",
     "Program": "hp_explore.graph",
     "Sharded": "hp_explore.sharded",

@@ -1,4 +1,4 @@
-"""The one hook by which values draw themselves in a notebook."""
+"""The one hook by which values draw themselves in a notebook, and figures as text."""
 
 import importlib
 from typing import Any
@@ -11,3 +11,20 @@ class Drawn:
 
     def _repr_mimebundle_(self, include: Any = None, exclude: Any = None) -> dict[str, Any]:
         return importlib.import_module("hp_explore.views.cell").mimebundle(self)
+
+
+def bytes_text(count: float) -> str:
+    """Decimal units, as in hardware data sheets."""
+    for unit in ("B", "kB", "MB", "GB", "TB"):
+        if count < 999.5:
+            return f"{count:.3g} {unit}"
+        count /= 1000
+    return f"{count:,.0f} PB"
+
+
+def seconds_text(seconds: float) -> str:
+    for unit, scale in (("s", 1.0), ("ms", 1e-3)):
+        if seconds >= scale * 0.9995:
+            value = seconds / scale
+            return f"{value:,.0f} {unit}" if value >= 100 else f"{value:.3g} {unit}"
+    return f"{seconds * 1e6:.3g} µs"

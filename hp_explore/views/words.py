@@ -2,24 +2,10 @@
 
 from collections.abc import Sequence
 
+from hp_explore.display import bytes_text as bytes_text
+from hp_explore.display import seconds_text as seconds_text
+
 _SHORT_DTYPES = {"bfloat": "bf", "float": "f", "uint": "u", "int": "i", "complex": "c"}
-
-
-def bytes_text(count: float) -> str:
-    """Decimal units, as in hardware data sheets."""
-    for unit in ("B", "kB", "MB", "GB", "TB"):
-        if count < 999.5:
-            return f"{count:.3g} {unit}"
-        count /= 1000
-    return f"{count:,.0f} PB"
-
-
-def seconds_text(seconds: float) -> str:
-    for unit, scale in (("s", 1.0), ("ms", 1e-3)):
-        if seconds >= scale * 0.9995:
-            value = seconds / scale
-            return f"{value:,.0f} {unit}" if value >= 100 else f"{value:.3g} {unit}"
-    return f"{seconds * 1e6:.3g} µs"
 
 
 def dtype_text(dtype: object) -> str:

@@ -1,0 +1,114 @@
+"""The per-rank program with a price on each step: what memory and time are both added up from."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from hp_explore.cost.kept import behaviours_of
+from hp_explore.cost.links import tariff
+from hp_explore.cost.settings import Settings
+from hp_explore.cost.work import Work, gradient_bytes, shard_bytes, work_of
+from hp_explore.graph.program import Value
+from hp_explore.inference.collectives import list_collectives
+from hp_explore.inference.steps import Collective, Compute, RankProgram, Send, Source, all_steps
+from hp_explore.layout.split import ways
+
+
+class Priced(NamedTuple):
+    work: Work
+    gradients: int  # Bytes of the gradients that backward holds at this call.
+
+
+class Transfer(NamedTuple):
+    collective: Collective
+    stages: Sequence[int]
+    bytes: int  # In the whole step: for all microbatches, and again where it is recomputed.
+    seconds: float
+    again: float  # Seconds that recomputing it adds to the backward pass.
+
+
+class Weight(NamedTuple):
+    """The bytes that a parameter or buffer takes on a device of each of its stages."""
+
+    source: Source
+    stages: Sequence[int]
+    params: int
+    grads: int
+    optimizer: int
+    seconds: float  # Of its update.
+
+
+class Ledger:
+    def __init__(self, ranks: RankProgram, settings: Settings) -> None:
+        self.ranks, self.settings = ranks, settings
+        self.steps = list(all_steps(ranks.steps))
+        self.stages = range(ranks.pipeline.size if ranks.pipeline else 1)
+        self.microbatches = ranks.plan.pipeline.microbatches if ranks.plan.pipeline else 1
+        self.calls = self._calls()
+        self.transfers = [
+            self._transfer(collective)
+            for collective in list_collectives(ranks)
+            if settings.training or collective.phase == "forward"
+        ]
+        self.weights = [
+            self._weight(source) for value, source in ranks.sources.items() if value.kind != "input"
+        ]
+
+    def runs_backward(self, step: Compute) -> bool:
+        return self.settings.training and any([result.grad for result in step.results])
+
+    def _calls(self) -> dict[Compute, Priced]:
+        behaviours, hardware = behaviours_of(self.ranks.program), self.settings.hardware
+        known: dict[object, Priced] = {}
+        calls = {}
+        for step in self.steps:
+            if isinstance(step, Compute) and step.results:
+                behaviour = behaviours[step.call]
+                layouts = [local.layout for local in step.operands + step.results]
+                weights = weights_among(step.call.operands)
+                key = (behaviour, weights, *layouts)
+                priced = known.get(key)
+                if priced is None:
+                    pieces = ways(step.split)
+                    work = work_of(behaviour, layouts, pieces, hardware, self.microbatches, weights)
+                    priced = known[key] = Priced(work, gradient_bytes(work, weights))
+                calls[step] = priced
+        return calls
+
+    def _transfer(self, collective: Collective) -> Transfer:
+        step, hop, ranks = collective.step, collective.hop, self.ranks
+        axes = hop.axes if hop else (ranks.pipeline,)
+        start, per_byte = tariff(collective.kind, axes, ranks.mesh, self.settings.hardware)
+        sent, forward = collective.bytes, collective.phase == "forward"
+        if step is None or isinstance(step, Source):
+            stages = (step and step.stages) or self.stages
+            return Transfer(collective, stages, sent, start + sent * per_byte, 0)
+        if step.source.value.kind == "param":
+            sent *= self.microbatches
+        seconds = start * self.microbatches + sent * per_byte
+        if isinstance(step, Send):
+            sender = step.source if forward else step.target
+            return Transfer(collective, (sender.stage or 0,), sent, seconds, 0)
+        # A weight that backward gathers anyway serves the recomputation too.
+        again = forward and step.region in self.settings.recomputed and not step.regather
+        return Transfer(
+            collective, (step.stage or 0,), sent * (1 + again), seconds, seconds * again
+        )
+
+    def _weight(self, source: Source) -> Weight:
+        tensor, stages = source.local.value.type, source.stages or self.stages
+        params = shard_bytes(tensor, source.local.layout)
+        if not self.settings.training or source.grad is None or source.optimizer is None:
+            return Weight(source, stages, params, 0, 0, 0)
+        grads, updated = shard_bytes(tensor, source.grad), shard_bytes(tensor, source.optimizer)
+        state = updated // tensor.dtype.itemsize * self.settings.state_bytes(tensor.dtype)
+        seconds = update_seconds(updated, state, self.settings)
+        return Weight(source, stages, params, grads, state, seconds)
+
+
+def weights_among(operands: Sequence[Value]) -> tuple[int, ...]:
+    return tuple([index for index, value in enumerate(operands) if value.kind == "param"])
+
+
+def update_seconds(updated: int, state: int, settings: Settings) -> float:
+    """The optimizer reads a gradient, and reads and writes the weight and its state."""
+    return (3 * updated + 2 * state) / settings.hardware.memory_bandwidth

@@ -1,0 +1,72 @@
+"""What kind of step is estimated."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from hp_explore.cost.hardware import Hardware, hardware_for
+from hp_explore.errors import PlanError, suggest
+from hp_explore.graph.program import Program, Region
+from hp_explore.inference.survey import survey_of
+from hp_explore.plan.patterns import checked, resolve
+
+# How many running averages each optimizer keeps of a parameter.
+_MOMENTS = {"adam": 2, "momentum": 1, "sgd": 0}
+_NUMBERED = re.compile(r"(.*\.)?\d+")
+
+
+@dataclass(frozen=True, eq=False)
+class Settings:
+    hardware: Hardware
+    training: bool
+    moments: int
+    recomputed: dict[Region, Region]  # Each recomputed module, to the outermost one around it.
+
+    def state_bytes(self, dtype: torch.dtype) -> int:
+        """Of the optimizer, per element: its moments, and a float32 copy of a narrower weight."""
+        narrow = dtype.itemsize < 4
+        return 4 * (self.moments + 1) if narrow else dtype.itemsize * self.moments
+
+
+def settings_for(
+    program: Program,
+    hardware: Any = "h100",
+    *,
+    training: bool = True,
+    recompute: bool | str | Sequence[str] = False,
+    optimizer: str = "adam",
+) -> Settings:
+    if not isinstance(optimizer, str) or optimizer not in _MOMENTS:
+        raise PlanError(
+            f"There is no optimizer {optimizer!r:.60}; choose from {', '.join(_MOMENTS)}."
+            + suggest(str(optimizer).lower(), _MOMENTS)
+        )
+    if not isinstance(training, bool):
+        raise PlanError(f"training is True or False, not {training!r:.60}.")
+    recomputed = _recomputed(program, recompute) if recompute else {}
+    training = training and any(value.type.requires_grad for value in program.outputs.values())
+    return Settings(
+        hardware_for(hardware), training, _MOMENTS[optimizer], recomputed if training else {}
+    )
+
+
+def _recomputed(program: Program, recompute: bool | str | Sequence[str]) -> dict[Region, Region]:
+    modules = survey_of(program).modules
+    if recompute is True:
+        names = set(filter(_NUMBERED.fullmatch, modules))
+    else:
+        patterns = recompute if isinstance(recompute, list | tuple) else [recompute]
+        names = set(resolve(map(checked, patterns), modules, "recompute"))
+    found: dict[Region, Region] = {}
+    stack = [program.root]
+    while stack:
+        region = stack.pop()
+        if region.parent in found:
+            found[region] = found[region.parent]
+        elif region.name in names:
+            found[region] = region
+        stack += [node for node in region.nodes if isinstance(node, Region)]
+    return found
