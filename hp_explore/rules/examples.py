@@ -15,6 +15,7 @@ from hp_explore.rules.example_calls import ARGUMENTS, ONE_MATRIX, Made
 from hp_explore.rules.registry import FAMILY_TITLES, built_in
 
 _PACKAGES = ("linalg", "fft", "special")
+_IN_FULL = {"F": "torch.nn.functional", "Tensor": "torch.Tensor"}
 # torch.nn.functional has these too, but torch's own is the one that people know.
 _BETTER_KNOWN = frozenset({"relu", "sigmoid", "tanh", "softmax", "log_softmax"})
 _SPELT_OTHERWISE: dict[str, tuple[str, Callable[..., Any]]] = {
@@ -86,6 +87,17 @@ def example_of(name: str) -> Example:
         lambda leaf: leaf.tensor(generator) if isinstance(leaf, Made) else leaf,
     )
     return Example(spelling[1], args, kwargs)
+
+
+def written_as(name: str) -> str:
+    """How code refers to the operator of this name, torch's or a user's."""
+    if "::" in name:
+        return f"torch.ops.{name.replace('::', '.')}"
+    spelling = _spelling(name)
+    if spelling is None:
+        return name.rpartition(".")[2]
+    prefix, _, attribute = spelling[0].rpartition(".")
+    return f"{_IN_FULL.get(prefix, prefix)}.{attribute}"
 
 
 def _spelling(name: str) -> tuple[str, Callable[..., Any]] | None:
