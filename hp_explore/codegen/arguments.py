@@ -58,7 +58,9 @@ def values_in(tree: Any) -> list[tuple[Path, Value]]:
 
 
 def path_text(path: Path, refer: Refer) -> str:
-    return "".join(f".{key}" if isinstance(key, Field) else f"[{literal(key, refer)}]" for key in path)
+    return "".join(
+        f".{key}" if isinstance(key, Field) else f"[{literal(key, refer)}]" for key in path
+    )
 
 
 def is_plain(leaf: Any) -> bool:
@@ -85,11 +87,13 @@ def local_sizes(local: Local) -> list[Any]:
     return list(map(extent, local.value.type.shape, local.layout.dims))
 
 
-def like(local: Local, refer: Refer, any_size: Any = (), **options: str) -> str:
-    """The runtime's description of a local. Its dimensions in `any_size` are left open."""
-    sizes = [None if dim in any_size else n for dim, n in enumerate(local_sizes(local))]
-    parts = [options.pop("dtype", str(local.value.type.dtype)), *(literal(n, refer) for n in sizes)]
-    return f"Like({', '.join(parts + [f'{key}={text}' for key, text in options.items()])})"
+def like(local: Local, refer: Refer, named: Mapping[int, str] | None = None) -> str:
+    """The runtime's description of an input, with a name for each size that may vary."""
+    kind, named = local.value.type, named or {}
+    sizes = [literal(named.get(dim, size), refer) for dim, size in enumerate(local_sizes(local))]
+    could_be_tracked = kind.dtype.is_floating_point or kind.dtype.is_complex
+    untracked = ["grad=False"] if could_be_tracked and not kind.requires_grad else []
+    return f"Like({', '.join([str(kind.dtype), *sizes, *untracked])})"
 
 
 def pattern(tree: Any, tensor: Callable[[Value], str], refer: Refer) -> str:
@@ -152,7 +156,9 @@ def signature_of(frame: Frame) -> Signature:
 
 def _as_called(function: Any, region: Region) -> Signature:
     given: dict[str, Any] = {}
-    for name, argument in zip(positional_names(function, len(region.args)), region.args, strict=True):
+    for name, argument in zip(
+        positional_names(function, len(region.args)), region.args, strict=True
+    ):
         given[unused(identifier(name), given, region.kwargs)] = argument
     parameters = [Parameter(name, Parameter.POSITIONAL_OR_KEYWORD) for name in given]
     for name, argument in region.kwargs.items():

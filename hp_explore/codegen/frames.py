@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -21,6 +21,7 @@ from hp_explore.inference.steps import (
     RankProgram,
     Send,
     Step,
+    all_steps,
     makes,
 )
 
@@ -48,22 +49,32 @@ class Frame:
         callee = self.region.callee
         return callee if isinstance(callee, torch.nn.Module) else None
 
-    def path_to(self, *names: str) -> str | None:
-        """The first of these qualified names that is inside this module, as seen from it."""
-        prefix = f"{self.region.name}." if self.region.name else ""
-        for name in names if self.module is not None else ():
-            if name.startswith(prefix) and _leads_somewhere(self.module, name[len(prefix) :]):
-                return name[len(prefix) :]
-        return None
-
     def attribute(self, value: Value) -> str | None:
-        """Where the module keeps a parameter or buffer."""
-        stored = value.kind in ("param", "buffer")
-        return self.path_to(value.name, *value.other_names) if stored else None
+        """Where the module keeps a parameter, buffer or other tensor."""
+        if value.data is None or value.kind == "input":
+            return None
+        return self._path_to(value.data, value.name, *value.other_names)
+
+    def path_of(self, child: Frame) -> str | None:
+        """Where the module keeps one that it calls, which may also be known by other names."""
+        if self.module is None or child.module is self.module:
+            return None
+        inside = (name for name, each in self.module.named_modules() if each is child.module)
+        return self._path_to(child.module, child.region.name) or next(inside, None)
+
+    def _path_to(self, wanted: Any, *names: str) -> str | None:
+        prefix = f"{self.region.name}." if self.region.name else ""
+        paths = (name[len(prefix) :] for name in names if name.startswith(prefix))
+        return next((path for path in paths if _found_at(self.module, path) is wanted), None)
 
     @functools.cached_property
     def children(self) -> list[Frame]:
         return [item for item in self.items if isinstance(item, Frame)]
+
+    @property
+    def kept(self) -> list[Local]:
+        """What must exist when it returns."""
+        return [*self.results.values(), *self.updates.values(), *self.gives]
 
     def walk(self) -> Iterator[Item]:
         """Everything inside, in order."""
@@ -76,10 +87,10 @@ class Frame:
 Item = Compute | Move | Send | Control | Frame
 
 
-def _leads_somewhere(module: Any, path: str) -> bool:
+def _found_at(module: Any, path: str) -> Any:
     for key in path.split("."):
         module = getattr(module, key, None) if isinstance(module, torch.nn.Module) else None
-    return module is not None
+    return module
 
 
 def uses(step: Step | Frame) -> Sequence[Local]:
@@ -90,7 +101,31 @@ def uses(step: Step | Frame) -> Sequence[Local]:
         return (step.source,)
     if isinstance(step, Control):
         return [*step.operands, *(local for block in step.blocks for local in _free_in(block))]
-    return ()
+    return list(step.arguments.values()) if isinstance(step, Frame) else ()
+
+
+def made_by(item: Step | Frame) -> Sequence[Local]:
+    if not isinstance(item, Frame):
+        return makes(item)
+    return [local for local in item.results.values() if local not in item.arguments.values()]
+
+
+def communicates(move: Move) -> bool:
+    return any(hop.communicates for hop in move.forward)
+
+
+def needed_items(items: Sequence[Item], kept: Iterable[Local]) -> list[Item]:
+    """`items` without the calls and slices whose results nothing uses."""
+    live, found = set(kept), []
+    for item in reversed(items):
+        if isinstance(item, Compute):
+            is_pure = bool(item.results) and item.has_rule and not item.call.op.random
+        else:
+            is_pure = isinstance(item, Move) and not communicates(item)
+        if not is_pure or not live.isdisjoint(made_by(item)):
+            live.update(uses(item))
+            found.append(item)
+    return found[::-1]
 
 
 def _free_in(block: Block) -> list[Local]:
@@ -105,6 +140,7 @@ class Outline:
     def __init__(self, ranks: RankProgram) -> None:
         self.ranks = ranks
         self.frames: dict[Region, Frame] = {}
+        self.in_control: dict[Region, Frame] = {}  # Each with the frame around its branch or loop.
         self._made_in: dict[Local, Frame] = {}
         self._source_users: dict[Value, list[Frame]] = {}
         self.root = self._nest(ranks.steps)
@@ -126,9 +162,12 @@ class Outline:
         frame: Any = None
         for step in steps:
             if isinstance(step, Enter):
-                inner = Frame(step.region, frame, step.layouts, depth=frame.depth + 1 if frame else 0)
+                inner = Frame(
+                    step.region, frame, step.layouts, depth=frame.depth + 1 if frame else 0
+                )
                 if frame:
                     frame.items.append(inner)
+                    self._check_reach(inner)
                 frame = self.frames[step.region] = inner
             elif isinstance(step, Leave):
                 frame.leaving = step.layouts
@@ -137,6 +176,9 @@ class Outline:
                     frame = frame.parent
             else:
                 frame.items.append(step)
+                if isinstance(step, Control):
+                    inside = (each for each in all_steps([step]) if isinstance(each, Enter))
+                    self.in_control.update({each.region: frame for each in inside})
                 for local in uses(step):
                     self._use(local, frame)
                 for local in makes(step):
@@ -146,6 +188,15 @@ class Outline:
                 if isinstance(step, Send):
                     frame.stages.add(step.source.stage)
         return frame
+
+    def _check_reach(self, frame: Frame) -> None:
+        """Only the root is sure to get at a module that its caller does not own."""
+        if frame.parent is None or frame.parent.path_of(frame) is not None:
+            return
+        frame.leak = "its caller does not hold it as a submodule"
+        name = frame.region.name
+        while (frame := frame.parent or frame).parent:
+            frame.leak = f"it calls {name}, which is no submodule of it"
 
     def _use(self, local: Local, user: Frame) -> None:
         maker = self._made_in.get(local)
@@ -192,7 +243,8 @@ class Outline:
             known = seen.get(value)
             if not known and value in self.ranks.sources:
                 known = [self.ranks.sources[value].local]
-            return next((x for x in known or () if x.layout == layout), known and known[-1]) or None
+            known = [x for x in known or () if x.layout == layout] or known
+            return known[-1] if known else None
 
         for item in frame.items:
             if isinstance(item, Frame):
@@ -204,6 +256,8 @@ class Outline:
                             item.arguments[value] = local
                         else:
                             item.leak = f"its argument {name} comes from elsewhere"
+                if {local.stage for local in item.arguments.values()} - {None, *item.stages}:
+                    item.leak = "one of its arguments stays in an earlier pipeline stage"
                 self._bind(item)
             for local in item.results.values() if isinstance(item, Frame) else makes(item):
                 seen.setdefault(local.value, []).append(local)

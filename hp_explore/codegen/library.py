@@ -9,10 +9,14 @@ from pathlib import Path
 from typing import NamedTuple
 
 from hp_explore.graph import properties
+from hp_explore.graph.torch_private import after_backward
 from hp_explore.rules import kernels
 
-_RUNTIME = ("collectives", "irregular", "autograd", "transport", "gradients", "regather")
-_SET_UP = ("streams", "pipeline", "guards", "install", "mesh")
+# Base classes, decorators and types stand before their users.
+_RUNTIME = (
+    *("mesh", "autograd", "collectives", "irregular", "transport", "regather", "streams"),
+    *("install", "guards", "gradients", "pipeline"),
+)
 
 
 class Definition(NamedTuple):
@@ -45,13 +49,12 @@ def global_names(text: str) -> set[str]:
 @functools.cache
 def library() -> Library:
     folder = Path(__file__).parent / "runtime"
-    files = [Path(inspect.getfile(module)) for module in (kernels, properties)]
-    # Base classes and decorators must stand before their users.
-    first = ["mesh", "autograd"]
-    names = first + [name for name in _RUNTIME + _SET_UP if name not in first]
+    files = [folder / f"{name}.py" for name in _RUNTIME]
+    files += [Path(inspect.getfile(module)) for module in (kernels, properties)]
     found = Library({}, {})
-    for file in files + [folder / f"{name}.py" for name in names]:
-        _read(file.read_text(encoding="utf-8"), found)
+    for source in [file.read_text(encoding="utf-8") for file in files]:
+        _read(source, found)
+    _read(inspect.getsource(after_backward), found)
     return found
 
 
@@ -64,17 +67,19 @@ def _read(source: str, found: Library) -> None:
                 found.imports[alias] = Import(each.name, None, alias)
         elif isinstance(node, ast.ImportFrom):
             if node.module and not node.module.startswith("hp_explore"):
-                found.imports.update({a.name: Import(node.module, a.name, a.name) for a in node.names})
+                for each in node.names:
+                    alias = each.asname or each.name
+                    found.imports[alias] = Import(node.module, each.name, alias)
         elif name := _defined(node):
             start = min(each.lineno for each in (node, *getattr(node, "decorator_list", ())))
             text = "\n".join(lines[start - 1 : node.end_lineno])
             assert name not in found.definitions, f"{name} is defined twice"
-            found.definitions[name] = Definition(text, frozenset(_uses(text)))
+            found.definitions[name] = Definition(text, frozenset(_uses(text, node)))
 
 
-def _uses(text: str) -> set[str]:
+def _uses(text: str, node: ast.stmt) -> set[str]:
     # Annotations of local variables are never evaluated, but a linter wants their names defined.
-    annotations = [n.annotation for n in ast.walk(ast.parse(text)) if isinstance(n, ast.AnnAssign)]
+    annotations = [n.annotation for n in ast.walk(node) if isinstance(n, ast.AnnAssign)]
     named = {n.id for each in annotations for n in ast.walk(each) if isinstance(n, ast.Name)}
     return global_names(text) | named
 

@@ -1,10 +1,17 @@
 """Code as the preview shows it: lines, each with what it stands for."""
 
+from __future__ import annotations
+
 from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
-from hp_explore.graph.program import Call, Region
-from hp_explore.inference.steps import Step
+if TYPE_CHECKING:
+    from hp_explore.graph.program import Call, Region
+    from hp_explore.inference.steps import Step
+
+UNTOUCHED, EDITED, WRAPPED, PRINTED = 1, 2, 3, 4
+FORM_NAMES = {UNTOUCHED: "untouched", EDITED: "edited", WRAPPED: "wrapped", PRINTED: "printed"}
 
 
 @dataclass(frozen=True, slots=True)
@@ -22,11 +29,21 @@ def text_of(lines: Iterable[Line]) -> str:
 
 
 @dataclass(frozen=True)
-class Forward:
-    """One distinct forward: the modules that it serves, and its code before and after.
+class Rewrite:
+    """The code that runs for one call of a module. An untouched one has no lines."""
 
-    `form` is 1 (untouched), 2 (edited), 3 (wrapped) or 4 (printed from the graph).
-    """
+    form: int
+    why: str
+    lines: tuple[Line, ...] = ()
+
+    @property
+    def text(self) -> str:
+        return text_of(self.lines)
+
+
+@dataclass(frozen=True)
+class Forward:
+    """One distinct forward: the modules that it serves, and its code before and after."""
 
     title: str
     modules: tuple[str, ...]
@@ -34,6 +51,10 @@ class Forward:
     why: str
     original: tuple[Line, ...]
     generated: tuple[Line, ...]
+
+    @property
+    def form_name(self) -> str:
+        return FORM_NAMES[self.form]
 
     @property
     def original_text(self) -> str:

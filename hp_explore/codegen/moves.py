@@ -1,5 +1,6 @@
 """A route between layouts, spelled as calls of the runtime."""
 
+import functools
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -36,8 +37,15 @@ def group_text(axes: Sequence[Axis]) -> str:
     return "*".join(map(str, axes))
 
 
-def spell_route(hops: Route, shape: Shape) -> list[Spelt]:
-    return [call for hop in hops for call in _spell_hop(hop, shape)]
+@functools.lru_cache(maxsize=4096)
+def spell_route(hops: Route, shape: Shape) -> tuple[Spelt, ...]:
+    return tuple(call for hop in hops for call in _spell_hop(hop, shape))
+
+
+def groups_of(hops: Route, shape: Shape) -> list[str]:
+    """The groups that the spelt route names."""
+    options = [call.options for call in spell_route(hops, shape)]
+    return [str(each["group"]) for each in options if "group" in each]
 
 
 def _spell_hop(hop: Hop, shape: Shape) -> list[Spelt]:
@@ -114,10 +122,9 @@ class Wrapping(NamedTuple):
     def on(self, operand: str) -> str:
         return f"{self.function}({', '.join([operand, *self.arguments])})"
 
-    @property
-    def is_long(self) -> bool:
-        """Whether it lists several calls, which then want a line each."""
-        return any(argument.startswith(("lambda", "backward=[")) for argument in self.arguments)
+    def at(self, operand: str, path: str) -> str:
+        """The same for the tensor that the keys in `path` lead to."""
+        return f"changed_at({operand}, {path}, lambda x: {self.on('x')})"
 
 
 def spell_move(step: Move) -> Wrapping | None:
@@ -129,6 +136,9 @@ def spell_move(step: Move) -> Wrapping | None:
     if not there and len(back) == 1 and back[0] == ("all_reduce", _only_group(back[0])):
         return Wrapping("sum_gradient", tuple(back[0].arguments()))
     again = step.regather and step.target.grad is not None
+    alike = len(there) == len(back) == 1 and there[0].options == back[0].options
+    if again and alike and there[0].function == "all_gather":
+        return Wrapping("all_gather_twice", (*there[0].arguments(), f"backward={back[0].function}"))
     if len(there) == 1 and len(back) <= 1 and not again:
         if not back:
             return Wrapping(there[0].function, tuple(there[0].arguments()))
@@ -137,7 +147,7 @@ def spell_move(step: Move) -> Wrapping | None:
     arguments = [_lambda(call, "t") for call in there]
     if back:
         arguments.append(f"backward=[{', '.join(_lambda(call, 'grad') for call in back)}]")
-    return Wrapping("gather_twice" if again else "redistribute", tuple(arguments))
+    return Wrapping("redistribute_twice" if again else "redistribute", tuple(arguments))
 
 
 def _only_group(call: Spelt) -> dict[str, object]:

@@ -93,7 +93,11 @@ class Namespace:
     def global_of(self, name: str, value: Any, home: str | None, owner: str | None) -> str | None:
         """Bind what source in the module `home` calls `name`. `owner` can lend it, if need be."""
         origin: Import | Borrowed | None = _import_of(value)
-        if origin is None and is_importable(home) and vars(sys.modules[home or ""]).get(name) is value:
+        if (
+            origin is None
+            and is_importable(home)
+            and vars(sys.modules[home or ""]).get(name) is value
+        ):
             origin = Import(home or "", name, name)
         if origin is None and owner is not None:
             origin = Borrowed(owner, name)

@@ -77,19 +77,22 @@ class Printer:
         self.lines: list[Line] = []
         self.names: dict[Local, str] = {}
         self.owner = "self"
+        self._parameters: set[str] = set()
         self._busy_until: dict[str, int] = {}
         self._indent, self._now, self._source_line = 1, 0, ""
         self._last_assignment: tuple[int, str, str, str, Item] | None = None
-        self._last_use = {
-            local: index
-            for index, item in enumerate(items)
-            for local in (item.arguments.values() if isinstance(item, Frame) else uses(item))
-        }
+        self._last_use = {local: index for index, item in enumerate(items) for local in uses(item)}
         self._last_use.update(dict.fromkeys(kept, _NEVER))
 
     def reserve(self, name: str, local: Local | None = None) -> None:
         """Take `name` for a parameter: for as long as `local` is needed, or for good."""
         self._busy_until[name] = self._last_use.get(local, 0) if local else _NEVER
+        self._parameters.add(name)
+
+    def refer(self, value: Any) -> str:
+        text = self.namespace.refer(value)
+        hidden = text.startswith("F.") and "F" in self._parameters
+        return f"torch.nn.functional{text[1:]}" if hidden else text
 
     def name(self, local: Local) -> str:
         if local not in self.names:
@@ -154,11 +157,11 @@ class Printer:
             if isinstance(item, tuple | list | dict | slice):
                 return None
             try:
-                return literal(item, self.namespace.refer)
+                return literal(item, self.refer)
             except Unprintable:
-                return self.namespace.refer(item)
+                return self.refer(item)
 
-        return literal(value, self.namespace.refer, leaf)
+        return literal(value, self.refer, leaf)
 
     def print_all(self) -> None:
         for self._now, item in enumerate(self.items):  # noqa: B020
@@ -191,7 +194,9 @@ class Printer:
         if wrapping is None:
             self.names[step.target] = operand
             for name in self._busy_until.keys() & {operand}:
-                self._busy_until[name] = max(self._busy_until[name], self._last_use.get(step.target, 0))
+                self._busy_until[name] = max(
+                    self._busy_until[name], self._last_use.get(step.target, 0)
+                )
             return
         hint = operand if is_name(operand) else step.source.value.name.rpartition(".")[2]
         target = self.define(step.target, hint)
@@ -204,19 +209,29 @@ class Printer:
         operands = [self.name(local) for local in step.operands]
         if not step.results:
             observed = self.spell(call.observed)
-            where = quoted(place(call.region.name if self.frame.parent is None else "", call.spans))
-            self.emit(f"same_as_traced({self._call(step, operands)}, {observed}, {where})", step)
+            text = self._call(step, operands)
+            self.emit(f"same_as_traced({text}, {observed}, {self._where(call)})", step)
             return
         before = self._now
         self._now -= bool(call.op.mutates)  # A copy may not take the name of another operand.
-        targets = [self.define(local, hint) for local, hint in zip(step.results, hints, strict=True)]
+        targets = [
+            self.define(local, hint) for local, hint in zip(step.results, hints, strict=True)
+        ]
         self._now = before
         if not step.idle:
-            return self._work(step, operands, targets)
+            self._work(step, operands, targets)
+            for local, target in zip(step.results, targets, strict=True):
+                if call.op.shapes_depend_on_data and target != "_":
+                    shape = self.spell(tuple(local_sizes(local)))
+                    self.emit(f"same_shape({target}, {shape}, {self._where(call)})", step)
+            return
         with self.under(f"if {' or '.join(f'{self.spell(e)} == 0' for e in step.idle)}:", step):
             self._idle(step, operands, targets)
         with self.under("else:", step):
             self._work(step, operands, targets)
+
+    def _where(self, call: Call) -> str:
+        return quoted(place("", call.spans))
 
     def _idle(self, step: Compute, operands: list[str], targets: list[str]) -> None:
         empty = [axis for each in step.idle for axis in axes_of(each.split)]
@@ -267,7 +282,12 @@ class Printer:
             operands[0] += ".clone(memory_format=torch.contiguous_format)"
         elif fn is op.fn and op.name in ("view", "view_as", "_unsafe_view"):
             keeps_dtype = op.operands[0].dtype == op.results[0].dtype
-            if is_method(fn) and keeps_dtype and not step.local.kwargs and torch.dtype not in map(type, args):
+            if (
+                is_method(fn)
+                and keeps_dtype
+                and not step.local.kwargs
+                and torch.dtype not in map(type, args)
+            ):
                 fn = getattr(torch.Tensor, op.name.replace("view", "reshape"))
             else:
                 operands[0] += ".contiguous()"
@@ -279,12 +299,12 @@ class Printer:
             args,
             step.local.kwargs,
             lambda value: self.spell(value, operands),
-            self.namespace.refer,
+            self.refer,
             (lambda function: f"own_stream({quoted(axes)}, {function})") if axes else None,
         )
 
     def _module(self, child: Frame) -> None:
-        region, refer = child.region, self.namespace.refer
+        region, refer = child.region, self.refer
 
         def spell(argument: Any) -> str:
             def leaf(item: Any) -> str | None:
@@ -292,8 +312,11 @@ class Printer:
 
             return literal(argument, refer, leaf)
 
-        path = self.frame.path_to(region.name) or ""
-        given = [*map(spell, region.args), *keywords({k: spell(v) for k, v in region.kwargs.items()})]
+        path = self.frame.path_of(child) or ""
+        given = [
+            *map(spell, region.args),
+            *keywords({k: spell(v) for k, v in region.kwargs.items()}),
+        ]
         text = f"{attribute_text(self.owner, self.frame.module, path)}({', '.join(given)})"
         passed = set(child.arguments.values())
         made = {
@@ -308,7 +331,9 @@ class Printer:
             self.emit(text, child)
         elif flat:
             by_index = {at[0]: local for local, at in made.items()}
-            names = [self.define(by_index[i], h) if i in by_index else "_" for i, h in enumerate(hints)]
+            names = [
+                self.define(by_index[i], h) if i in by_index else "_" for i, h in enumerate(hints)
+            ]
             self.assign(_unpacked(names), text, child, note)
         else:
             until = max(self._last_use[local] for local in made)

@@ -51,7 +51,7 @@ def quoted(text: str) -> str:
 
 def is_name(text: Any) -> bool:
     plain = isinstance(text, str) and text.isascii() and text.isidentifier()
-    return plain and not keyword.iskeyword(text)
+    return plain and not keyword.iskeyword(text) and text != "__debug__"
 
 
 def identifier(text: str) -> str:
@@ -224,7 +224,9 @@ def wrapped(line: str) -> list[str]:
     if len(inside) <= WIDTH and "lambda" not in inside and line[start] == "(":
         lines = [inside]
     else:
-        lines = [x for item in items if item for x in wrapped(f"{indent}    {item}{',' * (not lone)}")]
+        lines = [
+            x for item in items if item for x in wrapped(f"{indent}    {item}{',' * (not lone)}")
+        ]
     return [line[: start + 1], *lines, indent + line[end:]]
 
 

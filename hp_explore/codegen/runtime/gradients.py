@@ -1,14 +1,16 @@
-"""Parameter gradients: each is reduced once, in buckets, when a backward pass ends."""
+"""Parameter gradients: each is reduced once for each backward pass, in buckets."""
 
 import contextlib
 import functools
 import math
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
 
 from hp_explore.codegen.runtime.mesh import MESH
+from hp_explore.graph.torch_private import after_backward
 
 Many = Callable[[list[torch.Tensor]], list[torch.Tensor]]
 
@@ -46,87 +48,98 @@ def through(hops: Sequence[Many], tensors: list[torch.Tensor]) -> list[torch.Ten
 
 
 class Reduction(NamedTuple):
-    """What becomes of some parameters' gradients. Routes after `reduce` are for ZeRO 1 and 2."""
+    """What becomes of some parameters' gradients. Routes from `to_param` on serve ZeRO 1 and 2."""
 
     params: list[torch.Tensor]
-    reduce: Sequence[Many]
+    reduce: Sequence[Many] = ()
     to_param: Sequence[Many] = ()  # Of a reduced gradient, to the parameter's layout.
     to_optimizer: Sequence[Many] = ()  # The same, to the layout of the optimizer's state.
     cut: Sequence[Many] = ()  # Of the parameter, to that layout.
     uncut: Sequence[Many] = ()
+    joins_stages: bool = False  # Then it waits until the earlier stages have their gradients.
+
+    def buckets(self, bucket_bytes: int) -> Iterator["Reduction"]:
+        bucket: list[torch.Tensor] = []
+        size = 0
+        for param in reversed(self.params):
+            if bucket and (size >= bucket_bytes or param.dtype != bucket[0].dtype):
+                yield self._replace(params=bucket)
+                bucket, size = [], 0
+            if param.requires_grad:
+                bucket.append(param)
+                # Shards may differ in size, and all members of a group must fill the same buckets.
+                size += math.prod(getattr(param, "largest_shard", param.shape)) * param.itemsize
+        if bucket:
+            yield self._replace(params=bucket)
 
 
 class Gradients:
     """Keeps what a backward pass adds apart from the `.grad` that was reduced before it."""
 
-    def watch(self, reductions: list[Reduction], bucket_bytes: int, *others: torch.Tensor) -> None:
-        self.reductions, self.bucket_bytes = reductions, bucket_bytes
+    def __init__(self, buckets: list[Reduction]) -> None:
+        self.buckets, self.done, self.deferred = buckets, 0, False
         self.earlier: dict[torch.Tensor, torch.Tensor | None] = {}
-        self.stand_ins: dict[torch.Tensor, torch.Tensor] = {}
-        self.deferred = self.ending = False
-        params = [p for reduction in reductions for p in reduction.params if p.requires_grad]
-        watched = [*params, *others]
-        torch.autograd.graph.register_multi_grad_hook(watched, self._last_has_come)
-        for param in params:
+        self.pieces: dict[torch.Tensor, torch.Tensor] = {}  # What the optimizer steps instead.
+        for param in (param for bucket in buckets for param in bucket.params):
             param.register_hook(functools.partial(self._before_adding, param))
-        for tensor in watched:
-            tensor.register_post_accumulate_grad_hook(self._after_adding)
+            param.register_post_accumulate_grad_hook(self._after_adding)
 
-    def _last_has_come(self, grads: Any) -> None:
-        self.ending = not self.deferred
-
-    def _before_adding(self, param: torch.Tensor, grad: torch.Tensor | None) -> Any:
-        if param.grad is None or param not in self.earlier:
+    def _before_adding(self, param: torch.Tensor, grad: torch.Tensor) -> None:
+        if param not in self.earlier:
             self.earlier[param], param.grad = param.grad, None
-        # A tensor that nothing else refers to becomes `.grad` without being copied.
-        return grad if grad is None or self.deferred else grad.detach()
+        if not self.deferred:
+            after_backward(self.finish)
 
     def _after_adding(self, param: torch.Tensor) -> None:
-        if self.ending:
-            self.reduce()
+        """Reduce the buckets that are full, always in one order, so that all ranks agree."""
+        while not self.deferred and self.done < len(self.buckets):
+            bucket = self.buckets[self.done]
+            if bucket.joins_stages or any(p not in self.earlier for p in reversed(bucket.params)):
+                return
+            self._reduce(bucket)
+            self.done += 1
 
-    def buckets(self, params: list[torch.Tensor]) -> Iterator[list[torch.Tensor]]:
-        # Shards may differ in size, and all members of a group must fill the same buckets.
-        bucket: list[torch.Tensor] = []
-        size = 0
-        for param in params:
-            if bucket and (size >= self.bucket_bytes or param.dtype != bucket[0].dtype):
-                yield bucket
-                bucket, size = [], 0
-            bucket.append(param)
-            size += math.prod(getattr(param, "largest_shard", param.shape)) * param.itemsize
-        if bucket:
-            yield bucket
+    def finish(self) -> None:
+        self.done = 0
+        for bucket in self.buckets if self.earlier else ():
+            self._reduce(bucket)
 
     @torch.no_grad()
-    def reduce(self) -> None:
-        earlier, self.earlier, self.ending = self.earlier, {}, False
-        for reduction in self.reductions:
-            onward = reduction.to_optimizer if self.stand_ins else reduction.to_param
-            for params in self.buckets([p for p in reduction.params if p in earlier]):
-                fresh = [torch.zeros_like(p) if p.grad is None else p.grad for p in params]
-                grads = through([*reduction.reduce, *onward], fresh)
-                for param, grad, unreduced in zip(params, grads, fresh, strict=True):
-                    param.grad = earlier[param]
-                    owner = self.stand_ins.get(param, param)
-                    if owner.grad is not None:
-                        owner.grad += grad
-                    else:  # Autograd may have given the same memory to two parameters.
-                        owner.grad = grad.clone() if grad is unreduced else grad
+    def _reduce(self, bucket: Reduction) -> None:
+        params = [param for param in bucket.params if param in self.earlier]
+        if not params:
+            return
+        onward = bucket.to_optimizer if params[0] in self.pieces else bucket.to_param
+        fresh = [torch.zeros_like(p) if p.grad is None else p.grad.to_dense() for p in params]
+        for param, grad in zip(params, through([*bucket.reduce, *onward], fresh), strict=True):
+            param.grad = self.earlier.pop(param)
+            owner = self.pieces.get(param, param)
+            owner.grad = grad if owner.grad is None else owner.grad.add_(grad)
 
 
-GRADIENTS = Gradients()
+GRADIENTS: weakref.WeakKeyDictionary[Any, Gradients] = weakref.WeakKeyDictionary()
+
+
+def reduce_gradients(model: Any, reductions: list[Reduction], bucket_bytes: int) -> None:
+    params = list(model.parameters()) if isinstance(model, torch.nn.Module) else []
+    order = {param: index for index, param in enumerate(params)}
+    buckets = [bucket for reduction in reductions for bucket in reduction.buckets(bucket_bytes)]
+    # Gradients tend to come in the reverse order of the parameters.
+    buckets.sort(key=lambda bucket: (bucket.joins_stages, -order.get(bucket.params[-1], 0)))
+    GRADIENTS[model] = Gradients(buckets)
 
 
 @contextlib.contextmanager
-def accumulating() -> Iterator[None]:
+def accumulating(model: Any) -> Iterator[None]:
     """Reduce the gradients once, on leaving, and not after each backward pass inside."""
-    GRADIENTS.deferred = True
+    gradients = GRADIENTS[model]
+    outer, gradients.deferred = gradients.deferred, True
     try:
         yield
     finally:
-        GRADIENTS.deferred = False
-    GRADIENTS.reduce()
+        gradients.deferred = outer
+    if not outer:
+        gradients.finish()
 
 
 def sharded_optimizer(
@@ -137,21 +150,27 @@ def sharded_optimizer(
     It steps this rank's piece of each such parameter, and then gathers the pieces. Those
     parameters no longer get a `.grad`; the pieces in `param_groups` do.
     """
-    split = [reduction for reduction in GRADIENTS.reductions if reduction.cut]
-    for reduction in split:
-        params = [param for param in reduction.params if param.requires_grad]
-        pieces = through(reduction.cut, [param.detach() for param in params])
-        GRADIENTS.stand_ins |= zip(params, map(torch.nn.Parameter, pieces), strict=True)
+    pieces = GRADIENTS[model].pieces
+    buckets = [bucket for bucket in GRADIENTS[model].buckets if bucket.cut or bucket.uncut]
+    for param in (param for bucket in buckets for param in bucket.params):
+        pieces[param] = torch.nn.Parameter(param.new_empty(0))
+
+    @torch.no_grad()
+    def cut(*_: Any) -> None:
+        """Before each step, so that weights which were loaded in between count."""
+        for bucket in buckets:
+            for param, piece in zip(bucket.params, through(bucket.cut, bucket.params), strict=True):
+                pieces[param].data = piece
 
     @torch.no_grad()
     def gather(*_: Any) -> None:
-        for reduction in split:
-            stepped = [param for param in reduction.params if param in GRADIENTS.stand_ins]
-            for params in GRADIENTS.buckets(stepped):
-                pieces = [GRADIENTS.stand_ins[param] for param in params]
-                for param, whole in zip(params, through(reduction.uncut, pieces), strict=True):
-                    param.copy_(whole)
+        for bucket in buckets:
+            wholes = through(bucket.uncut, [pieces[param] for param in bucket.params])
+            for param, whole in zip(bucket.params, wholes, strict=True):
+                param.copy_(whole)
 
-    made = optimizer([GRADIENTS.stand_ins.get(p, p) for p in model.parameters()], **options)
+    cut()
+    made = optimizer([pieces.get(p, p) for p in model.parameters()], **options)
+    made.register_step_pre_hook(cut)
     made.register_step_post_hook(gather)
     return made

@@ -2,37 +2,34 @@
 
 import functools
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Mapping
 from typing import Any
 
 import torch
 
-READS = ("__bool__", "__int__", "__float__", "__index__", "item", "tolist", "equal", "allclose")
-
 
 class Like:
-    """Stands for a tensor of this dtype and shape. None is any size, and so is any dtype."""
+    """Stands for a tensor of this dtype and shape. A size may be the name of one that can vary."""
 
-    def __init__(self, dtype: torch.dtype | None, *shape: int | None, grad: bool = True) -> None:
+    def __init__(self, dtype: torch.dtype, *shape: int | str, grad: bool = True) -> None:
         self.dtype, self.shape, self.grad = dtype, shape, grad
 
     def __repr__(self) -> str:
-        sizes = ", ".join("any" if size is None else str(size) for size in self.shape)
-        return f"a tensor of shape [{sizes}]" + (f" and {self.dtype}" if self.dtype else "")
+        return f"a tensor of shape [{', '.join(map(str, self.shape))}] and {self.dtype}"
 
-    def fits(self, got: Any) -> bool:
-        return (
-            isinstance(got, torch.Tensor)
-            and self.dtype in (None, got.dtype)
-            and len(got.shape) == len(self.shape)
-            and all(want in (None, size) for size, want in zip(got.shape, self.shape, strict=True))
+    def fits(self, got: Any, sizes: dict[str, int]) -> bool:
+        if not isinstance(got, torch.Tensor) or got.dim() != len(self.shape):
+            return False
+        return got.dtype == self.dtype and all(
+            size == (sizes.setdefault(want, size) if isinstance(want, str) else want)
+            for size, want in zip(got.shape, self.shape, strict=True)
         )
 
 
-def require(name: str, got: Any, want: Any) -> None:
+def require(name: str, got: Any, want: Any, sizes: dict[str, int]) -> None:
     """Raise unless `got` is what was traced. `...` stands for an object that is not compared."""
     if isinstance(want, Like):
-        same = want.fits(got)
+        same = want.fits(got, sizes)
         if same and not want.grad and got.requires_grad and torch.is_grad_enabled():
             raise ValueError(
                 f"{name} requires a gradient, but did not when it was traced, so the plan does "
@@ -42,11 +39,11 @@ def require(name: str, got: Any, want: Any) -> None:
         held = got if isinstance(got, Mapping) else getattr(got, "__dict__", None)
         same = held is not None and set(held) == set(want)
         for key in want if held and same else ():
-            require(f"{name}[{key!r}]", held[key], want[key])
+            require(f"{name}[{key!r}]", held[key], want[key], sizes)
     elif isinstance(want, tuple | list):
         same = isinstance(got, tuple | list) and len(got) == len(want)
         for index in range(len(want) if same else 0):
-            require(f"{name}[{index}]", got[index], want[index])
+            require(f"{name}[{index}]", got[index], want[index], sizes)
     elif want is ...:
         same = got is not None
     else:
@@ -59,10 +56,13 @@ def require(name: str, got: Any, want: Any) -> None:
         )
 
 
-def guard(**arguments: tuple[Any, Any]) -> None:
-    """Each is given as (what it is now, what it was when traced)."""
-    for name, (got, want) in arguments.items():
-        require(name, got, want)
+def same_shape(got: torch.Tensor, want: tuple[int, ...], where: str) -> None:
+    """For a result whose size depends on the data, as the lines after it do on that size."""
+    if got.shape != want:
+        raise ValueError(
+            f"{where}this had shape {list(want)} when it was traced, and these inputs give "
+            f"{list(got.shape)}. Trace and export again with them."
+        )
 
 
 def same_as_traced(got: Any, want: Any, where: str) -> None:
@@ -74,49 +74,57 @@ def same_as_traced(got: Any, want: Any, where: str) -> None:
         )
 
 
-def reading(values: list[Any], where: str, function: Callable[..., Any]) -> Callable[..., Any]:
-    """`function`, which must read these values from tensors. `...` stands for any."""
-
-    class Reads(torch.overrides.TorchFunctionMode):
-        def __torch_function__(self, func: Any, types: Any, args: Any = (), kw: Any = None) -> Any:
-            got = func(*args, **kw or {})
-            if getattr(func, "__name__", "") in READS:
-                want = next(expected, "nothing")
-                same_as_traced(got, got if want is ... else want, where)
-            return got
-
-    def call(*args: Any, **kwargs: Any) -> Any:
-        with Reads():
-            return function(*args, **kwargs)
-
-    expected = iter(values)
-    return call
-
-
-def checked(
-    forward: Callable[..., Any], traced: dict[str, Any], training: bool | None = None
+def guarded(
+    forward: Callable[..., Any],
+    traced: dict[str, Any],
+    sizes: Mapping[str, range] | None = None,
+    frozen: Mapping[str, torch.Tensor] | None = None,
+    modes: Mapping[str, tuple[torch.nn.Module, bool]] | None = None,
 ) -> Callable[..., Any]:
-    """`forward`, for arguments like `traced`, the others at their defaults, and that mode."""
+    """`forward`, for arguments like `traced` and the others at their defaults.
+
+    Named sizes must be in `sizes`, the `frozen` parameters must stay so, and so must the
+    `training` flags in `modes`.
+    """
     signature = inspect.signature(forward)
-    parameters = signature.parameters.values()
-    nothing = {inspect.Parameter.VAR_POSITIONAL: (), inspect.Parameter.VAR_KEYWORD: {}}
-    defaults = {p.name: nothing.get(p.kind, p.default) for p in parameters}
-    by_position = [p.name for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD]
-    wanted = {name: v for name, v in defaults.items() if v is not inspect.Parameter.empty} | traced
 
     @functools.wraps(forward)
     def call(*args: Any, **kwargs: Any) -> Any:
-        given = dict(zip(by_position, args, strict=False)) | kwargs
-        if len(args) > len(by_position) or any(name not in defaults for name in kwargs):
-            given = dict(signature.bind(*args, **kwargs).arguments)
-        for name, want in wanted.items():
-            if name in given or name in traced:
-                require(name, given.get(name, defaults[name]), want)
-        if training is not None and args[0].training != training:
-            raise ValueError(
-                f"This file was made for {'train' if training else 'eval'}() mode, and the model "
-                "takes other steps in the other one. Switch back, or trace and export again."
-            )
+        given = signature.bind_partial(*args, **kwargs).arguments
+        seen: dict[str, int] = {}
+        for name in traced | given:
+            parameter = signature.parameters[name]
+            nothing = {parameter.VAR_POSITIONAL: (), parameter.VAR_KEYWORD: {}}
+            unset = None if parameter.default is parameter.empty else parameter.default
+            default = nothing.get(parameter.kind, unset)
+            require(name, given.get(name, default), traced.get(name, default), seen)
+        for name, allowed in (sizes or {}).items():
+            if seen[name] not in allowed:
+                raise ValueError(
+                    f"The {name} size is {seen[name]} on this rank, but this file is known to be "
+                    f"right only from {allowed[0]} to {allowed[-1]}, in steps of {allowed.step}. "
+                    "Trace and export again at this size."
+                )
+        for name, param in (frozen or {}).items():
+            if param.requires_grad:
+                raise ValueError(
+                    f"{name} was frozen when the model was traced, so the plan does not complete "
+                    "its gradient. Freeze it, or trace and export again."
+                )
+        for name, (module, training) in (modes or {}).items():
+            if module.training != training:
+                raise ValueError(
+                    f"This file was made with {name or 'the model'} in "
+                    f"{'train' if training else 'eval'}() mode, and is not known to be right in "
+                    "the other. Switch back, or trace and export again."
+                )
         return forward(*args, **kwargs)
 
     return call
+
+
+def modes_of(
+    model: torch.nn.Module, training: bool, unlike: Container[str] = ()
+) -> dict[str, tuple[torch.nn.Module, bool]]:
+    """Each module with the mode that it must be in: `training`, unless it is among `unlike`."""
+    return {name: (each, training != (name in unlike)) for name, each in model.named_modules()}

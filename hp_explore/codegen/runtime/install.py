@@ -24,48 +24,66 @@ def find(model: Any, name: str) -> Any:
     return functools.reduce(getattr, name.split("."), model) if name else model
 
 
-def shard(tensor: torch.Tensor, shape: tuple[int, ...], *cuts: str) -> None:
-    """Keep this rank's part of `tensor`. It stays the same object, so tied weights stay tied."""
-    if tensor.shape != shape:
-        raise ValueError(
-            f"The model has a tensor of shape {list(tensor.shape)} where the traced one had "
-            f"{list(shape)}. Pass the whole, unsharded model that this file was made for."
-        )
-    part, largest = tensor.detach(), list(shape)
-    for dim, cut in enumerate(cuts):
-        if cut != "_":
-            part = part.index_select(dim, indices(held(shape[dim], cut, MESH.here), part.device))
-            largest[dim] = sum(map(len, held(shape[dim], cut, dict.fromkeys(MESH.shape, 0))))
-    tensor.data, tensor.grad = part, None
-    vars(tensor)["largest_shard"] = largest
+def found(model: Any, names: Iterable[str]) -> list[torch.Tensor]:
+    """The model's tensors of these names, or the file's own copies of them."""
+    return [CONSTANTS[name] if name in CONSTANTS else find(model, name) for name in names]
 
 
-def place(model: torch.nn.Module) -> None:
+def by_name(model: Any, names: list[str]) -> dict[str, torch.Tensor]:
+    return dict(zip(names, found(model, names), strict=True))
+
+
+def shard(model: Any, names: list[str], shape: tuple[int, ...], *cuts: str) -> None:
+    """Keep this rank's part of each tensor. It stays the same object, so tied weights stay tied."""
+    for name, tensor in by_name(model, names).items():
+        if tensor.shape != shape:
+            raise ValueError(
+                f"{name} has shape {list(tensor.shape)}, but had {list(shape)} when it was traced. "
+                "Pass the whole, unsharded model that this file was made for."
+            )
+        part, largest = tensor.detach(), list(shape)
+        for dim, cut in enumerate(cuts):
+            if cut != "_":
+                mine = indices(held(shape[dim], cut, MESH.here), part.device)
+                part = part.index_select(dim, mine)
+                largest[dim] = sum(map(len, held(shape[dim], cut, dict.fromkeys(MESH.shape, 0))))
+        tensor.data, tensor.grad = part, None
+        vars(tensor)["largest_shard"] = largest
+
+
+def as_pending(model: Any, names: list[str], hop: Callable[..., torch.Tensor]) -> None:
+    """Turn each rank's copy into its operand of a reduction."""
+    for tensor in found(model, names):
+        tensor.data = hop(tensor.detach())
+
+
+def to_device(model: torch.nn.Module, others: Iterable[str] = ()) -> None:
     """Move the shards to this rank's device. Those on meta wait for a checkpoint."""
-    for tensor in itertools.chain(model.parameters(), model.buffers()):
+    for tensor in itertools.chain(model.parameters(), model.buffers(), found(model, others)):
         if not tensor.is_meta:
             tensor.data = tensor.data.to(MESH.device)
 
 
-def borrowed(owner: Any, path: str, constants: Mapping[str, Any] | None, default: Any = None) -> Any:
+def borrowed(owner: Any, path: str, given: Mapping[str, Any] | None, default: Any = None) -> Any:
     """What a module or function calls `path`: an attribute, or a variable that it can see."""
-    if constants and path in constants:
-        return constants[path]
+    if given and path in given:
+        return given[path]
     owner = inspect.unwrap(owner)
-    found: Any = {}
+    item: Any = {}
     function = type(owner).forward if isinstance(owner, torch.nn.Module) else owner
     if inspect.isfunction(function := inspect.unwrap(getattr(function, "__func__", function))):
-        found = function.__globals__ | inspect.getclosurevars(function).nonlocals
+        cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
+        item = function.__globals__ | {name: cell.cell_contents for name, cell in cells}
     owner = getattr(owner, "__self__", owner)
-    found[getattr(owner, "__name__", "")] = owner
+    item.setdefault(getattr(owner, "__name__", ""), owner)
+    keys = path.split(".")
+    item = owner if keys[0] not in item and hasattr(owner, keys[0]) else item
     try:
-        keys = path.split(".")
-        found = owner if hasattr(owner, keys[0]) else found
         for key in keys:
-            if isinstance(found, list | tuple):
-                found = found[int(key)]
+            if isinstance(item, list | tuple):
+                item = item[int(key)]
             else:
-                found = found[key] if isinstance(found, dict) else getattr(found, key)
+                item = item[key] if isinstance(item, dict) else getattr(item, key)
     except (AttributeError, LookupError, ValueError):
         if default is None:
             raise ValueError(
@@ -73,12 +91,18 @@ def borrowed(owner: Any, path: str, constants: Mapping[str, Any] | None, default
                 f"Pass it as parallelize(..., constants={{{path!r}: ...}})."
             ) from None
         return default
-    return found
+    return item
 
 
 def keep(name: str, whole: torch.Tensor, requires_grad: bool = False) -> None:
     """Copy a tensor that the traced code closed over into `CONSTANTS`."""
     CONSTANTS[name] = whole.detach().to(MESH.device, copy=True).requires_grad_(requires_grad)
+
+
+def write_back(tensor: torch.Tensor, last: torch.Tensor) -> None:
+    """The traced code wrote to `tensor` in place, and left `last` in it."""
+    with torch.set_grad_enabled(torch.is_grad_enabled() and not tensor.is_leaf):
+        tensor.copy_(last)
 
 
 def tensors_in(value: Any) -> list[torch.Tensor]:
@@ -112,6 +136,13 @@ def install(model: Any, names: Iterable[str], forward: Callable[..., Any]) -> No
     for name in names:
         module = find(model, name)
         module.forward = types.MethodType(forward, module)
+
+
+def without_hooks(model: torch.nn.Module) -> None:
+    """What the model's forward hooks did is part of its printed forward."""
+    kind = type(model)
+    call = {"__call__": lambda self, *args, **kwargs: self.forward(*args, **kwargs)}
+    model.__class__ = type(kind.__name__, (kind,), call)
 
 
 def patch(model: Any, names: list[str], body: Callable[..., Any]) -> None:

@@ -1,20 +1,20 @@
 """Pipeline stages: one microbatch by plain sends, or many on `torch.distributed.pipelining`."""
 
+import contextvars
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
-from hp_explore.codegen.runtime.gradients import Many
-from hp_explore.codegen.runtime.install import tensors_in
-from hp_explore.codegen.runtime.mesh import MESH, issue
+from hp_explore.codegen.runtime.gradients import GRADIENTS, Many
+from hp_explore.codegen.runtime.guards import require
+from hp_explore.codegen.runtime.install import found, tensors_in
+from hp_explore.codegen.runtime.mesh import MESH, Group, issue
 from hp_explore.codegen.runtime.transport import as_bytes
 
 Parcel = tuple[tuple[int, ...], torch.dtype, bool]  # Shape, dtype, and whether a gradient returns.
-
-# Received tensors hang on this in the autograd graph, so that backward ends by answering them.
-ANCHOR = torch.zeros((), requires_grad=True)
+SCHEDULED: contextvars.ContextVar[Any] = contextvars.ContextVar("received", default=None)
 
 
 def send_all(tensors: Sequence[torch.Tensor], axis: str, step: int) -> None:
@@ -27,7 +27,7 @@ def receive_all(parcels: Sequence[Parcel], axis: str, step: int) -> list[torch.T
     group, got = MESH.groups[axis], blanks(parcels)
     for x in got:
         source = group.ranks[group.position + step]
-        issue("receive", group, dist.recv, as_bytes(x.detach()), group_src=source)
+        issue("recv", group, dist.recv, as_bytes(x.detach()), group_src=source)
     return got
 
 
@@ -50,7 +50,7 @@ class ToNextStage(torch.autograd.Function):
 
 class FromLastStage(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, axis: str, parcels: Sequence[Parcel], anchor: torch.Tensor) -> Any:
+    def forward(ctx: Any, axis: str, parcels: Sequence[Parcel], _: torch.Tensor) -> Any:
         ctx.axis, ctx.parcels = axis, parcels
         got = receive_all(parcels, axis, -1)
         ctx.mark_non_differentiable(*(x for x, p in zip(got, parcels, strict=True) if not p[2]))
@@ -62,67 +62,87 @@ class FromLastStage(torch.autograd.Function):
         return None, None, torch.zeros(())
 
 
+def anchor() -> torch.Tensor:
+    """Sends hang on this in the autograd graph, so that every stage's backward pass has them."""
+    return torch.zeros((), requires_grad=True)
+
+
 def run_stage(
-    stages: Sequence[Callable[..., Any]], borders: Sequence[Sequence[Parcel]], axis: str, *args: Any
+    stages: Sequence[Callable[..., Any]],
+    borders: Sequence[Sequence[Parcel]],
+    axis: str,
+    traced: dict[str, Any],
+    /,
+    *model: torch.nn.Module,
+    **inputs: Any,
 ) -> Any:
     """This rank's stage. Before the last, it gives a scalar whose `backward()` joins in theirs."""
     stage = MESH.here[axis]
+    if (received := SCHEDULED.get()) is not None:
+        return stages[stage](*model, received, **inputs)
+    for name, want in traced.items():  # The borders have the traced sizes.
+        require(name, inputs[name], want, {})
     parcels = borders[stage - 1] if stage else ()
-    received = FromLastStage.apply(axis, parcels, ANCHOR) if parcels else ()
-    made = stages[stage](*args, received)
+    received = FromLastStage.apply(axis, parcels, anchor()) if parcels else ()
+    made = stages[stage](*model, received, **inputs)
     if stage == len(borders):
         return made
-    return ToNextStage.apply(axis, borders[stage], torch.zeros((), requires_grad=True), *made)
+    return ToNextStage.apply(axis, borders[stage], anchor(), *made)
 
 
 class Stage(torch.nn.Module):
     """A stage as `PipelineStage` calls it: received tensors by position, inputs by keyword."""
 
-    def __init__(self, model: torch.nn.Module, run: Callable[..., Any], first: bool) -> None:
+    def __init__(self, model: torch.nn.Module, is_first: bool) -> None:
         super().__init__()
-        self.model, self.run, self.first = model, run, first
+        self.model, self.is_first = model, is_first
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        if self.first:
-            made = tensors_in(self.run(self.model, (), *args, **kwargs))
-        else:
-            made = tensors_in(self.run(self.model, args, **kwargs))
-        made = [x.contiguous() for x in made]
-        return made[0] if len(made) == 1 else tuple(made)
+        gradients = GRADIENTS[self.model]
+        joined = any(bucket.joins_stages for bucket in gradients.buckets)
+        if joined and torch.is_grad_enabled() and not gradients.deferred:
+            raise RuntimeError(
+                "Stages share a weight, so its gradient can be summed only after all "
+                "microbatches. Put schedule.step(...) inside `with accumulating(model):`."
+            )
+        token = SCHEDULED.set(() if self.is_first else args)
+        try:
+            made = tensors_in(self.model(*args if self.is_first else (), **kwargs))
+        finally:
+            SCHEDULED.reset(token)
+        return made[0].contiguous() if len(made) == 1 else tuple(x.contiguous() for x in made)
 
 
-def torch_stage(
-    model: torch.nn.Module, run: Callable[..., Any], ends: Sequence[Sequence[Parcel]], axis: str
-) -> Any:
-    """`ends` has what goes into each stage, and last what comes out of the last one."""
+def torch_stage(model: torch.nn.Module, axis: str) -> Any:
     from torch.distributed.pipelining import PipelineStage
 
     group = MESH.groups[axis]
     if group.ranks != sorted(group.ranks):
         raise ValueError(f"torch.distributed.pipelining needs ranks that ascend along {axis}.")
-    given, made = (
-        tuple(x.requires_grad_(p[2]) for x, p in zip(blanks(parcels), parcels, strict=True))
-        for parcels in ends[group.position : group.position + 2]
-    )
-    stage = Stage(model, run, first=group.position == 0)
-    count = len(ends) - 1
-    return PipelineStage(
-        stage, group.position, count, MESH.device, given, made, group=group.process_group
-    )
+    stage, count = Stage(model, is_first=group.position == 0), len(group.ranks)
+    return PipelineStage(stage, group.position, count, MESH.device, group=group.process_group)
 
 
-def among_stages(axis: str) -> Many:
+def among_stages(axis: str, stages: tuple[int, ...]) -> Many:
     """Sum the gradients of a weight that several stages use."""
+    group = MESH.groups[axis]
+    if group.position in stages and len(stages) < len(group.ranks):
+        members = [dist.get_global_rank(group.process_group, group.ranks[s]) for s in stages]
+        joined = dist.new_group(sorted(members), use_local_synchronization=True)
+        ranks = [dist.get_group_rank(joined, member) for member in members]
+        places = [group.places[stage] for stage in stages]
+        group = Group(axis, places, stages.index(group.position), ranks, joined)
 
     def run(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
         totals = [x.clone(memory_format=torch.contiguous_format) for x in tensors]
         for total in totals:
-            issue("all_reduce", MESH.groups[axis], dist.all_reduce, total)
+            issue("all_reduce", group, dist.all_reduce, total)
         return totals
 
     return run
 
 
-def drop(tensor: torch.Tensor) -> None:
-    """Free a parameter or buffer that only other stages use. Its name stays."""
-    tensor.data = tensor.new_empty(0)
+def drop(model: Any, names: list[str]) -> None:
+    """Free the parameters and buffers that only other stages use. Their names stay."""
+    for tensor in found(model, names):
+        tensor.requires_grad_(False).data = tensor.new_empty(0)

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from hp_explore.codegen.runtime.autograd import Hop, along, redistribute
+from hp_explore.codegen.runtime.collectives import all_gather
 
 GATHERED: weakref.WeakKeyDictionary[torch.UntypedStorage, "Again"] = weakref.WeakKeyDictionary()
 
@@ -30,13 +31,21 @@ class Again:
         return grad
 
 
-def gather_twice(part: torch.Tensor, *hops: Hop, backward: Sequence[Hop] = ()) -> torch.Tensor:
-    """As `redistribute`, but autograd does not keep the result: `hops` run again in the backward pass."""
+def redistribute_twice(
+    part: torch.Tensor, *hops: Hop, backward: Sequence[Hop] = ()
+) -> torch.Tensor:
+    """Autograd does not keep the result: `hops` run again in the backward pass."""
     again = Again(part, hops)
     whole = redistribute(part, *hops, backward=[again.release, *backward])
     if whole.numel():
         GATHERED[whole.untyped_storage()] = again
     return whole
+
+
+def all_gather_twice(part: torch.Tensor, *, backward: Any, **options: Any) -> torch.Tensor:
+    """As `all_gather`, but the result is let go, and gathered again in the backward pass."""
+    there, back = (functools.partial(hop, **options) for hop in (all_gather, backward))
+    return redistribute_twice(part, there, backward=[back])
 
 
 def regathering(forward: Callable[..., Any]) -> Callable[..., Any]:

@@ -1,0 +1,63 @@
+"""`Generated`: the code of one per-rank program, made as far as it is asked for."""
+
+import functools
+import threading
+
+from hp_explore.codegen.file import Variant, file_text, variants_of
+from hp_explore.codegen.forms import Forms
+from hp_explore.codegen.frames import Frame
+from hp_explore.codegen.listing import UNTOUCHED, Forward
+from hp_explore.codegen.namespace import Namespace
+from hp_explore.codegen.original import original_lines
+from hp_explore.codegen.set_up import Leeway
+from hp_explore.graph.program import Region
+from hp_explore.inference.steps import RankProgram
+
+
+class Generated:
+    def __init__(self, ranks: RankProgram) -> None:
+        self._ranks = ranks
+        self._lock = threading.RLock()  # A preview may be drawn while an export runs.
+
+    @functools.cached_property
+    def _forms(self) -> Forms:
+        return Forms(self._ranks, Namespace())
+
+    @functools.cached_property
+    def _variants(self) -> list[Variant]:
+        with self._lock:
+            return variants_of(self._forms)
+
+    @functools.cached_property
+    def text(self) -> str:
+        """The standalone file. It accepts other sizes and the other mode, where those hold."""
+        return self.text_as_traced
+
+    @functools.cached_property
+    def text_as_traced(self) -> str:
+        """The same file, quicker to make, which accepts only the traced sizes and mode."""
+        with self._lock:
+            return file_text(self._forms, self._variants, Leeway())
+
+    @functools.cached_property
+    def forwards(self) -> list[Forward]:
+        """Every distinct forward, the root's first."""
+        return [self._forward(each.frames[0], tuple(each.modules)) for each in self._variants]
+
+    def preview(self, region: Region | None = None) -> Forward:
+        """The code that does the work of one call of a module, or of the root."""
+        with self._lock:
+            outline, region = self._forms.outline, region or self._ranks.program.root
+            host = self._forms.host(outline.frames.get(region) or outline.in_control[region])
+            inside = f"{region.name} has no forward of its own here; this is its caller's. "
+            return self._forward(host, (host.region.name,), inside * (host.region is not region))
+
+    def _forward(self, frame: Frame, modules: tuple[str, ...], note: str = "") -> Forward:
+        with self._lock:
+            rewrite = self._forms.rewrite(frame)
+        original = tuple(original_lines(frame))
+        title = (
+            type(frame.module).__name__ if frame.module is not None else self._ranks.program.name
+        )
+        generated = original if rewrite.form == UNTOUCHED else rewrite.lines
+        return Forward(title, modules, rewrite.form, note + rewrite.why, original, generated)

@@ -1,0 +1,57 @@
+"""A key that is equal for calls of modules which do the same to the same layouts."""
+
+from collections.abc import Callable, Hashable
+from typing import Any
+
+from hp_explore.codegen.arguments import function_of, is_plain, leaves
+from hp_explore.codegen.frames import Frame, Item
+from hp_explore.graph.program import Value
+from hp_explore.inference.steps import Compute, Local, Move
+
+
+def likeness(frame: Frame, is_called: Callable[[Frame], bool]) -> Hashable:
+    """It holds no step, so it also matches across plans. Modules not `is_called` count in full."""
+    numbers: dict[Local, int] = {}
+
+    def held(local: Local) -> Hashable:
+        if local in numbers:
+            return numbers[local]
+        numbers[local] = len(numbers)
+        value = local.value
+        is_passed = value.data is None or value in frame.arguments
+        where = None if is_passed else frame.attribute(value) or value
+        return where, value.type, local.layout, local.grad is None
+
+    def tree(given: Any, locals_: dict[Value, Local]) -> Hashable:
+        def leaf(item: Any) -> Hashable:
+            if isinstance(item, Value):
+                return held(locals_[item]) if item in locals_ else None
+            return repr(item) if is_plain(item) else id(item)
+
+        return type(given), *[(path, leaf(item)) for path, item in leaves(given)]
+
+    def call(each: Frame) -> Hashable:
+        region = each.region
+        return tree((region.args, region.kwargs), each.arguments), *map(id, region.spans[:1])
+
+    def step(item: Item) -> Hashable:
+        if isinstance(item, Compute):
+            made = (*map(held, item.operands), *map(held, item.results))
+            return item.call.op, item.local, item.split, *made, *map(id, item.call.spans)
+        if isinstance(item, Move):
+            return item.forward, item.backward, item.regather, held(item.source), held(item.target)
+        if not isinstance(item, Frame):
+            return item
+        start = frame.path_of(item), call(item)
+        inside = None if is_called(item) else tuple(map(step, item.items))
+        return *start, inside, tree(item.region.result, item.results)
+
+    function, region = function_of(frame), frame.region
+    return (
+        type(region.callee),
+        id(getattr(function, "__func__", function)),
+        tree((region.args, region.kwargs), frame.arguments),
+        *map(step, frame.items),
+        tree(region.result, frame.results),
+        *[(frame.attribute(value) or value, held(last)) for value, last in frame.updates.items()],
+    )

@@ -1,0 +1,87 @@
+"""Form 4: a whole function, printed from the steps of a frame."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from hp_explore.codegen.arguments import (
+    Signature,
+    entries,
+    is_plain,
+    path_text,
+    signature_of,
+    values_in,
+)
+from hp_explore.codegen.frames import Frame, Item, needed_items
+from hp_explore.codegen.listing import Line
+from hp_explore.codegen.namespace import Namespace
+from hp_explore.codegen.printing import Printer
+from hp_explore.codegen.spelling import literal, unused, wrapped
+from hp_explore.graph.program import Value
+from hp_explore.inference.steps import Local
+
+
+def print_forward(frame: Frame, items: Sequence[Item], namespace: Namespace) -> list[Line]:
+    signature = signature_of(frame)
+    printer = start_function(frame, signature, items, frame.kept, namespace)
+    printer.print_all()
+    write_back(printer, frame.updates)
+    return_result(printer)
+    return [*header("forward", signature.text(printer.refer, *receiver(printer))), *printer.lines]
+
+
+def header(name: str, parameters: str) -> list[Line]:
+    return [Line(text) for text in wrapped(f"def {name}({parameters}):")]
+
+
+def receiver(printer: Printer) -> list[str]:
+    """The parameter that takes the module, unless a function was traced."""
+    return [printer.owner] if printer.frame.module is not None else []
+
+
+def start_function(
+    frame: Frame,
+    signature: Signature,
+    items: Sequence[Item],
+    kept: Iterable[Local],
+    namespace: Namespace,
+) -> Printer:
+    """A printer that knows under which parameter each of the frame's arguments comes."""
+    kept = [*kept, *(local for value, local in frame.arguments.items() if value in frame.updates)]
+    printer = Printer(frame, namespace, needed_items(items, kept), kept)
+    printer.owner = unused("self", [parameter.name for parameter in signature.parameters])
+    printer.reserve(printer.owner)
+    for parameter in signature.parameters:
+        held = values_in(signature.given.get(parameter.name))
+        for path, value in held:
+            text = parameter.name + path_text(path, printer.refer)
+            printer.names.setdefault(frame.arguments[value], text)
+        is_lone = [path for path, _ in held] == [()]
+        printer.reserve(parameter.name, frame.arguments[held[0][1]] if is_lone else None)
+    return printer
+
+
+def write_back(printer: Printer, updates: dict[Value, Local]) -> None:
+    frame = printer.frame
+    for source, last in updates.items():
+        target = printer.name(frame.arguments.get(source) or Local(source, last.layout))
+        is_own = source.kind == "buffer" and frame.attribute(source) and not source.other_names
+        if is_own and not target.endswith(")"):  # Backward may still need the old tensor.
+            printer.emit(f"{target} = {printer.name(last)}.detach()")
+        else:
+            printer.emit(f"write_back({target}, {printer.name(last)})")
+
+
+def return_result(printer: Printer) -> None:
+    frame = printer.frame
+    left_out: list[str] = []
+
+    def leaf(item: Any) -> str | None:
+        if isinstance(item, Value):
+            return printer.name(frame.results[item])
+        if entries(item) is None and not is_plain(item):
+            left_out.append(type(item).__name__)
+            return "None"
+        return None
+
+    text = literal(frame.region.result, printer.refer, leaf)
+    printer.finish(text, f"The traced {left_out[0]} cannot be rebuilt." if left_out else "")
