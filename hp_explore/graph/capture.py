@@ -13,7 +13,7 @@ from hp_explore.graph.intercept import listening
 from hp_explore.graph.names import function_class, op_name
 from hp_explore.graph.probe import copy_with_strides
 from hp_explore.graph.program import Program, Region, Value
-from hp_explore.graph.recorder import Recorder
+from hp_explore.graph.recorder import Cancelled, Recorder
 from hp_explore.graph.snapshot import Snapshot
 from hp_explore.graph.sources import Sources, check_source
 from hp_explore.graph.spans import is_shown, place, raised_at
@@ -37,6 +37,8 @@ def record(
     try:
         with torch.inference_mode(False), torch.enable_grad():
             return _record(tracer, root, args, kwargs)
+    except Cancelled as cancelled:
+        raise cancelled.args[0] from None
     except Refusal as refusal:
         raise TraceError(str(refusal)) from None
     except Exception as error:

@@ -88,12 +88,19 @@ class Evaluator:
         self._unhashable: list[Any] = []
 
     def evaluate(
-        self, fn: Callable[..., Any], args: tuple[Any, ...], kwargs: Mapping[str, Any]
+        self,
+        fn: Callable[..., Any],
+        args: tuple[Any, ...],
+        kwargs: Mapping[str, Any],
+        may_not_run: bool,
     ) -> tuple[Outcome, list[State], list[torch.Tensor]]:
-        """The outcome, operands and result data of a call that has a `State` for each tensor."""
+        """The outcome, operands and result data of a call that has a `State` for each tensor.
+
+        A call in a branch `may_not_run`, and could fail on these values, so it gets shapes alone.
+        """
         operands: list[State] = []
         frozen = self._freeze(args, operands), kwargs and self._freeze(kwargs, operands)
-        real = all(state.real for state in operands)
+        real = not may_not_run and all(state.real for state in operands)
         key = (fn, frozen[0], frozen[1] or None, real, torch.is_grad_enabled())
         if outcome := self._outcomes.get(key):
             if outcome.stays_real:

@@ -1,7 +1,8 @@
 """The tensors that traced code holds, and the cell behind each."""
 
+import contextlib
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -22,7 +23,8 @@ class Handles:
         self.recorder = recorder
         self.sources = sources
         self.source_cells: dict[Value, Cell] = {}
-        self.writable: set[Cell] | None = None  # In a body: the cells that it may write to.
+        self._own: dict[Cell, int] | None = None  # In a body: its cells, and their handles' ids.
+        self._escaped: set[int] = set()
         self._cells: dict[int, Cell] = {}
         self._watches: dict[int, weakref.ref[torch.Tensor]] = {}
 
@@ -30,20 +32,43 @@ class Handles:
         """A tensor for traced code to hold. The cell and its data go when that does."""
         handle = cell.state.data.detach()
         key = id(handle)
-        cells, watches = self._cells, self._watches
+        cells, watches, escaped = self._cells, self._watches, self._escaped
 
         def forget(_: Any) -> None:
             cells.pop(key, None)
             watches.pop(key, None)
+            escaped.discard(key)
 
         cells[key] = cell
         watches[key] = weakref.ref(handle, forget)
-        if self.writable is not None:
-            self.writable.add(cell)
+        if self._own is not None:
+            self._own[cell] = key
         return handle
 
     def rebind(self, handle: torch.Tensor, cell: Cell) -> None:
+        self._check_own(self.cell(handle))
         self._cells[id(handle)] = cell
+        if self._own is not None:
+            self._own[cell] = id(handle)
+
+    def refresh_views(self) -> None:
+        """Bring every view up to date, so that no body does it for the code around it."""
+        for cell in list(self._cells.values()):
+            current(cell, self.recorder)
+
+    @contextlib.contextmanager
+    def in_body(self) -> Iterator[None]:
+        """Only the tensors that are made inside can be written to, and none is valid after."""
+        own: dict[Cell, int] = {}
+        outer, self._own = self._own, own
+        try:
+            yield
+        finally:
+            self._own = outer
+            for cell, key in own.items():
+                if self._cells.get(key) is cell:
+                    del self._cells[key]
+                    self._escaped.add(key)
 
     def is_known(self, tensor: torch.Tensor) -> bool:
         return id(tensor) in self._cells
@@ -51,6 +76,11 @@ class Handles:
     def cell(self, tensor: torch.Tensor) -> Cell:
         cell = self._cells.get(id(tensor))
         if cell is None:
+            if id(tensor) in self._escaped:
+                raise Refusal(
+                    "this uses a tensor that a body of torch.cond or torch.while_loop made and "
+                    "did not return. Return it from the body."
+                )
             cell = self._cells[id(tensor)] = self.source_cell(self.sources.value_of(tensor))
             cell.is_leaf = tensor.is_leaf
         return cell
@@ -140,13 +170,16 @@ class Handles:
                 handles.append(self.new(Cell(state)))
         return handles
 
-    def _write(self, cell: Cell, state: State, outcome: Outcome) -> None:
-        root = cell.root or cell
-        if self.writable is not None and root not in self.writable:
+    def _check_own(self, cell: Cell) -> None:
+        if self._own is not None and cell not in self._own:
             raise Refusal(
                 "a body of torch.cond or torch.while_loop may write only to tensors that it made. "
                 "Call clone() first."
             )
+
+    def _write(self, cell: Cell, state: State, outcome: Outcome) -> None:
+        root = cell.root or cell
+        self._check_own(root)
         tracked = torch.is_grad_enabled() and cell.state.value.type.requires_grad
         if tracked and root.is_leaf and outcome.op.name not in ("embedding", "embedding_bag"):
             raise RuntimeError(

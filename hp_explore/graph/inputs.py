@@ -9,8 +9,9 @@ from torch import nn
 
 from hp_explore.errors import TraceError, suggest
 from hp_explore.graph.entry import checked_arguments
+from hp_explore.graph.evaluate import type_of
 from hp_explore.graph.names import positional_names
-from hp_explore.graph.program import Program, TensorType, Value
+from hp_explore.graph.program import Program, Value
 from hp_explore.graph.sources import check_source
 from hp_explore.graph.torch_private import tree_children
 from hp_explore.graph.trees import ATOMS, child_keys
@@ -128,8 +129,7 @@ def _differs(subject: str, traced: Any, given: Any) -> TraceError:
 
 def _shown(item: Any) -> str:
     if isinstance(item, Value | torch.Tensor):
-        kind = item.type if isinstance(item, Value) else TensorType(tuple(item.shape), item.dtype)
-        return f"{str(kind.dtype).removeprefix('torch.')}{list(kind.shape)}"
+        return (item.type if isinstance(item, Value) else type_of(item)).text
     if isinstance(item, Mapping):
         return f"a {type(item).__name__} with keys {list(item)!r:.120}"
     if (entries := _entries(item)) is not None:

@@ -1,16 +1,19 @@
-"""Seeing module calls and `autograd.Function`s, which torch shows to no mode.
+"""Seeing module calls, `autograd.Function`s, branches and loops, which torch shows to no mode.
 
-The patches stand only while some thread traces, and other threads pass straight through them.
+The patches stand only while some thread needs them, and other threads pass straight through.
 """
 
 import contextlib
+import sys
 import threading
-from collections.abc import Iterator
+import types
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Protocol
 
+import torch
 from torch import nn
 
-from hp_explore.graph.torch_private import FUNCTION_BASE
+from hp_explore.graph.torch_private import FUNCTION_BASE, tree_map_only
 
 
 class Listener(Protocol):
@@ -18,21 +21,78 @@ class Listener(Protocol):
 
     def call_function(self, function: Any, args: Any, kwargs: Any) -> Any: ...
 
+    def cond(self, pred: Any, true_fn: Any, false_fn: Any, operands: Any) -> Any: ...
+
+    def while_loop(self, cond_fn: Any, body_fn: Any, carried: Any) -> Any: ...
+
 
 class _ThisThread(threading.local):
     listener: Listener | None = None
+    plain = False
 
 
 this_thread = _ThisThread()
 _lock = threading.Lock()
-_tracing = 0
-_module_call = nn.Module.__call__
+_users = 0
+_undo = contextlib.ExitStack()
+_originals: dict[str, Callable[..., Any]] = {}
+
+
+@contextlib.contextmanager
+def listening(listener: Listener) -> Iterator[None]:
+    with _patched("listener", listener):
+        yield
+
+
+@contextlib.contextmanager
+def plain_control_flow() -> Iterator[None]:
+    """In this thread, `torch.cond` and `torch.while_loop` are Python's `if` and `while`."""
+    with _patched("plain", True):
+        yield
+
+
+@contextlib.contextmanager
+def _patched(switch: str, setting: Any) -> Iterator[None]:
+    global _users
+    with _lock:
+        if not _users:
+            _install()
+        _users += 1
+    before = getattr(this_thread, switch)
+    setattr(this_thread, switch, setting)
+    try:
+        yield
+    finally:
+        setattr(this_thread, switch, before)
+        with _lock:
+            _users -= 1
+            if not _users:
+                _undo.close()
+
+
+def _install() -> None:
+    _originals["module"] = nn.Module.__call__
+    _replace(nn.Module, "__call__", _call_module)
+    FUNCTION_BASE.apply = classmethod(_apply_function)
+    _undo.callback(delattr, FUNCTION_BASE, "apply")
+    # Replacing the code, not the name, also reaches `from torch import cond`.
+    for fn, entry in ((torch.cond, _enter_cond), (torch.while_loop, _enter_while_loop)):
+        copy = types.FunctionType(fn.__code__, fn.__globals__, None, fn.__defaults__)
+        _originals[fn.__name__] = copy
+        _replace(fn, "__code__", entry.__code__)
+    if "torch._dynamo" in sys.modules:  # Until then, nothing has been compiled.
+        _undo.enter_context(torch.compiler.set_stance("force_eager"))
+
+
+def _replace(owner: Any, name: str, new: Any) -> None:
+    _undo.callback(setattr, owner, name, getattr(owner, name))
+    setattr(owner, name, new)
 
 
 def _call_module(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     if listener := this_thread.listener:
         return listener.call_module(self, args, kwargs)
-    return _module_call(self, *args, **kwargs)
+    return _originals["module"](self, *args, **kwargs)
 
 
 def _apply_function(cls: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -41,22 +101,52 @@ def _apply_function(cls: Any, /, *args: Any, **kwargs: Any) -> Any:
     return super(FUNCTION_BASE, cls).apply(*args, **kwargs)
 
 
-@contextlib.contextmanager
-def listening(listener: Listener) -> Iterator[None]:
-    global _tracing, _module_call
-    with _lock:
-        if not _tracing:
-            _module_call = nn.Module.__call__
-            nn.Module.__call__ = _call_module
-            FUNCTION_BASE.apply = classmethod(_apply_function)
-        _tracing += 1
-    outer, this_thread.listener = this_thread.listener, listener
-    try:
-        yield
-    finally:
-        this_thread.listener = outer
-        with _lock:
-            _tracing -= 1
-            if not _tracing:
-                nn.Module.__call__ = _module_call
-                del FUNCTION_BASE.apply
+# These two run with the globals of torch's functions, so they import what they need.
+def _enter_cond(pred: Any, true_fn: Any, false_fn: Any, operands: Any = ()) -> Any:
+    from hp_explore.graph.intercept import _cond
+
+    return _cond(pred, true_fn, false_fn, operands)
+
+
+def _enter_while_loop(cond_fn: Any, body_fn: Any, carried_inputs: Any) -> Any:
+    from hp_explore.graph.intercept import _while_loop
+
+    return _while_loop(cond_fn, body_fn, carried_inputs)
+
+
+def _cond(pred: Any, true_fn: Any, false_fn: Any, operands: Sequence[Any]) -> Any:
+    if isinstance(pred, torch.Tensor):
+        if listener := this_thread.listener:
+            return listener.cond(pred, true_fn, false_fn, operands)
+        if this_thread.plain:
+            return _fresh((true_fn if pred else false_fn)(*operands))
+    return _originals["cond"](pred, true_fn, false_fn, operands)
+
+
+def _while_loop(cond_fn: Any, body_fn: Any, carried: Any) -> Any:
+    listener = this_thread.listener
+    if not listener and not this_thread.plain:
+        return _originals["while_loop"](cond_fn, body_fn, carried)
+
+    def condition(*values: Any) -> Any:
+        return _as_tensors(cond_fn(*values))
+
+    def body(*values: Any) -> Any:
+        return _as_tensors(body_fn(*values))
+
+    carried = _as_tensors(carried)
+    if listener:
+        return listener.while_loop(condition, body, carried)
+    while condition(*carried):
+        carried = body(*carried)
+        carried = (carried,) if isinstance(carried, torch.Tensor) else carried
+    return _fresh(tuple(carried))
+
+
+def _as_tensors(tree: Any) -> Any:
+    """A loop may carry Python integers. They change from turn to turn, as only tensors can."""
+    return tree_map_only(int, torch.tensor, tree)
+
+
+def _fresh(tree: Any) -> Any:
+    return tree_map_only(torch.Tensor, torch.clone, tree)

@@ -29,6 +29,11 @@ class TensorType:
     def numel(self) -> int:
         return math.prod(self.shape)
 
+    @property
+    def text(self) -> str:
+        """As in `float32[8, 16]`."""
+        return f"{str(self.dtype).removeprefix('torch.')}{list(self.shape)}"
+
 
 @dataclass(frozen=True, slots=True)
 class Operand(TensorType):

@@ -21,6 +21,10 @@ MOST_CALLS = 1_000_000
 _CALLS_BETWEEN_REPORTS = 200
 
 
+class Cancelled(BaseException):
+    """Carries what `progress` raised past any `except Exception` in the traced code."""
+
+
 @dataclass(slots=True)
 class Scope:
     """Where calls go now: a region's nodes, or a body's."""
@@ -41,7 +45,7 @@ class Recorder:
         self._count = 0
         self._evaluator = Evaluator(self.make_real, lone)
         self._spans = SpanReader()
-        self._uses: collections.Counter[str] = collections.Counter()
+        self.names_in_use: collections.Counter[str] = collections.Counter()
         self._implicit = False
 
     def spans(self) -> tuple[Span, ...]:
@@ -65,7 +69,7 @@ class Recorder:
     ) -> tuple[Outcome, list[State], list[State]]:
         """Record a call that has a `State` for each tensor. Gives its operands and results."""
         try:
-            outcome, operands, data = self._evaluator.evaluate(fn, args, kwargs)
+            outcome, operands, data = self._evaluator.evaluate(fn, args, kwargs, self.scope.in_body)
         except NeedsNumbers as need:
             return self.call(fn, *self._with_numbers((args, kwargs), need.operands))
         op = outcome.op
@@ -96,7 +100,10 @@ class Recorder:
         if self._count > MOST_CALLS:
             raise Refusal(f"a program can have at most {MOST_CALLS:,} calls. Trace a part of it.")
         if self._progress and self._count % _CALLS_BETWEEN_REPORTS == 0:
-            self._progress(self._count)
+            try:
+                self._progress(self._count)
+            except Exception as error:
+                raise Cancelled(error) from None
         return call
 
     def new_values(
@@ -106,8 +113,8 @@ class Recorder:
             return ()
         # Implicit calls count apart, so that a name says which call in the source it is.
         name = f"{self.scope.region.name}:{'implicit_' if self._implicit else ''}{name}"
-        earlier = self._uses[name]
-        self._uses[name] = earlier + 1
+        earlier = self.names_in_use[name]
+        self.names_in_use[name] = earlier + 1
         if earlier:
             name = f"{name}#{earlier}"
         if len(types) == 1:

@@ -75,7 +75,7 @@ class Sources:
                 self._hints.setdefault(id(each), (path, each))
 
     def module_name(self, module: nn.Module) -> str | None:
-        """None for a module without state that belongs to no other, such as a loss made in place."""
+        """None for a stateless module that belongs to no other, such as a loss made in place."""
         if id(module) not in self._module_names and module.state_dict(keep_vars=True):
             self.add_module(type(module).__name__.lower(), module)
         return self._module_names.get(id(module))

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 
 from hp_explore.graph.arguments import READS_MEMORY, substitute
 from hp_explore.graph.evaluate import Refusal
@@ -11,6 +12,7 @@ from hp_explore.graph.handles import Handles
 from hp_explore.graph.names import op_name
 from hp_explore.graph.program import Placeholder
 from hp_explore.graph.properties import AS_FUNCTIONS
+from hp_explore.graph.torch_private import HigherOrderOperator
 
 Kwargs = dict[str, Any]
 Handler = Callable[[Handles, Any, tuple[Any, ...], Kwargs], Any]
@@ -53,6 +55,8 @@ def handler_for(fn: Any) -> Handler:
     spelling, name = getattr(fn, "__name__", ""), op_name(fn)
     if spelling in _BY_SPELLING:
         return _BY_SPELLING[spelling]
+    if isinstance(fn, HigherOrderOperator):
+        return _refuse_higher_order
     if name.startswith("profiler::"):
         return _pass_through
     if name in _QUESTIONS:
@@ -121,6 +125,27 @@ def _show(handles: Handles, fn: Any, args: tuple[Any, ...], kwargs: Kwargs) -> s
 
 def _refuse(handles: Handles, fn: Any, args: tuple[Any, ...], kwargs: Kwargs) -> Any:
     raise Refusal(f"{fn.__name__}: {_REFUSED[op_name(fn)]}")
+
+
+def _refuse_higher_order(handles: Handles, fn: Any, args: tuple[Any, ...], kwargs: Kwargs) -> Any:
+    raise Refusal(
+        f"{fn.name()} runs a function of its own, which cannot be recorded. Of such operators, "
+        "only torch.cond and torch.while_loop can. Write it with those, or with plain operators."
+    )
+
+
+def _look_up(handles: Handles, fn: Any, args: tuple[Any, ...], kwargs: Kwargs) -> Any:
+    """A table on meta would take any index, and so a sequence longer than the model allows."""
+    if fn is F.embedding and len(args) > 1 and not handles.recorder.scope.in_body:
+        indices, table = handles.state(args[0]), handles.state(args[1])
+        if indices.real and indices.data.numel() and table.data.ndim == 2:
+            for index in map(int, indices.data.aminmax()):
+                if not 0 <= index < len(table.data):
+                    raise Refusal(
+                        f"index {index:,} is out of range for {table.value.name}, which has "
+                        f"{len(table.data):,} rows."
+                    )
+    return _record(handles, fn, args, kwargs)
 
 
 def _address_memory(handles: Handles, fn: Any, args: tuple[Any, ...], kwargs: Kwargs) -> Any:
@@ -228,6 +253,7 @@ _BY_SPELLING: dict[str, Handler] = {
     "get_device": lambda handles, fn, args, kwargs: -1,
     "retain_grad": lambda handles, fn, args, kwargs: None,
     "requires_grad_": _set_requires_grad,
+    "embedding": _look_up,
     "normal": _normal,
     "tensor_split": _tensor_split,
     "to": _to,

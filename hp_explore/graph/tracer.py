@@ -8,8 +8,10 @@ from typing import Any
 import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
+from torch.utils.checkpoint import CheckpointFunction
 
 from hp_explore.errors import TraceError
+from hp_explore.graph.control import ControlFlow
 from hp_explore.graph.evaluate import Refusal
 from hp_explore.graph.handles import Handles
 from hp_explore.graph.intercept import this_thread
@@ -28,6 +30,8 @@ class Tracer(TorchFunctionMode):
         self.recorder = handles.recorder
         self.refusal: TraceError | None = None  # Kept, since traced code may catch it.
         self.failed_in: tuple[BaseException, str] | None = None
+        control = ControlFlow(handles, self.unobserved)
+        self.cond, self.while_loop = control.cond, control.while_loop
         self._handlers: dict[Any, Handler] = {}
         self._signatures: dict[Any, tuple[list[str], Any]] = {}
 
@@ -53,6 +57,8 @@ class Tracer(TorchFunctionMode):
             this_thread.listener = listener
 
     def call_function(self, function: Any, args: Any, kwargs: Any) -> Any:
+        if function is CheckpointFunction:  # It changes what is kept, not what is computed.
+            return args[0](*args[2:])
         return self.__torch_function__(function.apply, (), args, kwargs)
 
     def call_module(self, module: nn.Module, args: Any, kwargs: Any) -> Any:
