@@ -13,7 +13,7 @@ from hp_explore.graph.probe import copy_with_strides, on_meta
 from hp_explore.graph.program import Operand, Placeholder
 from hp_explore.graph.recorder import Recorder
 
-_RESHAPES = frozenset(
+RESHAPES = frozenset(
     {"view", "view_as", "reshape", "reshape_as", "flatten", "unflatten", "ravel", "_unsafe_view"}
     | {"squeeze", "unsqueeze", "atleast_1d", "atleast_2d", "atleast_3d", "alias"}
 )
@@ -136,7 +136,7 @@ def _write_back(view: View, index: int, new: State, recorder: Recorder) -> State
         )
     if op.name in _DETACHES or view.outcome.trial.same[index] is not None:
         return new
-    if op.name in _RESHAPES:
+    if op.name in RESHAPES:
         return recorder.result(torch.reshape, new, shape)
     if op.name in _SELF_INVERSE:
         return _apply(view, new, recorder)[0]

@@ -1,0 +1,245 @@
+"""A scaled-down twin of a model that is too large to run: the same calls on smaller tensors."""
+
+import itertools
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+
+from hp_explore.errors import TraceError
+from hp_explore.graph.capture import record
+from hp_explore.graph.carrying import carry, pinned_tensors, treatments
+from hp_explore.graph.dimensions import dimension_names
+from hp_explore.graph.narrowing import (
+    SMALLEST_CHANGED,
+    Scale,
+    congruent,
+    copied,
+    narrowest_width,
+    rebuilt,
+)
+from hp_explore.graph.program import Call, Program, Value
+from hp_explore.graph.resize import input_names, input_sizes, resized, with_example
+from hp_explore.graph.thinning import leave_out, spare_layers
+from hp_explore.graph.torch_private import own_tensors
+from hp_explore.graph.walk import calls_in, regions_in
+from hp_explore.layout.split import ways
+from hp_explore.plan import Plan
+
+MOST_ELEMENTS = 200_000_000  # In the weights and inputs of a twin.
+_NARROWEST = 4
+_SHORTEST = {"batch": 2, "sequence": 8}  # A size of 1 would change which tensors are contiguous.
+
+
+@dataclass(frozen=True)
+class Twin:
+    """Modules, parameters and values have the original's names."""
+
+    program: Program
+    plan: Plan
+    note: str  # A sentence that says how it differs.
+
+
+@dataclass(frozen=True)
+class _Draft:
+    program: Program  # With its weights on meta.
+    plan: Plan
+    left_out: int
+    is_even: bool
+
+
+def twin_of(program: Program, plan: Plan, *, seed: int = 0) -> Twin:
+    """The smallest twin that makes the original's calls, with random weights."""
+    with torch.random.fork_rng(devices=[]), torch.inference_mode(False):
+        torch.default_generator.manual_seed(seed)
+        draft = _Drafter(program, plan).best()
+        callee = draft.program.root.callee
+        if isinstance(callee, nn.Module):
+            _give_values(callee)
+        named = dimension_names(draft.program)
+        words = [v.type.shape[0] for v, names in named.items() if names[0] == "vocabulary"]
+        example = with_example(draft.program, lambda _, t: _with_values(t, min(words, default=2)))
+        twin = record(callee, *example)
+    return Twin(twin, draft.plan, _note(program, twin, draft))
+
+
+class _Drafter:
+    def __init__(self, program: Program, plan: Plan) -> None:
+        self.program, self.plan, self.model = program, plan, program.root.callee
+        self.names = input_names(program)
+        self.is_module = isinstance(self.model, nn.Module)
+        self.spare = spare_layers(program, treatments(program, plan)) if self.is_module else {}
+        self.ranks = plan.mesh.size // (
+            plan.mesh.axis(plan.pipeline.axis).size if plan.pipeline else 1
+        )
+        batch_ways = math.lcm(
+            *(
+                ways(split)
+                for pin in pinned_tensors(program, plan)
+                for split, name in zip(pin.layout.dims, self.names.get(pin.value, ()), strict=False)
+                if name == "batch"
+            )
+        )
+        self.multiples = {
+            "batch": batch_ways * (plan.pipeline.microbatches if plan.pipeline else 1),
+            "sequence": max(self.ranks // batch_ways, 1),
+        }
+
+    def best(self) -> _Draft:
+        """The first draft in which even splits stay even, or else the first of all."""
+        first, reasons = None, []
+        for spare in (self.spare, {}) if self.spare else ({},):
+            for build, scale in self._attempts():
+                try:
+                    draft = self._draft(build, scale, spare)
+                except Exception as error:  # The model's own code may reject any guessed size.
+                    reasons.append(str(error) or type(error).__name__)
+                    continue
+                if draft and draft.is_even:
+                    return draft
+                first = first or draft
+            if first:
+                return first
+        raise TraceError(
+            f"{self.program.name} has no scaled-down twin: {reasons[0]:.400} "
+            "Build it with smaller sizes yourself, and run the plan on that."
+        )
+
+    def _attempts(self) -> Iterator[tuple[Callable[[Any, Scale], Any], Scale]]:
+        tokens = input_sizes(self.program)[1] or 1
+        lengths = (tokens, self._shortened("sequence", tokens))
+        if self.program.params:
+            width = narrowest_width(self.model) if self.is_module else None
+        else:
+            sizes = (size for value in self.program.inputs.values() for size in value.type.shape)
+            width = min((size for size in sizes if size >= SMALLEST_CHANGED), default=None)
+        most = ((width or _NARROWEST) // _NARROWEST).bit_length()
+        for build in (rebuilt, copied) if self.is_module else (lambda model, _: model,):
+            for power in reversed(range(most)):
+                yield build, Scale(2**power, self.ranks, lengths)
+
+    def _shortened(self, name: str, size: int) -> int:
+        return congruent(size, self.multiples[name], _SHORTEST[name])
+
+    def _draft(self, build: Any, scale: Scale, spare: dict[str, Any]) -> _Draft | None:
+        model = build(self.model, scale)
+        if model is None:
+            return None
+        if spare:
+            leave_out(model, spare)
+        twin = record(model, *with_example(self.program, self._sizing(model, scale)))
+        elements = sum(value.type.numel for value in twin.sources)
+        if elements > MOST_ELEMENTS:
+            raise TraceError(
+                f"it would still have {elements:,} weights and inputs, and the limit is "
+                f"{MOST_ELEMENTS:,}."
+            )
+        _check_calls(self.program, twin, spare)
+        plan, is_even = carry(self.plan, self.program, twin, set(spare))
+        return _Draft(twin, plan, len(spare), is_even)
+
+    def _sizing(self, model: Any, scale: Scale) -> Callable[[Value, torch.Tensor], torch.Tensor]:
+        """What makes an input of the original into one of the narrowed `model`."""
+        weights = dict(model.named_parameters()) if self.is_module else {}
+        named = dimension_names(self.program)
+        widths: dict[int, int] = {}
+        words = []
+        for name in weights.keys() & self.program.params.keys():
+            value = self.program.params[name]
+            widths |= {
+                a: b for a, b in zip(value.type.shape, weights[name].shape, strict=True) if a != b
+            }
+            if "vocabulary" in named.get(value, ()):
+                words.append(len(weights[name]))
+        bound = min(words or widths.values(), default=None)
+
+        def size_of(name: str | None, size: int) -> int:
+            if name in _SHORTEST:
+                return self._shortened(name, size)
+            return widths.get(size, size) if self.program.params else scale.width(size)
+
+        def sized(value: Value, tensor: torch.Tensor) -> torch.Tensor:
+            tensor = resized(tensor, list(map(size_of, self.names[value], tensor.shape)))
+            if bound and tensor.dtype in (torch.int32, torch.int64):  # Tokens and labels.
+                tensor = tensor.where(tensor < 0, tensor % bound)
+            return tensor if tensor.is_meta else tensor.cpu()
+
+        return sized
+
+
+def _check_calls(program: Program, twin: Program, spare: dict[str, Any]) -> None:
+    def summary(call: Call) -> tuple[Any, ...]:
+        results = [(v.type.ndim, v.type.dtype, v.type.requires_grad) for v in call.results]
+        return call.region.name, call.op.name, results, [value.kind for value in call.operands]
+
+    left_out = {
+        inner
+        for region in regions_in(program.root)
+        if region.name in spare
+        for inner in regions_in(region)
+    }
+    wanted = (c for c in calls_in(program.root, into_bodies=True) if c.region not in left_out)
+    for one, other in itertools.zip_longest(wanted, calls_in(twin.root, into_bodies=True)):
+        if one is None or other is None or summary(one) != summary(other):
+            call = one or other
+            raise TraceError(
+                f"at a smaller size, it makes other calls from {call.op.name} in "
+                f"{call.region.name or program.name} on."
+            )
+
+
+def _give_values(model: nn.Module) -> None:
+    """Weights keep each layer's outputs near 1. No bias is zero and no norm weight is one."""
+    real: dict[torch.Tensor, torch.Tensor] = {}
+    for module in model.modules():
+        for tensors in own_tensors(module):
+            for name, tensor in tensors.items():
+                if tensor is not None and tensor.is_meta:
+                    if tensor not in real:
+                        real[tensor] = _weight(name, tensor)
+                    tensors[name] = real[tensor]
+
+
+def _weight(name: str, meta: torch.Tensor) -> torch.Tensor:
+    if not meta.is_floating_point():
+        data = torch.ones_like(meta, device="cpu")
+    elif meta.ndim > 1:
+        terms = max(*meta.shape[-2:], math.prod(meta.shape[1:]) if meta.ndim > 3 else 1)
+        data = torch.randn(meta.shape, device="cpu") * terms**-0.5
+    else:
+        data = torch.randn(meta.shape, device="cpu") / 8 + ("bias" not in name)
+    data = data.to(meta.dtype)
+    return nn.Parameter(data, meta.requires_grad) if isinstance(meta, nn.Parameter) else data
+
+
+def _with_values(tensor: torch.Tensor, words: int) -> torch.Tensor:
+    if not tensor.is_meta:
+        return tensor
+    if tensor.is_floating_point() or tensor.is_complex():
+        data = torch.randn(tensor.shape, dtype=tensor.dtype, device="cpu")
+        return data.requires_grad_(tensor.requires_grad)
+    return torch.randint(words, tensor.shape, device="cpu").to(tensor.dtype)
+
+
+def _note(program: Program, twin: Program, draft: _Draft) -> str:
+    def weights(of: Program) -> int:
+        return sum(value.type.numel for value in of.params.values())
+
+    changes = []
+    if weights(twin) != weights(program):
+        changes.append(f"{weights(twin):,} random parameters for {weights(program):,}")
+    if draft.left_out:
+        changes.append(f"{draft.left_out} repeated layers left out")
+    changes += [
+        f"{name} of shape {list(small.type.shape)} for {list(large.type.shape)}"
+        for (name, large), small in zip(program.inputs.items(), twin.inputs.values(), strict=True)
+        if small.type.shape != large.type.shape
+    ][:3]
+    uneven = "" if draft.is_even else " Some splits that are even at full size are uneven in it."
+    return (
+        f"{program.name} is too large to run, so the plan was checked on a scaled-down twin that "
+        f"makes the same calls{': ' if changes else ''}{', '.join(changes)}.{uneven}"
+    )
