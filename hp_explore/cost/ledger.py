@@ -6,16 +6,11 @@ from typing import NamedTuple
 from hp_explore.cost.kept import behaviours_of
 from hp_explore.cost.links import tariff
 from hp_explore.cost.settings import Settings
-from hp_explore.cost.work import Work, gradient_bytes, shard_bytes, work_of
+from hp_explore.cost.work import Work, shard_bytes, work_of
 from hp_explore.graph.program import Value
 from hp_explore.inference.collectives import list_collectives
 from hp_explore.inference.steps import Collective, Compute, RankProgram, Send, Source, all_steps
 from hp_explore.layout.split import ways
-
-
-class Priced(NamedTuple):
-    work: Work
-    gradients: int  # Bytes of the gradients that backward holds at this call.
 
 
 class Transfer(NamedTuple):
@@ -30,6 +25,7 @@ class Weight(NamedTuple):
     """The bytes that a parameter or buffer takes on a device of each of its stages."""
 
     source: Source
+    module: str
     stages: Sequence[int]
     params: int
     grads: int
@@ -44,6 +40,11 @@ class Ledger:
         self.stages = range(ranks.pipeline.size if ranks.pipeline else 1)
         self.microbatches = ranks.plan.pipeline.microbatches if ranks.plan.pipeline else 1
         self.calls = self._calls()
+        self.differentiated = {
+            step: work
+            for step, work in (self.calls.items() if settings.training else ())
+            if step.results[0].grad or any(result.grad for result in step.results)
+        }
         self.transfers = [
             self._transfer(collective)
             for collective in list_collectives(ranks)
@@ -53,25 +54,22 @@ class Ledger:
             self._weight(source) for value, source in ranks.sources.items() if value.kind != "input"
         ]
 
-    def runs_backward(self, step: Compute) -> bool:
-        return self.settings.training and any([result.grad for result in step.results])
-
-    def _calls(self) -> dict[Compute, Priced]:
+    def _calls(self) -> dict[Compute, Work]:
         behaviours, hardware = behaviours_of(self.ranks.program), self.settings.hardware
-        known: dict[object, Priced] = {}
+        known: dict[object, Work] = {}
         calls = {}
         for step in self.steps:
-            if isinstance(step, Compute) and step.results:
-                behaviour = behaviours[step.call]
-                layouts = [local.layout for local in step.operands + step.results]
-                weights = weights_among(step.call.operands)
-                key = (behaviour, weights, *layouts)
-                priced = known.get(key)
-                if priced is None:
-                    pieces = ways(step.split)
-                    work = work_of(behaviour, layouts, pieces, hardware, self.microbatches, weights)
-                    priced = known[key] = Priced(work, gradient_bytes(work, weights))
-                calls[step] = priced
+            if type(step) is Compute and step.results:
+                # Calls that inference solved alike share their `local`.
+                key = (behaviours[step.call], step.local, step.split)
+                work = known.get(key)
+                if work is None:
+                    layouts = [local.layout for local in step.operands + step.results]
+                    weights = weights_among(step.call.operands)
+                    work = known[key] = work_of(
+                        key[0], layouts, ways(step.split), hardware, self.microbatches, weights
+                    )
+                calls[step] = work
         return calls
 
     def _transfer(self, collective: Collective) -> Transfer:
@@ -96,13 +94,14 @@ class Ledger:
 
     def _weight(self, source: Source) -> Weight:
         tensor, stages = source.local.value.type, source.stages or self.stages
+        module = source.local.value.name.rpartition(".")[0]
         params = shard_bytes(tensor, source.local.layout)
         if not self.settings.training or source.grad is None or source.optimizer is None:
-            return Weight(source, stages, params, 0, 0, 0)
+            return Weight(source, module, stages, params, 0, 0, 0)
         grads, updated = shard_bytes(tensor, source.grad), shard_bytes(tensor, source.optimizer)
         state = updated // tensor.dtype.itemsize * self.settings.state_bytes(tensor.dtype)
         seconds = update_seconds(updated, state, self.settings)
-        return Weight(source, stages, params, grads, state, seconds)
+        return Weight(source, module, stages, params, grads, state, seconds)
 
 
 def weights_among(operands: Sequence[Value]) -> tuple[int, ...]:

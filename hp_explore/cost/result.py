@@ -32,9 +32,9 @@ class Cost:
         self.hardware: Hardware = ledger.settings.hardware
         self.training: bool = ledger.settings.training
         self.compute, self.communication, self.bubble = step_times(ledger)
-        self._holdings = max(holdings_by_stage(ledger), key=lambda held: sum([h[2] for h in held]))
+        self._holdings = max(holdings_by_stage(ledger), key=lambda held: sum([h[0] for h in held]))
         totals = dict.fromkeys(KINDS, 0.0)
-        for _, kind, size in self._holdings:
+        for size, kind, _ in self._holdings:
             totals[kind] += size
         self.memory: dict[str, int] = {kind: round(size) for kind, size in totals.items()}
 
@@ -50,22 +50,24 @@ class Cost:
     def fits(self) -> bool:
         return self.total_memory <= self.hardware.memory
 
-    def bytes_by(self, what: str) -> dict[str, int]:
-        """Bytes sent in a step, by "kind", "axis", "module" or "phase"; the most first."""
-        if what not in _GROUPINGS:
-            raise PlanError(
-                f"Bytes are grouped by {', '.join(_GROUPINGS)}, not by {what!r:.60}."
-                + suggest(str(what), _GROUPINGS)
-            )
-        totals: Counter[str] = Counter()
+    def bytes_by(self, *groupings: str) -> dict[Any, int]:
+        """Bytes sent in a step by "kind", "axis", "module" or "phase"; by several, keys are tuples."""
+        for what in groupings or ("",):
+            if what not in _GROUPINGS:
+                raise PlanError(
+                    f"Bytes are grouped by {', '.join(_GROUPINGS)}, not by {what!r:.60}."
+                    + suggest(str(what), _GROUPINGS)
+                )
+        totals: Counter[Any] = Counter()
         for transfer in self._ledger.transfers:
-            totals[_GROUPINGS[what](transfer.collective)] += transfer.bytes
+            key = tuple(_GROUPINGS[what](transfer.collective) for what in groupings)
+            totals[key if key[1:] else key[0]] += transfer.bytes
         return dict(totals.most_common())
 
     def memory_by_module(self) -> dict[str, dict[str, int]]:
         """Each module's own part of `memory`, without that of the modules inside it."""
         modules: dict[str, dict[str, int]] = defaultdict(lambda: dict.fromkeys(KINDS, 0))
-        for module, kind, size in self._holdings:
+        for size, kind, module in self._holdings:
             modules[module][kind] += round(size)
         return dict(modules)
 

@@ -35,9 +35,10 @@ class Event:
 def step_times(ledger: Ledger) -> Times:
     compute, talk, updates, reductions = ([0.0] * len(ledger.stages) for _ in range(4))
     recomputed = ledger.settings.recomputed
-    for step, (work, _) in ledger.calls.items():
-        seconds = work.forward * (2 if step.region in recomputed else 1)
-        compute[step.stage or 0] += seconds + (work.backward if ledger.runs_backward(step) else 0)
+    for step, work in ledger.calls.items():
+        compute[step.stage or 0] += work.forward * (2 if step.region in recomputed else 1)
+    for step, work in ledger.differentiated.items():
+        compute[step.stage or 0] += work.backward
     for transfer in ledger.transfers:
         total = reductions if isinstance(transfer.collective.step, Source) else talk
         for stage in transfer.stages:
@@ -98,7 +99,7 @@ def _in_order(ledger: Ledger) -> Iterator[_Entry]:
     def forward(step: Step, again: bool = False) -> Iterator[_Entry]:
         if isinstance(step, Compute) and step.results:
             phase, note = ("backward", ", again") if again else ("forward", "")
-            yield from called(step, phase, ledger.calls[step].work.forward, note)
+            yield from called(step, phase, ledger.calls[step].forward, note)
         yield from sent(step, "forward", again)
 
     waiting: dict[object, list[Step]] = defaultdict(list)
@@ -110,8 +111,8 @@ def _in_order(ledger: Ledger) -> Iterator[_Entry]:
     for step in reversed(ledger.steps):
         for inside in waiting.pop(recomputed.get(step.region), ()):
             yield from forward(inside, again=True)
-        if isinstance(step, Compute) and ledger.runs_backward(step):
-            yield from called(step, "backward", ledger.calls[step].work.backward)
+        if isinstance(step, Compute) and step in ledger.differentiated:
+            yield from called(step, "backward", ledger.calls[step].backward)
         yield from sent(step, "backward")
     for source in reversed(ledger.ranks.sources.values()):
         yield from sent(source, "backward")

@@ -1,5 +1,6 @@
 """The time and the bytes of one local call, on the rank with the largest shards."""
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -22,10 +23,16 @@ class Work(NamedTuple):
     backward: float
     sizes: tuple[int, ...]  # Bytes of each operand and result.
     hidden: int  # Bytes that backward keeps beside those.
+    gradients: int  # Bytes of the gradients that backward holds at this call, but for weights'.
+
+
+@functools.lru_cache(maxsize=4096)
+def _elements(shape: tuple[int, ...], layout: Layout) -> int:
+    return math.prod(layout.local_shape(shape))
 
 
 def shard_bytes(tensor: TensorType, layout: Layout) -> int:
-    return math.prod(layout.local_shape(tensor.shape)) * tensor.dtype.itemsize
+    return _elements(tensor.shape, layout) * tensor.dtype.itemsize
 
 
 def work_of(
@@ -52,7 +59,7 @@ def work_of(
     share = max(excess) / pieces
     hidden = sum(size * (share if at is None else shares[at]) for size, at in behaviour.hidden)
     if None not in behaviour.views and not behaviour.kept and not hidden:
-        return Work(behaviour, 0, 0, sizes, 0)
+        return Work(behaviour, 0, 0, sizes, 0, 0)
 
     flops = rule.flops * share
     if is_fused_attention(op) and Bound(op).get("is_causal"):
@@ -78,19 +85,13 @@ def work_of(
     # Each factor's gradient is one more product of the same size; a bias's is none.
     products = min(2, sum(index not in rule.addends for index in differentiable))
     backward = launches + max(products * arithmetic, traffic / hardware.memory_bandwidth)
-    return Work(behaviour, forward, backward, sizes, math.ceil(hidden))
+    gradients = sum(
+        sizes[i] for i, each in enumerate(tensors) if each.requires_grad and i not in weights
+    )
+    return Work(behaviour, forward, backward, sizes, math.ceil(hidden), gradients)
 
 
 def _rate(op: Op, hardware: Hardware) -> float:
     """Tensor cores do half as much on values twice as wide."""
     width = max((each.dtype.itemsize for each in op.operands[:2]), default=2)
     return hardware.flops * hardware.efficiency * 2 / width
-
-
-def gradient_bytes(work: Work, weights: Sequence[int]) -> int:
-    """The gradients that exist together while backward is at this call, but for the weights'."""
-    op = work.behaviour.op
-    if not work.backward:
-        return 0
-    tensors = enumerate(op.operands + op.results)
-    return sum(work.sizes[i] for i, each in tensors if each.requires_grad and i not in weights)
