@@ -35,7 +35,7 @@ class Options:
 
 def run_distributed(rank_program: RankProgram, options: Options, job: Job) -> Outcome:
     mesh, program = rank_program.mesh, rank_program.program
-    text = generate(rank_program).text
+    text = generate(rank_program).text_as_traced
     paths = [path for rule in rank_program.plan.source_rules for path in rule.targets.values()]
     modules = shipping.Modules(program, text, paths)
     cargo, shares = _cargo(rank_program, job, options, text, modules), _shares(rank_program, job)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import torch
 
 from hp_explore.graph.program import Call, Value
-from hp_explore.inference.steps import Compute, Local, Move, Send, Source
+from hp_explore.inference.steps import Collective, Compute, Local, Move, Send, Source
 from hp_explore.layout import Hop, Layout
 from hp_explore.targets.ranks import Shards
 
@@ -26,6 +26,14 @@ class Timing:
     bytes: int = 0
     step: Compute | Move | Send | Source | None = field(default=None, repr=False)
     hop: Hop | None = field(default=None, repr=False)
+
+    @classmethod
+    def of(cls, listed: Collective, seconds: float) -> "Timing":
+        step = listed.step
+        assert step is not None
+        name = (step.local if isinstance(step, Source) else step.source).value.name
+        facts = listed.axes, listed.bytes, step, listed.hop
+        return cls(listed.kind, name, listed.module, listed.phase, seconds, *facts)
 
 
 @dataclass(frozen=True, slots=True)

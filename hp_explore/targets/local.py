@@ -1,5 +1,6 @@
 """The `local` target: every rank's own calls on its own shards, in this process."""
 
+import functools
 from collections.abc import Sequence
 
 import torch
@@ -16,15 +17,15 @@ from hp_explore.inference.steps import (
     Source,
     Step,
     all_steps,
+    reads,
 )
-from hp_explore.targets.clock import Clock
+from hp_explore.layout import route
 from hp_explore.targets.compute import compute
 from hp_explore.targets.gpu import PeakMemory
 from hp_explore.targets.job import Fault, Job, Mismatch, Outcome
-from hp_explore.targets.ranks import Shards, groups, places_in
-from hp_explore.targets.reductions import combine
+from hp_explore.targets.ranks import Shards, places_in
 from hp_explore.targets.shards import on_devices
-from hp_explore.targets.travel import Log, Travel, detached
+from hp_explore.targets.travel import Deal, HandOver, Log, Travel, detached
 
 
 def run_locally(rank_program: RankProgram, job: Job) -> Outcome:
@@ -39,7 +40,7 @@ class _Pass:
     def __init__(self, rank_program: RankProgram, job: Job) -> None:
         self.rank_program, self.job = rank_program, job
         self.held: dict[Local, Shards] = {}
-        self.log = Log(Clock(job.devices))
+        self.log = Log(job.devices)
 
     def outcome(self) -> Outcome:
         rank_program, job = self.rank_program, self.job
@@ -56,7 +57,8 @@ class _Pass:
             for local in ends.get(index, ()):
                 self.held.pop(local, None)
         self.log.add("pass", None, None, "forward", start, len(job.devices))
-        outputs = [self.held[local] for local in rank_program.outputs]
+        last = rank_program.pipeline.size - 1 if rank_program.pipeline else None
+        outputs = [self._in_stage(local, last) for local in rank_program.outputs]
         gradients = {} if job.cotangents is None else self._backward(outputs, leaves)
         return Outcome(
             outputs=[detached(shards) for shards in outputs],
@@ -66,8 +68,8 @@ class _Pass:
                 for value, source in rank_program.sources.items()
                 if value in gradients
             },
-            updates={v: detached(self.held[last]) for v, last in rank_program.updates.items()},
-            timings=self.log.timings,
+            updates={v: detached(self.held[end]) for v, end in rank_program.updates.items()},
+            timings=functools.partial(self.log.timings, rank_program),
         )
 
     def _leaves(self, value: Value, shards: Shards) -> Shards:
@@ -80,6 +82,13 @@ class _Pass:
     def _places(self, stage: int | None) -> tuple[int, ...]:
         stages = () if stage is None else (stage,)
         return places_in(self.rank_program.mesh, self.rank_program.pipeline, stages)
+
+    def _in_stage(self, local: Local, stage: int | None) -> Shards:
+        """A source may be on several stages, of which each reads its own."""
+        if stage is None:
+            return self.held[local]
+        places = set(self._places(stage))
+        return [shard if place in places else None for place, shard in enumerate(self.held[local])]
 
     def _hold(self, local: Local, shards: Shards) -> None:
         self.held[local] = shards
@@ -104,28 +113,19 @@ class _Pass:
                 self._hold(local, shards)
 
     def _move(self, move: Move) -> Shards:
-        shards = self.held[move.source]
-        if move.stage is not None:
-            places = set(self._places(move.stage))
-            shards = [shard if place in places else None for place, shard in enumerate(shards)]
+        shards = self._in_stage(move.source, move.stage)
         if not move.forward and not move.backward:
             return shards
-        if move.target.grad is None or not any(s is not None and s.requires_grad for s in shards):
+        if move.target.grad is None or not _any_gradient(shards):
             return self.log.travel(move.forward, detached(shards), move, "forward")
         return list(Travel.apply(self.log, move, *shards))
 
     def _send(self, send: Send) -> Shards:
         shards = self.held[send.source]
-        if send.target.grad is None:
-            shards = detached(shards)
-        received: Shards = [None] * len(shards)
         pairs = list(zip(*map(self._places, (send.source.stage, send.target.stage)), strict=True))
-        start = self.log.clock.mark()
-        for sender, receiver in pairs:
-            if (shard := shards[sender]) is not None:
-                received[receiver] = shard.to(self.job.devices[receiver], copy=True)
-        self.log.add("send", send, None, "forward", start, len(pairs))
-        return received
+        if send.target.grad is None or not _any_gradient(shards):
+            return self.log.hand_over(pairs, detached(shards), send, "forward")
+        return list(HandOver.apply(self.log, send, pairs, *shards))
 
     def _control(self, step: Control) -> list[Shards]:
         operands = [self.held[local] for local in step.operands]
@@ -175,13 +175,18 @@ class _Pass:
             for leaf in leaves
         ]
         shards = self.log.travel(source.reduction, shards, source, "backward")
+        if source.grad is None:
+            return shards
         if len(source.stages) > 1 and self.rank_program.pipeline:
-            for group in groups(self.rank_program.mesh, (self.rank_program.pipeline,)):
-                held = {place: shard for place in group if (shard := shards[place]) is not None}
-                total = combine(list(held.values()), "sum")
-                for place, shard in held.items():
-                    shards[place] = total.to(shard.device)
+            shards = self.log.among_stages(self.rank_program.pipeline, shards, source)
+        # Under ZeRO 1 and 2 the updated pieces are gathered. The gradient's stand in for them.
+        stored, shape = source.local.layout.with_pending(), source.local.value.type.shape
+        self.log.travel(route(source.grad, stored, shape), shards, source, "backward")
         return shards
+
+
+def _any_gradient(shards: Shards) -> bool:
+    return any(shard is not None and shard.requires_grad for shard in shards)
 
 
 def _agreed(step: Control, condition: Shards) -> bool:
@@ -197,7 +202,7 @@ def _last_reads(rank_program: RankProgram) -> dict[int, list[Local]]:
     for index, outer in enumerate(rank_program.steps):
         for step in all_steps([outer]):
             if isinstance(step, Move | Send):
-                last[step.source] = last[step.target] = index
+                last.update(dict.fromkeys([*reads(step), step.target], index))
             elif isinstance(step, Compute | Control):
                 last.update(dict.fromkeys(step.operands + step.results, index))
             if isinstance(step, Control):

@@ -11,6 +11,7 @@ from torch.overrides import TorchFunctionMode
 
 from hp_explore.errors import TraceError
 from hp_explore.graph.arguments import substitute
+from hp_explore.graph.intercept import plain_control_flow
 from hp_explore.graph.probe import copy_with_strides
 from hp_explore.graph.program import Program, Value
 from hp_explore.graph.replay import run_call
@@ -114,7 +115,8 @@ class Reference:
             if value.kind != "input" and tensor is not value.data
         }
         # Some modules take another path without gradients, and they were traced with them.
-        with torch.enable_grad(), _Swapped(swaps) if swaps else contextlib.nullcontext():
+        swapped = _Swapped(swaps) if swaps else contextlib.nullcontext()
+        with torch.enable_grad(), plain_control_flow(), swapped:
             try:
                 result = program.root.callee(*args, **kwargs)
             except torch.OutOfMemoryError:

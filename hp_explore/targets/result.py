@@ -36,11 +36,12 @@ class Run(Drawn):
         mismatch: Mismatch | None,
         notes: Sequence[str],
         seconds: float,
+        is_twin: bool,
     ) -> None:
         self._rank_program, self._outcome, self._look_up = rank_program, outcome, look_up
         self.target, self.device, self.backward = target, device, backward
         self.max_error, self.mismatch, self.notes = max_error, mismatch, tuple(notes)
-        self.seconds = seconds
+        self.seconds, self.is_twin = seconds, is_twin
 
     @property
     def ok(self) -> bool:
@@ -58,12 +59,14 @@ class Run(Drawn):
 
     @property
     def summary(self) -> str:
+        twin = "On a scaled-down twin: " if self.is_twin else ""
         if self.mismatch:
-            return str(self.mismatch)
+            return f"{twin}{self.mismatch}"
         count = self._rank_program.mesh.size
         ranks = "1 rank matches" if count == 1 else f"{count} ranks match"
         what = "result and gradients" if self.backward else "result"
-        return f"{ranks} the unsharded {what} on {self.device}, largest error {self.max_error:.2g}."
+        error = f"largest error {self.max_error:.2g}"
+        return f"{twin}{ranks} the unsharded {what} on {self.device}, {error}."
 
     def fetch(self, key: Key) -> list[torch.Tensor | None]:
         """A tensor on each rank, in the order of `mesh.ranks`; None where a rank holds none.

@@ -40,7 +40,7 @@ def run(
     backward: bool = False,
     seed: int = 0,
     device: str | torch.device | None = None,
-    memory_limit: int | None = None,
+    memory_limit: float | None = None,
     allow_imports: bool = False,
     progress: Progress | None = None,
     **options: Any,
@@ -50,7 +50,7 @@ def run(
     limits.check_ranks(rank_program.mesh)
     _check_imports(rank_program.plan, allow_imports)
     devices = deal_devices(rank_program.mesh, device)
-    limit = limits.free_memory(devices) if memory_limit is None else memory_limit
+    limit = limits.memory_limit(memory_limit, devices)
     try:
         with _isolated(devices):
             subject = subject_of(rank_program, args, kwargs, backward, limit, seed)
@@ -120,6 +120,7 @@ def _run(
         mismatch=verdict.mismatch,
         notes=[*subject.notes, *(outcome.notes if outcome else ()), *verdict.notes],
         seconds=seconds,
+        is_twin=subject.is_twin,
     )
 
 

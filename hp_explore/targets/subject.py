@@ -6,11 +6,19 @@ from typing import Any
 
 import torch
 
-from hp_explore.errors import RunError, TraceError
+from hp_explore.display import bytes_text
+from hp_explore.errors import LayoutError, PlanError, RunError, TraceError
+from hp_explore.graph.inputs import bind_inputs
 from hp_explore.graph.program import Value
-from hp_explore.inference.steps import RankProgram
+from hp_explore.graph.twin import twin_of
+from hp_explore.inference import partition
+from hp_explore.inference.steps import Compute, RankProgram, all_steps
+from hp_explore.layout.split import axes_of
 from hp_explore.targets import limits
 from hp_explore.targets.reductions import is_inexact
+
+# Weights on meta have no values to check, and past this a twin shows as much in far less time.
+_MOST_BYTES_ON_RANDOM_WEIGHTS = 1_000_000_000
 
 
 @dataclass
@@ -18,6 +26,7 @@ class Subject:
     rank_program: RankProgram
     tensors: dict[Value, torch.Tensor]  # Every source, whole.
     notes: list[str] = field(default_factory=list)
+    is_twin: bool = False
 
 
 def subject_of(
@@ -25,18 +34,57 @@ def subject_of(
     args: Any,
     kwargs: Mapping[str, Any] | None,
     backward: bool,
-    limit: int,
+    limit: limits.MemoryLimit,
     seed: int,
 ) -> Subject:
     program = rank_program.program
     tensors = {value: _data(value) for value in program.sources}
+    has_own_inputs = args is not None or kwargs is not None
+    if has_own_inputs:
+        tensors |= bind_inputs(program, () if args is None else args, kwargs)
     needed = limits.memory_needed(rank_program, backward)
-    if needed > limit:
+    is_empty = any(tensors[value].is_meta for value in program.params.values())
+    is_wasteful = is_empty and not limit.is_chosen and needed > _MOST_BYTES_ON_RANDOM_WEIGHTS
+    why = "A scaled-down twin could not take your inputs."
+    if (needed > limit.bytes or is_wasteful) and not has_own_inputs:
+        try:
+            return _twin(rank_program, backward, limit, needed, seed)
+        except (LayoutError, PlanError, RunError, TraceError) as error:
+            why = str(error)
+    if needed > limit.bytes:
         raise RunError(
-            f"Running {program.name} would take about {needed / 1e9:,.3g} GB, and the limit is "
-            f"{limit / 1e9:,.3g} GB. Trace it with smaller sizes, or raise memory_limit."
+            f"Running {program.name} would take about {bytes_text(needed)}, and the limit is "
+            f"{bytes_text(limit.bytes)}. {why} Trace it with smaller sizes, or raise memory_limit."
         )
     return _with_values(Subject(rank_program, tensors), seed)
+
+
+def _twin(
+    original: RankProgram, backward: bool, limit: limits.MemoryLimit, needed: int, seed: int
+) -> Subject:
+    twin = twin_of(original.program, original.plan, seed=seed)
+    small = partition(twin.program, twin.plan)
+    if (still := limits.memory_needed(small, backward)) > limit.bytes:
+        raise RunError(f"Even its scaled-down twin would take {bytes_text(still)}.")
+    notes = [f"At full size the run would take about {bytes_text(needed)}. {twin.note}"]
+    ours, theirs = _splits(small), _splits(original)
+    if other := [name for name in ours if name in theirs and ours[name] != theirs[name]]:
+        notes.append(
+            f"At the twin's sizes other moves are cheapest, so {len(other)} of its {len(ours)} "
+            f"values lie otherwise than in the original, the first being {other[0]}."
+        )
+    tensors = {value: _data(value) for value in twin.program.sources}
+    return _with_values(Subject(small, tensors, notes, is_twin=True), seed)
+
+
+def _splits(rank_program: RankProgram) -> dict[str, object]:
+    """Each value's layout without the sizes of its blocks, which a twin changes."""
+    steps = (step for step in all_steps(rank_program.steps) if isinstance(step, Compute))
+    return {
+        local.value.name: ([axes_of(split) for split in local.layout.dims], local.layout.partial)
+        for step in steps
+        for local in step.results
+    }
 
 
 def _data(value: Value) -> torch.Tensor:

@@ -7,48 +7,13 @@ import random
 import pytest
 import torch
 
-from hp_explore import Mesh
-from hp_explore.layout import REDUCTIONS, route
+from hp_explore.layout import route
 from hp_explore.layout.split import is_even
 from hp_explore.targets.movement import perform, transfers
 from hp_explore.targets.shards import deal
+from tests.support.random_layouts import random_layout, random_mesh
+from tests.support.shards import assert_holds
 
-REDUCE = {"sum": torch.sum, "avg": torch.mean, "max": torch.amax, "min": torch.amin}
-
-
-def random_mesh(rng):
-    while True:
-        sizes = [rng.choice([1, 2, 2, 2, 3, 4, 4, 6]) for _ in range(rng.randint(1, 3))]
-        if (devices := math.prod(sizes)) <= 24:
-            ranks = rng.sample(range(2 * devices), devices) if rng.random() < 0.2 else None
-            return Mesh(ranks=ranks, **dict(zip("abc", sizes, strict=False)))
-
-
-def random_layout(rng, mesh, shape):
-    axes = []
-    for name, size in mesh.shape.items():
-        inner = rng.choice([n for n in range(2, size) if size % n == 0] or [0])
-        axes += [f"{name}/{inner}", f"{name}%{inner}"] if inner and rng.random() < 0.4 else [name]
-    dims, pending = [[] for _ in shape], []
-    for axis in rng.sample(axes, len(axes)):
-        if (draw := rng.random()) < 0.6 and dims:
-            rng.choice(dims).append(axis)
-        elif draw > 0.8:
-            pending.append(f"{rng.choice(('sum', 'sum', *REDUCTIONS))}({axis})")
-    for size, terms in zip(shape, dims, strict=True):
-        if terms and size > 1 and rng.random() < 0.25:
-            first = rng.randint(1, size - 1)
-            equal = rng.choice([n for n in range(2, size + 1) if size % n == 0])
-            terms.insert(0, rng.choice([str(equal), f"({first}+{size - first})"]))
-    text = "[" + ", ".join("*".join(terms) or "_" for terms in dims) + "] " + " ".join(pending)
-    layout = mesh.layout(text)
-    for dim, split in enumerate(layout.dims):  # Blocks may also stand between two axes.
-        if len(split) > 1 and rng.random() < 0.2:
-            terms = [str(term) for term in split]
-            inner = mesh.layout([[*terms[:-1], "2", terms[-1]]]).dims[0]
-            if is_even(shape[dim], inner):
-                layout = layout.with_dim(dim, inner)
-    return layout
 
 
 def random_case(seed):
@@ -58,26 +23,6 @@ def random_case(seed):
         rng.choice([0, 1, 2, 3, 5, 6, 7, 8, 12, 12, 24]) for _ in range(rng.randint(0, 3))
     )
     return shape, random_layout(rng, mesh, shape), random_layout(rng, mesh, shape)
-
-
-def true_part(shards, layout, rank):
-    mesh = layout.mesh
-    members = mesh.group(rank, [axis for axis, _ in layout.pending])
-    parts = torch.stack([shards[mesh.ranks.index(member)] for member in members])
-    parts = parts.reshape([axis.size for axis, _ in layout.pending] + list(parts.shape[1:]))
-    for _, reduction in layout.pending:
-        parts = REDUCE.get(reduction, torch.prod)(parts, 0)
-    return parts
-
-
-def assert_holds(shards, layout, whole, context):
-    for rank in layout.mesh.ranks:
-        want = whole
-        for dim, held in enumerate(layout.indices(whole.shape, rank)):
-            want = want.index_select(dim, torch.tensor(held, dtype=torch.long))
-        got = true_part(shards, layout, rank)
-        assert got.shape == want.shape, context
-        assert torch.allclose(got, want, rtol=1e-12, atol=1e-12), context
 
 
 def travel(seed):
