@@ -73,6 +73,11 @@ def get(name: str) -> Target:
     return _registered[name]
 
 
+def description(name: str) -> str:
+    """For a menu, so it imports no other package's target."""
+    return _registered[name].description if name in _registered else "From another package."
+
+
 def unregister(name: str) -> None:
     if name not in names():
         get(name)  # Raises, with the names that exist.
