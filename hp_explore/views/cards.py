@@ -12,10 +12,13 @@ from hp_explore.views.tensor_map import tensor_map_svg
 from hp_explore.views.tensors import Shown
 from hp_explore.views.words import type_text
 
+MOST_CARDS = 10  # On each side of the arrow.
 _INFIX = {"matmul": "@", "mm": "@", "bmm": "@", "add": "+", "sub": "−", "mul": "×", "div": "÷"}
 
 
-def card_html(tensor: Shown, controls: Child = None, *, heading: Child = None, **marks: object) -> Markup:
+def card_html(
+    tensor: Shown, controls: Child = None, *, heading: Child = None, **marks: object
+) -> Markup:
     """`controls` replace the plain layout, and `heading` the type. True `marks` become classes."""
     kind = tensor.value.type
     heading = heading or tag("span", type_text(kind.dtype, kind.shape), cls="hpx-type")
@@ -32,7 +35,17 @@ def card_html(tensor: Shown, controls: Child = None, *, heading: Child = None, *
     )
 
 
-def equation_html(focus: Focus, before: Sequence[Markup], after: Sequence[Markup], phase: str = "forward") -> Markup:
+def legend_html(tensors: Sequence[Shown]) -> Markup:
+    """How to read these maps."""
+    hints = ["Numbers are ranks; several in a cell hold copies."]
+    if any(tensor.layout.pending for tensor in tensors):
+        hints.append("Hatched: each holds a part that is still to be reduced.")
+    return tag("span", " ".join(hints), cls="hpx-legend")
+
+
+def equation_html(
+    focus: Focus, before: Sequence[Markup], after: Sequence[Markup], phase: str = "forward"
+) -> Markup:
     """Cards in a row that wraps, with the operator's sign between them where it has one."""
     nodes = [focus] if isinstance(focus, Call) else focus.nodes
     infix = ""
@@ -42,7 +55,10 @@ def equation_html(focus: Focus, before: Sequence[Markup], after: Sequence[Markup
         if plain and len(before) == 2 and call.operands == given:
             infix = _INFIX.get(call.op.name, "")
     arrow = "=" if infix else "→" if phase == "forward" else "←"
-    signs = [*(infix if n else "" for n in range(len(before))), *("" if n else arrow for n in range(len(after)))]
+    signs = [
+        *(infix if n else "" for n in range(len(before))),
+        *("" if n else arrow for n in range(len(after))),
+    ]
     terms = [
         tag("div", sign and tag("span", sign, cls="hpx-sign"), card, cls="hpx-term")
         for sign, card in zip(signs, [*before, *after], strict=True)

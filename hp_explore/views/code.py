@@ -4,12 +4,15 @@ import difflib
 import functools
 import itertools
 import re
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 from markupsafe import Markup
 from pygments import token
 from pygments.lexers.python import PythonLexer
 
-from hp_explore.views.markup import classes, join, tag
+from hp_explore.codegen.listing import Forward, Line, text_of
+from hp_explore.views.markup import join, tag
 
 _STYLES = (
     (token.Comment, "comment"),
@@ -52,22 +55,66 @@ def _statement(line: str) -> str:
     return re.sub(r"\s+# \[.*", "", line).strip()
 
 
+def _aligned(
+    left: Sequence[str], right: Sequence[str]
+) -> Iterator[tuple[int | None, int | None, bool]]:
+    """Row by row, the number of the line on each side, and whether the two differ."""
+    old, new = (list(map(_statement, lines)) for lines in (left, right))
+    for change, *ends in difflib.SequenceMatcher(None, old, new, autojunk=False).get_opcodes():
+        for before, after in itertools.zip_longest(range(*ends[:2]), range(*ends[2:])):
+            yield before, after, change != "equal"
+
+
 @functools.lru_cache(maxsize=32)
 def diff_html(left: str, right: str, titles: tuple[str, str] = ("Original", "Generated")) -> Markup:
-    texts = [re.split(r"\r\n?|\n", source) for source in (left, right)]
     sides = highlighted(left), highlighted(right)
-    old, new = ([_statement(line) for line in text[: len(side)]] for text, side in zip(texts, sides, strict=True))
+    texts = [
+        re.split(r"\r\n?|\n", source)[: len(side)]
+        for source, side in zip((left, right), sides, strict=True)
+    ]
     cells = [tag("div", title, cls="hpx-heading") for title in titles]
-    for change, *ends in difflib.SequenceMatcher(None, old, new, autojunk=False).get_opcodes():
-        pairs = itertools.zip_longest(sides[0][ends[0] : ends[1]], sides[1][ends[2] : ends[3]])
-        for before, after in pairs:
-            differs = change != "equal"
-            cells.append(_line(before, removed=differs and before is not None))
-            cells.append(_line(after, added=differs and after is not None))
+    for *numbers, differs in _aligned(*texts):
+        for side, number, mark in zip(sides, numbers, ("removed", "added"), strict=True):
+            cells.append(_line(None) if number is None else _line(side[number], mark * differs))
     return tag("div", cells, cls="hpx-diff", tabindex=0)
 
 
-def _line(html: Markup | None, **marks: bool) -> Markup:
+def forward_html(
+    forward: Forward, attributes: Callable[[Line], dict[str, Any]] = lambda line: {}
+) -> Markup:
+    """A module's own code beside what is generated for it, and which form that has and why."""
+    listings = forward.original, forward.generated
+    sides = [highlighted(text_of(lines) + "\n") for lines in listings]
+    columns: tuple[list[Markup], list[Markup]] = [], []
+    for *numbers, _ in _aligned(*([line.text for line in lines] for lines in listings)):
+        for column, lines, side, number in zip(columns, listings, sides, numbers, strict=True):
+            if number is None:
+                column.append(_line(None, "gap"))
+            else:
+                column.append(_line(side[number], lines[number].mark, **attributes(lines[number])))
+    titles = ("Original" if forward.original else "Original: no source", "Generated")
+    panes = [
+        tag(
+            "div",
+            tag("div", title, cls="hpx-heading"),
+            column,
+            cls="hpx-listing",
+            role="group",
+            aria_label=title,
+            tabindex=0,
+        )
+        for title, column in zip(titles, columns, strict=True)
+    ]
+    form = tag("span", f"form {forward.form}: {forward.form_name}", cls="hpx-badge")
+    return join(
+        tag("div", panes, cls="hpx-code", style=f"--rows:{len(columns[0]) + 1}"),
+        tag("p", form, " ", forward.why, cls="hpx-note hpx-form"),
+    )
+
+
+def _line(html: Markup | None, mark: str = "", **attributes: Any) -> Markup:
     indent = len(html) - len(html.lstrip(" ")) if html else 0
     # A wrapped line continues under its own start.
-    return tag("div", html, cls=classes("hpx-line", **marks), style=f"--indent:{indent + 2}ch")
+    return tag(
+        "div", html, cls=f"hpx-line {mark}".strip(), style=f"--indent:{indent + 2}ch", **attributes
+    )

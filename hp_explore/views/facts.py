@@ -48,13 +48,24 @@ def facts_html(
 ) -> Markup:
     rows: dict[str, Child] = {"held": sharing_text(layout, on)}
     if stages:
-        rows["stage"] = ", ".join(map(str, stages)) + (" (the first is drawn)" if stages[1:] else "")
+        rows["stage"] = ", ".join(map(str, stages)) + (
+            " (the first is drawn)" if stages[1:] else ""
+        )
     if shape is not None:
         local = layout.local_shape(shape)
         uneven = "" if all(map(is_even, shape, layout.dims)) else "up to "
-        rows["local"] = uneven, tag("code", str(list(local))), f", {bytes_text(math.prod(local) * itemsize)}"
+        rows["local"] = (
+            uneven,
+            tag("code", str(list(local))),
+            f", {bytes_text(math.prod(local) * itemsize)}",
+        )
     rows["map"] = _peer_form(lambda: layout.tensor_map)
     rows["DTensor"] = _peer_form(lambda: placements_text(layout))
-    tips = {"map": "HyperParallel's tensor map: mesh axes counted from the right, -1 for whole", "local": "What one rank holds"}
-    entries = [(tag("dt", name, title=tips.get(name)), tag("dd", value)) for name, value in rows.items()]
+    tips = {
+        "map": "HyperParallel's tensor map: mesh axes counted from the right, -1 for whole",
+        "local": "What one rank holds",
+    }
+    entries = [
+        (tag("dt", name, title=tips.get(name)), tag("dd", value)) for name, value in rows.items()
+    ]
     return tag("dl", entries, cls="hpx-facts")

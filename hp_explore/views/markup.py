@@ -84,6 +84,18 @@ def menu(label: Child, *items: Child, name: str) -> Markup:
     return tag("details", tag("summary", label), panel, cls="hpx-menu", data_key=name)
 
 
+def menu_item(
+    title: Child, detail: Child, action: str, *, on: bool | None = None, aside: str = ""
+) -> Markup:
+    head = tag("span", tag("b", title), aside and tag("code", aside))
+    return button((head, tag("small", detail)), action, on=on, cls="hpx-item")
+
+
+def waiting() -> Markup:
+    """Stands for a `div` that a job is working out. The browser fades the last one meanwhile."""
+    return tag("div", note("Working…"), data_waiting=True)
+
+
 def table(header: Iterable[Child], rows: Iterable[Iterable[Child]]) -> Markup:
     head = tag("thead", tag("tr", [tag("th", cell) for cell in header]))
     body = tag("tbody", [tag("tr", [tag("td", cell) for cell in row]) for row in rows])
@@ -95,11 +107,11 @@ def note(*text: Child) -> Markup:
 
 
 def chart(figure: Any, *, action: str | None = None, height: int = 320, label: str = "") -> Markup:
-    """A plotly figure in the explorer. A click sends the point's `customdata` as `value`."""
+    """A plotly figure, or its dict, in the explorer. A click sends the point's `customdata` as `value`."""
     return tag(
         "div",
         cls="hpx-chart",
-        data_figure=figure.to_json(),
+        data_figure=json.dumps(figure) if isinstance(figure, dict) else figure.to_json(),
         data_pick=action,
         style=f"height:{height}px",
         role="img",

@@ -27,7 +27,11 @@ Focus = Region | Call
 class Scene:
     def __init__(self, rank_program: RankProgram) -> None:
         self.rank_program = rank_program
-        self.program, self.plan, self.mesh = rank_program.program, rank_program.plan, rank_program.mesh
+        self.program, self.plan, self.mesh = (
+            rank_program.program,
+            rank_program.plan,
+            rank_program.mesh,
+        )
 
     @cached_property
     def steps(self) -> list[Step]:

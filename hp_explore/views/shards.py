@@ -2,12 +2,13 @@
 
 import itertools
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from markupsafe import Markup
 
-from hp_explore.layout import Mesh
+from hp_explore.layout import Layout, Mesh
+from hp_explore.targets.shards import assemble
 from hp_explore.views import svg
 from hp_explore.views.devices import sample
 from hp_explore.views.markup import Child, tag
@@ -90,6 +91,21 @@ def shards_svg(
         )
         height += 20
     return svg.picture(per_row * wide - 8, height, marks, label="The values on each rank")
+
+
+def values_html(layout: Layout, shape: tuple[int, ...], shards: Sequence[Any]) -> Markup:
+    """The whole tensor, put together from `shards`, and then each rank's own numbers."""
+    mesh = layout.mesh
+    ranks = shards_svg(mesh, dict(zip(mesh.ranks, shards, strict=True)), width=1000)
+    joined = "reduced over the ranks" if layout.pending else "whole"
+    whole = tag(
+        "figure",
+        tag("figcaption", joined),
+        numbers_svg(assemble(list(shards), layout, shape), columns=16),
+    )
+    return tag(
+        "div", tag("figure", tag("figcaption", "on each rank"), ranks), whole, cls="hpx-numbers"
+    )
 
 
 def _per_row(last_axis: int, tiles: int, fitting: int) -> int:

@@ -45,7 +45,9 @@ def moved_local(collective: Collective) -> Local:
     return collective.step.local if isinstance(collective.step, Source) else collective.step.source
 
 
-def lines_of(scene: Scene, focus: Focus, phase: str = "forward", wrong: Call | None = None) -> list[Line]:
+def lines_of(
+    scene: Scene, focus: Focus, phase: str = "forward", wrong: Call | None = None
+) -> list[Line]:
     region = focus.region if isinstance(focus, Call) else focus
     steps = scene.steps_of(focus)
     brief = sum(isinstance(step, Compute) for step in steps) > MOST_STEPS
@@ -75,24 +77,38 @@ def _call_lines(step: Compute, region: Region, phase: str) -> Iterator[Line]:
     before = tuple(local.grad for local in step.results if local.grad)
     after = tuple(local.grad for local in step.operands if local.grad)
     if before and after:
-        partial = [short_name(local.value, region) for local in step.operands if local.grad and local.grad.pending]
+        partial = [
+            short_name(local.value, region)
+            for local in step.operands
+            if local.grad and local.grad.pending
+        ]
         why = "Each rank differentiates its own call."
         if partial:
             why += f" That gives it only a summand of the gradient of {' and '.join(partial)}."
         yield Line(name, inside, before, after, why, call=call, has_rule=step.has_rule)
 
 
-def _move_lines(scene: Scene, step: Step | Source, region: Region, phase: str, brief: bool) -> Iterator[Line]:
-    listed = [n for n in scene.collectives_by_step.get(step, ()) if scene.collectives[n].phase == phase]
+def _move_lines(
+    scene: Scene, step: Step | Source, region: Region, phase: str, brief: bool
+) -> Iterator[Line]:
+    listed = [
+        n for n in scene.collectives_by_step.get(step, ()) if scene.collectives[n].phase == phase
+    ]
     if isinstance(step, Move) and phase == "forward" and not brief:
         name = short_name(step.source.value, region)
         for hop in step.forward:
             if hop.communicates:
                 yield _collective_line(scene, listed.pop(0), region)
             else:
-                kept = "keeps its own part" if hop.kind == "slice" else f"takes a share of the {hop.reduction}"
+                kept = (
+                    "keeps its own part"
+                    if hop.kind == "slice"
+                    else f"takes a share of the {hop.reduction}"
+                )
                 title = "slice" if hop.kind == "slice" else "share out"
-                yield Line(title, name, (hop.source,), (hop.target,), f"Each rank {kept}; nothing is sent.")
+                yield Line(
+                    title, name, (hop.source,), (hop.target,), f"Each rank {kept}; nothing is sent."
+                )
     yield from (_collective_line(scene, index, region) for index in listed)
 
 
@@ -103,14 +119,30 @@ def _collective_line(scene: Scene, index: int, region: Region) -> Line:
     if isinstance(collective.step, Send):
         name += f", stage {collective.step.source.stage} and {collective.step.target.stage}"
     ends = ((hop.source,), (hop.target,)) if hop else ((), ())
-    return Line(collective_text(collective), name, *ends, collective.why, collective.remedy, collective=index)
+    return Line(
+        collective_text(collective),
+        name,
+        *ends,
+        collective.why,
+        collective.remedy,
+        collective=index,
+    )
 
 
 def traffic_text(scene: Scene, lines: Sequence[Line]) -> str:
-    sent = [scene.collectives[line.collective].bytes for line in lines if line.collective is not None]
+    sent = [
+        scene.collectives[line.collective].bytes for line in lines if line.collective is not None
+    ]
     if not sent:
         return "no communication"
     return f"{counted(len(sent), 'collective')}, {bytes_text(sum(sent))} sent by a device"
+
+
+def traffic_html(scene: Scene, lines: Sequence[Line]) -> Markup:
+    sends = any(line.collective is not None for line in lines)
+    return tag(
+        "span", traffic_text(scene, lines), cls=classes("hpx-badge", sends=sends, good=not sends)
+    )
 
 
 def _folded(lines: Sequence[Line]) -> list[tuple[Line, int]]:
@@ -126,25 +158,46 @@ def _folded(lines: Sequence[Line]) -> list[tuple[Line, int]]:
     return [(line, counts[key]) for key, line in first.items()]
 
 
-def lines_html(scene: Scene, lines: Sequence[Line], *, live: bool = False, wrong: Call | None = None) -> Markup:
+def lines_html(
+    scene: Scene,
+    lines: Sequence[Line],
+    *,
+    live: bool = False,
+    wrong: Call | None = None,
+    chosen: Collective | None = None,
+) -> Markup:
     """With `live`, collectives and calls are buttons. `wrong` is the call that a run refuted."""
     folded = _folded(lines)
-    rows = [_row(scene, line, count, live, wrong) for line, count in folded[: 2 * MOST_STEPS]]
+    rows = [
+        _row(scene, line, count, live, wrong, chosen) for line, count in folded[: 2 * MOST_STEPS]
+    ]
     left_out = len(folded) - len(rows)
     return join(tag("ol", rows, cls="hpx-steps"), left_out > 0 and note(f"And {left_out:,} more."))
 
 
-def _row(scene: Scene, line: Line, count: int, live: bool, wrong: Call | None) -> Markup:
+def _row(
+    scene: Scene, line: Line, count: int, live: bool, wrong: Call | None, chosen: Collective | None
+) -> Markup:
+    is_open = line.collective is not None and scene.collectives[line.collective] is chosen
     label: Child = line.title
     action = None
     if line.collective is not None:
         label = line.title, tag("small", bytes_text(scene.collectives[line.collective].bytes))
-        action = do("open_collective", index=line.collective)
+        action = do("close_collective") if is_open else do("open_collective", index=line.collective)
     elif live and line.call and line.call.results and len(scene.program.calls) > 1:
         action = do("focus_call", value=line.call.results[0].name)
-    head = button(label, action, cls="hpx-what") if live and action else tag("span", label, cls="hpx-what")
+    head = (
+        button(label, action, on=is_open or None, cls="hpx-what")
+        if live and action
+        else tag("span", label, cls="hpx-what")
+    )
+    made = line.call.results if live and line.call and not line.has_rule else ()
     refuted = wrong is not None and line.call is wrong
-    flow = [map(layout_html, line.before), bool(line.after) and tag("span", "→"), map(layout_html, line.after)]
+    flow = [
+        map(layout_html, line.before),
+        bool(line.after) and tag("span", "→"),
+        map(layout_html, line.after),
+    ]
     return tag(
         "li",
         tag("div", head),
@@ -156,6 +209,7 @@ def _row(scene: Scene, line: Line, count: int, live: bool, wrong: Call | None) -
                 count > 1 and tag("span", f"×{count}", cls="hpx-badge"),
                 flow,
                 not line.has_rule and tag("span", "no rule", cls="hpx-badge warn"),
+                [button("Guess a rule", do("guess_rule", value=value.name)) for value in made[:1]],
                 refuted and tag("span", "first wrong result", cls="hpx-badge bad"),
                 cls="hpx-flow",
             ),

@@ -57,7 +57,9 @@ def shown(scene: Scene, name: str, role: str, local: Local, site: Site | None = 
     return Shown(name, role, local, local.layout, site, stages, ((pipeline, stages[0]),))
 
 
-def tensors_around(scene: Scene, focus: Focus, phase: str = "forward") -> tuple[list[Shown], list[Shown]]:
+def tensors_around(
+    scene: Scene, focus: Focus, phase: str = "forward"
+) -> tuple[list[Shown], list[Shown]]:
     """What goes in and what comes out; in the backward phase, the gradients of those."""
     before, after = _of_call(scene, focus) if isinstance(focus, Call) else _of_region(scene, focus)
     if phase == "forward":
@@ -77,22 +79,27 @@ def _of_region(scene: Scene, region: Region) -> tuple[list[Shown], list[Shown]]:
         enter, leave = steps[0], steps[-1]
         assert isinstance(enter, Enter) and isinstance(leave, Leave)
         inputs = {n: scene.local_of(v, enter.layouts[n], region) for n, v in region.inputs.items()}
-        outputs = {n: scene.local_of(v, leave.layouts[n], region) for n, v in region.outputs.items()}
+        outputs = {
+            n: scene.local_of(v, leave.layouts[n], region) for n, v in region.outputs.items()
+        }
         into = [Site("module_inputs", region.name, name) for name in inputs]
         out_of = [Site("module_outputs", region.name, name) for name in outputs]
-    before = [shown(scene, name, "input", local, site) for (name, local), site in zip(inputs.items(), into, strict=True)]
+    before = [
+        shown(scene, name, "input", local, site)
+        for (name, local), site in zip(inputs.items(), into, strict=True)
+    ]
     before += [
         shown(scene, name, "parameter", sources[value].local, Site("params", value.name))
         for name, value in _parameters(scene.program, region).items()
     ]
     after = [
-        shown(scene, _result_name(name, len(outputs)), "result", local, site)
+        shown(scene, result_name(name, len(outputs)), "result", local, site)
         for (name, local), site in zip(outputs.items(), out_of, strict=True)
     ]
     return before, after
 
 
-def _result_name(name: str, count: int) -> str:
+def result_name(name: str, count: int) -> str:
     return name if not name.isdigit() else "result" if count == 1 else f"result {name}"
 
 
@@ -122,7 +129,13 @@ def _of_call(scene: Scene, call: Call) -> tuple[list[Shown], list[Shown]]:
     used = {local.value: local for step in reversed(steps) for local in step.operands}
     made = {local.value: local for step in steps for local in step.results}
     before = [
-        shown(scene, short_name(v, call.region), "as used", used[v], Site("params_used", v.name) if v.kind == "param" else None)
+        shown(
+            scene,
+            short_name(v, call.region),
+            "as used",
+            used[v],
+            Site("params_used", v.name) if v.kind == "param" else None,
+        )
         for v in dict.fromkeys(call.operands)
         if v in used
     ]
@@ -139,11 +152,19 @@ def _gradients(scene: Scene, tensors: list[Shown]) -> list[Shown]:
     found = []
     for tensor in tensors:
         source = scene.rank_program.sources.get(tensor.value)
-        stored = source is not None and tensor.site is not None and tensor.site.section in ("inputs", "params")
+        stored = (
+            source is not None
+            and tensor.site is not None
+            and tensor.site.section in ("inputs", "params")
+        )
         layout = source.grad if source and stored else tensor.local.grad
         site = Site("grads", tensor.value.name) if stored and tensor.value.kind == "param" else None
         if layout is not None:
-            found.append(replace(tensor, name=f"{tensor.name}.grad", role="gradient", layout=layout, site=site))
+            found.append(
+                replace(
+                    tensor, name=f"{tensor.name}.grad", role="gradient", layout=layout, site=site
+                )
+            )
     return found
 
 

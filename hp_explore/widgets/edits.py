@@ -31,13 +31,17 @@ def toggled(layout: Layout, name: str, dim: int | None) -> Layout:
     return free if was_there else free.with_dim(dim, (*free.dims[dim], axis))
 
 
-def pinned(plan: Plan, program: Program, site: Site, layout: Layout | None, names: Sequence[str] = ()) -> Plan:
+def pinned(
+    plan: Plan, program: Program, site: Site, layout: Layout | None, names: Sequence[str] = ()
+) -> Plan:
     """`layout` pinned at `site`, or with None the pin removed; for all of `names`, if given."""
     names, pins = list(names or [site.name]), getattr(plan, site.section)
     universe = _universe(program, site.section)
     if isinstance(pins, tuple):
         listed = dict.fromkeys(universe) | dict(zip(universe, pins, strict=False))
-        return plan.replace(**{site.section: list((listed | dict.fromkeys(names, layout)).values())})
+        return plan.replace(
+            **{site.section: list((listed | dict.fromkeys(names, layout)).values())}
+        )
 
     spellings = {other for name in names for other in names_of(program, site._replace(name=name))}
     ports = port_keys(program, site) if site.port else ()
@@ -45,13 +49,19 @@ def pinned(plan: Plan, program: Program, site: Site, layout: Layout | None, name
 
     def add(matched: Sequence[str], pin: Any) -> None:
         one = len(matched) == 1
-        for pattern in [escape(matched[0])] if one else compress(dict.fromkeys(matched, True), universe):
+        for pattern in (
+            [escape(matched[0])] if one else compress(dict.fromkeys(matched, True), universe)
+        ):
             earlier = kept.pop(pattern, {})
             kept[pattern] = {**earlier, **pin} if ports else pin
 
     for pattern, pin in pins.items():
-        hit = matching(pattern, spellings) if not ports or any(port in pin for port in ports) else []
-        others = [name for name in matching(pattern, universe) if name not in spellings] if hit else []
+        hit = (
+            matching(pattern, spellings) if not ports or any(port in pin for port in ports) else []
+        )
+        others = (
+            [name for name in matching(pattern, universe) if name not in spellings] if hit else []
+        )
         # A wider pattern can stay as its author wrote it, since the new pin comes later and wins.
         if not hit or (others and layout is not None and set(hit) <= set(names)):
             kept[pattern] = pin
@@ -89,7 +99,10 @@ def on_mesh(plan: Plan, mesh: Mesh, renamed: Mapping[str, str] | None = None) ->
         for old, new in names.items():
             if new not in mesh.shape:
                 layout = _without_axis(layout, old)
-        dims = tuple(tuple(t._replace(name=names[t.name]) if isinstance(t, Axis) else t for t in split) for split in layout.dims)
+        dims = tuple(
+            tuple(t._replace(name=names[t.name]) if isinstance(t, Axis) else t for t in split)
+            for split in layout.dims
+        )
         pending = tuple((axis._replace(name=names[axis.name]), op) for axis, op in layout.pending)
         return str(Layout(mesh, dims, pending))
 
@@ -97,7 +110,9 @@ def on_mesh(plan: Plan, mesh: Mesh, renamed: Mapping[str, str] | None = None) ->
     changes = {section: _mapped(getattr(plan, section), respelt) for section in sections}
     if plan.pipeline:
         axis = names[plan.pipeline.axis]
-        changes["pipeline"] = dataclasses.replace(plan.pipeline, axis=axis) if axis in mesh.shape else None
+        changes["pipeline"] = (
+            dataclasses.replace(plan.pipeline, axis=axis) if axis in mesh.shape else None
+        )
     return plan.replace(mesh=mesh, **changes)
 
 

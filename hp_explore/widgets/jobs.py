@@ -3,14 +3,15 @@
 import contextlib
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
+from hp_explore.errors import RunError
+from hp_explore.widgets import kernel
+
 Progress = Callable[..., None]
 
-# Tracing and running change state that all threads share: module hooks, buffers, the generator.
-_TORCH = threading.Lock()
 _SECONDS_BETWEEN_REPORTS = 0.15
 
 
@@ -29,6 +30,18 @@ class Job:
     thread: threading.Thread | None = None
 
 
+@contextlib.contextmanager
+def _turn(job: Job, progress: Progress) -> Iterator[None]:
+    while kernel.cell_is_running() or not kernel.TORCH.acquire(timeout=0.05):
+        progress(None, "waiting for the kernel")
+        job.cancelled.wait(0.02)
+    try:
+        progress()
+        yield
+    finally:
+        kernel.TORCH.release()
+
+
 class Jobs:
     """A session's jobs, at most one of each name. Callbacks run under the session's `lock`."""
 
@@ -39,7 +52,12 @@ class Jobs:
         finished: Callable[[], None],
         failed: Callable[[Exception], None],
     ) -> None:
-        self._lock, self._progressed, self._finished, self._failed = lock, progressed, finished, failed
+        self._lock, self._progressed, self._finished, self._failed = (
+            lock,
+            progressed,
+            finished,
+            failed,
+        )
         self.running: dict[str, Job] = {}
 
     def start(
@@ -57,20 +75,22 @@ class Jobs:
         """Call `work(progress)` in a thread, then `done(result)` unless it was cancelled.
 
         `progress(fraction, text)` raises once the job is cancelled: by the user, by a newer job
-        of its name or, with `follows_plan`, by an edit. `exclusive` jobs wait for each other.
+        of its name or, with `follows_plan`, by an edit. `exclusive` jobs wait for each other and
+        for the running cell: tracing and running change state that all threads share.
         """
         job = Job(name, label, follows_plan)
+        progress = self._reporter(job)
 
         def live() -> None:
             if job.cancelled.wait(delay):
                 return
             try:
-                with _TORCH if exclusive else contextlib.nullcontext():
-                    if job.cancelled.is_set():
-                        return
-                    result = work(self._reporter(job))
+                with _turn(job, progress) if exclusive else contextlib.nullcontext():
+                    result = work(progress)
             except Cancelled:
                 return
+            except (KeyboardInterrupt, SystemExit):
+                self._settle(job, failed or self._failed, RunError("The work was interrupted."))
             except Exception as error:
                 self._settle(job, failed or self._failed, error)
             else:

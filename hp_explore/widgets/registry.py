@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, TypeVar
 
 from hp_explore.errors import ExploreError
-from hp_explore.views.markup import Child, join, tag
+from hp_explore.views.markup import Child, button, do, join, tag
 
 if TYPE_CHECKING:
     from hp_explore.widgets.session import Session
@@ -17,7 +17,13 @@ Test = Callable[["Session"], bool]
 Handler = TypeVar("Handler", bound=Callable[..., None])
 
 # The parts of the screen. Each is sent to the browser only when its HTML changes.
-SLOTS = ("toolbar", "banner", "side", "mesh", "stage", "why", "tabs", "status")
+SLOTS = ("toolbar", "banner", "page", "side", "mesh", "stage", "why", "tabs", "status")
+# These give way while `Session.page` is set.
+BEHIND_A_PAGE = ("side", "mesh", "stage", "why", "tabs")
+
+
+class Stopped(Exception):
+    """Raised to a pane whose job, named by the argument, the user has cancelled."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,9 +36,12 @@ class Pane:
 
 PANES: dict[str, dict[str, Pane]] = {slot: {} for slot in (*SLOTS, "tab", "collective")}
 ACTIONS: dict[str, Callable[..., None]] = {}
+ON_OPEN: list[Callable[..., None]] = []
 
 
-def pane(slot: str, *, order: int = 50, when: Test | None = None, title: str = "") -> Callable[[Draw], Draw]:
+def pane(
+    slot: str, *, order: int = 50, when: Test | None = None, title: str = ""
+) -> Callable[[Draw], Draw]:
     """Draw in one of `SLOTS`, or in "collective": the panel that a click on a collective opens."""
 
     def add(draw: Draw) -> Draw:
@@ -57,6 +66,12 @@ def action(handler: Handler) -> Handler:
     return handler
 
 
+def on_open(handler: Handler) -> Handler:
+    """Call `handler(session)` once for each new session, before it is first drawn."""
+    ON_OPEN.append(handler)
+    return handler
+
+
 def panes_in(slot: str, session: Session) -> list[Pane]:
     ordered = sorted(PANES[slot].values(), key=lambda pane: pane.order)
     return [pane for pane in ordered if pane.when is None or pane.when(session)]
@@ -66,9 +81,15 @@ def drawn(pane: Pane, session: Session) -> Child:
     """A pane that fails says so in its own place, and the others go on working."""
     try:
         return join(pane.draw(session))
+    except Stopped as stop:
+        return tag(
+            "p", "Cancelled. ", button("Try again", do("retry", job=str(stop))), cls="hpx-note"
+        )
     except Exception as error:
         return tag("p", error_text(error), cls="hpx-problem", role="alert")
 
 
 def error_text(error: BaseException) -> str:
+    if isinstance(error, OSError) and error.strerror:
+        return f"{error.filename}: {error.strerror}." if error.filename else f"{error.strerror}."
     return str(error) if isinstance(error, ExploreError) else f"{type(error).__name__}: {error}"

@@ -5,21 +5,34 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
+from hp_explore.errors import ExploreError
 from hp_explore.graph.program import Call, Program, Region, Value
 from hp_explore.inference import partition
 from hp_explore.inference.steps import Collective
 from hp_explore.plan import Plan
+from hp_explore.rules.registry import registered
 from hp_explore.views.markup import join
 from hp_explore.views.scene import Focus, Scene
-from hp_explore.views.tensors import Site
+from hp_explore.views.tensors import Shown, Site, tensors_around
 from hp_explore.widgets.jobs import Jobs, Progress
-from hp_explore.widgets.registry import ACTIONS, SLOTS, drawn, error_text, panes_in
+from hp_explore.widgets.registry import (
+    ACTIONS,
+    BEHIND_A_PAGE,
+    ON_OPEN,
+    SLOTS,
+    Stopped,
+    drawn,
+    error_text,
+    panes_in,
+)
 
 T = TypeVar("T")
 
 MOST_UNDOS = 200
 # Up to this many calls, a pane's work is done before painting instead of in a job.
 FEW_CALLS = 30
+# Work that starts by itself lets the paint go first, and a quick second click saves it.
+SECONDS_FOR_A_PAINT = 0.06
 
 
 class Edit(NamedTuple):
@@ -47,13 +60,14 @@ class Session:
     def __init__(self, program: Program, plan: Plan, origin: Any = None) -> None:
         self.lock = threading.RLock()
         self.scene = Scene(partition(program, plan))
-        self.origin = origin
+        self.origin, self._rules = origin, registered()
         self.past: deque[Edit] = deque(maxlen=MOST_UNDOS)
         self.future: list[Edit] = []
         self.jobs = Jobs(self.lock, lambda: self.refresh("status"), self.refresh, self.complain)
 
         self.focus: Focus = program.root
         self.phase = "forward"
+        self.page = ""
         self.tab = ""
         self.collective: Collective | None = None  # The one whose panel is open.
         self.problem: Problem | None = None
@@ -68,6 +82,9 @@ class Session:
         # The widget replaces these.
         self.on_paint: Callable[[dict[str, str]], None] = lambda slots: None
         self.on_download: Callable[[str, str], None] = lambda filename, text: None
+        self._edits = 0
+        for handler in ON_OPEN:
+            handler(self)
 
     @property
     def program(self) -> Program:
@@ -85,6 +102,22 @@ class Session:
     @property
     def is_small(self) -> bool:
         return len(self.program.calls) <= FEW_CALLS
+
+    @property
+    def edition(self) -> str:
+        """Changes whenever the picture of the tensors does."""
+        return f"{self._edits} {id(self.focus)} {self.phase}"
+
+    @property
+    def rules_changed(self) -> bool:
+        return self._rules != registered()
+
+    def tensors(self) -> tuple[list[Shown], list[Shown]]:
+        """What goes into the focus and what comes out, in the chosen phase."""
+        key = ("tensors", self.focus, self.phase)
+        if key not in self.results:
+            self.results[key] = tensors_around(self.scene, self.focus, self.phase)
+        return self.results[key]
 
     def set_plan(self, plan: Plan) -> None:
         """Take `plan`, or raise and keep the last good one."""
@@ -115,6 +148,7 @@ class Session:
 
     def infer_again(self) -> None:
         """After a rule has changed."""
+        self._rules = registered()
         self._show(self._edit())
 
     def _edit(self) -> Edit:
@@ -127,24 +161,43 @@ class Session:
         self.jobs.cancel_all(stale_only=True)
         self.scene, self.origin, self.results = scene, edit.origin, {}
         self.collective = self.problem = None
+        self._rules, self._edits = registered(), self._edits + 1
+        if self.phase == "backward" and not scene.has_gradients:
+            self.phase = "forward"
 
-    def derived(self, name: str, work: Callable[[Progress], T], *, label: str = "", now: bool = False) -> T | None:
+    def derived(
+        self,
+        name: str,
+        work: Callable[[Progress], T],
+        *,
+        label: str = "",
+        now: bool = False,
+        exclusive: bool = True,
+    ) -> T | None:
         """`work(progress)`, once for each plan; None until a job has done it, unless `now`."""
         results = self.results
         if name not in results and now:
             results[name] = work(lambda *report: None)
         elif name not in results and self.watched and name not in self.jobs.running:
+            results["derived", name] = True
             self.jobs.start(
                 name,
                 work,
                 lambda result: results.update({name: result}),
                 failed=lambda error: results.update({name: _Failure(error)}),
                 label=label,
-                delay=0.1,  # The paint goes first, and a quick second click saves the work.
+                exclusive=exclusive,
+                delay=SECONDS_FOR_A_PAINT,
             )
         if isinstance(result := results.get(name), _Failure):
             raise result.error
         return result
+
+    def cancel(self, job: str) -> None:
+        """Stop a job. One that a pane started is not started again until the user asks."""
+        self.jobs.cancel(job)
+        if ("derived", job) in self.results:
+            self.results[job] = _Failure(Stopped(job))
 
     def act(self, action: str, /, *, place: str = "", **arguments: Any) -> None:
         """Do what a control asks for, and redraw."""
@@ -160,16 +213,26 @@ class Session:
         self.problem = Problem(error_text(error), place)
 
     def html(self, slot: str) -> str:
+        if self.page and slot in BEHIND_A_PAGE:
+            return ""
         return str(join([drawn(pane, self) for pane in panes_in(slot, self)]))
 
     def refresh(self, *slots: str) -> None:
         with self.lock:
+            if self.rules_changed and not slots:
+                try:
+                    self.infer_again()
+                except ExploreError as error:
+                    self.complain(error)
             self.on_paint({slot: self.html(slot) for slot in slots or SLOTS})
 
     def close(self) -> None:
         with self.lock:
             self.watched = False
             self.jobs.cancel_all()
+            self.past.clear()
+            self.future.clear()
+            self.results = {}
             self.on_paint, self.on_download = lambda slots: None, lambda filename, text: None
 
 

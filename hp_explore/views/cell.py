@@ -1,0 +1,133 @@
+"""Values as a notebook cell's result: HTML that needs no kernel and no script.
+
+A mesh, a layout and a plan draw themselves without torch.
+"""
+
+from __future__ import annotations
+
+import functools
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from markupsafe import Markup
+
+from hp_explore.layout import Layout, Mesh
+from hp_explore.plan import Plan
+from hp_explore.plan.plan import pinned_layouts
+from hp_explore.views.facts import facts_html, layout_html
+from hp_explore.views.markup import Child, join, note, table, tag
+from hp_explore.views.mesh import mesh_svg
+from hp_explore.views.tensor_map import tensor_map_svg
+from hp_explore.views.words import counted
+
+if TYPE_CHECKING:
+    from hp_explore.views.scene import Focus, Scene
+
+_MOST_PINS = 40
+_MOST_PINS_DRAWN = 4
+
+
+@functools.cache
+def style_sheet(*names: str) -> str:
+    """The rules for what stands inside `<div class="hpx">`: all, or only the named parts."""
+    folder = Path(__file__).parent / "style"
+    parts = ("base", *(names or ("cards", "steps", "code")))
+    return "".join((folder / f"{name}.css").read_text(encoding="utf-8") for name in parts)
+
+
+def mimebundle(value: Any) -> dict[str, str]:
+    """Empty for a value that has no picture, which then shows as its `repr`."""
+    if isinstance(value, Mesh):
+        body = _title(value, counted(value.size, "device")), _map(mesh_svg(value, across=True))
+        return {"text/html": _framed(body, "cards")}
+    if isinstance(value, Layout):
+        return {"text/html": _framed(_layout(value), "cards")}
+    if isinstance(value, Plan):
+        return {"text/html": _framed(_plan(value), "cards")}
+    if hasattr(value, "summary"):
+        from hp_explore.views.verdict import verdict_html
+
+        return {"text/html": _framed(verdict_html(value), "steps")}
+    if hasattr(value, "_rank_program"):
+        from hp_explore.views.scene import Scene
+
+        return {"text/html": still_html(Scene(value._rank_program), value.program.root)}
+    return {}
+
+
+def still_html(scene: Scene, focus: Focus, phase: str = "forward", name: str | None = None) -> str:
+    """An explorer called `name` hides this picture while it is alive."""
+    body = tag("div", overview_html(scene, focus, phase), cls="hpx-still")
+    return _framed(body, "cards", "steps", data_still=name)
+
+
+def overview_html(scene: Scene, focus: Focus, phase: str = "forward") -> Markup:
+    """The mesh, the tensors around `focus`, and what the ranks do there."""
+    from hp_explore.views.cards import MOST_CARDS, card_html, equation_html
+    from hp_explore.views.steps import lines_html, lines_of, traffic_html
+    from hp_explore.views.tensors import tensors_around
+
+    sides = tensors_around(scene, focus, phase)
+    cards = [[card_html(tensor) for tensor in side[:MOST_CARDS]] for side in sides]
+    hidden = sum(map(len, sides)) - sum(map(len, cards))
+    lines = lines_of(scene, focus, phase)
+    part = getattr(focus, "op", focus).name
+    title = _title(
+        scene.program.name, part and f"{part},", f"on {scene.mesh}", traffic_html(scene, lines)
+    )
+    return join(
+        title,
+        tag(
+            "div", _map(mesh_svg(scene.mesh)), equation_html(focus, *cards, phase), cls="hpx-beside"
+        ),
+        hidden > 0 and note(f"And {counted(hidden, 'more tensor')}."),
+        lines_html(scene, lines),
+    )
+
+
+def _framed(body: Child, *styles: str, **attributes: Any) -> str:
+    style = tag("style", Markup(style_sheet(*styles)))
+    return str(tag("div", style, body, cls="hpx hpx-cell", **attributes))
+
+
+def _title(name: object, *details: Child) -> Markup:
+    muted = [tag("span", detail, cls="hpx-muted") for detail in details if detail]
+    return tag("header", tag("b", str(name)), muted, cls="hpx-row")
+
+
+def _map(picture: Markup) -> Markup:
+    return tag("div", picture, cls="hpx-map")
+
+
+def _layout(layout: Layout) -> Child:
+    body = tag("div", _map(tensor_map_svg(layout, width=260)), facts_html(layout), cls="hpx-beside")
+    return tag(
+        "header",
+        layout_html(layout),
+        tag("span", f"on {layout.mesh}", cls="hpx-muted"),
+        cls="hpx-row",
+    ), body
+
+
+def _plan(plan: Plan) -> Child:
+    pins = list(pinned_layouts(plan))
+    drawn = len(pins) <= _MOST_PINS_DRAWN
+    rows: list[list[Child]] = [
+        [
+            str(section),
+            tag("code", " ".join(map(str, keys))),
+            layout_html(layout),
+            drawn and _map(tensor_map_svg(layout, width=150)),
+        ]
+        for (section, *keys), layout in pins[:_MOST_PINS]
+    ]
+    if pipeline := plan.pipeline:
+        starts = tag("code", ", ".join(pipeline.starts))
+        rows.append(["pipeline", starts, f"stages on {pipeline.axis}", None])
+    for rule in plan.source_rules:
+        targets = tag("code", ", ".join(rule.targets.values()))
+        rows.append(["source rule", tag("code", ", ".join(rule.match)), targets, None])
+    listed = table(("section", "name", "layout", ""), rows) if rows else note("Nothing is pinned.")
+    more = len(pins) > _MOST_PINS and note(f"And {counted(len(pins) - _MOST_PINS, 'more pin')}.")
+    body = tag("div", _map(mesh_svg(plan.mesh)), tag("div", listed, more), cls="hpx-beside")
+    return _title("Plan", f"on {plan.mesh},", counted(len(pins), "pin")), body

@@ -1,0 +1,62 @@
+"""One collective, close up: what it takes, what it leaves, and among which ranks."""
+
+from markupsafe import Markup
+
+from hp_explore.inference.steps import Collective
+from hp_explore.layout import Axis, Layout, Mesh
+from hp_explore.layout.split import ways, without
+from hp_explore.views.devices import first_place, nth_positions, sample
+from hp_explore.views.facts import layout_html
+from hp_explore.views.markup import join, note, tag
+from hp_explore.views.scene import Scene
+from hp_explore.views.steps import moved_local
+from hp_explore.views.tensor_map import tensor_map_svg
+from hp_explore.views.tensors import shown
+from hp_explore.views.words import bytes_text, counted, type_text
+
+_DOES = {
+    "all_gather": "Every rank of a group gets the others' pieces.",
+    "all_reduce": "The ranks of a group combine their parts, and each gets the result.",
+    "reduce_scatter": "The ranks of a group combine their parts, and each keeps one piece.",
+    "all_to_all": "The ranks of a group trade pieces, so that another dimension is split.",
+    "permute": "Each rank passes its whole shard to one other.",
+    "send": "Each rank passes its shard to its peer in the other stage.",
+}
+
+
+def collective_html(scene: Scene, collective: Collective) -> Markup:
+    local, hop = moved_local(collective), collective.hop
+    kind, on = local.value.type, shown(scene, "", "", local).on
+    name = f"{'the gradient of ' * (collective.phase == 'backward')}{local.value.name}"
+
+    def end(title: str, layout: Layout) -> Markup:
+        picture = tag("div", tensor_map_svg(layout, kind.shape, on=on), cls="hpx-map")
+        return tag("figure", tag("figcaption", title, " ", layout_html(layout)), picture)
+
+    words = (
+        tag("p", _DOES.get(collective.kind)),
+        note(f"It carries {name}, ", tag("code", type_text(kind.dtype, kind.shape)), "."),
+        note(f"The busiest device sends {bytes_text(collective.bytes)}."),
+        hop and note(_groups_text(scene.mesh, hop.axes)),
+    )
+    ends = hop and (
+        end("before", hop.source),
+        tag("span", "→", cls="hpx-sign"),
+        end("after", hop.target),
+    )
+    return join(tag("div", ends, tag("div", words), cls="hpx-hop"))
+
+
+def _groups_text(mesh: Mesh, axes: tuple[Axis, ...]) -> str:
+    others = without(map(mesh.axis, mesh.shape), axes)
+
+    def group(index: int) -> str:
+        start = first_place(mesh, nth_positions(others, index))
+        members = (
+            "…" if n is None else str(mesh.ranks[start + first_place(mesh, nth_positions(axes, n))])
+            for n in sample(ways(axes), 8)
+        )
+        return f"({', '.join(members)})"
+
+    listed = ("…" if index is None else group(index) for index in sample(ways(others), 4, head=2))
+    return f"{counted(ways(others), 'group')} of {ways(axes):,}: {' '.join(listed)}"

@@ -1,0 +1,156 @@
+// The explorer's frame. Python draws each slot; this puts them on the page and sends actions back.
+
+const paintHooks = [];
+const MILLISECONDS_BEFORE_A_STILL = 1500;
+
+// For a `*.plugin.js`: call `hook(root, send)` after every paint. `send(action, arguments)` acts.
+function afterPaint(hook) {
+  paintHooks.push(hook);
+}
+
+function element(name, className, ...children) {
+  const made = Object.assign(document.createElement(name), { className });
+  made.append(...children);
+  return made;
+}
+
+function frame() {
+  const slots = {};
+  const slot = (name) => (slots[name] = element("div", `hpx-slot-${name}`));
+  const left = element("div", "hpx-left", slot("mesh"), slot("side"));
+  const body = element("div", "hpx-body", left, slot("stage"), slot("why"), slot("tabs"));
+  const parts = [slot("toolbar"), slot("banner"), slot("page"), body, slot("status")];
+  const root = element("div", "hpx hpx-live", ...parts);
+  Object.assign(root, { role: "group", ariaLabel: "Sharding explorer", tabIndex: -1 });
+  slots.status.role = "status";
+  return { root, slots };
+}
+
+function download(filename, content) {
+  const href = URL.createObjectURL(new Blob(content));
+  Object.assign(document.createElement("a"), { href, download: filename }).click();
+  setTimeout(() => URL.revokeObjectURL(href), 60_000);
+}
+
+// Scrolls the element's own box only; `scrollIntoView` would move the notebook too.
+function reveal(root, mark) {
+  let box = mark.parentElement;
+  const scrolls = () => /auto|scroll/.test(getComputedStyle(box).overflowY);
+  while (box !== root && !scrolls()) box = box.parentElement;
+  const [inner, outer] = [mark, box].map((one) => one.getBoundingClientRect());
+  if (inner.top < outer.top || inner.bottom > outer.bottom) {
+    box.scrollTop += inner.top - outer.top - outer.height / 3;
+  }
+  if (inner.left < outer.left || inner.left > outer.right - 40) {
+    box.scrollLeft += inner.left - outer.left - outer.width / 3;
+  }
+}
+
+class View {
+  constructor(model) {
+    Object.assign(this, frame(), { model, painted: {}, revealed: new Set(), asked: null });
+    const act = this.act.bind(this);
+    this.charts = new Charts(this.root, model, act);
+    this.stopListening = listenToControls(this.root, act);
+    this.unlight = listenForLighting(this.root);
+  }
+
+  act(control, action, more = {}, buffers = []) {
+    const [name, given] = JSON.parse(action);
+    const place = control.closest("[data-place]")?.dataset.place ?? "";
+    this.asked = { id: Math.random().toString(36), control };
+    this.root.ariaBusy = "true";
+    const message = { kind: "act", id: this.asked.id, name, place, given: { ...given, ...more } };
+    this.model.send(message, undefined, buffers);
+  }
+
+  paint() {
+    const { answered, working, problem, edition } = this.model.get("_pulse");
+    const hadFocus = this.root.contains(document.activeElement);
+    for (const [name, slot] of Object.entries(this.slots)) {
+      const html = this.model.get(`_${name}`);
+      if (html === this.painted[name]) continue;
+      if (name === "stage") this.unlight();
+      morph(slot, (this.painted[name] = html));
+    }
+    this.root.classList.toggle("hpx-with-side", Boolean(this.painted.side));
+    this.root.toggleAttribute("data-working", working);
+    if (answered === this.asked?.id) this.answered(problem);
+    this.showProblem(problem);
+    // Undo by keyboard goes on working when the focused control is gone or disabled.
+    const focused = document.activeElement;
+    if (hadFocus && (!this.root.contains(focused) || focused.disabled)) {
+      this.root.focus({ preventScroll: true });
+    }
+    const marks = new Set(this.root.querySelectorAll("[data-reveal]"));
+    for (const mark of marks) if (!this.revealed.has(mark)) reveal(this.root, mark);
+    this.revealed = marks;
+    this.charts.draw();
+    const send = (name, given = {}) => this.act(this.root, JSON.stringify([name, given]));
+    for (const hook of paintHooks) hook(this.root, send);
+    if (edition !== this.edition) this.askForStill(edition);
+  }
+
+  // Refused text stays in its field to be corrected. Any other shows what Python made of it.
+  answered(problem) {
+    const { control } = this.asked;
+    const fields = control.matches("form") ? [...control.elements] : [control];
+    for (const field of new Set([...(this.refused ?? []), ...fields])) {
+      const stays = field.typing || "live" in field.dataset || (problem && fields.includes(field));
+      if (field.matches(FIELDS) && field.type !== "file" && !stays) resetControl(field);
+      if (field.matches("select, [type=checkbox]")) resetControl(field);
+      field.ariaInvalid = null;
+    }
+    this.refused = problem ? fields.filter((field) => field.matches("input, textarea")) : [];
+    this.asked = null;
+    this.root.ariaBusy = "false";
+  }
+
+  showProblem(problem) {
+    this.root.querySelector(".hpx-problem[data-key=raised]")?.remove();
+    if (!problem) return;
+    const places = [...this.root.querySelectorAll("[data-place]")];
+    const home = places.find((one) => one.dataset.place === problem.place && one.checkVisibility());
+    const message = element("p", "hpx-problem", problem.text);
+    message.role = "alert";
+    message.dataset.key = "raised";
+    (home ?? this.slots.banner).append(message);
+    for (const field of this.refused ?? []) field.ariaInvalid = "true";
+  }
+
+  askForStill(edition) {
+    clearTimeout(this.stillTimer);
+    this.edition = edition;
+    const ask = () => this.model.send({ kind: "still" });
+    this.stillTimer = setTimeout(ask, MILLISECONDS_BEFORE_A_STILL);
+  }
+
+  close() {
+    clearTimeout(this.stillTimer);
+    this.stopListening();
+    this.charts.close();
+  }
+}
+
+export default {
+  initialize({ model }) {
+    model.on("msg:custom", (message, buffers) => {
+      if (message.kind === "download") download(message.filename, buffers);
+    });
+  },
+
+  render({ model, el }) {
+    const view = new View(model);
+    // The still picture is for a notebook without a kernel; it shows again once this view is gone.
+    const hiding = element("style", "", `[data-still="${model.get("_still")}"] { display: none }`);
+    el.append(hiding, view.root);
+    const paint = () => view.paint();
+    model.on("change:_pulse", paint);
+    paint();
+    view.act(view.root, '["watch", {}]');
+    return () => {
+      model.off("change:_pulse", paint);
+      view.close();
+    };
+  },
+};

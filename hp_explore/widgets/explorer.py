@@ -1,0 +1,142 @@
+"""The widget: it carries a session's HTML to the browser, and the browser's actions back."""
+
+import functools
+import secrets
+from pathlib import Path
+from typing import Any
+
+import anywidget
+import traitlets
+from IPython.display import DisplayHandle, display
+
+from hp_explore.errors import PlanError
+from hp_explore.graph.program import Program
+from hp_explore.plan import Plan
+from hp_explore.sharded import Sharded
+from hp_explore.views import cell
+from hp_explore.widgets import kernel
+from hp_explore.widgets.registry import SLOTS
+from hp_explore.widgets.session import Session
+
+_HERE = Path(__file__).parent
+
+
+def _read(*patterns: str) -> str:
+    paths = [path for pattern in patterns for path in sorted(_HERE.glob(pattern))]
+    return "\n".join(path.read_text(encoding="utf-8") for path in dict.fromkeys(paths))
+
+
+@functools.cache
+def _plotly_script() -> bytes:
+    from plotly.offline import get_plotlyjs
+
+    return get_plotlyjs().encode()
+
+
+class Explorer(anywidget.AnyWidget):
+    """What `explore` returns. `plan` can be read, set and observed like any widget's value."""
+
+    _esm = _read("browser/*.js", "**/*.plugin.js")
+    _css = cell.style_sheet() + _read("browser/*.css", "**/*.css")
+
+    plan = traitlets.Any()
+
+    # A trait for each slot, so that only what has changed travels. `_pulse` triggers the paint.
+    _toolbar, _banner, _page, _side, _mesh, _stage, _why, _tabs, _status = (
+        traitlets.Unicode().tag(sync=True) for _ in SLOTS
+    )
+    _pulse = traitlets.Dict().tag(sync=True)
+    _still = traitlets.Unicode().tag(sync=True)
+
+    def __init__(self, session: Session) -> None:
+        self._session, self._answered, self._paints = session, "", 0
+        self._stills: list[DisplayHandle] = []
+        self._still_edition = session.edition
+        with session.lock:
+            slots = {f"_{slot}": session.html(slot) for slot in SLOTS}
+            pulse, still = self._next_pulse(), secrets.token_hex(8)
+            super().__init__(plan=session.plan, _pulse=pulse, _still=still, **slots)
+            session.on_paint, session.on_download = self._paint, self._download
+        self.on_msg(self._receive)
+        kernel.follow_cells(session)
+
+    @property
+    def program(self) -> Program:
+        """The traced function or model that is on screen."""
+        return self._session.program
+
+    @property
+    def sharded(self) -> Sharded:
+        """The program under the plan that is on screen."""
+        return Sharded(self._session.scene.rank_program)
+
+    @traitlets.validate("plan")
+    def _take_plan(self, proposal: dict[str, Any]) -> Plan:
+        plan, session = proposal["value"], self._session
+        if not isinstance(plan, Plan):
+            raise PlanError(f"explorer.plan takes a Plan, not a {type(plan).__name__}.")
+        with session.lock:
+            if plan != session.plan:
+                session.set_plan(plan)
+                session.refresh()
+            return session.plan
+
+    def _next_pulse(self) -> dict[str, Any]:
+        session = self._session
+        self._paints += 1
+        return {
+            "paints": self._paints,
+            "answered": self._answered,
+            "working": bool(session.jobs.running),
+            "problem": session.problem and session.problem._asdict(),
+            "edition": session.edition,
+        }
+
+    def _paint(self, slots: dict[str, str]) -> None:
+        with self.hold_sync():
+            for slot, html in slots.items():
+                setattr(self, f"_{slot}", html)
+            self._pulse = self._next_pulse()
+        self.plan = self._session.plan
+
+    def _download(self, filename: str, text: str) -> None:
+        self.send({"kind": "download", "filename": filename}, [text.encode()])
+
+    def _receive(self, _: Any, message: dict[str, Any], buffers: list[memoryview]) -> None:
+        if message["kind"] == "plotly":
+            self.send({"kind": "plotly"}, [_plotly_script()])
+            return
+        with self._session.lock:
+            if message["kind"] == "act":
+                self._answered = message["id"]
+                upload = {"content": bytes(buffers[0])} if buffers else {}
+                given = message["given"] | upload
+                self._session.act(message["name"], place=message["place"], **given)
+            elif self._stills and self._still_edition != self._session.edition:
+                picture = self._still_picture()
+                for still in self._stills:
+                    still.update(picture, raw=True)
+
+    def _still_picture(self) -> dict[str, str]:
+        session = self._session
+        self._still_edition = session.edition
+        html = cell.still_html(session.scene, session.focus, session.phase, name=self._still)
+        return {"text/html": html, "text/plain": repr(self.sharded)}
+
+    def _ipython_display_(self) -> None:
+        """The widget, and an output that stays in the saved notebook and follows the edits."""
+        data, metadata = self._repr_mimebundle_()
+        display(data, metadata=metadata, raw=True)
+        with self._session.lock:
+            if still := display(self._still_picture(), raw=True, display_id=True):
+                self._stills.append(still)
+
+    def close(self) -> None:
+        """Stop the explorer's work and take it off the screen. Its plan can still be read."""
+        self._session.close()
+        if self.comm is not None:
+            self.layout.close()
+        super().close()
+
+    def __repr__(self) -> str:
+        return f"<Explorer {self._session.program.name} on {self._session.plan.mesh}>"

@@ -1,0 +1,122 @@
+"""What holds the other panes together: undo and redo, the tabs, the focus and the jobs."""
+
+from hp_explore.errors import PlanError
+from hp_explore.inference.survey import survey_of
+from hp_explore.views.markup import Child, button, do, tag
+from hp_explore.widgets.registry import action, drawn, pane, panes_in
+from hp_explore.widgets.session import Session, region_named
+
+
+@action
+def watch(session: Session) -> None:
+    session.watched = True
+
+
+@action
+def dismiss(session: Session) -> None:
+    """Any action takes the last message away, and this one does no more."""
+
+
+@action
+def undo(session: Session) -> None:
+    session.undo()
+
+
+@action
+def redo(session: Session) -> None:
+    session.redo()
+
+
+@pane("toolbar", order=60)
+def history(session: Session) -> Child:
+    back, on = (do("undo") if session.past else None), (do("redo") if session.future else None)
+    return tag(
+        "div",
+        button("↶", back, aria_label="Undo", title="Undo (Ctrl+Z)"),
+        button("↷", on, aria_label="Redo", title="Redo (Ctrl+Shift+Z)"),
+        cls="hpx-segmented hpx-history",
+        data_key="history",
+    )
+
+
+@action
+def focus_module(session: Session, name: str) -> None:
+    if (region := region_named(session.program, name)) is None:
+        raise PlanError(f"{session.program.name} calls no module named {name!r}.")
+    session.focus, session.page, session.collective = region, "", None
+
+
+@action
+def focus_call(session: Session, value: str) -> None:
+    """`value` names one of the call's results."""
+    result = survey_of(session.program).values.get(value)
+    if result is None or result.producer is None:
+        raise PlanError(f"No call in {session.program.name} makes {value!r}.")
+    session.focus, session.page, session.collective = result.producer, "", None
+
+
+@action
+def open_tab(session: Session, title: str) -> None:
+    session.tab = title
+
+
+@pane("tabs")
+def tabs(session: Session) -> Child:
+    listed = panes_in("tab", session)
+    chosen = next((one for one in listed if one.title == session.tab), listed[0])
+    heads = [
+        button(
+            one.title,
+            do("open_tab", title=one.title),
+            role="tab",
+            aria_selected=str(one is chosen).lower(),
+            tabindex=0 if one is chosen else -1,
+            data_key=one.title,
+        )
+        for one in listed
+    ]
+    return (
+        tag("div", heads, role="tablist", cls="hpx-tabs"),
+        tag(
+            "div",
+            drawn(chosen, session),
+            role="tabpanel",
+            aria_label=chosen.title,
+            cls="hpx-tab",
+            data_key=chosen.title,
+            data_place="tab",
+        ),
+    )
+
+
+@action
+def cancel(session: Session, job: str) -> None:
+    if running := session.jobs.running.get(job):
+        session.cancel(job)
+        session.message = f"{running.label}: cancelled."
+
+
+@action
+def retry(session: Session, job: str) -> None:
+    session.results.pop(job, None)
+
+
+@pane("status", order=20)
+def jobs(session: Session) -> Child:
+    return [
+        tag(
+            "div",
+            tag("progress", value=job.fraction, aria_label=job.label),
+            tag("span", job.label, job.text and tag("span", f": {job.text}", cls="hpx-muted")),
+            button("Cancel", do("cancel", job=job.name)),
+            cls="hpx-job",
+            data_key=job.name,
+        )
+        for job in session.jobs.running.values()
+        if job.label
+    ]
+
+
+@pane("status", order=30)
+def message(session: Session) -> Child:
+    return session.message and tag("p", session.message, cls="hpx-message")

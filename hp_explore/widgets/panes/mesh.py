@@ -1,0 +1,145 @@
+"""The mesh: its axes in the toolbar, and its picture."""
+
+import re
+
+from hp_explore.errors import LayoutError
+from hp_explore.layout import Mesh
+from hp_explore.views.markup import Child, button, chart, do, field, menu, note, tag
+from hp_explore.views.mesh import mesh_figure, mesh_svg
+from hp_explore.views.words import counted
+from hp_explore.widgets.edits import on_mesh
+from hp_explore.widgets.registry import action, pane
+from hp_explore.widgets.session import Session
+
+_USUAL_NAMES = ("dp", "tp", "cp", "ep", "pp")
+_MOST_RANKS_LISTED = 64
+
+
+@pane("toolbar", order=20)
+def mesh_editor(session: Session) -> Child:
+    shape = session.plan.mesh.shape
+    axes = [
+        tag(
+            "span",
+            field(
+                name,
+                do("rename_axis", axis=name),
+                f"Name of axis {name}",
+                style=f"width:{len(name) + 1.5}ch",
+            ),
+            field(
+                size,
+                do("resize_axis", axis=name),
+                f"Size of {name}",
+                type="number",
+                style=f"width:{len(str(size)) + 4}ch",
+            ),
+            len(shape) > 1
+            and button(
+                "×",
+                do("remove_axis", axis=name),
+                cls="quiet",
+                aria_label=f"Remove {name}",
+                title=f"Remove {name}",
+            ),
+            cls="hpx-axis",
+        )
+        for name, size in shape.items()
+    ]
+    add = button("+", do("add_axis"), aria_label="Add an axis", title="Add an axis", cls="quiet")
+    return tag(
+        "div", tag("span", "mesh", cls="hpx-muted"), axes, add, cls="hpx-axes", data_key="mesh"
+    )
+
+
+def _whole_number(text: str) -> int | str:
+    """Anything else goes to `Mesh` as it is, which says what is wrong with it."""
+    return int(text) if re.fullmatch(r"\s*-?[0-9]{1,18}\s*", text) else text
+
+
+def _take(session: Session, shape: dict, renamed: dict[str, str] | None = None) -> None:
+    old = session.plan.mesh
+    mesh = Mesh(**shape)
+    if mesh.size == old.size:
+        mesh = Mesh(ranks=old.ranks, **shape)
+    session.set_plan(on_mesh(session.plan, mesh, renamed))
+
+
+@action
+def resize_axis(session: Session, axis: str, value: str) -> None:
+    shape = session.plan.mesh.shape
+    _take(session, {name: _whole_number(value) if name == axis else shape[name] for name in shape})
+
+
+@action
+def rename_axis(session: Session, axis: str, value: str) -> None:
+    shape, name = session.plan.mesh.shape, value.strip()
+    if name != axis and name in shape:
+        raise LayoutError(f"The mesh already has an axis {name}; each axis needs its own name.")
+    if name == "ranks":
+        raise LayoutError("'ranks' is a reserved word; give the mesh axis another name.")
+    _take(session, {name if old == axis else old: shape[old] for old in shape}, {axis: name})
+
+
+@action
+def add_axis(session: Session) -> None:
+    shape = session.plan.mesh.shape
+    names = (*_USUAL_NAMES, *(f"axis{number}" for number in range(len(shape) + 1)))
+    # Outermost, so that the devices that there are keep their numbers and colours.
+    _take(session, {next(name for name in names if name not in shape): 2, **shape})
+
+
+@action
+def remove_axis(session: Session, axis: str) -> None:
+    _take(session, {name: size for name, size in session.plan.mesh.shape.items() if name != axis})
+
+
+@action
+def list_ranks(session: Session, value: str) -> None:
+    ranks = [_whole_number(word) for word in re.findall(r"[^\s,\[\]()]+", value)]
+    mesh = Mesh(ranks=ranks or None, **session.plan.mesh.shape)  # type: ignore[arg-type]
+    session.set_plan(on_mesh(session.plan, mesh))
+
+
+@action
+def view_mesh(session: Session, deep: bool) -> None:
+    session.state["deep mesh"] = deep
+
+
+@pane("mesh")
+def mesh_picture(session: Session) -> Child:
+    mesh, deep = session.plan.mesh, session.state.get("deep mesh", False)
+    if deep:
+        picture = chart(mesh_figure(mesh), height=230, label=f"{mesh} in three dimensions")
+    else:
+        hint = "The mesh. Arrow keys light each device's shards."
+        picture = tag(
+            "div",
+            mesh_svg(mesh),
+            cls="hpx-map",
+            data_devices=True,
+            tabindex=0,
+            role="group",
+            aria_label=hint,
+        )
+    views = [
+        button(label, do("view_mesh", deep=value), on=deep == value)
+        for label, value in (("2-D", False), ("3-D", True))
+    ]
+    return tag(
+        "section",
+        tag("header", tag("span", counted(mesh.size, "device"), cls="hpx-heading")),
+        tag("div", picture, data_key=f"deep {deep}", cls="hpx-deep" if deep else None),
+        tag("div", tag("div", views, cls="hpx-segmented"), _ranks_menu(mesh), cls="hpx-row"),
+        cls="hpx-mesh",
+    )
+
+
+def _ranks_menu(mesh: Mesh) -> Child:
+    if mesh.size > _MOST_RANKS_LISTED:
+        return None
+    listed = field(", ".join(map(str, mesh.ranks)), do("list_ranks"), "Ranks")
+    hint = note("Each device's rank, row by row. Leave it empty to count from 0.")
+    return menu(
+        "Ranks", tag("div", listed, hint, cls="hpx-stack", data_place="ranks"), name="ranks"
+    )

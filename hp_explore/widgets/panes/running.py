@@ -1,0 +1,164 @@
+"""Runs: the button, the targets, the verdict, and small cases that rerun by themselves."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from hp_explore.graph.program import Call
+from hp_explore.views.markup import Child, button, do, join, menu, menu_item, tag
+from hp_explore.views.verdict import verdict_html
+from hp_explore.widgets.jobs import Progress
+from hp_explore.widgets.registry import action, error_text, pane
+from hp_explore.widgets.session import SECONDS_FOR_A_PAINT, Session
+
+if TYPE_CHECKING:
+    from hp_explore.targets import Run
+
+# A case is small up to this many calls on all its ranks together, in this many bytes.
+_SMALL_CALLS = 1000
+_SMALL_BYTES = 16 << 20
+
+
+def last_run(session: Session) -> Run | None:
+    """The run of this very plan, if there is one. A small case gets one by itself."""
+    run, is_idle = session.results.get("run"), "run" not in session.jobs.running
+    is_wanted = run is None or (session.phase == "backward" and not run.backward)
+    was_tried = ("tried", session.phase) in session.results
+    if is_wanted and is_idle and not was_tried and session.watched and _is_small(session):
+        _start(session, "local", by_itself=True)
+    return run
+
+
+def wrong_call(session: Session) -> Call | None:
+    run = session.results.get("run")
+    return run.mismatch.call if run and run.mismatch else None
+
+
+def _is_small(session: Session) -> bool:
+    program, plan = session.program, session.plan
+    if len(program.calls) * plan.mesh.size > _SMALL_CALLS or plan.source_rules:
+        return False
+    values = (*program.sources, *(value for call in program.calls for value in call.results))
+    size = sum(value.type.numel * value.type.dtype.itemsize for value in values)
+    return size * plan.mesh.size <= _SMALL_BYTES
+
+
+def _start(session: Session, target: str, *, by_itself: bool = False) -> None:
+    rank_program, results = session.scene.rank_program, session.results
+    backward, allowed = session.phase == "backward", not _imports_to_allow(session)
+    results["tried", session.phase] = True
+    results.pop("run failure", None)
+
+    def work(progress: Progress) -> Run:
+        from hp_explore.targets import run
+
+        return run(
+            rank_program, target=target, backward=backward, allow_imports=allowed, progress=progress
+        )
+
+    def failed(error: Exception) -> None:
+        results.pop("run", None)
+        results["run failure"] = error_text(error)
+
+    session.jobs.start(
+        "run",
+        work,
+        lambda run: results.update(run=run),
+        failed=failed,
+        label="" if by_itself else f"Running on {target}",
+        delay=SECONDS_FOR_A_PAINT if by_itself else 0,
+    )
+
+
+def _target(session: Session) -> str:
+    from hp_explore.targets import list_targets
+
+    chosen = session.state.get("target")
+    return chosen if chosen in list_targets() else "local"
+
+
+@action
+def run_plan(session: Session) -> None:
+    _start(session, _target(session))
+
+
+@action
+def choose_target(session: Session, name: str) -> None:
+    session.state["target"] = name
+    run_plan(session)
+
+
+@pane("toolbar", order=80)
+def run_button(session: Session) -> Child:
+    from hp_explore.targets import default_device, list_targets
+    from hp_explore.targets.registry import description
+
+    last_run(session)
+    target, job = _target(session), session.jobs.running.get("run")
+    where = default_device() if target == "local" else target
+    if job and job.label:
+        go = button("Stop the run", do("cancel", job="run"), cls="primary")
+    else:
+        go = button(f"Run on {where}", do("run_plan"), cls="primary")
+    items = [
+        menu_item(name, description(name), do("choose_target", name=name), on=name == target)
+        for name in list_targets()
+    ]
+    return tag(
+        "div",
+        go,
+        menu(tag("span", "Target", cls="hpx-unseen"), items, name="target"),
+        cls="hpx-run",
+        data_key="run",
+    )
+
+
+@pane("status", order=10)
+def verdict(session: Session) -> Child:
+    run, job = last_run(session), session.jobs.running.get("run")
+    if failure := session.results.get("run failure"):
+        return tag("p", failure, cls="hpx-problem", role="alert")
+    if job:
+        return not job.label and tag("p", "Checking against the unsharded result…", cls="hpx-muted")
+    if run is None:
+        return tag(
+            "p",
+            "Not run yet. A run compares every rank with the unsharded result.",
+            cls="hpx-muted",
+        )
+    call = wrong_call(session)
+    show = (
+        call and call.results and button("Show where", do("focus_call", value=call.results[0].name))
+    )
+    return verdict_html(run, show or None)
+
+
+def _imports_to_allow(session: Session) -> list[str]:
+    paths = (path for rule in session.plan.source_rules for path in rule.targets.values())
+    return [path for path in dict.fromkeys(paths) if path not in session.state.get("allowed", ())]
+
+
+@pane("banner", order=80)
+def imports(session: Session) -> Child:
+    if not (paths := _imports_to_allow(session)):
+        return None
+    listed = join([(n > 0 and ", ", tag("code", path)) for n, path in enumerate(paths)])
+    return tag(
+        "div",
+        tag(
+            "span",
+            "Running this plan imports and calls ",
+            listed,
+            ". Nothing is imported until you allow it.",
+        ),
+        button("Allow these imports", do("allow_imports", paths=paths)),
+        cls="hpx-notice",
+        data_key="imports",
+    )
+
+
+@action
+def allow_imports(session: Session, paths: list[str]) -> None:
+    """The button carries the paths, so that a plan which came after it is not allowed unseen."""
+    session.state["allowed"] = {*session.state.get("allowed", ()), *paths}
+    session.results.pop("run failure", None)

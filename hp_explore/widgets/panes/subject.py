@@ -1,0 +1,147 @@
+"""What is being explored: its name, or the gallery's menu and the call that can be edited."""
+
+import re
+
+from hp_explore.errors import ExploreError
+from hp_explore.graph.program import Program
+from hp_explore.plan import Plan
+from hp_explore.views.markup import Child, do, field, menu, menu_item, note, tag
+from hp_explore.views.tensors import Site, pin_at
+from hp_explore.views.words import counted, type_text
+from hp_explore.widgets import gallery
+from hp_explore.widgets.registry import action, pane
+from hp_explore.widgets.session import Session
+from hp_explore.widgets.typed_call import TypedCall, tensor_names
+
+_MOST_FOUND = 30
+
+
+def is_gallery(session: Session) -> bool:
+    return isinstance(session.origin, TypedCall)
+
+
+@pane("toolbar", order=10)
+def subject(session: Session) -> Child:
+    program = session.program
+    if not is_gallery(session):
+        return tag("b", program.name, cls="hpx-title", title=program.name)
+    titles = [entry.title for entry in gallery.FEATURED if entry.text == program.name]
+    label = titles[0] if titles else program.calls[-1].op.name
+    text = session.state.get("operator search", "")
+    search = field(
+        text,
+        do("search_operators"),
+        "Search operators",
+        data_live=True,
+        placeholder="Search all operators",
+    )
+    found = tag("div", _found(text) if text.strip() else _featured(), cls="hpx-items")
+    return menu(tag("b", label, cls="hpx-title"), search, found, name="gallery")
+
+
+def _featured() -> Child:
+    return [
+        menu_item(entry.title, entry.lesson, do("open_featured", title=entry.title))
+        for entry in gallery.FEATURED
+    ]
+
+
+def _found(text: str) -> Child:
+    from hp_explore.rules.examples import search_operators
+
+    found = search_operators(text)
+    items = [
+        menu_item(one.title, one.description, do("open_operator", name=one.name))
+        for one in found[:_MOST_FOUND]
+    ]
+    if not items:
+        return note("No operator with a rule matches. You can still type any call below.")
+    return items, len(found) > _MOST_FOUND and note(
+        f"And {counted(len(found) - _MOST_FOUND, 'other')}."
+    )
+
+
+@action
+def search_operators(session: Session, value: str) -> None:
+    session.state["operator search"] = value
+
+
+@action
+def open_featured(session: Session, title: str) -> None:
+    entry = next(entry for entry in gallery.FEATURED if entry.title == title)
+    call = entry.call()
+    session.open(call.trace(), entry.plan(session.plan.mesh), call)
+
+
+@action
+def open_operator(session: Session, name: str) -> None:
+    call = gallery.call_of(name)
+    session.open(call.trace(), Plan(session.plan.mesh), call)
+    session.state["operator search"] = ""
+
+
+@pane("banner", order=10, when=is_gallery)
+def call_editor(session: Session) -> Child:
+    call = session.origin
+    types = {name: type_text(tensor.dtype, tensor.shape) for name, tensor in call.tensors.items()}
+    # A refused call may bring new tensors, whose types have to be set before it can work.
+    types = {
+        name: types.get(name, "f32[8, 16]") for name in session.results.get("new names", types)
+    }
+    plain = {"spellcheck": "false", "autocomplete": "off"}
+    fields = [
+        tag(
+            "label",
+            name,
+            tag(
+                "input",
+                name=f"type {name}",
+                value=kind,
+                aria_label=f"Type of {name}",
+                style=f"width:{len(kind) + 3}ch",
+                **plain,
+            ),
+            data_key=name,
+        )
+        for name, kind in types.items()
+    ]
+    text = tag("input", name="text", value=call.text, aria_label="Call", cls="hpx-call", **plain)
+    apply = tag("button", "Apply", type="submit")
+    return tag(
+        "form",
+        text,
+        fields,
+        apply,
+        data_do=do("edit_call"),
+        cls="hpx-call-editor",
+        data_place="call",
+    )
+
+
+@action
+def edit_call(session: Session, text: str, **fields: str) -> None:
+    """Shapes and arguments change together, since one alone is often a call that torch rejects."""
+    session.results["new names"] = tensor_names(text)
+    typed = {re.sub("^type ", "", name): kind for name, kind in fields.items()}
+    call = session.origin.edited(text, typed)
+    program = call.trace()
+    try:
+        session.open(program, _pins_that_fit(session, program), call)
+    except ExploreError as error:
+        session.open(program, Plan(session.plan.mesh), call)
+        session.message = f"The pins were removed, since they no longer fit. {error}"
+
+
+def _pins_that_fit(session: Session, program: Program) -> Plan:
+    sections = {}
+    for section in ("inputs", "outputs"):
+        old, new = getattr(session.program, section), getattr(program, section)
+        pins = {
+            name: pin_at(session.plan, session.program, Site(section, name))
+            for name in old
+            if name in new
+        }
+        sections[section] = {
+            name: pin for name, pin in pins.items() if pin and pin.ndim == new[name].type.ndim
+        }
+    return Plan(session.plan.mesh, sections["inputs"], sections["outputs"])

@@ -1,0 +1,61 @@
+"""The numbers that each rank holds, from the last run."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from hp_explore.errors import RunError
+from hp_explore.views.cards import MOST_CARDS
+from hp_explore.views.facts import layout_html
+from hp_explore.views.markup import Child, button, do, join, note, tag, waiting
+from hp_explore.views.shards import values_html
+from hp_explore.views.tensors import Shown
+from hp_explore.widgets.panes.running import last_run
+from hp_explore.widgets.registry import tab
+from hp_explore.widgets.session import Session
+
+if TYPE_CHECKING:
+    from hp_explore.targets import Run
+
+_MOST_ELEMENTS = 1 << 20
+
+
+@tab("Values", order=20)
+def values(session: Session) -> Child:
+    run, backward = last_run(session), session.phase == "backward"
+    if run is None or (backward and not run.backward):
+        if "run" in session.jobs.running:
+            return waiting()
+        return tag(
+            "div",
+            note("The numbers on each rank come from a run."),
+            button("Run now", do("run_plan")),
+            cls="hpx-row",
+        )
+    tensors = [tensor for side in session.tensors() for tensor in side[:MOST_CARDS]]
+    html = session.derived(
+        f"values {session.edition} {id(run)}",
+        lambda progress: join([_tensor(run, tensor) for tensor in tensors]),
+        now=session.is_small and all(tensor.value.type.numel <= 4096 for tensor in tensors),
+    )
+    return waiting() if html is None else tag("div", html, cls="hpx-values")
+
+
+def _tensor(run: Run, tensor: Shown) -> Child:
+    head = tag("header", tag("b", tensor.name), layout_html(tensor.layout), cls="hpx-row")
+    return tag("section", head, _numbers(run, tensor))
+
+
+def _numbers(run: Run, tensor: Shown) -> Child:
+    if tensor.value.type.numel > _MOST_ELEMENTS:
+        return note("Too large to show. In a cell, explorer.sharded.run().fetch(name) gives it.")
+    is_gradient = tensor.role == "gradient"
+    if is_gradient and tensor.value.producer:
+        return note("A run keeps the gradients of inputs and parameters only.")
+    try:
+        layout = run.grad_layout(tensor.value) if is_gradient else run.layout(tensor.local)
+        shards = run.fetch_grad(tensor.value) if is_gradient else run.fetch(tensor.local)
+    except RunError:
+        return note("The run has no such tensor: it stopped early, or ran a scaled-down twin.")
+    other = layout != tensor.layout and note("As it is once reduced: ", layout_html(layout))
+    return other, values_html(layout, tensor.shape, shards)

@@ -1,0 +1,61 @@
+"""What the ranks do and why, and the panel that a click on a collective opens."""
+
+from hp_explore.views.collective import collective_html
+from hp_explore.views.markup import Child, button, do, tag
+from hp_explore.views.steps import collective_text, lines_html, lines_of, traffic_html
+from hp_explore.widgets.panes.running import wrong_call
+from hp_explore.widgets.registry import action, drawn, pane, panes_in
+from hp_explore.widgets.session import Session
+
+
+@pane("why")
+def steps(session: Session) -> Child:
+    scene, wrong = session.scene, wrong_call(session)
+    key = ("lines", session.focus, session.phase, wrong)
+    if key not in session.results:
+        session.results[key] = lines_of(scene, session.focus, session.phase, wrong)
+    lines = session.results[key]
+    return tag(
+        "div",
+        tag(
+            "header",
+            tag("span", "Why", cls="hpx-heading"),
+            traffic_html(scene, lines),
+            cls="hpx-row",
+        ),
+        lines_html(scene, lines, live=True, wrong=wrong, chosen=session.collective),
+        _panel(session),
+        cls="hpx-why",
+        data_key="why",
+    )
+
+
+def _panel(session: Session) -> Child:
+    if session.collective is None:
+        return None
+    close = button("×", do("close_collective"), cls="quiet", aria_label="Close the collective")
+    return tag(
+        "section",
+        tag("header", tag("b", collective_text(session.collective)), close),
+        [drawn(part, session) for part in panes_in("collective", session)],
+        cls="hpx-panel",
+        data_place="collective",
+    )
+
+
+@pane("collective", order=10)
+def collective(session: Session) -> Child:
+    assert session.collective is not None
+    return collective_html(session.scene, session.collective)
+
+
+@action
+def open_collective(session: Session, index: int) -> None:
+    listed = session.scene.collectives
+    if index < len(listed):  # A click may arrive just after an edit has removed its collective.
+        session.collective, session.phase, session.page = listed[index], listed[index].phase, ""
+
+
+@action
+def close_collective(session: Session) -> None:
+    session.collective = None

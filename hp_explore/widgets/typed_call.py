@@ -1,0 +1,177 @@
+"""A call that the user types, such as `torch.softmax(a @ b, dim=-1)`, with made-up tensors."""
+
+from __future__ import annotations
+
+import ast
+import builtins
+import hashlib
+import linecache
+import math
+import re
+import types
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from hp_explore.errors import TraceError, suggest
+from hp_explore.graph import Program, trace
+from hp_explore.views.words import dtype_text
+from hp_explore.widgets import kernel
+
+MOST_CHARACTERS = 2000
+# A larger tensor has a shape and no numbers.
+_MOST_ELEMENTS = 1 << 22
+_MODULES = {"torch": torch, "F": torch.nn.functional, "math": math}
+_DTYPES = {
+    spelling: getattr(torch, name)
+    for name in [
+        "float32",
+        "bfloat16",
+        "float16",
+        "float64",
+        "int64",
+        "int32",
+        "int16",
+        "int8",
+        "uint8",
+        "bool",
+        "complex64",
+        "complex128",
+    ]
+    for spelling in (name, dtype_text(name))
+}
+_TYPE = re.compile(r"\s*(?:torch\.)?([a-z]\w*)?\s*[\[(]?([\s\d,x×]*)[\])]?\s*", re.ASCII)
+
+
+@dataclass(frozen=True, eq=False)
+class TypedCall:
+    """`text` is a Python expression, and `tensors` the values of its free names."""
+
+    text: str
+    tensors: Mapping[str, torch.Tensor]
+
+    def edited(self, text: str, typed: Mapping[str, str]) -> TypedCall:
+        """With other text, and the tensors in `typed` of another type, such as "f32[8, 16]"."""
+        tensors = {}
+        for name in tensor_names(text):
+            old = self.tensors.get(name, _stand_in(name))
+            shape, dtype = read_type(name, typed[name], old.dtype) if name in typed else _type(old)
+            tensors[name] = old if (shape, dtype) == _type(old) else _like(old, name, shape, dtype)
+        return TypedCall(ast.unparse(_parsed(text)), tensors)
+
+    def trace(self, progress: Callable[[int], Any] | None = None) -> Program:
+        """With gradients where torch allows them."""
+        forward, plain = self._function(), tuple(self.tensors.values())
+        try:
+            program = trace(forward, tuple(map(_with_gradient, plain)), progress=progress)
+        except TraceError:
+            program = trace(forward, plain, progress=progress)
+        if not program.calls:
+            raise TraceError(f"{self.text} calls no operator. Write a call: torch.relu(x).")
+        program.name = self.text
+        return program
+
+    def _function(self) -> Callable[..., Any]:
+        source = f"def forward({', '.join(self.tensors)}):\n    return {self.text}\n"
+        file = f"<call {hashlib.sha256(source.encode()).hexdigest()[:8]}>"
+        # The preview shows this source, which it finds as it would a notebook cell's.
+        linecache.cache[file] = (len(source), None, source.splitlines(keepends=True), file)
+        namespace = {"__name__": "__main__", **_functions(_parsed(self.text))}
+        exec(compile(source, file, "exec"), namespace)
+        return namespace.pop("forward")
+
+
+def tensor_names(text: str) -> list[str]:
+    """The names in an expression that stand for tensors, from left to right."""
+    tree = _parsed(text)
+    taken = {*_functions(tree), *_bound(tree)}
+    names = sorted(_names(tree), key=lambda node: (node.lineno, node.col_offset))
+    return list(dict.fromkeys(node.id for node in names if node.id not in taken))
+
+
+def read_type(name: str, text: str, dtype: torch.dtype) -> tuple[tuple[int, ...], torch.dtype]:
+    """Reads "f32[8, 16]"; and "8, 16" or "8x16" as a shape for the same `dtype`."""
+    match = _TYPE.fullmatch(text.lower()) if len(text) < 200 and text.strip() else None
+    if match is None or not (match[2].strip() or "]" in text or ")" in text):
+        raise TraceError(
+            f"{name}: write a type and whole sizes, as in f32[8, 16]; not {text!r:.60}."
+        )
+    if match[1] and match[1] not in _DTYPES:
+        raise TraceError(f"{name}: {match[1]} is no dtype.{suggest(match[1], _DTYPES)}")
+    shape = tuple(map(int, re.findall("[0-9]+", match[2])))
+    if math.prod(size or 1 for size in shape) >= 1 << 50 or len(shape) > 16:
+        raise TraceError(f"{name}: the limits are 16 dimensions and 2**50 elements.")
+    return shape, _DTYPES.get(match[1], dtype)
+
+
+def made_up(name: str, shape: tuple[int, ...], dtype: torch.dtype, spread: int = 3) -> torch.Tensor:
+    """Small whole numbers, so that a reader can check a sum by eye."""
+    low = -spread if dtype.is_floating_point or dtype.is_complex else 0
+    numbers = torch.randint(low, spread + 1, shape, generator=_generator(name), device="cpu")
+    return numbers % 2 == 1 if dtype == torch.bool else numbers.to(dtype)
+
+
+def _generator(name: str) -> torch.Generator:
+    return torch.Generator().manual_seed(sum(name.encode()))
+
+
+def _stand_in(name: str) -> torch.Tensor:
+    return made_up(name, (8, 16), torch.float32)
+
+
+def _type(tensor: torch.Tensor) -> tuple[tuple[int, ...], torch.dtype]:
+    return tuple(tensor.shape), tensor.dtype
+
+
+def _like(old: torch.Tensor, name: str, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+    """Drawn from the old numbers where it can be, which keeps indices and domains valid."""
+    if math.prod(shape) > _MOST_ELEMENTS:
+        return torch.empty(shape, dtype=dtype, device="meta")
+    alike = dtype == old.dtype or (dtype.is_floating_point and old.is_floating_point())
+    if old.is_meta or not old.numel() or not alike:
+        return made_up(name, shape, dtype)
+    picks = torch.randint(old.numel(), shape, generator=_generator(name), device="cpu")
+    return old.flatten()[picks].to(dtype)
+
+
+def _with_gradient(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.detach().requires_grad_(tensor.is_floating_point())
+
+
+def _parsed(text: str) -> ast.expr:
+    if len(text) > MOST_CHARACTERS:
+        raise TraceError(f"The call is longer than the limit of {MOST_CHARACTERS:,} characters.")
+    try:
+        return ast.parse(text.strip(), mode="eval").body
+    except (SyntaxError, ValueError, RecursionError) as error:
+        reason = getattr(error, "msg", error)
+        raise TraceError(
+            f"Cannot read the call ({reason}). Write one expression, as in torch.matmul(a, b)."
+        ) from None
+
+
+def _names(tree: ast.expr) -> list[ast.Name]:
+    return [node for node in ast.walk(tree) if isinstance(node, ast.Name)]
+
+
+def _bound(tree: ast.expr) -> set[str]:
+    """The variables of lambdas and comprehensions."""
+    stored = {node.id for node in _names(tree) if isinstance(node.ctx, ast.Store)}
+    return stored | {node.arg for node in ast.walk(tree) if isinstance(node, ast.arg)}
+
+
+def _functions(tree: ast.expr) -> dict[str, Any]:
+    """What the expression takes from torch and the notebook: modules, classes, what it calls."""
+    known = vars(builtins) | kernel.notebook_names() | _MODULES
+    called = {getattr(node.func, "id", "") for node in ast.walk(tree) if isinstance(node, ast.Call)}
+    found = {}
+    for name in {node.id for node in _names(tree)} - _bound(tree):
+        if name in called and not callable(known.get(name)):
+            spellings = [f"{prefix}.{name}" for prefix, m in _MODULES.items() if hasattr(m, name)]
+            hint = f" Write {spellings[0]}." if spellings else " Define it in a cell first."
+            raise TraceError(f"There is no function {name}.{hint}")
+        if name in called or isinstance(known.get(name), types.ModuleType | type):
+            found[name] = known[name]
+    return found
