@@ -6,9 +6,10 @@ pending for as long as all users agree, and is then reduced once per value.
 """
 
 import functools
+import weakref
 from collections import defaultdict
 
-from hp_explore.graph.program import Region, Value
+from hp_explore.graph.program import Op, Region, Value
 from hp_explore.inference.holdings import is_stored
 from hp_explore.inference.pins import Pins
 from hp_explore.inference.placement import common_region
@@ -29,6 +30,8 @@ from hp_explore.layout import Axis, Layout, route
 from hp_explore.layout.layout import Pending
 from hp_explore.layout.split import as_group, without
 from hp_explore.rules import rule_for
+
+_CUT_OFF: weakref.WeakKeyDictionary[Survey, set[Value]] = weakref.WeakKeyDictionary()
 
 
 def derive_gradients(
@@ -63,13 +66,29 @@ def _summands(layout: Layout, split: tuple[Axis, ...], pending: Pending) -> Pend
     )
 
 
+def _differentiable(op: Op) -> list[int]:
+    unread = rule_for(op).shape_only
+    return [each.index for each in op.operands if each.requires_grad and each.index not in unread]
+
+
+def _cut_off(survey: Survey) -> set[Value]:
+    """Values that require a gradient which could go nowhere, as after `x.zero_()`."""
+    if survey not in _CUT_OFF:
+        found = _CUT_OFF[survey] = set()
+        for call in survey.calls:
+            read = (call.operands[index] for index in _differentiable(call.op))
+            if not call.bodies and found.issuperset(read):
+                found.update(value for value in call.results if value.type.requires_grad)
+    return _CUT_OFF[survey]
+
+
 def _common(offers: list[Pending]) -> Pending:
     return tuple(entry for entry in offers[0] if all(entry in offer for offer in offers))
 
 
 class _Backward:
     def __init__(self, survey: Survey) -> None:
-        self.survey = survey
+        self.survey, self.cut_off = survey, _cut_off(survey)
         self.offers: dict[Local, list[Pending]] = defaultdict(list)
         self.given: dict[Compute, dict[int, Pending]] = {}
         self.read_in_backward: set[Local] = set()
@@ -77,7 +96,7 @@ class _Backward:
 
     def offer(self, local: Local, pending: Pending) -> None:
         """A user of `local` gives it a gradient in which this much is pending."""
-        if local.value.type.requires_grad:
+        if local.value.type.requires_grad and local.value not in self.cut_off:
             self.offers[local].append(pending)
 
     def settle(self, local: Local, accepts_pending: bool) -> Pending:
@@ -94,7 +113,8 @@ class _Backward:
                 self._compute(step)
             elif isinstance(step, Move | Send):
                 # A sent gradient keeps its layout, so stages exchange finished ones.
-                pending = self.settle(step.target, accepts_pending=isinstance(step, Move))
+                accepts = isinstance(step, Move) and not step.source.ragged
+                pending = self.settle(step.target, accepts)
                 if step.target.grad is not None:
                     self._moved(step, pending)
             elif isinstance(step, Control):
@@ -109,11 +129,7 @@ class _Backward:
 
     def _compute(self, step: Compute) -> None:
         op, rule = step.call.op, rule_for(step.call.op)
-        differentiable = [
-            operand.index
-            for operand in op.operands
-            if operand.requires_grad and operand.index not in rule.shape_only
-        ]
+        differentiable = _differentiable(op)
         # Backward is linear, so a summand can go through it. That pays on the way to a parameter,
         # whose gradient is reduced anyway, and wherever the tensor only gets smaller.
         accepts = len(step.results) == 1 and (
@@ -168,6 +184,8 @@ class _Backward:
                 step.backward = route(
                     step.target.grad, step.source.grad, step.source.value.type.shape
                 )
+                if step.offsets:
+                    step.backward = step.forward + step.backward
             elif isinstance(step, Control):
                 for block in step.blocks:
                     block.steps = self.with_moves(block.steps, dict(shared))
@@ -196,7 +214,7 @@ class _Backward:
         )
         key = (local, grad, scope, user.stage)
         if key not in shared:
-            shared[key] = target = Local(local.value, local.layout, user.stage, grad)
+            shared[key] = target = Local(local.value, local.layout, user.stage, grad, local.ragged)
             axes = listed(without([axis for axis, _ in pending], local.grad.axes))
             cause = Cause(
                 f"Every rank along {axes} uses the same {local.value.name} for its own part of "

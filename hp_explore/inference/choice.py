@@ -12,7 +12,7 @@ from hp_explore.layout import Axis, Layout, Mesh, Split
 from hp_explore.layout.layout import Pending
 from hp_explore.layout.split import axes_of, is_even, piece_lengths
 from hp_explore.rules.per_rank import Extent
-from hp_explore.rules.rule import ADDITIVE, Dims, Linear, Rule
+from hp_explore.rules.rule import ADDITIVE, ORDERED, Dims, Linear, Rule
 
 Passes = Mapping[Axis, tuple[str, Linear]]
 
@@ -62,7 +62,7 @@ def may_pass(rule: Rule, reduction: str, group: Linear) -> bool:
     if differentiable and reduction not in ADDITIVE and not selects:
         return False
     return all(
-        _holds_exactly(result.dtype, op.operands[index].dtype)
+        _commutes_with_cast(reduction, op.operands[index].dtype, result.dtype)
         and can_be_pending(reduction, op.operands[index].dtype)
         and can_be_pending(reduction, result.dtype)
         for index in group.operands
@@ -70,9 +70,19 @@ def may_pass(rule: Rule, reduction: str, group: Linear) -> bool:
     )
 
 
-def _holds_exactly(wide: torch.dtype, narrow: torch.dtype) -> bool:
-    inexact = narrow.is_floating_point or narrow.is_complex
-    return wide == narrow or (inexact and torch.promote_types(wide, narrow) == wide)
+def _commutes_with_cast(reduction: str, source: torch.dtype, target: torch.dtype) -> bool:
+    if source == target:
+        return True
+    if not all(dtype.is_floating_point or dtype.is_complex for dtype in (source, target)):
+        return False  # Integers wrap around or are rounded.
+    if 1 in (source.itemsize, target.itemsize):
+        return False  # torch has no arithmetic for 8-bit floats.
+    if reduction in ORDERED:
+        return True  # Rounding keeps the order.
+    if reduction in ADDITIVE:
+        source, target = source.to_real(), target.to_real()
+    # Rounding summands that cancel could lose all that is left of their sum.
+    return torch.promote_types(source, target) == target
 
 
 def _leaves_empty(size: int, split: Split) -> bool:

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from hp_explore.graph.program import Value
 from hp_explore.inference.reasons import listed
 from hp_explore.inference.steps import Collective, Move, RankProgram, Send, Source, all_steps
-from hp_explore.layout import Layout, Route, route
+from hp_explore.layout import Layout, Route
 
 
 def list_collectives(ranks: RankProgram) -> list[Collective]:
@@ -62,7 +62,7 @@ def _backward(step: Move | Send, ranks: RankProgram) -> Iterator[Collective]:
         yield from _along(step.forward, value, "backward", step, why, "Store it as it is used.")
     if step.backward:
         why = step.cause.why
-        if step.forward:
+        if step.forward and not step.offsets:
             why = (
                 f"{value.name} went from {step.source.layout} to {step.target.layout}, so its "
                 f"gradient comes as {step.target.grad} and is needed as {step.source.grad}."
@@ -89,6 +89,5 @@ def _gradient(source: Source, ranks: RankProgram) -> Iterator[Collective]:
         yield Collective(
             "all_reduce", (str(ranks.pipeline),), sent, "backward", module, why, "", source
         )
-    back = route(source.grad, source.local.layout.with_pending(), value.type.shape)
     why = f"Each rank updates only its part of {value.name}, and the parts are put together again."
-    yield from _along(back, value, "backward", source, why)
+    yield from _along(source.update, value, "backward", source, why)

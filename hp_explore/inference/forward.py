@@ -6,11 +6,13 @@ from collections.abc import Sequence
 
 from hp_explore.graph.program import Body, Call, Region, Value
 from hp_explore.inference.choice import Choice
+from hp_explore.inference.experts import RoutedSteps, routed_steps
 from hp_explore.inference.holdings import Holdings, is_stored
 from hp_explore.inference.localise import compute_step, expansion_of, needs_expansion
 from hp_explore.inference.pins import Pins
 from hp_explore.inference.reasons import move_reason
-from hp_explore.inference.solver import Outlook, solve
+from hp_explore.inference.routing import Routing
+from hp_explore.inference.solver import Outlook, move_price, solve
 from hp_explore.inference.steps import Block, Cause, Compute, Control, Enter, Leave, Local, Send
 from hp_explore.inference.survey import Survey
 from hp_explore.layout import Layout, Mesh
@@ -38,6 +40,7 @@ class ForwardPass:
         self.boundaries: dict[Enter | Leave, dict[str, Local]] = {}
         self.pinned: set[Local] = set()
         self.sources: dict[Value, Local] = {}
+        self.routed: dict[Routing, RoutedSteps | None] = {}
         program = survey.program
         for value in program.sources:
             pin = pins.stored.get(value)
@@ -80,6 +83,8 @@ class ForwardPass:
                 continue
             if node.bodies:
                 self._control(node)
+            elif node in self.survey.unused and self._is_not_worth_a_move(node):
+                continue
             elif node.results:
                 self._call(node, node.region, self.survey, None)
             else:
@@ -87,6 +92,17 @@ class ForwardPass:
             for value in node.results if self.pins.values else ():
                 if pin := self.pins.values.get(value):
                     self._settle(self.held.pinned(value, pin, node.region, value.name))
+
+    def _is_not_worth_a_move(self, call: Call) -> bool:
+        """Whether a call whose results nothing reads is left out, since it would communicate."""
+        if call in self.survey.routings or not self.pins.values.keys().isdisjoint(call.results):
+            return False
+        rule, layouts = rule_for(call.op), [self.held.home[v].layout for v in call.operands]
+        choice = solve(rule, self.mesh, tuple((layout,) for layout in layouts), Outlook())
+        return needs_expansion(rule, layouts) or any(
+            move_price(now, then, value.type.shape, 1)
+            for value, now, then in zip(call.operands, layouts, choice.operands, strict=True)
+        )
 
     def _settle(self, local: Local) -> None:
         self.held.home[local.value] = local
@@ -120,7 +136,9 @@ class ForwardPass:
                 restore[value] = held.home[value]
                 held.home[value] = held.pinned(value, pin, region, value.name)
         layouts = tuple([held.layouts(value, region) for value in call.operands])
-        if rule.expansion and needs_expansion(rule, [each[0] for each in layouts]):
+        if call in survey.routings and (routed := self._routed(survey.routings[call])):
+            self.pinned.update(routed.add(call, _cause))
+        elif rule.expansion and needs_expansion(rule, [each[0] for each in layouts]):
             self._expand(call, region, part_of)
         else:
             choice = solve(rule, self.mesh, layouts, self._outlook(call, survey, part_of))
@@ -130,7 +148,7 @@ class ForwardPass:
                         value,
                         layout,
                         region,
-                        functools.partial(_cause, call, choice, index, part_of),
+                        functools.partial(_cause, call, choice, index, part_of=part_of),
                     )
                     for index, (value, layout) in enumerate(
                         zip(call.operands, choice.operands, strict=True)
@@ -143,6 +161,11 @@ class ForwardPass:
                 compute_step(call, choice, operands, results, region, held.stage, part_of)
             )
         held.home.update(restore)
+
+    def _routed(self, routing: Routing) -> RoutedSteps | None:
+        if routing not in self.routed:
+            self.routed[routing] = routed_steps(routing, self.held, self.pins)
+        return self.routed[routing]
 
     def _outlook(self, call: Call, survey: Survey, part_of: Call | None) -> Outlook:
         policy, uses, settling = self.policy, survey.uses, survey.settling
@@ -259,7 +282,9 @@ class ForwardPass:
         return Block(arguments, [step for step in steps if not isinstance(step, Send)], results)
 
 
-def _cause(call: Call, choice: Choice, index: int, part_of: Call | None, held: Layout) -> Cause:
+def _cause(
+    call: Call, choice: Choice, index: int, held: Layout, part_of: Call | None = None
+) -> Cause:
     if part_of is not None:
         expansion = rule_for(part_of.op).expansion
         assert expansion is not None

@@ -80,8 +80,11 @@ class Holdings:
     def pinned(self, value: Value, pin: Pin, region: Region, name: str) -> Local:
         def cause(held: Layout) -> Cause:
             what = _PINNED[pin.section].format(name=name)
+            unfinished = [axis for axis in held.partial if axis not in pin.layout.partial]
+            part = f": each rank along {', '.join(unfinished)} holds only part of the result"
             return Cause(
-                f"The plan pins {what} to {pin.layout}, and it arrives as {held}.",
+                f"The plan pins {what} to {pin.layout}, and it arrives as {held}"
+                f"{part if unfinished else ''}.",
                 f"Pin it to {held}, or remove the pin.",
                 pin=(pin.section, pin.key),
             )

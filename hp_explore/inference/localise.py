@@ -30,11 +30,17 @@ def compute_step(
     return Compute(call, local, operands, results, region, *facts, part_of, stage)
 
 
+def local_call(choice: Choice) -> LocalCall:
+    return _facts(choice)[0]
+
+
 @functools.lru_cache(maxsize=16384)
 def _facts(choice: Choice) -> tuple:
     rule, op = choice.rule, choice.rule.op
     local = None
-    if rule.adapt is not None and ways(choice.split_axes) > 1:
+    if rule.adapt is not None and any(
+        ways(layout.split_axes) > 1 for layout in choice.operands + choice.results
+    ):
         local = rule.adapt(Splits(choice.splits, choice.operands, choice.results, op))
     local = local or LocalCall(op.fn, op.args, op.kwargs)
     return local, call_reason(choice), choice.split_axes, choice.passed, choice.idle, rule.known

@@ -9,12 +9,12 @@ from hp_explore.graph.program import Program
 from hp_explore.inference.backward import derive_gradients
 from hp_explore.inference.forward import ForwardPass, Policy
 from hp_explore.inference.lookahead import wanted_layouts
-from hp_explore.inference.pins import Pins, resolve_pins
+from hp_explore.inference.pins import Pin, Pins, resolve_pins
 from hp_explore.inference.placement import place
 from hp_explore.inference.sinking import sink_slices
 from hp_explore.inference.steps import Move, RankProgram, Send, Source, Step, all_steps
 from hp_explore.inference.survey import Survey, survey_of
-from hp_explore.layout.route import price
+from hp_explore.layout.route import price, route
 from hp_explore.plan import Plan
 
 # Up to this many calls, a second policy is tried as well, and the cheaper outcome is kept.
@@ -35,15 +35,19 @@ def partition(program: Program, plan: Plan, *, strict: bool = False) -> RankProg
     steps = derive_gradients(steps, forward.outputs, sources, survey, pins)
     for value in program.params.values():
         if value.type.requires_grad:
-            source, pin = sources[value], pins.optimizer.get(value)
-            source.optimizer = (
-                pin.layout if pin else source.grad or source.local.layout.with_pending()
-            )
+            _plan_update(sources[value], pins.optimizer.get(value))
     for marker, locals_ in forward.boundaries.items():
         marker.layouts = {name: local.layout for name, local in locals_.items()}
     axis = plan.mesh.axis(plan.pipeline.axis) if plan.pipeline else None
     steps = place(steps, pins.stage_starts)
     return RankProgram(program, plan, sources, steps, forward.outputs, forward.updates, axis)
+
+
+def _plan_update(source: Source, pin: Pin | None) -> None:
+    stored, shape = source.local.layout.with_pending(), source.local.value.type.shape
+    source.optimizer = state = pin.layout if pin else source.grad or stored
+    if source.grad is not None:
+        source.update = route(source.grad, state, shape) + route(state, stored, shape)
 
 
 def _pins(survey: Survey, plan: Plan) -> Pins:

@@ -161,7 +161,7 @@ def _stage_starts(plan: Plan, survey: Survey) -> dict[Region, int]:
     order = [name for name in survey.modules if name in plan.pipeline.starts]
     if order != list(plan.pipeline.starts):
         raise PlanError(
-            f"pipeline: stages must start in the order in which the modules run: {', '.join(order)}."
+            f"pipeline: stages must start in the order in which modules run: {', '.join(order)}."
         )
     starts = {survey.modules[name][0]: stage for stage, name in enumerate(order, 1)}
     for region in starts.keys() & survey.conditional:

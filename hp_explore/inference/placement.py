@@ -28,7 +28,7 @@ def place(steps: list[Step], stage_starts: dict[Region, int]) -> list[Step]:
         if isinstance(step, Enter):
             entered[step.region] = index
         elif isinstance(step, Move):
-            available[step.target] = available.get(step.source, 0)
+            available[step.target] = max(available.get(local, 0) for local in reads(step))
             moved.add(step.target)
         else:
             available.update(dict.fromkeys(makes(step), index))
@@ -38,7 +38,7 @@ def place(steps: list[Step], stage_starts: dict[Region, int]) -> list[Step]:
             available[step.target] = entered[starts[step.target.stage or 0]]
         elif isinstance(step, Move):
             border = entered[starts[step.stage]] if step.stage else 0
-            available[step.target] = max(border, available.get(step.source, 0))
+            available[step.target] = max(border, *(available.get(at, 0) for at in reads(step)))
 
     users: dict[Local, list[Region]] = defaultdict(list)
     lifted: dict[int, list[Step]] = defaultdict(list)  # Before which step, last first.

@@ -7,6 +7,7 @@ from hp_explore.inference.choice import Choice, may_pass
 from hp_explore.inference.projection import compose, project
 from hp_explore.layout import Axis, Layout, Split
 from hp_explore.layout.split import as_group, axes_of, split_text, ways, without
+from hp_explore.rules.binding import Bound
 from hp_explore.rules.rule import Dim, Product, Rule, Sections, factors_in
 
 _NOUNS = {"sum": "sum", "avg": "average", "max": "maximum", "min": "minimum", "prod": "product"}
@@ -36,7 +37,7 @@ def call_reason(choice: Choice) -> str:
                 f"each rank holds only part of the {_NOUNS[reduction]}."
             )
             if rule.addends:
-                sentences.append("The bias is added on one rank only, so that it counts once.")
+                sentences.append(f"{_addend(rule)} is added on one rank only, so that it counts once.")
     for reduction in dict.fromkeys(reduction for _, reduction in choice.passed):
         axes = listed(as_group(axis for axis, how in choice.passed if how == reduction))
         sentences.append(
@@ -44,6 +45,11 @@ def call_reason(choice: Choice) -> str:
             "gives the same result."
         )
     return " ".join(sentences) or "Nothing is split here, so every rank makes the whole call."
+
+
+def _addend(rule: Rule) -> str:
+    name = Bound(rule.op).name_of(rule.op.operands[min(rule.addends)])
+    return "The bias" if name == "bias" or rule.op.name == "addmm" else "The added term"
 
 
 def move_reason(choice: Choice, operand: Operand, held: Layout, subject: str) -> tuple[str, str]:
@@ -65,9 +71,10 @@ def move_reason(choice: Choice, operand: Operand, held: Layout, subject: str) ->
             return f"{where}, but {found[0]}.", found[1] or _keep_whole(rule, operand, held, dim)
     if not needed.pending and held.pending == needed.pending and len(rule.operands) == 1:
         return f"Moving {subject} here is cheaper than moving the result of {name} later.", ""
+    subject = subject[0].upper() + subject[1:] if " " in subject else subject
     return (
-        f"{subject[0].upper() + subject[1:] if ' ' in subject else subject} is {held}, which does not "
-        f"fit with the other layouts around {name}; of the ways to agree, {needed} is the cheapest.",
+        f"{subject} is {held}, which does not fit with the other layouts around {name}; of the "
+        f"ways to agree, {needed} is the cheapest.",
         f"Give it the layout {needed} from the start.",
     )
 

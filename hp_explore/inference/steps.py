@@ -26,6 +26,7 @@ class Local:
     layout: Layout
     stage: int | None = None  # Its pipeline stage; None for a source, and without a pipeline.
     grad: Layout | None = None  # None where no gradient reaches it.
+    ragged: bool = False  # Rows at their experts: a rank's number of them depends on the data.
 
 
 @dataclass(frozen=True, slots=True)
@@ -69,6 +70,10 @@ class Move:
 
     With `regather`, the target is a gathered parameter that is not kept for the backward pass:
     `forward` runs again there.
+
+    With `offsets`, its one all-to-all takes rows that are sorted by expert to the ranks that have
+    those experts (if the target is `ragged`) or back; `kernels.expert_traffic` says which go where.
+    The gradient goes the other way.
     """
 
     source: Local
@@ -79,6 +84,7 @@ class Move:
     backward: Route = ()
     regather: bool = False
     stage: int | None = None
+    offsets: Local | None = None
 
 
 @dataclass(eq=False, slots=True)
@@ -150,6 +156,7 @@ class Source:
     grad: Layout | None = None
     reduction: Route = ()
     optimizer: Layout | None = None  # Of a trainable parameter's optimizer state.
+    update: Route = ()  # In the optimizer's step: from `grad` to `optimizer`, and on to storage.
 
 
 @dataclass(frozen=True, slots=True)
@@ -197,6 +204,8 @@ def reads(step: Step) -> Sequence[Local]:
     """The locals that a step reads; for a `Control`, also all that its blocks read."""
     if isinstance(step, Compute):
         return step.operands
+    if isinstance(step, Move) and step.offsets:
+        return (step.source, step.offsets)
     if isinstance(step, Move | Send):
         return (step.source,)
     if isinstance(step, Control):

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import itertools
 import weakref
 from collections import Counter
 
 from hp_explore.graph.program import Call, Program, Region, Value
 from hp_explore.inference.choice import may_pass
+from hp_explore.inference.routing import Routing, find_routings
 from hp_explore.rules.registry import registered, rule_for
 
 
@@ -21,7 +23,10 @@ class Survey:
         self.uses: Counter[Value] = Counter()
         self._visit(program.root.nodes, conditional=False)
         self.values = {value.name: value for call in self.calls for value in call.results}
+        self.unused = self._unused()
+        self.uses -= Counter(value for call in self.unused for value in set(call.operands))
         self.settling = self._settling()
+        self.routings = {call: each for each in self._routings() for call in each.parts}
 
     @property
     def program(self) -> Program:
@@ -48,10 +53,34 @@ class Survey:
             if node.bodies or not self.from_inputs.isdisjoint(read):
                 self.from_inputs.update(node.results)
 
+    def _unused(self) -> set[Call]:
+        """Calls whose results nothing reads, such as `rows[0]` in `rows[0].numel()`."""
+        needed = {*self.uses, *self.program.updates.values()}
+        for region in itertools.chain([self.program.root], *self.modules.values()):
+            needed.update(region.inputs.values(), region.outputs.values())
+        pure = (call for call in self.calls if not call.op.random and not call.op.mutates)
+        return {call for call in pure if call.results and needed.isdisjoint(call.results)}
+
+    def _routings(self) -> list[Routing]:
+        if not any("grouped_mm" in call.op.name for call in self.calls):
+            return []
+        users: dict[Value, list[Call]] = {}
+        seen_outside = {*self.program.outputs.values(), *self.program.updates.values()}
+        for call in self.calls:
+            seen_outside.update(value for body in call.bodies for value in body.results)
+            for value in call.operands:
+                users.setdefault(value, []).append(call)
+        found = list(find_routings(self.calls, users, seen_outside))
+        # Two proofs that meet in one call say nothing of each other's order.
+        claims = Counter(call for routing in found for call in routing.parts)
+        return [routing for routing in found if all(claims[call] == 1 for call in routing.parts)]
+
     def _settling(self) -> set[Value]:
         """The values in which a pending sum could not stay pending to the end."""
         settling: set[Value] = set()
         for call in reversed(self.calls):
+            if call in self.unused:
+                continue
             rule = rule_for(call.op)
             passing = set(rule.shape_only)
             if settling.isdisjoint(call.results):

@@ -25,6 +25,7 @@ class Hop:
       rank gets the part of the result that `target` gives it.
     - `all_gather`, `all_to_all`: the group's members hold disjoint parts, and each rank gets from
       each member what `target` gives it of that member's part.
+      An `all_to_all` that leaves the layout as it is deals rows by their data, taken to be even.
     - `permute`: each rank gets one member's whole shard, see `sender`.
     """
 
@@ -68,7 +69,7 @@ class Hop:
                 return held * (members - 1) / members
             # The target is cut on other axes too, and what no member keeps is not sent.
             return math.prod(self.target.local_shape(shape)) * (members - 1)
-        if self._is_transpose():
+        if self.source == self.target or self._is_transpose():
             return held * (members - 1) / members
         involved = {axis.name: axis.full_size for axis in self.axes + self._new_axes()}
         if exact and math.prod(involved.values()) * members <= _MOST_PAIRS_COUNTED:

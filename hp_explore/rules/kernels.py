@@ -62,13 +62,49 @@ def causal_attention(
 
 
 def triangle(
-    matrix: torch.Tensor, rows: torch.Tensor, columns: torch.Tensor, diagonal: int, lower: bool
+    matrix: torch.Tensor,
+    rows: torch.Tensor,
+    columns: torch.Tensor,
+    diagonal: int,
+    *,
+    lower: bool,
+    in_place: bool,
 ) -> torch.Tensor:
     """`tril` or `triu` of the given rows and columns of a larger matrix."""
     offset = columns - rows.unsqueeze(1)
-    return matrix.masked_fill(offset > diagonal if lower else offset < diagonal, 0)
+    outside = offset > diagonal if lower else offset < diagonal
+    return matrix.masked_fill_(outside, 0) if in_place else matrix.masked_fill(outside, 0)
 
 
 def block_of(tensor: torch.Tensor, dim: int, before: Sequence[int], length: int) -> torch.Tensor:
     """This rank's part of one fused block, which follows its parts of the blocks `before`."""
     return tensor.narrow(dim, sum(before), length)
+
+
+def expert_traffic(
+    offsets: torch.Tensor, ranks: int, position: int
+) -> tuple[list[int], list[int], torch.Tensor]:
+    """How many rows this rank sends to each rank and gets from each, and their order by expert.
+
+    `offsets` says, for one rank after another, where each expert's rows end among its own.
+    """
+    ends = offsets.long().view(ranks, -1)
+    counts = ends.diff(dim=1, prepend=ends.new_zeros(ranks, 1)).view(ranks, ranks, -1)
+    arriving = counts[:, position]
+    experts = torch.arange(arriving.size(1), device=offsets.device).repeat(ranks)
+    order = experts.repeat_interleave(arriving.flatten()).argsort(stable=True)
+    return counts[position].sum(1).tolist(), arriving.sum(1).tolist(), order
+
+
+def own_experts(
+    grouped_mm: Callable[..., torch.Tensor],
+    rows: torch.Tensor,
+    weights: torch.Tensor,
+    offsets: torch.Tensor,
+    own: torch.Tensor,
+    experts: int,
+) -> torch.Tensor:
+    """Multiply the rows that all ranks sent to this rank's `own` experts by their `weights`."""
+    ends = offsets.view(-1, experts).sum(0)
+    counts = ends.diff(prepend=ends.new_zeros(1))[own]
+    return grouped_mm(rows, weights, offs=counts.cumsum(0, dtype=torch.int32))

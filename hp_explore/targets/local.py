@@ -19,7 +19,6 @@ from hp_explore.inference.steps import (
     all_steps,
     reads,
 )
-from hp_explore.layout import route
 from hp_explore.targets.compute import compute
 from hp_explore.targets.gpu import PeakMemory
 from hp_explore.targets.job import Fault, Job, Mismatch, Outcome
@@ -114,6 +113,8 @@ class _Pass:
 
     def _move(self, move: Move) -> Shards:
         shards = self._in_stage(move.source, move.stage)
+        if move.offsets:
+            return list(Deal.apply(self.log, move, self.held[move.offsets], *shards))
         if not move.forward and not move.backward:
             return shards
         if move.target.grad is None or not _any_gradient(shards):
@@ -180,8 +181,7 @@ class _Pass:
         if len(source.stages) > 1 and self.rank_program.pipeline:
             shards = self.log.among_stages(self.rank_program.pipeline, shards, source)
         # Under ZeRO 1 and 2 the updated pieces are gathered. The gradient's stand in for them.
-        stored, shape = source.local.layout.with_pending(), source.local.value.type.shape
-        self.log.travel(route(source.grad, stored, shape), shards, source, "backward")
+        self.log.travel(source.update, shards, source, "backward")
         return shards
 
 

@@ -2,12 +2,13 @@
 
 from hp_explore.errors import PlanError
 from hp_explore.graph.program import Program
-from hp_explore.layout import Axis, Mesh
+from hp_explore.layout import Axis, Layout, Mesh
 from hp_explore.plan import Plan
+from hp_explore.planning.presets.borders import pin_block_borders
 from hp_explore.planning.presets.context import split_context
 from hp_explore.planning.presets.draft import Draft
-from hp_explore.planning.presets.inputs import batch_dims, split_batch
-from hp_explore.planning.presets.sequence import split_between_blocks
+from hp_explore.planning.presets.experts import deal_experts
+from hp_explore.planning.presets.inputs import batch_dims, divides, split_batch
 from hp_explore.planning.presets.stages import cut_into_stages
 from hp_explore.planning.presets.tensor import split_weights
 from hp_explore.planning.presets.zero import split_state
@@ -47,21 +48,30 @@ def preset(
     batch = batch_dims(draft) if axes.keys() - {"tensor"} else {}
     if "data" in axes:
         split_batch(draft, batch, axes["data"])
+    if "expert" in axes:
+        deal_experts(draft, axes["expert"])
+        # Outside the experts, an axis with no other role holds more replicas.
+        if list(axes.values()).count(axes["expert"]) == 1 and divides(draft, batch, axes["expert"]):
+            split_batch(draft, batch, axes["expert"])
     columns = split_weights(draft, axes["tensor"]) if "tensor" in axes else []
     if "context" in axes:
         split_context(draft, batch, axes["context"])
-    if sequence and "tensor" in axes:
-        split_between_blocks(draft, axes["tensor"], columns)
+    if "tensor" in axes:
+        pin_block_borders(draft, axes["tensor"], columns, sequence)
     if zero and (replicas := axes.get("data" if data else "context")):
         split_state(draft, replicas, zero)
-    outputs = zip(program.outputs, draft.infer().outputs, strict=True)
-    draft.outputs = {name: local.layout.with_pending() for name, local in outputs}
+    draft.outputs = _finished_outputs(draft)
     if "pipeline" in axes:
         first, dim = next(iter(batch.items()))
         layout = draft.inputs.get(first, draft.whole(first))
         local_batch = layout.local_shape(first.type.shape)[dim]
         cut_into_stages(draft, axes["pipeline"], local_batch, microbatches)
     return draft.plan()
+
+
+def _finished_outputs(draft: Draft) -> dict[str, Layout]:
+    outputs = zip(draft.program.outputs, draft.infer().outputs, strict=True)
+    return {name: local.layout.with_pending() for name, local in outputs}
 
 
 def _axes(mesh: Mesh, roles: dict[str, str | None]) -> dict[str, Axis]:

@@ -111,7 +111,7 @@ class _Walk:
     def _escapes(self, value: Value) -> bool:
         """Whether a path outside the cone leads from `value` to a projection, as a residual's does.
 
-        A second projection that reads it directly, such as an adapter, can be split in the same way.
+        A second projection that reads it directly, such as an adapter, can be split alike.
         """
         users, projections = self.anatomy.users, self.anatomy.projections
         stack = [c for c in users[value] if c not in self.inside and c not in projections]

@@ -66,7 +66,7 @@ class Draft:
             return {escape(name): pin for name, pin in pins.items()}
 
         def by_name(pins: Mapping[Value, Layout], among: Iterable[Value]) -> dict[str, Layout]:
-            named = {name: layout for value, layout in pins.items() for name in _names(value)}
+            named = {value.name: layout for value, layout in pins.items()}
             return patterns(named, (name for value in among for name in _names(value)))
 
         def by_module(ports: Ports) -> dict[str, Pins[str, Layout]]:

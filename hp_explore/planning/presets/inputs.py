@@ -6,7 +6,7 @@ from hp_explore.errors import PlanError
 from hp_explore.graph.program import Value
 from hp_explore.inference.steps import Move, RankProgram, all_steps
 from hp_explore.layout import Axis, Layout, Mesh
-from hp_explore.layout.split import ways
+from hp_explore.layout.split import is_even, ways
 from hp_explore.planning.presets.draft import Draft
 from hp_explore.planning.presets.sizes import divisors, does_not_divide
 
@@ -34,6 +34,12 @@ def batch_dims(draft: Draft) -> Dims:
             if (less := _moved(draft, trial)) < moved:
                 dims, moved = trial, less
     return dims
+
+
+def divides(draft: Draft, dims: Dims, axis: Axis) -> bool:
+    first, dim = next(iter(dims.items()))
+    split = draft.inputs.get(first, draft.whole(first)).dims[dim]
+    return is_even(first.type.shape[dim], (*split, axis))
 
 
 def split_batch(draft: Draft, dims: Dims, axis: Axis) -> None:

@@ -22,10 +22,11 @@ def does_not_divide(
     if call and call.spans:
         where += f" ({Path(call.spans[0].file).name}:{call.spans[0].line})"
     working = list(sizes)
-    ways_out = [f"{axis.name}={listed(working, 'or')}"] if working else []
+    ways_out = [f"use {axis.name}={listed(working, 'or')}"] if working else []
     ways_out += [otherwise] if otherwise else []
+    advice = ", or ".join(ways_out)
     return LayoutError(
         (f"{where.strip()}: cannot" if where else "Cannot")
         + f" split {what} over {axis.name}={axis.size}."
-        + (f" Use {', or '.join(ways_out)}." if ways_out else "")
+        + (f" {advice[0].upper()}{advice[1:]}." if advice else "")
     )

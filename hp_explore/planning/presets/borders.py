@@ -1,13 +1,12 @@
-"""Sequence parallelism: between tensor-parallel blocks, each rank holds its own tokens."""
+"""The borders of tensor-parallel blocks. Under sequence parallelism, tokens are split between."""
 
 import functools
 from collections import defaultdict
 
 from hp_explore.graph.program import Call, Region, Value
 from hp_explore.inference.placement import common_region
-from hp_explore.inference.steps import Compute, Move, all_steps
+from hp_explore.inference.steps import Compute, Local, Move, all_steps
 from hp_explore.layout import Axis, Layout
-from hp_explore.layout.split import longest
 from hp_explore.planning.presets.anatomy import Anatomy, anatomy_of
 from hp_explore.planning.presets.draft import Draft
 from hp_explore.planning.presets.sizes import divisors, does_not_divide
@@ -15,27 +14,31 @@ from hp_explore.rules import rule_for
 from hp_explore.rules.rule import ANY_REDUCTION
 
 
-def split_between_blocks(draft: Draft, axis: Axis, columns: list[Call]) -> None:
-    """Turn each block's all-reduce into a reduce-scatter, and gather where the next one starts."""
-    steps = list(all_steps(draft.infer().steps))
-    layouts = {source: draft.inputs.get(source) for source in draft.program.inputs.values()}
-    sums: dict[Value, Layout] = {}
-    for step in steps:
+def pin_block_borders(draft: Draft, axis: Axis, columns: list[Call], sequence: bool) -> None:
+    """Finish each block's sum where it is made: by an all-reduce, or scattered over the tokens."""
+    layouts: dict[Value, Layout] = dict(draft.inputs)
+    ranks = draft.infer()
+    unfinished = list(ranks.outputs)
+    for step in all_steps(ranks.steps):
         if isinstance(step, Compute):
             layouts.update({local.value: local.layout.with_pending() for local in step.results})
-        elif isinstance(step, Move) and _finishes_block(draft, step, axis):
-            sums[step.source.value] = step.source.layout.with_pending()
-    pinned = {value: _by_tokens(value, layout, axis) for value, layout in sums.items()}
-    if sums and not any(pinned.values()):
+        elif isinstance(step, Move) and (axis, "sum") not in step.target.layout.pending:
+            unfinished.append(step.source)
+    sums = {at.value: at.layout.with_pending() for at in unfinished if _ends_block(draft, at, axis)}
+    pinned = {value: _by_tokens(value, at, axis) if sequence else at for value, at in sums.items()}
+    if sequence and sums and pinned == sums:
         value = next(iter(sums))
-        tokens = longest(value.type.shape[-2], sums[value].dims[-2])
-        raise does_not_divide(
-            value.producer, f"{tokens} tokens", axis, divisors(tokens), "a longer sequence"
-        )
+        tokens = sums[value].local_shape(value.type.shape)[-2]
+        what = f"{tokens} token{'s' * (tokens > 1)}"
+        raise does_not_divide(value.producer, what, axis, divisors(tokens), "trace more tokens")
     for value, layout in pinned.items():
-        if layout is not None:
-            draft.pin_result(value, layout)
+        draft.pin_result(value, layout)
+    if sequence:
+        _gather_tokens(draft, columns, layouts)
 
+
+def _gather_tokens(draft: Draft, columns: list[Call], layouts: dict[Value, Layout]) -> None:
+    """Once for all the projections that read the same value."""
     anatomy = anatomy_of(draft.program)
     readers: dict[Value, list[tuple[Call, list[Value]]]] = defaultdict(list)
     for call in columns:
@@ -53,23 +56,22 @@ def split_between_blocks(draft: Draft, axis: Axis, columns: list[Call]) -> None:
             layout = layouts.get(value) or draft.whole(value)
             if region is not None:
                 draft.pin_input(region, value, layout)
-            elif value.producer is not None and value not in sums:
+            elif value.producer is not None and value not in draft.values:
                 draft.values[value] = layout
 
 
-def _finishes_block(draft: Draft, move: Move, axis: Axis) -> bool:
-    value = move.source.value
-    reduces = any(hop.reduction and hop.communicates and axis in hop.axes for hop in move.forward)
+def _ends_block(draft: Draft, local: Local, axis: Axis) -> bool:
+    value, is_sum = local.value, (axis, "sum") in local.layout.pending
     is_statistic = value.type.ndim < 2 or value.type.shape[-1] == 1
-    return reduces and not is_statistic and draft.survey.values.get(value.name) is value
+    return is_sum and not is_statistic and draft.survey.values.get(value.name) is value
 
 
-def _by_tokens(value: Value, layout: Layout, axis: Axis) -> Layout | None:
+def _by_tokens(value: Value, layout: Layout, axis: Axis) -> Layout:
     """Split the dimension before the features, or else the longest other one."""
     lengths = layout.local_shape(value.type.shape)[:-1]
     roomy = [dim for dim, length in enumerate(lengths) if length >= axis.size]
     if not roomy:
-        return None
+        return layout
     dim = roomy[-1] if roomy[-1] == len(lengths) - 1 else max(roomy, key=lengths.__getitem__)
     return layout.with_dim(dim, (*layout.dims[dim], axis))
 
