@@ -11,6 +11,7 @@ from hp_explore.graph.evaluate import Refusal, type_of
 from hp_explore.graph.handles import Handles
 from hp_explore.graph.intercept import listening
 from hp_explore.graph.names import function_class, op_name
+from hp_explore.graph.opaque import is_opaque
 from hp_explore.graph.probe import copy_with_strides
 from hp_explore.graph.program import Program, Region, Value
 from hp_explore.graph.recorder import Cancelled, Recorder
@@ -148,7 +149,7 @@ def is_operator(callee: Any) -> bool:
     if isinstance(callee, OpOverload | OpOverloadPacket | CustomOpDef) or function_class(callee):
         return True
     if inspect.isfunction(callee):
-        return not is_shown(inspect.unwrap(callee).__code__.co_filename)
+        return is_opaque(callee) or not is_shown(inspect.unwrap(callee).__code__.co_filename)
     return inspect.isbuiltin(callee) or inspect.ismethoddescriptor(callee)
 
 

@@ -13,6 +13,7 @@ from typing import Any, Protocol
 import torch
 from torch import nn
 
+from hp_explore.graph import opaque
 from hp_explore.graph.torch_private import FUNCTION_BASE, tree_map_only
 
 
@@ -20,6 +21,8 @@ class Listener(Protocol):
     def call_module(self, module: nn.Module, args: Any, kwargs: Any) -> Any: ...
 
     def call_function(self, function: Any, args: Any, kwargs: Any) -> Any: ...
+
+    def __torch_function__(self, func: Any, types: Any, args: Any, kwargs: Any) -> Any: ...
 
     def cond(self, pred: Any, true_fn: Any, false_fn: Any, operands: Any) -> Any: ...
 
@@ -80,6 +83,8 @@ def _install() -> None:
         copy = types.FunctionType(fn.__code__, fn.__globals__, None, fn.__defaults__)
         _originals[fn.__name__] = copy
         _replace(fn, "__code__", entry.__code__)
+    for fn, code in opaque.detours():
+        _replace(fn, "__code__", code)
     if "torch._dynamo" in sys.modules:  # Until then, nothing has been compiled.
         _undo.enter_context(torch.compiler.set_stance("force_eager"))
 
@@ -99,6 +104,13 @@ def _apply_function(cls: Any, /, *args: Any, **kwargs: Any) -> Any:
     if listener := this_thread.listener:
         return listener.call_function(cls, args, kwargs)
     return super(FUNCTION_BASE, cls).apply(*args, **kwargs)
+
+
+def call_opaque(key: int, args: Any, kwargs: Any) -> Any:
+    fn, original = opaque.function_and_original(key)
+    if listener := this_thread.listener:
+        return listener.__torch_function__(fn, (), args, kwargs)
+    return original(*args, **kwargs)
 
 
 # These two run with the globals of torch's functions, so they import what they need.

@@ -37,7 +37,9 @@ def call_reason(choice: Choice) -> str:
                 f"each rank holds only part of the {_NOUNS[reduction]}."
             )
             if rule.addends:
-                sentences.append(f"{_addend(rule)} is added on one rank only, so that it counts once.")
+                sentences.append(
+                    f"{_addend(rule)} is added on one rank only, so that it counts once."
+                )
     for reduction in dict.fromkeys(reduction for _, reduction in choice.passed):
         axes = listed(as_group(axis for axis, how in choice.passed if how == reduction))
         sentences.append(

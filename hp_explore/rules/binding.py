@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import itertools
 from collections.abc import Callable, Mapping, Sequence
 from numbers import Number
 from typing import Any
@@ -10,12 +11,13 @@ import torch
 
 from hp_explore.graph.program import Op, Operand, TensorType
 from hp_explore.graph.torch_private import schemas_of
+from hp_explore.rules.dims import letters
 from hp_explore.rules.per_rank import LocalCall
 from hp_explore.rules.rule import Dim, Rule
 
 _RENAMED = {"self": "input", "axis": "dim", "keepdims": "keepdim"}
 _NOT_IN_SCHEMAS = frozenset({"requires_grad"})
-_ENUMS = frozenset({"dtype", "layout", "memory_format", "out_dtype", "generator", "device"})
+_ENUMS = ("dtype", "layout", "memory_format", "generator", "device")
 
 # Where an argument was written: its position, its keyword, or the stretch of `view(2, 3)`.
 Slot = int | str | slice
@@ -54,7 +56,7 @@ class Bound:
         """The tensor that the operator acts on."""
         if self.op.args and isinstance(self.op.args[0], Operand):
             return self.op.args[0]
-        named = self.get("input", "tensor", "A", "x")
+        named = self.get("input", "tensor", "A", "x", "theta")
         if not isinstance(named, Operand):
             raise NoRule("input")
         return named
@@ -77,6 +79,12 @@ class Bound:
         if list(map(len, given + made)) != ranks:
             raise NoRule("ranks")
         return Rule(op, given, made, because)
+
+    def gathered(self, because: str) -> Rule:
+        """A rule under which every operand is whole."""
+        operands = {each: letters(each.ndim) for each in self.op.operands}
+        made = self.rule(operands, *([None] * each.ndim for each in self.op.results), because="")
+        return made.whole(itertools.chain(*operands.values()), because)
 
     def replace(self, **changes: Any) -> LocalCall:
         """The same call with other values for these arguments, written where they were."""
@@ -167,7 +175,7 @@ def _bind_schema(op: Op, parameters: list[_Parameter], numbers_are_tensors: bool
         if name in slots:
             slot = slots[name]
             values[name] = op.kwargs[slot] if isinstance(slot, str) else op.args[slot]
-            if name not in _ENUMS and not _fits(values[name], kind, numbers_are_tensors):
+            if not name.endswith(_ENUMS) and not _fits(values[name], kind, numbers_are_tensors):
                 return None
         elif default or kind.startswith("Optional["):
             values[name] = default[0] if default else None

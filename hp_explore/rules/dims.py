@@ -1,7 +1,7 @@
 """Small helpers with which rules name and line up dimensions."""
 
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, TypeGuard
 
 from hp_explore.graph.program import Operand, TensorType
 from hp_explore.rules.rule import Dim
@@ -38,5 +38,9 @@ def swapped(dims: Sequence[Dim], position: int, *new: Dim) -> list[Dim]:
     return [*dims[:position], *new, *dims[position + 1 :]]
 
 
-def is_tensor(value: Any) -> bool:
+def is_inexact(tensor: TensorType) -> bool:
+    return tensor.dtype.is_floating_point or tensor.dtype.is_complex
+
+
+def is_tensor(value: Any) -> TypeGuard[Operand]:
     return isinstance(value, Operand)

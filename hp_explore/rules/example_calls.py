@@ -49,6 +49,7 @@ COMPLEX = Made((8, 16, 2), torch.view_as_complex)
 DEFINITE = Made((8, 4, 4), lambda unit: unit @ unit.mT + torch.eye(4))
 TRIANGLE = Made((8, 4, 4), lambda unit: unit.tril() + torch.eye(4))
 PIVOTS = Made((8, 4), lambda unit: torch.arange(1, 5, dtype=torch.int32).repeat(8, 1))
+OFFSETS = Made((2,), lambda unit: torch.tensor([4, 8], dtype=torch.int32))
 SIGNS = Made((8,), lambda unit: (unit - 0.5).sign())
 SIGNAL = {n: real(4, 8, *[4] * n) for n in (1, 2, 3)}
 IMAGE, CHANNELS, HEADS, STATE = SIGNAL[2], real(8), real(2, 4, 8, 4), real(8, 4)
@@ -156,9 +157,7 @@ _TABLE: dict[str, Arguments] = {
     "kron block_diag": call(STATE, real(2, 4)),
     "linalg_multi_dot": call([X, real(16, 4), real(4, 8)]),
     "chain_matmul": call(X, real(16, 4), real(4, 8)),
-    "_grouped_mm grouped_mm": call(
-        X, real(2, 16, 16), Made((2,), lambda _: torch.tensor([4, 8]).int())
-    ),
+    "_grouped_mm grouped_mm": call(X, real(2, 16, 16), offs=OFFSETS),
     "scaled_dot_product_attention": call(HEADS, HEADS, HEADS, is_causal=True),
     "multi_head_attention_forward": call(
         *(BATCH, BATCH, BATCH, 16, 4, real(48, 16), real(48), None, None, False, 0.0),

@@ -4,8 +4,10 @@ These are traced and inferred like a user's code, so they speak of whole tensors
 """
 
 import math
+from typing import Any
 
 import torch
+import torch.nn.functional as F
 
 
 def _widened(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
@@ -25,16 +27,17 @@ def _root(total: torch.Tensor, order: float) -> torch.Tensor:
 
 
 def extreme(
-    tensor: torch.Tensor, dim: int, with_values: bool, *, largest: bool, keepdim: bool
+    tensor: torch.Tensor, dims: list[int], with_values: bool, *, largest: bool, keepdim: bool
 ) -> torch.Tensor | tuple[torch.Tensor, torch.Tensor]:
-    plain, size = tensor.detach(), tensor.shape[dim]
-    best = plain.amax(dim, keepdim=True) if largest else plain.amin(dim, keepdim=True)
-    places = torch.arange(size).reshape([size] + [1] * (tensor.ndim - dim - 1))
+    """Along one dimension, or among all elements in the order of their flattened positions."""
+    plain, size = tensor.detach(), math.prod(tensor.shape[dim] for dim in dims)
+    best = plain.amax(dims, keepdim=True) if largest else plain.amin(dims, keepdim=True)
+    places = torch.arange(size).reshape([n if d in dims else 1 for d, n in enumerate(plain.shape)])
     # The first NaN wins, as in torch; then the first of the ties.
     candidates = torch.where(plain.isnan(), places - size, torch.where(plain == best, places, size))
-    first = candidates.amin(dim, keepdim=True) % size
-    found = (tensor.gather(dim, first), first) if with_values else (first,)
-    found = found if keepdim else tuple(each.squeeze(dim) for each in found)
+    first = candidates.amin(dims, keepdim=True) % size
+    found = (tensor.gather(dims[0], first), first) if with_values else (first,)
+    found = found if keepdim else tuple(each.squeeze(dims) for each in found)
     return (found[0], found[1]) if with_values else found[0]
 
 
@@ -64,6 +67,12 @@ def logsumexp(
     return _cast(total if keepdim else total.squeeze(dims), dtype)
 
 
+def log_softmax(tensor: torch.Tensor, dim: int, dtype: torch.dtype) -> torch.Tensor:
+    tensor = _widened(tensor, dtype)
+    shifted = tensor - tensor.detach().amax(dim, keepdim=True)
+    return _cast(shifted - shifted.exp().sum(dim, keepdim=True).log(), dtype)
+
+
 def nanmean(
     tensor: torch.Tensor, dims: list[int], *, keepdim: bool, dtype: torch.dtype
 ) -> torch.Tensor:
@@ -74,8 +83,15 @@ def nanmean(
 def norm(
     tensor: torch.Tensor, dims: list[int], order: float, *, keepdim: bool, dtype: torch.dtype
 ) -> torch.Tensor:
+    if math.isinf(order):
+        sizes = _cast(tensor, dtype).abs()
+        return sizes.amax(dims, keepdim) if order > 0 else sizes.amin(dims, keepdim)
     total = _widened(tensor, dtype).abs().pow(order).sum(dims, keepdim=keepdim)
     return _cast(_root(total, order), dtype)
+
+
+def distance(one: torch.Tensor, other: torch.Tensor, order: float) -> torch.Tensor:
+    return torch.linalg.vector_norm(one - other, order)
 
 
 def classification_loss(
@@ -93,7 +109,7 @@ def classification_loss(
     classes = scores.shape[axis]
     scores = _widened(scores, dtype)
     if from_logits:
-        scores = scores - scores.logsumexp(axis, keepdim=True)
+        scores = scores.log_softmax(axis)
     weighted = scores
     if weight is not None:
         weighted = scores * weight.reshape([classes] + [1] * (scores.ndim - axis - 1))
@@ -113,6 +129,58 @@ def classification_loss(
     if reduction != "none":
         losses = losses.sum() / count if reduction == "mean" else losses.sum()
     return _cast(losses, dtype)
+
+
+def projected_loss(
+    features: torch.Tensor,
+    weight: torch.Tensor,
+    bias: torch.Tensor | None,
+    target: torch.Tensor,
+    class_weight: torch.Tensor | None,
+    **options: Any,
+) -> torch.Tensor:
+    return F.cross_entropy(F.linear(features, weight, bias), target, class_weight, **options)
+
+
+def multi_head_attention(
+    inputs: list[torch.Tensor],
+    weights: list[torch.Tensor],
+    bias: torch.Tensor | None,
+    output: tuple[torch.Tensor, torch.Tensor | None],
+    masks: tuple[torch.Tensor | None, torch.Tensor | None],
+    *,
+    heads: int,
+    dropout: float,
+    causal: bool,
+    returned_weights: str | None,
+) -> torch.Tensor | tuple[torch.Tensor, torch.Tensor]:
+    """`inputs` are `(sequence, batch, features)`. The weights' rows are split by heads."""
+    projections = weights[0].chunk(3) if len(weights) == 1 else weights
+    biases = [None] * 3 if bias is None else bias.chunk(3)
+    query, key, value = (
+        F.linear(*each).unflatten(-1, (heads, -1)).permute(1, 2, 0, 3)
+        for each in zip(inputs, projections, biases, strict=True)
+    )
+    by_pair, by_key = (
+        torch.zeros_like(mask, dtype=query.dtype).masked_fill(mask, -math.inf)
+        if mask is not None and mask.dtype == torch.bool
+        else mask
+        for mask in masks
+    )
+    mask = by_pair if by_pair is None or by_pair.ndim == 2 else by_pair.unflatten(0, (-1, heads))
+    if by_key is not None:
+        mask = by_key[:, None, None] if mask is None else mask + by_key[:, None, None]
+    if returned_weights is None:
+        mixed = F.scaled_dot_product_attention(query, key, value, mask, dropout, causal)
+    else:
+        scores = query * query.shape[-1] ** -0.5 @ key.mT
+        shares = (scores if mask is None else scores + mask).softmax(-1)
+        shares = F.dropout(shares, dropout) if dropout else shares
+        mixed = shares @ value
+    result = F.linear(mixed.permute(2, 0, 1, 3).flatten(2), *output)
+    if returned_weights is None:
+        return result
+    return result, shares.mean(1) if returned_weights == "mean" else shares
 
 
 def batch_norm(

@@ -2,19 +2,26 @@
 
 import functools
 import importlib
+import itertools
 from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
 
-from hp_explore.graph.program import Op
+from hp_explore.graph.names import is_users_operator
+from hp_explore.graph.program import Op, Operand
+from hp_explore.graph.torch_private import tree_leaves
 from hp_explore.rules.binding import Bound, NoRule
 from hp_explore.rules.rule import Rule, gather_everything
 
 Family = Callable[[Bound], Rule]
+Key = str | Callable[..., Any]  # A plain function stands for itself, as lambdas share one name.
 
 # The modules of `rules.families`, in the manual's order.
 FAMILY_TITLES = {
     "elementwise": "Element by element",
     "products": "Products",
     "attention": "Attention",
+    "recurrent": "Recurrent layers",
     "reductions": "Reductions",
     "along": "Along a dimension",
     "reshapes": "Reshapes and repeats",
@@ -27,9 +34,11 @@ FAMILY_TITLES = {
     "convolution": "Convolution and pooling",
     "batched": "Linear algebra",
     "factories": "Factories",
+    "whole": "Whole operands only",
 }
+_READ_AND_WRITTEN = frozenset({"input", "self", "tensor", "weight", "running_mean", "running_var"})
 _built_in: dict[str, Family] = {}
-_registered: dict[str, Family] = {}
+_registered: dict[Key, Family] = {}
 
 
 def rule(*names: str) -> Callable[[Family], Family]:
@@ -51,28 +60,69 @@ def built_in() -> dict[str, Family]:
     return _built_in
 
 
-def set_rule(name: str, family: Family | None) -> None:
-    """Use a user's rule for `name` from now on, or stop using it."""
+def set_rule(key: Key, family: Family | None) -> None:
+    """Use a user's rule from now on, or stop using it."""
     if family is None:
-        _registered.pop(name, None)
+        _registered.pop(key, None)
     else:
-        _registered[name] = family
+        _registered[key] = family
     rule_for.cache_clear()
 
 
-def registered() -> tuple[tuple[str, Family], ...]:
+def registered() -> tuple[tuple[Key, Family], ...]:
     """The users' rules. Whatever is derived from rules is stale once this changes."""
     return tuple(_registered.items())
 
 
+def users_rule(op: Op) -> Family | None:
+    return _registered.get(op.fn) or _registered.get(op.name)
+
+
 @functools.lru_cache(maxsize=8192)
 def rule_for(op: Op) -> Rule:
-    family = _registered.get(op.name) or built_in().get(op.name)
-    # One generator cannot serve several shards, and `out` may be resized.
-    unsupported = any(op.kwargs.get(name) is not None for name in ("out", "generator"))
-    if family is None or unsupported or not op.results:
-        return gather_everything(op)
+    if (family := users_rule(op)) and op.results:
+        return _derive(op, family)
+    built_in()  # Outside the `try`, which must not hide a family that fails to load.
     try:
+        return built_in_rule(op)
+    except Exception:  # A form of the call that its rule did not foresee: gathering is right.
+        return gather_everything(op)
+
+
+def built_in_rule(op: Op) -> Rule:
+    family = built_in().get(op.name)
+    return _derive(op, family) if family and op.results else gather_everything(op)
+
+
+def _derive(op: Op, family: Family) -> Rule:
+    try:
+        if op.mutates and not is_users_operator(op.name) and (outs := _outs(op)):
+            return _into(op, outs, family)
         return family(Bound(op))
     except NoRule:
         return gather_everything(op)
+
+
+def _outs(op: Op) -> dict[str, list[Operand]]:
+    """The keyword arguments that only receive results: `out`, or aten's `values` and `indices`."""
+    given = {name: tree_leaves(value) for name, value in op.kwargs.items()}
+    return {
+        name: leaves
+        for name, leaves in given.items()
+        if name not in _READ_AND_WRITTEN
+        and any(isinstance(leaf, Operand) and leaf.index in op.mutates for leaf in leaves)
+    }
+
+
+def _into(op: Op, outs: dict[str, list[Operand]], family: Family) -> Rule:
+    """The rule of the same call without `out=`. Each `out` is split like its result."""
+    targets = tuple(itertools.chain(*outs.values()))
+    if targets != op.operands[-len(op.results) :]:
+        raise NoRule("a tensor argument after out=")
+    kwargs = {name: value for name, value in op.kwargs.items() if name not in outs}
+    made = family(Bound(replace(op, kwargs=kwargs, operands=op.operands[: -len(targets)])))
+    pairs = zip(targets, op.results, strict=True)
+    if made.adapt or any(target.shape != result.shape for target, result in pairs):
+        raise NoRule("the local call differs, or `out` is resized")
+    made = replace(made, op=op, operands=made.operands + made.results, expansion=None)
+    return made.reading_only_shape_of(*targets)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
@@ -14,6 +15,7 @@ from hp_explore.rules.per_rank import Extent, LocalCall, extent
 ADDITIVE = frozenset({"sum", "avg"})
 ORDERED = frozenset({"max", "min"})
 ANY_REDUCTION = frozenset(REDUCTIONS)
+_LARGEST_AVERAGED = 100
 
 
 class Product(NamedTuple):
@@ -92,6 +94,7 @@ class Rule:
     because: str  # Why a split of a free factor needs no communication.
     whole_because: Mapping[str, str] = field(default_factory=dict)
     reductions: Mapping[str, str] = field(default_factory=dict)
+    averaged: frozenset[str] = frozenset()  # Summed, once `adapt` has weighted each rank's mean.
     linear_in: tuple[Linear, ...] = ()
     addends: frozenset[int] = frozenset()  # Added to the result, so counted once in a sum.
     shape_only: frozenset[int] = frozenset()  # Their values are not read.
@@ -118,20 +121,25 @@ class Rule:
 
     def multilinear(self, *operands: Any, plus: Any = None) -> Rule:
         """A sum of products of `operands`, to which `plus` is added."""
-        rule = replace(self, addends=_indices([plus]))
+        rule = self.adding_once(plus)
         for operand in operands:
             rule = rule.linear(operand, plus)
         return rule
+
+    def adding_once(self, addend: Any) -> Rule:
+        return replace(self, addends=self.addends | _indices([addend]))
 
     def selects(self, *operands: Any, fill: Any = None) -> Rule:
         """Every result element is an element of `operands`, or the number `fill`."""
         passing = ANY_REDUCTION
         if fill is not None:
             passing -= {op for op, fixed in [("sum", [0]), ("prod", [0, 1])] if fill not in fixed}
+            # An average is summed before it is divided, and a mask's huge number would overflow.
+            passing -= {"avg"} if _LARGEST_AVERAGED < abs(fill) < math.inf else set()
         return self.linear(*operands, reductions=passing)
 
     def reading_only_shape_of(self, *operands: Any) -> Rule:
-        return replace(self, shape_only=_indices(operands))
+        return replace(self, shape_only=self.shape_only | _indices(operands))
 
     def generating(self, factors: Iterable[Dim]) -> Rule:
         return replace(self, generated=frozenset(factors_in(factors)))
@@ -167,7 +175,12 @@ class Rule:
     @functools.cached_property
     def splittable(self) -> tuple[str, ...]:
         read = [factor for dims in self.operands for factor in factors_in(dims)]
-        in_results = [set(factors_in(dims)) for dims in self.results]
+        # An empty vector beside other results is torch's way to return nothing there.
+        in_results = [
+            set(factors_in(dims))
+            for index, (dims, result) in enumerate(zip(self.results, self.op.results, strict=True))
+            if not (index and result.shape == (0,) and dims == (None,))
+        ]
         return tuple(
             factor
             for factor in dict.fromkeys([*read, *sorted(self.generated)])

@@ -1,25 +1,24 @@
-"""Rules in one line: `i k, k j -> i j | linear(0) linear(1)`. Read, and printed."""
+"""Rules in one line: `i k, k j -> i j | linear(0) linear(1)`."""
 
 import math
 import re
-from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 from hp_explore.errors import LayoutError, suggest
-from hp_explore.graph.program import Op, TensorType
+from hp_explore.graph.program import TensorType
 from hp_explore.rules.binding import Bound
 from hp_explore.rules.dims import broadcast
-from hp_explore.rules.registry import rule_for, set_rule
-from hp_explore.rules.rule import Dim, Dims, Product, Rule, Sections, factors_in, product
+from hp_explore.rules.means import mean_over
+from hp_explore.rules.rule import Dim, Dims, Rule, product
 
 MAX_TEXT = 2000
 
-_NAME = r"[^\W\d]\w*"
+_NAME = r"(?:_\b|[^\W\d_]\w*)"
 _DIM = re.compile(rf"\s*(\.\.\.|{_NAME}|\([^()]*\))")
 _CLAUSE = re.compile(r"\s*(\w+)\s*\(([^()]*)\)")
-_FACTOR_CLAUSES = ("whole", "sum", "max", "min", "prod")
+_FACTOR_CLAUSES = ("whole", "sum", "mean", "max", "min", "prod")
 _OPERAND_CLAUSES = ("linear", "once")
+_REDUCTIONS = _FACTOR_CLAUSES[1:]
 
 # Per dimension: "...", or the names of its factors, each with its size if one is written.
 _Entry = str | tuple[tuple[str, int | None], ...]
@@ -45,22 +44,25 @@ class Signature:
                 f"it describes {len(self.operands)} tensor arguments and {len(self.results)} "
                 f"results, but the call has {len(op.operands)} and {len(op.results)}."
             )
-        dims = _fit(self.operands + self.results, op.operands + op.results)
+        whole = self.named_by("whole")
+        dims = _fit(self.operands + self.results, op.operands + op.results, whole)
         operands, results = dims[: len(op.operands)], dims[len(op.operands) :]
         made = Rule(op, operands, results, f"its rule is {self.text}")
         read = {factor for each in self.operands for factor in _names(each)}
         kept = {factor for each in self.results for factor in _names(each)}
-        made = made.reduces(sorted(read - kept))
+        made = made.reduces(sorted(read - kept)).whole(whole, "its rule says so")
         for clause, items in self.clauses:
-            if clause == "whole":
-                made = made.whole(items, "its rule says so")
-            elif clause in _FACTOR_CLAUSES:
+            if clause in ("max", "min", "prod"):
                 made = made.reduces(items, clause)
             elif clause == "linear":
                 made = made.linear(*(op.operands[int(item)] for item in items))
-            else:
-                made = made.multilinear(plus=op.operands[int(items[0])])
-        return made
+            elif clause == "once":
+                made = made.adding_once(op.operands[int(items[0])])
+        averaged = self.named_by("mean")
+        return mean_over(call, made, averaged) if averaged else made
+
+    def named_by(self, wanted: str) -> list[str]:
+        return [item for clause, items in self.clauses if clause == wanted for item in items]
 
 
 def read_signature(text: str) -> Signature:
@@ -71,9 +73,29 @@ def read_signature(text: str) -> Signature:
         if body.count("->") != 1:
             raise LayoutError("write operands, one ->, then results, as in 'i k, k j -> i j'.")
         left, right = (tuple(map(_entries, side.split(","))) for side in body.split("->"))
-        return Signature(text.strip(), left, right, _clauses(clauses, left, right))
+        signature = Signature(text.strip(), left, right, _clauses(clauses, left, right))
+        _check(signature)
+        return signature
     except LayoutError as error:
         raise LayoutError(f"In the rule {text!r:.120}: {error}") from None
+
+
+def _check(signature: Signature) -> None:
+    """Refuse clauses that contradict each other."""
+    reduced = [factor for clause in _REDUCTIONS for factor in signature.named_by(clause)]
+    if twice := next((factor for factor in reduced if reduced.count(factor) > 1), None):
+        raise LayoutError(f"{twice} is reduced twice; name it in one clause.")
+    clauses = {clause for clause, _ in signature.clauses}
+    if "once" in clauses and not clauses.isdisjoint(("mean", "max", "min", "prod")):
+        raise LayoutError("once adds an operand to a sum, so every reduction must be a sum.")
+    if "mean" in clauses and len(signature.results) > 1:
+        raise LayoutError("mean needs an operator with one result.")
+    kept = {name for entries in signature.results for name in _names(entries)}
+    for index in signature.named_by("once"):
+        if lost := sorted(set(_names(signature.operands[int(index)])) - kept):
+            raise LayoutError(
+                f"operand {index} has {lost[0]}, which is summed over, so it cannot be added once."
+            )
 
 
 def _entries(text: str) -> tuple[_Entry, ...]:
@@ -130,7 +152,7 @@ def _clauses(
 
 
 def _fit(
-    written: tuple[tuple[_Entry, ...], ...], tensors: tuple[TensorType, ...]
+    written: tuple[tuple[_Entry, ...], ...], tensors: tuple[TensorType, ...], whole: list[str]
 ) -> tuple[Dims, ...]:
     """The written dimensions, checked against real shapes, with `...` and sizes filled in."""
     batches, named = [], []
@@ -149,7 +171,7 @@ def _fit(
     batch: list[Dim] = [f"_{index}" for index in range(len(full))]
     fitted = []
     for (start, shape), pairs in zip(batches, named, strict=True):
-        dims = [_dim(entry, size, sizes) for entry, size in pairs]
+        dims = [_dim(entry, size, sizes, whole) for entry, size in pairs]
         fitted.append((*dims[:start], *broadcast(shape, full, batch), *dims[start:]))
     return tuple(fitted)
 
@@ -164,10 +186,14 @@ def _sizes(pairs: list[tuple[tuple[tuple[str, int | None], ...], int]]) -> dict[
     return sizes
 
 
-def _dim(entry: tuple[tuple[str, int | None], ...], size: int, sizes: dict[str, int]) -> Dim:
+def _dim(
+    entry: tuple[tuple[str, int | None], ...], size: int, sizes: dict[str, int], whole: list[str]
+) -> Dim:
     names = [name for name, _ in entry]
     if names == ["_"]:
         return None
+    if len(names) == 1 and names[0] in whole:
+        return names[0]  # It may change its size, as in `topk`.
     if "_" in names or not all(name in sizes for name in names):
         raise LayoutError(f"name each part of ({' '.join(names)}), and size one: (heads size=64).")
     expected = math.prod(sizes[name] for name in names)
@@ -176,43 +202,3 @@ def _dim(entry: tuple[tuple[str, int | None], ...], size: int, sizes: dict[str, 
     if size == 1:
         return None
     raise LayoutError(f"{' '.join(names)} has size {expected} in one place and {size} in another.")
-
-
-def register_rule(op: Callable[..., Any], signature: str | None) -> None:
-    """Tell inference how your own operator may be split: `register_rule(op, "i k, k j -> i j")`.
-
-    `op` is a `torch.library` operator, an `autograd.Function` or one of torch's operators. A later
-    rule replaces an earlier one, and None removes yours. Check a rule with `Sharded.run`.
-    """
-    from hp_explore.graph import op_name
-
-    set_rule(op_name(op), None if signature is None else read_signature(signature))
-
-
-def rule_text(op: Op) -> str | None:
-    """The rule of a recorded call in one line, or None if it has none."""
-    rule = rule_for(op)
-    if not rule.known:
-        return None
-    sides = (
-        ", ".join(" ".join(map(_dim_text, dims)) for dims in side)
-        for side in (rule.operands, rule.results)
-    )
-    read = dict.fromkeys(factor for dims in rule.operands for factor in factors_in(dims))
-    whole = [factor for factor in read if factor not in rule.splittable]
-    clauses = [f"whole({', '.join(whole)})"] if whole else []
-    clauses += [
-        f"{how}({f})" for f, how in rule.reductions.items() if how != "sum" and f in rule.splittable
-    ]
-    groups = [group.operands for group in rule.linear_in if "sum" in group.reductions]
-    clauses += [f"linear({', '.join(map(str, sorted(group)))})" for group in groups]
-    clauses += [f"once({index})" for index in sorted(rule.addends)]
-    return " -> ".join(sides).strip() + (f" | {' '.join(clauses)}" if clauses else "")
-
-
-def _dim_text(dim: Dim) -> str:
-    if isinstance(dim, Product):
-        return f"({' '.join(f'{name}={size}' for name, size in dim.factors)})"
-    if isinstance(dim, Sections):
-        return f"{dim.factor}[{' '.join(f'{start}:{stop}' for start, stop in dim.spans)}]"
-    return dim or "_"

@@ -2,12 +2,12 @@
 
 from collections.abc import Sequence
 
-from hp_explore.rules import kernels
+from hp_explore.rules import expansions, kernels
 from hp_explore.rules.binding import Bound, NoRule
 from hp_explore.rules.dims import broadcast, is_tensor, letters, pick, positions, swapped
 from hp_explore.rules.per_rank import LocalCall, Positions
 from hp_explore.rules.registry import rule
-from hp_explore.rules.rule import Dim, Rule, Sections, Splits
+from hp_explore.rules.rule import Rule, Sections, Splits, product
 
 _BECAUSE = "each slice along the dimensions that it works on lies on one rank"
 
@@ -42,19 +42,31 @@ def scan(call: Bound) -> Rule:
     made = along(
         call, positions(call.dim, call.first), "each result depends on those before it", *ends
     )
-    return made.linear(call.first, *ends) if call.op.name in ("cumsum", "diff") else made
+    if call.op.name == "cumprod":
+        return made.linear(call.first, reductions=frozenset({"prod"}))
+    return made if call.op.name == "logcumsumexp" else made.linear(call.first, *ends)
 
 
-@rule(
-    """softmax log_softmax softmin _softmax _log_softmax _safe_softmax special_softmax
-    special_log_softmax gumbel_softmax normalize"""
-)
+@rule("softmax softmin _softmax _safe_softmax special_softmax gumbel_softmax normalize")
 def normalising(call: Bound) -> Rule:
     """Any dimension but the normalised one may be split."""
     dim = call.dim
     if dim is None and call.op.name != "normalize":
         dim = 0 if call.first.ndim in (0, 1, 3) else 1  # torch's old, implicit choice
     return along(call, positions(dim, call.first), "each element is scaled by a total along it")
+
+
+@rule("log_softmax _log_softmax special_log_softmax")
+def log_softmax(call: Bound) -> Rule:
+    """Along a split dimension, such as a vocabulary, the ranks exchange two numbers a slice."""
+    made = normalising(call)
+    dims = letters(call.first.ndim)
+    worked = [position for position, dim in enumerate(dims) if dim in made.whole_because]
+    if not worked or not call.first.numel:
+        return made
+    calls = LocalCall(expansions.log_softmax, (call.first, worked[0], call.result.dtype))
+    because = "The ranks agree on the maximum, and then add up their exponentials."
+    return made.expanded(pick(dims, worked), calls, because)
 
 
 @rule("_softmax_backward_data _log_softmax_backward_data")
@@ -89,11 +101,14 @@ def fourier(call: Bound) -> Rule:
     return made.linear(call.first)
 
 
-@rule("pad constant_pad_nd")
+@rule(
+    """pad constant_pad_nd reflection_pad1d reflection_pad2d reflection_pad3d replication_pad1d
+    replication_pad2d replication_pad3d"""
+)
 def pad(call: Bound) -> Rule:
     """Dimensions that are not padded may be split."""
-    ndim, widths = call.first.ndim, call.pad
-    constant = call.get("mode", default="constant") == "constant"
+    ndim, widths = call.first.ndim, call.get("pad", "padding")
+    constant = call.has("pad") and call.get("mode", default="constant") == "constant"
     pairs = range(len(widths) // 2)
     padded = [ndim - 1 - n for n in pairs if not constant or any(widths[2 * n : 2 * n + 2])]
     made = along(call, padded, "only its two ends are padded")
@@ -103,10 +118,11 @@ def pad(call: Bound) -> Rule:
 @rule("cross linalg_cross")
 def cross(call: Bound) -> Rule:
     """Any dimension but that of the three coordinates may be split."""
-    if call.dim is None:
-        raise NoRule("which dimension has size 3 would depend on the shard")
-    made = along(call, _worked(call), "each coordinate needs the other two", call.other)
-    return made.multilinear(call.first, call.other)
+    worked = [call.first.shape.index(3)] if call.dim is None else _worked(call)
+    made = along(call, worked, "each coordinate needs the other two", call.other)
+    made = made.multilinear(call.first, call.other)
+    # Left to itself, torch would take the first dimension of the shard that has size 3.
+    return made.adapted(lambda splits: call.replace(dim=worked[0])) if call.dim is None else made
 
 
 @rule("glu")
@@ -129,21 +145,25 @@ def triangle(call: Bound) -> Rule:
         if not any(cuts):
             return None
         places = map(Positions, matrix.shape[-2:], cuts)
-        return LocalCall(kernels.triangle, (matrix, *places, call.diagonal, call.op.name == "tril"))
+        options = {"lower": call.op.name == "tril", "in_place": bool(call.op.mutates)}
+        return LocalCall(kernels.triangle, (matrix, *places, call.diagonal), options)
 
     because = "whether an element is kept depends only on its place"
     made = call.rule({matrix: dims}, dims, because=because).selects(matrix, fill=0)
     return made.adapted(adapt).with_empty_shards()
 
 
-@rule("unfold unfold_copy")
+@rule("unfold unfold_copy im2col")
 def windows(call: Bound) -> Rule:
     """Windows of a tensor or an image: dimensions that no window runs along may be split."""
     dims = letters(call.first.ndim)
     because = "windows reach across the shards' borders"
     if call.has("kernel_size"):
-        result: list[Dim] = [*dims[:-3], None, None]
-        return call.rule({call.first: dims}, result, because=_BECAUSE).linear(call.first)
+        channels = call.first.shape[-3]
+        dims[-3] = product(("channel", channels))
+        patch = product(("channel", channels), ("window", call.result.shape[-2] // channels))
+        made = call.rule({call.first: dims}, [*dims[:-3], patch, None], because=_BECAUSE)
+        return made.whole(dims[-2:], because).linear(call.first)
     made = call.rule({call.first: dims}, [*dims, None], because=_BECAUSE).selects(call.first)
     return made.whole(pick(dims, positions(call.dimension, call.first)), because)
 
@@ -165,7 +185,8 @@ def pairwise_along(call: Bound) -> Rule:
     )
     dims[position] = None
     lined_up = {each: broadcast(each.shape, full, dims) for each in operands[: 1 if samples else 2]}
-    return call.rule(lined_up, dims if keeps else swapped(dims, position), because=_BECAUSE)
+    made = call.rule(lined_up, dims if keeps else swapped(dims, position), because=_BECAUSE)
+    return made.linear(call.y) if "trap" in call.op.name else made
 
 
 @rule("gradient")

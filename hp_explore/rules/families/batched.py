@@ -4,7 +4,7 @@ import torch
 
 from hp_explore.graph.program import Operand
 from hp_explore.rules.binding import Bound, NoRule
-from hp_explore.rules.dims import broadcast, letters
+from hp_explore.rules.dims import broadcast, is_tensor, letters
 from hp_explore.rules.registry import rule
 from hp_explore.rules.rule import Dim, Rule
 
@@ -29,14 +29,16 @@ def _batched(call: Bound, cores: dict[Operand, int]) -> Rule:
 
 @rule(
     """cholesky cholesky_inverse det logdet slogdet inverse pinverse matrix_exp matrix_power qr svd
-    geqrf lu _lu_with_info linalg_cholesky linalg_cholesky_ex linalg_cond linalg_det linalg_eig linalg_eigh
-    linalg_eigvals linalg_eigvalsh linalg_inv linalg_inv_ex linalg_ldl_factor linalg_ldl_factor_ex
-    linalg_lu linalg_lu_factor linalg_lu_factor_ex linalg_matrix_exp linalg_matrix_power
-    linalg_matrix_rank linalg_pinv linalg_qr linalg_slogdet linalg_svd linalg_svdvals"""
+    geqrf lu _lu_with_info linalg_cholesky linalg_cholesky_ex linalg_cond linalg_det linalg_eig
+    linalg_eigh linalg_eigvals linalg_eigvalsh linalg_inv linalg_inv_ex linalg_ldl_factor
+    linalg_ldl_factor_ex linalg_lu linalg_lu_factor linalg_lu_factor_ex linalg_matrix_exp
+    linalg_matrix_power linalg_matrix_rank linalg_pinv linalg_qr linalg_slogdet linalg_svd
+    linalg_svdvals istft"""
 )
 def of_matrices(call: Bound) -> Rule:
     """The batch may be split; each matrix is whole."""
-    return _batched(call, dict.fromkeys(call.op.operands, 0) | {call.first: 2})
+    tolerances = [call.get(name) for name in ("atol", "rtol", "tol", "rcond")]
+    return _batched(call, dict.fromkeys(filter(is_tensor, tolerances), 0) | {call.first: 2})
 
 
 @rule(
@@ -44,8 +46,9 @@ def of_matrices(call: Bound) -> Rule:
     linalg_ldl_solve linalg_lu_solve linalg_solve linalg_solve_ex linalg_solve_triangular"""
 )
 def solving(call: Bound) -> Rule:
-    """The batch may be split, with broadcasting; each system is whole."""
-    vectors = [call.get(name) for name in ("pivots", "LU_pivots", "tau", "input2")]
+    """The batch may be split, with broadcasting, and a pending sum passes the right-hand side."""
+    vectors = [call.get(name) for name in ("pivots", "LU_pivots", "tau")]
+    vectors += [call.input2] if call.op.name in ("orgqr", "ormqr") else []
     cores = {each: 1 if each in vectors else 2 for each in call.op.operands}
     if call.op.name in ("linalg_solve", "linalg_solve_ex"):
         matrix, right = call.A, call.B
@@ -53,7 +56,9 @@ def solving(call: Bound) -> Rule:
             cores[right] = 1
         elif right.ndim == matrix.ndim - 1 > 1:
             raise NoRule("torch might take a shard of it for a batch of vectors")
-    return _batched(call, cores)
+    made = _batched(call, cores)
+    right_side = call.first if call.op.name in ("cholesky_solve", "lu_solve") else call.get("B")
+    return made.linear(right_side) if len(call.op.results) == 1 else made
 
 
 @rule("linalg_vander stft")

@@ -4,7 +4,7 @@ import math
 import re
 
 from hp_explore.rules.binding import Bound, NoRule
-from hp_explore.rules.dims import letters
+from hp_explore.rules.dims import is_inexact, letters
 from hp_explore.rules.per_rank import LocalCall, extent
 from hp_explore.rules.registry import rule
 from hp_explore.rules.rule import Dim, Rule, Splits, product
@@ -74,12 +74,20 @@ def _spatial(call: Bound) -> int:
         if (kind, n) != ("_adaptive_avg", 1)
     ),
     """upsample_nearest1d upsample_nearest2d upsample_nearest3d upsample_linear1d
-    upsample_bilinear2d upsample_bicubic2d upsample_trilinear3d _upsample_bilinear2d_aa""",
+    upsample_bilinear2d upsample_bicubic2d upsample_trilinear3d _upsample_bilinear2d_aa
+    _upsample_nearest_exact1d _upsample_nearest_exact2d _upsample_nearest_exact3d""",
 )
 def pooling(call: Bound) -> Rule:
     """The batch and the channels may be split."""
     made = _planes(call, call.first.ndim - _spatial(call))
-    return made if "max" in call.op.name or "lp" in call.op.name else made.linear(call.first)
+    if "max" in call.op.name and len(call.op.results) == 1:
+        return made.linear(call.first, reductions=frozenset({"max"}))
+    return made if "max" in call.op.name or "lp" in call.op.name else _averaging(call, made)
+
+
+def _averaging(call: Bound, made: Rule) -> Rule:
+    """An average of integers is rounded, so it is not linear."""
+    return made.linear(call.first) if is_inexact(call.first) else made
 
 
 @rule("max_unpool1d max_unpool2d max_unpool3d")
@@ -91,16 +99,15 @@ def unpooling(call: Bound) -> Rule:
 @rule("interpolate")
 def interpolation(call: Bound) -> Rule:
     """The batch and the channels may be split."""
-    return _planes(call, 2).linear(call.first)
+    return _averaging(call, _planes(call, 2))
 
 
-@rule("pixel_shuffle pixel_unshuffle channel_shuffle native_channel_shuffle fold")
+@rule("pixel_shuffle pixel_unshuffle channel_shuffle native_channel_shuffle fold col2im")
 def shuffle(call: Bound) -> Rule:
     """The batch may be split."""
     name, ndim = call.op.name, call.first.ndim
-    return _planes(call, ndim - 3 if "pixel" in name else ndim - 2 if name == "fold" else 1).linear(
-        call.first
-    )
+    leading = 1 if "channel" in name else ndim - 3 if "pixel" in name else ndim - 2
+    return _planes(call, leading).linear(call.first)
 
 
 @rule("grid_sample grid_sampler grid_sampler_2d grid_sampler_3d")
@@ -113,3 +120,12 @@ def grid_sample(call: Bound) -> Rule:
     }
     because = "each point is sampled on its own"
     return call.rule(operands, ["batch", "channel", *points], because=because).linear(call.first)
+
+
+@rule("affine_grid affine_grid_generator")
+def affine_grid(call: Bound) -> Rule:
+    """The batch may be split."""
+    made = _planes(call, 1).linear(call.op.operands[0])
+    return made.adapted(
+        lambda splits: call.replace(size=[splits.result_shape()[0], *call.size[1:]])
+    )

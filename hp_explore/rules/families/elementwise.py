@@ -3,8 +3,10 @@
 import math
 from typing import Any
 
+from hp_explore.graph.program import Operand
 from hp_explore.rules.binding import Bound, NoRule
 from hp_explore.rules.dims import broadcast, is_tensor, letters
+from hp_explore.rules.families.whole import sized_by_data
 from hp_explore.rules.registry import rule
 from hp_explore.rules.rule import ADDITIVE, ORDERED, Rule
 
@@ -19,7 +21,8 @@ from hp_explore.rules.rule import ADDITIVE, ORDERED, Rule
     logaddexp2 logical_and logical_not logical_or logical_xor logit logsigmoid lt mish mvlgamma
     nan_to_num ne nextafter not_equal polar polygamma pow reciprocal remainder rfloordiv rlshift
     rmod round rpow rrshift rsqrt selu sgn sign signbit silu sin sinc softplus softshrink softsign
-    sqrt square tan tanhshrink threshold xlogy native_dropout_backward
+    sqrt square tan tanhshrink threshold xlogy native_dropout_backward gelu_backward
+    silu_backward sigmoid_backward tanh_backward threshold_backward fake_quantize_per_tensor_affine
     special_airy_ai special_bessel_j0 special_bessel_j1 special_bessel_y0 special_bessel_y1
     special_chebyshev_polynomial_t special_chebyshev_polynomial_u special_chebyshev_polynomial_v
     special_chebyshev_polynomial_w special_digamma special_entr special_erf special_erfc
@@ -65,7 +68,7 @@ def increasing(call: Bound) -> Rule:
 
 @rule("maximum minimum")
 def extremum(call: Bound) -> Rule:
-    """Element by element; a pending `max` or `min` of either operand passes, or of both if alike."""
+    """Element by element; a pending `max` or `min` of one operand passes, or of both if alike."""
     made = elementwise(call)
     made = made.linear(*call.op.operands, reductions=frozenset({call.op.name[:3]}))
     for operand in call.op.operands:
@@ -115,7 +118,7 @@ def _scaled(call: Bound) -> Rule:
 
 @rule("div divide true_divide rdiv")
 def division(call: Bound) -> Rule:
-    """Element by element; a pending sum passes through the dividend, unless the result is rounded."""
+    """Element by element; a pending sum passes through the dividend, unless it rounds."""
     args = call.op.args
     if call.op.kwargs.get("rounding_mode") or len(args) != 2:
         return elementwise(call)
@@ -125,7 +128,7 @@ def division(call: Bound) -> Rule:
     return _scaled(call) if divisor != 0 else elementwise(call)
 
 
-@rule("neg negative deg2rad rad2deg conj conj_physical real imag")
+@rule("neg negative deg2rad rad2deg conj conj_physical _conj_physical real imag")
 def linear_map(call: Bound) -> Rule:
     """Element by element and linear, so a pending sum passes."""
     return elementwise(call).linear(call.first)
@@ -146,23 +149,31 @@ def fused_arithmetic(call: Bound) -> Rule:
     cdouble cfloat chalf char double float half int long short"""
 )
 def copy_or_cast(call: Bound) -> Rule:
-    """Copies and casts: any split stays, and a pending reduction passes unless values are rounded."""
-    dims = letters(call.first.ndim)
-    made = call.rule({call.first: dims}, dims, because="it treats each element on its own")
-    others = [operand for operand in call.op.operands if operand != call.first]
-    return made.selects(call.first).reading_only_shape_of(*others).with_empty_shards()
+    """Any split stays, and a pending reduction passes unless values are rounded."""
+    return copied(call, call.first)
+
+
+def copied(call: Bound, source: Operand) -> Rule:
+    """Other operands only lend their dtype."""
+    dims = letters(source.ndim)
+    made = call.rule({source: dims}, dims, because="it treats each element on its own")
+    others = [operand for operand in call.op.operands if operand != source]
+    return made.selects(source).reading_only_shape_of(*others).with_empty_shards()
 
 
 @rule("copy fill zero")
 def overwrite(call: Bound) -> Rule:
     """Overwrites every element, so only the shape of the target matters."""
-    target, *values = call.op.operands
+    target = call.first
+    values = [operand for operand in call.op.operands if operand != target]
     return elementwise(call).reading_only_shape_of(target).selects(*values)
 
 
 @rule("where masked_fill")
 def selection(call: Bound) -> Rule:
-    """Picks each element from one of two places; a pending sum passes if the other is 0 or a tensor."""
+    """Each element has one of two sources; a pending sum passes if the other is 0 or a tensor."""
+    if len(call.op.args) + len(call.op.kwargs) == 1:
+        return sized_by_data(call)
     choices = [
         call.first if call.op.name == "masked_fill" else call.input,
         call.get("other", "value"),
@@ -178,14 +189,15 @@ def dropout(call: Bound) -> Rule:
 
 
 @rule(
-    """alpha_dropout rrelu bernoulli poisson normal uniform cauchy exponential geometric log_normal
+    """alpha_dropout rrelu bernoulli binomial poisson normal uniform cauchy exponential geometric log_normal
     random"""
 )
 def random_elementwise(call: Bound) -> Rule:
     """Random, element by element: each shard has its own stream and copies stay equal."""
     if not call.op.operands:
         raise NoRule("a factory")
-    return elementwise(call)
+    overwrites = call.op.mutates == (0,) and call.op.name not in ("alpha_dropout", "rrelu")
+    return elementwise(call).reading_only_shape_of(call.first if overwrites else None)
 
 
 @rule("dropout1d dropout2d dropout3d feature_dropout feature_alpha_dropout")

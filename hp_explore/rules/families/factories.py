@@ -1,7 +1,8 @@
 """Operators that make a tensor from a shape."""
 
 from hp_explore.rules.binding import Bound
-from hp_explore.rules.dims import letters
+from hp_explore.rules.dims import is_tensor, letters
+from hp_explore.rules.families.elementwise import copied
 from hp_explore.rules.registry import rule
 from hp_explore.rules.rule import Rule
 
@@ -30,9 +31,14 @@ def filled(call: Bound) -> Rule:
 
 @rule(
     """arange linspace logspace eye tensor as_tensor asarray scalar_tensor rand randn randint
-    randperm tril_indices triu_indices new_tensor new_empty_strided"""
+    randperm tril_indices triu_indices new_tensor new_empty_strided bartlett_window blackman_window
+    hamming_window hann_window kaiser_window fft_fftfreq fft_rfftfreq"""
 )
 def from_nothing(call: Bound) -> Rule:
     """Every rank makes the whole tensor; random ones draw the same numbers."""
+    name, args = call.op.name, call.op.args
+    data = args[name == "new_tensor" :][:1]
+    if name in ("tensor", "as_tensor", "asarray", "new_tensor") and data and is_tensor(data[0]):
+        return copied(call, data[0])
     made = call.rule({}, [None] * call.result.ndim, because=_BECAUSE)
-    return made.reading_only_shape_of(call.first) if call.op.name.startswith("new_") else made
+    return made.reading_only_shape_of(call.first) if name.startswith("new_") else made

@@ -17,6 +17,8 @@ from hp_explore.rules.rule import Dim, Rule, Sections, Splits
 
 _BECAUSE = "it takes the same elements from every slice along that dimension"
 _PICKED = "the subscript may pick any element along it"
+_COUNTED = "how many elements the mask picks on each rank depends on the data"
+_COUNT = -1  # Stands for the number of elements that a mask picks.
 
 
 @dataclass
@@ -29,6 +31,7 @@ class _Subscript:
     result: list[Dim] = field(default_factory=list)
     shape: list[int] = field(default_factory=list)
     whole: list[Dim] = field(default_factory=list)
+    masked: list[Dim] = field(default_factory=list)  # The dimensions under a mask.
     windows: dict[int, int] = field(default_factory=dict)  # Dimension -> its slice in `entries`.
 
 
@@ -38,17 +41,28 @@ def _is_position(entry: Any) -> bool:
     )
 
 
+def _is_basic(entry: Any) -> bool:
+    return isinstance(entry, slice) or _is_position(entry)
+
+
+def _is_mask(entry: Any) -> bool:
+    return is_tensor(entry) and entry.dtype == torch.bool and entry.ndim > 0
+
+
 def _array_shape(entry: Any) -> tuple[int, ...]:
     if is_tensor(entry) and entry.dtype in (torch.int64, torch.int32) and entry.ndim:
         return entry.shape
     if isinstance(entry, list | tuple) and all(type(item) is int for item in entry):
         return (len(entry),)
-    raise NoRule("a mask or a nested list")
+    raise NoRule("a nested list or a truth value")
 
 
 def _subscript(tensor: Operand, index: Any) -> _Subscript:
     found = _Subscript(list(index) if isinstance(index, tuple) else [index])
-    consuming = sum(entry is not None and entry is not Ellipsis for entry in found.entries)
+    given = [entry for entry in found.entries if entry is not None and entry is not Ellipsis]
+    consuming = sum(entry.ndim if _is_mask(entry) else 1 for entry in given)
+    if any(map(_is_mask, given)) and sum(not _is_basic(entry) for entry in given) > 1:
+        raise NoRule("a mask beside another index tensor")
     names = iter(zip(letters(tensor.ndim), tensor.shape, strict=True))
     arrays, places = [], []
 
@@ -77,6 +91,12 @@ def _subscript(tensor: Operand, index: Any) -> _Subscript:
             else:
                 keep(dim, len(taken))
                 found.whole.append(dim)
+        elif _is_mask(entry):
+            found.masked = [dim for dim, _ in itertools.islice(names, entry.ndim)]
+            found.dims += found.masked
+            found.indices[entry] = found.masked
+            found.result.append(None)
+            found.shape.append(_COUNT)
         else:
             if not _is_position(entry):
                 arrays.append((entry, _array_shape(entry)))
@@ -110,10 +130,12 @@ def _local_window(
 
 def _read(call: Bound, index: Any, respelt: bool) -> Rule:
     tensor, found = call.first, _subscript(call.first, index)
-    if tuple(found.shape) != call.result.shape:
+    sizes = itertools.zip_longest(found.shape, call.result.shape)
+    if any(expected not in (size, _COUNT) for expected, size in sizes):
         raise NoRule("an unforeseen kind of subscript")
     # One window of an otherwise whole subscript may follow fused blocks, as in `qkv[..., :d]`.
-    simple = len(found.windows) == 1 and not found.whole and None not in found.entries
+    simple = len(found.windows) == 1 and not found.whole + found.masked
+    simple = simple and None not in found.entries
     whole = found.whole + ([] if simple else [found.dims[dim] for dim in found.windows])
 
     def adapt(splits: Splits) -> LocalCall | None:
@@ -132,20 +154,25 @@ def _read(call: Bound, index: Any, respelt: bool) -> Rule:
         return None
 
     made = call.rule({tensor: found.dims, **found.indices}, found.result, because=_BECAUSE)
-    return made.whole(whole, _PICKED).selects(tensor).adapted(adapt).with_empty_shards()
+    made = made.whole(whole, _PICKED).whole(found.masked, _COUNTED)
+    return made.selects(tensor).adapted(adapt).with_empty_shards()
 
 
 def _write(call: Bound, index: Any, values: Any, accumulates: bool = False) -> Rule:
     tensor, found = call.first, _subscript(call.first, index)
     dims = letters(tensor.ndim)
     whole = found.whole + [dims[position] for position in found.windows]
-    operands = {tensor: dims}
+    operands = {tensor: dims} | (found.indices if found.masked else {})
+    one_for_each = False  # Whether each element that a mask picks has a value of its own.
     if is_tensor(values):
+        pairs = zip(reversed(values.shape), reversed(found.shape), strict=False)
+        one_for_each = any(size != 1 and picked == _COUNT for size, picked in pairs)
         kept = [dim if dim in dims else None for dim in found.result]
         operands[values] = broadcast(values.shape, found.shape, kept)
     elif not isinstance(values, int | float | complex):
         raise NoRule("values in a list")
     made = call.rule(operands, dims, because=_BECAUSE).whole(whole, _PICKED)
+    made = made.whole(found.masked if one_for_each else (), _COUNTED)
     if accumulates:
         return made.linear(tensor, values)
     return made.selects(tensor, values, fill=None if is_tensor(values) else values)
@@ -161,7 +188,7 @@ def getitem(call: Bound) -> Rule:
 
 @rule("setitem index_put")
 def setitem(call: Bound) -> Rule:
-    """Dimensions that are written whole may be split."""
+    """Dimensions that are written whole may be split, and those under a mask with one value."""
     if call.op.name == "setitem":
         return _write(call, *call.op.args[1:])
     index = tuple(each or slice(None) for each in call.indices)

@@ -66,7 +66,7 @@ def stack(call: Bound) -> Rule:
 
 @rule(
     """split split_copy split_with_sizes split_with_sizes_copy unsafe_split chunk unsafe_chunk
-    tensor_split hsplit vsplit dsplit"""
+    unsafe_split_with_sizes tensor_split hsplit vsplit dsplit"""
 )
 def split(call: Bound) -> Rule:
     """Any dimension may be split; the cut one only if each piece is split on its own."""
@@ -89,7 +89,8 @@ def split(call: Bound) -> Rule:
                 return call.replace(**{argument: local[0] if one else local})
         return LocalCall(torch.split, (tensor, local, position))
 
-    made = call.rule({tensor: swapped(dims, position, whole)}, dims, because=_BECAUSE)
+    given = dims if len(sizes) == 1 else swapped(dims, position, whole)
+    made = call.rule({tensor: given}, dims, because=_BECAUSE)
     if sum(sizes) != tensor.shape[position] or len(call.op.operands) > 1:
         made = made.whole([whole], "the pieces overlap, or are given by a tensor")
     return made.selects(tensor).adapted(adapt).with_empty_shards()

@@ -31,7 +31,7 @@ def embedding(call: Bound) -> Rule:
         return LocalCall(kernels.masked_embedding, (ids, table, held, rows, padding))
 
     made = call.rule({ids: dims, table: ["row", "feature"]}, [*dims, "feature"], because=_BECAUSE)
-    return made.reduces(["row"]).linear(table).adapted(adapt)
+    return made.reduces(["row"]).selects(table).adapted(adapt)
 
 
 @rule("embedding_bag")
@@ -58,8 +58,8 @@ def _shared(position: int, *tensors: Operand) -> list[Dim]:
 def gather(call: Bound) -> Rule:
     """The index is free; along the gathered dimension each rank picks its own, leaving a sum."""
     source, index = call.first, call.get("index", "indices")
-    if call.dim is None or not source.ndim or call.get("sparse_grad"):
-        raise NoRule("a flattened tensor")
+    if call.dim is None or not source.ndim or not index.numel or call.get("sparse_grad"):
+        raise NoRule("a flattened or empty tensor")
     (position,) = positions(call.dim, source)
     dims, size = _shared(position, source, index), source.shape[position]
     picked = swapped(dims, position, "pick")
@@ -93,32 +93,38 @@ def index_select(call: Bound) -> Rule:
     return made.whole([dims[position]], _ANYWHERE).selects(source)
 
 
-def _written(call: Bound, made: Rule, values: object) -> Rule:
-    """What may stay pending when `values` are written into the first operand."""
-    name = call.op.name
-    if name.endswith("_add"):
-        return made.linear(call.first, values)
-    if "reduce" in name or call.get("reduce") is not None:
-        return made
-    return made.selects(call.first, values, fill=None if is_tensor(values) else values)
+def _written(call: Bound, tensors: list[Operand], values: object) -> Rule:
+    """`values` are written into the first of `tensors`, at positions along `call.dim`."""
+    name, target, index = call.op.name, call.first, call.index
+    position = call.dim % max(target.ndim, 1)
+    dims = _shared(position, *tensors)
+    operands = dict.fromkeys(tensors, dims)
+    if not name.endswith("_add"):
+        made = call.rule(operands, dims, because=_BECAUSE)
+        if "reduce" in name or call.get("reduce") is not None:
+            return made
+        return made.selects(target, values, fill=None if is_tensor(values) else values)
+    assert is_tensor(values)
+    along = position if name == "scatter_add" else 0
+    if index.ndim and index.shape[along] == values.shape[position]:
+        operands[values] = swapped(dims, position, "term")
+        operands[index] = operands[values] if name == "scatter_add" else ["term"]
+    made = call.rule(operands, dims, because=_BECAUSE).reduces(["term"])
+    return made.multilinear(values, plus=target)
 
 
 @rule("scatter scatter_add scatter_reduce")
 def scatter(call: Bound) -> Rule:
-    """Dimensions other than the scattered one may be split where all operands have one size."""
+    """Other dimensions may be split where all operands have one size; added terms leave a sum."""
     values = call.get("src", "value")
-    tensors = [each for each in (call.first, call.index, values) if is_tensor(each)]
-    dims = _shared(call.dim % max(call.first.ndim, 1), *tensors)
-    return _written(call, call.rule(dict.fromkeys(tensors, dims), dims, because=_BECAUSE), values)
+    return _written(call, list(filter(is_tensor, (call.first, call.index, values))), values)
 
 
 @rule("index_add index_copy index_fill index_reduce")
 def index_write(call: Bound) -> Rule:
-    """Any dimension but the indexed one may be split."""
+    """Any dimension but the indexed one may be split; split terms of `index_add` leave a sum."""
     values = call.get("source", "value")
-    tensors = [call.first, values] if call.has("source") else [call.first]
-    dims = _shared(call.dim % max(call.first.ndim, 1), *tensors)
-    return _written(call, call.rule(dict.fromkeys(tensors, dims), dims, because=_BECAUSE), values)
+    return _written(call, [call.first, values] if call.has("source") else [call.first], values)
 
 
 @rule("one_hot")
@@ -148,3 +154,10 @@ def multinomial(call: Bound) -> Rule:
     """The rows may be split; each shard has its own random stream."""
     dims: list[Dim] = ["row", None][-call.first.ndim :]
     return call.rule({call.first: dims}, dims, because="each row is drawn from on its own")
+
+
+@rule("unravel_index")
+def unravel_index(call: Bound) -> Rule:
+    """The positions may be split."""
+    dims = letters(call.result.ndim)
+    return call.rule({call.indices: dims}, dims, because=_BECAUSE)

@@ -8,12 +8,16 @@ from hp_explore.graph.program import Operand
 from hp_explore.rules import expansions
 from hp_explore.rules.binding import Bound, NoRule
 from hp_explore.rules.dims import broadcast, letters, swapped
-from hp_explore.rules.families.reductions import mean_over
+from hp_explore.rules.means import mean_over
 from hp_explore.rules.per_rank import LocalCall
 from hp_explore.rules.registry import rule
 from hp_explore.rules.rule import Dim, Rule
 
 _BECAUSE = "each sample's loss is computed on its own"
+_IN_PARTS = (
+    "The loss is put together from each rank's own samples and classes, so the ranks exchange "
+    "only a few numbers for each sample."
+)
 
 
 def _reduction(call: Bound) -> str:
@@ -48,7 +52,7 @@ def _lined_up(call: Bound) -> tuple[dict[Operand, list[Dim]], list[Dim]]:
     gaussian_nll_loss"""
 )
 def elementwise_loss(call: Bound) -> Rule:
-    """Any dimension may be split; a mean is weighted by each rank's share, leaving a pending sum."""
+    """Any dimension may be split; a mean is weighted by each rank's share and leaves a sum."""
     name, operands = call.op.name, call.op.operands
     weighted_mean = name in ("mse_loss", "l1_loss") and call.get("weight") is not None
     if weighted_mean and _reduction(call) == "mean":
@@ -83,23 +87,35 @@ def classification(call: Bound) -> Rule:
         "reduction": reduction,
     }
     calls = LocalCall(expansions.classification_loss, (scores, target, weight), options)
-    because = (
-        "The loss is put together from each rank's own samples and classes, so the ranks exchange "
-        "only a few numbers for each sample."
-    )
     made = made.whole(["class", *counted], "the loss depends on all of it")
-    return made.expanded(["class", *counted], calls, because)
+    return made.expanded(["class", *counted], calls, _IN_PARTS)
+
+
+@rule("linear_cross_entropy")
+def projected_classification(call: Bound) -> Rule:
+    """When anything is split it runs as `linear` and `cross_entropy`, which gathers no logits."""
+    if call.linear_weight.ndim != 2:
+        raise NoRule("several positions for each sample")
+    tensors = (call.first, call.linear_weight, call.get("linear_bias"), call.target, call.weight)
+    options = {
+        "reduction": call.reduction,
+        "ignore_index": call.get("ignore_index", default=-100),
+        "label_smoothing": call.label_smoothing,
+    }
+    made = call.gathered("the loss depends on all of it")
+    calls = LocalCall(expansions.projected_loss, tensors, options)
+    return made.expanded(made.whole_because, calls, _IN_PARTS)
 
 
 @rule(
     """cosine_embedding_loss triplet_margin_loss multi_margin_loss multilabel_margin_loss
-    multilabel_soft_margin_loss"""
+    multilabel_soft_margin_loss triplet_margin_with_distance_loss"""
 )
 def loss_of_rows(call: Bound) -> Rule:
     """The samples of a batch may be split."""
     first = call.first
-    if first.ndim != 2:
-        raise NoRule("no batch")
+    if first.ndim != 2 or call.get("distance_function") is not None:
+        raise NoRule("no batch, or a function that may mix the samples")
     operands: dict[Operand, list[Dim]] = {}
     for each in call.op.operands:
         if each.ndim == 2:

@@ -22,10 +22,10 @@ def layer_norm(call: Bound) -> Rule:
     return made.whole(dims[start:], _STATISTICS)
 
 
-@rule("group_norm")
+@rule("group_norm native_group_norm")
 def group_norm(call: Bound) -> Rule:
     """The batch may be split, and the channels by whole groups."""
-    tensor, groups = call.first, call.num_groups
+    tensor, groups = call.first, call.get("num_groups", "group")
     if not tensor.numel or tensor.numel == tensor.shape[0] * groups:
         raise NoRule("torch rejects a shard with a single value per group")
     channels = product(("group", groups), ("member", tensor.shape[1] // groups))
@@ -33,11 +33,14 @@ def group_norm(call: Bound) -> Rule:
 
     def adapt(splits: Splits) -> LocalCall | None:
         split = splits.of.get("group")
+        if call.has("HxW"):
+            samples, width = splits.result_shape()[:2]
+            return call.replace(N=samples, C=width, group=extent(groups, split or ()))
         return call.replace(num_groups=extent(groups, split)) if split else None
 
-    made = call.rule(
-        {tensor: dims, call.weight: [channels], call.bias: [channels]}, dims, because=_BECAUSE
-    )
+    operands = {tensor: dims, call.weight: [channels], call.bias: [channels]}
+    statistics = [["batch", product(("group", groups))]] * (len(call.op.results) - 1)
+    made = call.rule(operands, dims, *statistics, because=_BECAUSE)
     return made.whole(["member", *dims[2:]], _STATISTICS).adapted(adapt)
 
 
@@ -52,11 +55,11 @@ def _by_channel(call: Bound) -> tuple[Rule, list[Dim]]:
     return call.rule(operands, dims, *extra, because=_BECAUSE), dims
 
 
-@rule("batch_norm native_batch_norm _native_batch_norm_legit")
+@rule("batch_norm native_batch_norm _native_batch_norm_legit _native_batch_norm_legit_no_training")
 def batch_norm(call: Bound) -> Rule:
     """Channels are free. In training, ranks that split anything else agree on the statistics."""
     made, dims = _by_channel(call)
-    if not call.training:
+    if not call.get("training"):
         return made
     averaged = [dims[0], *dims[2:]]
     made = made.whole(averaged, _STATISTICS)

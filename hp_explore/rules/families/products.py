@@ -1,5 +1,6 @@
 """Sums of products: every one of them is an einsum."""
 
+import itertools
 import math
 import re
 from collections.abc import Mapping, Sequence
@@ -143,6 +144,18 @@ def einsum(call: Bound) -> Rule:
     repeated = [dim for dims in factors.values() for dim in dims if dims.count(dim) > 1]
     made = contraction(call, factors, spelt(result, widest))
     return made.whole(repeated, "it reads a diagonal")
+
+
+@rule("linalg_multi_dot chain_matmul")
+def matrix_chain(call: Bound) -> Rule:
+    """The first rows and last columns are free; splitting any other dimension leaves a sum."""
+    tensors = call.op.operands
+    dims = letters(len(tensors) + 1)
+    factors = {each: dims[n : n + 2] for n, each in enumerate(tensors)}
+    result = [dims[0]] * (tensors[0].ndim - 1) + [dims[-1]] * (tensors[-1].ndim - 1)
+    factors[tensors[0]] = dims[:2][-tensors[0].ndim :]
+    flops = sum(2 * one.numel * other.shape[-1] for one, other in itertools.pairwise(tensors))
+    return contraction(call, factors, result).costing(flops)
 
 
 @rule("kron")

@@ -3,15 +3,17 @@
 import math
 from typing import Any
 
+import torch
+
 from hp_explore.graph.program import Operand
-from hp_explore.layout.split import is_even, ways
-from hp_explore.rules import expansions, kernels
+from hp_explore.rules import expansions
 from hp_explore.rules.binding import Bound, NoRule
-from hp_explore.rules.dims import is_tensor, letters, pick, positions
-from hp_explore.rules.families.elementwise import elementwise
-from hp_explore.rules.per_rank import LocalCall, extent
+from hp_explore.rules.dims import is_inexact, is_tensor, letters, pick, positions
+from hp_explore.rules.families.elementwise import extremum
+from hp_explore.rules.means import mean_over
+from hp_explore.rules.per_rank import LocalCall
 from hp_explore.rules.registry import rule
-from hp_explore.rules.rule import Dim, Rule, Splits
+from hp_explore.rules.rule import Dim, Rule
 
 _BECAUSE = "each slice along the reduced dimensions lies on one rank"
 _LEAVES = {
@@ -40,30 +42,13 @@ def _collapsing(call: Bound, reduced: list[int], leading: int = 0) -> tuple[Rule
     return made, pick(dims, reduced)
 
 
-def mean_over(call: Bound, made: Rule, averaged: list[Dim]) -> Rule:
-    """Each rank's own mean is weighted so that the ranks' results add up to the true mean."""
-
-    def adapt(splits: Splits) -> LocalCall | None:
-        cuts = [
-            (made.sizes[name], splits.of[name]) for name in map(str, averaged) if name in splits.of
-        ]
-        if not cuts:
-            return None
-        if all(is_even(*cut) for cut in cuts):
-            return call.through(kernels.mean_part, math.prod(ways(split) for _, split in cuts))
-        held = tuple(extent(*cut) for cut in cuts)
-        return call.through(kernels.uneven_mean_part, held, tuple(size for size, _ in cuts))
-
-    if not all(made.sizes[str(name)] for name in averaged):
-        return made.whole(averaged, "a mean of nothing is not a number")
-    return made.reduces(averaged).adapted(adapt).without_empty_shards()
-
-
 @rule("sum nansum count_nonzero prod amax amin any all")
 def reduction(call: Bound) -> Rule:
     """Splitting a reduced dimension leaves the same reduction pending."""
     name = call.op.name
     made, reduced = _collapsing(call, _reduced(call))
+    if not call.first.numel and name != "sum":
+        return made.whole(reduced, "there is nothing to reduce")
     made = made.reduces(reduced, _LEAVES[name])
     if name in ("nansum", "count_nonzero") or (
         name in ("any", "all") and call.first.dtype.is_signed
@@ -86,16 +71,16 @@ def extreme(call: Bound) -> Rule:
     """Over a split dimension, the ranks agree on the extreme and then on its first position."""
     name, tensor = call.op.name, call.first
     if len(call.op.operands) == 2:
-        return elementwise(call)
+        return extremum(call)
     if name in ("max", "min") and not call.has("dim"):
         return reduction(call)
     reduced = _reduced(call)
     made, dims = _collapsing(call, reduced)
     made = made.whole(dims, "the position of the extreme depends on every element along it")
-    if len(reduced) != 1 or not (tensor.dtype.is_floating_point or tensor.dtype.is_signed):
+    if not tensor.numel or tensor.dtype == torch.bool:
         return made
     options = {"largest": "max" in name, "keepdim": call.result.ndim == tensor.ndim}
-    calls = LocalCall(expansions.extreme, (tensor, reduced[0], "arg" not in name), options)
+    calls = LocalCall(expansions.extreme, (tensor, reduced, "arg" not in name), options)
     because = "The ranks agree on the extreme value, and then on the first position that has it."
     return made.expanded(dims, calls, because)
 
@@ -142,9 +127,9 @@ def norm(call: Bound) -> Rule:
     of_matrices = name != "linalg_vector_norm" and len(_reduced(call)) == 2
     if order == "fro" or (name == "linalg_norm" and call.get("ord") is None):
         order, of_matrices = 2, False
-    plain = (
-        isinstance(order, int | float) and 1 <= order <= 4 and (name == "norm" or not of_matrices)
-    )
+    # Higher powers would overflow sooner than in torch's own kernel.
+    plain = isinstance(order, int | float) and (1 <= order <= 4 or math.isinf(order))
+    plain = plain and (name == "norm" or not of_matrices)
     because = "The ranks add up their powers, and the root is taken of the total."
     return _in_steps(call, because, expansions.norm if plain else None, order)
 
@@ -164,8 +149,30 @@ def sum_to_size(call: Bound) -> Rule:
     dims, extra = letters(tensor.ndim), tensor.ndim - call.result.ndim
     sizes = zip(dims[extra:], tensor.shape[extra:], call.result.shape, strict=True)
     result = [dim if before == after else None for dim, before, after in sizes]
-    if not call.has("size"):
-        raise NoRule("size")
+    if not call.has("size") or not (is_inexact(tensor) or tensor.dtype == torch.int64):
+        raise NoRule("a shard with nothing to sum would keep its narrow dtype")
     made = call.rule({tensor: dims}, result, because=_BECAUSE).linear(tensor)
     made = made.reduces(dim for dim in dims if dim not in result)
     return made.adapted(lambda splits: call.replace(size=splits.result_shape()))
+
+
+@rule("histc bincount")
+def counting(call: Bound) -> Rule:
+    """With the bins fixed by the arguments, each rank counts its own elements, leaving a sum."""
+    if call.op.name == "histc":
+        fixed = call.min != call.max
+    else:
+        fixed = call.result.shape == (call.minlength,)
+    if not fixed:
+        return call.gathered("the bins depend on the smallest and largest of all elements")
+    dims = letters(call.first.ndim)
+    made = call.rule(dict.fromkeys(call.op.operands, dims), [None], because=_BECAUSE)
+    return made.reduces(dims).linear(call.get("weights"))
+
+
+@rule("dist")
+def distance(call: Bound) -> Rule:
+    """When anything is split, it runs as the norm of the difference."""
+    made = call.gathered("every element enters the result")
+    calls = LocalCall(expansions.distance, (call.first, call.other, call.p))
+    return made.expanded(made.whole_because, calls, "The ranks take the norm of the difference.")

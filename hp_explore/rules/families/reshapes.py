@@ -54,8 +54,10 @@ def _sizes(written: Sequence[object], local: Sequence[int | Extent]) -> tuple[ob
 def reshape(call: Bound) -> Rule:
     """A split follows its elements, as long as the notation can say where they end up."""
     name, tensor = call.op.name, call.first
-    if call.result.dtype != tensor.dtype or not tensor.numel or len(call.op.results) > 1:
-        raise NoRule("a view as another dtype, or of nothing")
+    if any(isinstance(arg, torch.dtype) for arg in (*call.op.args, *call.op.kwargs.values())):
+        return _reinterpreted(call)
+    if not tensor.numel or len(call.op.results) > 1:
+        raise NoRule("a view of nothing")
     before, after = regrouped(tensor.shape, call.result.shape)
     others = call.op.operands[1:]
 
@@ -76,6 +78,14 @@ def reshape(call: Bound) -> Rule:
     dims = [product(*factors) for factors in before]
     made = call.rule({tensor: dims}, [product(*factors) for factors in after], because=_BECAUSE)
     return made.selects(tensor).reading_only_shape_of(*others).adapted(adapt).with_empty_shards()
+
+
+def _reinterpreted(call: Bound) -> Rule:
+    """`view(dtype)`, which joins or parts the elements of the last dimension."""
+    dims = letters(call.first.ndim)
+    made = call.rule({call.first: dims}, dims, because=_BECAUSE)
+    regroups = call.first.shape != call.result.shape
+    return made.whole(dims[-1:] if regroups else (), "its bytes are grouped anew")
 
 
 @rule("expand expand_copy broadcast_to expand_as")
@@ -110,7 +120,7 @@ def repeat(call: Bound) -> Rule:
 
 @rule("repeat_interleave")
 def repeat_interleave(call: Bound) -> Rule:
-    """With one count for all elements any even split stays; else the repeated dimension is whole."""
+    """With one count for all elements an even split stays; else that dimension is whole."""
     if not call.has("input") or not call.result.numel or call.get("output_size") is not None:
         raise NoRule("counts alone")
     tensor, count = call.first, call.repeats
@@ -128,12 +138,12 @@ def repeat_interleave(call: Bound) -> Rule:
     )
 
 
-@rule("view_as_real view_as_complex")
+@rule("view_as_real view_as_complex view_as_real_copy view_as_complex_copy")
 def complex_pairs(call: Bound) -> Rule:
     """Any dimension but that of the real and imaginary part may be split."""
     dims = letters(min(call.first.ndim, call.result.ndim))
     given, result = ([*dims, None][: tensor.ndim] for tensor in (call.first, call.result))
-    return call.rule({call.first: given}, result, because=_BECAUSE)
+    return call.rule({call.first: given}, result, because=_BECAUSE).linear(call.first)
 
 
 @rule("meshgrid cartesian_prod")

@@ -66,9 +66,3 @@ def diagonal(call: Bound) -> Rule:
     if name == "diag_embed":
         return call.rule({tensor: line}, dims, because=because).selects(tensor, fill=0)
     return call.rule({tensor: dims}, line, because=because).selects(tensor)
-
-
-@rule("diag diagflat trace block_diag")
-def whole_matrix(call: Bound) -> Rule:
-    """Needs whole operands, but a pending sum passes."""
-    return call.rule({}, [None] * call.result.ndim, because="").linear(*call.op.operands)
