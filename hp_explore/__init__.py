@@ -13,6 +13,7 @@ _LAZY = {
     "Program": "hp_explore.graph",
     "Sharded": "hp_explore.sharded",
     "explore": "hp_explore.widgets",
+    "import_plan": "hp_explore.importers",
     "infer": "hp_explore.sharded",
     "preset": "hp_explore.planning.presets",
     "register_rule": "hp_explore.rules",

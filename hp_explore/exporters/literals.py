@@ -3,9 +3,15 @@
 from typing import Any
 
 
+class Code(str):
+    """Source text that `literal` passes on as it is."""
+
+
 def literal(value: Any) -> str:
     """Like `repr`, with double quotes. Its strings are valid YAML too."""
     match value:
+        case Code():
+            return value
         case str():
             escaped = (each if each.isprintable() else ascii(each)[1:-1] for each in _quoted(value))
             return f'"{"".join(escaped)}"'

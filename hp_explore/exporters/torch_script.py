@@ -1,0 +1,177 @@
+"""A script that shards the unmodified model with `parallelize_module` and `fully_shard`."""
+
+import re
+
+from hp_explore.exporters.data_parallel import DataParallel, data_parallel
+from hp_explore.exporters.globs import as_globs
+from hp_explore.exporters.hooked import Hooked, hooked, one_tensor_axis
+from hp_explore.exporters.literals import literal
+from hp_explore.exporters.torch_styles import Styles, style_entry
+from hp_explore.exporters.weighted import stored
+from hp_explore.graph.program import Program, Value
+from hp_explore.graph.repeats import relative_name, repeats_of
+from hp_explore.graph.walk import readers
+from hp_explore.inference import RankProgram
+
+FORM = "parallelize_module with fully_shard"
+
+_HEADER = '''\
+"""Shards the model with torch's own tensor and data parallelism. Written by hp-explore.
+
+    device_mesh = init_device_mesh("cuda", tuple(AXES.values()), mesh_dim_names=tuple(AXES))
+    model = parallelize(model, device_mesh)
+
+Build the model with the same weights on every rank. Each rank passes its shards of the inputs and
+gets its shards of the outputs, as LAYOUTS has them. Gradients are added up over the ranks, not
+averaged: divide each rank's part of the loss by the global count. Seed all ranks of a tensor group
+alike, so that dropout keeps their copies equal.
+"""
+'''
+_IMPORTS = {
+    "torch.distributed.device_mesh": ("DeviceMesh",),
+    "torch.distributed.fsdp": ("fully_shard",),
+    "torch.distributed.tensor": ("Replicate", "Shard"),
+    "torch.distributed.tensor.parallel": (
+        *("ColwiseParallel", "PrepareModuleInput", "PrepareModuleOutput", "RowwiseParallel"),
+        *("SequenceParallel", "parallelize_module"),
+    ),
+}
+_START = """
+
+def parallelize(model, device_mesh):
+    given = list(zip(device_mesh.mesh_dim_names or (), device_mesh.shape, strict=False))
+    if given != list(AXES.items()):
+        raise ValueError(f"This plan is for the mesh {AXES}, not {dict(given)}.")
+"""
+_REGROUP = """\
+    # fully_shard takes an axis of copies and one of shards, of the same mesh as the tensor axis.
+    ranks = device_mesh.mesh.permute({order}).reshape({shape})
+    mesh = DeviceMesh(device_mesh.device_type, ranks, mesh_dim_names={names})
+"""
+_TENSOR = """\
+    for styles in {tables}:
+        parallelize_module(model, {mesh}, styles)
+"""
+_TIE = """\
+    # Each style made a parameter of its own.
+    for name, first in TIED.items():
+        module, _, attribute = name.rpartition(".")
+        setattr(model.get_submodule(module), attribute, model.get_parameter(first))
+"""
+_DATA = """\
+    for module in {units}:
+        fully_shard(module, mesh=mesh[{names}], reshard_after_forward=True)
+        module.set_gradient_divide_factor(1.0)
+        module.set_force_sum_reduction_for_comms(True)
+"""
+
+
+def torch_script(rank_program: RankProgram) -> str:
+    found = hooked(rank_program, one_tensor_axis(rank_program, FORM), FORM)
+    data, styles = data_parallel(found), Styles(found)
+    program, mesh = rank_program.program, rank_program.mesh
+    modules = [name for name, _ in program.root.callee.named_modules(remove_duplicate=False)]
+    constants = f"AXES = {literal(dict(mesh.shape))}\n" + _table("LAYOUTS", _layouts(rank_program))
+    body = _START
+    if reduces := bool(data.replicas or data.shards):
+        body += _regrouped(found, data)
+    tables = {"INPUTS": styles.inputs, "WEIGHTS": styles.weights, "OUTPUTS": styles.outputs}
+    tables = {title: table for title, table in tables.items() if table}
+    for title, table in tables.items():
+        entries = as_globs(table, modules, spans_dots=False).items()
+        constants += f"\n{title} = {{\n{''.join(style_entry(*entry) for entry in entries)}}}\n"
+    if tables:
+        on = 'mesh["tensor"]' if reduces else f"device_mesh[{literal(found.axes[0])}]"
+        body += _TENSOR.format(tables=f"[{', '.join(tables)}]", mesh=on)
+    if tied := _tied(found):
+        constants, body = constants + "\n" + _table("TIED", tied), body + _TIE
+    if reduces:
+        layers = _layers(program)
+        if layers:
+            constants += (
+                f"\nLAYERS = [\n{''.join(f'    {literal(n)},{chr(10)}' for n in layers)}]\n"
+            )
+        units = "[*map(model.get_submodule, LAYERS), model]" if layers else "[model]"
+        body += _DATA.format(
+            units=units, names='"copies", "shards"' if data.replicas else '"shards"'
+        )
+    code = f"{constants}{body}    return model\n"
+    return f"{_HEADER}\n{_imports(code)}{code}"
+
+
+def _table(title: str, entries: dict[str, str]) -> str:
+    lines = "".join(f"    {literal(key)}: {literal(value)},\n" for key, value in entries.items())
+    return f"{title} = {{\n{lines}}}\n"
+
+
+def _layouts(rank_program: RankProgram) -> dict[str, str]:
+    program = rank_program.program
+    inputs = {name: rank_program.sources[value].local for name, value in program.inputs.items()}
+    outputs = zip(program.outputs, rank_program.outputs, strict=True)
+    named = inputs | {f"output {name}": local for name, local in outputs}
+    return {name: str(local.layout) for name, local in named.items()}
+
+
+def _regrouped(found: Hooked, data: DataParallel) -> str:
+    shape = found.rank_program.mesh.shape
+    busy = (*data.replicas, *data.shards, *found.axes)
+    groups = {
+        "idle": tuple(name for name in shape if name not in busy),
+        "copies": data.replicas,
+        "shards": data.shards,
+        "tensor": found.axes,
+    }
+    groups = {title: axes for title, axes in groups.items() if axes or title == "shards"}
+    order = [list(shape).index(name) for axes in groups.values() for name in axes]
+    sizes = [" * ".join(f"AXES[{literal(n)}]" for n in axes) or "1" for axes in groups.values()]
+    return _REGROUP.format(
+        order=", ".join(map(str, order)), shape=", ".join(sizes), names=literal(tuple(groups))
+    )
+
+
+def _tied(found: Hooked) -> dict[str, str]:
+    """Further names of the tied weights that a style replaces."""
+    styled = {region.name for region, hook in found.hooks.items() if hook.kind}
+    tied = {}
+    for value in found.rank_program.program.params.values():
+        names = (value.name, *value.other_names)
+        first = next((name for name in names if name.rpartition(".")[0] in styled), None)
+        if first and (stored(found.rank_program, value, found.axes).axes or value.other_names):
+            tied |= {name: first for name in names if name != first}
+    return tied
+
+
+def _layers(program: Program) -> list[str]:
+    """The repeated layers that can be gathered one at a time: no other code reads their weights."""
+    read_by, layers = readers(program), []
+
+    def is_private(value: Value, layer: str) -> bool:
+        places = (*value.other_names, value.name, *(c.region.name for c in read_by.get(value, ())))
+        inside = [relative_name(name, layer) is not None for name in places]
+        return all(inside) or not any(inside)
+
+    for repeat in repeats_of(program):
+        names = dict.fromkeys(region.name for region in repeat.regions)
+        if any(relative_name(repeat.container, outer) is not None for outer in layers):
+            continue
+        for name in names:
+            own = [
+                v
+                for v in program.params.values()
+                if any(relative_name(n, name) for n in (v.name, *v.other_names))
+            ]
+            if own and all(is_private(value, name) for value in own):
+                layers.append(name)
+    return layers
+
+
+def _imports(code: str) -> str:
+    unquoted = re.sub(r'"(\\.|[^"\\])*"', "", code)
+    lines = ""
+    for module, names in _IMPORTS.items():
+        used = [name for name in names if f"{name}(" in unquoted]
+        line = f"from {module} import {', '.join(used)}\n"
+        if len(line) > 100:
+            line = f"from {module} import (\n{''.join(f'    {name},{chr(10)}' for name in used)})\n"
+        lines += line if used else ""
+    return lines and f"{lines}\n"

@@ -1,0 +1,5 @@
+"""Plans from other tools: a transformers tp_plan, a DTensor model, HyperParallel's overrides."""
+
+from hp_explore.importers.entry import import_plan
+
+__all__ = ["import_plan"]

@@ -1,0 +1,67 @@
+"""`import_plan`: tell what a source is, and hand it to its reader."""
+
+import os
+from collections.abc import Mapping
+from typing import Any
+
+from torch import nn
+
+from hp_explore.errors import PlanError
+from hp_explore.graph.program import Program
+from hp_explore.importers.dtensor import from_dtensors
+from hp_explore.importers.hyperparallel import from_plan_overrides
+from hp_explore.importers.transformers_plan import from_distributed_config, from_tp_plan
+from hp_explore.layout import Mesh
+from hp_explore.plan import Plan
+from hp_explore.plan.document import Document
+from hp_explore.plan.fields import at, saying_where, short
+from hp_explore.plan.files import read_file
+
+
+def import_plan(
+    program: Program, source: Any = None, *, mesh: Mesh | None = None, tensor: str = "tp"
+) -> Plan:
+    """The plan that another tool's description makes for `program`.
+
+    `source` is one of:
+    - nothing: the stock `tp_plan` of the traced transformers model;
+    - a `tp_plan`, which is merged over the stock one, or a `DistributedConfig` as a dict;
+    - HyperParallel's `plan_overrides`, as a list or under that key;
+    - a YAML or JSON file that holds one of these;
+    - the same model, already sharded with DTensor.
+
+    A `tp_plan` splits over the axis `tensor` of `mesh`, and the other axes split the batch. A
+    DTensor model and a `DistributedConfig` bring their own mesh.
+    """
+    if not isinstance(program, Program) or not isinstance(mesh, Mesh | None):
+        raise TypeError("import_plan takes a Program from hp.trace, and mesh= an hp.Mesh.")
+    if isinstance(source, nn.Module):
+        return from_dtensors(program, source, mesh)
+    if isinstance(source, str | os.PathLike):
+        document = Document(read_file(source), os.fspath(source))
+        with document.naming_mistakes(), saying_where():
+            if document.data is None:
+                raise PlanError("It is empty.")
+            return _from_data(program, document.data, mesh, tensor)
+    with saying_where():
+        return _from_data(program, source, mesh, tensor)
+
+
+def _from_data(program: Program, data: Any, mesh: Mesh | None, tensor: str) -> Plan:
+    if not isinstance(data, Mapping | list | tuple | None):
+        raise PlanError(
+            f"Expected a tp_plan, plan_overrides or a sharded model; got {short(data)}."
+        )
+    keys = data.keys() if isinstance(data, Mapping) else ()
+    if "mesh" in keys and "plan_overrides" not in keys:
+        raise PlanError("This is hp-explore's own plan file. Read it with Plan.load.")
+    if "tp_size" in keys or "tp_plan" in keys:
+        return from_distributed_config(program, data, mesh, tensor)
+    if mesh is None:
+        raise PlanError("This source does not say how many devices there are. Give a mesh.")
+    if "plan_overrides" in keys:
+        with at("plan_overrides"):
+            return from_plan_overrides(program, data["plan_overrides"], mesh)
+    if isinstance(data, list | tuple):
+        return from_plan_overrides(program, data, mesh)
+    return from_tp_plan(program, data, mesh, tensor)

@@ -1,0 +1,104 @@
+"""What each parallel style of transformers does to a module's weights, input and output."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+from hp_explore.errors import PlanError
+from hp_explore.graph.hub import is_hub_model
+from hp_explore.graph.program import Program
+from hp_explore.layout import Axis, Blocks, Layout, Mesh, Split
+
+# Where a tensor stands on the tensor axis: split on a dimension, or one of these.
+WHOLE, SUMMANDS = "whole", "summands"
+Place = int | str
+
+
+@dataclass(frozen=True, slots=True)
+class Style:
+    """None stands for whatever the style leaves alone."""
+
+    weight: int | None = None  # The dimension that is split.
+    splits_vectors: bool = True
+    takes: Place | None = None
+    makes: Place | None = None
+    gives: Place | None = None
+    packed: bool = False  # Two fused halves, each of them split.
+    by_heads: bool = False  # Whole heads only; ranks that are left over hold copies.
+
+    def split(self, axis: Axis, heads: int) -> Split:
+        if self.by_heads:
+            parts = math.gcd(heads, axis.size)
+            return (axis.cut(parts)[0],) if parts > 1 else ()
+        return (Blocks(2), axis) if self.packed else (axis,)
+
+    def parameter(self, mesh: Mesh, split: Split, ndim: int) -> Layout:
+        if self.weight is None or not ndim or (ndim == 1 and not self.splits_vectors):
+            return placed(mesh, WHOLE, split, ndim)
+        # transformers cuts a packed vector straight through its halves.
+        return (
+            placed(mesh, -1, split[-1:], 1) if ndim == 1 else placed(mesh, self.weight, split, ndim)
+        )
+
+
+_GATHERED = Style(-2, takes=WHOLE, makes=-1, gives=WHOLE)
+_SPLITTING = Style(-1, False, takes=WHOLE, makes=SUMMANDS, gives=WHOLE)
+
+# Of two that do the same, an export writes the first.
+STYLES = {
+    "replicate": Style(),
+    "colwise": Style(-2, takes=WHOLE, makes=-1, gives=-1),
+    "rowwise": Style(-1, False, takes=-1, makes=SUMMANDS, gives=WHOLE),
+    "colwise_gather_output": _GATHERED,
+    "colwise_rep": _GATHERED,
+    "rowwise_split_input": _SPLITTING,
+    "rowwise_rep": _SPLITTING,
+    "unit_colwise": Style(-2, takes=WHOLE, makes=-1, gives=-1, by_heads=True),
+    "unit_rowwise": Style(-1, False, takes=-1, makes=SUMMANDS, gives=WHOLE, by_heads=True),
+    "packed_colwise": Style(-2, takes=WHOLE, makes=-1, gives=-1, packed=True),
+    "packed_rowwise": Style(-1, False, packed=True),
+    "embedding_rowwise": Style(0, takes=WHOLE, makes=SUMMANDS, gives=WHOLE),
+    "embedding_colwise": Style(1, takes=WHOLE, makes=-1, gives=WHOLE),
+    "sequence_parallel": Style(takes=1, makes=1, gives=1),
+    "all_reduce": Style(makes=SUMMANDS, gives=WHOLE),
+    "moe_tp_experts": Style(takes=WHOLE, makes=SUMMANDS, gives=WHOLE),
+    # These change only the backward pass, or how the module sees its weights.
+    "replicated_with_grad_allreduce": Style(),
+    "mla_kv_a_proj": Style(),
+    "local_params": Style(),
+}
+
+
+def placed(mesh: Mesh, place: Place, split: Split, ndim: int) -> Layout:
+    whole = Layout.replicated(mesh, ndim)
+    if place == SUMMANDS:
+        return whole.with_pending((term, "sum") for term in split if isinstance(term, Axis))
+    return whole.with_dim(place % ndim, split) if isinstance(place, int) else whole
+
+
+def heads_in(model: Any, style: Style, shape: tuple[int, ...]) -> int:
+    """How many attention heads lie along the dimension of a weight that `style` splits."""
+    if not style.by_heads or style.weight is None:
+        return 0
+    config = model.config.get_text_config()
+    width = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+    return shape[style.weight] // width
+
+
+def transformers_model(program: Program) -> Any:
+    if not is_hub_model(program.root.callee):
+        raise PlanError(f"A tp_plan is for a transformers model, and {program.name} is not one.")
+    return program.root.callee
+
+
+def installed_styles() -> list[str]:
+    from transformers.distributed.tensor_parallel import ALL_PARALLEL_STYLES
+
+    return list(ALL_PARALLEL_STYLES)
+
+
+def rule_key(name: str) -> str:
+    """The one key by which a tp_plan can name this module or parameter."""
+    from transformers.distributed.tensor_parallel import replace_layer_number_by_wildcard
+
+    return replace_layer_number_by_wildcard(name)

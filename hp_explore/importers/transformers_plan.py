@@ -1,0 +1,163 @@
+"""A transformers `tp_plan` as a plan with the collectives that transformers issues."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from hp_explore.errors import PlanError, suggest
+from hp_explore.graph.program import Program, Region, Value
+from hp_explore.importers.pinning import Pinning, parameters_by_name
+from hp_explore.importers.placements import nested, transfers
+from hp_explore.importers.styles import (
+    STYLES,
+    Style,
+    heads_in,
+    installed_styles,
+    placed,
+    rule_key,
+    transformers_model,
+)
+from hp_explore.inference import list_collectives
+from hp_explore.inference.steps import Move
+from hp_explore.layout import Axis, Layout, Mesh, Route, Split, route
+from hp_explore.plan import Plan
+from hp_explore.plan.fields import at, bulleted, count, mapping, short, text
+
+# The sizes of a `DistributedConfig`, outermost first, and our names for their axes.
+SIZES = {"dp_replicate_size": "dp", "fsdp_size": "fsdp", "tp_size": "tp"}
+
+
+def from_distributed_config(
+    program: Program, config: Mapping[str, Any], mesh: Mesh | None, tensor: str
+) -> Plan:
+    sizes = {}
+    for key in (*SIZES, "pp_size", "ep_size"):
+        with at(key):
+            if config.get(key) is not None and (size := count(config[key], least=1)) > 1:
+                if key not in SIZES:
+                    raise PlanError("Only tensor and data parallelism are read. Leave it out.")
+                sizes[SIZES[key]] = size
+    if mesh is None and config.get("tp_size") is None:
+        raise PlanError(
+            "It has no tp_size, so it does not say how many devices there are. Give a mesh."
+        )
+    if mesh is None:
+        mesh, tensor = Mesh(**{"tp": 1} | sizes if "tp" not in sizes else sizes), "tp"  # type: ignore[arg-type]
+    elif sizes:
+        outer = [size for name, size in mesh.shape.items() if name != tensor and size > 1]
+        stated = [size for name, size in sizes.items() if name != "tp"]
+        if sizes.get("tp", mesh.axis(tensor).size) != mesh.axis(tensor).size or stated not in (
+            [],
+            outer,
+        ):
+            raise PlanError(f"Its sizes make {Mesh(**sizes)}, not {mesh}. Leave the mesh out.")  # type: ignore[arg-type]
+    rules = config.get("tp_plan")
+    with at("tp_plan"):
+        return from_tp_plan(
+            program, None if rules == "auto" else rules, mesh, tensor, "fsdp" in sizes
+        )
+
+
+def from_tp_plan(program: Program, rules: Any, mesh: Mesh, tensor: str, fsdp: bool = False) -> Plan:
+    """With `fsdp`, parameters are also stored over the innermost data axis."""
+    model, axis = transformers_model(program), mesh.axis(tensor)
+    styles = _merged(model, rules) if axis.size > 1 else {}
+    pins = Pinning(program, mesh, [tensor])
+    splits = _pin_parameters(pins, styles, axis)
+    routes: list[tuple[Route, Value]] = []
+    for name, regions in pins.survey.modules.items():
+        for region in regions if rule_key(name) in styles else ():
+            split = splits.get(f"{name}.weight", (axis,))
+            routes += _pin_module(pins, region, styles[rule_key(name)], split)
+    _require_no_other_moves(pins, axis, routes)
+    for value in program.params.values() if fsdp else ():
+        used = pins.params_used[value] = pins.params.get(value, pins.whole(value))
+        pins.params[value] = nested(used, pins.whole(value).with_dim(0, (pins.data_axes[-1],)))
+    return pins.plan()
+
+
+def _merged(model: Any, rules: Any) -> dict[str, Style]:
+    """As transformers does: the rules go over the stock ones, and an empty plan turns all off."""
+    stock, given = model.tp_plan or {}, mapping(rules, "{'model.layers.*.mlp.up_proj': colwise}")
+    if rules is None and not stock:
+        raise PlanError(
+            f"{type(model).__name__} has no stock tp_plan. Give one, or start from "
+            "hp.preset(program, mesh, tensor=...)."
+        )
+    named = (*model.named_modules(), *model.named_parameters(remove_duplicate=False))
+    keys = dict.fromkeys(rule_key(name) for name, _ in named)
+    styles, installed = {}, installed_styles()
+    for key, name in ({} if rules == {} else stock | dict(given)).items():
+        with at(key):
+            if key not in keys and key not in stock:
+                longer = [full for full in keys if full.endswith(f".{rule_key(str(key))}")]
+                raise PlanError(
+                    f"It names nothing in {type(model).__name__}. A key has its full prefix, and * "
+                    f"for each layer's number.{suggest(next(iter(longer), str(key)), longer[:1] or keys)}"
+                )
+            if text(name, "a style such as colwise") not in installed:
+                raise PlanError(
+                    f"transformers has no style {short(name)}.{suggest(name, installed)}"
+                )
+            if name not in STYLES:
+                raise PlanError(f"The style {name} cannot be read; these can: {', '.join(STYLES)}.")
+            styles[key] = STYLES[name]
+    return styles
+
+
+def _pin_parameters(pins: Pinning, styles: dict[str, Style], axis: Axis) -> dict[str, Split]:
+    """Gives the way in which each styled parameter is split."""
+    named, splits = parameters_by_name(pins.program), {}
+    for name, value in named.items():
+        module = name.rpartition(".")[0]
+        if (style := styles.get(rule_key(name)) or styles.get(rule_key(module))) is None:
+            continue
+        weight = named.get(f"{module}.weight", value).type.shape
+        splits[name] = style.split(axis, heads_in(pins.program.root.callee, style, weight))
+        layout = style.parameter(pins.mesh, splits[name], value.type.ndim)
+        if layout.axes and pins.params.setdefault(value, layout) != layout:
+            raise PlanError(
+                f"{value.name} and {name} are one tied weight, but their styles split it as "
+                f"{pins.params[value]} and {layout}."
+            )
+    return splits
+
+
+def _pin_module(
+    pins: Pinning, region: Region, style: Style, split: Split
+) -> Iterator[tuple[Route, Value]]:
+    """Yields the route that the style gives the module's output."""
+    if style.takes is not None and region.inputs:
+        name, value = next(iter(region.inputs.items()))
+        pins.enters(region, name, placed(pins.mesh, style.takes, split, value.type.ndim))
+    if style.makes is not None and style.gives is not None and region.outputs:
+        name, value = next(iter(region.outputs.items()))
+        ends = (placed(pins.mesh, at, split, value.type.ndim) for at in (style.makes, style.gives))
+        made, given = pins.leaves(region, name, *ends)
+        yield route(made, given, value.type.shape), value
+
+
+def _require_no_other_moves(pins: Pinning, axis: Axis, routes: list[tuple[Route, Value]]) -> None:
+    """Inference mends a broken plan with more collectives; transformers would just run it."""
+    allowed, faults = transfers(routes), []
+    rank_program = pins.infer()
+    for each in list_collectives(rank_program):
+        if each.phase == "forward" and each.hop and isinstance(each.step, Move):
+            sent = transfers([((each.hop,), each.step.source.value)])
+            if sent - allowed and any(moved.name == axis.name for moved in each.hop.axes):
+                faults.append(f"{each.module}: {each.why}")
+            allowed -= sent
+    for step in rank_program.steps:
+        if isinstance(step, Move) and step.source.value.kind == "param" and _cuts(step, axis):
+            faults.append(f"{step.source.value.name} is whole, and meets data that is split.")
+    if faults:
+        raise PlanError(
+            f"With {axis.name}={axis.size}, transformers would fail or compute something else under "
+            f"this tp_plan. It needs data to move where no style moves it:\n{bulleted(faults)}"
+        )
+
+
+def _cuts(move: Move, axis: Axis) -> bool:
+    def on_axis(layout: Layout) -> bool:
+        return any(each.name == axis.name for each in layout.split_axes)
+
+    return on_axis(move.target.layout) and not on_axis(move.source.layout)
