@@ -7,7 +7,9 @@ from markupsafe import Markup
 from hp_explore.graph.program import Call
 from hp_explore.views.facts import facts_html, layout_html
 from hp_explore.views.markup import Child, classes, tag
+from hp_explore.views.pieces import copy_axes
 from hp_explore.views.scene import Focus
+from hp_explore.views.svg import fitted
 from hp_explore.views.tensor_map import tensor_map_svg
 from hp_explore.views.tensors import Shown
 from hp_explore.views.words import type_text
@@ -26,7 +28,7 @@ def card_html(
         "section",
         tag("header", tag("b", tensor.name, title=f"{tensor.name} ({tensor.role})"), heading),
         tag("div", controls or layout_html(tensor.layout), cls="hpx-controls"),
-        tag("div", tensor_map_svg(tensor.layout, tensor.shape, on=tensor.on), cls="hpx-map"),
+        fitted(tensor_map_svg(tensor.layout, tensor.shape, on=tensor.on)),
         facts_html(tensor.layout, tensor.shape, kind.dtype.itemsize, tensor.stages, tensor.on),
         cls=classes("hpx-card", **marks),
         data_place=f"tensor {tensor.name}",
@@ -36,11 +38,20 @@ def card_html(
 
 
 def legend_html(tensors: Sequence[Shown]) -> Markup:
-    """How to read these maps."""
-    hints = ["Numbers are ranks; several in a cell hold copies."]
+    """How to read these cards."""
+    hints: list[Child] = [
+        (
+            tag("code", "pinned", cls="hpx-layout pinned"),
+            " ",
+            tag("code", "inferred", cls="hpx-layout"),
+        ),
+        "numbers are ranks",
+    ]
+    if any(copy_axes(tensor.layout, tensor.on) for tensor in tensors):
+        hints.append("side by side: copies")
     if any(tensor.layout.pending for tensor in tensors):
-        hints.append("Hatched: each holds a part that is still to be reduced.")
-    return tag("span", " ".join(hints), cls="hpx-legend")
+        hints.append("hatched: still to be reduced")
+    return tag("div", [tag("span", hint) for hint in hints], cls="hpx-legend")
 
 
 def equation_html(

@@ -11,7 +11,7 @@ from hp_explore.views.markup import join, note, tag
 from hp_explore.views.scene import Scene
 from hp_explore.views.steps import moved_local
 from hp_explore.views.tensor_map import tensor_map_svg
-from hp_explore.views.tensors import shown
+from hp_explore.views.tensors import short_name, shown
 from hp_explore.views.words import bytes_text, counted, type_text
 
 _DOES = {
@@ -27,7 +27,7 @@ _DOES = {
 def collective_html(scene: Scene, collective: Collective) -> Markup:
     local, hop = moved_local(collective), collective.hop
     kind, on = local.value.type, shown(scene, "", "", local).on
-    name = f"{'the gradient of ' * (collective.phase == 'backward')}{local.value.name}"
+    name = f"{'the gradient of ' * (collective.phase == 'backward')}{short_name(local.value, scene.program.root)}"
 
     def end(title: str, layout: Layout) -> Markup:
         picture = tag("div", tensor_map_svg(layout, kind.shape, on=on), cls="hpx-map")

@@ -107,7 +107,7 @@ def note(*text: Child) -> Markup:
 
 
 def chart(figure: Any, *, action: str | None = None, height: int = 320, label: str = "") -> Markup:
-    """A plotly figure, or its dict, in the explorer. A click sends the point's `customdata` as `value`."""
+    """A plotly figure or its dict. A click sends the point's `customdata` as `value`."""
     return tag(
         "div",
         cls="hpx-chart",

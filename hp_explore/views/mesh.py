@@ -1,9 +1,7 @@
-"""The mesh as a flat SVG grid and as a plotly figure in three dimensions."""
+"""The mesh as a flat SVG grid."""
 
 import functools
 import itertools
-import math
-from typing import Any
 
 from markupsafe import Markup
 
@@ -12,7 +10,6 @@ from hp_explore.layout.split import ways
 from hp_explore.views import svg
 from hp_explore.views.devices import digits, first_place, nth_positions, sample
 from hp_explore.views.markup import Child
-from hp_explore.views.palette import NEUTRAL, device_colour, ink_on
 
 _GAP = 14  # The room for devices that are left out.
 
@@ -80,71 +77,3 @@ def _grid(mesh: Mesh, axes: list[Axis], index: int) -> Markup:
     width = max(left + xs[-1], svg.text_width(heading), left + svg.text_width(f"{axes[-1].name} →"))
     name_length = svg.text_width(f"← {axes[-2].name}") if len(axes) > 1 else 0
     return svg.picture(width, top + max(ys[-1], name_length), marks, label=heading or str(mesh))
-
-
-@functools.lru_cache(maxsize=8)
-def mesh_figure(mesh: Mesh) -> Any:
-    """Devices as points, joined along each axis. Axes before the last three share the depth."""
-    import plotly.graph_objects as go
-
-    names, sizes = list(mesh.shape), list(mesh.shape.values())
-    extents = [math.prod(sizes[:-2]), *[1, *sizes][-2:]]
-    titles = [" × ".join(names[:-2]), *["", *names][-2:]]
-    shown = [[n for n in sample(extent, 8, head=7) if n is not None] for extent in extents]
-    points = list(itertools.product(*(range(len(kept)) for kept in shown)))
-    places = [
-        (shown[0][z] * extents[1] + shown[1][y]) * extents[2] + shown[2][x] for z, y, x in points
-    ]
-    colours = [device_colour(mesh, place) for place in places]
-
-    links: list[tuple[int | None, ...]] = []
-    for point, axis in itertools.product(points, range(3)):
-        if point[axis] == 0:
-            far = (*point[:axis], len(shown[axis]) - 1, *point[axis + 1 :])
-            links += [point, far, (None, None, None)]
-
-    def xyz(triples: Any) -> dict[str, Any]:
-        return dict(zip("yzx", zip(*triples, strict=True), strict=True))
-
-    few = len(places) <= 64
-    devices = go.Scatter3d(
-        **xyz(points),
-        mode="markers+text" if few else "markers",
-        marker={
-            "size": (15 if len(places) <= 16 else 10) if few else 5,
-            "color": colours,
-            "opacity": 1,
-        },
-        text=[str(mesh.ranks[place]) for place in places],
-        textposition="middle center",
-        textfont={"color": [ink_on(colour) for colour in colours], "size": 12},
-        hovertext=[device_text(mesh, place) for place in places],
-        hoverinfo="text",
-        customdata=places,
-        meta="devices",
-    )
-    wires = go.Scatter3d(
-        **xyz(links), mode="lines", line={"color": NEUTRAL, "width": 2}, hoverinfo="skip"
-    )
-    scene: dict[str, Any] = {
-        f"{letter}axis": {
-            "title": {"text": title},
-            "tickvals": list(range(len(kept))),
-            "ticktext": list(map(str, kept)),
-            "range": [len(kept) - 0.5, -0.5] if letter == "z" else [-0.5, len(kept) - 0.5],
-            "visible": bool(title),
-            "showgrid": False,
-            "zeroline": False,
-            "showspikes": False,
-        }
-        for letter, title, kept in zip("yzx", titles, shown, strict=True)
-    }
-    longest = max(map(len, shown))
-    scene["aspectratio"] = {
-        letter: 1.3 * (len(kept) / longest) ** 0.7
-        for letter, kept in zip("yzx", shown, strict=True)
-    }
-    scene["camera"] = {"eye": {"x": 0.9, "y": -1.9, "z": 0.7}}
-    margin = dict.fromkeys("lrtb", 0)
-    layout = {"scene": scene, "showlegend": False, "margin": margin, "template": "none"}
-    return go.Figure([wires, devices], layout=layout)

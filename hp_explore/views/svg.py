@@ -38,6 +38,11 @@ def size_of(svg: str) -> tuple[int, int]:
     return int(width), int(height)
 
 
+def fitted(svg: Markup, **attributes: Any) -> Markup:
+    """The picture in a box that tells the style sheet its width, so that it can grow a little."""
+    return tag("div", svg, cls="hpx-map", style=f"--width:{size_of(svg)[0]}px", **attributes)
+
+
 def placed(x: float, y: float, *marks: Child, **attributes: Any) -> Markup:
     return tag("g", marks, transform=f"translate({x:.5g} {y:.5g})", **attributes)
 

@@ -123,7 +123,7 @@ class Lab:
         theme = f"JupyterLab {'Dark' if dark else 'Light'}"
         if dark is not None and self.page.evaluate("document.body.dataset.jpThemeName") != theme:
             self.command("apputils:change-theme", theme=theme)
-            self.page.wait_for_selector(f"body[data-jp-theme-name='{theme}']")
+            self.page.wait_for_selector(f"body[data-jp-theme-name='{theme}']", state="attached")
             self.page.wait_for_selector("#jupyterlab-splash", state="detached")
 
     def write(self, *sources):
@@ -131,7 +131,8 @@ class Lab:
         self.page.evaluate(
             f"""(sources) => {{
                 const notebook = {_PANEL}.model.sharedModel, old = notebook.cells.length;
-                const cell = (source) => ({{cell_type: "code", source, metadata: {{trusted: true}}}});
+                const metadata = {{trusted: true}};
+                const cell = (source) => ({{cell_type: "code", source, metadata}});
                 notebook.insertCells(old, sources.map(cell));
                 notebook.deleteCellRange(0, old);
             }}""",
@@ -163,7 +164,8 @@ class Lab:
         answer = self.page.evaluate(
             f"""async (value) => {{
                 const request = {{code: "", silent: true, user_expressions: {{value}}}};
-                const reply = await {_PANEL}.sessionContext.session.kernel.requestExecute(request).done;
+                const {{kernel}} = {_PANEL}.sessionContext.session;
+                const reply = await kernel.requestExecute(request).done;
                 return reply.content.user_expressions.value;
             }}""",
             f"repr({expression})",
@@ -194,8 +196,8 @@ class Screen:
     def control(self, name):
         """A button, tab or menu by its accessible name, or an entry of a menu by its title."""
         exact = json.dumps(name, ensure_ascii=False)
-        named = f":is(button, summary):is([aria-label={exact}], :text-is({exact}), :has(:is(b, span):text-is({exact})))"
-        return self.root.locator(f"{named}:visible").last
+        says = f"[aria-label={exact}], :text-is({exact}), :has(:is(b, span):text-is({exact}))"
+        return self.root.locator(f":is(button, summary):is({says}):visible").last
 
     def click(self, *names):
         for name in names:
@@ -216,5 +218,9 @@ class Screen:
         return "\n".join(self.root.locator(selector).all_inner_texts())
 
     def shot(self, path):
+        """The window grows to hold the explorer, which the notebook would otherwise cut off."""
+        height = self.page.viewport_size["height"]
+        self.lab.look(height=max(height, int(self.root.bounding_box()["height"]) + 400))
         self.page.mouse.move(0, 0)
         self.root.screenshot(path=path, animations="disabled")
+        self.lab.look(height=height)

@@ -5,7 +5,8 @@ import re
 from hp_explore.errors import LayoutError
 from hp_explore.layout import Mesh
 from hp_explore.views.markup import Child, button, chart, do, field, menu, note, tag
-from hp_explore.views.mesh import mesh_figure, mesh_svg
+from hp_explore.views.mesh import mesh_svg
+from hp_explore.views.mesh_figure import mesh_figure
 from hp_explore.views.words import counted
 from hp_explore.widgets.edits import on_mesh
 from hp_explore.widgets.registry import action, pane
