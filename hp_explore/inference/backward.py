@@ -56,7 +56,7 @@ def derive_gradients(
 
 
 @functools.lru_cache(maxsize=4096)
-def _summands(layout: Layout, split: tuple[Axis, ...], pending: Pending) -> Pending:
+def summands(layout: Layout, split: tuple[Axis, ...], pending: Pending) -> Pending:
     """What is pending in the gradient of an operand in `layout`, after work divided like this."""
     work = [(axis, "sum") for axis in split] + list(pending)
     return tuple(
@@ -66,9 +66,18 @@ def _summands(layout: Layout, split: tuple[Axis, ...], pending: Pending) -> Pend
     )
 
 
-def _differentiable(op: Op) -> list[int]:
+def differentiable_operands(op: Op) -> list[int]:
     unread = rule_for(op).shape_only
     return [each.index for each in op.operands if each.requires_grad and each.index not in unread]
+
+
+def passes_summands(op: Op, on_weights: bool) -> bool:
+    """Backward is linear, so a summand can go through it. That pays on the way to a parameter,
+    whose gradient is reduced anyway, and wherever the tensor only gets smaller."""
+    if len(op.results) != 1 or on_weights:
+        return len(op.results) == 1
+    given = differentiable_operands(op)
+    return len(given) == 1 and op.operands[given[0]].numel <= op.results[0].numel
 
 
 def _cut_off(survey: Survey) -> set[Value]:
@@ -76,7 +85,7 @@ def _cut_off(survey: Survey) -> set[Value]:
     if survey not in _CUT_OFF:
         found = _CUT_OFF[survey] = set()
         for call in survey.calls:
-            read = (call.operands[index] for index in _differentiable(call.op))
+            read = (call.operands[index] for index in differentiable_operands(call.op))
             if not call.bodies and found.issuperset(read):
                 found.update(value for value in call.results if value.type.requires_grad)
     return _CUT_OFF[survey]
@@ -125,28 +134,20 @@ class _Backward:
             self.read_in_backward.add(step.source)
             gathers = any(hop.kind == "all_gather" for hop in step.forward)
             step.regather = gathers and step.source.value.kind == "param"
-        self.offer(step.source, _summands(step.source.layout, (), pending))
+        self.offer(step.source, summands(step.source.layout, (), pending))
 
     def _compute(self, step: Compute) -> None:
         op, rule = step.call.op, rule_for(step.call.op)
-        differentiable = _differentiable(op)
-        # Backward is linear, so a summand can go through it. That pays on the way to a parameter,
-        # whose gradient is reduced anyway, and wherever the tensor only gets smaller.
-        accepts = len(step.results) == 1 and (
-            (self.survey.from_inputs.isdisjoint(step.call.operands)
-            and step.part_of is None)
-            or (
-                len(differentiable) == 1
-                and op.operands[differentiable[0]].numel <= op.results[0].numel
-            )
-        )
+        differentiable = differentiable_operands(op)
+        on_weights = self.survey.from_inputs.isdisjoint(step.call.operands) and not step.part_of
+        accepts = passes_summands(op, on_weights)
         pending = [self.settle(result, accepts) for result in step.results]
         if not any(result.grad for result in step.results):
             return
         self.given[step] = given = {}
         for index in differentiable:
             local = step.operands[index]
-            given[index] = _summands(local.layout, step.split, step.passed + pending[0])
+            given[index] = summands(local.layout, step.split, step.passed + pending[0])
             self.offer(local, given[index])
         for index, local in enumerate(step.operands):
             if local.value.kind == "param":

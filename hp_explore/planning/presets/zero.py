@@ -10,7 +10,7 @@ def split_state(draft: Draft, axis: Axis, stage: int) -> None:
         used = draft.params.get(value, draft.whole(value))
         if not value.type.ndim or axis in used.axes:
             continue
-        smaller = _cut_further(value, used, axis)
+        smaller = cut_further(value, used, axis)
         if stage == 3:
             # Gradients and optimizer state follow the stored layout.
             draft.params[value], draft.params_used[value] = smaller, used
@@ -20,7 +20,7 @@ def split_state(draft: Draft, axis: Axis, stage: int) -> None:
                 draft.grads[value] = smaller
 
 
-def _cut_further(value: Value, layout: Layout, axis: Axis) -> Layout:
+def cut_further(value: Value, layout: Layout, axis: Axis) -> Layout:
     """Along the first dimension, as `fully_shard` does, unless that would leave ranks empty."""
     local = layout.local_shape(value.type.shape)
     dim = 0 if local[0] >= axis.size else local.index(max(local))
