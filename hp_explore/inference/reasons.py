@@ -111,7 +111,7 @@ def _dimension_reason(
             return f"{name} needs it whole: {why}", ""
         if rule.reductions.get(factor, "sum") != "sum" and rule.op.results[0].requires_grad:
             return f"the gradient of {name} depends on the elements of all ranks", ""
-    if compose(dim, size, offered, split) != split:
+    if not isinstance(dim, str) and compose(dim, size, offered, split) != split:
         return _misfit(name, dim, size, split)
     for dims, result in zip(rule.results, rule.op.results, strict=True):
         for made, length in zip(dims, result.shape, strict=True):
