@@ -1,0 +1,241 @@
+"""Memory, bytes and search results as plotly figures, written as plain data."""
+
+import html
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from hp_explore.cost import Cost
+from hp_explore.layout import Mesh
+from hp_explore.views.palette import HUES, NEUTRAL, WRONG
+from hp_explore.views.words import bytes_text, seconds_text
+from hp_explore.views.workbench.outline import Outline
+
+Figure = dict[str, Any]
+# Bars by their label, each with its parts by theirs.
+Stacks = Mapping[str, Mapping[str, float]]
+
+MEMORY_KINDS = {
+    "params": ("parameters", HUES[0]),
+    "grads": ("gradients", HUES[4]),
+    "optimizer": ("optimizer", HUES[2]),
+    "activations": ("activations", HUES[1]),
+    "temporary": ("temporary", HUES[3]),
+}
+_COLLECTIVES = ("all_reduce", "all_gather", "reduce_scatter", "all_to_all", "permute", "send")
+_AXIS_HUES = (HUES[7], HUES[5], HUES[2], HUES[3], HUES[4], HUES[1])
+_MOST_BARS = 9
+_LONGEST_LABEL = 26
+
+
+def plain(text: str) -> str:
+    """Plotly reads tags in every text, so a user's name must not look like one."""
+    return html.escape(text, quote=False)
+
+
+def axis_colour(mesh: Mesh, axes: str) -> str:
+    """`axes` is one axis, a part of one, or several with commas between."""
+    names, name = list(mesh.shape), axes.replace("/", "%").partition("%")[0]
+    place = names.index(name) if name in names else len(names) + axes.count(",") - 1
+    return _AXIS_HUES[place % len(_AXIS_HUES)]
+
+
+def figure(traces: Iterable[Mapping[str, Any]], height: int, **layout: Any) -> Figure:
+    legend = {"orientation": "h", "x": 0, "xref": "container", "y": 1, "yanchor": "bottom"}
+    shared = {
+        "height": height,
+        "margin": {"l": 8, "r": 20, "t": 30, "b": 28},
+        "legend": legend | {"traceorder": "normal", "itemclick": False, "itemdoubleclick": False},
+        "showlegend": True,
+    }
+    return {"data": list(traces), "layout": shared | layout}
+
+
+def unit_for(largest: float, text: Any) -> tuple[float, str]:
+    """The unit in which `text` would print `largest`, and how much one of it is."""
+    name = text(largest).split()[-1]
+    sizes = {"µs": 1e-6, "ms": 1e-3, "kB": 1e3, "MB": 1e6, "GB": 1e9, "TB": 1e12, "PB": 1e15}
+    return sizes.get(name, 1.0), f" {name}"
+
+
+def _stacked(
+    stacks: Stacks,
+    parts: Mapping[str, tuple[str, str]],
+    picks: Mapping[str, str] | None = None,
+    reach: float = 0,
+) -> Figure:
+    """Bars of bytes, each with its total at the end. `parts` have a title and a colour."""
+    totals = [sum(stack.values()) for stack in stacks.values()]
+    reach = max(reach, *totals, 1)
+    unit, suffix = unit_for(reach, bytes_text)
+    rows = list(range(len(stacks)))
+    traces: list[dict[str, Any]] = [
+        {
+            "type": "bar",
+            "orientation": "h",
+            "name": plain(title),
+            "marker": {"color": colour},
+            "y": rows,
+            "x": [stack.get(part, 0) / unit for stack in stacks.values()],
+            "hovertext": [
+                f"{plain(label)}<br>{plain(title)}: {bytes_text(stack.get(part, 0))}"
+                for label, stack in stacks.items()
+            ],
+            "hoverinfo": "text",
+        }
+        | ({"customdata": [picks[label] for label in stacks]} if picks else {})
+        for part, (title, colour) in parts.items()
+        if any(stack.get(part) for stack in stacks.values())
+    ]
+    at_end = {"xanchor": "left", "xshift": 3, "showarrow": False}
+    ends = [
+        {"x": t / unit, "y": row, "text": bytes_text(t)} | at_end for row, t in enumerate(totals)
+    ]
+    return figure(
+        traces,
+        height=76 + 27 * max(len(stacks), 2),
+        barmode="stack",
+        bargap=0.3,
+        annotations=ends,
+        xaxis={
+            "ticksuffix": suffix,
+            "range": [0, 1.22 * reach / unit],
+            "fixedrange": True,
+            "nticks": 6,
+        },
+        yaxis={
+            "tickvals": rows,
+            "ticktext": [plain(_shortened(label)) + " " for label in stacks],
+            "range": [len(rows) - 0.5, -0.5],
+            "showgrid": False,
+            "zeroline": False,
+            "fixedrange": True,
+        },
+    )
+
+
+def _shortened(label: str) -> str:
+    if len(label) <= _LONGEST_LABEL:
+        return label
+    tail = label[-_LONGEST_LABEL:]
+    return "…" + (tail.partition(".")[2] or tail)
+
+
+def _limit(chart: Figure, at: float, label: str) -> None:
+    line = {"color": WRONG, "dash": "dash", "width": 2}
+    chart["layout"]["shapes"] = [
+        {"type": "line", "x0": at, "x1": at, "yref": "paper", "y0": 0, "y1": 1, "line": line}
+        | {"showlegend": True, "name": plain(label), "layer": "below"}
+    ]
+
+
+def memory_figure(costs: Mapping[str, Cost]) -> Figure:
+    """Each plan's memory by kind, against what a device has."""
+    hardware = next(iter(costs.values())).hardware
+    stacks = {name: cost.memory for name, cost in costs.items()}
+    reach = max(hardware.memory, *(cost.total_memory for cost in costs.values()))
+    chart = _stacked(stacks, MEMORY_KINDS, reach=reach)
+    _limit(
+        chart,
+        hardware.memory / unit_for(reach, bytes_text)[0],
+        f"capacity, {bytes_text(hardware.memory)}",
+    )
+    return chart
+
+
+def _by_module(
+    outline: Outline,
+    amounts: Iterable[tuple[str, str, float]],
+    parts: Mapping[str, tuple[str, str]],
+) -> Figure:
+    """The largest modules, repeats together. A bar's `customdata` is the name of its module."""
+    stacks: dict[str, Counter[str]] = defaultdict(Counter)
+    picks: dict[str, str] = {}
+    for name, part, amount in amounts:
+        module = outline.owner(name)
+        label = outline.folded_name(module.name) or module.label
+        stacks[label][part] += round(amount)
+        picks.setdefault(label, module.name)
+    ranked = sorted(stacks, key=lambda label: -stacks[label].total())
+    kept = ranked if len(ranked) <= _MOST_BARS + 1 else ranked[:_MOST_BARS]
+    bars = {label: stacks[label] for label in kept}
+    if rest := ranked[len(kept) :]:
+        bars[f"{len(rest)} others"] = sum((stacks[label] for label in rest), Counter())
+    return _stacked(bars, parts, {label: picks.get(label, "") for label in bars})
+
+
+def memory_by_module_figure(outline: Outline, cost: Cost) -> Figure:
+    held = cost.memory_by_module().items()
+    amounts = [(name, kind, size) for name, kinds in held for kind, size in kinds.items() if size]
+    return _by_module(outline, amounts, MEMORY_KINDS)
+
+
+def bytes_by_module_figure(outline: Outline, mesh: Mesh, cost: Cost) -> Figure:
+    parts = {axes: (axes, axis_colour(mesh, axes)) for axes in cost.bytes_by("axis")}
+    sent = cost.bytes_by("module", "axis").items()
+    return _by_module(outline, [(name, axes, size) for (name, axes), size in sent], parts)
+
+
+def bytes_by_axis_figure(cost: Cost) -> Figure:
+    stacks: dict[str, dict[str, float]] = {axes: {} for axes in cost.bytes_by("axis")}
+    for (axes, kind), size in cost.bytes_by("axis", "kind").items():
+        stacks[axes][kind] = size
+    parts = {kind: (kind.replace("_", "-"), HUES[n]) for n, kind in enumerate(_COLLECTIVES)}
+    return _stacked(stacks, parts)
+
+
+def search_figure(
+    costs: Sequence[Cost], labels: Sequence[str], limit: float, current: Cost | None
+) -> Figure:
+    """Time against memory. A point's `customdata` is its place among the results."""
+    shown = [*costs, *filter(None, [current])]
+    reach = max(limit, *(cost.total_memory for cost in shown))
+    per_x, x_unit = unit_for(reach, bytes_text)
+    per_y, y_unit = unit_for(max(cost.seconds for cost in shown), seconds_text)
+
+    def points(name: str, named: Sequence[tuple[str, Cost]], **marker: Any) -> dict[str, Any]:
+        return {
+            "type": "scatter",
+            "mode": "markers",
+            "name": name,
+            "x": [cost.total_memory / per_x for _, cost in named],
+            "y": [cost.seconds / per_y for _, cost in named],
+            "hovertext": [
+                f"{plain(label)}<br>{seconds_text(cost.seconds)}, {bytes_text(cost.total_memory)}"
+                for label, cost in named
+            ],
+            "hoverinfo": "text",
+            "marker": marker,
+            "cliponaxis": False,
+        }
+
+    # The best is drawn last, so that it lies on top.
+    order = list(reversed(range(len(costs))))
+    colours = [HUES[0] if n else HUES[2] for n in order]
+    found = points(
+        "found",
+        [(labels[n], costs[n]) for n in order],
+        size=21,
+        color=colours,
+        line={"color": "#fff", "width": 1},
+    )
+    found |= {"mode": "markers+text", "text": [str(n + 1) for n in order], "customdata": order}
+    found["textfont"] = {"color": "#fff", "size": 11}
+    traces = [found]
+    if current:
+        mark = {"size": 31, "symbol": "circle-open", "color": NEUTRAL, "line": {"width": 2}}
+        traces.insert(0, points("on screen", [("on screen", current)], **mark))
+    chart = figure(
+        traces,
+        height=340,
+        hovermode="closest",
+        uirevision=" ".join(labels),
+        xaxis={
+            "title": {"text": "memory on the fullest device"},
+            "ticksuffix": x_unit,
+            "range": [0, 1.08 * reach / per_x],
+        },
+        yaxis={"title": {"text": "estimated step"}, "ticksuffix": y_unit, "rangemode": "tozero"},
+    )
+    _limit(chart, limit / per_x, f"limit, {bytes_text(limit)}")
+    return chart

@@ -1,0 +1,226 @@
+"""Two plans for one program, side by side: cost, pins, collectives and code."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple
+
+from markupsafe import Markup
+
+from hp_explore.codegen import Forward, generate
+from hp_explore.cost import Cost
+from hp_explore.inference.steps import Collective
+from hp_explore.plan import Plan
+from hp_explore.plan.difference import differences
+from hp_explore.views.code import diff_html
+from hp_explore.views.markup import Child, classes, join, note, tag
+from hp_explore.views.scene import Scene
+from hp_explore.views.steps import collective_text
+from hp_explore.views.words import bytes_text, counted, seconds_text
+from hp_explore.views.workbench.charts import MEMORY_KINDS
+from hp_explore.views.workbench.outline import outline_of
+
+_MOST_ROWS = 40
+_MOST_LISTINGS = 8
+
+
+class Side(NamedTuple):
+    name: str
+    scene: Scene
+    cost: Cost
+
+
+class Kind(NamedTuple):
+    """Collectives that differ only in the number of their layer."""
+
+    module: str
+    what: str
+    phase: str
+
+
+class Row(NamedTuple):
+    heading: Child
+    left: Child
+    right: Child
+    differs: bool
+
+
+def collectives_by_kind(scene: Scene, training: bool = True) -> dict[Kind, list[Collective]]:
+    outline, found = outline_of(scene.program), defaultdict(list)
+    for each in scene.collectives:
+        if training or each.phase == "forward":
+            found[Kind(outline.folded_name(each.module), collective_text(each), each.phase)].append(
+                each
+            )
+    return dict(found)
+
+
+def change_html(before: float, after: float, text: Callable[[float], str]) -> Child:
+    """By how much `after` is more, which is worse, or less."""
+    if text(before) == text(after):
+        return None
+    more = after > before
+    amount = text(abs(after - before))
+    return tag(
+        "span",
+        f"{'▲' if more else '▼'} {amount}",
+        cls=f"hpx-wb-change {'worse' if more else 'better'}",
+    )
+
+
+def _table(title: str, names: Sequence[str], rows: Iterable[Row], same: str = "") -> Markup:
+    """With `same`, a noun, the rows that agree are folded away under their count."""
+
+    def drawn(some: Sequence[Row]) -> Markup:
+        lines = [
+            tag(
+                "div",
+                tag("div", row.heading, role="rowheader"),
+                [tag("div", cell or "–", role="cell") for cell in (row.left, row.right)],
+                cls=classes("hpx-wb-pair", differs=row.differs),
+                role="row",
+            )
+            for row in some[:_MOST_ROWS]
+        ]
+        return join(lines, len(some) > _MOST_ROWS and note(f"And {len(some) - _MOST_ROWS:,} more."))
+
+    rows = list(rows)
+    agreeing = [row for row in rows if same and not row.differs]
+    head = [tag("div", text, role="columnheader") for text in (title, *names)]
+    return tag(
+        "section",
+        tag("div", head, cls="hpx-wb-pair head", role="row"),
+        drawn([row for row in rows if row.differs or not same]),
+        bool(agreeing)
+        and tag(
+            "details",
+            tag("summary", f"{counted(len(agreeing), same)} alike in both"),
+            drawn(agreeing),
+        ),
+        not rows and note("None in either."),
+        cls="hpx-wb-pairs",
+        role="table",
+        aria_label=title,
+        data_key=title,
+    )
+
+
+def cost_rows(left: Cost, right: Cost) -> list[Row]:
+    def row(heading: Child, of: Callable[[Cost], float], text: Callable[[float], str]) -> Row:
+        before, after = of(left), of(right)
+        shown = (text(after), change_html(before, after, text))
+        return Row(heading, text(before), shown, text(before) != text(after))
+
+    def parts(of: Callable[[Cost], dict], text: Callable[[float], str]) -> list[Row]:
+        return [
+            row(tag("span", name, cls="hpx-wb-part"), lambda cost, n=name: of(cost).get(n, 0), text)  # type: ignore[misc]
+            for name in of(left) | of(right)
+            if of(left).get(name) or of(right).get(name)
+        ]
+
+    verdicts = [
+        "yes" if cost.fits else tag("span", "no", cls="hpx-badge bad") for cost in (left, right)
+    ]
+    return [
+        row("step", lambda cost: cost.seconds, seconds_text),
+        *parts(
+            lambda c: {"compute": c.compute, "communication": c.communication, "bubble": c.bubble},
+            seconds_text,
+        ),
+        row("memory", lambda cost: cost.total_memory, bytes_text),
+        *parts(
+            lambda c: {MEMORY_KINDS[kind][0]: size for kind, size in c.memory.items()}, bytes_text
+        ),
+        Row(
+            f"fits {bytes_text(left.hardware.memory)}",
+            verdicts[0],
+            verdicts[1],
+            left.fits != right.fits,
+        ),
+        row("sent", lambda cost: sum(cost.bytes_by("axis").values()), bytes_text),
+        *parts(
+            lambda cost: {f"over {axes}": size for axes, size in cost.bytes_by("axis").items()},
+            bytes_text,
+        ),
+    ]
+
+
+def pin_rows(left: Plan, right: Plan) -> list[Row]:
+    def row(section: str, key: str, texts: Sequence[str | None]) -> Row:
+        cells = [
+            text and tag("code", text, cls=classes("hpx-layout", pinned=text[0] == "["))
+            for text in texts
+        ]
+        return Row((tag("small", section), " ", key), cells[0], cells[1], texts[0] != texts[1])
+
+    changed = {(c.section, c.key): (c.before, c.after) for c in differences(left, right)}
+    held = {(c.section, c.key): (c.after, c.after) for c in differences(Plan(left.mesh), left)}
+    return [row(*place, texts) for place, texts in (held | changed).items()]
+
+
+def collective_rows(left: Side, right: Side) -> list[Row]:
+    sides = [collectives_by_kind(side.scene, side.cost.training) for side in (left, right)]
+    rows = []
+    for kind in sides[0] | sides[1]:
+        counts = [len(side.get(kind, ())) for side in sides]
+        sent = [sum(each.bytes for each in side.get(kind, ())) for side in sides]
+        cells = [
+            f"{n:,} × {bytes_text(size / n)}" if n else "none"
+            for n, size in zip(counts, sent, strict=True)
+        ]
+        heading = tag("b", kind.what), " ", tag("small", kind.phase), tag("br"), kind.module
+        differs = (counts[0], sent[0]) != (counts[1], sent[1])
+        rows.append(Row(heading, cells[0], (cells[1], change_html(*sent, bytes_text)), differs))
+    return rows
+
+
+def figures_html(left: Side, right: Side) -> Markup:
+    names = left.name, right.name
+    return join(
+        _table("Estimated cost", names, cost_rows(left.cost, right.cost)),
+        _table("Pins", names, pin_rows(left.scene.plan, right.scene.plan), same="pin"),
+        _table("Collectives", names, collective_rows(left, right), same="kind"),
+    )
+
+
+def differing_code(left: Side, right: Side) -> list[tuple[str, Forward, Forward]]:
+    """The modules whose generated `forward` differs, repeats once."""
+    outline = outline_of(left.scene.program)
+    codes = [generate(side.scene.rank_program).forwards for side in (left, right)]
+    ours, theirs = ({name: each for each in code for name in each.modules} for code in codes)
+    pairs: dict[tuple[str, str], tuple[list[str], Forward, Forward]] = {}
+    for name in filter(theirs.__contains__, ours):
+        texts = ours[name].generated_text, theirs[name].generated_text
+        if texts[0] != texts[1]:
+            pairs.setdefault(texts, ([], ours[name], theirs[name]))[0].append(name)
+    found = []
+    for names, one, other in pairs.values():
+        folded = list(dict.fromkeys(map(outline.folded_name, names)))
+        title = names[0] if len(names) == 1 else folded[0]
+        found.append(
+            (
+                (title or outline.root.label)
+                + (f" and {len(folded) - 1} more" if folded[1:] else ""),
+                one,
+                other,
+            )
+        )
+    return found
+
+
+def code_html(left: Side, right: Side) -> Markup:
+    differing = differing_code(left, right)
+    listings = [
+        tag(
+            "details",
+            tag("summary", title),
+            diff_html(one.generated_text, other.generated_text, (left.name, right.name)),
+            open=n < 3,
+            data_key=title,
+        )
+        for n, (title, one, other) in enumerate(differing[:_MOST_LISTINGS])
+    ]
+    more = len(differing) - len(listings)
+    return join(
+        listings or note("The generated code is the same."),
+        more > 0 and note(f"And {counted(more, 'more module')}."),
+    )

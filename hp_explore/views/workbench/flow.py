@@ -1,0 +1,196 @@
+"""A module's data flow as plain data: layouts on the wires, and collectives as nodes."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from hp_explore.graph.program import Call, Region, Value
+from hp_explore.inference.holdings import is_stored
+from hp_explore.inference.steps import Compute, Leave, Local, Move, Send, Source, makes, reads
+from hp_explore.layout import Hop, Layout
+from hp_explore.views.scene import Scene
+from hp_explore.views.tensors import short_name
+from hp_explore.views.words import bytes_text
+from hp_explore.views.workbench.outline import outline_of
+from hp_explore.views.workbench.pieces import Piece, pieces_of
+
+MOST_PIECES = 60
+_MOST_CALLS_NAMED = 3
+
+
+@dataclass(eq=False, slots=True)
+class Node:
+    """`kind` is input, stored, call, module, collective, local (a move that sends nothing),
+    output or rest. `inside` lists the collectives that have no node of their own."""
+
+    kind: str
+    title: str
+    detail: str = ""
+    given: list[Wire] = field(default_factory=list)
+    calls: Sequence[Call] = ()
+    modules: tuple[Region, ...] = ()
+    collective: int | None = None
+    inside: list[int] = field(default_factory=list)
+    has_rule: bool = True
+    weights: list[tuple[str, Value, Layout]] = field(default_factory=list)
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Wire:
+    """What a node makes. Backwards, `layout` is that of the gradient that comes to the node."""
+
+    node: Node
+    value: Value
+    layout: Layout
+
+
+def flow_of(scene: Scene, region: Region, phase: str = "forward") -> list[Node]:
+    """The nodes, each after those that feed it."""
+    builder = _Builder(scene, region, phase)
+    pieces = pieces_of(scene, region)
+    for piece in pieces[:MOST_PIECES]:
+        builder.add(piece)
+    if rest := pieces[MOST_PIECES:]:
+        steps = [step for piece in rest for step in piece.steps]
+        builder.place(Node("rest", f"{len(rest):,} more steps"), Piece(steps))
+    builder.finish()
+    feeding = {wire.node for node in builder.nodes for wire in node.given}
+    return [
+        node
+        for node in builder.nodes
+        if node.given or node in feeding or node.collective is not None or node.inside
+    ]
+
+
+class _Builder:
+    def __init__(self, scene: Scene, region: Region, phase: str) -> None:
+        self.scene, self.region, self.phase = scene, region, phase
+        self.nodes: list[Node] = []
+        self._made_by: dict[Local, Node] = {}
+        self._wires: dict[Local, Wire | None] = {}
+        self._names = {value: name for name, value in reversed(region.inputs.items())}
+
+    def add(self, piece: Piece) -> None:
+        if piece.move:
+            self._move(piece.move)
+        elif piece.modules:
+            module = outline_of(self.scene.program).modules[piece.modules[0].name]
+            many = len(piece.modules) > 1
+            title = module.name.removeprefix(self.region.name).removeprefix(".") or module.label
+            if many:
+                title = f"{module.folded_label} ×{len(piece.modules)}"
+            self.place(Node("module", title, module.kind, modules=piece.modules), piece)
+        else:
+            has_rule = all(step.has_rule for step in piece.steps if isinstance(step, Compute))
+            node = Node("call", _title(piece.calls), calls=piece.calls, has_rule=has_rule)
+            self.place(node, piece)
+
+    def place(self, node: Node, piece: Piece) -> None:
+        made = {local: node for step in piece.steps for local in makes(step)}
+        read = dict.fromkeys(at for step in piece.steps for at in reads(step) if at not in made)
+        held: list[object] = list(piece.steps)
+        sources = self.scene.rank_program.sources
+        for local in read:
+            value = local.value
+            if node.kind != "call" and is_stored(value) and not self._is_moved(local, piece):
+                held.append(sources[value])
+                if piece.is_leaf and value.kind == "param" and (layout := self._layout(local)):
+                    node.weights.append((value.name.rpartition(".")[2], value, layout))
+            elif value.kind != "carried" and (wire := self._wire(local)):
+                node.given.append(wire)
+        node.inside = [index for step in held for index in self._collectives(step)]
+        self._made_by |= made
+        self.nodes.append(node)
+
+    def _is_moved(self, local: Local, piece: Piece) -> bool:
+        """Whether a parameter comes by a node that is drawn, not straight from its module."""
+        reduced = piece.is_leaf and self._collectives(self.scene.rank_program.sources[local.value])
+        return local in self._wires or bool(reduced)
+
+    def _collectives(self, step: object) -> list[int]:
+        listed = self.scene.collectives_by_step.get(step, ())
+        return [index for index in listed if self.scene.collectives[index].phase == self.phase]
+
+    def _layout(self, local: Local) -> Layout | None:
+        return local.layout if self.phase == "forward" else local.grad
+
+    def _wire(self, local: Local) -> Wire | None:
+        if local not in self._wires:
+            layout = self._layout(local)
+            node = layout and (self._made_by.get(local) or self._origin(local))
+            self._wires[local] = Wire(node, local.value, layout) if node and layout else None
+        return self._wires[local]
+
+    def _origin(self, local: Local) -> Node:
+        """Where a value from outside comes in; backwards, also what becomes of its gradient."""
+        value = local.value
+        name = self._names.get(value) or short_name(value, self.region)
+        self.nodes.append(node := Node("stored" if is_stored(value) else "input", name))
+        source = self.scene.rank_program.sources.get(value)
+        if source and source.local is local and (is_stored(value) or self.region.parent is None):
+            node = self._gradient_chain(node, source)
+        return node
+
+    def _gradient_chain(self, node: Node, source: Source) -> Node:
+        for index in reversed(self._collectives(source)):
+            hop = self.scene.collectives[index].hop
+            wire = Wire(
+                node, source.local.value, hop.target if hop else source.grad or source.local.layout
+            )
+            node = self._hop(wire, hop, index)
+        return node
+
+    def _move(self, move: Move | Send) -> None:
+        listed = self._collectives(move)
+        wire, forward = self._wire(move.source), self.phase == "forward"
+        value, layout = move.source.value, self._layout(move.target)
+        if isinstance(move, Send):
+            for index in listed:
+                wire = Wire(self._hop(wire, None, index), value, layout or move.target.layout)
+        else:
+            hops = move.forward if forward else move.backward[::-1]
+            at_hop = {id(self.scene.collectives[index].hop): index for index in listed}
+            for hop in hops:
+                node = self._hop(wire, hop, at_hop.pop(id(hop), None))
+                wire = Wire(node, value, hop.target if forward else hop.source)
+            for index in at_hop.values():  # A weight that is gathered again: no gradient's way.
+                self._hop(None, None, index).title += " again"
+                if wire:
+                    self.nodes[-1].given.append(wire)
+        self._wires[move.target] = wire if layout else None
+
+    def _hop(self, wire: Wire | None, hop: Hop | None, index: int | None) -> Node:
+        given = [wire] if wire else []
+        if index is None:
+            assert hop is not None
+            title = "slice" if hop.kind == "slice" else "share out"
+            node = Node("local", f"{title} {', '.join(map(str, hop.axes))}", given=given)
+        else:
+            collective = self.scene.collectives[index]
+            title = f"{collective.kind.replace('_', '-')} {', '.join(collective.axes)}"
+            node = Node("collective", title, bytes_text(collective.bytes), given, collective=index)
+        self.nodes.append(node)
+        return node
+
+    def finish(self) -> None:
+        leave = self.scene.steps_of(self.region)[-1]
+        assert isinstance(leave, Leave)
+        held = {(local.value, local.layout): local for local in (*self._made_by, *self._wires)}
+        for name, value in self.region.outputs.items():
+            local = held.get((value, leave.layouts[name]))
+            if wire := local and self._wire(local):
+                lone = len(self.region.outputs) == 1
+                title = name if not name.isdigit() else "result" if lone else f"result {name}"
+                self.nodes.append(Node("output", title, given=[wire]))
+
+
+def _title(calls: Sequence[Call]) -> str:
+    """The calls' names, or that of the helper function which makes them all."""
+    helpers = {call.spans[1].function if call.spans[1:] else "" for call in calls}
+    names = list(dict.fromkeys(call.op.name for call in calls))
+    if len(names) <= _MOST_CALLS_NAMED:
+        return ", ".join(names)
+    if len(helpers) == 1 and "" not in helpers:
+        return helpers.pop().rpartition(".")[2]
+    return f"{', '.join(names[: _MOST_CALLS_NAMED - 1])} … {names[-1]}"

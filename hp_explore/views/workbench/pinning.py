@@ -1,0 +1,28 @@
+"""Which layouts the plan pins, as against those that inference chose."""
+
+from hp_explore.graph.program import Value
+from hp_explore.inference.pins import resolve_pins
+from hp_explore.inference.survey import survey_of
+from hp_explore.layout import Layout
+from hp_explore.views.scene import Scene
+
+
+class Pinned:
+    def __init__(self, scene: Scene) -> None:
+        self._outputs = scene.program.outputs
+        self._pins = resolve_pins(survey_of(scene.program), scene.plan)
+        self._at_borders = {
+            (value, pin.layout)
+            for modules in (self._pins.entering, self._pins.leaving)
+            for ports in modules.values()
+            for value, pin in ports.items()
+        } | {(self._outputs[name], pin.layout) for name, pin in self._pins.outputs.items()}
+
+    def holds(self, value: Value, layout: Layout, phase: str = "forward") -> bool:
+        """Whether a pin asks for `value`, or backwards for its gradient, in just this layout."""
+        pins = self._pins
+        if phase != "forward":
+            return value in pins.grads and pins.grads[value].layout == layout
+        sections = (pins.stored, pins.used, pins.values)
+        own = (section[value].layout for section in sections if value in section)
+        return layout in own or (value, layout) in self._at_borders

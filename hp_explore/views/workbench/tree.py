@@ -1,0 +1,199 @@
+"""The module tree: the rows that are in view, each with its layouts, memory and communication."""
+
+from collections import Counter
+from collections.abc import Container, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+from markupsafe import Markup
+
+from hp_explore.graph.program import Value
+from hp_explore.inference.steps import Leave
+from hp_explore.layout import Layout
+from hp_explore.views.markup import Child, classes, do, join, note, tag
+from hp_explore.views.scene import Scene
+from hp_explore.views.words import bytes_text, counted
+from hp_explore.views.workbench.outline import Module, Outline
+from hp_explore.views.workbench.pinning import Pinned
+
+MOST_ROWS = 150
+_ROWS_AT_FIRST = 14
+
+# Bytes of memory and bytes sent, for each module together with those inside it.
+Amounts = tuple[Counter[Module], Counter[Module]]
+
+
+@dataclass(frozen=True, slots=True)
+class Row:
+    """`module` stands for all of `alike`: itself in every repeat of the layers around it."""
+
+    module: Module
+    alike: tuple[Module, ...]
+    key: str
+    depth: int
+    is_open: bool
+
+
+def first_open(outline: Outline) -> set[str]:
+    """The keys of the rows that start open: level by level, while they fit a screen."""
+    keys: set[str] = set()
+    level, shown = [outline.root], 1
+    while level:
+        below = [child for module in level for child in _leaders(module)]
+        shown += len(below)
+        if keys and shown > _ROWS_AT_FIRST:
+            break
+        keys.update(outline.folded_name(module.name) for module in level)
+        level = below
+    return keys
+
+
+def _leaders(module: Module) -> list[Module]:
+    return [child for child in module.children if child.repeats[0] is child]
+
+
+def visible_rows(
+    outline: Outline, chosen: Module, opened: Container[str], query: str = ""
+) -> list[Row]:
+    """A query leaves the modules whose name or class has all its words, and those around them."""
+    preferred, wanted = set(chosen.lineage()), None
+    if words := query.lower().split():
+        wanted = _matches(outline, words)
+
+    def under(module: Module, alike: tuple[Module, ...], depth: int) -> Iterator[Row]:
+        key = outline.folded_name(module.name)
+        groups = [
+            [each for each in child.repeats if wanted is None or each in wanted]
+            for child in _leaders(module)
+        ]
+        is_open = key in opened if wanted is None else any(groups)
+        yield Row(module, alike, key, depth, is_open)
+        for group in filter(None, groups if is_open else ()):
+            child = next((each for each in group if each in preferred), group[0])
+            names = filter(outline.modules.__contains__, outline.counterparts(child.name))
+            yield from under(child, tuple(outline.modules[name] for name in names), depth + 1)
+
+    if wanted is not None and not wanted:
+        return []
+    return list(under(outline.root, (outline.root,), 0))
+
+
+def _matches(outline: Outline, words: Sequence[str]) -> set[Module]:
+    found: set[Module] = set()
+    for module in outline.modules.values():
+        text = f"{module.name} {module.kind}".lower()
+        if all(word.strip("*") in text for word in words):
+            found.update(module.lineage())
+    return found
+
+
+class RowLayouts:
+    """The layouts that the rows show under one plan, each looked up when it comes into view."""
+
+    def __init__(self, scene: Scene, pinned: Pinned) -> None:
+        self.scene, self._pinned = scene, pinned
+        self._layouts: dict[Module, Markup] = {}
+
+    def held(self, module: Module) -> list[tuple[str, Value, Layout]]:
+        """Its first parameter as it is stored, and its first result as it leaves."""
+        sources, leave = self.scene.rank_program.sources, self.scene.steps_of(module.region)[-1]
+        assert isinstance(leave, Leave)
+        found = [
+            (name, value, sources[value].local.layout) for name, value in module.params.items()
+        ]
+        results = [
+            ("→", value, leave.layouts[name]) for name, value in module.region.outputs.items()
+        ]
+        return found[:1] + results[:1]
+
+    def html(self, row: Row) -> Markup:
+        if row.module not in self._layouts:
+            held = self.held(row.module)
+            marks = [
+                (
+                    name == "→" and tag("span", name),
+                    tag(
+                        "code",
+                        str(layout),
+                        cls=classes(
+                            "hpx-layout", pinned=(pinned := self._pinned.holds(value, layout))
+                        ),
+                        title=f"{'result' if name == '→' else name}, {'pinned' if pinned else 'inferred'}",
+                    ),
+                )
+                for name, value, layout in held
+            ]
+            ours = [layout for *_, layout in held]
+            others = sum([layout for *_, layout in self.held(each)] != ours for each in row.alike)
+            tip = f"Other layouts in {counted(others, 'repeat')} of {len(row.alike)}"
+            varies = others > 0 and tag("span", "varies", cls="hpx-badge warn", title=tip)
+            self._layouts[row.module] = join(marks, varies)
+        return self._layouts[row.module]
+
+
+def rolled_up(outline: Outline, own: Mapping[str, float]) -> Counter[Module]:
+    totals: Counter[Module] = Counter()
+    for name, amount in own.items():
+        for module in outline.owner(name).lineage() if amount else ():
+            totals[module] += round(amount)
+    return totals
+
+
+def tree_html(
+    rows: Sequence[Row], layouts: RowLayouts, amounts: Amounts | None, chosen: Module
+) -> Markup:
+    """`amounts` are None while they are being estimated."""
+    if not rows:
+        return note("No module has such a name or class.")
+    lines = [_row(row, layouts, amounts, row.module is chosen) for row in rows[:MOST_ROWS]]
+    more = len(rows) - MOST_ROWS
+    return join(
+        tag("div", lines, cls="hpx-wb-rows", role="tree", aria_label="Modules"),
+        more > 0 and note(f"{more:,} more rows: search, or close a branch."),
+    )
+
+
+def _row(row: Row, layouts: RowLayouts, amounts: Amounts | None, chosen: bool) -> Markup:
+    module, repeats = row.module, len(row.module.repeats)
+    twist = module.children and tag(
+        "button",
+        cls="hpx-wb-twist",
+        data_do=do("fold_module", key=row.key),
+        aria_label=f"{'Close' if row.is_open else 'Open'} {row.key or module.label}",
+    )
+    name = tag(
+        "button",
+        tag("span", module.folded_label),
+        repeats > 1 and tag("small", f"×{repeats}"),
+        cls="hpx-wb-name",
+        title=f"{module.name} {module.kind}".strip(),
+    )
+    return tag(
+        "div",
+        twist or tag("span"),
+        name,
+        _amount(amounts[0] if amounts else None, row, "memory"),
+        _amount(amounts[1] if amounts else None, row, "sent"),
+        tag("div", layouts.html(row), cls="hpx-wb-layouts"),
+        cls="hpx-wb-row",
+        style=f"--depth:{min(row.depth, 8)}",
+        role="treeitem",
+        aria_level=row.depth + 1,
+        aria_selected=str(chosen).lower(),
+        aria_expanded=str(row.is_open).lower() if module.children else None,
+        data_key=row.key or ".",
+        data_do=do("focus_module", name=module.name),
+        data_reveal=chosen,
+    )
+
+
+def _amount(totals: Counter[Module] | None, row: Row, kind: str) -> Child:
+    """A figure over a bar that shows its share of the whole model's."""
+    if totals is None:
+        return tag("span", "…", cls=f"hpx-wb-amount {kind} none")
+    amount = sum(totals[module] for module in row.alike)
+    if not amount:
+        return tag("span", "–", cls=f"hpx-wb-amount {kind} none")
+    share = amount / max(totals[list(row.module.lineage())[-1]], 1)
+    return tag(
+        "span", bytes_text(amount), cls=f"hpx-wb-amount {kind}", style=f"--share:{share:.1%}"
+    )

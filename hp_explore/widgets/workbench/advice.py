@@ -1,0 +1,152 @@
+"""What caused a collective and what would remove it, and the page of advice."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+from hp_explore import cost
+from hp_explore.errors import PlanError
+from hp_explore.graph.program import Call
+from hp_explore.plan import Plan
+from hp_explore.views.markup import Child, button, do, note, tag
+from hp_explore.views.words import seconds_text
+from hp_explore.widgets.registry import action, pane
+from hp_explore.widgets.session import Session
+from hp_explore.widgets.workbench.bench import bench_of, card, estimated, is_model, page, waiting
+
+
+def _explanation(session: Session) -> cost.Explanation | None:
+    ranks, collective = session.scene.rank_program, session.collective
+    options = bench_of(session).setting._asdict()
+    assert collective is not None
+    return estimated(
+        session,
+        f"cause {id(collective)}",
+        lambda progress: cost.explain(ranks, collective, **options),
+        now=session.is_small,
+    )
+
+
+@pane("collective", order=20)
+def cause(session: Session) -> Child:
+    found = _explanation(session)
+    if found is None:
+        return waiting("Looking for its cause")
+    pins = [_pin(session.plan, section, key) for section, key in found.pins]
+    fix = found.plan is not None and (
+        found.change,
+        " ",
+        button("Apply", do("remove_collective"), cls="primary", aria_label="Apply this fix"),
+    )
+    facts = {
+        "Pins" if pins[1:] else "Pin": pins,
+        "Operator": found.call and _operator(found.call),
+        "To remove it": fix,
+    }
+    rows = [(tag("dt", name), tag("dd", text)) for name, text in facts.items() if text]
+    return bool(rows) and tag("dl", rows, cls="hpx-wb-cause")
+
+
+def _pin(plan: Plan, section: str, key: str) -> Child:
+    pins = getattr(plan, section, None)
+    pin = pins.get(key) if hasattr(pins, "get") else None
+    layouts = pin.values() if hasattr(pin, "values") else filter(None, [pin])
+    return tag(
+        "div",
+        tag("small", section),
+        " ",
+        tag("code", key),
+        " ",
+        [tag("code", str(each), cls="hpx-layout pinned") for each in layouts],
+    )
+
+
+def _operator(call: Call) -> Child:
+    span = call.spans[-1] if call.spans else None
+    where = " ".join(
+        filter(
+            None,
+            [
+                call.region.name and f"in {call.region.name}",
+                span and f"({Path(span.file).name}:{span.line})",
+            ],
+        )
+    )  # type: ignore[list-item]
+    return (
+        button(
+            call.op.name, do("focus_call", value=call.results[0].name) if call.results else None
+        ),
+        " ",
+        where,
+    )
+
+
+def _apply(session: Session, plan: Plan | None) -> None:
+    if plan is None:
+        raise PlanError("The plan has changed since this fix was found.")
+    session.set_plan(plan)
+
+
+@action
+def remove_collective(session: Session) -> None:
+    found = _explanation(session) if session.collective else None
+    _apply(session, found.plan if found else None)
+
+
+def _advice(session: Session) -> list[cost.Advice] | None:
+    ranks, options = session.scene.rank_program, bench_of(session).setting._asdict()
+    return estimated(
+        session,
+        "advice",
+        lambda progress: cost.advise(ranks, progress=progress, **options),
+        label="Trying small changes",
+    )
+
+
+@page("Advice")
+def advice(session: Session) -> Child:
+    listed = _advice(session) if is_model(session) else []
+    if listed is None:
+        return waiting("Trying small changes to the plan")
+    if not listed:
+        return note(
+            "No advice: the plan fits, every operator has a rule, and no small change was found that removes a large collective."
+        )
+    return tag(
+        "div",
+        [_card(n, each) for n, each in enumerate(listed)],
+        cls="hpx-wb-cards",
+        data_key="advice",
+    )
+
+
+def _card(index: int, advice: cost.Advice) -> Child:
+    saves = (
+        advice.plan is not None
+        and advice.saves > 0
+        and tag("span", f"saves {seconds_text(advice.saves)} a step", cls="hpx-badge good")
+    )
+    buttons = (
+        advice.plan is not None
+        and button(
+            "Fix it",
+            do("take_advice", index=index),
+            cls="primary",
+            aria_label=f"Fix: {advice.title}",
+        ),
+        advice.module and button("Show the module", do("pick_module", value=advice.module)),
+        saves,
+    )
+    return tag(
+        "section",
+        tag("b", advice.title),
+        tag("p", advice.detail),
+        tag("div", buttons, cls="hpx-row"),
+        cls="hpx-wb-card hpx-wb-advice",
+    )
+
+
+@action
+def take_advice(session: Session, index: int) -> None:
+    listed = _advice(session) or []
+    _apply(session, listed[index].plan if index < len(listed) else None)

@@ -1,0 +1,130 @@
+"""What the workbench keeps for a session, and the work that its panes share."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, TypeVar
+
+from hp_explore.cost import HARDWARE, Cost, Hardware, estimate
+from hp_explore.errors import PlanError
+from hp_explore.plan import Plan
+from hp_explore.views.markup import Child, tag
+from hp_explore.views.workbench.pieces import is_leaf
+from hp_explore.views.workbench.pinning import Pinned
+from hp_explore.widgets.jobs import Progress
+from hp_explore.widgets.registry import Draw, on_open, pane
+from hp_explore.widgets.session import Session
+
+T = TypeVar("T")
+
+PAGES = ("Cost", "Devices", "Advice", "Compare", "Search")
+MOST_KEPT = 12
+# Up to this many calls the estimate is part of the paint; past it, the paint does not wait.
+_CALLS_ESTIMATED_AT_ONCE = 400
+
+
+class Setting(NamedTuple):
+    """What estimates are made for. The fields are the options of `estimate`."""
+
+    hardware: Hardware = HARDWARE["h100"]
+    training: bool = True
+    recompute: bool = False
+    optimizer: str = "adam"
+
+
+@dataclass
+class Bench:
+    setting: Setting = field(default_factory=Setting)
+    kept: dict[str, Plan] = field(default_factory=dict)
+    all_repeats: bool = True
+
+
+@on_open
+def _make_bench(session: Session) -> None:
+    session.state["workbench"] = Bench()
+
+
+def bench_of(session: Session) -> Bench:
+    return session.state["workbench"]
+
+
+def state_of(session: Session, kind: type[T]) -> T:
+    """A pane's own state, made on first use."""
+    if kind.__qualname__ not in session.state:
+        session.state[kind.__qualname__] = kind()
+    return session.state[kind.__qualname__]
+
+
+def is_model(session: Session) -> bool:
+    return not is_leaf(session.program.root)
+
+
+def page(title: str) -> Callable[[Draw], Draw]:
+    return pane("page", when=lambda session: session.page == title)
+
+
+def per_plan(session: Session, key: object, make: Callable[[], T]) -> T:
+    if key not in session.results:
+        session.results[key] = make()
+    return session.results[key]
+
+
+def pinned_of(session: Session) -> Pinned:
+    return per_plan(session, "pinned", lambda: Pinned(session.scene))
+
+
+def estimated(session: Session, name: str, work: Callable[[Progress], T], **how: Any) -> T | None:
+    """`Session.derived`, once for each setting too. It need not wait for a run or a trace."""
+    how = {"exclusive": False} | how
+    return session.derived(f"{name} {hash(bench_of(session).setting)}", work, **how)
+
+
+def cost_of(session: Session) -> Cost | None:
+    """None while it is being estimated."""
+    ranks, options = session.scene.rank_program, bench_of(session).setting._asdict()
+    at_once = len(session.program.calls) <= _CALLS_ESTIMATED_AT_ONCE
+    return estimated(session, "cost", lambda progress: estimate(ranks, **options), now=at_once)
+
+
+def keep(session: Session, plan: Plan, name: str) -> None:
+    """Under a name of its own: a number is added to one that another plan has."""
+    kept = bench_of(session).kept
+    if plan in kept.values():
+        return
+    if len(kept) >= MOST_KEPT:
+        raise PlanError(
+            f"{MOST_KEPT} plans are kept, which is the limit. Remove one under Compare."
+        )
+    names = (name, *(f"{name} ({number})" for number in range(2, MOST_KEPT + 2)))
+    kept[next(each for each in names if each not in kept)] = plan
+
+
+def keep_if_room(session: Session, plan: Plan, name: str) -> None:
+    if len(bench_of(session).kept) < MOST_KEPT:
+        keep(session, plan, name)
+
+
+def name_of(session: Session) -> str | None:
+    """The name under which the plan on screen is kept."""
+    return next(
+        (name for name, plan in bench_of(session).kept.items() if plan == session.plan), None
+    )
+
+
+def waiting(what: str) -> Child:
+    return tag("p", f"{what}…", cls="hpx-note hpx-wb-waiting", role="status")
+
+
+def card(
+    title: Child, *body: Child, more: Child = None, wide: bool = False, key: str = ""
+) -> Child:
+    return tag(
+        "section",
+        tag("header", tag("span", title, cls="hpx-heading"), more),
+        body,
+        cls="hpx-wb-card wide" if wide else "hpx-wb-card",
+        data_key=key or str(title),
+    )
+
+
+def labelled(label: str, control: Child) -> Child:
+    return tag("label", tag("span", label), control)

@@ -1,0 +1,161 @@
+"""The page on which plans are kept, and two of them compared."""
+
+from dataclasses import dataclass, field
+
+from hp_explore.cost import estimate
+from hp_explore.errors import PlanError
+from hp_explore.inference import partition
+from hp_explore.plan import Plan
+from hp_explore.views import markup
+from hp_explore.views.markup import Child, button, do, note, tag
+from hp_explore.views.scene import Scene
+from hp_explore.views.workbench.charts import memory_figure
+from hp_explore.views.workbench.comparison import Side, code_html, figures_html
+from hp_explore.widgets.jobs import Progress
+from hp_explore.widgets.registry import action
+from hp_explore.widgets.session import Session
+from hp_explore.widgets.workbench.bench import (
+    bench_of,
+    card,
+    estimated,
+    name_of,
+    page,
+    per_plan,
+    state_of,
+    waiting,
+)
+from hp_explore.widgets.workbench.costs import plotted
+
+ON_SCREEN = "On screen"
+_LONGEST_NAME = 60
+
+
+@dataclass
+class Compared:
+    """The name that was chosen for the left side and the right, if any."""
+
+    names: list[str] = field(default_factory=lambda: ["", ""])
+
+
+def _plans(session: Session) -> dict[str, Plan]:
+    return bench_of(session).kept | ({} if name_of(session) else {ON_SCREEN: session.plan})
+
+
+def _pair(session: Session, plans: dict[str, Plan]) -> tuple[str, str]:
+    """Unless the user chose otherwise, the plan on screen beside the one kept last."""
+    left, right = state_of(session, Compared).names
+    if right not in plans:
+        right = name_of(session) or ON_SCREEN
+    if left not in plans or left == right:
+        left = next((name for name in reversed(plans) if name != right), right)
+    return left, right
+
+
+@page("Compare")
+def compare(session: Session) -> Child:
+    plans = _plans(session)
+    pair = _pair(session, plans)
+    rows = [_plan_row(session, name, plan, pair) for name, plan in plans.items()]
+    listed = card("Kept plans", tag("div", rows, cls="hpx-wb-plans", data_place="kept"), wide=True)
+    if len(plans) < 2:
+        body: Child = note(
+            "Keep this plan and then edit it, or apply a preset: two plans can be compared here."
+        )
+    else:
+        body = _comparison(session, {name: plans[name] for name in pair})
+    return tag("div", listed, body, cls="hpx-wb-cards", data_key="compare")
+
+
+def _plan_row(session: Session, name: str, plan: Plan, pair: tuple[str, str]) -> Child:
+    is_kept = name in bench_of(session).kept
+    sides = [
+        button(
+            side,
+            do("compare_plan", name=name, side=n),
+            on=pair[n] == name,
+            aria_label=f"Show {name} on the {side}",
+        )
+        for n, side in enumerate(("left", "right"))
+    ]
+    return tag(
+        "div",
+        tag("div", sides, cls="hpx-segmented"),
+        markup.field(name, do("rename_plan", name=name), f"Name of {name}")
+        if is_kept
+        else tag("b", name),
+        tag(
+            "span",
+            " × ".join(f"{axis} {size}" for axis, size in plan.mesh.shape.items()),
+            cls="hpx-muted",
+        ),
+        button(
+            "Open",
+            None if plan == session.plan else do("open_kept", name=name),
+            aria_label=f"Open {name}",
+        )
+        if is_kept
+        else button("Keep", do("keep_plan")),
+        is_kept
+        and button("×", do("forget_plan", name=name), cls="quiet", aria_label=f"Remove {name}"),
+        data_key=name,
+    )
+
+
+def _comparison(session: Session, plans: dict[str, Plan]) -> Child:
+    scene, options = session.scene, bench_of(session).setting._asdict()
+
+    def work(progress: Progress) -> list[Side]:
+        sides = []
+        for name, plan in plans.items():
+            progress(len(sides) / 2, name)
+            ours = scene if plan == scene.plan else Scene(partition(scene.program, plan))
+            sides.append(Side(name, ours, estimate(ours.rank_program, **options)))
+        return sides
+
+    which = hash(tuple(plans.items()))
+    sides = estimated(session, f"sides {which}", work)
+    if sides is None:
+        return waiting("Comparing")
+    code = session.derived(
+        f"code {which}", lambda progress: code_html(*sides), label="Writing both plans' code"
+    )
+    memory = memory_figure({side.name: side.cost for side in sides})
+    figures = per_plan(
+        session, ("figures", *(side.cost for side in sides)), lambda: figures_html(*sides)
+    )
+    return (
+        card("Memory", plotted(memory, "Memory of both plans"), wide=True),
+        tag("div", figures, cls="hpx-wb-card wide", data_key="figures"),
+        card("Generated code", code or waiting("Writing the code"), wide=True),
+    )
+
+
+@action
+def compare_plan(session: Session, name: str, side: int) -> None:
+    pair = list(_pair(session, _plans(session)))
+    if pair[1 - side] == name:
+        pair.reverse()
+    pair[side] = name
+    state_of(session, Compared).names = pair
+
+
+@action
+def open_kept(session: Session, name: str) -> None:
+    session.set_plan(bench_of(session).kept[name])
+
+
+@action
+def forget_plan(session: Session, name: str) -> None:
+    bench_of(session).kept.pop(name, None)
+
+
+@action
+def rename_plan(session: Session, name: str, value: str) -> None:
+    bench, new = bench_of(session), " ".join(value.split())
+    if not new or len(new) > _LONGEST_NAME:
+        raise PlanError(f"A plan's name has from 1 to {_LONGEST_NAME} characters.")
+    if new != name and new in (*bench.kept, ON_SCREEN):
+        raise PlanError(f"Another plan is already called {new!r}.")
+    bench.kept = {new if old == name else old: plan for old, plan in bench.kept.items()}
+    compared = state_of(session, Compared)
+    compared.names = [new if old == name else old for old in compared.names]

@@ -1,0 +1,123 @@
+"""The page of charts: memory, bytes sent, and the step as a timeline."""
+
+from collections.abc import Callable
+
+from hp_explore.cost import Cost
+from hp_explore.views.markup import Child, button, chart, do, note, tag
+from hp_explore.views.words import bytes_text, seconds_text
+from hp_explore.views.workbench import charts, timeline
+from hp_explore.views.workbench.charts import Figure
+from hp_explore.views.workbench.outline import Module, outline_of
+from hp_explore.widgets.registry import action
+from hp_explore.widgets.session import Session
+from hp_explore.widgets.workbench.bench import card, cost_of, page, per_plan, waiting
+
+
+def plotted(figure: Figure, label: str, action: str | None = None) -> Child:
+    return chart(figure, action=action, height=figure["layout"]["height"], label=label)
+
+
+@page("Cost")
+def costs(session: Session) -> Child:
+    cost = cost_of(session)
+    if cost is None:
+        return waiting("Estimating")
+
+    def once(draw: Callable[[Session, Cost], Child], *depends_on: object) -> Child:
+        return per_plan(session, (draw, cost, *depends_on), lambda: draw(session, cost))
+
+    steps = once(_timeline, session.state.get("one layer"), session.results.get("run"))
+    return tag("div", once(_memory), once(_traffic), steps, cls="hpx-wb-cards", data_key="cost")
+
+
+def _memory(session: Session, cost: Cost) -> Child:
+    room = cost.hardware.memory - cost.total_memory
+    verdict = f"fits, {bytes_text(room)} to spare" if cost.fits else f"{bytes_text(-room)} too much"
+    by_module = charts.memory_by_module_figure(outline_of(session.program), cost)
+    return card(
+        "Memory on the fullest device",
+        plotted(
+            charts.memory_figure({cost.hardware.name: cost}), "Memory by kind against the capacity"
+        ),
+        plotted(by_module, "Memory by module", do("pick_module")),
+        more=tag("span", verdict, cls=f"hpx-badge {'good' if cost.fits else 'bad'}"),
+    )
+
+
+def _traffic(session: Session, cost: Cost) -> Child:
+    title = "Sent by a device in a step"
+    if not cost.bytes_by("axis"):
+        return card(title, note("Nothing: this plan needs no communication."))
+    by_module = charts.bytes_by_module_figure(outline_of(session.program), session.plan.mesh, cost)
+    return card(
+        title,
+        plotted(charts.bytes_by_axis_figure(cost), "Bytes by axis"),
+        plotted(by_module, "Bytes by module", do("pick_module")),
+    )
+
+
+def _layer(session: Session) -> Module | None:
+    """The first of the layers that repeat most."""
+    most = max(outline_of(session.program).modules.values(), key=lambda module: len(module.repeats))
+    return most if len(most.repeats) > 1 else None
+
+
+def _timeline(session: Session, cost: Cost) -> Child:
+    outline, mesh, layer = outline_of(session.program), session.plan.mesh, _layer(session)
+    narrow = bool(layer and session.state.get("one layer"))
+
+    def in_view(spans: list[timeline.Span]) -> list[timeline.Span]:
+        return (
+            timeline.end_to_end([s for s in spans if layer in outline.owner(s.module).lineage()])
+            if narrow
+            else spans
+        )
+
+    def drawn(spans: list[timeline.Span], label: str) -> Child:
+        figure = bool(spans) and timeline.timeline_figure(spans, mesh, by_module=narrow)
+        return (
+            plotted(figure, label, do("pick_module"))
+            if figure
+            else note("Nothing here takes time.")
+        )
+
+    estimate = in_view(timeline.estimated_spans(cost.timeline()))
+    times = {
+        "compute": cost.compute,
+        "communication": cost.communication,
+        "pipeline bubble": cost.bubble,
+    }
+    sums = " + ".join(
+        f"{seconds_text(seconds)} {name}" for name, seconds in times.items() if seconds
+    )
+    body = [
+        drawn(estimate, "Estimated timeline"),
+        note(f"Estimated for {cost.hardware.name}: {sums}. Drag to zoom; click for the module."),
+    ]
+    if (run := session.results.get("run")) and run.timings:
+        measured = in_view(timeline.measured_spans(run.timings))
+        titles = f"estimated, {cost.hardware.name}", f"measured, {run.device}"
+        body += [
+            tag("span", f"Measured on {run.device}", cls="hpx-heading"),
+            drawn(measured, "Measured timeline"),
+            timeline.beside_html(estimate, measured, titles),
+            [note(text) for text in run.notes],
+        ]
+    views = layer and tag(
+        "div",
+        button("Whole step", do("view_one_layer", on=False), on=not narrow),
+        button(layer.label, do("view_one_layer", on=True), on=narrow),
+        cls="hpx-segmented",
+    )
+    return card("Timeline of a step", body, more=views, wide=True)
+
+
+@action
+def view_one_layer(session: Session, on: bool) -> None:
+    session.state["one layer"] = on
+
+
+@action
+def pick_module(session: Session, value: str) -> None:
+    session.focus = outline_of(session.program).owner(value).region
+    session.page, session.collective = "", None

@@ -1,0 +1,79 @@
+"""The page that shows the mesh on a cluster's nodes, one axis's groups at a time."""
+
+from dataclasses import dataclass
+
+from hp_explore.views.markup import Child, button, do, note, tag
+from hp_explore.views.words import bytes_text, counted
+from hp_explore.views.workbench.cluster import (
+    Groups,
+    cluster_svg,
+    crossing_text,
+    groups_html,
+    groups_of,
+)
+from hp_explore.widgets.registry import action
+from hp_explore.widgets.session import Session
+from hp_explore.widgets.workbench.bench import bench_of, card, page, state_of
+
+
+@dataclass
+class LitGroup:
+    axis: str = ""
+    group: int = 0
+
+
+@page("Devices")
+def devices(session: Session) -> Child:
+    mesh, hardware, lit = (
+        session.plan.mesh,
+        bench_of(session).setting.hardware,
+        state_of(session, LitGroup),
+    )
+    axes = {name: groups_of(mesh, name, hardware.node_size) for name in mesh.shape}
+    groups = axes.get(lit.axis) or list(axes.values())[-1]
+    chosen = lit.group if lit.group < groups.count else 0
+
+    def axis_button(each: Groups) -> Child:
+        speed = hardware.network_bandwidth if each.crossing else hardware.link_bandwidth
+        facts = (
+            tag("b", each.axis),
+            tag("span", f"{counted(each.count, 'group')} of {mesh.shape[each.axis]:,}"),
+            tag(
+                "span",
+                f"{crossing_text(each)}: {bytes_text(speed)}/s",
+                cls=f"hpx-badge {'warn' if each.crossing else 'good'}",
+            ),
+        )
+        return button(
+            facts,
+            do("light_axis", axis=each.axis),
+            on=each is groups,
+            aria_label=f"Light the groups of {each.axis}",
+        )
+
+    return tag(
+        "div",
+        tag("div", map(axis_button, axes.values()), cls="hpx-wb-axes wide", data_key="axes"),
+        card(
+            f"{counted(mesh.size, 'device')} on {counted(groups.node_count, 'node')}",
+            tag("div", cluster_svg(groups, chosen), cls="hpx-wb-cluster"),
+            note(
+                f"Lit: the group {groups.name(chosen)}. A collective over {groups.axis} runs within each group."
+            ),
+            key="cluster",
+        ),
+        card("Groups", groups_html(groups, chosen), more=tag("code", groups.axis)),
+        cls="hpx-wb-cards",
+        data_key="devices",
+    )
+
+
+@action
+def light_axis(session: Session, axis: str) -> None:
+    lit = state_of(session, LitGroup)
+    lit.axis, lit.group = axis, 0
+
+
+@action
+def light_group(session: Session, group: int) -> None:
+    state_of(session, LitGroup).group = group

@@ -1,0 +1,253 @@
+"""Finding one's way in a model: the tree, the way to the chosen module, and its diagram."""
+
+from dataclasses import dataclass
+
+from hp_explore.graph.dimensions import dimension_names
+from hp_explore.graph.program import Call, Region, Value
+from hp_explore.inference.steps import Source
+from hp_explore.views.markup import Child, button, choice, do, field, note, tag
+from hp_explore.views.tensors import Site
+from hp_explore.views.workbench.diagram import Diagram, value_text
+from hp_explore.views.workbench.flow import Node, flow_of
+from hp_explore.views.workbench.outline import Module, outline_of
+from hp_explore.views.workbench.pieces import is_leaf
+from hp_explore.views.workbench.tree import (
+    RowLayouts,
+    first_open,
+    rolled_up,
+    tree_html,
+    visible_rows,
+)
+from hp_explore.widgets.registry import action, on_open, pane
+from hp_explore.widgets.session import Session
+from hp_explore.widgets.workbench.bench import (
+    bench_of,
+    cost_of,
+    is_model,
+    per_plan,
+    pinned_of,
+    state_of,
+)
+
+# A module of this few calls is shown in the diagram of the module around it.
+_FEW_CALLS = 4
+
+
+@dataclass
+class TreeState:
+    query: str = ""
+    opened: set[str] | None = None
+    followed: str = ""  # The module that the tree last opened its way to.
+
+
+@on_open
+def _teach_the_cards(session: Session) -> None:
+    def scope(site: Site) -> list[str]:
+        if not bench_of(session).all_repeats or site.section in ("inputs", "outputs"):
+            return [site.name]
+        return outline_of(session.program).counterparts(site.name)
+
+    def names(value: Value) -> tuple[str, ...]:
+        found = dimension_names(session.program).get(value, ()) if is_model(session) else ()
+        return tuple(name or "" for name in found) if any(found) else ()
+
+    session.edit_scope, session.dimension_names = scope, names
+
+
+def chosen_module(session: Session) -> Module:
+    return outline_of(session.program).modules[session.region.name]
+
+
+@pane("side", when=is_model)
+def tree(session: Session) -> Child:
+    outline, state, chosen = (
+        outline_of(session.program),
+        state_of(session, TreeState),
+        chosen_module(session),
+    )
+    if session.collective:
+        chosen = outline.owner(session.collective.module)
+    if state.opened is None:
+        state.opened = first_open(outline)
+    if state.followed != chosen.name:
+        state.followed = chosen.name
+        state.opened.update(
+            outline.folded_name(module.name) for module in list(chosen.lineage())[1:]
+        )
+    layouts = per_plan(
+        session, "row layouts", lambda: RowLayouts(session.scene, pinned_of(session))
+    )
+    amounts = None
+    if cost := cost_of(session):
+        amounts = per_plan(
+            session,
+            ("amounts", cost),
+            lambda: (
+                rolled_up(
+                    outline,
+                    {name: sum(kinds.values()) for name, kinds in cost.memory_by_module().items()},
+                ),
+                rolled_up(outline, cost.bytes_by("module")),
+            ),
+        )
+    find = field(
+        state.query,
+        do("find_modules"),
+        "Find a module",
+        type="search",
+        placeholder="Find a module",
+        data_live=True,
+    )
+    columns = (
+        tag("span", "memory", title="Estimated, on the fullest device; all repeats together"),
+        tag("span", "sent", title="By one device in a step; all repeats together"),
+    )
+    return tag(
+        "nav",
+        tag("header", find, columns),
+        tree_html(
+            visible_rows(outline, chosen, state.opened, state.query), layouts, amounts, chosen
+        ),
+        cls="hpx-wb-tree",
+    )
+
+
+@action
+def find_modules(session: Session, value: str) -> None:
+    state_of(session, TreeState).query = value[:200]
+
+
+@action
+def fold_module(session: Session, key: str) -> None:
+    state = state_of(session, TreeState)
+    state.opened = (state.opened or set()) ^ {key}
+
+
+@pane("stage", order=5, when=is_model)
+def breadcrumb(session: Session) -> Child:
+    chosen = chosen_module(session)
+    crumbs: list[Child] = []
+    for module in reversed(list(chosen.lineage())):
+        stem, dot, number = module.label.rpartition(".")
+        many = len(module.repeats) > 1
+        crumbs.append(
+            tag(
+                "li",
+                button(
+                    (stem + dot or "·") if many else module.label,
+                    do("focus_module", name=module.name),
+                    cls="quiet",
+                    aria_current=module.region is session.focus and "page",
+                ),
+                many
+                and choice(
+                    [each.label.rpartition(".")[2] for each in module.repeats],
+                    number,
+                    do("choose_repeat", name=module.name),
+                    f"Which of {module.folded_label}",
+                ),
+            )
+        )
+    if isinstance(session.focus, Call):
+        crumbs.append(tag("li", tag("b", session.focus.op.name)))
+    kind = (
+        chosen.parent
+        and not isinstance(session.focus, Call)
+        and tag("span", chosen.kind, cls="hpx-muted")
+    )
+    return tag(
+        "div",
+        tag("ol", crumbs),
+        kind,
+        _scope(session, chosen),
+        cls="hpx-wb-crumbs",
+        data_key="crumbs",
+    )
+
+
+def _scope(session: Session, chosen: Module) -> Child:
+    count, everywhere = (
+        len(outline_of(session.program).counterparts(chosen.name)),
+        bench_of(session).all_repeats,
+    )
+    return count > 1 and tag(
+        "div",
+        tag("span", "Edit", cls="hpx-muted"),
+        tag(
+            "div",
+            button(f"all {count:,}", do("edit_repeats", everywhere=True), on=everywhere),
+            button("only this", do("edit_repeats", everywhere=False), on=not everywhere),
+            cls="hpx-segmented",
+        ),
+        cls="hpx-wb-scope",
+    )
+
+
+@action
+def edit_repeats(session: Session, everywhere: bool) -> None:
+    bench_of(session).all_repeats = everywhere
+
+
+@action
+def choose_repeat(session: Session, name: str, value: str) -> None:
+    """The module on screen, but in repeat number `value` of the layer `name`."""
+    stem, dot, _ = name.rpartition(".")
+    wanted = stem + dot + value + session.region.name.removeprefix(name)
+    session.focus, session.collective = outline_of(session.program).owner(wanted).region, None
+
+
+def diagram_region(session: Session) -> Region:
+    region = session.region
+    return (
+        region.parent
+        if region.parent and is_leaf(region) and len(region.nodes) <= _FEW_CALLS
+        else region
+    )
+
+
+@pane("why", order=5, when=is_model)
+def flow(session: Session) -> Child:
+    scene, region, phase = session.scene, diagram_region(session), session.phase
+
+    def describe(value: Value) -> str:
+        return value_text(value, session.dimension_names(value))
+
+    def drawn() -> Diagram | None:
+        nodes = flow_of(scene, region, phase)
+        return Diagram(scene, nodes, phase, pinned_of(session), describe) if nodes else None
+
+    diagram = per_plan(session, ("diagram", region, phase), drawn)
+    label = outline_of(session.program).modules[region.name].label
+    title = f"{'Data' if phase == 'forward' else 'Gradient'} flow"
+    key = [tag("code", word, cls=f"hpx-layout {word}") for word in ("pinned", "inferred")]
+    return tag(
+        "section",
+        tag(
+            "header",
+            tag("span", title, cls="hpx-heading"),
+            tag("span", label, cls="hpx-muted"),
+            key,
+        ),
+        tag("div", diagram.html(lambda node: _is_chosen(session, node), f"{title} of {label}"))
+        if diagram
+        else note("Nothing flows through this module."),
+        cls="hpx-wb-flow",
+        data_key="flow",
+    )
+
+
+def _is_chosen(session: Session, node: Node) -> bool:
+    if session.collective:
+        held = node.inside if node.collective is None else [node.collective]
+        return any(session.scene.collectives[index] is session.collective for index in held)
+    return session.focus in node.calls or session.region in node.modules
+
+
+@action
+def show_collective(session: Session, index: int) -> None:
+    """Open a collective together with the module that it stands in."""
+    if index < len(listed := session.scene.collectives):
+        collective = listed[index]
+        step, owner = collective.step, outline_of(session.program).owner(collective.module)
+        session.focus = owner.region if step is None or isinstance(step, Source) else step.region
+        session.collective, session.phase, session.page = collective, collective.phase, ""

@@ -1,0 +1,134 @@
+"""The preset menu: give each mesh axis a role, and the plan is read off the graph."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from hp_explore.layout import Mesh
+from hp_explore.plan import Plan
+from hp_explore.views.markup import Child, button, do, menu, tag
+from hp_explore.widgets.registry import action, pane
+from hp_explore.widgets.session import Session
+from hp_explore.widgets.workbench.bench import is_model, keep_if_room, labelled, state_of
+
+# Each role, with the names by which its axis usually goes.
+_ROLES = {
+    "data": ("dp", "data", "fsdp", "dp_shard", "batch"),
+    "tensor": ("tp", "tensor", "mp", "model"),
+    "context": ("cp", "context"),
+    "expert": ("ep", "expert"),
+    "pipeline": ("pp", "pipeline", "stage"),
+}
+_ZERO = ("off", "1: optimizer", "2: and gradients", "3: and parameters")
+
+
+@dataclass
+class PresetForm:
+    mesh_axes: tuple[str, ...] = ()
+    options: dict[str, Any] = field(default_factory=dict)
+    applied: int = 0
+
+
+def usual_roles(mesh: Mesh) -> dict[str, str | None]:
+    """By the axes' names; of those that say nothing, the last is for tensors and the first for data."""
+    roles = {
+        role: next((n for n in mesh.shape if n.lower() in names), None)
+        for role, names in _ROLES.items()
+    }
+    unnamed = [name for name in mesh.shape if name not in roles.values()]
+    if unnamed and not roles["data"]:
+        roles["data"] = unnamed.pop(0)
+    if unnamed and not roles["tensor"]:
+        roles["tensor"] = unnamed.pop()
+    return roles
+
+
+def preset_name(mesh: Mesh, options: Mapping[str, Any]) -> str:
+    parts = [f"{role} {mesh.shape[options[role]]}" for role in _ROLES if options.get(role)]
+    extras = ["sequence"] * options["sequence"] + [f"ZeRO-{options['zero']}"] * bool(
+        options["zero"]
+    )
+    return ", ".join([" × ".join(parts) or "no roles", *extras])
+
+
+def _select(name: str, options: Mapping[str, str], chosen: str) -> Child:
+    return tag(
+        "select",
+        [
+            tag("option", text, value=value, selected=value == chosen)
+            for value, text in options.items()
+        ],
+        name=name,
+    )
+
+
+@pane("toolbar", order=30, when=is_model)
+def preset_menu(session: Session) -> Child:
+    mesh, form = session.plan.mesh, state_of(session, PresetForm)
+    options = form.options if form.mesh_axes == tuple(mesh.shape) else usual_roles(mesh)
+    axes = {"": "none"} | {name: f"{name} ({size})" for name, size in mesh.shape.items()}
+    stages = {str(stage): text for stage, text in enumerate(_ZERO)}
+    sequence = tag(
+        "input", type="checkbox", name="sequence", checked=options.get("sequence", False)
+    )
+    fields = tag(
+        "form",
+        [labelled(role.capitalize(), _select(role, axes, options[role] or "")) for role in _ROLES],
+        labelled("ZeRO", _select("zero", stages, str(options.get("zero", 0)))),
+        labelled("Sequence parallel", sequence),
+        tag("button", "Apply preset", type="submit", cls="primary"),
+        data_do=do("apply_preset"),
+        data_place="preset",
+        cls="hpx-wb-form",
+    )
+    has_stock = bool(getattr(session.program.root.callee, "_tp_plan", None))
+    others = tag(
+        "div",
+        has_stock and button("The model's own tp_plan", do("apply_stock_plan"), cls="quiet"),
+        button("Remove every pin", do("clear_pins"), cls="quiet"),
+        cls="hpx-wb-others",
+    )
+    # Under a new key the menu is made anew, and so closes once a preset has worked.
+    return menu("Preset", fields, others, name=f"preset {form.applied}")
+
+
+def _open_when_made(session: Session, name: str, make: Callable[[], Plan], place: str = "") -> None:
+    def done(plan: Plan) -> None:
+        session.set_plan(plan)
+        keep_if_room(session, plan, name)
+        state_of(session, PresetForm).applied += 1
+
+    session.jobs.start(
+        "preset",
+        lambda progress: make(),
+        done,
+        label=f"Planning {name}",
+        failed=lambda error: session.complain(error, place),
+    )
+
+
+@action
+def apply_preset(session: Session, zero: str = "0", sequence: bool = False, **roles: str) -> None:
+    from hp_explore.planning.presets import preset
+
+    program, mesh, form = session.program, session.plan.mesh, state_of(session, PresetForm)
+    options: dict[str, Any] = {role: roles.get(role) or None for role in _ROLES}
+    options |= {"zero": int(zero), "sequence": sequence}
+    form.mesh_axes, form.options = tuple(mesh.shape), options
+    _open_when_made(
+        session, preset_name(mesh, options), lambda: preset(program, mesh, **options), "preset"
+    )
+
+
+@action
+def apply_stock_plan(session: Session) -> None:
+    from hp_explore.importers import from_transformers
+
+    program, mesh = session.program, session.plan.mesh
+    axis = usual_roles(mesh)["tensor"] or list(mesh.shape)[-1]
+    _open_when_made(session, "stock tp_plan", lambda: from_transformers(program, mesh, axis=axis))
+
+
+@action
+def clear_pins(session: Session) -> None:
+    session.set_plan(Plan(session.plan.mesh))

@@ -1,0 +1,160 @@
+"""The menu for what is estimated: the hardware, the kind of step, and the size of its batch."""
+
+import dataclasses
+import math
+from typing import Any
+
+from hp_explore.cost import HARDWARE
+from hp_explore.errors import PlanError
+from hp_explore.graph.program import Program
+from hp_explore.graph.resize import input_sizes, retrace
+from hp_explore.views.markup import Child, choice, do, field, menu, tag
+from hp_explore.widgets.jobs import Progress
+from hp_explore.widgets.registry import action, pane
+from hp_explore.widgets.session import Session
+from hp_explore.widgets.workbench.bench import bench_of, is_model, labelled, per_plan
+
+_STEPS = {
+    "training": {"training": True, "recompute": False},
+    "training, layers recomputed": {"training": True, "recompute": True},
+    "inference": {"training": False, "recompute": False},
+}
+# A field of `Hardware`, with its label and how much one of its unit is.
+_FIGURES = {
+    "memory": ("Memory, GB", 1e9),
+    "flops": ("Dense TFLOP/s", 1e12),
+    "node_size": ("Devices in a node", 1),
+    "link_bandwidth": ("In a node, GB/s", 1e9),
+    "network_bandwidth": ("Between nodes, GB/s", 1e9),
+}
+
+
+@pane("toolbar", order=40, when=is_model)
+def setting_menu(session: Session) -> Child:
+    setting = bench_of(session).setting
+    hardware = setting.hardware
+    step = next(name for name, options in _STEPS.items() if setting._replace(**options) == setting)  # type: ignore[arg-type]
+    sizes = dict(
+        zip(
+            ("batch", "tokens"),
+            per_plan(session, "sizes", lambda: input_sizes(session.program)),
+            strict=True,
+        )
+    )
+    titles = {"batch": "Batch", "tokens": "Sequence length"}
+    controls = [
+        [
+            labelled(
+                titles[what],
+                field(size, do("resize_inputs", what=what), titles[what], inputmode="numeric"),
+            )
+            for what, size in sizes.items()
+            if size
+        ],
+        labelled("Step", choice(_STEPS, step, do("choose_step"), "Step")),
+        setting.training
+        and labelled(
+            "Optimizer",
+            choice(
+                ("adam", "momentum", "sgd"), setting.optimizer, do("choose_optimizer"), "Optimizer"
+            ),
+        ),
+        tag("hr"),
+        labelled(
+            "Hardware",
+            choice(
+                dict.fromkeys([*HARDWARE, hardware.name]),
+                hardware.name,
+                do("choose_hardware"),
+                "Hardware",
+            ),
+        ),
+        [
+            labelled(
+                label,
+                field(
+                    f"{getattr(hardware, name) / unit:g}",
+                    do("set_hardware_figure", name=name),
+                    label,
+                    inputmode="decimal",
+                ),
+            )
+            for name, (label, unit) in _FIGURES.items()
+        ],
+    ]
+    shape = " × ".join(f"{size:,}" for size in sizes.values() if size)
+    label = " · ".join(filter(None, [hardware.name, shape, not setting.training and "inference"]))  # type: ignore[list-item]
+    return menu(
+        label, tag("div", controls, cls="hpx-wb-form", data_place="setting"), name="setting"
+    )
+
+
+def positive_number(text: str, what: str, *, whole: bool = False) -> Any:
+    """A comma could mark thousands or decimals, so it is refused."""
+    try:
+        number = int(text) if whole else float(text)
+    except ValueError:
+        number = 0
+    if not 0 < number < math.inf:
+        wanted = "a whole number above 0, such as 64" if whole else "a number above 0, such as 40.5"
+        raise PlanError(f"{what} must be {wanted}; got {text.strip()!r:.40}.")
+    return number
+
+
+def _change(session: Session, **changes: Any) -> None:
+    bench = bench_of(session)
+    bench.setting = bench.setting._replace(**changes)
+    session.state["hardware"] = bench.setting.hardware
+
+
+@action
+def choose_step(session: Session, value: str) -> None:
+    _change(session, **_STEPS[value])
+
+
+@action
+def choose_optimizer(session: Session, value: str) -> None:
+    _change(session, optimizer=value)
+
+
+@action
+def choose_hardware(session: Session, value: str) -> None:
+    if value in HARDWARE:
+        _change(session, hardware=HARDWARE[value])
+
+
+@action
+def set_hardware_figure(session: Session, name: str, value: str) -> None:
+    label, unit = _FIGURES[name]
+    figure = positive_number(value, label, whole=unit == 1) * unit
+    hardware = bench_of(session).setting.hardware
+    if figure != getattr(hardware, name):
+        _change(session, hardware=dataclasses.replace(hardware, name="custom", **{name: figure}))
+
+
+@action
+def resize_inputs(session: Session, what: str, value: str) -> None:
+    """A size that is still being traced counts, so that both can be changed in a row."""
+    program = session.program
+    size = positive_number(value, "Batch" if what == "batch" else "Sequence length", whole=True)
+    asked = session.state.get("sizes asked", {}) if "resize" in session.jobs.running else {}
+    sizes = session.state["sizes asked"] = asked | {what: size}
+
+    def work(progress: Progress) -> Program:
+        def counted(calls: int) -> None:
+            progress(min(calls / max(len(program.calls), 1), 1), "")
+
+        return retrace(program, progress=counted, **sizes)
+
+    def done(resized: Program) -> None:
+        if session.program is program:
+            session.open(resized, session.plan.replace(model=None), session.origin)
+
+    session.jobs.start(
+        "resize",
+        work,
+        done,
+        label="Tracing at the new size",
+        failed=lambda error: session.complain(error, "setting"),
+        follows_plan=False,
+    )
