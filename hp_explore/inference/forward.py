@@ -40,6 +40,7 @@ class ForwardPass:
         self.boundaries: dict[Enter | Leave, dict[str, Local]] = {}
         self.pinned: set[Local] = set()
         self.sources: dict[Value, Local] = {}
+        self.updates: dict[Value, Local] = {}
         self.routed: dict[Routing, RoutedSteps | None] = {}
         program = survey.program
         for value in program.sources:
@@ -50,16 +51,19 @@ class ForwardPass:
         root = program.root
         self._mark(Enter(root, {}), root.inputs)
         self._nodes(root.nodes)
-        self.updates = {
-            source: self._as(
-                last, self.sources[source].layout, root, f"{source.name} is written to"
-            )
-            for source, last in program.updates.items()
-        }
+        self._write_back(root)
         self.outputs = tuple(self._output(name, value) for name, value in root.outputs.items())
-        self.pinned.update(self.outputs)
+        self.pinned.update(self.outputs, self.updates.values())
         self._mark(Leave(root, {}), {})
         self.boundaries[self.held.steps[-1]] = dict(zip(root.outputs, self.outputs, strict=True))  # type: ignore[index]
+
+    def _write_back(self, region: Region) -> None:
+        """Give each written source its last version, in the stage that made that."""
+        for source, last in self.survey.program.updates.items():
+            if last in self.held.home and source not in self.updates:
+                stored, because = self.sources[source].layout, f"{source.name} is written to"
+                self.updates[source] = self._as(last, stored, region, because)
+            self.held.check_sole_holder(source, self.updates.get(source))
 
     def _output(self, name: str, value: Value) -> Local:
         root = self.survey.program.root
@@ -111,6 +115,7 @@ class ForwardPass:
     def _module(self, region: Region) -> None:
         held = self.held
         if region in self.pins.stage_starts:
+            self._write_back(region.parent or region)
             held.next_stage(self.pins.stage_starts[region])
         enter = Enter(region, {})
         self._mark(enter, region.inputs)

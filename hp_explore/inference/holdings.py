@@ -3,8 +3,10 @@
 import contextlib
 from collections.abc import Callable, Iterator
 
+from hp_explore.errors import PlanError
 from hp_explore.graph.program import Region, Value
 from hp_explore.inference.pins import Pin
+from hp_explore.inference.reasons import listed
 from hp_explore.inference.solver import move_price
 from hp_explore.inference.steps import Cause, Local, Move, Send, Step
 from hp_explore.layout import Layout, route
@@ -90,6 +92,18 @@ class Holdings:
             )
 
         return self.obtain(value, pin.layout, region, cause)
+
+    def check_sole_holder(self, source: Value, update: Local | None) -> None:
+        """Another stage's copy of a written source would be stale in the next step."""
+        if update is None or update.stage is None:
+            return
+        stages = self.stages.setdefault(source, {})
+        stages[update.stage] = None
+        if len(stages) > 1 and is_stored(source):
+            raise PlanError(
+                f"pipeline: stage {update.stage} writes to {source.name}, which stages "
+                f"{listed(sorted(stages))} each hold. Put all modules that use it in one stage."
+            )
 
     def _in_this_stage(self, value: Value, region: Region) -> Local:
         assert self.stage is not None

@@ -26,6 +26,7 @@ from tests.support.random_programs import random_source
 from tests.support.shards import assert_holds, seen_and_listed
 
 _MOST_TRIES = 400
+_SECONDS_FOR_WORKERS = 60
 _FOLDER = tempfile.TemporaryDirectory(prefix="hp-explore-fuzz-")
 
 
@@ -90,7 +91,8 @@ def check(case, target="local"):
         sharded = hp.infer(program, plan_of(case.mesh, case.pins))
     except (hp.TraceError, hp.PlanError, hp.LayoutError) as error:
         return f"refused: {re.sub(r'.*: ', '', str(error))[:50]}"
-    run = sharded.run(target=target, backward=True, device="cpu")
+    options = {} if target == "local" else {"timeout": _SECONDS_FOR_WORKERS, "bucket_bytes": 0}
+    run = sharded.run(target=target, backward=True, device="cpu", **options)
     if not run.ok and any("Rounding alone" in note for note in run.notes):
         return "ill-conditioned"
     assert run.ok, repr(run)

@@ -94,7 +94,7 @@ class Writer:
         line = statement[0] if isinstance(statement, list) else f"{self.fresh()} = {statement}"
         known = set(self.scope)
         exec(line, self.scope)
-        made = [name for name in self.scope if name not in known]
+        made = [name for name in self.scope if name not in known and name.startswith("v")]
         for name in made:
             if not 0 < self.scope[name].numel() <= MOST_ELEMENTS or self.scope[name].ndim > 4:
                 raise ValueError("out of bounds")
