@@ -40,6 +40,9 @@ function morphNode(old, fresh) {
   const isField = old.matches("input, textarea");
   const written = old.defaultValue;
   const kept = isChart && "figure" in old.dataset ? "class" : old.nodeName === "DETAILS" && "open";
+  if (isChart && old.dataset.figure === fresh.dataset.figure && "drawn" in old.dataset) {
+    fresh.dataset.drawn = "";
+  }
   for (const { name } of [...old.attributes]) {
     if (name !== kept && !fresh.hasAttribute(name)) old.removeAttribute(name);
   }
