@@ -12,12 +12,14 @@ _LAZY = {
     "Plan": "hp_explore.plan",
     "Program": "hp_explore.graph",
     "Sharded": "hp_explore.sharded",
+    "Target": "hp_explore.targets",
     "explore": "hp_explore.widgets",
     "import_plan": "hp_explore.importers",
     "infer": "hp_explore.sharded",
     "preset": "hp_explore.planning.presets",
     "register_rule": "hp_explore.rules",
     "search": "hp_explore.planning.search",
+    "target_registry": "hp_explore.targets",
     "trace": "hp_explore.graph",
 }
 

@@ -2,11 +2,13 @@
 
 import dataclasses
 import os
+import pkgutil
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
+from torch import nn
 
 from hp_explore.codegen import generate
 from hp_explore.errors import RunError
@@ -35,8 +37,8 @@ class Options:
 
 def run_distributed(rank_program: RankProgram, options: Options, job: Job) -> Outcome:
     mesh, program = rank_program.mesh, rank_program.program
+    paths = _imported_rules(rank_program)
     text = generate(rank_program).text_as_traced
-    paths = [path for rule in rank_program.plan.source_rules for path in rule.targets.values()]
     modules = shipping.Modules(program, text, paths)
     cargo, shares = _cargo(rank_program, job, options, text, modules), _shares(rank_program, job)
     if torchrun.is_in_job():
@@ -63,6 +65,25 @@ def run_distributed(rank_program: RankProgram, options: Options, job: Job) -> Ou
     return dataclasses.replace(outcome_of(rank_program, job, reports), device=where)
 
 
+def _imported_rules(rank_program: RankProgram) -> list[str]:
+    """The dotted paths that the plan's source rules call. The user has allowed importing them."""
+    model_class, paths = type(rank_program.program.root.callee), []
+    for rule in rank_program.plan.source_rules:
+        used = rule.replacement(model_class), rule.local_compute_fn, rule.inner_wrapper
+        paths += filter(None, used)
+    for path in paths:
+        try:
+            found = pkgutil.resolve_name(path)
+        except Exception as error:
+            raise RunError(
+                f"A source rule names {path}, which cannot be imported. "
+                f"{type(error).__name__}: {error}"
+            ) from error
+        if not callable(found):
+            raise RunError(f"A source rule names {path}, which is {found!r:.80} and no function.")
+    return paths
+
+
 def _run_on_workers(
     rank_program: RankProgram,
     job: Job,
@@ -83,9 +104,9 @@ def _run_on_workers(
         if job.progress:
             job.progress(0.0 if "start" in text else 0.5, text)
 
-    libraries = modules.libraries | (
-        {"torch._inductor.compile_fx"} if cargo.compile_backend else set()
-    )
+    libraries = set(modules.libraries)
+    if cargo.compile_backend or cargo.steps_optimizer:  # Seconds for each worker, or once for all.
+        libraries.add("torch._inductor.compile_fx" if cargo.compile_backend else "torch._dynamo")
     threads = max(1, torch.get_num_threads() // size)
     with POOL.reserved(size, libraries, modules.versions, waiting) as folder:
         shipping.save(cargo, folder / "cargo", modules.by_value)
@@ -127,6 +148,9 @@ def _cargo(
         grid=list(range(mesh.size)),
         seed=job.seed,
         is_random=is_random(program),
+        steps_optimizer=job.cotangents is not None
+        and isinstance(program.root.callee, nn.Module)
+        and any(source.update for source in rank_program.sources.values()),
         parallelize_options=buckets,
         compile_backend=options.compile_backend,
     )

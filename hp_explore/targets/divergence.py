@@ -15,9 +15,48 @@ from hp_explore.targets.job import Draw, Fault, Job, Mismatch
 from hp_explore.targets.local import run_locally
 from hp_explore.targets.ranks import Shards
 from hp_explore.targets.reference import Reference
+from hp_explore.targets.verdict import Verdict, judge
 
 # An intermediate value gets no second opinion on its rounding, so it gets more room.
 _LOOSER = 10
+
+
+def blame(
+    verdict: Verdict, rank_program: RankProgram, job: Job, reference: Reference, has_finished: bool
+) -> None:
+    """Add to a wrong run's verdict the first call that diverges, or whatever else is at fault."""
+    assert verdict.mismatch is not None
+    if has_finished and _is_right_locally(rank_program, job, reference):
+        verdict.notes.append(_beyond_the_calls(rank_program))
+        return
+    found: Mismatch | None = None
+    for backward in (False, True)[: 1 + verdict.in_backward]:
+        found = found or first_divergence(rank_program, job, reference, backward)
+    if found and found.call:
+        verdict.mismatch = dataclasses.replace(verdict.mismatch, call=found.call)
+        if found.what != verdict.mismatch.what:
+            verdict.notes.append(str(dataclasses.replace(found, call=None)))
+    elif found is None and has_finished:
+        verdict.notes.append(
+            "No single call diverges from the recorded program. If the function or model has "
+            "changed since it was traced, trace it again."
+        )
+
+
+def _is_right_locally(rank_program: RankProgram, job: Job, reference: Reference) -> bool:
+    again = dataclasses.replace(job, observe=None, progress=None, draws=[])
+    try:
+        outcome = run_locally(rank_program, again)
+    except Fault:
+        return False
+    return judge(rank_program, outcome, reference, again.draws).mismatch is None
+
+
+def _beyond_the_calls(rank_program: RankProgram) -> str:
+    if rules := rank_program.plan.source_rules:
+        named = (f"{path} on {', '.join(r.match)}" for r in rules for path in r.targets.values())
+        return f"The plan is right without its source rules, so look at {'; '.join(named)}."
+    return "The per-rank program is right on the local target, so this target changes its meaning."
 
 
 def first_divergence(
@@ -29,15 +68,19 @@ def first_divergence(
     if job.draws:  # Another target may have drawn other numbers than the local one will.
         with contextlib.suppress(Fault):
             run_locally(rank_program, dataclasses.replace(job, observe=None, draws=draws))
-    search = _Search(reference.intermediates(draws, backward), backward)
+    shared = {value for value, source in rank_program.sources.items() if source.stages[1:]}
+    search = _Search(reference.intermediates(draws, backward), backward, shared)
     with contextlib.suppress(Fault):
         run_locally(rank_program, dataclasses.replace(job, observe=search.observe, draws=[]))
     return search.wrong_gradient(rank_program.program.calls) if backward else search.found
 
 
 class _Search:
-    def __init__(self, truth: dict[Value, torch.Tensor], backward: bool) -> None:
+    def __init__(
+        self, truth: dict[Value, torch.Tensor], backward: bool, shared: set[Value]
+    ) -> None:
         self.truth, self.backward = truth, backward
+        self.shared = shared  # Sources of which each stage has only a part of the gradient.
         self.found: Mismatch | None = None
         self.gradients: dict[Value, tuple[Layout, Shards]] = {}
 
@@ -46,7 +89,7 @@ class _Search:
         if value not in self.truth:
             return
         if self.backward:
-            if local.grad and value not in self.gradients:
+            if local.grad and value not in self.gradients and value not in self.shared:
                 self._watch_gradient(value, local.grad, shards)
             return
         nearby = [self.truth[v] for v in (call.operands if call else ()) if v in self.truth]
@@ -59,7 +102,9 @@ class _Search:
         self.gradients[value] = layout, gradients
         for place, shard in enumerate(shards):
             if shard is not None and shard.requires_grad:
-                shard.register_hook(functools.partial(_keep, gradients, place))
+                # A call may return its operand itself; the view has a gradient of its own.
+                own = shards[place] = shard.view_as(shard) if value.producer else shard
+                own.register_hook(functools.partial(_keep, gradients, place))
 
     def wrong_gradient(self, calls: Sequence[Call]) -> Mismatch | None:
         """Backward starts at the end: blame the last reader of the last value that is wrong."""

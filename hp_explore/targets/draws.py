@@ -23,18 +23,6 @@ def generator_of(device: torch.device) -> torch.Generator:
     return torch.cuda.default_generators[device.index or 0]
 
 
-@contextlib.contextmanager
-def own_random_state(devices: Sequence[torch.device]) -> Iterator[None]:
-    """Leave the user's random state as it was."""
-    generators = {generator_of(device) for device in {torch.device("cpu"), *devices}}
-    states = [(generator, generator.get_state()) for generator in generators]
-    try:
-        yield
-    finally:
-        for generator, state in states:
-            generator.set_state(state)
-
-
 def is_random(program: Program) -> bool:
     return any(call.op.random for call in calls_in(program.root, into_bodies=True))
 

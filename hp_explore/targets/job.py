@@ -26,6 +26,7 @@ class Timing:
     bytes: int = 0
     step: Compute | Move | Send | Source | None = field(default=None, repr=False)
     hop: Hop | None = field(default=None, repr=False)
+    estimate: float | None = None  # Seconds, in the rows of `Run.profile`.
 
     @classmethod
     def of(cls, listed: Collective, seconds: float) -> "Timing":

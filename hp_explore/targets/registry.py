@@ -1,5 +1,6 @@
 """Targets: ways to turn a per-rank program into something that runs."""
 
+import dataclasses
 import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -38,80 +39,80 @@ class Target:
                 raise RunError(f"A target's {phase} is a function, not {hook!r:.80}.")
 
 
-_registered: dict[str, Target] = {}
-# Other packages' targets are imported only when they are asked for.
-_advertised: dict[str, list[metadata.EntryPoint]] = {}
-_started = False
+class Registry:
+    """The targets by name: the built-in ones, those of installed packages, and your own."""
+
+    def __init__(self) -> None:
+        self._targets: dict[str, Target] = {}
+        # Other packages' targets are imported only when they are asked for.
+        self._advertised: dict[str, list[metadata.EntryPoint]] = {}
+        self._has_started = False
+
+    def register(self, name: str, target: Target) -> None:
+        """Make `target` available to `Sharded.run` and the explorer's menu."""
+        if not isinstance(name, str) or not name or not isinstance(target, Target):
+            raise RunError("Register a target by name, as in register('mine', Target(schedule=f)).")
+        if name in self.names():
+            raise RunError(
+                f"There is already a target {name!r}. Unregister it, or use another name."
+            )
+        self._targets[name] = target
+
+    def names(self) -> list[str]:
+        """The built-in targets, then the others."""
+        if not self._has_started:
+            self.reset()
+        return list(self._targets | self._advertised)
+
+    def get(self, name: str) -> Target:
+        self._require(name)
+        if name in self._advertised:
+            self._targets[name] = self._load(name)
+            del self._advertised[name]
+        return self._targets[name]
+
+    def describe(self, name: str) -> str:
+        """A line for a menu. It imports no other package's target."""
+        self._require(name)
+        return self._targets[name].description if name in self._targets else "From another package"
+
+    def unregister(self, name: str) -> None:
+        self._require(name)
+        self._targets.pop(name, None)
+        self._advertised.pop(name, None)
+
+    def reset(self) -> None:
+        """Go back to the built-in targets and those that installed packages advertise."""
+        from hp_explore.targets.built_in import BUILT_IN
+
+        self._targets, self._advertised, self._has_started = dict(BUILT_IN), {}, True
+        for point in metadata.entry_points(group=ENTRY_POINTS):
+            self._advertised.setdefault(point.name, []).append(point)
+
+    def _require(self, name: str) -> None:
+        if name not in (known := self.names()):
+            raise RunError(
+                f"There is no target {name!r}; the targets are {', '.join(known)}."
+                + suggest(str(name), known)
+            )
+
+    def _load(self, name: str) -> Target:
+        points = self._advertised[name]
+        claims = [point.value for point in points] + ["hp_explore"] * (name in self._targets)
+        if len(claims) > 1:
+            raise RunError(
+                f"The target {name!r} is claimed by {' and '.join(claims)}. Uninstall one of them."
+            )
+        try:
+            target = points[0].load()
+        except Exception as error:
+            raise RunError(f"Cannot load the target {name!r} from {claims[0]}: {error}") from error
+        if not isinstance(target, Target):
+            raise RunError(f"{claims[0]} is advertised as the target {name!r}, but is no Target.")
+        return target
 
 
-def register(name: str, target: Target) -> None:
-    """Make `target` available to `Sharded.run` and the explorer's menu."""
-    if not isinstance(name, str) or not name or not isinstance(target, Target):
-        raise RunError("Register a target by name, as in register('mine', Target(schedule=f)).")
-    if name in names():
-        raise RunError(f"There is already a target {name!r}. Unregister it, or use another name.")
-    _registered[name] = target
-
-
-def names() -> list[str]:
-    """The built-in targets, then the others."""
-    if not _started:
-        reset()
-    return list(dict.fromkeys([*_registered, *_advertised]))
-
-
-def get(name: str) -> Target:
-    known = names()
-    if name not in known:
-        raise RunError(
-            f"There is no target {name!r}; the targets are {', '.join(known)}."
-            + suggest(str(name), known)
-        )
-    if name in _advertised:
-        _registered[name] = _load(name, _advertised[name])
-        del _advertised[name]
-    return _registered[name]
-
-
-def description(name: str) -> str:
-    """For a menu, so it imports no other package's target."""
-    return _registered[name].description if name in _registered else "From another package."
-
-
-def unregister(name: str) -> None:
-    if name not in names():
-        get(name)  # Raises, with the names that exist.
-    _registered.pop(name, None)
-    _advertised.pop(name, None)
-
-
-def reset() -> None:
-    """Go back to the built-in targets and those that installed packages advertise."""
-    global _started
-    from hp_explore.targets.built_in import BUILT_IN
-
-    _registered.clear()
-    _advertised.clear()
-    _started = True
-    for name, target in BUILT_IN.items():
-        register(name, target)
-    for point in metadata.entry_points(group=ENTRY_POINTS):
-        _advertised.setdefault(point.name, []).append(point)
-
-
-def _load(name: str, points: list[metadata.EntryPoint]) -> Target:
-    claims = [point.value for point in points] + ["hp_explore"] * (name in _registered)
-    if len(claims) > 1:
-        raise RunError(
-            f"The target {name!r} is claimed by {' and '.join(claims)}. Uninstall one of them."
-        )
-    try:
-        target = points[0].load()
-    except Exception as error:
-        raise RunError(f"Cannot load the target {name!r} from {claims[0]}: {error}") from error
-    if not isinstance(target, Target):
-        raise RunError(f"{claims[0]} is advertised as the target {name!r}, but is no Target.")
-    return target
+target_registry = Registry()
 
 
 def lower(
@@ -124,6 +125,8 @@ def lower(
         raise RunError(f"The target {name!r} takes no options, but got {', '.join(options)}.")
     offered = {"device": device, "options": dict(options)}
     result: Any = rank_program
+    if len(hooks) > 1:  # A hook may reorder the steps in place, and the user's stay as they are.
+        result = dataclasses.replace(rank_program, steps=list(rank_program.steps))
     for phase, hook in hooks.items():
         result = hook(result, **{key: offered[key] for key in offered if key in wanted[phase]})
         if not (callable(result) if phase == "compile" else isinstance(result, RankProgram)):
@@ -135,11 +138,11 @@ def lower(
 
 
 def _hooks(name: str) -> dict[str, Callable[..., Any]]:
-    line = {name: get(name)}
+    line = {name: target_registry.get(name)}
     while (base := line[next(reversed(line))].base) is not None:
         if base in line:
             raise RunError(f"Targets inherit in a circle: {' -> '.join([*line, base])}.")
-        line[base] = get(base)
+        line[base] = target_registry.get(base)
     hooks = {}
     for phase in _PHASES:
         if found := [hook for target in line.values() if (hook := getattr(target, phase))]:

@@ -8,7 +8,7 @@ import torch
 
 from hp_explore.graph.program import Value
 from hp_explore.inference import list_collectives
-from hp_explore.inference.steps import RankProgram
+from hp_explore.inference.steps import Collective, Compute, RankProgram, all_steps
 from hp_explore.targets import torchrun
 from hp_explore.targets.job import Draw, Fault, Job, Mismatch, Outcome, Timing
 from hp_explore.targets.local import run_locally
@@ -83,21 +83,30 @@ def record_draws(rank_program: RankProgram, job: Job, reports: Sequence[Report])
 
 
 def _timings(rank_program: RankProgram, spans: Sequence[list[Span]]) -> list[Timing]:
-    """Those of the first rank of each stage. A collective gets the step that lists it, if one does."""
+    """Those of the first rank of each stage, each with its step if there is exactly one."""
     pipeline, timings = rank_program.pipeline, []
-    listed = collections.defaultdict(list)
+    listed: dict[object, list[Collective]] = collections.defaultdict(list)
     for each in list_collectives(rank_program):
-        listed[each.phase, each.kind, each.axes, each.bytes].append(each)
+        listed[each.phase, each.kind, each.axes].append(each)
+    calls: dict[object, collections.deque[Compute]] = collections.defaultdict(collections.deque)
+    for step in all_steps(rank_program.steps):
+        if isinstance(step, Compute):
+            calls[step.region.name, step.call.op.name].append(step)
     for place, at in enumerate(coordinates(rank_program.mesh)):
-        if any(position for name, position in at.items() if not pipeline or name != pipeline.name):
+        stage = pipeline.position(at) if pipeline else 0
+        if sum(at.values()) > stage:
             continue
         for span in spans[place]:
+            is_among_stages = span.kind == "all_reduce" and span.axes == (str(pipeline),)
+            if span.kind == "recv" or (is_among_stages and stage):  # Another stage has timed it.
+                continue
             timing = Timing(**span._asdict())
-            if same := listed[span.phase, span.kind, span.axes, span.bytes]:
-                first = same.pop(0)
-                timing = dataclasses.replace(
-                    timing, module=first.module, step=first.step, hop=first.hop
-                )
-            if span.kind != "recv":
-                timings.append(timing)
+            alike = listed[span.phase, span.kind, span.axes]
+            # A bucket stands for several, and so has no step.
+            if same := next((each for each in alike if each.bytes == span.bytes), None):
+                alike.remove(same)
+                timing = Timing.of(same, span.seconds)
+            elif span.kind == "call" and calls[span.module, span.name]:
+                timing = dataclasses.replace(timing, step=calls[span.module, span.name].popleft())
+            timings.append(timing)
     return timings

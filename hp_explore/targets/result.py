@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 
@@ -11,6 +12,7 @@ from hp_explore.graph.program import Value
 from hp_explore.inference.steps import Compute, Control, Local, Move, RankProgram, Send, all_steps
 from hp_explore.layout import Layout
 from hp_explore.targets.job import Mismatch, Outcome, Timing
+from hp_explore.targets.profile import Profile, profile_of
 from hp_explore.targets.ranks import Shards
 
 Key = int | str | Value | Local
@@ -57,6 +59,17 @@ class Run(Drawn):
         """The measured time of each call and collective, in the order in which they ran."""
         return self._outcome.timings() if self._outcome else []
 
+    def profile(self, hardware: Any = "h100") -> Profile:
+        """The timings and the peak memory, beside the estimates for `hardware`."""
+        return profile_of(
+            self._rank_program,
+            self.timings,
+            hardware,
+            backward=self.backward,
+            device=self.device,
+            peak_memory=self.peak_memory,
+        )
+
     @property
     def summary(self) -> str:
         twin = "On a scaled-down twin: " if self.is_twin else ""
@@ -64,7 +77,7 @@ class Run(Drawn):
             return f"{twin}{self.mismatch}"
         count = self._rank_program.mesh.size
         ranks = "1 rank matches" if count == 1 else f"{count} ranks match"
-        what = "result and gradients" if self.backward else "result"
+        what = "result and gradients" if self._outcome and self._outcome.gradients else "result"
         error = f"largest error {self.max_error:.2g}"
         return f"{twin}{ranks} the unsharded {what} on {self.device}, {error}."
 

@@ -1,30 +1,28 @@
 """A run from start to end: inputs, shards, the target's pass, and the verdict."""
 
-import contextlib
 import dataclasses
 import gc
 import math
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 
 from hp_explore.errors import RunError
-from hp_explore.inference.steps import Local, RankProgram
+from hp_explore.inference.steps import RankProgram
 from hp_explore.plan import Plan
-from hp_explore.targets import limits, registry
-from hp_explore.targets.divergence import first_divergence
-from hp_explore.targets.draws import own_random_state
-from hp_explore.targets.gpu import full_float32
-from hp_explore.targets.job import Fault, Job, Mismatch, Outcome, Progress, Runnable
-from hp_explore.targets.local import run_locally
+from hp_explore.targets import limits
+from hp_explore.targets.divergence import blame
+from hp_explore.targets.isolation import isolated
+from hp_explore.targets.job import Fault, Job, Outcome, Progress, Runnable
 from hp_explore.targets.ranks import Shards, deal_devices, places_in
 from hp_explore.targets.reference import Reference
+from hp_explore.targets.registry import lower, target_registry
 from hp_explore.targets.result import Run
 from hp_explore.targets.shards import deal
 from hp_explore.targets.subject import Subject, subject_of
-from hp_explore.targets.travel import detached
+from hp_explore.targets.values import Values
 from hp_explore.targets.verdict import Verdict, judge
 
 # Up to this many bytes of intermediate values stay with a run. Past it, `fetch` runs again.
@@ -46,15 +44,17 @@ def run(
     **options: Any,
 ) -> Run:
     """Run every rank's shards on `target`, and compare them with the unsharded answer."""
-    registry.get(target)
+    target_registry.get(target)
+    if type(seed) is not int or not 0 <= seed < 1 << 62:
+        raise RunError(f"seed is a whole number of at least 0, not {seed!r:.80}.")
     limits.check_ranks(rank_program.mesh)
     _check_imports(rank_program.plan, allow_imports)
     devices = deal_devices(rank_program.mesh, device)
     limit = limits.memory_limit(memory_limit, devices)
     try:
-        with _isolated(devices):
+        with isolated(devices):
             subject = subject_of(rank_program, args, kwargs, backward, limit, seed)
-            runnable = registry.lower(target, subject.rank_program, devices[0].type, options)
+            runnable = lower(target, subject.rank_program, devices[0].type, options)
             return _run(subject, runnable, target, devices, backward, seed, progress)
     except torch.OutOfMemoryError as error:
         reason = str(error).partition(". GPU")[0]
@@ -87,7 +87,7 @@ def _run(
 ) -> Run:
     rank_program = subject.rank_program
     job, reference = _prepare(subject, devices, backward, seed, progress)
-    values = _Values(rank_program, job)
+    values = Values(rank_program, job)
     if limits.intermediate_bytes(rank_program) <= _MOST_BYTES_KEPT:
         job = dataclasses.replace(job, observe=values.keep)
     started = time.perf_counter()
@@ -108,7 +108,9 @@ def _run(
         values.is_remote = bool(outcome.device)
         verdict = judge(rank_program, outcome, reference, job.draws)
     if verdict.mismatch:
-        _locate(verdict, rank_program, job, reference, outcome)
+        blame(verdict, rank_program, job, reference, has_finished=outcome is not None)
+    elif backward and outcome and not outcome.gradients:
+        verdict.notes.append("No input or parameter requires a gradient, so none was compared.")
     return Run(
         rank_program,
         outcome,
@@ -153,84 +155,3 @@ def _prepare(
         Job(subject.tensors, sources, dealt if backward else None, devices, seed, progress),
         Reference(program, subject.tensors, cotangents if backward else None, home),
     )
-
-
-def _locate(
-    verdict: Verdict,
-    rank_program: RankProgram,
-    job: Job,
-    reference: Reference,
-    outcome: Outcome | None,
-) -> None:
-    """Name the first call that diverges in the verdict's mismatch."""
-    assert verdict.mismatch is not None
-    found: Mismatch | None = None
-    for backward in (False, True)[: 1 + verdict.in_backward]:
-        found = found or first_divergence(rank_program, job, reference, backward)
-    if found and found.call:
-        verdict.mismatch = dataclasses.replace(verdict.mismatch, call=found.call)
-        if found.what != verdict.mismatch.what:
-            verdict.notes.append(str(dataclasses.replace(found, call=None)))
-    elif found is None and outcome is not None:
-        verdict.notes.append(_beyond_the_calls(rank_program, job, reference))
-
-
-def _beyond_the_calls(rank_program: RankProgram, job: Job, reference: Reference) -> str:
-    """What is to blame when the shards of every recorded call are right."""
-    again = dataclasses.replace(job, observe=None, progress=None, draws=[])
-    with contextlib.suppress(Fault):
-        if judge(rank_program, run_locally(rank_program, again), reference, again.draws).mismatch:
-            return (
-                "No single call diverges from the recorded program. If the function or model has "
-                "changed since it was traced, trace it again."
-            )
-    if rules := rank_program.plan.source_rules:
-        named = (f"{path} on {', '.join(r.match)}" for r in rules for path in r.targets.values())
-        return f"The plan is right without its source rules, so look at {'; '.join(named)}."
-    return "The per-rank program is right on the local target, so this target changes its meaning."
-
-
-class _Values:
-    """The shards of any local, from the run itself or from the same pass done again."""
-
-    def __init__(self, rank_program: RankProgram, job: Job) -> None:
-        self.rank_program = rank_program
-        self.job = dataclasses.replace(job, cotangents=None, progress=None)
-        self.kept = {s.local: job.sources[value] for value, s in rank_program.sources.items()}
-        self.is_remote = False
-
-    def keep(self, local: Local, shards: Shards) -> None:
-        self.kept[local] = detached(shards)
-
-    def look_up(self, local: Local) -> Shards:
-        if local in self.kept:
-            return self.kept[local]
-        if self.job.draws and self.is_remote:
-            raise RunError(
-                f"Workers return no intermediate values, and this process would draw other random "
-                f"numbers than they did. Fetch {local.value.name} from a run on target='local'."
-            )
-        found: list[Shards] = []
-
-        def observe(made: Local, shards: Shards) -> None:
-            if made is local:
-                found[:] = [shards]
-
-        stopped = ""
-        try:
-            with _isolated(self.job.devices):
-                run_locally(
-                    self.rank_program, dataclasses.replace(self.job, observe=observe, draws=[])
-                )
-        except Fault as fault:
-            stopped = f" {fault}"
-        if not found:
-            raise RunError(f"The run never computed {local.value.name}.{stopped}")
-        return found[0]
-
-
-@contextlib.contextmanager
-def _isolated(devices: Sequence[torch.device]) -> Iterator[None]:
-    """Neither take the caller's modes, nor leave a trace in the random state."""
-    with own_random_state(devices), torch.inference_mode(False), full_float32(devices):
-        yield

@@ -1,5 +1,6 @@
 """Holding a target's outcome against the unsharded answer."""
 
+import functools
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -18,6 +19,7 @@ from hp_explore.targets.compare import (
     malformed,
     tolerance_of,
     typical,
+    widened,
 )
 from hp_explore.targets.job import Draw, Mismatch, Outcome
 from hp_explore.targets.ranks import Shards
@@ -64,6 +66,11 @@ def judge(
         if found.why and verdict.mismatch is None:
             verdict.mismatch = Mismatch(held.what, found.why, found.rank)
             verdict.in_backward = held.slot[0] == "gradient"
+            if second.moves_as_far(held, want, found.error):
+                verdict.notes.append(
+                    "Rounding alone moves the unsharded answer as far, as it does at a tie or a "
+                    "threshold, so the plan may yet be right. Try other inputs or a wider dtype."
+                )
     verdict.notes += _notes_on_randomness(draws, answer, unknown)
     return verdict
 
@@ -108,21 +115,32 @@ class _SecondOpinion:
     ) -> None:
         self.program, self.reference, self.draws = program, reference, draws
         self.answer = answer
-        self.nudged: list[Mapping[Slot, torch.Tensor]] | None = None
-        self.scale = 0.0
 
     def difference(self, held: _Held, want: torch.Tensor) -> Difference:
         calls = _calls_behind(self.program, held)
         dtypes = {value.type.dtype for call in calls for value in (*call.operands, *call.results)}
         tolerance = max(map(tolerance_of, {want.dtype, *dtypes}))
-        if self.nudged is None:
-            self.nudged = self.reference.nudged(self.draws, rounding.TRIALS)
-            seen = (*self.answer.tensors.values(), *self.reference.tensors.values())
-            self.scale = max(typical(magnitudes(t)) for t in seen if is_inexact(t.dtype))
-        others = [trial[held.slot] for trial in self.nudged if trial[held.slot].shape == want.shape]
-        most = tolerance * max(self.scale, float(magnitudes(want).clamp(max=1e30).max()))
+        others = self._others(held, want)
+        most = tolerance * max(self._scale, float(magnitudes(want).clamp(max=1e30).max()))
         slack = rounding.slack(want, others, most) if others else None
         return difference(held.shards, held.layout, want, tolerance, slack)
+
+    def moves_as_far(self, held: _Held, want: torch.Tensor, error: float) -> bool:
+        """Whether a nudge alone changes the answer by about `error`, by flipping a comparison."""
+        others = self._others(held, want) if math.isfinite(error) else []
+        return any(magnitudes(widened(other) - widened(want)).max() > error / 4 for other in others)
+
+    def _others(self, held: _Held, want: torch.Tensor) -> list[torch.Tensor]:
+        return [trial[held.slot] for trial in self._nudged if trial[held.slot].shape == want.shape]
+
+    @functools.cached_property
+    def _nudged(self) -> Sequence[Mapping[Slot, torch.Tensor]]:
+        return self.reference.nudged(self.draws, rounding.TRIALS)
+
+    @functools.cached_property
+    def _scale(self) -> float:
+        seen = (*self.answer.tensors.values(), *self.reference.tensors.values())
+        return max(typical(magnitudes(t)) for t in seen if is_inexact(t.dtype))
 
 
 def _notes_on_randomness(

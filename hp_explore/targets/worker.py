@@ -43,6 +43,7 @@ class Cargo:
     grid: list[int]  # The process that stands at each place of the mesh.
     seed: int
     is_random: bool
+    steps_optimizer: bool  # Some listed collectives belong to the optimizer's step.
     parallelize_options: dict[str, Any]
     compile_backend: str | None
 
@@ -137,6 +138,7 @@ class _Rank:
     def __init__(self, cargo: Cargo, share: Share, device: torch.device, generated: Any) -> None:
         self.cargo, self.share, self.device, self.generated = cargo, share, device, generated
         self.probe = Probe(device)
+        self.before: dict[tuple[str, str], torch.Tensor] = {}  # The sources that get written to.
         for key, values in cargo.stand_ins.items():
             _fill(cargo.sources[key], values)
         for seeded in {device, torch.device("cpu")}:
@@ -157,10 +159,12 @@ class _Rank:
     def _held(self) -> dict[tuple[str, str], torch.Tensor]:
         """This rank's part of each source but the inputs, wherever the generated code keeps it."""
         constants = getattr(self.generated, "CONSTANTS", {})
-        is_module = isinstance(self.model, nn.Module)
-        buffers = dict(self.model.named_buffers(remove_duplicate=False)) if is_module else {}
+        named: dict[str, torch.Tensor] = {}
+        if isinstance(self.model, nn.Module):
+            named.update(self.model.named_parameters(remove_duplicate=False))
+            named.update(self.model.named_buffers(remove_duplicate=False))
         return {
-            (kind, name): constants.get(name, buffers.get(name, tensor))
+            (kind, name): constants.get(name, named.get(name, tensor))
             for (kind, name), tensor in self.cargo.sources.items()
         }
 
@@ -219,9 +223,8 @@ class _Rank:
             yield []
             return
         recorder = Recorder([self.device])
-        if hasattr(
-            self.generated, "next_seed"
-        ):  # The seeds of the streams are no part of the model.
+        # The seeds of the streams are no part of the model.
+        if hasattr(self.generated, "next_seed"):
             self.generated.next_seed = recorder.unseen(self.generated.next_seed)
         with recorder.watching():
             yield recorder.drawn
@@ -232,6 +235,9 @@ class _Rank:
             if key in self.before:
                 tensor.detach().copy_(self.before[key])
         probe, is_compiled = self.probe, bool(self.cargo.compile_backend)
+        optimizer = None
+        if self.cargo.steps_optimizer:
+            optimizer = self.generated.sharded_optimizer(self.model, torch.optim.SGD, lr=0.0)
         first = len(probe.spans())
         if not is_compiled and hasattr(self.generated, "issue"):
             self.generated.issue = probe.around(self.generated.issue)
@@ -246,6 +252,8 @@ class _Rank:
             probe.phase = "backward"
             with probe.timing("pass", "backward"):
                 self._backward(outputs)
+            if optimizer:
+                optimizer.step()
         return probe.spans()[first:]
 
 

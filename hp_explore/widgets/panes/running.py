@@ -71,10 +71,10 @@ def _start(session: Session, target: str, *, by_itself: bool = False) -> None:
 
 
 def _target(session: Session) -> str:
-    from hp_explore.targets import list_targets
+    from hp_explore.targets import target_registry
 
     chosen = session.state.get("target")
-    return chosen if chosen in list_targets() else "local"
+    return chosen if chosen in target_registry.names() else "local"
 
 
 @action
@@ -88,10 +88,9 @@ def choose_target(session: Session, name: str) -> None:
     run_plan(session)
 
 
-@pane("toolbar", order=80)
+@pane("commands", order=80)
 def run_button(session: Session) -> Child:
-    from hp_explore.targets import default_device, list_targets
-    from hp_explore.targets.registry import description
+    from hp_explore.targets import default_device, target_registry
 
     last_run(session)
     target, job = _target(session), session.jobs.running.get("run")
@@ -101,8 +100,10 @@ def run_button(session: Session) -> Child:
     else:
         go = button(f"Run on {where}", do("run_plan"), cls="primary")
     items = [
-        menu_item(name, description(name), do("choose_target", name=name), on=name == target)
-        for name in list_targets()
+        menu_item(
+            name, target_registry.describe(name), do("choose_target", name=name), on=name == target
+        )
+        for name in target_registry.names()
     ]
     return tag(
         "div",
