@@ -6,7 +6,7 @@ from markupsafe import Markup
 
 from hp_explore.graph.program import Call
 from hp_explore.views.facts import facts_html, layout_html
-from hp_explore.views.markup import Child, classes, tag
+from hp_explore.views.markup import Child, tag
 from hp_explore.views.pieces import copy_axes
 from hp_explore.views.scene import Focus
 from hp_explore.views.svg import fitted
@@ -14,24 +14,26 @@ from hp_explore.views.tensor_map import tensor_map_svg
 from hp_explore.views.tensors import Shown
 from hp_explore.views.words import type_text
 
-MOST_CARDS = 10  # On each side of the arrow.
+MOST_CARDS = 4
 _INFIX = {"matmul": "@", "mm": "@", "bmm": "@", "add": "+", "sub": "−", "mul": "×", "div": "÷"}
 
 
-def card_html(
-    tensor: Shown, controls: Child = None, *, heading: Child = None, **marks: object
-) -> Markup:
-    """`controls` replace the plain layout, and `heading` the type. True `marks` become classes."""
+def card_html(tensor: Shown, controls: Child = None, *, names: Sequence[str | None] = ()) -> Markup:
+    """`controls` replace the plain layout. `names` are what its dimensions are called."""
     kind = tensor.value.type
-    heading = heading or tag("span", type_text(kind.dtype, kind.shape), cls="hpx-type")
+    heading = tag("span", type_text(kind.dtype, kind.shape), cls="hpx-type")
     return tag(
         "section",
         tag("header", tag("b", tensor.name, title=f"{tensor.name} ({tensor.role})"), heading),
-        tag("div", controls or layout_html(tensor.layout), cls="hpx-controls"),
-        fitted(tensor_map_svg(tensor.layout, tensor.shape, on=tensor.on)),
+        tag(
+            "div",
+            controls or layout_html(tensor.layout),
+            cls="hpx-controls",
+            data_place=f"tensor {tensor.role} {tensor.name}",
+        ),
+        fitted(tensor_map_svg(tensor.layout, tensor.shape, on=tensor.on, names=names)),
         facts_html(tensor.layout, tensor.shape, kind.dtype.itemsize, tensor.stages, tensor.on),
-        cls=classes("hpx-card", **marks),
-        data_place=f"tensor {tensor.name}",
+        cls="hpx-card",
         data_key=f"{tensor.role} {tensor.name}",
         aria_label=tensor.name,
     )
@@ -48,7 +50,7 @@ def legend_html(tensors: Sequence[Shown]) -> Markup:
         "numbers are ranks",
     ]
     if any(copy_axes(tensor.layout, tensor.on) for tensor in tensors):
-        hints.append("side by side: copies")
+        hints.append("ranks in one cell: copies")
     if any(tensor.layout.pending for tensor in tensors):
         hints.append("hatched: still to be reduced")
     return tag("div", [tag("span", hint) for hint in hints], cls="hpx-legend")
@@ -74,4 +76,4 @@ def equation_html(
         tag("div", sign and tag("span", sign, cls="hpx-sign"), card, cls="hpx-term")
         for sign, card in zip(signs, [*before, *after], strict=True)
     ]
-    return tag("div", terms, cls="hpx-equation")
+    return tag("div", terms, cls="hpx-equation", style=f"--cards:{len(terms)}")

@@ -23,6 +23,7 @@ from hp_explore.views.words import counted
 if TYPE_CHECKING:
     from hp_explore.views.scene import Focus, Scene
 
+_MOST_CARDS = 6  # On each side of the arrow.
 _MOST_PINS = 40
 _MOST_PINS_DRAWN = 4
 
@@ -63,12 +64,12 @@ def still_html(scene: Scene, focus: Focus, phase: str = "forward", name: str | N
 
 def overview_html(scene: Scene, focus: Focus, phase: str = "forward") -> Markup:
     """The mesh, the tensors around `focus`, and what the ranks do there."""
-    from hp_explore.views.cards import MOST_CARDS, card_html, equation_html
+    from hp_explore.views.cards import card_html, equation_html
     from hp_explore.views.steps import lines_html, lines_of, traffic_html
     from hp_explore.views.tensors import tensors_around
 
     sides = tensors_around(scene, focus, phase)
-    cards = [[card_html(tensor) for tensor in side[:MOST_CARDS]] for side in sides]
+    cards = [[card_html(tensor) for tensor in side[:_MOST_CARDS]] for side in sides]
     hidden = sum(map(len, sides)) - sum(map(len, cards))
     lines = lines_of(scene, focus, phase)
     part = getattr(focus, "op", focus).name

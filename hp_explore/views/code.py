@@ -105,7 +105,7 @@ def forward_html(
         )
         for title, column in zip(titles, columns, strict=True)
     ]
-    form = tag("span", f"form {forward.form}: {forward.form_name}", cls="hpx-badge")
+    form = tag("span", f"form {forward.form}", title=forward.form_name, cls="hpx-badge")
     return join(
         tag("div", panes, cls="hpx-code", style=f"--rows:{len(columns[0]) + 1}"),
         tag("p", form, " ", forward.why, cls="hpx-note hpx-form"),

@@ -27,7 +27,8 @@ _DOES = {
 def collective_html(scene: Scene, collective: Collective) -> Markup:
     local, hop = moved_local(collective), collective.hop
     kind, on = local.value.type, shown(scene, "", "", local).on
-    name = f"{'the gradient of ' * (collective.phase == 'backward')}{short_name(local.value, scene.program.root)}"
+    name = "the gradient of " * (collective.phase == "backward")
+    name += short_name(local.value, scene.program.root)
 
     def end(title: str, layout: Layout) -> Markup:
         picture = tag("div", tensor_map_svg(layout, kind.shape, on=on), cls="hpx-map")

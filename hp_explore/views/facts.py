@@ -57,7 +57,8 @@ def facts_html(
         rows["local"] = (
             uneven,
             tag("code", str(list(local))),
-            f", {bytes_text(math.prod(local) * itemsize)}",
+            ", ",
+            tag("span", bytes_text(math.prod(local) * itemsize), cls="hpx-unbroken"),
         )
     rows["map"] = _peer_form(lambda: layout.tensor_map)
     rows["DTensor"] = _peer_form(lambda: placements_text(layout))

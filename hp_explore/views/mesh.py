@@ -23,18 +23,22 @@ def _offsets(shown: list[int | None], step: float) -> list[float]:
     return list(itertools.accumulate((_GAP if n is None else step for n in shown), initial=0.0))
 
 
-@functools.lru_cache(maxsize=32)
 def mesh_svg(mesh: Mesh, *, across: bool = False) -> Markup:
+    """The mesh's grids as one picture."""
+    return svg.stack(*mesh_grids(mesh), across=across, gap=10, label=str(mesh))
+
+
+@functools.lru_cache(maxsize=32)
+def mesh_grids(mesh: Mesh) -> tuple[Markup, ...]:
     """The last two axes as a grid, once for each position on the axes before them."""
     axes = [mesh.axis(name) for name in mesh.shape]
     outer = axes[:-2]
-    grids = [
+    return tuple(
         svg.picture(_GAP, _GAP, svg.text(7, 7, "…"), label="more devices")
         if index is None
         else _grid(mesh, axes, index)
         for index in sample(ways(outer), 4, head=2)
-    ]
-    return svg.stack(*grids, across=across, gap=10, label=str(mesh))
+    )
 
 
 def _grid(mesh: Mesh, axes: list[Axis], index: int) -> Markup:

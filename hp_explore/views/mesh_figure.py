@@ -14,6 +14,7 @@ from hp_explore.views.palette import NEUTRAL, device_colour, ink_on
 # In depth, downwards and across, as in the flat grid. None lifts the pen.
 Point = Sequence[float | None]
 _LIFTED: Point = (None, None, None)
+_MOST_NUMBERED = 24
 
 
 @functools.lru_cache(maxsize=8)
@@ -44,8 +45,9 @@ def mesh_figure(mesh: Mesh) -> dict[str, Any]:
         for letter, count in zip("yzx", counts, strict=True)
     }
     scene |= {
+        "annotations": _names(labels, counts) + _numbers(mesh, points, places),
         "aspectmode": "manual",
-        "aspectratio": {"x": 2, "y": 2.6, "z": 2.2},
+        "aspectratio": {"x": 2.3, "y": 3.2, "z": 3},
         "camera": {
             "eye": {"x": 0.62, "y": -1.7, "z": 0.62},
             "projection": {"type": "orthographic"},
@@ -58,7 +60,7 @@ def mesh_figure(mesh: Mesh) -> dict[str, Any]:
         "uirevision": str(mesh),
     }
     return {
-        "data": [_wires(points, counts), _names(labels, counts), _devices(mesh, points, places)],
+        "data": [_wires(points, counts), _devices(mesh, points, places)],
         "layout": layout,
     }
 
@@ -84,33 +86,38 @@ def _wires(points: Sequence[tuple[int, ...]], counts: list[int]) -> dict[str, An
     return _trace(ends, mode="lines", line={"color": NEUTRAL, "width": 3})
 
 
-def _names(labels: list[str], counts: list[int]) -> dict[str, Any]:
+def _label(point: Point, text: str, **font: Any) -> dict[str, Any]:
+    """Unlike a trace's text, an annotation keeps its size at any depth."""
+    return dict(zip("yzx", point, strict=True), text=text, font=font, showarrow=False)
+
+
+def _names(labels: list[str], counts: list[int]) -> list[dict[str, Any]]:
     """Each axis's name, beside the middle of an edge that runs along it."""
     deep, down, across = (count - 1 for count in counts)
-    out = 0.5 + max(counts) / 16
+    out = 0.45 + max(counts) / 16
     beside = [
-        (deep / 2, down + out, across + out),
+        (deep / 2, down + out * 0.7, across + out * 0.7),
         (0, down / 2, -out - 0.15),
         (0, down + out, across / 2),
     ]
-    return _trace(
-        beside, mode="text", text=labels, textposition="middle center", textfont={"size": 13}
-    )
+    return [_label(at, f"<b>{name}</b>") for at, name in zip(beside, labels, strict=True) if name]
+
+
+def _numbers(mesh: Mesh, points: Sequence[Point], places: list[int]) -> list[dict[str, Any]]:
+    return [
+        _label(point, str(mesh.ranks[place]), color=ink_on(device_colour(mesh, place)), size=11)
+        for point, place in zip(points, places, strict=True)
+        if len(places) <= _MOST_NUMBERED
+    ]
 
 
 def _devices(mesh: Mesh, points: Sequence[Point], places: list[int]) -> dict[str, Any]:
-    colours, few = [device_colour(mesh, place) for place in places], len(places) <= 32
+    size = 11 if len(places) <= _MOST_NUMBERED else 8 if len(places) <= 64 else 4
+    colours = [device_colour(mesh, place) for place in places]
     return _trace(
         points,
-        mode="markers+text" if few else "markers",
-        marker={
-            "size": (12 if len(places) <= 16 else 9) if few else 5,
-            "color": colours,
-            "opacity": 1,
-        },
-        text=[str(mesh.ranks[place]) for place in places],
-        textposition="middle center",
-        textfont={"color": list(map(ink_on, colours)), "size": 12},
+        mode="markers",
+        marker={"size": size, "color": colours, "opacity": 1},
         hovertext=[device_text(mesh, place) for place in places],
         hoverinfo="text",
         customdata=places,

@@ -16,8 +16,12 @@ from hp_explore.views.scene import Focus, Scene
 from hp_explore.views.tensors import short_name
 from hp_explore.views.words import bytes_text, counted
 
-# Past this many steps, calls that need nothing are left out and like collectives are folded.
+# Past this many calls, those that need nothing are left out.
+FEW_CALLS = 5
+# Past this many lines, like ones are folded.
 MOST_STEPS = 24
+# Up to this many calls can be listed in full.
+MOST_CALLS = 200
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,15 +50,28 @@ def moved_local(collective: Collective) -> Local:
 
 
 def lines_of(
-    scene: Scene, focus: Focus, phase: str = "forward", wrong: Call | None = None
+    scene: Scene,
+    focus: Focus,
+    phase: str = "forward",
+    wrong: Call | None = None,
+    *,
+    every: bool = False,
 ) -> list[Line]:
+    """Of many calls, unless `every` is asked for, only those that tell something."""
     region = focus.region if isinstance(focus, Call) else focus
     steps = scene.steps_of(focus)
-    brief = sum(isinstance(step, Compute) for step in steps) > MOST_STEPS
+    count = count_calls(scene, focus)
+    brief = count > (MOST_CALLS if every else FEW_CALLS)
     lines: list[Line] = []
     for step in steps if phase == "forward" else reversed(steps):
         if isinstance(step, Compute):
-            if not brief or not step.has_rule or step.call is wrong:
+            is_wrong = wrong is not None and wrong in (step.call, step.part_of)
+            if (
+                not brief
+                or not step.has_rule
+                or is_wrong
+                or (count <= MOST_CALLS and _leaves_pending(step, phase))
+            ):
                 lines += _call_lines(step, region, phase)
         elif step in scene.collectives_by_step or (not brief and isinstance(step, Move)):
             lines += _move_lines(scene, step, region, phase, brief)
@@ -64,6 +81,16 @@ def lines_of(
             if value in used or region.parent is None:
                 lines += _move_lines(scene, source, region, phase, brief)
     return lines
+
+
+def count_calls(scene: Scene, focus: Focus) -> int:
+    return sum(type(step) is Compute for step in scene.steps_of(focus))
+
+
+def _leaves_pending(step: Compute, phase: str) -> bool:
+    return phase == "forward" and any(
+        len(local.layout.pending) > len(step.passed) for local in step.results
+    )
 
 
 def _call_lines(step: Compute, region: Region, phase: str) -> Iterator[Line]:
@@ -147,7 +174,7 @@ def traffic_html(scene: Scene, lines: Sequence[Line]) -> Markup:
 
 def _folded(lines: Sequence[Line]) -> list[tuple[Line, int]]:
     """Lines that differ only in a layer's number, once each, with how many there are."""
-    if len(lines) <= MOST_STEPS:
+    if sum(line.collective is not None or not line.has_rule for line in lines) <= MOST_STEPS // 2:
         return [(line, 1) for line in lines]
     first: dict[object, Line] = {}
     counts: Counter[object] = Counter()
@@ -167,9 +194,12 @@ def lines_html(
     chosen: Collective | None = None,
 ) -> Markup:
     """With `live`, collectives and calls are buttons. `wrong` is the call that a run refuted."""
+    if not lines:
+        return note("Each rank works on its own shards, and nothing is sent.")
     folded = _folded(lines)
     rows = [
-        _row(scene, line, count, live, wrong, chosen) for line, count in folded[: 2 * MOST_STEPS]
+        _row(scene, line, count, live, wrong, chosen)
+        for line, count in folded[: MOST_CALLS + MOST_STEPS]
     ]
     left_out = len(folded) - len(rows)
     return join(tag("ol", rows, cls="hpx-steps"), left_out > 0 and note(f"And {left_out:,} more."))

@@ -40,7 +40,7 @@ def size_of(svg: str) -> tuple[int, int]:
 
 def fitted(svg: Markup, **attributes: Any) -> Markup:
     """The picture in a box that tells the style sheet its width, so that it can grow a little."""
-    return tag("div", svg, cls="hpx-map", style=f"--width:{size_of(svg)[0]}px", **attributes)
+    return tag("div", svg, cls="hpx-map", style=f"--width:{size_of(svg)[0]}", **attributes)
 
 
 def placed(x: float, y: float, *marks: Child, **attributes: Any) -> Markup:

@@ -29,27 +29,40 @@ from hp_explore.views.pieces import (
 _SIGNS = {"sum": "+", "prod": "×", "max": "∨", "min": "∧", "avg": "+"}
 _WHOLE = Piece(range(1), ())
 _LINE = svg.CHIP_HEIGHT + 3
+_MOST_LINES = 8  # Of devices, from top to bottom. Past it, a cell names only some of its copies.
 _GAP = 16  # The room for pieces that are left out.
 _MOST_ELEMENTS_RULED = 32
 
 
 def tensor_map_svg(
-    layout: Layout, shape: Sequence[int] | None = None, *, width: int = 200, on: Positions = ()
+    layout: Layout,
+    shape: Sequence[int] | None = None,
+    *,
+    width: int = 200,
+    on: Positions = (),
+    names: Sequence[str | None] = (),
 ) -> Markup:
     """The map of a tensor of `shape`, about `width` wide. Without a shape it shows no indices.
 
-    `on` keeps the tensor to some of the devices, such as one stage of a pipeline.
+    `on` keeps the tensor to some of the devices, such as one stage of a pipeline. `names` are
+    what the dimensions are called.
     """
-    return _drawn(layout, None if shape is None else tuple(shape), width, on)
+    return _drawn(layout, None if shape is None else tuple(shape), width, on, tuple(names))
 
 
 @functools.lru_cache(maxsize=256)
-def _drawn(layout: Layout, shape: tuple[int, ...] | None, width: int, on: Positions) -> Markup:
+def _drawn(
+    layout: Layout,
+    shape: tuple[int, ...] | None,
+    width: int,
+    on: Positions,
+    names: tuple[str | None, ...],
+) -> Markup:
     if shape is not None:
         layout.check(shape)
         if 0 in shape:
             return svg.placeholder("no elements")
-    return _Map(layout, shape, width, on).svg()
+    return _Map(layout, shape, width, on).svg(dict(enumerate(names)))
 
 
 @dataclass(frozen=True, slots=True)
@@ -117,6 +130,7 @@ class _Map:
         ]
         last_slab = next(slab for slab in reversed(self.slabs) if slab is not None)
         holders = holders_of(self.layout, _positions((*last_slab, *corner)), self.on)
+        self.most_lines = max(1, _MOST_LINES // (len(rows) * len(self.slabs)))
         self.spacing = 11 if holders.operands > 1 else 2
         self.chip = svg.chip_width(self.mesh, holders.places)
         fitting = int((room / len(columns) - 6 + self.spacing) // (self.chip + self.spacing))
@@ -141,13 +155,16 @@ class _Map:
 
     def _chip_lines(self, holders: Holders) -> list[list[int | None]]:
         if holders.operands > 1:
-            return [row or [None] for row in holders.rows]
+            rows = [row or [None] for row in holders.rows]
+            return rows if len(rows) <= max(2, self.most_lines) else [rows[0], [None]]
         places = [row[0] if row else None for row in holders.rows]
-        if holders.copies > len(places) and self.per_line < 4:
-            places = [places[0], None]
+        room = max(2, self.per_line * self.most_lines)
+        if len(places) > room or (holders.copies > len(places) and self.per_line < 4):
+            is_roomy = self.per_line >= 4
+            places = [*places[:2], None, places[-1]] if is_roomy else [places[0], None]
         return [places[at : at + self.per_line] for at in range(0, len(places), self.per_line)]
 
-    def svg(self) -> Markup:
+    def svg(self, names: dict[int, str | None]) -> Markup:
         marks: list[Child] = []
         y = 16.0 if self.numbered and self.shape else 2.0
         deep = len(self.shape) > 2
@@ -166,19 +183,12 @@ class _Map:
                     svg.text(self.left, y + 3, f"[{held}]", "start", font_size=10, opacity=0.75)
                 )
                 y += 16
-        if deep:
-            marks.append(
-                svg.text(
-                    self.left,
-                    y + 3,
-                    "dim {} ↓   dim {} →".format(*self.drawn),
-                    "start",
-                    font_size=10,
-                    opacity=0.75,
-                )
-            )
-            y += 12
         width = self.left + self.width + 8
+        if deep:
+            down, across = (names.get(dim) or f"dim {dim}" for dim in self.drawn)
+            caption = f"↓ {down},  → {across}"
+            marks.append(svg.text(self.left, y + 3, caption, "start", font_size=10, opacity=0.75))
+            y, width = y + 12, max(width, self.left + svg.text_width(caption, 9))
         if (empty := empty_places(self.layout, self.shape, self.on) if self.numbered else []) != []:
             row, reach = self._empty(empty)
             marks.append(svg.placed(2, y, row))

@@ -34,7 +34,7 @@ class Pane:
     when: Test | None
 
 
-PANES: dict[str, dict[str, Pane]] = {slot: {} for slot in (*SLOTS, "tab", "collective")}
+PANES: dict[str, dict[str, Pane]] = {slot: {} for slot in (*SLOTS, "commands", "tab", "collective")}
 ACTIONS: dict[str, Callable[..., None]] = {}
 ON_OPEN: list[Callable[..., None]] = []
 
@@ -42,7 +42,7 @@ ON_OPEN: list[Callable[..., None]] = []
 def pane(
     slot: str, *, order: int = 50, when: Test | None = None, title: str = ""
 ) -> Callable[[Draw], Draw]:
-    """Draw in one of `SLOTS`, or in "collective": the panel that a click on a collective opens."""
+    """Draw in one of `SLOTS`, in "commands" at the toolbar's end, or in an open "collective"."""
 
     def add(draw: Draw) -> Draw:
         PANES[slot][f"{draw.__module__}.{draw.__name__}"] = Pane(title, draw, order, when)

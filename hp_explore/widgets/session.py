@@ -5,10 +5,11 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
-from hp_explore.errors import ExploreError
+from hp_explore.errors import ExploreError, PlanError
 from hp_explore.graph.program import Call, Program, Region, Value
 from hp_explore.inference import partition
 from hp_explore.inference.steps import Collective
+from hp_explore.inference.survey import survey_of
 from hp_explore.plan import Plan
 from hp_explore.rules.registry import registered
 from hp_explore.views.markup import join
@@ -118,6 +119,13 @@ class Session:
         if key not in self.results:
             self.results[key] = tensors_around(self.scene, self.focus, self.phase)
         return self.results[key]
+
+    def call_making(self, value: str) -> Call:
+        """Controls name a call by one of its results."""
+        result = survey_of(self.program).values.get(value)
+        if result is None or result.producer is None:
+            raise PlanError(f"No call in {self.program.name} makes {value!r}.")
+        return result.producer
 
     def set_plan(self, plan: Plan) -> None:
         """Take `plan`, or raise and keep the last good one."""

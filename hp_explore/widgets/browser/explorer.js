@@ -38,8 +38,8 @@ function reveal(root, mark) {
   const scrolls = () => /auto|scroll/.test(getComputedStyle(box).overflowY);
   while (box !== root && !scrolls()) box = box.parentElement;
   const [inner, outer] = [mark, box].map((one) => one.getBoundingClientRect());
-  if (inner.top < outer.top || inner.bottom > outer.bottom) {
-    box.scrollTop += inner.top - outer.top - outer.height / 3;
+  if (inner.top < outer.top || inner.bottom > outer.bottom - 30) {
+    box.scrollTop += inner.top - outer.top - outer.height / 5;
   }
   if (inner.left < outer.left || inner.left > outer.right - 40) {
     box.scrollLeft += inner.left - outer.left - outer.width / 3;

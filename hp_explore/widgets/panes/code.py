@@ -27,23 +27,31 @@ def code(session: Session) -> Child:
         return waiting()
     from hp_explore.views.code import forward_html
 
-    return tag("div", forward_html(forward, lambda line: _linked(session, line)))
+    lines = (*forward.generated, *forward.original)
+    lit = [line for line in lines if _is_lit(session, line)]
+    # With nothing chosen, the listing opens past its decorators and docstring.
+    first = next(iter(lit or (line for line in lines if line.mark or line.calls)), None)
+
+    def linked(line: Line) -> dict[str, Any]:
+        action = _action(session, line)
+        return {
+            "data_do": action,
+            "tabindex": action and -1,
+            "aria_current": _is_lit(session, line) and "true",
+            "data_reveal": line is first,
+        }
+
+    return tag("div", tag("div", forward_html(forward, linked), data_key=region.name))
 
 
-def _linked(session: Session, line: Line) -> dict[str, Any]:
-    """A line is lit when it holds what is chosen, and a click chooses what it holds."""
-    opened, action = session.collective, _action(session, line)
-    is_lit = opened.step in line.steps if opened else session.focus in line.calls
-    is_lit &= opened is not None or len(session.program.calls) > 1
-    return {
-        "data_do": action,
-        "tabindex": action and -1,
-        "aria_current": is_lit and "true",
-        "data_reveal": is_lit,
-    }
+def _is_lit(session: Session, line: Line) -> bool:
+    if session.collective is not None:
+        return session.collective.step in line.steps
+    return session.focus is not session.region and session.focus in line.calls
 
 
 def _action(session: Session, line: Line) -> str | None:
+    """A click on a line chooses its collective, or else its outermost call."""
     scene = session.scene
     sent = [index for step in line.steps for index in scene.collectives_by_step.get(step, ())]
     for index in sent:

@@ -24,7 +24,7 @@ class Exported:
     failure: str = ""
 
 
-@pane("toolbar", order=90)
+@pane("commands", order=90)
 def export_menu(session: Session) -> Child:
     from hp_explore.exporters import FORMATS
 

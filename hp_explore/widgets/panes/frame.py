@@ -1,7 +1,6 @@
 """What holds the other panes together: undo and redo, the tabs, the focus and the jobs."""
 
 from hp_explore.errors import PlanError
-from hp_explore.inference.survey import survey_of
 from hp_explore.views.markup import Child, button, do, tag
 from hp_explore.widgets.registry import action, drawn, pane, panes_in
 from hp_explore.widgets.session import Session, region_named
@@ -28,6 +27,12 @@ def redo(session: Session) -> None:
 
 
 @pane("toolbar", order=60)
+def commands(session: Session) -> Child:
+    parts = [drawn(part, session) for part in panes_in("commands", session)]
+    return tag("div", parts, cls="hpx-commands", data_key="commands")
+
+
+@pane("commands", order=60)
 def history(session: Session) -> Child:
     back, on = (do("undo") if session.past else None), (do("redo") if session.future else None)
     return tag(
@@ -48,11 +53,7 @@ def focus_module(session: Session, name: str) -> None:
 
 @action
 def focus_call(session: Session, value: str) -> None:
-    """`value` names one of the call's results."""
-    result = survey_of(session.program).values.get(value)
-    if result is None or result.producer is None:
-        raise PlanError(f"No call in {session.program.name} makes {value!r}.")
-    session.focus, session.page, session.collective = result.producer, "", None
+    session.focus, session.page, session.collective = session.call_making(value), "", None
 
 
 @action

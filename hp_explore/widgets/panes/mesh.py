@@ -4,8 +4,8 @@ import re
 
 from hp_explore.errors import LayoutError
 from hp_explore.layout import Mesh
-from hp_explore.views.markup import Child, button, chart, do, field, menu, note, tag
-from hp_explore.views.mesh import mesh_svg
+from hp_explore.views.markup import Child, button, chart, classes, do, field, menu, note, tag
+from hp_explore.views.mesh import mesh_grids
 from hp_explore.views.mesh_figure import mesh_figure
 from hp_explore.views.words import counted
 from hp_explore.widgets.edits import on_mesh
@@ -26,14 +26,14 @@ def mesh_editor(session: Session) -> Child:
                 name,
                 do("rename_axis", axis=name),
                 f"Name of axis {name}",
-                style=f"width:{len(name) + 1.5}ch",
+                style=f"width:{len(name) + 1}ch",
             ),
             field(
                 size,
                 do("resize_axis", axis=name),
                 f"Size of {name}",
                 type="number",
-                style=f"width:{len(str(size)) + 4}ch",
+                style=f"width:{len(str(size)) + 3}ch",
             ),
             len(shape) > 1
             and button(
@@ -49,7 +49,13 @@ def mesh_editor(session: Session) -> Child:
     ]
     add = button("+", do("add_axis"), aria_label="Add an axis", title="Add an axis", cls="quiet")
     return tag(
-        "div", tag("span", "mesh", cls="hpx-muted"), axes, add, cls="hpx-axes", data_key="mesh"
+        "div",
+        tag("span", "mesh", cls="hpx-muted"),
+        axes,
+        add,
+        cls="hpx-axes",
+        data_place="mesh",
+        data_key="mesh",
     )
 
 
@@ -116,7 +122,7 @@ def mesh_picture(session: Session) -> Child:
         hint = "The mesh. Arrow keys light each device's shards."
         picture = tag(
             "div",
-            mesh_svg(mesh),
+            mesh_grids(mesh),
             cls="hpx-map",
             data_devices=True,
             tabindex=0,
@@ -130,7 +136,7 @@ def mesh_picture(session: Session) -> Child:
     return tag(
         "section",
         tag("header", tag("span", counted(mesh.size, "device"), cls="hpx-heading")),
-        tag("div", picture, data_key=f"deep {deep}", cls="hpx-deep" if deep else None),
+        tag("div", picture, data_key=f"deep {deep}", cls=classes("hpx-picture", deep=deep)),
         tag("div", tag("div", views, cls="hpx-segmented"), _ranks_menu(mesh), cls="hpx-row"),
         cls="hpx-mesh",
     )

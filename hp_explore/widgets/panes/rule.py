@@ -4,10 +4,8 @@ from typing import Any
 
 from hp_explore.graph.program import Call
 from hp_explore.inference.steps import Compute
-from hp_explore.inference.survey import survey_of
-from hp_explore.rules import rule_text
-from hp_explore.rules.registry import built_in, registered, set_rule
-from hp_explore.rules.signature import read_signature
+from hp_explore.rules import register_rule, rule_text
+from hp_explore.rules.registry import built_in, users_rule
 from hp_explore.views.markup import Child, button, do, field, note, tag
 from hp_explore.widgets.registry import action, tab
 from hp_explore.widgets.session import Session
@@ -34,38 +32,38 @@ def rules(session: Session) -> Child:
 
 def _row(session: Session, call: Call) -> Child:
     name, text, value = call.op.name, rule_text(call.op), call.results[0].name
-    own = dict(registered()).get(name)
+    own = users_rule(call.op)
     body: Child
     if name in built_in() and own is None and text:
         body = tag("code", text), note(" ".join((built_in()[name].__doc__ or "").split()))
     else:
         typed = field(
             getattr(own, "text", ""),
-            do("write_rule", name=name),
+            do("write_rule", result=value),
             f"Rule of {name}",
             placeholder="i k, k j -> i j",
         )
         says = (
             "Your rule, for this kernel. A run checks it."
             if own
-            else "No rule, so its operands are gathered whole. Write one, or let us guess."
+            else "No rule, so its operands are gathered whole. Write one, or ask for a guess."
         )
         guess = button("Guess a rule", do("guess_rule", value=value))
         found = session.results.get(("guess", name))
-        body = tag("div", typed, guess, cls="hpx-row"), note(says), found and _guess(name, found)
+        body = tag("div", typed, guess, cls="hpx-row"), note(says), found and _guess(value, found)
     return tag(
         "section", tag("b", name), tag("div", body, data_place=f"rule {name}"), data_key=name
     )
 
 
-def _guess(name: str, guess: Any) -> Child:
+def _guess(result: str, guess: Any) -> Child:
     return tag(
         "div",
         tag(
             "div",
             tag("span", "a guess", cls="hpx-badge warn"),
             tag("code", guess.signature),
-            button("Register it", do("write_rule", name=name, value=guess.signature)),
+            button("Register it", do("write_rule", result=result, value=guess.signature)),
             cls="hpx-row",
         ),
         tag("p", guess.summary),
@@ -80,13 +78,11 @@ def guess_rule(session: Session, value: str) -> None:
     """`value` names one of the call's results."""
     from hp_explore.targets import guess
 
-    program, results = session.program, session.results
-    call = survey_of(program).values[value].producer
-    assert call is not None
+    call, results = session.call_making(value), session.results
     session.tab, name = "Rules", call.op.name
     session.jobs.start(
         "guess",
-        lambda progress: guess.guess_rule(call, program),
+        lambda progress: guess.guess_rule(call),
         lambda found: results.update({("guess", name): found}),
         failed=lambda error: session.complain(error, f"rule {name}"),
         label=f"Trying layouts on {name}",
@@ -94,12 +90,14 @@ def guess_rule(session: Session, value: str) -> None:
 
 
 @action
-def write_rule(session: Session, name: str, value: str) -> None:
-    """A rule that does not fit the call is taken back."""
-    earlier = dict(registered()).get(name)
-    set_rule(name, read_signature(value) if value.strip() else None)
+def write_rule(session: Session, result: str, value: str) -> None:
+    """For the operator that makes `result`. A rule that does not fit its calls is taken back."""
+    op = session.call_making(result).op
+    earlier = getattr(users_rule(op), "text", None)
+    register_rule(op.fn, value.strip() or None)
     try:
         session.infer_again()
     except Exception:
-        set_rule(name, earlier)
+        register_rule(op.fn, earlier)
+        session.infer_again()
         raise

@@ -1,38 +1,97 @@
-"""The tensors around the focus, each with the controls that choose its layout."""
+"""The tensors around the focus, forward or backward."""
 
-import ast
 
-from hp_explore.errors import LayoutError, PlanError
 from hp_explore.graph.program import Call, Region
-from hp_explore.layout import Layout
-from hp_explore.layout.split import axes_of
-from hp_explore.views.cards import MOST_CARDS, card_html, equation_html, legend_html
-from hp_explore.views.markup import Child, button, classes, do, field, note, tag
-from hp_explore.views.tensors import Shown, Site, pin_at
-from hp_explore.widgets import edits
+from hp_explore.views.cards import MOST_CARDS, equation_html, legend_html
+from hp_explore.views.markup import Child, button, classes, do, note, tag
+from hp_explore.views.tensors import Shown
+from hp_explore.widgets.panes.pickers import card, is_pinned
 from hp_explore.widgets.registry import action, pane
 from hp_explore.widgets.session import Session
+
+_MOST_CHIPS = 120
+
+
+def on_stage(session: Session) -> tuple[list[Shown], list[Shown]]:
+    """The tensors that get a card. Of many: one input, one parameter and one result."""
+    before, after = session.tensors()
+    if len(before) + len(after) <= MOST_CARDS or session.state.get("every card"):
+        return before[:_MOST_CHIPS], after[:_MOST_CHIPS]
+    chosen = session.state.get("chosen tensors", [])
+    stored = [tensor for tensor in before if tensor.value.kind == "param"]
+    given = [tensor for tensor in before if tensor.value.kind != "param"]
+
+    def latest(group: list[Shown], count: int) -> list[Shown]:
+        def age(tensor: Shown) -> int:
+            return chosen.index(tensor.name) if tensor.name in chosen else len(chosen)
+
+        kept = sorted(group, key=age)[:count]
+        return [tensor for tensor in group if tensor in kept]
+
+    count = 1 if stored and given else 2
+    return latest(given, count) + latest(stored, count), latest(after, 1)
 
 
 @pane("stage")
 def tensors(session: Session) -> Child:
-    before, after = session.tensors()
-    most = None if session.state.get("every card") is session.focus else MOST_CARDS
-    cards = [[_card(session, tensor) for tensor in side[:most]] for side in (before, after)]
-    hidden = len(before) + len(after) - sum(map(len, cards))
+    before, after = on_stage(session)
+    cards = [[card(session, tensor) for tensor in side] for side in (before, after)]
+    equation = equation_html(session.focus, *cards, session.phase)
+    if not before and not after:
+        equation = note("No gradient passes through here.")
+    # A card is wide enough for a row of pickers.
+    least = min(max(200, 124 + sum(18 + 7 * len(name) for name in session.plan.mesh.shape)), 340)
+    head = _way_back(session), legend_html([*before, *after]), _phases(session)
     return (
+        tag("div", head, cls="hpx-stage-head"),
         tag(
             "div",
-            _way_back(session),
-            legend_html([*before, *after]),
-            _phases(session),
-            cls="hpx-stage-head",
+            _chips(session, [*before, *after]),
+            equation,
+            cls="hpx-cards",
+            style=f"--least:{least}px",
         ),
-        equation_html(session.focus, *cards, session.phase)
-        if before or after
-        else note("No gradient passes through here."),
-        hidden > 0 and button(f"Show {hidden:,} more tensors", do("show_every_card"), cls="quiet"),
     )
+
+
+def _chips(session: Session, drawn: list[Shown]) -> Child:
+    """Every tensor's layout at a glance, where there are too many for cards."""
+    every = [tensor for side in session.tensors() for tensor in side[:_MOST_CHIPS]]
+    if len(every) <= MOST_CARDS:
+        return None
+    chips = [
+        button(
+            (
+                tag("span", tensor.name),
+                tag(
+                    "code",
+                    str(tensor.layout),
+                    cls=classes("hpx-layout", pinned=is_pinned(session, tensor)),
+                ),
+            ),
+            do("choose_tensor", name=tensor.name),
+            on=tensor in drawn,
+        )
+        for tensor in every
+    ]
+    is_all = bool(session.state.get("every card"))
+    more = button(
+        "Fewer cards" if is_all else "All cards",
+        do("show_every_card", every=not is_all),
+        cls="quiet",
+    )
+    return tag("div", chips, more, cls="hpx-chips", data_key="chips")
+
+
+@action
+def choose_tensor(session: Session, name: str) -> None:
+    earlier = [other for other in session.state.get("chosen tensors", []) if other != name]
+    session.state["chosen tensors"] = [name, *earlier[:15]]
+
+
+@action
+def show_every_card(session: Session, every: bool) -> None:
+    session.state["every card"] = every
 
 
 def _way_back(session: Session) -> Child:
@@ -67,118 +126,3 @@ def _phases(session: Session) -> Child:
 @action
 def choose_phase(session: Session, phase: str) -> None:
     session.phase, session.collective = phase, None
-
-
-@action
-def show_every_card(session: Session) -> None:
-    session.state["every card"] = session.focus
-
-
-def _card(session: Session, tensor: Shown) -> Child:
-    if tensor.site is None:
-        return card_html(tensor)
-    pinned = pin_at(session.plan, session.program, tensor.site) is not None
-    name = tensor.name
-    typed = field(
-        tensor.layout,
-        do("type_layout", site=tensor.site),
-        f"Layout of {name}",
-        cls=classes("hpx-layout", pinned=pinned),
-        title="Pinned" if pinned else "Inferred: click an axis or type to pin it",
-    )
-    unpin = button(
-        "×",
-        do("unpin", site=tensor.site),
-        cls="quiet",
-        aria_label=f"Unpin {name}",
-        title="Unpin: leave it to inference",
-    )
-    controls = tag("div", typed, pinned and unpin, cls="hpx-typed"), _pickers(session, tensor)
-    return card_html(tensor, controls, pinned=pinned)
-
-
-def _pickers(session: Session, tensor: Shown) -> Child:
-    layout, pipeline = tensor.layout, session.plan.pipeline
-    axes = [name for name in layout.mesh.shape if not pipeline or name != pipeline.axis]
-    names = session.dimension_names(tensor.value) or (
-        ("rows", "columns") if layout.ndim == 2 else ()
-    )
-
-    def row(label: str, dim: int | None, used: set[str], says: str) -> Child:
-        def pick(axis: str | None, on: bool) -> Child:
-            pressed = do("pick_axis", site=tensor.site, dim=dim, axis=axis)
-            return button(
-                axis or "_",
-                pressed,
-                on=on,
-                aria_label=f"{tensor.name} {says} {axis or 'whole'}",
-                cls=None if axis else "whole",
-            )
-
-        picks = [pick(None, not used), *(pick(axis, axis in used) for axis in axes)]
-        return tag("span", label, title=says), tag("div", picks, cls="hpx-picks")
-
-    rows = [
-        row(
-            (names[dim] if dim < len(names) else "") or f"dim {dim}",
-            dim,
-            {axis.name for axis in axes_of(split)},
-            f"dim {dim}",
-        )
-        for dim, split in enumerate(layout.dims)
-    ]
-    if tensor.value.kind != "param" or layout.pending or tensor.role == "gradient":
-        rows.append(row("pending", None, {axis.name for axis, _ in layout.pending}, "pending"))
-    return tag("div", rows, cls="hpx-pickers")
-
-
-def _tensor_at(session: Session, site: list[str]) -> Shown:
-    before, after = session.tensors()
-    for tensor in (*before, *after):
-        if tensor.site == tuple(site):
-            return tensor
-    raise PlanError("That tensor has left the screen. Choose it again.")
-
-
-def _pin(session: Session, site: list[str], layout: Layout | None) -> None:
-    where = Site(*site)
-    session.set_plan(
-        edits.pinned(session.plan, session.program, where, layout, session.edit_scope(where))
-    )
-
-
-@action
-def pick_axis(session: Session, site: list[str], dim: int | None, axis: str | None) -> None:
-    """No `dim` means the pending reductions, and no `axis` takes every axis off."""
-    layout = _tensor_at(session, site).layout
-    if axis is not None:
-        layout = edits.toggled(layout, axis, dim)
-    else:
-        layout = layout.with_pending() if dim is None else layout.with_dim(dim, ())
-    _pin(session, site, layout)
-
-
-@action
-def type_layout(session: Session, site: list[str], value: str) -> None:
-    """Takes the notation or a tensor map; nothing removes the pin."""
-    tensor, text, mesh = _tensor_at(session, site), value.strip(), session.plan.mesh
-    if not text:
-        return _pin(session, site, None)
-    layout = mesh.from_tensor_map(_tensor_map(text)) if text.startswith("(") else mesh.layout(text)
-    layout.check(tensor.shape)
-    _pin(session, site, layout)
-
-
-def _tensor_map(text: str) -> tuple:
-    try:
-        entries = ast.literal_eval(text[:500])
-    except (SyntaxError, ValueError, TypeError):
-        raise LayoutError(
-            f"Cannot read {text!r:.60}. Write a layout such as [dp, _], or a tensor map: (1, -1)."
-        ) from None
-    return entries if isinstance(entries, tuple) else (entries,)
-
-
-@action
-def unpin(session: Session, site: list[str]) -> None:
-    _pin(session, site, None)

@@ -105,7 +105,15 @@ def call_editor(session: Session) -> Child:
         )
         for name, kind in types.items()
     ]
-    text = tag("input", name="text", value=call.text, aria_label="Call", cls="hpx-call", **plain)
+    text = tag(
+        "input",
+        name="text",
+        value=call.text,
+        aria_label="Call",
+        cls="hpx-call",
+        style=f"--length:{len(call.text)}",
+        **plain,
+    )
     apply = tag("button", "Apply", type="submit")
     return tag(
         "form",

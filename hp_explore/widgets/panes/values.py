@@ -5,18 +5,19 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from hp_explore.errors import RunError
-from hp_explore.views.cards import MOST_CARDS
 from hp_explore.views.facts import layout_html
 from hp_explore.views.markup import Child, button, do, join, note, tag, waiting
 from hp_explore.views.shards import values_html
 from hp_explore.views.tensors import Shown
 from hp_explore.widgets.panes.running import last_run
+from hp_explore.widgets.panes.stage import on_stage
 from hp_explore.widgets.registry import tab
 from hp_explore.widgets.session import Session
 
 if TYPE_CHECKING:
     from hp_explore.targets import Run
 
+_MOST_TENSORS = 8
 _MOST_ELEMENTS = 1 << 20
 
 
@@ -32,9 +33,9 @@ def values(session: Session) -> Child:
             button("Run now", do("run_plan")),
             cls="hpx-row",
         )
-    tensors = [tensor for side in session.tensors() for tensor in side[:MOST_CARDS]]
+    tensors = [tensor for side in on_stage(session) for tensor in side[:_MOST_TENSORS]]
     html = session.derived(
-        f"values {session.edition} {id(run)}",
+        f"values {session.edition} {id(run)} {[tensor.name for tensor in tensors]}",
         lambda progress: join([_tensor(run, tensor) for tensor in tensors]),
         now=session.is_small and all(tensor.value.type.numel <= 4096 for tensor in tensors),
     )

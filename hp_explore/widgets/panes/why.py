@@ -2,7 +2,15 @@
 
 from hp_explore.views.collective import collective_html
 from hp_explore.views.markup import Child, button, do, tag
-from hp_explore.views.steps import collective_text, lines_html, lines_of, traffic_html
+from hp_explore.views.steps import (
+    FEW_CALLS,
+    MOST_CALLS,
+    collective_text,
+    count_calls,
+    lines_html,
+    lines_of,
+    traffic_html,
+)
 from hp_explore.widgets.panes.running import wrong_call
 from hp_explore.widgets.registry import action, drawn, pane, panes_in
 from hp_explore.widgets.session import Session
@@ -11,16 +19,25 @@ from hp_explore.widgets.session import Session
 @pane("why")
 def steps(session: Session) -> Child:
     scene, wrong = session.scene, wrong_call(session)
-    key = ("lines", session.focus, session.phase, wrong)
+    every = session.state.get("every call", False)
+    key = ("lines", session.focus, session.phase, wrong, every)
     if key not in session.results:
-        session.results[key] = lines_of(scene, session.focus, session.phase, wrong)
-    lines = session.results[key]
+        session.results[key] = (
+            lines_of(scene, session.focus, session.phase, wrong, every=every),
+            count_calls(scene, session.focus),
+        )
+    lines, count = session.results[key]
+    label = "Only what matters" if every else f"All {count} calls"
+    switch = FEW_CALLS < count <= MOST_CALLS and button(
+        label, do("list_every_call", every=not every), cls="quiet"
+    )
     return tag(
         "div",
         tag(
             "header",
             tag("span", "Why", cls="hpx-heading"),
             traffic_html(scene, lines),
+            switch,
             cls="hpx-row",
         ),
         lines_html(scene, lines, live=True, wrong=wrong, chosen=session.collective),
@@ -28,6 +45,11 @@ def steps(session: Session) -> Child:
         cls="hpx-why",
         data_key="why",
     )
+
+
+@action
+def list_every_call(session: Session, every: bool) -> None:
+    session.state["every call"] = every
 
 
 def _panel(session: Session) -> Child:

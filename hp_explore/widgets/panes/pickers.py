@@ -1,0 +1,128 @@
+"""A tensor's card with the controls that choose its layout: a button per axis, and a field."""
+
+import ast
+
+from hp_explore.errors import LayoutError, PlanError
+from hp_explore.layout import Layout
+from hp_explore.layout.split import axes_of
+from hp_explore.views.cards import card_html
+from hp_explore.views.markup import Child, button, classes, do, field, tag
+from hp_explore.views.tensors import Shown, Site, pin_at
+from hp_explore.widgets import edits
+from hp_explore.widgets.registry import action
+from hp_explore.widgets.session import Session
+
+
+def is_pinned(session: Session, tensor: Shown) -> bool:
+    return tensor.site is not None and bool(pin_at(session.plan, session.program, tensor.site))
+
+
+def card(session: Session, tensor: Shown) -> Child:
+    names = session.dimension_names(tensor.value)
+    if tensor.site is None:
+        return card_html(tensor, names=names)
+    pinned = is_pinned(session, tensor)
+    name = tensor.name
+    typed = field(
+        tensor.layout,
+        do("type_layout", site=tensor.site),
+        f"Layout of {name}",
+        cls=classes("hpx-layout", pinned=pinned),
+        title="Pinned" if pinned else "Inferred: click an axis or type to pin it",
+    )
+    unpin = button(
+        "×",
+        do("unpin", site=tensor.site),
+        cls="quiet",
+        aria_label=f"Unpin {name}",
+        title="Unpin: leave it to inference",
+    )
+    controls = tag("div", typed, pinned and unpin, cls="hpx-typed"), _pickers(session, tensor)
+    return card_html(tensor, controls, names=names)
+
+
+def _pickers(session: Session, tensor: Shown) -> Child:
+    layout, pipeline = tensor.layout, session.plan.pipeline
+    axes = [name for name in layout.mesh.shape if not pipeline or name != pipeline.axis]
+    names = session.dimension_names(tensor.value) or (
+        ("rows", "columns") if layout.ndim == 2 else ()
+    )
+
+    def row(label: str, dim: int | None, used: set[str], says: str) -> Child:
+        def pick(axis: str | None, on: bool) -> Child:
+            pressed = do("pick_axis", site=tensor.site, dim=dim, axis=axis)
+            return button(
+                axis or "_",
+                pressed,
+                on=on,
+                aria_label=f"{tensor.name} {says} {axis or 'whole'}",
+                cls=None if axis else "whole",
+            )
+
+        picks = [pick(None, not used), *(pick(axis, axis in used) for axis in axes)]
+        return tag("span", label, title=label), tag("div", picks, cls="hpx-picks")
+
+    rows = [
+        row(
+            (names[dim] if dim < len(names) else "") or f"dim {dim}",
+            dim,
+            {axis.name for axis in axes_of(split)},
+            f"dim {dim}",
+        )
+        for dim, split in enumerate(layout.dims)
+    ]
+    if tensor.value.kind != "param" or layout.pending or tensor.role == "gradient":
+        rows.append(row("pending", None, {axis.name for axis, _ in layout.pending}, "pending"))
+    return tag("div", rows, cls="hpx-pickers")
+
+
+def _tensor_at(session: Session, site: list[str]) -> Shown:
+    before, after = session.tensors()
+    for tensor in (*before, *after):
+        if tensor.site == tuple(site):
+            return tensor
+    raise PlanError("That tensor has left the screen. Choose it again.")
+
+
+def _pin(session: Session, site: list[str], layout: Layout | None) -> None:
+    where = Site(*site)
+    session.set_plan(
+        edits.pinned(session.plan, session.program, where, layout, session.edit_scope(where))
+    )
+
+
+@action
+def pick_axis(session: Session, site: list[str], dim: int | None, axis: str | None) -> None:
+    """No `dim` means the pending reductions, and no `axis` takes every axis off."""
+    layout = _tensor_at(session, site).layout
+    if axis is not None:
+        layout = edits.toggled(layout, axis, dim)
+    else:
+        layout = layout.with_pending() if dim is None else layout.with_dim(dim, ())
+    _pin(session, site, layout)
+
+
+@action
+def type_layout(session: Session, site: list[str], value: str) -> None:
+    """Takes the notation or a tensor map; nothing removes the pin."""
+    tensor, text, mesh = _tensor_at(session, site), value.strip(), session.plan.mesh
+    if not text:
+        return _pin(session, site, None)
+    layout = mesh.from_tensor_map(_tensor_map(text)) if text.startswith("(") else mesh.layout(text)
+    layout.check(tensor.shape)
+    _pin(session, site, layout)
+
+
+def _tensor_map(text: str) -> tuple:
+    try:
+        entries = ast.literal_eval(text[:500])
+    except (SyntaxError, ValueError, TypeError):
+        raise LayoutError(
+            f"Cannot read {text!r:.60}. Write a layout such as [dp, _], or a tensor map: (1, -1)."
+        ) from None
+    return entries if isinstance(entries, tuple) else (entries,)
+
+
+@action
+def unpin(session: Session, site: list[str]) -> None:
+    _pin(session, site, None)
