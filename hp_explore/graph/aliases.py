@@ -8,10 +8,11 @@ from typing import Any
 import torch
 
 from hp_explore.graph.arguments import fill, substitute
-from hp_explore.graph.evaluate import Outcome, Refusal, State
+from hp_explore.graph.evaluate import Outcome, State
 from hp_explore.graph.probe import copy_with_strides, on_meta
 from hp_explore.graph.program import Operand, Placeholder
 from hp_explore.graph.recorder import Recorder
+from hp_explore.graph.refusal import Refusal
 
 RESHAPES = frozenset(
     {"view", "view_as", "reshape", "reshape_as", "flatten", "unflatten", "ravel", "_unsafe_view"}

@@ -1,13 +1,13 @@
 """`trace`: record a function or module as a `Program`."""
 
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 
 from hp_explore.errors import TraceError
-from hp_explore.graph.evaluate import Refusal, type_of
+from hp_explore.graph.evaluate import type_of
 from hp_explore.graph.handles import Handles
 from hp_explore.graph.intercept import listening
 from hp_explore.graph.names import function_class, op_name
@@ -15,12 +15,13 @@ from hp_explore.graph.opaque import is_opaque
 from hp_explore.graph.probe import copy_with_strides
 from hp_explore.graph.program import Program, Region, Value
 from hp_explore.graph.recorder import Cancelled, Recorder
-from hp_explore.graph.snapshot import Snapshot
+from hp_explore.graph.refusal import Refusal
+from hp_explore.graph.snapshot import Snapshot, random_state_kept
 from hp_explore.graph.sources import Sources, check_source
 from hp_explore.graph.spans import is_shown, place, raised_at
 from hp_explore.graph.torch_private import CustomOpDef, OpOverload, OpOverloadPacket, own_tensors
 from hp_explore.graph.tracer import Tracer
-from hp_explore.graph.trees import map_arguments, unique
+from hp_explore.graph.trees import map_arguments, map_named, unique
 from hp_explore.graph.walk import reads, regions_in
 
 
@@ -36,7 +37,7 @@ def record(
     handles = Handles(Recorder(root, is_operator(callee), progress), Sources(snapshot))
     tracer = Tracer(handles)
     try:
-        with torch.inference_mode(False), torch.enable_grad():
+        with torch.inference_mode(False), torch.enable_grad(), random_state_kept():
             return _record(tracer, root, args, kwargs)
     except Cancelled as cancelled:
         raise cancelled.args[0] from None
@@ -90,6 +91,8 @@ def _record(
         tracer.run_region(root, args, kwargs)
     if tracer.refusal:
         raise tracer.refusal
+    if not root.outputs:
+        map_named(root.result, "", lambda path, tensor: tensor, _refuse_object)
     updates = _updates(handles, given)
     program = Program(
         _name(root.callee),
@@ -103,6 +106,15 @@ def _record(
     )
     _drop_unused_implicit_calls(program)
     return program
+
+
+def _refuse_object(result: Any) -> None:
+    """With no outputs there would be nothing to compare, and every plan would pass."""
+    if hasattr(result, "__dict__") or isinstance(result, Iterator):
+        raise Refusal(
+            f"the result is a {type(result).__name__}, whose tensors cannot be found. Return "
+            "them alone, or in a tuple, list, dict or dataclass."
+        )
 
 
 def _updates(handles: Handles, given: dict[Value, torch.Tensor]) -> dict[Value, Value]:
@@ -146,7 +158,8 @@ def _drop_unused_implicit_calls(program: Program) -> None:
 
 
 def is_operator(callee: Any) -> bool:
-    if isinstance(callee, OpOverload | OpOverloadPacket | CustomOpDef) or function_class(callee):
+    kinds = (OpOverload, OpOverloadPacket, CustomOpDef, torch.jit.ScriptFunction)
+    if isinstance(callee, kinds) or function_class(callee):
         return True
     if inspect.isfunction(callee):
         return is_opaque(callee) or not is_shown(inspect.unwrap(callee).__code__.co_filename)

@@ -8,9 +8,10 @@ from typing import Any
 import torch
 
 from hp_explore.graph.aliases import Cell
-from hp_explore.graph.evaluate import Origin, Refusal, State
+from hp_explore.graph.evaluate import Origin, State
 from hp_explore.graph.handles import Handles
 from hp_explore.graph.program import Body, Op, Operand, TensorType
+from hp_explore.graph.refusal import Refusal
 from hp_explore.graph.torch_private import tree_flatten, tree_unflatten
 
 

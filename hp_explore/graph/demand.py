@@ -4,9 +4,9 @@ import collections
 
 import torch
 
-from hp_explore.graph.evaluate import Refusal
 from hp_explore.graph.probe import MOST_REAL_ELEMENTS
 from hp_explore.graph.program import Call, Value
+from hp_explore.graph.refusal import Refusal
 from hp_explore.graph.replay import run_call
 from hp_explore.graph.walk import ancestors, reads
 

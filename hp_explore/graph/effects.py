@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from hp_explore.graph.program import Operand
+from hp_explore.graph.tokens import mark_of
 from hp_explore.graph.torch_private import READ_SCALAR, DispatchMode, schemas, tree_leaves
 
 _SIZED_BY_FIRST = frozenset(
@@ -26,11 +27,15 @@ class Watcher(DispatchMode):
         self.read: set[int] = set()  # Operands that were taken as Python numbers.
         self.random = False
         self.dynamic = False  # Some kernel's shapes depend on data.
+        self.hidden = False  # It uses a weight or a traced tensor that is no operand.
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         (schema,) = schemas(func)
         bound = dict(zip((a.name for a in schema.arguments), args, strict=False)) | kwargs
+        for tensor in tree_leaves((args, kwargs)):
+            if isinstance(tensor, torch.Tensor):
+                self.hidden |= isinstance(tensor, torch.nn.Parameter) or bool(mark_of(tensor))
         if func is READ_SCALAR:
             self.read.update(i for i, operand in enumerate(self._operands) if operand is args[0])
         if torch.Tag.nondeterministic_seeded in func.tags:

@@ -9,7 +9,6 @@ from typing import Any
 
 import torch
 
-from hp_explore.errors import TraceError
 from hp_explore.graph.arguments import results_of, substitute
 from hp_explore.graph.effects import shape_deciders
 from hp_explore.graph.names import is_users_operator, op_name
@@ -26,15 +25,12 @@ from hp_explore.graph.probe import (
     try_call,
 )
 from hp_explore.graph.program import Op, Operand, TensorType, Value
+from hp_explore.graph.refusal import Refusal
 from hp_explore.graph.torch_private import tree_map_only
 
 _KEPT_REAL = 1 << 18  # Larger results go to meta, until Python asks for their values.
 _LARGEST_REAL_OPERAND = 1 << 22
 _AS_THEY_ARE = frozenset({int, str, type(None), torch.dtype, type(...)})
-
-
-class Refusal(TraceError):
-    """Something that cannot be recorded rightly. The tracer adds where it happened."""
 
 
 class Origin(enum.IntEnum):
@@ -218,7 +214,7 @@ def _try_on_meta(
     shapes = [tensor if i in deciders else on_meta(tensor) for i, tensor in enumerate(data)]
     try:
         return try_call(form, shapes, "meta"), False
-    except NeedsNumbers:
+    except (NeedsNumbers, Refusal):
         raise
     except Exception as error:
         text = str(error)

@@ -7,13 +7,17 @@ from typing import Any
 
 import torch
 
+from hp_explore.errors import TraceError
 from hp_explore.graph.aliases import Cell, View, current, write
 from hp_explore.graph.arguments import substitute
-from hp_explore.graph.evaluate import Origin, Outcome, Refusal, State
-from hp_explore.graph.probe import MOST_REAL_ELEMENTS, on_meta
-from hp_explore.graph.program import Operand, Placeholder, Value
+from hp_explore.graph.demand import compute
+from hp_explore.graph.evaluate import Origin, Outcome, State
+from hp_explore.graph.probe import MOST_REAL_ELEMENTS, copy_with_strides, on_meta
+from hp_explore.graph.program import Operand, Placeholder, TensorType, Value
 from hp_explore.graph.recorder import Recorder
+from hp_explore.graph.refusal import Refusal
 from hp_explore.graph.sources import Sources
+from hp_explore.graph.tokens import mark_of, new_token, redeem
 from hp_explore.graph.torch_private import tree_map_only
 from hp_explore.graph.trees import ATOMS
 
@@ -30,7 +34,7 @@ class Handles:
 
     def new(self, cell: Cell) -> torch.Tensor:
         """A tensor for traced code to hold. The cell and its data go when that does."""
-        handle = cell.state.data.detach()
+        handle = new_token(cell.state.data, cell)
         key = id(handle)
         cells, watches, escaped = self._cells, self._watches, self._escaped
 
@@ -70,9 +74,6 @@ class Handles:
                     del self._cells[key]
                     self._escaped.add(key)
 
-    def is_known(self, tensor: torch.Tensor) -> bool:
-        return id(tensor) in self._cells
-
     def cell(self, tensor: torch.Tensor) -> Cell:
         cell = self._cells.get(id(tensor))
         if cell is None:
@@ -81,6 +82,8 @@ class Handles:
                     "this uses a tensor that a body of torch.cond or torch.while_loop made and "
                     "did not return. Return it from the body."
                 )
+            if _is_rewrapped(tensor):
+                return mark_of(tensor)
             cell = self._cells[id(tensor)] = self.source_cell(self.sources.value_of(tensor))
             cell.is_leaf = tensor.is_leaf
         return cell
@@ -188,8 +191,34 @@ class Handles:
         write(cell, state, self.recorder)
 
     def release(self) -> None:
-        self._cells.clear()
+        """Forget the handles. Those that traced code has kept somewhere get their values."""
+        kept = [(watch(), self._cells.get(key)) for key, watch in self._watches.items()]
         self._watches.clear()
+        self._cells.clear()
+        for handle, cell in kept:
+            if handle is not None and cell is not None:
+                with contextlib.suppress(TraceError, RuntimeError):
+                    redeem(handle, _values_of(cell.state))
+
+
+def _is_rewrapped(tensor: torch.Tensor) -> bool:
+    """As by `Variable(x)`. Some such wrappers pass gradients on and some do not, unseen."""
+    cell = mark_of(tensor)
+    if cell is None:
+        return False
+    kind = cell.state.value.type
+    if kind != TensorType(tuple(tensor.shape), tensor.dtype) or not tensor.is_contiguous():
+        raise Refusal(
+            f"this uses {cell.state.value.name} through Variable, Parameter, as_subclass or "
+            "another thread, which cannot be recorded. Use the tensor itself, or its detach()."
+        )
+    return True
+
+
+def _values_of(state: State) -> torch.Tensor:
+    if state.real or state.origin:
+        return copy_with_strides(state.data.detach())
+    return compute(state.value, "a tensor that was kept")
 
 
 def _is_worth_copying(value: Value) -> bool:

@@ -13,8 +13,7 @@ from hp_explore.graph.evaluate import type_of
 from hp_explore.graph.names import positional_names
 from hp_explore.graph.program import Program, Value
 from hp_explore.graph.sources import check_source
-from hp_explore.graph.torch_private import tree_children
-from hp_explore.graph.trees import ATOMS, child_keys
+from hp_explore.graph.trees import ATOMS, entries
 
 _AGAIN = "Pass what was traced, or trace again with these inputs."
 _DEEPEST_OBJECT = 8
@@ -86,9 +85,8 @@ def _match(path: str, traced: Any, given: Any, bound: dict[Value, torch.Tensor])
 
 
 def _entries(node: Any) -> dict[Any, Any] | None:
-    if (found := tree_children(node)) is None:
-        return None
-    return dict(zip(child_keys(node, len(found[0])), found[0], strict=True))
+    found = entries(node)
+    return None if found is None else found[0]
 
 
 def _is_same_constant(traced: Any, given: Any, depth: int) -> bool:
@@ -132,6 +130,6 @@ def _shown(item: Any) -> str:
         return (item.type if isinstance(item, Value) else type_of(item)).text
     if isinstance(item, Mapping):
         return f"a {type(item).__name__} with keys {list(item)!r:.120}"
-    if (entries := _entries(item)) is not None:
-        return f"a {type(item).__name__} of {len(entries)}"
+    if (children := _entries(item)) is not None:
+        return f"a {type(item).__name__} of {len(children)}"
     return f"{item!r:.80}"

@@ -76,6 +76,8 @@ def _patched(switch: str, setting: Any) -> Iterator[None]:
 def _install() -> None:
     _originals["module"] = nn.Module.__call__
     _replace(nn.Module, "__call__", _call_module)
+    _originals["script"] = torch.jit.ScriptFunction.__call__
+    _replace(torch.jit.ScriptFunction, "__call__", _call_script)
     FUNCTION_BASE.apply = classmethod(_apply_function)
     _undo.callback(delattr, FUNCTION_BASE, "apply")
     # Replacing the code, not the name, also reaches `from torch import cond`.
@@ -90,7 +92,8 @@ def _install() -> None:
 
 
 def _replace(owner: Any, name: str, new: Any) -> None:
-    _undo.callback(setattr, owner, name, getattr(owner, name))
+    before = vars(owner)[name] if isinstance(owner, type) else getattr(owner, name)
+    _undo.callback(setattr, owner, name, before)
     setattr(owner, name, new)
 
 
@@ -98,6 +101,12 @@ def _call_module(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     if listener := this_thread.listener:
         return listener.call_module(self, args, kwargs)
     return _originals["module"](self, *args, **kwargs)
+
+
+def _call_script(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if listener := this_thread.listener:
+        return listener.__torch_function__(self, (), args, kwargs)
+    return _originals["script"](self, *args, **kwargs)
 
 
 def _apply_function(cls: Any, /, *args: Any, **kwargs: Any) -> Any:

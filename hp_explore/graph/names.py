@@ -54,6 +54,8 @@ def op_name(fn: Any) -> str:
     """The name that calls of `fn` have in a program, and that rules are found by."""
     if owner := function_class(fn):
         return f"{owner.__module__}.{owner.__qualname__}"
+    if isinstance(fn, torch.jit.ScriptFunction):
+        return fn.qualified_name
     if inspect.isfunction(fn) and str(fn.__module__).partition(".")[0] not in _OWN_PACKAGES:
         return f"{fn.__module__}.{fn.__qualname__}"  # A user's `relu` is not torch's.
     if isinstance(fn, OpOverload | OpOverloadPacket | CustomOpDef):

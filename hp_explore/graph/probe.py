@@ -11,6 +11,7 @@ from hp_explore.graph.arguments import fill, results_of, substitute
 from hp_explore.graph.effects import Watcher, sharing_memory
 from hp_explore.graph.names import is_users_operator
 from hp_explore.graph.program import Operand
+from hp_explore.graph.refusal import Refusal
 
 MOST_REAL_ELEMENTS = 1 << 26  # In one tensor that tracing makes, when it cannot do without.
 
@@ -67,6 +68,11 @@ def try_call(form: Form, operands: Sequence[torch.Tensor], device: str) -> Trial
         random = watcher.random or (drew and is_users_operator(form.name))
         if random:
             torch.set_rng_state(generator_state)
+        if watcher.hidden:
+            raise Refusal(
+                f"{form.name} uses a weight or an intermediate value that is not among its "
+                "arguments, so that could not be sharded. Pass it as an argument."
+            )
         if sizes := {index for index in watcher.read if _may_be_size(form.name, copies[index])}:
             raise NeedsNumbers(sizes)
     mutates = tuple(sorted(watcher.written))

@@ -11,10 +11,11 @@ import torch
 
 from hp_explore.graph.arguments import observe, substitute
 from hp_explore.graph.demand import compute
-from hp_explore.graph.evaluate import Evaluator, Origin, Outcome, Refusal, State
+from hp_explore.graph.evaluate import Evaluator, Origin, Outcome, State
 from hp_explore.graph.names import op_name
 from hp_explore.graph.probe import NeedsNumbers
 from hp_explore.graph.program import Call, Op, Operand, Region, Span, TensorType, Value
+from hp_explore.graph.refusal import Refusal
 from hp_explore.graph.spans import SpanReader, place
 
 MOST_CALLS = 1_000_000

@@ -2,13 +2,29 @@
 
 import contextlib
 import inspect
+import random
+from collections.abc import Iterator
 from typing import Any
 
+import numpy
+import torch
 from torch import nn
 
 from hp_explore.graph.trees import ATOMS
 
 _MODULE_PLUMBING = frozenset(vars(nn.Module()))
+
+
+@contextlib.contextmanager
+def random_state_kept() -> Iterator[None]:
+    """Traced code may seed torch, or draw from Python's and numpy's generators."""
+    states = random.getstate(), numpy.random.get_state()
+    try:
+        with torch.random.fork_rng(devices=[]):
+            yield
+    finally:
+        random.setstate(states[0])
+        numpy.random.set_state(states[1])
 
 
 class Snapshot:

@@ -9,8 +9,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from hp_explore.graph.evaluate import Refusal, type_of
+from hp_explore.graph.evaluate import type_of
 from hp_explore.graph.program import Value
+from hp_explore.graph.refusal import Refusal
 from hp_explore.graph.snapshot import Snapshot
 from hp_explore.graph.torch_private import has_gradient_hooks, own_tensors
 from hp_explore.graph.trees import unique
@@ -83,6 +84,12 @@ class Sources:
     def value_of(self, tensor: torch.Tensor) -> Value:
         """The source that `tensor` is. One that no module holds is registered on first use."""
         if id(tensor) not in self._values:
+            if id(tensor) not in self._hints and (tensor.is_meta or tensor.grad_fn):
+                raise Refusal(
+                    f"this uses a {type_of(tensor).text} tensor that was computed out of sight, "
+                    "as in another thread or an extension. Compute it in this thread with torch's "
+                    "operators, wrap the extension in torch.library.custom_op, or pass it in."
+                )
             kind = "param" if isinstance(tensor, nn.Parameter) else "constant"
             self._add(self._hints.get(id(tensor), (kind,))[0], kind, tensor)
         value = self._values[id(tensor)]

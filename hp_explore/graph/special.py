@@ -7,11 +7,11 @@ import torch
 import torch.nn.functional as F
 
 from hp_explore.graph.arguments import READS_MEMORY, substitute
-from hp_explore.graph.evaluate import Refusal
 from hp_explore.graph.handles import Handles
 from hp_explore.graph.names import op_name
 from hp_explore.graph.program import Placeholder
 from hp_explore.graph.properties import AS_FUNCTIONS
+from hp_explore.graph.refusal import Refusal
 from hp_explore.graph.torch_private import HigherOrderOperator
 
 Kwargs = dict[str, Any]

@@ -63,6 +63,8 @@ def qualified_name(op: OpOverload | OpOverloadPacket | CustomOpDef) -> str:
 
 def tree_children(node: Any) -> tuple[list[Any], Callable[[list[Any]], Any]] | None:
     """The children of a pytree container and a way to rebuild it; None for a leaf."""
+    if isinstance(node, tuple) and hasattr(node, "_make"):  # Its `__new__` may check the items.
+        return list(node), node._make
     kind = SUPPORTED_NODES.get(_get_node_type(node))
     if kind is None:
         return None
@@ -73,6 +75,11 @@ def tree_children(node: Any) -> tuple[list[Any], Callable[[list[Any]], Any]] | N
 def call_module(module: torch.nn.Module, args: Any, kwargs: Any) -> Any:
     """`module(...)` with its hooks, but never through `torch.compile`."""
     return module._call_impl(*args, **kwargs)
+
+
+def in_transform() -> bool:
+    """Whether this runs under `torch.vmap` or another function transform."""
+    return torch._C._are_functorch_transforms_active()
 
 
 def has_backward_hooks(module: torch.nn.Module) -> bool:

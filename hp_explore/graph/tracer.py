@@ -12,14 +12,19 @@ from torch.utils.checkpoint import CheckpointFunction
 
 from hp_explore.errors import TraceError
 from hp_explore.graph.control import ControlFlow
-from hp_explore.graph.evaluate import Refusal
 from hp_explore.graph.handles import Handles
 from hp_explore.graph.intercept import this_thread
 from hp_explore.graph.names import positional_names
 from hp_explore.graph.program import Region, Value
 from hp_explore.graph.recorder import Scope
+from hp_explore.graph.refusal import Refusal
 from hp_explore.graph.special import Handler, handler_for
-from hp_explore.graph.torch_private import DisableTorchFunction, call_module, has_backward_hooks
+from hp_explore.graph.torch_private import (
+    DisableTorchFunction,
+    call_module,
+    has_backward_hooks,
+    in_transform,
+)
 from hp_explore.graph.trees import map_arguments, map_named, unique
 
 
@@ -36,7 +41,7 @@ class Tracer(TorchFunctionMode):
         self._signatures: dict[Any, tuple[list[str], Any]] = {}
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        handler = self._handlers.get(func)
+        handler = _refuse_transform if in_transform() else self._handlers.get(func)
         if handler is None:
             handler = self._handlers[func] = handler_for(func)
         return self.unobserved(handler, self.handles, func, args, kwargs or {})
@@ -109,6 +114,11 @@ class Tracer(TorchFunctionMode):
                 f"{region.name or 'the model'} has a backward hook, which shards would not run. "
                 "Remove it first."
             )
+        if isinstance(region.callee, torch.jit.ScriptModule):
+            raise Refusal(
+                f"{region.name or 'the model'} is TorchScript, whose calls cannot be seen. "
+                "Trace the module that it was made from."
+            )
         names, code = self.signature(region.callee, len(args))
         region.args, region.kwargs = map_arguments(names, args, kwargs, self._noting(region.inputs))
         return code
@@ -119,3 +129,10 @@ class Tracer(TorchFunctionMode):
             return value
 
         return note
+
+
+def _refuse_transform(*call: Any) -> Any:
+    raise Refusal(
+        "torch.vmap and the other torch.func transforms cannot be recorded. Write the batched "
+        "form with broadcasting."
+    )

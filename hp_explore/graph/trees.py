@@ -1,6 +1,8 @@
 """The tensors inside arguments and results, by name and in pytree order."""
 
-from collections.abc import Callable, Mapping, Sequence
+import copy
+import dataclasses
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -12,11 +14,35 @@ ATOMS = frozenset({int, float, bool, complex, str, bytes, type(None), torch.dtyp
 Visit = Callable[[str, torch.Tensor], Any]
 
 
-def child_keys(node: Any, count: int) -> Sequence[Any]:
-    """What the children of a container are called: keys, fields or indices."""
-    if isinstance(node, Mapping) and len(node) == count:
-        return list(node)
-    return node._fields if hasattr(node, "_fields") else range(count)
+def entries(node: Any) -> tuple[dict[Any, Any], Callable[[list[Any]], Any]] | None:
+    """A container's children by key, field or index, and a way to rebuild it; None for a leaf."""
+    if (found := tree_children(node)) is None:
+        return _fields(node) if _is_users_dataclass(node) else None
+    children, rebuild = found
+    keys: Iterable[Any] = getattr(node, "_fields", range(len(children)))
+    if isinstance(node, Mapping) and len(node) == len(children):
+        keys = node
+    return dict(zip(keys, children, strict=True)), rebuild
+
+
+def _is_users_dataclass(node: Any) -> bool:
+    is_ours = type(node).__module__.startswith("hp_explore.")
+    return dataclasses.is_dataclass(node) and not (is_ours or callable(node))
+
+
+def _fields(node: Any) -> tuple[dict[Any, Any], Callable[[list[Any]], Any]]:
+    names = [field.name for field in dataclasses.fields(node) if hasattr(node, field.name)]
+    before = {name: getattr(node, name) for name in names}
+
+    def rebuild(children: list[Any]) -> Any:
+        if all(new is old for new, old in zip(children, before.values(), strict=True)):
+            return node
+        rebuilt = copy.copy(node)
+        for name, child in zip(names, children, strict=True):
+            object.__setattr__(rebuilt, name, child)
+        return rebuilt
+
+    return before, rebuild
 
 
 def map_named(tree: Any, path: str, visit: Visit, other: Callable[[Any], Any] | None = None) -> Any:
@@ -25,11 +51,11 @@ def map_named(tree: Any, path: str, visit: Visit, other: Callable[[Any], Any] | 
         return visit(path or "0", tree)
     if type(tree) in ATOMS:
         return tree
-    if (node := tree_children(tree)) is None:
+    if (node := entries(tree)) is None:
         return other(tree) if other else tree
     children, rebuild = node
     prefix = f"{path}." if path else ""
-    keyed = zip(child_keys(tree, len(children)), children, strict=True)
+    keyed = children.items()
     return rebuild([map_named(child, f"{prefix}{key}", visit, other) for key, child in keyed])
 
 
