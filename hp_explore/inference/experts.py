@@ -7,8 +7,6 @@ own, named `.../own`. Once unsorted, the rows are true shards of the program's v
 import dataclasses
 from collections.abc import Callable
 
-import torch
-
 from hp_explore.graph.program import Call, Region, Value
 from hp_explore.inference.choice import Choice
 from hp_explore.inference.holdings import Holdings
@@ -238,7 +236,7 @@ class RoutedSteps:
     def _local_call(self, call: Call, part: Part, choice: Choice, away: bool) -> LocalCall:
         op = call.op
         if part.kind == "invert":
-            return LocalCall(torch.argsort, (op.operands[1],))
+            return LocalCall(kernels.invert_order, op.operands[:2])
         if part.kind == "experts" and away:
             assert self.axis is not None
             experts = op.operands[1].shape[0]

@@ -111,6 +111,9 @@ class _Proof:
     def _follow(self, call: Call, given: list[Meaning | None]) -> None:
         name, first = call.op.name, given[0]
         on_first = Part("index", frozenset({0}))
+        rule = rule_for(call.op)
+        if len(given) == 1 and rule.shape_only and not any(rule.operands[0]):
+            return  # As in `rows.new_zeros(size)`, which reads only the dtype.
         if len(given) == 1 and first not in (None, Meaning.ROWS) and _is_cast(call):
             assert first is not None
             self._accept(call, on_first, first)

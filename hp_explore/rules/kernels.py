@@ -81,6 +81,11 @@ def block_of(tensor: torch.Tensor, dim: int, before: Sequence[int], length: int)
     return tensor.narrow(dim, sum(before), length)
 
 
+def invert_order(inverse: torch.Tensor, order: torch.Tensor) -> None:
+    """`inverse[order] = arange(...)` for this rank's own order."""
+    inverse.copy_(order.argsort())
+
+
 def expert_traffic(
     offsets: torch.Tensor, ranks: int, position: int
 ) -> tuple[list[int], list[int], torch.Tensor]:

@@ -37,6 +37,8 @@ class Anatomy:
             if self.activations.isdisjoint(read):
                 if not self.weights.isdisjoint(read):
                     self.weights.update(call.results)
+            elif rule.expansion:
+                continue
             elif rule.flops and (projection := self._projection(call)):
                 self.projections[call] = projection
             elif rule.flops and sum(value in self.activations for value in read) > 1:

@@ -19,13 +19,9 @@ def batch_dims(draft: Draft) -> Dims:
     if not inputs:
         raise PlanError(f"{draft.program.name} has no input with a dimension to split.")
     first = max(inputs, key=lambda value: value.type.ndim > 1)
-    dims = _with_size(inputs, first.type.shape[0], {}) | {first: 0}
+    dims = {first: 0} | _with_size(inputs, first.type.shape[0], {})
     if first.type.shape[0] == 1 or not (moved := _moved(draft, dims)):
         return dims
-    for dim, size in enumerate(first.type.shape[1:-1], 1):
-        other = _with_size(inputs, size, {}) | {first: dim}
-        if size > 1 and not _moved(draft, other):
-            return other
     # Another input may have had the batch's size by chance.
     for value in [value for value in dims if value is not first]:
         rest = {each: dim for each, dim in dims.items() if each is not value}
@@ -33,6 +29,10 @@ def batch_dims(draft: Draft) -> Dims:
         for trial in (rest, rest | _with_size([value], size, {value: dims[value]})):
             if (less := _moved(draft, trial)) < moved:
                 dims, moved = trial, less
+    for dim, size in enumerate(first.type.shape[1:-1], 1):
+        other = {first: dim} | _with_size([v for v in inputs if v is not first], size, {})
+        if moved and size > 1 and not _moved(draft, other):
+            return other
     return dims
 
 

@@ -3,11 +3,16 @@
 from hp_explore.errors import PlanError
 from hp_explore.graph.program import Call, Value
 from hp_explore.layout import Axis, Layout, Mesh
+from hp_explore.layout.split import Blocks
 from hp_explore.planning.presets.anatomy import Anatomy, Projection, anatomy_of
 from hp_explore.planning.presets.demand import Blocked, Cone, cone_of
 from hp_explore.planning.presets.draft import Draft
 from hp_explore.planning.presets.sizes import divisors, does_not_divide
 from hp_explore.rules import rule_for
+from hp_explore.rules.binding import Bound
+
+# Features this many times fewer than a projection's output are an adapter's, not worth a sum.
+_LOW_RANK = 8
 
 
 def split_weights(draft: Draft, axis: Axis) -> list[Call]:
@@ -31,6 +36,9 @@ def split_weights(draft: Draft, axis: Axis) -> list[Call]:
     for projection in reversed(anatomy.projections.values()):
         if projection.call not in columns and not take(_as_row(anatomy, projection, axis, draft)):
             unpaired.append(projection)
+    for call in draft.survey.calls:
+        if call.op.name == "multi_head_attention_forward":
+            take(_by_heads(call, axis, draft))
     nothing_paired = not stored
     stored |= {table: draft.whole(table).with_dim(0, (axis,)) for table in _tables(draft, axis)}
     for projection in unpaired:
@@ -52,7 +60,10 @@ def split_weights(draft: Draft, axis: Axis) -> list[Call]:
 
 def _as_row(anatomy: Anatomy, projection: Projection, axis: Axis, draft: Draft) -> Cone | None:
     call = projection.call
-    features = rule_for(call.op).sizes[projection.inner]
+    sizes_of = rule_for(call.op).sizes
+    features = sizes_of[projection.inner]
+    if features * _LOW_RANK <= sizes_of.get(projection.outer or "", 0):
+        return None
     try:
         cone = cone_of(anatomy, draft.mesh, call, {projection.inner: (axis,)})
     except Blocked as blocked:
@@ -88,6 +99,26 @@ def _what_resists(call: Call, axis: Axis, features: int) -> str:
     return f"the {features} features that {call.op.name} reads in groups"
 
 
+def _by_heads(call: Call, axis: Axis, draft: Draft) -> Cone | None:
+    """torch's attention layer is one call, with its columns and its row inside."""
+    bound, cone = Bound(call.op), Cone(call)
+    if rule_for(call.op).expansion is None:
+        return None
+    if bound.num_heads % axis.size:
+        raise does_not_divide(call, f"{bound.num_heads} heads", axis, divisors(bound.num_heads))
+    fused = (Blocks(3), axis)
+    splits = {
+        "in_proj_weight": (0, fused),
+        "in_proj_bias": (0, fused),
+        "out_proj_weight": (1, (axis,)),
+    }
+    for name, (dim, split) in (splits | {f"{x}_proj_weight": (0, (axis,)) for x in "qkv"}).items():
+        if (operand := bound.get(name)) is not None:
+            value = call.operands[operand.index]
+            cone.stored[value] = draft.whole(value).with_dim(dim, split)
+    return cone if all(value.kind == "param" for value in cone.stored) else None
+
+
 def _as_column(anatomy: Anatomy, projection: Projection, axis: Axis, draft: Draft) -> Cone | None:
     outer = projection.outer
     if outer is None or rule_for(projection.call.op).sizes[outer] < axis.size:
@@ -117,6 +148,8 @@ def _is_head(anatomy: Anatomy, projection: Projection, stored: dict[Value, Layou
     sizes = rule_for(call.op).sizes
     if call.operands[projection.weight] in stored:
         return True
+    if call.operands[projection.activation].producer in anatomy.projections:
+        return False
     if projection.outer is None or sizes[projection.outer] <= sizes[projection.inner]:
         return False
     stack, seen = [call], {call}
