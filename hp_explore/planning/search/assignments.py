@@ -1,0 +1,99 @@
+"""Which role each mesh axis might have, and which meshes a number of devices might form."""
+
+import itertools
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from hp_explore.cost.links import tariff
+from hp_explore.cost.settings import Settings
+from hp_explore.graph.program import Program
+from hp_explore.graph.repeats import numbered_modules
+from hp_explore.inference.survey import survey_of
+from hp_explore.layout import Mesh
+from hp_explore.rules import rule_for
+
+# Outermost first: the roles that send most often get the ranks that share a node.
+AXIS_NAMES = {"pipeline": "pp", "data": "dp", "expert": "ep", "context": "cp", "tensor": "tp"}
+
+
+class Assignment(NamedTuple):
+    mesh: Mesh
+    roles: dict[str, str]  # Role to axis name.
+    rough_seconds: float
+
+
+class Outline:
+    """A few totals of a program, by which assignments are ordered before any is tried."""
+
+    def __init__(self, program: Program, settings: Settings) -> None:
+        self.settings, survey = settings, survey_of(program)
+        self.flops = sum(rule_for(call.op).flops for call in survey.calls)
+        self.weights = sum(v.type.numel * v.type.dtype.itemsize for v in program.params.values())
+        layers = max(numbered_modules(program).values(), key=len, default=[])
+        given = [value.type for layer in layers for value in list(layer.outputs.values())[:1]]
+        self.stream = sum(each.numel * each.dtype.itemsize for each in given)
+        leading = [size for value in program.inputs.values() for size in value.type.shape[:2]]
+        self.batch = next(iter(leading), 1)
+        self.most = dict.fromkeys(AXIS_NAMES, math.inf) | {
+            "data": max(leading, default=1),
+            "pipeline": len(survey.modules),
+            "expert": math.inf if survey.routings else 1,
+        }
+
+    def on_mesh(self, mesh: Mesh) -> list[Assignment]:
+        names = [name for name, size in mesh.shape.items() if size > 1]
+        found = []
+        for chosen in itertools.product([None, *names], repeat=len(AXIS_NAMES)):
+            roles = {role: name for role, name in zip(AXIS_NAMES, chosen, strict=True) if name}
+            # Experts may share an axis with another role.
+            others = [name for role, name in roles.items() if role != "expert"]
+            if roles and len(set(others)) == len(others):
+                found += self._assignment(mesh, roles)
+        return sorted(found, key=lambda each: each.rough_seconds)
+
+    def on_devices(self, count: int) -> list[Assignment]:
+        found = []
+        for sizes in factorisations(count, len(AXIS_NAMES)):
+            used = {role: size for role, size in zip(AXIS_NAMES, sizes, strict=True) if size > 1}
+            if used and all(size <= self.most[role] for role, size in used.items()):
+                mesh = Mesh(**{AXIS_NAMES[role]: size for role, size in used.items()})  # type: ignore[arg-type]
+                found += self._assignment(mesh, {role: AXIS_NAMES[role] for role in used})
+        return sorted(found, key=lambda each: each.rough_seconds)
+
+    def _assignment(self, mesh: Mesh, roles: dict[str, str]) -> Iterator[Assignment]:
+        if all(mesh.shape[name] <= self.most[role] for role, name in roles.items()):
+            yield Assignment(mesh, roles, self._rough_seconds(mesh, roles))
+
+    def _rough_seconds(self, mesh: Mesh, roles: dict[str, str]) -> float:
+        """The textbook terms for a transformer, which the full estimate rarely falls below."""
+        hardware, training = self.settings.hardware, self.settings.training
+        size = {role: mesh.shape[roles[role]] if role in roles else 1 for role in AXIS_NAMES}
+        working = math.prod(mesh.shape[name] for name in set(roles.values()))
+
+        def sending(kind: str, whole: float, *among: str) -> float:
+            axes = tuple(dict.fromkeys(mesh.axis(roles[r]) for r in among if r in roles))
+            members = math.prod(axis.size for axis in axes)
+            return whole * (1 - 1 / members) * tariff(kind, axes, mesh, hardware)[1]
+
+        stream = self.stream * (1 + training) / working
+        passing = self.flops * (1 + 2 * training) / (working * hardware.flops * hardware.efficiency)
+        passing += sending("all_reduce", 4 * stream * size["tensor"], "tensor")
+        passing += sending("all_to_all", 2 * stream, "context")
+        passing += sending("all_to_all", 2 * stream, "expert")
+        weights = self.weights / (size["tensor"] * size["pipeline"] * size["expert"])
+        local_batch = max(1, self.batch // size["data"])
+        bubble = (size["pipeline"] - 1) / min(local_batch, 4 * size["pipeline"])
+        seconds = passing * (1 + bubble)
+        seconds += sending("all_reduce", 2 * weights * training, "data", "context")
+        # Replicas that the batch is too small for are possible only if its first guess was wrong.
+        return seconds * max(1, size["data"] / self.batch) ** 2
+
+
+def factorisations(count: int, parts: int) -> Iterator[tuple[int, ...]]:
+    if parts == 1:
+        yield (count,)
+        return
+    small = [size for size in range(1, math.isqrt(count) + 1) if count % size == 0]
+    for size in sorted({*small, *(count // size for size in small)}):
+        yield from ((size, *rest) for rest in factorisations(count // size, parts - 1))

@@ -1,0 +1,103 @@
+"""The ways to run one call that the search considers."""
+
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+from hp_explore.inference.choice import Passes, factor_splits, may_pass, realise
+from hp_explore.inference.projection import compose
+from hp_explore.inference.steps import Compute
+from hp_explore.layout import Axis, Blocks, Layout, Split
+from hp_explore.layout.layout import Pending
+from hp_explore.layout.split import axes_of, tidy
+from hp_explore.planning.search.problem import Problem
+from hp_explore.rules import Rule
+
+
+class Way(NamedTuple):
+    operands: tuple[Layout, ...]
+    results: tuple[Layout, ...]  # Empty where the call is expanded into simpler ones.
+    split: tuple[Axis, ...] = ()
+    passed: Pending = ()
+
+
+# What one mesh axis does in a call: the factors that it splits, or the reduction that it carries.
+Role = tuple[tuple[tuple[str, Split], ...], tuple[tuple[Axis, object], ...]]
+_IDLE: Role = ((), ())
+
+
+def way_of(step: Compute) -> Way:
+    operands, results = ([at.layout for at in side] for side in (step.operands, step.results))
+    return Way(tuple(operands), tuple(results), step.split, step.passed)
+
+
+def ways_of(rule: Rule, seen: Sequence[Way], problem: Problem) -> list[Way]:
+    """Those `seen` in examples, and every way to give each axis a role."""
+    whole = [Layout.replicated(problem.mesh, operand.ndim) for operand in rule.op.operands]
+    found = dict.fromkeys(seen)
+    seen_splits = [_splits_in(rule, way) for way in seen]
+    roles = [_roles(rule, axis, seen_splits, problem) for axis in problem.axes]
+    for chosen in [(), *itertools.product(*roles)]:
+        passes: Passes = {axis: how for _, passed in chosen for axis, how in passed}  # type: ignore[misc]
+        # The order of two axes on one dimension decides only who holds which piece.
+        for ordered in itertools.permutations(chosen) if problem.exhaustive else [chosen]:
+            splits = _together(ordered)
+            if rule.expansion and not rule.expansion.factors.isdisjoint(splits):
+                way = None if passes else _expanded(rule, splits, whole)
+            elif choice := realise(rule, problem.mesh, splits, passes, whole):
+                way = Way(choice.operands, choice.results, choice.split_axes, choice.passed)
+            else:
+                way = None
+            if way:
+                found[way] = None
+    return list({way[:2]: way for way in found}.values())
+
+
+def _splits_in(rule: Rule, way: Way) -> dict[str, Split]:
+    splits: dict[str, Split] = {}
+    tensors = rule.op.operands + rule.op.results
+    for dims, tensor, layout in zip(
+        rule.operands + rule.results, tensors, way.operands + way.results, strict=True
+    ):
+        splits |= factor_splits(dims, tensor, layout)
+    return {factor: split for factor, split in splits.items() if factor in rule.splittable}
+
+
+def _roles(
+    rule: Rule, axis: Axis, seen: Sequence[Mapping[str, Split]], problem: Problem
+) -> list[Role]:
+    roles: list[Role] = [(tuple(_only(axis, splits)), ()) for splits in seen]
+    if axis not in problem.free:
+        return list(dict.fromkeys(roles)) or [_IDLE]
+    factors = [*rule.splittable, *sorted(rule.expansion.factors if rule.expansion else ())]
+    least = 2 if problem.exhaustive else axis.size
+    roles += [(((f, (axis,)),), ()) for f in factors if rule.sizes.get(f, least) >= least]
+    if problem.exhaustive:
+        groups = [group for group in rule.linear_in if may_pass(rule, "sum", group)]
+        roles += [((), ((axis, ("sum", group)),)) for group in groups]
+    return list(dict.fromkeys([_IDLE, *roles]))
+
+
+def _only(axis: Axis, splits: Mapping[str, Split]) -> Iterator[tuple[str, Split]]:
+    for factor, split in sorted(splits.items()):
+        if own := tidy(t for t in split if isinstance(t, Blocks) or t.name == axis.name):
+            yield factor, own
+
+
+def _together(roles: Sequence[Role]) -> dict[str, Split]:
+    splits: dict[str, Split] = {}
+    for factor, split in itertools.chain.from_iterable(cuts for cuts, _ in roles):
+        before = splits.get(factor, ())
+        # Two axes that each cut the same blocks cut them one after the other.
+        splits[factor] = before + (axes_of(split) if before[:1] == split[:1] else split)
+    return splits
+
+
+def _expanded(rule: Rule, splits: Mapping[str, Split], whole: Sequence[Layout]) -> Way | None:
+    operands = []
+    for dims, tensor, layout in zip(rule.operands, rule.op.operands, whole, strict=True):
+        cuts = [compose(dim, size, splits) for dim, size in zip(dims, tensor.shape, strict=True)]
+        if None in cuts:
+            return None
+        operands.append(Layout(layout.mesh, tuple(cut or () for cut in cuts)))
+    return Way(tuple(operands), ())

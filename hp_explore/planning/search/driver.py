@@ -1,0 +1,130 @@
+"""`search`: presets first, then an integer program on the likeliest meshes."""
+
+from collections.abc import Iterator, Sequence
+from numbers import Integral
+from typing import Any
+
+from hp_explore.cost.hardware import is_number
+from hp_explore.cost.settings import settings_for
+from hp_explore.errors import PlanError
+from hp_explore.graph.program import Program
+from hp_explore.layout import Mesh
+from hp_explore.plan import Plan
+from hp_explore.planning.search.assignments import Outline, factorisations
+from hp_explore.planning.search.optimise import FEW_CALLS, Optimiser
+from hp_explore.planning.search.problem import Needs
+from hp_explore.planning.search.results import Plans, chosen, nothing_fits
+from hp_explore.planning.search.standard import try_presets
+from hp_explore.planning.search.trials import Progress, Trials
+
+_PRESETS_ON_A_MESH, _PRESETS_ON_DEVICES = 2, 12
+_MESHES_OPTIMISED = 2
+_HOPELESS = 1.25  # A pipeline whose preset is this much slower than the best is left at that.
+
+
+def search(
+    program: Program,
+    mesh: Mesh | int,
+    hardware: Any = "h100",
+    memory: float | None = None,
+    *,
+    pins: Plan | None = None,
+    training: bool = True,
+    recompute: bool | str | Sequence[str] = False,
+    optimizer: str = "adam",
+    time_limit: float = 30,
+    progress: Progress | None = None,
+) -> Plans:
+    """Plans for `program` that fit in `memory` bytes a device, by estimated time, the best first.
+
+    Given a number of devices for `mesh`, it chooses the mesh too. Every plan keeps the `pins`.
+    `hardware`, `training`, `recompute` and `optimizer` are as for `Sharded.cost`.
+    `progress(fraction, text)` is called often, and cancels the search by raising. If nothing fits,
+    a `PlanError` says by how much, and what would.
+    """
+    _check(program, mesh, memory, pins, time_limit)
+    settings = settings_for(
+        program, hardware, training=training, recompute=recompute, optimizer=optimizer
+    )
+    trials = Trials(program, settings, memory or settings.hardware.memory, time_limit, progress)
+    trials.report(0, "Trying presets")
+    if pins:
+        trials.add(pins, "as pinned")
+    outline = Outline(program, settings)
+    if isinstance(mesh, Mesh):
+        try_presets(trials, outline.on_mesh(mesh), pins, _PRESETS_ON_A_MESH)
+        bases = _on_mesh(trials, pins or Plan(mesh))
+    else:
+        try_presets(trials, outline.on_devices(int(mesh)), None, _PRESETS_ON_DEVICES)
+        bases = _on_devices(trials, int(mesh))
+
+    needs, optimisers = Needs(program, settings), {}
+    for done, base in enumerate(bases):
+        trials.report(0.4 + 0.4 * min(1, done / _MESHES_OPTIMISED), f"Solving on {base.mesh}")
+        if not trials or len(program.calls) <= FEW_CALLS:
+            trials.add(base, "as pinned" if pins else "replicated")
+        if trials.has_time():
+            optimisers[base.mesh, base.pipeline] = optimiser = Optimiser(trials, base, needs)
+            optimiser.run()
+    if not trials.fits(trials.best):
+        raise nothing_fits(trials, pinned=pins is not None and pins != Plan(pins.mesh))
+
+    gap = None
+    if winner := optimisers.get((trials.best.plan.mesh, trials.best.plan.pipeline)):
+        trials.report(0.8, "Looking for plans that need less memory")
+        winner.lean()
+        if winner.bound is not None:
+            gap = max(0.0, round(1 - winner.bound / (trials.best.cost.seconds or 1), 6))
+    trials.report(1, "Done")
+    return Plans(chosen(trials), gap, trials.timed_out)
+
+
+def _on_mesh(trials: Trials, pins: Plan) -> Iterator[Plan]:
+    yield pins
+    staged = [each for each in trials if each.plan.pipeline and not pins.pipeline]
+    if best := min(staged, key=trials.rank, default=None):
+        if best.cost.seconds < _HOPELESS * trials.seconds_to_beat:
+            yield pins.replace(pipeline=best.plan.pipeline)
+
+
+def _on_devices(trials: Trials, count: int) -> list[Plan]:
+    """The meshes of the best presets; for a program too small to have roles, also plain grids."""
+
+    def promise(index: int) -> tuple[float, float]:
+        # The integer program can often make a plan fit that is not far over.
+        cost = trials[index].cost
+        return max(2.0, cost.total_memory / trials.limit), cost.seconds
+
+    ordered = [trials[index].plan for index in sorted(range(len(trials)), key=promise)]
+    plans = [trials.best.plan, *ordered] if trials else []
+    bases = list(dict.fromkeys(Plan(plan.mesh, pipeline=plan.pipeline) for plan in plans))
+    bases = bases[:_MESHES_OPTIMISED]
+    if not bases or len(trials.program.calls) <= FEW_CALLS:
+        node = trials.settings.hardware.node_size
+        grids = [(dp, tp) for dp, tp in factorisations(count, 2) if dp > 1 < tp <= node]
+        bases += [Plan(Mesh(dp=count)), *(Plan(Mesh(dp=dp, tp=tp)) for dp, tp in grids)]
+    return list(dict.fromkeys(bases))
+
+
+def _check(program: Any, mesh: Any, memory: Any, pins: Any, time_limit: Any) -> None:
+    if not isinstance(program, Program):
+        raise TypeError("search takes a Program from hp.trace, and an hp.Mesh or a device count.")
+    if not isinstance(mesh, Mesh):
+        if not isinstance(mesh, Integral) or isinstance(mesh, bool) or int(mesh) < 1:
+            raise PlanError(
+                f"Search on a mesh such as Mesh(dp=2, tp=4), or on a number of devices; got "
+                f"{mesh!r:.60}." + " Pass a plan as pins=." * isinstance(mesh, Plan)
+            )
+        Mesh(dp=int(mesh))  # It refuses more devices than the limit.
+    if memory is not None and not (is_number(memory) and memory > 0):
+        raise PlanError(f"memory is a number of bytes a device, as in 40e9; got {memory!r:.60}.")
+    if not (is_number(time_limit) and time_limit > 0):
+        raise PlanError(f"time_limit is a number of seconds above 0; got {time_limit!r:.60}.")
+    if pins is not None and not isinstance(pins, Plan):
+        raise PlanError(f"pins is an hp.Plan with the layouts to keep; got {pins!r:.60}.")
+    if pins is not None and pins.mesh != mesh:
+        raise PlanError(
+            f"The pins are for {pins.mesh}, so they cannot hold in a search on "
+            f"{mesh if isinstance(mesh, Mesh) else f'any mesh of {mesh} devices'}. "
+            "Search on pins.mesh, or leave the pins out."
+        )

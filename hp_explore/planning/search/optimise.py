@@ -1,0 +1,142 @@
+"""The best plans on one mesh: solve, turn the solution into pins, and check it by the estimate."""
+
+import itertools
+
+from hp_explore.inference import RankProgram, partition
+from hp_explore.inference.pins import resolve_pins
+from hp_explore.inference.survey import survey_of
+from hp_explore.layout import Axis
+from hp_explore.plan import Plan
+from hp_explore.planning.search.model import Model, Solution
+from hp_explore.planning.search.moves import is_landmark
+from hp_explore.planning.search.network import Network
+from hp_explore.planning.search.pinning import Pinning, each_split
+from hp_explore.planning.search.problem import Needs, Problem, splitting_axes
+from hp_explore.planning.search.solving import Solver
+from hp_explore.planning.search.trials import Trial, Trials
+
+FEW_CALLS = 24  # Up to here nothing is folded, and every layout of every value is considered.
+_MOST_PAIRS = 200_000  # Of layouts, in one integer program.
+_MOST_PINNINGS = 8
+_MOST_RESOLVES = 12
+_SWEEPS = 2
+# Leaner plans trade time for memory: halving the memory is worth this much of the time.
+_LEAN, _LEANEST = 1.0, 1000.0
+
+
+class Optimiser:
+    """`base` has the mesh, the user's pins and the pipeline, none of which it changes."""
+
+    def __init__(self, trials: Trials, base: Plan, needs: Needs) -> None:
+        self.trials, self.base, self.needs = trials, base, needs
+        program, self.axes = trials.program, splitting_axes(base)
+        pins, few = resolve_pins(survey_of(program), base), len(program.calls) <= FEW_CALLS
+        self.network = Network(program, pins, fold=not few)
+        self.exhaustive = few and self._pairs(len(self.axes), everywhere=True) <= _MOST_PAIRS
+        self.bound: float | None = None  # Seconds, once a program has decided all axes together.
+        self._solver: Solver | None = None
+
+    def _pairs(self, axes: int, everywhere: bool = False) -> int:
+        """About how many pairs of layouts a program over this many axes would weigh."""
+        return sum(
+            (net.value.type.ndim + 2) ** (2 * axes)
+            for net in self.network.nets
+            for port in net.readers
+            if everywhere
+            or (net.value.kind == "result" and any(map(is_landmark, (net.origin.node, port.node))))
+        )
+
+    def run(self) -> None:
+        count = len(self.axes)
+        widths = (n for n in range(count, 1, -1) if self._pairs(n) <= _MOST_PAIRS)
+        width = count if self.exhaustive else next(widths, min(1, count))
+        if width == count:
+            self._improve(self.axes, self._examples())
+            return
+        # Too many axes to decide at once: decide a few, with the others as in the best plan so far.
+        for _ in range(_SWEEPS):
+            before = self._best()
+            for free in itertools.combinations(reversed(self.axes), width):
+                if self.trials.has_time():
+                    self._improve(free, [self._best().ranks])
+            if self._best() is before:
+                return
+
+    def _own_trials(self) -> list[Trial]:
+        place = (self.base.mesh, self.base.pipeline)
+        return [each for each in self.trials if (each.plan.mesh, each.plan.pipeline) == place]
+
+    def _best(self) -> Trial:
+        own = self._own_trials() or [self.trials.add(self.base, "as pinned")]
+        return min(own, key=self.trials.rank)
+
+    def _examples(self) -> list[RankProgram]:
+        examples = [each.ranks for each in self._own_trials()]
+        if self.exhaustive:
+            # A plain split of a source may become one in blocks further on.
+            program = self.trials.program
+            for source, axis in itertools.product(program.sources, self.axes):
+                plans = each_split(self.base, program, source, axis)
+                examples += [partition(program, plan) for plan in plans]
+        return examples
+
+    def _improve(self, free: tuple[Axis, ...], examples: list[RankProgram]) -> None:
+        trials = self.trials
+        problem = Problem(
+            self.network, self.needs, trials.settings, self.base, free, examples, self.exhaustive
+        )
+        self._solver = solver = Solver(Model(problem, trials.pulse), trials)
+        limit, excluded, fitted = trials.limit, list[Solution](), False
+        for attempt in range(_MOST_RESOLVES):
+            solution = solver.solve(limit, excluded=excluded) if trials.has_time() else None
+            if solution is None:
+                break
+            if not attempt and len(free) == len(self.axes):
+                self.bound = solution.bound
+            if solution.seconds > trials.seconds_to_beat * (1 - 1e-9):
+                return
+            trial = self._realise(problem, solution, "searched")
+            fitted |= trials.fits(trial)
+            if self.exhaustive:
+                excluded.append(solution)
+            elif fitted:
+                return
+            else:
+                # The model misses a little of the memory: ask it for that much less, and more.
+                missed = trial.cost.total_memory - solution.memory
+                limit = min(limit, trials.limit - missed) - 0.002 * 2**attempt * trials.limit
+            if limit <= 0:
+                break
+        if trials.has_time() and not fitted:
+            self.lean(_LEANEST)
+
+    def lean(self, worth: float = _LEAN) -> None:
+        """Add a plan that gives up time for memory."""
+        if self._solver and self.trials.has_time():
+            cost = self._best().cost
+            solution = self._solver.solve(None, worth * cost.seconds / max(1, cost.total_memory))
+            if solution and solution.memory < 0.98 * cost.total_memory:
+                self._realise(self._solver.model.problem, solution, "searched, less memory")
+
+    def _realise(self, problem: Problem, solution: Solution, label: str) -> Trial:
+        """The plan that comes nearest to the solution; of those that reach it, the shortest."""
+        pinning, trials = Pinning(problem, solution), self.trials
+        if len(trials.program.calls) > FEW_CALLS:
+            pinning.pin_moves()
+        slack = 1e-9 if self.exhaustive else 1e-3
+        tried = [trials.judge(pinning.plan(), label)]
+        for _ in range(_MOST_PINNINGS):
+            cost = tried[-1].cost
+            reached = cost.seconds <= solution.seconds * (1 + slack) and (
+                trials.fits(tried[-1]) or cost.total_memory <= solution.memory * 1.05
+            )
+            if reached or not (
+                pinning.pin_moves() or pinning.pin_first_difference(tried[-1].ranks)
+            ):
+                break
+            tried.append(trials.judge(pinning.plan(), label))
+            if not trials.has_time():
+                break
+        nearest = min(tried, key=trials.rank)
+        trials.append(nearest)
+        return nearest

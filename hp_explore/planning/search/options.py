@@ -1,0 +1,237 @@
+"""Each node's options, with the time and memory that the estimate would give them."""
+
+import dataclasses
+import itertools
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+from hp_explore.cost.kept import behaviours_of
+from hp_explore.cost.ledger import Ledger, update_seconds, weights_among
+from hp_explore.cost.result import Cost
+from hp_explore.cost.work import shard_bytes, work_of
+from hp_explore.graph.program import Program, Value
+from hp_explore.inference import partition
+from hp_explore.inference.backward import differentiable_operands, passes_summands, summands
+from hp_explore.inference.localise import expansion_of
+from hp_explore.inference.steps import Compute
+from hp_explore.inference.survey import survey_of
+from hp_explore.layout import Axis, Layout
+from hp_explore.layout.layout import Pending
+from hp_explore.layout.split import ways, without
+from hp_explore.plan import Plan
+from hp_explore.planning.presets.zero import cut_further
+from hp_explore.planning.search.choices import Way, way_of, ways_of
+from hp_explore.planning.search.network import Node, Port
+from hp_explore.planning.search.problem import Problem, State
+from hp_explore.rules import rule_for
+
+# Below this, splitting a buffer saves nothing worth a line in the plan.
+_SMALL_BUFFER = 1 << 20
+
+
+class Option(NamedTuple):
+    uses: tuple[State, ...]
+    offers: tuple[State, ...]
+    seconds: float = 0
+    memory: float = 0
+    gradients: float = 0  # Bytes that pass: only the largest among the nodes counts.
+    whole_weight: float = 0  # The same.
+    used_as: Layout | None = None  # Of a weight: the layout that this option was made for.
+
+
+class Options(dict[Node, list[Option]]):
+    def __init__(self, problem: Problem) -> None:
+        self.problem, network = problem, problem.network
+        self._survey, self._behaviours = survey_of(network.program), behaviours_of(network.program)
+        self._ways: dict[object, list[Way]] = {}
+        self._expansions: dict[object, Program] = {}
+        self._seen: dict[Node, list[Compute]] = defaultdict(list)
+        for step in (step for ranks in problem.examples for step in ranks.steps):
+            if isinstance(step, Compute) and (node := network.node_of.get(step.call)):
+                if step.call is node.calls[0] or step.call is node.calls[-1]:
+                    self._seen[node].append(step)
+        readers: dict[Node, list[Port]] = defaultdict(list)
+        origins: dict[Node, Port] = {}
+        for net in network.nets:
+            readers[net.origin.node] += net.readers
+            origins.update({port.node: net.origin for port in net.readers})
+        for node in network.nodes:
+            if node.kind == "call":
+                self[node] = list(self._of_call(node))
+            elif node.layout and node.kind != "source":
+                self[node] = list(self._of_pin(node, node.layout))
+        for node in network.nodes:
+            if node.kind == "source":
+                uses = (
+                    o.uses[at].layout for reader, at in readers[node] for o in self.get(reader, ())
+                )
+                self[node] = list(self._of_source(node, uses))
+        for node in network.nodes:
+            if node not in self:
+                maker, at = origins[node]
+                self[node] = self._of_output(node, [o.offers[at].layout for o in self[maker]])
+
+    def _state(self, value: Value, layout: Layout, pending: Pending = ()) -> State:
+        has_gradient = value in self.problem.needs.with_gradient
+        return State(layout, layout.with_pending(pending) if has_gradient else None)
+
+    def _of_call(self, node: Node) -> Iterator[Option]:
+        problem, call = self.problem, node.calls[0]
+        op, rule = call.op, rule_for(call.op)
+        if call.bodies or not call.results:
+            whole = [
+                State(Layout.replicated(problem.mesh, v.type.ndim), None) for v in call.operands
+            ]
+            made = (
+                self._state(v, Layout.replicated(problem.mesh, v.type.ndim)) for v in call.results
+            )
+            yield Option(tuple(whole), tuple(made))
+            return
+        seen = tuple(dict.fromkeys(map(way_of, self._seen[node])))
+        if (op, seen) not in self._ways:
+            self._ways[op, seen] = ways_of(rule, seen, problem)
+        backward = not problem.needs.with_gradient.isdisjoint(call.results)
+        given = differentiable_operands(op) if backward else []
+        forwards = sum(1 + (each.region in problem.settings.recomputed) for each in node.calls)
+        kept = self._kept(node)
+        for way in self._ways[op, seen]:
+            if not problem.leaves_microbatches(call, way.operands + way.results):
+                continue
+            if not way.results:
+                yield self._expanded(node, way, sum(kept.values()) / max(1, len(kept)))
+                continue
+            work = work_of(
+                self._behaviours[call],
+                way.operands + way.results,
+                ways(way.split),
+                problem.settings.hardware,
+                problem.microbatches,
+                weights_among(call.operands),
+            )
+            seconds = forwards * work.forward + backward * len(node.calls) * work.backward
+            memory = sum(n * (work.hidden if i is None else work.sizes[i]) for i, n in kept.items())
+            gradients = backward * work.gradients / problem.microbatches
+            for pending in self._passing(node, way) if backward else [()]:
+                uses = tuple(
+                    State(at, at.with_pending(summands(at, way.split, way.passed + pending)))
+                    if index in given
+                    else State(at, None)
+                    for index, at in enumerate(way.operands)
+                )
+                offers = tuple(
+                    map(self._state, call.results, way.results, itertools.repeat(pending))
+                )
+                yield Option(uses, offers, seconds * problem.pass_share, memory, gradients)
+
+    def _kept(self, node: Node) -> dict[int | None, float]:
+        """How many times the node's calls hold each of their tensors, on the fullest device."""
+        problem, kept = self.problem, Counter[int | None]()
+        for call in node.calls:
+            for tensor, times, recomputed in problem.needs.keeps.get(call, ()):
+                share = 1 / problem.microbatches if recomputed else problem.activation_share
+                kept[tensor] += times * share  # type: ignore[assignment]
+        return dict(kept)
+
+    def _passing(self, node: Node, way: Way) -> Iterable[Pending]:
+        """What may be pending in the gradient that the call is given."""
+        call = node.calls[0]
+        on_weights = self._survey.from_inputs.isdisjoint(call.operands)
+        if not passes_summands(call.op, on_weights):
+            return [()]
+        if on_weights or self.problem.exhaustive:
+            return self._pendings(way.results[0])
+        seen = (step.results[0] for step in self._seen[node])
+        pendings = (at.grad.pending for at in seen if at.grad and at.layout == way.results[0])
+        return dict.fromkeys([(), *pendings])
+
+    def _pendings(self, layout: Layout) -> Iterable[Pending]:
+        return dict.fromkeys(summands(layout, axes, ()) for axes in _subsets(self.problem.axes))
+
+    def _expanded(self, node: Node, way: Way, copies: float) -> Option:
+        """A call that inference would write with simpler ones costs what those do."""
+        problem, call = self.problem, node.calls[0]
+        if call.op not in self._expansions:
+            self._expansions[call.op] = expansion_of(rule_for(call.op))
+        ranks = partition(self._expansions[call.op], Plan(problem.mesh, list(way.operands)))
+        cost = Cost(Ledger(ranks, dataclasses.replace(problem.settings, recomputed={})))
+        return Option(
+            tuple(map(self._state, call.operands, way.operands)),
+            tuple(map(self._state, call.results, (local.layout for local in ranks.outputs))),
+            cost.seconds * len(node.calls) * problem.pass_share,
+            cost.memory["activations"] * copies,
+            cost.memory["temporary"] / problem.microbatches,
+        )
+
+    def _of_pin(self, node: Node, layout: Layout) -> Iterator[Option]:
+        pendings = self._pendings(layout) if node.kind == "pin" else [()]
+        for state in dict.fromkeys(self._state(node.values[0], layout, p) for p in pendings):
+            yield Option((state,), (state,))
+
+    def _of_output(self, node: Node, arriving: list[Layout]) -> list[Option]:
+        """As it arrives; a pending result is reduced, and may be scattered as it is."""
+        layouts = dict.fromkeys(layout.with_pending() for layout in arriving)
+        if self.problem.exhaustive:
+            layouts |= dict.fromkeys(self._plain(node.values[0]))
+        return [Option((self._state(node.values[0], layout),), ()) for layout in layouts]
+
+    def _plain(self, value: Value) -> Iterator[Layout]:
+        shape, axes = value.type.shape, self.problem.axes
+        places = [None, *(dim for dim, size in enumerate(shape) if size > 1)]
+        for order in itertools.permutations(axes):
+            for chosen in itertools.product(places, repeat=len(axes)):
+                dims = (
+                    [a for a, at in zip(order, chosen, strict=True) if at == d]
+                    for d in range(len(shape))
+                )
+                yield Layout(self.problem.mesh, tuple(map(tuple, dims)))
+
+    def _of_source(self, node: Node, uses: Iterable[Layout]) -> Iterator[Option]:
+        problem, value = self.problem, node.values[0]
+        whole = Layout.replicated(problem.mesh, value.type.ndim)
+        layouts = dict.fromkeys([whole, *(layout.with_pending() for layout in uses)])
+        if problem.exhaustive:
+            layouts |= dict.fromkeys(self._plain(value))
+        small = shard_bytes(value.type, whole) < _SMALL_BUFFER and not problem.exhaustive
+        if node.layout or (small and value.kind in ("buffer", "constant")):
+            layouts = {node.layout or whole: None}
+        for layout in layouts:
+            if value.kind == "input":
+                yield Option((), (self._state(value, layout),))
+                continue
+            yield self._stored(node, layout, layout, None if len(layouts) == 1 else layout)
+            for smaller in self._smaller(value, layout) if value.kind == "param" else ():
+                if value in problem.needs.with_gradient:
+                    yield self._stored(node, layout, smaller, None if node.layout else layout)
+                if not node.layout:
+                    yield self._stored(node, smaller, smaller, layout)
+
+    def _smaller(self, value: Value, layout: Layout) -> Iterator[Layout]:
+        """As ZeRO would cut it, over each set of the axes that hold copies of it."""
+        spare = without(self.problem.axes, layout.axes) if value.type.ndim else ()
+        for axes in list(_subsets(spare))[1:]:
+            smaller = layout
+            for axis in axes:
+                smaller = cut_further(value, smaller, axis)
+            yield smaller
+
+    def _stored(self, node: Node, layout: Layout, grad: Layout, used_as: Layout | None) -> Option:
+        problem, value, pins = self.problem, node.values[0], self.problem.network.pins
+        tensor, copies = value.type, len(node.values) / problem.stages
+        size = shard_bytes(tensor, layout)
+        if value not in problem.needs.with_gradient:
+            return Option((), (State(layout, None),), 0, size * copies, used_as=used_as)
+        grad = pins.grads[value].layout if value in pins.grads else grad.with_pending()
+        updated = pins.optimizer[value].layout if value in pins.optimizer else grad
+        grads, part = shard_bytes(tensor, grad), shard_bytes(tensor, updated)
+        state = part // tensor.dtype.itemsize * problem.settings.state_bytes(tensor.dtype)
+        seconds = update_seconds(part, state, problem.settings)
+        seconds += sum(problem.move(grad, updated, tensor))
+        seconds += sum(problem.move(updated, layout.with_pending(), tensor))
+        memory, passing = (size + grads + state) * copies, size * (grads < size)
+        return Option((), (State(layout, grad),), seconds * copies, memory, 0, passing, used_as)
+
+
+def _subsets(axes: Sequence[Axis]) -> Iterator[tuple[Axis, ...]]:
+    for count in range(len(axes) + 1):
+        yield from itertools.combinations(axes, count)

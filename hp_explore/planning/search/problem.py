@@ -1,0 +1,121 @@
+"""What one integer program is about: the mesh axes that it decides, and what things cost there."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from hp_explore.cost.activations import Storage, activations_by_stage
+from hp_explore.cost.ledger import Ledger
+from hp_explore.cost.links import tariff
+from hp_explore.cost.memory import in_flight
+from hp_explore.cost.settings import Settings
+from hp_explore.cost.work import shard_bytes
+from hp_explore.graph.dimensions import dimension_names
+from hp_explore.graph.program import Call, Program, TensorType
+from hp_explore.inference import RankProgram, partition
+from hp_explore.inference.steps import Compute, makes
+from hp_explore.layout import Axis, Layout, Mesh, route
+from hp_explore.layout.split import is_even, ways
+from hp_explore.plan import Plan
+from hp_explore.planning.search.network import Network
+
+
+class State(NamedTuple):
+    """A value's layout at one place, and that of its gradient if it has one."""
+
+    layout: Layout
+    grad: Layout | None
+
+
+class Keeps(NamedTuple):
+    """A call holds on to `times` the bytes of one of its tensors; without one, to its hidden ones."""
+
+    tensor: int | None
+    times: float
+    recomputed: bool
+
+
+class Needs:
+    """What the unsharded step shows: which values have gradients, and what each call keeps."""
+
+    def __init__(self, program: Program, settings: Settings) -> None:
+        ledger = Ledger(partition(program, Plan(Mesh(whole=1))), settings)
+        held = [source.local for source in ledger.ranks.sources.values()]
+        held += [local for step in ledger.steps for local in makes(step)]
+        self.with_gradient = {local.value for local in held if local.grad and settings.training}
+        self.keeps: dict[Call, list[Keeps]] = defaultdict(list)
+        (blocks,) = activations_by_stage(ledger, Storage(ledger))
+        for size, step, local, recomputed in blocks.values():
+            if isinstance(step, Compute) and size:
+                index = local and (*step.operands, *step.results).index(local)
+                times = size / max(1, shard_bytes(local.value.type, local.layout)) if local else 1
+                self.keeps[step.call].append(Keeps(index, times, recomputed))
+
+
+@dataclass(eq=False)
+class Problem:
+    network: Network
+    needs: Needs
+    settings: Settings
+    base: Plan  # The user's pins, and the pipeline if there is one.
+    free: tuple[Axis, ...]  # On its other axes, each call keeps to what it does in `examples`.
+    examples: list[RankProgram]  # Their layouts are offered too, fused blocks and all.
+    exhaustive: bool  # Whether any value may move, to any layout.
+
+    def __post_init__(self) -> None:
+        pipeline = self.base.pipeline
+        self.stages = self.mesh.shape[pipeline.axis] if pipeline else 1
+        self.microbatches = pipeline.microbatches if pipeline else 1
+        self.axes = splitting_axes(self.base)
+        self._rates: dict[tuple[Layout, Layout, object], tuple[float, float]] = {}
+        self._even: dict[tuple[Layout, tuple[int, ...]], bool] = {}
+        # Stages are taken to be equal. These turn sums over all stages into the step's figures.
+        self.pass_share = (1 + (self.stages - 1) / self.microbatches) / self.stages
+        held = in_flight(self.stages if self.settings.training else 1, self.microbatches)
+        self.activation_share = held / self.stages if self.settings.training else held
+
+    @property
+    def mesh(self) -> Mesh:
+        return self.base.mesh
+
+    def move(self, source: Layout, target: Layout, tensor: TensorType) -> tuple[float, float]:
+        """Seconds to start the collectives between two layouts, and seconds to send their bytes."""
+        shape = tensor.shape
+        # Between even layouts the route is the same for all shapes, and its bytes in proportion.
+        even = self._is_even(source, shape) and self._is_even(target, shape)
+        key = (source, target, even or shape)
+        rate = self._rates.get(key)
+        if rate is None:
+            starting = sending = 0.0
+            for hop in route(source, target, shape):
+                if hop.communicates:
+                    start, per_byte = tariff(hop.kind, hop.axes, self.mesh, self.settings.hardware)
+                    starting += start
+                    sending += per_byte * hop.elements(shape, exact=self.exhaustive)
+            rate = self._rates[key] = (starting, sending / max(1, tensor.numel))
+        return rate[0], rate[1] * tensor.numel * tensor.dtype.itemsize
+
+    def leaves_microbatches(self, call: Call, layouts: Sequence[Layout]) -> bool:
+        """Whether each rank's part of the batch can still be cut into the pipeline's microbatches."""
+        names = dimension_names(self.network.program) if self.microbatches > 1 else {}
+        return not any(
+            name == "batch" and split and size % (ways(split) * self.microbatches)
+            for value, layout in zip(call.operands + call.results, layouts, strict=False)
+            for name, size, split in zip(
+                names.get(value, ()), value.type.shape, layout.dims, strict=False
+            )
+        )
+
+    def _is_even(self, layout: Layout, shape: tuple[int, ...]) -> bool:
+        even = self._even.get((layout, shape))
+        if even is None:
+            even = self._even[layout, shape] = all(shape) and all(map(is_even, shape, layout.dims))
+        return even
+
+
+def splitting_axes(plan: Plan) -> tuple[Axis, ...]:
+    stages = plan.pipeline and plan.pipeline.axis
+    return tuple(
+        plan.mesh.axis(n) for n, size in plan.mesh.shape.items() if size > 1 and n != stages
+    )

@@ -1,0 +1,97 @@
+"""What a search gives back: plans that fit, or why there are none."""
+
+import dataclasses
+import math
+from collections.abc import Iterator
+
+from hp_explore.cost import HARDWARE, Cost
+from hp_explore.cost.ledger import Ledger
+from hp_explore.cost.settings import settings_for
+from hp_explore.display import bytes_text, seconds_text
+from hp_explore.errors import PlanError
+from hp_explore.plan import Plan
+from hp_explore.planning.search.trials import Trial, Trials
+
+_MOST_PLANS = 12
+
+
+class Plans(list[Plan]):
+    """The plans that fit, the quickest first, with a `Cost` and a label for each.
+
+    `gap` is the share of the first plan's time that a better one on its mesh might still save, or
+    None where the search proved no bound. `timed_out` says that the time limit cut it short.
+    """
+
+    def __init__(self, trials: list[Trial], gap: float | None, timed_out: bool) -> None:
+        super().__init__(trial.plan for trial in trials)
+        self.costs: list[Cost] = [trial.cost for trial in trials]
+        self.labels: list[str] = [trial.label for trial in trials]
+        self.gap, self.timed_out = gap, timed_out
+
+    def __repr__(self) -> str:
+        gap = "no bound on the gap" if self.gap is None else f"gap {self.gap:.1%}"
+        lines = [f"Plans by estimated time ({gap}{'; stopped at the time limit' * self.timed_out})"]
+        for index, (plan, cost, label) in enumerate(
+            zip(self, self.costs, self.labels, strict=False)
+        ):
+            figures = f"{seconds_text(cost.seconds):>9}{bytes_text(cost.total_memory):>10}"
+            lines.append(f"{index:>2}{figures}  {plan.mesh}  {label}")
+        return "\n".join(lines)
+
+
+class NothingFits(PlanError):
+    """No plan was found within the memory limit. `closest` is the one that needs least."""
+
+    def __init__(self, message: str, closest: Plan | None = None) -> None:
+        super().__init__(message)
+        self.closest = closest
+
+
+def chosen(trials: Trials) -> list[Trial]:
+    """Those that no other beats in both time and memory, and then the quickest of the rest."""
+    distinct: dict[object, Trial] = {}
+    for trial in sorted(filter(trials.fits, trials), key=trials.rank):
+        distinct.setdefault(trials.rank(trial), trial)
+    front, rest, least = [], [], math.inf
+    for trial in distinct.values():
+        (front if trial.cost.total_memory < least else rest).append(trial)
+        least = min(least, trial.cost.total_memory)
+    return sorted((front + rest)[:_MOST_PLANS], key=trials.rank)
+
+
+def nothing_fits(trials: Trials, pinned: bool) -> NothingFits:
+    closest, limit = trials.best, trials.limit
+    cost, total = closest.cost, closest.cost.total_memory
+    kinds = ", ".join(f"{kind} {bytes_text(size)}" for kind, size in cost.memory.items() if size)
+    lines = [
+        f"No plan fits in {bytes_text(limit)} a device. The leanest, on {closest.plan.mesh}, needs "
+        f"{bytes_text(total)}, which is {bytes_text(total - limit)} too much ({kinds}).",
+        "What would fit:",
+        *(f"- {way}" for way in _ways_out(trials, closest)),
+    ]
+    if pinned:
+        lines.append("Without your pins, a leaner plan may exist.")
+    if trials.timed_out:
+        lines.append(f"The search stopped at its time limit of {trials.time_limit:g} s.")
+    if limit < 1000 < total:
+        lines.append(f"memory is in bytes: for {limit:g} GB, write {limit:g}e9.")
+    return NothingFits("\n".join(lines), closest.plan)
+
+
+def _ways_out(trials: Trials, closest: Trial) -> Iterator[str]:
+    settings, cost, limit = trials.settings, closest.cost, trials.limit
+    total = cost.total_memory
+    if settings.training:
+        recomputed = settings_for(trials.program, recompute=True).recomputed
+        lean = Cost(Ledger(closest.ranks, dataclasses.replace(settings, recomputed=recomputed)))
+        if lean.total_memory <= limit:
+            yield f"recompute=True, with which it needs {bytes_text(lean.total_memory)}"
+    room = limit - (total - cost.memory["activations"])
+    batch = next((v.type.shape[0] for v in trials.program.inputs.values() if v.type.ndim), 1)
+    if room > 0 and (smaller := math.floor(batch * room / cost.memory["activations"])):
+        yield f"a batch of about {smaller:,} in place of {batch:,}"
+    devices = closest.plan.mesh.size
+    yield f"about {devices * math.ceil(total / limit):,} devices, if the model divides that far"
+    larger = [name for name, each in HARDWARE.items() if each.memory >= total]
+    named = f", as on {larger[0]}" if larger and limit >= settings.hardware.memory else ""
+    yield f"{bytes_text(total)} a device{named}"

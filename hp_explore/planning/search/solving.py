@@ -1,0 +1,127 @@
+"""Solving the integer program with HiGHS: its relaxation first, and branching only if need be."""
+
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor, wait
+from typing import Any
+
+import numpy as np
+from scipy.optimize import Bounds, LinearConstraint, linprog, milp
+from scipy.sparse import csr_array, vstack
+
+from hp_explore.planning.search.model import Model, Solution, Vector
+from hp_explore.planning.search.trials import Trials
+
+# Closer than this to the bound, a better plan would be lost in the estimate's own error.
+_GOOD_ENOUGH = 0.01
+_WHOLE = 1e-6
+_OBJECTIVE_SIZE = 1e6  # Far above HiGHS's absolute tolerances.
+_BRANCHING_SHARE = 1 / 6  # Of the time limit, for one run of branch and bound.
+_SECONDS_BETWEEN_PULSES = 0.05
+
+
+class Solver:
+    def __init__(self, model: Model, trials: Trials) -> None:
+        self.model, self.trials = model, trials
+        count = len(model.seconds)
+        self._equal, self._at_most = model.equal.matrix(count), model.at_most.matrix(count)
+        self._tolerance = 0 if model.problem.exhaustive else _GOOD_ENOUGH
+
+    def solve(
+        self, limit: float | None, byte_seconds: float = 0, excluded: Sequence[Solution] = ()
+    ) -> Solution | None:
+        """The quickest solution within `limit` bytes, where a byte is worth `byte_seconds` too."""
+        model = self.model
+        costs = model.seconds + byte_seconds * model.memory
+        least = sum(costs[at.start : at.stop].min() for at in model.columns.values())
+        scale = _OBJECTIVE_SIZE / (least or costs.max() or 1)
+        costs = costs * scale
+        rows, bounds = self._constraints(limit, excluded)
+        relaxed = self._patiently(
+            linprog,
+            costs,
+            rows,
+            bounds,
+            self._equal,
+            model.equal.bounds,
+            bounds=(0, 1),
+            options={"time_limit": self._seconds_left()},
+        )
+        if relaxed.status != 0:
+            return None
+        values, bound = relaxed.x, relaxed.fun
+        decided = values[: model.decisions]
+        if np.abs(decided - decided.round()).max() > _WHOLE:
+            found = self._whole(costs, rows, bounds, relaxed)
+            if found is None:
+                return None
+            values, bound = found
+        return model.solution(values, 0 if byte_seconds else bound / scale)
+
+    def _constraints(
+        self, limit: float | None, excluded: Sequence[Solution]
+    ) -> tuple[csr_array, list[float]]:
+        rows, bounds = [self._at_most], list(self.model.at_most.bounds)
+        if limit is not None:
+            rows.append(csr_array([self.model.memory / limit]))
+            bounds.append(1)
+        for solution in excluded:
+            row = np.zeros(len(self.model.seconds))
+            row[list(solution.columns)] = 1
+            rows.append(csr_array([row]))
+            bounds.append(len(solution.columns) - 1)
+        return vstack(rows, format="csr"), bounds
+
+    def _whole(
+        self, costs: Vector, rows: csr_array, bounds: list[float], relaxed: Any
+    ) -> tuple[Vector, float] | None:
+        """Branch among the options that the relaxation mixes; then among all that might be better."""
+        decisions = self.model.decisions
+        mixed = np.ones(len(costs), dtype=bool)
+        mixed[:decisions] = relaxed.x[:decisions] > _WHOLE
+        best, bound = self._branch(costs, rows, bounds, mixed), relaxed.fun
+        slack = np.inf if best is None else costs @ best[0] - bound
+        if slack > self._tolerance * bound + _WHOLE:
+            # Raising a variable from 0 to 1 costs at least its reduced cost.
+            hopeful = relaxed.lower.marginals <= slack + _WHOLE
+            hopeful[self.model.first_peak :] = True
+            if better := self._branch(costs, rows, bounds, hopeful):
+                bound = max(bound, min(better[1], bound + slack))
+                best = better if costs @ better[0] < relaxed.fun + slack else best
+        return None if best is None else (best[0], bound)
+
+    def _branch(
+        self, costs: Vector, rows: csr_array, bounds: list[float], allowed: Any
+    ) -> tuple[Vector, float] | None:
+        (kept,) = np.nonzero(allowed)
+        equal = self.model.equal.bounds
+        seconds = min(self._seconds_left(), _BRANCHING_SHARE * self.trials.time_limit)
+        found = self._patiently(
+            milp,
+            costs[kept],
+            integrality=kept < self.model.decisions,
+            bounds=Bounds(0, 1),
+            constraints=[
+                LinearConstraint(self._equal[:, kept], equal, equal),
+                LinearConstraint(rows[:, kept], ub=bounds),
+            ],
+            options={"time_limit": seconds, "mip_rel_gap": self._tolerance},
+        )
+        if found.x is None:
+            return None
+        values = np.zeros(len(costs))
+        values[kept] = found.x
+        return values, found.mip_dual_bound
+
+    def _seconds_left(self) -> float:
+        return max(0.01, self.trials.seconds_left())
+
+    def _patiently(self, solve: Callable[..., Any], *args: Any, **options: Any) -> Any:
+        """HiGHS cannot be interrupted, so it gets a thread, which a cancelled search leaves to end."""
+        pool = ThreadPoolExecutor(1, "hp_explore search")
+        try:
+            outcome = pool.submit(solve, *args, **options)
+            while wait([outcome], _SECONDS_BETWEEN_PULSES).not_done:
+                self.trials.pulse()
+            return outcome.result()
+        finally:
+            pool.shutdown(wait=False)

@@ -1,0 +1,84 @@
+"""Trying the presets: they are candidates, and show the search layouts that it would not think of."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from hp_explore.errors import ExploreError
+from hp_explore.plan import Plan
+from hp_explore.planning.presets import preset
+from hp_explore.planning.search.assignments import Assignment
+from hp_explore.planning.search.pinning import overlaid
+from hp_explore.planning.search.trials import Trial, Trials
+
+# Up to this many calls, presets are quick enough to try every one.
+_SMALL_PROGRAM = 600
+_SHARE_OF_TIME = 0.5
+# Only these roles bring layouts other than a plain split of one dimension.
+_INSTRUCTIVE = ("tensor", "expert")
+
+
+def try_presets(
+    trials: Trials, assignments: Sequence[Assignment], pins: Plan | None, most: int
+) -> None:
+    """Of a large program, only the `most` likeliest assignments are tried."""
+    trier = _Trier(trials, pins)
+    if len(trials.program.calls) <= _SMALL_PROGRAM:
+        trier.every_one(assignments)
+    else:
+        trier.likeliest(assignments, most)
+
+
+class _Trier:
+    def __init__(self, trials: Trials, pins: Plan | None) -> None:
+        self.trials, self.pins = trials, pins
+
+    def every_one(self, assignments: Sequence[Assignment]) -> None:
+        trials, plain = self.trials, []
+        for done, each in enumerate(assignments):
+            trials.report(0.3 * done / len(assignments), "Trying presets")
+            for sequence in (False, True) if "tensor" in each.roles else (False,):
+                if not trials.has_time(_SHARE_OF_TIME) or not (trial := self._try(each, sequence)):
+                    break
+                plain.append((each, sequence, trial))
+        for each, sequence, trial in sorted(plain, key=lambda entry: entry[2].cost.seconds):
+            # ZeRO sends no less, and speeds up nothing but the optimizer.
+            update = sum(e.seconds for e in trial.cost.timeline() if e.phase == "optimizer")
+            if _has_replicas(each) and trial.cost.seconds - update <= trials.seconds_to_beat:
+                for zero in (1, 2, 3):
+                    if trials.has_time(_SHARE_OF_TIME):
+                        self._try(each, sequence, zero)
+
+    def likeliest(self, assignments: Sequence[Assignment], most: int) -> None:
+        trials, unseen, tried = self.trials, set(_INSTRUCTIVE), 0
+        for each in assignments:
+            instructive = "pipeline" not in each.roles and not unseen.isdisjoint(each.roles)
+            hopeful = tried < most and each.rough_seconds < trials.seconds_to_beat
+            if not (instructive or hopeful):
+                continue
+            if not trials.has_time(_SHARE_OF_TIME):
+                return
+            trials.report(0.4 * min(1, tried / most), "Trying presets")
+            zero = 2 * (_has_replicas(each) and trials.settings.training)
+            sequence = "tensor" in each.roles and "pipeline" in each.roles
+            trial = self._try(each, sequence, zero) or (sequence and self._try(each, False, zero))
+            if trial:
+                tried += 1
+                unseen -= each.roles.keys() if instructive else set()
+
+    def _try(self, assignment: Assignment, sequence: bool, zero: int = 0) -> Trial | None:
+        options: dict[str, Any] = {**assignment.roles, "sequence": sequence, "zero": zero}
+        program, pins = self.trials.program, self.pins
+        if pins and pins.pipeline and options.pop("pipeline", None) != pins.pipeline.axis:
+            return None
+        given = ", ".join(f"{name}={option!r}" for name, option in options.items() if option)
+        try:
+            plan = preset(program, assignment.mesh, **options)
+            return self.trials.add(
+                overlaid(plan, pins, program) if pins else plan, f"preset({given})"
+            )
+        except ExploreError:
+            return None  # This role does not suit the program, its sizes or the user's pins.
+
+
+def _has_replicas(assignment: Assignment) -> bool:
+    return "data" in assignment.roles or "context" in assignment.roles
