@@ -112,5 +112,5 @@ def test_experts_combine_with_the_other_roles(mesh, roles):
 
 
 def test_experts_that_do_not_divide_say_which_sizes_would():
-    with pytest.raises(hp.LayoutError, match="4 experts over ep=3. Use ep=2 or 4"):
+    with pytest.raises(hp.LayoutError, match=r"4 experts over ep=3\. Use ep=2 or 4"):
         hp.preset(traced(), hp.Mesh(ep=3), expert="ep")

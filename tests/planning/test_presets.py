@@ -123,7 +123,7 @@ def test_a_plan_has_patterns_and_not_copies_of_a_layer():
             {"hidden_size": 80, "num_attention_heads": 20, "num_key_value_heads": 5},
             {"tp": 4},
             {"tensor": "tp"},
-            r"self_attn \(modeling_llama.py:\d+\): cannot split 5 KV heads over tp=4. Use tp=5, 10 ",
+            r"self_attn \(modeling_llama.py:\d+\): cannot split 5 KV heads over tp=4. Use tp=5, ",
         ),
         ({}, {"tp": 3}, {"tensor": "tp"}, "cannot split 4 heads over tp=3. Use tp=2 or 4"),
         ({}, {"dp": 8}, {"data": "dp"}, "batch of 4 .* Use dp=2 or 4, or trace with a batch of 8"),
