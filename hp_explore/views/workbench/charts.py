@@ -25,7 +25,7 @@ MEMORY_KINDS = {
 _COLLECTIVES = ("all_reduce", "all_gather", "reduce_scatter", "all_to_all", "permute", "send")
 _AXIS_HUES = (HUES[7], HUES[5], HUES[2], HUES[3], HUES[4], HUES[1])
 _MOST_BARS = 9
-_LONGEST_LABEL = 26
+_LONGEST_LABEL = 24
 
 
 def plain(text: str) -> str:
@@ -41,10 +41,10 @@ def axis_colour(mesh: Mesh, axes: str) -> str:
 
 
 def figure(traces: Iterable[Mapping[str, Any]], height: int, **layout: Any) -> Figure:
-    legend = {"orientation": "h", "x": 0, "xref": "container", "y": 1, "yanchor": "bottom"}
+    legend = {"orientation": "h", "x": 0, "y": 1, "yanchor": "bottom"}
     shared = {
         "height": height,
-        "margin": {"l": 8, "r": 20, "t": 30, "b": 28},
+        "margin": {"l": 8, "r": 20, "t": 30, "b": 30},
         "legend": legend | {"traceorder": "normal", "itemclick": False, "itemdoubleclick": False},
         "showlegend": True,
     }
@@ -102,6 +102,9 @@ def _stacked(
             "range": [0, 1.22 * reach / unit],
             "fixedrange": True,
             "nticks": 6,
+            "showgrid": False,
+            "showline": True,
+            "ticks": "outside",
         },
         yaxis={
             "tickvals": rows,
@@ -115,17 +118,16 @@ def _stacked(
 
 
 def _shortened(label: str) -> str:
-    if len(label) <= _LONGEST_LABEL:
-        return label
-    tail = label[-_LONGEST_LABEL:]
-    return "…" + (tail.partition(".")[2] or tail)
+    """As many of a name's last parts as fit."""
+    tail = label[-_LONGEST_LABEL - 1 :]
+    return label if len(label) <= _LONGEST_LABEL else tail.partition(".")[2] or f"…{tail[2:]}"
 
 
 def _limit(chart: Figure, at: float, label: str) -> None:
     line = {"color": WRONG, "dash": "dash", "width": 2}
     chart["layout"]["shapes"] = [
         {"type": "line", "x0": at, "x1": at, "yref": "paper", "y0": 0, "y1": 1, "line": line}
-        | {"showlegend": True, "name": plain(label), "layer": "below"}
+        | {"showlegend": True, "name": plain(label), "opacity": 1}
     ]
 
 
@@ -167,7 +169,10 @@ def _by_module(
 def memory_by_module_figure(outline: Outline, cost: Cost) -> Figure:
     held = cost.memory_by_module().items()
     amounts = [(name, kind, size) for name, kinds in held for kind, size in kinds.items() if size]
-    return _by_module(outline, amounts, MEMORY_KINDS)
+    chart = _by_module(outline, amounts, MEMORY_KINDS)
+    # It stands under `memory_figure`, whose legend serves both.
+    chart["layout"] |= {"showlegend": False, "margin": chart["layout"]["margin"] | {"t": 4}}
+    return chart
 
 
 def bytes_by_module_figure(outline: Outline, mesh: Mesh, cost: Cost) -> Figure:

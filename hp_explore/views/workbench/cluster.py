@@ -17,7 +17,7 @@ from hp_explore.views.words import counted
 # Up to this many devices, each is drawn. Past it a cell is a node, or several.
 MOST_DEVICES_DRAWN = 128
 _MOST_CELLS = 2048
-_MOST_GROUPS_LISTED = 8
+_MOST_GROUPS_LISTED = 6
 
 
 @dataclass(frozen=True, eq=False)
@@ -88,7 +88,7 @@ def _group_row(groups: Groups, group: int, chosen: bool) -> Markup:
         for node, ranks in itertools.groupby(members, lambda rank: rank // groups.node_size)
     ]
     boxes: list[Child] = []
-    for index in sample(len(nodes), 4, head=2):
+    for index in sample(len(nodes), 5, head=3):
         if index is None:
             boxes.append(tag("span", "⋯"))
             continue

@@ -9,7 +9,6 @@ from markupsafe import Markup
 from hp_explore.codegen import Forward, generate
 from hp_explore.cost import Cost
 from hp_explore.inference.steps import Collective
-from hp_explore.plan import Plan
 from hp_explore.plan.difference import differences
 from hp_explore.views.code import diff_html
 from hp_explore.views.markup import Child, classes, join, note, tag
@@ -18,9 +17,11 @@ from hp_explore.views.steps import collective_text
 from hp_explore.views.words import bytes_text, counted, seconds_text
 from hp_explore.views.workbench.charts import MEMORY_KINDS
 from hp_explore.views.workbench.outline import outline_of
+from hp_explore.views.workbench.pinning import Pinned
 
 _MOST_ROWS = 40
 _MOST_LISTINGS = 8
+_NOT_LAYOUTS = ("mesh", "pipeline", "module_overrides", "injections")
 
 
 class Side(NamedTuple):
@@ -144,17 +145,43 @@ def cost_rows(left: Cost, right: Cost) -> list[Row]:
     ]
 
 
-def pin_rows(left: Plan, right: Plan) -> list[Row]:
-    def row(section: str, key: str, texts: Sequence[str | None]) -> Row:
-        cells = [
-            text and tag("code", text, cls=classes("hpx-layout", pinned=text[0] == "["))
-            for text in texts
-        ]
-        return Row((tag("small", section), " ", key), cells[0], cells[1], texts[0] != texts[1])
+def _pins_by_tensor(scene: Scene) -> dict[tuple[str, str], dict[str, list[str]]]:
+    """For a section and a tensor of all repeats: each pinned layout, and the names that have it."""
+    outline = outline_of(scene.program)
+    found: dict[tuple[str, str], dict[str, list[str]]] = defaultdict(dict)
+    for section, name, layout in Pinned(scene).by_name():
+        found[section, outline.folded_name(name)].setdefault(str(layout), []).append(name)
+    return found
 
-    changed = {(c.section, c.key): (c.before, c.after) for c in differences(left, right)}
-    held = {(c.section, c.key): (c.after, c.after) for c in differences(Plan(left.mesh), left)}
-    return [row(*place, texts) for place, texts in (held | changed).items()]
+
+def pin_rows(left: Scene, right: Scene) -> list[Row]:
+    """Tensor by tensor, since two plans may spell the same pin with other patterns."""
+    outline, sides = outline_of(left.program), (_pins_by_tensor(left), _pins_by_tensor(right))
+
+    def cell(layouts: dict[str, list[str]]) -> Child:
+        return [
+            tag(
+                "div",
+                tag("code", layout, cls="hpx-layout pinned"),
+                len(names) < len(outline.counterparts(names[0]))
+                and tag(
+                    "small", f" in {counted(len(names), 'repeat')}", title=", ".join(names[:8])
+                ),
+            )
+            for layout, names in layouts.items()
+        ]
+
+    rows = [
+        Row((tag("small", change.section), " ", change.key), change.before, change.after, True)
+        for change in differences(left.plan, right.plan)
+        if change.section in _NOT_LAYOUTS
+    ]
+    for section, name in sides[0] | sides[1]:
+        ours, theirs = (side.get((section, name), {}) for side in sides)
+        rows.append(
+            Row((tag("small", section), " ", name), cell(ours), cell(theirs), ours != theirs)
+        )
+    return rows
 
 
 def collective_rows(left: Side, right: Side) -> list[Row]:
@@ -177,7 +204,7 @@ def figures_html(left: Side, right: Side) -> Markup:
     names = left.name, right.name
     return join(
         _table("Estimated cost", names, cost_rows(left.cost, right.cost)),
-        _table("Pins", names, pin_rows(left.scene.plan, right.scene.plan), same="pin"),
+        _table("Pins", names, pin_rows(left.scene, right.scene), same="pin"),
         _table("Collectives", names, collective_rows(left, right), same="kind"),
     )
 

@@ -1,5 +1,6 @@
 """A module's data flow as SVG. Each node carries the layouts of what it makes on its wires."""
 
+import re
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -18,11 +19,11 @@ from hp_explore.views.workbench.pinning import Pinned
 
 Describe = Callable[[Value], str]
 
-_LINE = 15
+_LINE = 14
 _TAG_HEIGHT = 17
 _STEM = 5
 _MARGIN = 8
-_LONGEST_TITLE = 30
+_TITLE_WIDTHS = {"module": 24, "collective": 24}  # In characters.
 
 
 @dataclass(frozen=True, slots=True)
@@ -82,17 +83,16 @@ class Diagram:
             "svg",
             marks,
             viewBox=f"{-_MARGIN} {-_MARGIN} {width} {height}",
-            style=f"max-width:{width}px;min-width:{round(width * 0.75)}px",
+            style=f"max-width:{width}px;min-width:{round(width * 0.6)}px",
             role="group",
             aria_label=label,
             cls="hpx-wb-diagram",
         )
 
     def _measure(self, node: Node, wires: dict[Layout, list[Wire]]) -> _Box:
-        title = node.title
-        if len(title) > _LONGEST_TITLE:
-            title = f"{title[: _LONGEST_TITLE - 12]}…{title[-11:]}"
-        lines = [(f"{title} · {node.detail}" if node.kind == "collective" else title, "title")]
+        lines = [(line, "title") for line in _wrapped(node.title, _TITLE_WIDTHS.get(node.kind, 13))]
+        if node.kind == "collective":
+            lines.append((node.detail, "amount"))
         for name, value, layout in node.weights[:2]:
             is_pinned = self._pinned.holds(value, layout, self.phase)
             lines.append((f"{name[:12]} {layout}", classes("weight", pinned=is_pinned)))
@@ -105,11 +105,11 @@ class Diagram:
         for layout, alike in wires.items():
             tags[layout] = (left + _tag_width(layout) / 2, alike)
             left += _tag_width(layout) + 4
-        return _Box(tuple(lines), max(width + 16, 52), _LINE * len(lines) + 9, tags)
+        return _Box(tuple(lines), max(width + 10, 56), _LINE * len(lines) + 9, tags)
 
     def _body(self, node: Node, box: _Box) -> Markup:
         left = -box.width / 2
-        radius = box.height / 2 if node.kind in ("collective", "local") else 5
+        radius = min(box.height / 2, 14) if node.kind in ("collective", "local") else 5
         sheets = (6, 3, 0) if len(node.modules) > 1 else (0,)
         return join(
             tag("title", self._tip(node)),
@@ -117,7 +117,10 @@ class Diagram:
                 tag("rect", x=left + n, y=-n, width=box.width, height=box.height, rx=radius)
                 for n in sheets
             ],
-            [svg.text(0, 12 + _LINE * n, text, cls=cls) for n, (text, cls) in enumerate(box.lines)],
+            [
+                svg.text(0, 11.5 + _LINE * n, text, cls=cls)
+                for n, (text, cls) in enumerate(box.lines)
+            ],
         )
 
     def _tip(self, node: Node) -> str:
@@ -155,8 +158,19 @@ def value_text(value: Value, names: Sequence[str | None] = ()) -> str:
     return type_text(value.type.dtype, value.type.shape) + named
 
 
+def _wrapped(title: str, width: int) -> list[str]:
+    """At most three lines, broken after a space, dot or underscore where there is one."""
+    lines = [""]
+    for word in re.findall(rf"[^\s._]{{1,{width}}}[\s._]?|[\s._]", title):
+        if lines[-1] and len((lines[-1] + word).rstrip()) > width:
+            lines.append("")
+        lines[-1] += word
+    lines = [line.strip() for line in lines]
+    return lines if len(lines) <= 3 else [lines[0], f"{lines[1]}…", lines[-1]]
+
+
 def _tag_width(layout: Layout) -> float:
-    return svg.text_width(str(layout), 10.5) + 8
+    return svg.text_width(str(layout), 10.5) + 4
 
 
 def _extent(box: _Box) -> tuple[float, float]:
@@ -166,7 +180,7 @@ def _extent(box: _Box) -> tuple[float, float]:
 
 def _action(node: Node) -> str | None:
     if node.collective is not None:
-        return do("open_collective", index=node.collective)
+        return do("show_collective", index=node.collective, in_diagram=True)
     if node.modules:
         return do("focus_module", name=node.modules[0].name)
     named = [call.results[0].name for call in node.calls if call.results]

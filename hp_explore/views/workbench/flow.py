@@ -69,6 +69,7 @@ class _Builder:
         self.nodes: list[Node] = []
         self._made_by: dict[Local, Node] = {}
         self._wires: dict[Local, Wire | None] = {}
+        self._origins: dict[tuple[str, str], Node] = {}
         self._names = {value: name for name, value in reversed(region.inputs.items())}
 
     def add(self, piece: Piece) -> None:
@@ -126,7 +127,12 @@ class _Builder:
         """Where a value from outside comes in; backwards, also what becomes of its gradient."""
         value = local.value
         name = self._names.get(value) or short_name(value, self.region)
-        self.nodes.append(node := Node("stored" if is_stored(value) else "input", name))
+        kind = "stored" if is_stored(value) else "input"
+        if kind == "input" and value in self._names:
+            name = name.partition(".")[0]  # The tensors of one argument come in together.
+        node = self._origins.setdefault((kind, name), Node(kind, name))
+        if node not in self.nodes:
+            self.nodes.append(node)
         source = self.scene.rank_program.sources.get(value)
         if source and source.local is local and (is_stored(value) or self.region.parent is None):
             node = self._gradient_chain(node, source)
@@ -186,11 +192,11 @@ class _Builder:
 
 
 def _title(calls: Sequence[Call]) -> str:
-    """The calls' names, or that of the helper function which makes them all."""
-    helpers = {call.spans[1].function if call.spans[1:] else "" for call in calls}
-    names = list(dict.fromkeys(call.op.name for call in calls))
+    """The calls' names, or that of the innermost helper function which makes them all."""
+    names = list(dict.fromkeys(call.op.name for call in (calls[:1] if calls[0].bodies else calls)))
     if len(names) <= _MOST_CALLS_NAMED:
         return ", ".join(names)
-    if len(helpers) == 1 and "" not in helpers:
-        return helpers.pop().rpartition(".")[2]
+    frames = zip(*([span.function for span in call.spans[1:]] for call in calls), strict=False)
+    if helpers := [frame[0] for frame in frames if len(set(frame)) == 1]:
+        return helpers[-1].rpartition(".")[2]
     return f"{', '.join(names[: _MOST_CALLS_NAMED - 1])} … {names[-1]}"

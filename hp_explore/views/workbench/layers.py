@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-GAP = 14
-ROW_GAP = 20
+GAP = 10
+ROW_GAP = 18
 _LANE = 2
 _SWEEPS = 6
 

@@ -1,7 +1,7 @@
 """A step as a timeline: estimated, and after a run measured too."""
 
 import itertools
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -16,6 +16,7 @@ from hp_explore.views.words import counted, seconds_text
 from hp_explore.views.workbench.charts import Figure, axis_colour, figure, plain, unit_for
 
 _PHASE_COLOURS = {"forward": HUES[4], "backward": HUES[0], "optimizer": NEUTRAL}
+_LANE_HEIGHT = 30
 
 
 class Span(NamedTuple):
@@ -28,14 +29,11 @@ class Span(NamedTuple):
     stage: int
     start: float
     seconds: float
+    estimate: float = 0  # Where `seconds` were measured.
 
     @property
     def heading(self) -> str:
-        return (
-            f"{self.name.partition(' ')[0]} over {self.axes}"
-            if self.axes
-            else f"{self.phase} compute"
-        )
+        return f"{self.name} over {self.axes}" if self.axes else f"{self.phase} compute"
 
 
 def estimated_spans(events: Iterable[Event]) -> list[Span]:
@@ -54,19 +52,20 @@ def estimated_spans(events: Iterable[Event]) -> list[Span]:
 
 
 def measured_spans(timings: Sequence[Timing]) -> list[Span]:
-    """One after the other. A pass that was timed as a whole stands for its calls, if none was."""
+    """One after the other. Where only a whole pass was timed, its calls are what is left of it."""
     by_call = {timing.phase for timing in timings if timing.kind == "call"}
     spans = []
     for timing in timings:
-        seconds = timing.seconds
+        seconds, estimate = timing.seconds, timing.estimate or 0
         if timing.kind == "pass":
             if timing.phase in by_call:
                 continue
-            seconds -= sum(t.seconds for t in timings if t.axes and t.phase == timing.phase)
+            within = [each for each in timings if each.axes and each.phase == timing.phase]
+            seconds = max(0, seconds - sum(each.seconds for each in within))
+            estimate = max(0, estimate - sum(each.estimate or 0 for each in within))
         name = timing.kind.replace("_", "-") if timing.axes else timing.name
-        spans.append(
-            Span(name, timing.phase, ", ".join(timing.axes), timing.module, 0, 0, max(seconds, 0))
-        )
+        axes = ", ".join(timing.axes)
+        spans.append(Span(name, timing.phase, axes, timing.module, 0, 0, seconds, estimate))
     return end_to_end(sorted(spans, key=lambda span: span.phase != "forward"))
 
 
@@ -91,7 +90,11 @@ def _merged(spans: Sequence[Span], by_module: bool) -> Iterator[Span]:
 def timeline_figure(spans: Sequence[Span], mesh: Mesh, *, by_module: bool = False) -> Figure:
     """A lane for computation and one for each axis; in a pipeline, one for each stage."""
     staged = any(span.stage for span in spans)
-    unit, suffix = unit_for(max(span.start + span.seconds for span in spans), seconds_text)
+    end = max(span.start + span.seconds for span in spans)
+    unit, suffix = unit_for(end, seconds_text)
+
+    def at(span: Span, share: float) -> float:
+        return round((span.start + share * span.seconds) / unit, 5)
 
     def lane(span: Span) -> str:
         return f"stage {span.stage}" if staged else span.axes or "compute"
@@ -101,34 +104,43 @@ def timeline_figure(spans: Sequence[Span], mesh: Mesh, *, by_module: bool = Fals
         kinds[span.axes, "" if span.axes else span.phase].append(span)
     ordered = sorted(kinds, key=lambda kind: kind[0])
     lanes = list(dict.fromkeys(lane(span) for kind in ordered for span in kinds[kind]))
-    traces = []
-    for axes, phase in ordered:
-        bars = kinds[axes, phase]
-        traces.append(
-            {
-                "type": "bar",
-                "orientation": "h",
-                "name": phase or f"collectives over {plain(axes)}",
-                "marker": {"color": _PHASE_COLOURS[phase] if phase else axis_colour(mesh, axes)},
-                "y": [lanes.index(lane(span)) for span in bars],
-                "base": [round(span.start / unit, 5) for span in bars],
-                "x": [round(span.seconds / unit, 5) for span in bars],
-                "customdata": [span.module for span in bars],
-                "hovertext": [
-                    f"{plain(span.name)}, {span.phase}: {seconds_text(span.seconds)}<br>{plain(span.module)}"
-                    for span in bars
-                ],
-                "hoverinfo": "text",
-            }
-        )
+    # Thick lines, since plotly would widen each of a thousand thin bars to a whole pixel.
+    lines = [
+        {
+            "type": "scatter",
+            "mode": "lines",
+            "name": phase or f"collectives over {plain(axes)}",
+            "line": {
+                "color": _PHASE_COLOURS[phase] if phase else axis_colour(mesh, axes),
+                "width": _LANE_HEIGHT - 8,
+            },
+            "x": [x for span in kinds[axes, phase] for x in (at(span, 0), at(span, 1), None)],
+            "y": [lanes.index(lane(span)) for span in kinds[axes, phase] for _ in range(3)],
+            "hoverinfo": "skip",
+        }
+        for axes, phase in ordered
+    ]
+    bars = [span for kind in ordered for span in kinds[kind]]
+    middles = {
+        "type": "scatter",
+        "mode": "none",
+        "showlegend": False,
+        "x": [at(span, 0.5) for span in bars],
+        "y": [lanes.index(lane(span)) for span in bars],
+        "customdata": [span.module for span in bars],
+        "hovertext": [
+            f"{plain(span.name)}, {span.phase}: {seconds_text(span.seconds)}<br>{plain(span.module)}"
+            for span in bars
+        ],
+        "hoverinfo": "text",
+    }
     return figure(
-        traces,
-        height=78 + max(22, 34 - len(lanes)) * max(len(lanes), 2),
-        barmode="overlay",
-        bargap=0.25,
+        [*lines, middles],
+        height=84 + _LANE_HEIGHT * max(len(lanes), 2),
         hovermode="closest",
-        uirevision=f"{len(spans)} {spans[-1].start}",
-        xaxis={"ticksuffix": suffix},
+        hoverdistance=200,
+        uirevision=f"{len(spans)} {end}",
+        xaxis={"ticksuffix": suffix, "range": [0, 1.005 * end / unit]},
         yaxis={
             "tickvals": list(range(len(lanes))),
             "ticktext": [f"{plain(name)} " for name in lanes],
@@ -140,16 +152,17 @@ def timeline_figure(spans: Sequence[Span], mesh: Mesh, *, by_module: bool = Fals
     )
 
 
-def beside_html(
-    estimated: Sequence[Span], measured: Sequence[Span], titles: Sequence[str]
-) -> Markup:
-    """Seconds by kind of work, in both."""
-    sides: list[dict[str, float]] = [defaultdict(float), defaultdict(float)]
-    for totals, spans in zip(sides, (estimated, measured), strict=True):
-        for span in spans:
-            totals[span.heading] += span.seconds
+def beside_html(measured: Sequence[Span], device: str, hardware: str) -> Markup:
+    """Each kind of work, with its estimate for the very sizes that ran."""
+    kinds: dict[str, list[Span]] = defaultdict(list)
+    for span in measured:
+        kinds[span.heading].append(span)
     rows = [
-        (heading, *(seconds_text(side[heading]) if heading in side else "–" for side in sides))
-        for heading in Counter(sides[0]) | Counter(sides[1])
+        (
+            heading,
+            seconds_text(sum(span.seconds for span in spans)),
+            seconds_text(sum(span.estimate for span in spans)),
+        )
+        for heading, spans in kinds.items()
     ]
-    return table(("", *titles), rows)
+    return table(("", f"measured on {device}", f"estimated for {hardware}"), rows)

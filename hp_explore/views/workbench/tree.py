@@ -6,9 +6,11 @@ from dataclasses import dataclass
 
 from markupsafe import Markup
 
+from hp_explore.errors import PlanError
 from hp_explore.graph.program import Value
 from hp_explore.inference.steps import Leave
 from hp_explore.layout import Layout
+from hp_explore.plan.patterns import matching
 from hp_explore.views.markup import Child, classes, do, join, note, tag
 from hp_explore.views.scene import Scene
 from hp_explore.views.words import bytes_text, counted
@@ -54,7 +56,7 @@ def _leaders(module: Module) -> list[Module]:
 def visible_rows(
     outline: Outline, chosen: Module, opened: Container[str], query: str = ""
 ) -> list[Row]:
-    """A query leaves the modules whose name or class has all its words, and those around them."""
+    """A query leaves the modules whose name or class has all its patterns, and those around them."""
     preferred, wanted = set(chosen.lineage()), None
     if words := query.lower().split():
         wanted = _matches(outline, words)
@@ -78,12 +80,13 @@ def visible_rows(
 
 
 def _matches(outline: Outline, words: Sequence[str]) -> set[Module]:
-    found: set[Module] = set()
-    for module in outline.modules.values():
-        text = f"{module.name} {module.kind}".lower()
-        if all(word.strip("*") in text for word in words):
-            found.update(module.lineage())
-    return found
+    left = {f"{each.name} {each.kind}".lower(): each for each in outline.modules.values()}
+    for word in words:
+        try:
+            left = {text: left[text] for text in matching(f"*{word}*", left)}
+        except PlanError:  # A pattern that is half typed.
+            left = {text: module for text, module in left.items() if word in text}
+    return {around for module in left.values() for around in module.lineage()}
 
 
 class RowLayouts:

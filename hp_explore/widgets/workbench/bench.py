@@ -114,6 +114,11 @@ def waiting(what: str) -> Child:
     return tag("p", f"{what}…", cls="hpx-note hpx-wb-waiting", role="status")
 
 
+def waiting_page(key: str) -> Child:
+    """The page with this key stays, faded and out of reach, until its new figures are ready."""
+    return tag("div", waiting("Estimating"), data_waiting=True, data_key=key)
+
+
 def card(
     title: Child, *body: Child, more: Child = None, wide: bool = False, key: str = ""
 ) -> Child:

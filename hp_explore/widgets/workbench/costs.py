@@ -10,7 +10,7 @@ from hp_explore.views.workbench.charts import Figure
 from hp_explore.views.workbench.outline import Module, outline_of
 from hp_explore.widgets.registry import action
 from hp_explore.widgets.session import Session
-from hp_explore.widgets.workbench.bench import card, cost_of, page, per_plan, waiting
+from hp_explore.widgets.workbench.bench import card, cost_of, page, per_plan, waiting_page
 
 
 def plotted(figure: Figure, label: str, action: str | None = None) -> Child:
@@ -21,7 +21,7 @@ def plotted(figure: Figure, label: str, action: str | None = None) -> Child:
 def costs(session: Session) -> Child:
     cost = cost_of(session)
     if cost is None:
-        return waiting("Estimating")
+        return waiting_page("cost")
 
     def once(draw: Callable[[Session, Cost], Child], *depends_on: object) -> Child:
         return per_plan(session, (draw, cost, *depends_on), lambda: draw(session, cost))
@@ -95,13 +95,12 @@ def _timeline(session: Session, cost: Cost) -> Child:
         note(f"Estimated for {cost.hardware.name}: {sums}. Drag to zoom; click for the module."),
     ]
     if (run := session.results.get("run")) and run.timings:
-        measured = in_view(timeline.measured_spans(run.timings))
-        titles = f"estimated, {cost.hardware.name}", f"measured, {run.device}"
+        measured = in_view(timeline.measured_spans(run.profile(cost.hardware).rows))
+        twin = ", on a scaled-down twin" if run.is_twin else ""
         body += [
-            tag("span", f"Measured on {run.device}", cls="hpx-heading"),
+            tag("span", f"Measured on {run.device}{twin}", cls="hpx-heading"),
             drawn(measured, "Measured timeline"),
-            timeline.beside_html(estimate, measured, titles),
-            [note(text) for text in run.notes],
+            timeline.beside_html(measured, run.device, cost.hardware.name),
         ]
     views = layer and tag(
         "div",

@@ -197,6 +197,10 @@ def choose_repeat(session: Session, name: str, value: str) -> None:
 
 
 def diagram_region(session: Session) -> Region:
+    if session.collective and (clicked_in := session.results.get("diagram of the collective")):
+        collective, region = clicked_in
+        if collective is session.collective:
+            return region
     region = session.region
     return (
         region.parent
@@ -244,10 +248,12 @@ def _is_chosen(session: Session, node: Node) -> bool:
 
 
 @action
-def show_collective(session: Session, index: int) -> None:
-    """Open a collective together with the module that it stands in."""
+def show_collective(session: Session, index: int, in_diagram: bool = False) -> None:
+    """Open a collective and the module that it stands in. A diagram that was clicked stays."""
     if index < len(listed := session.scene.collectives):
         collective = listed[index]
+        clicked_in = in_diagram and (collective, diagram_region(session))
+        session.results["diagram of the collective"] = clicked_in
         step, owner = collective.step, outline_of(session.program).owner(collective.module)
         session.focus = owner.region if step is None or isinstance(step, Source) else step.region
         session.collective, session.phase, session.page = collective, collective.phase, ""

@@ -90,7 +90,7 @@ def summary(session: Session) -> Child:
             "div",
             figure("estimated step", "seconds", seconds_text),
             figure(
-                f"memory: {'more than' if over else 'of'} {bytes_text(capacity)}",
+                f"memory, {'over' if over else 'of'} {bytes_text(capacity)}",
                 "memory",
                 bytes_text,
                 meter,

@@ -1,0 +1,93 @@
+"""An explorer without a browser: its HTML is read, and its controls are used by their labels."""
+
+import json
+
+import pytest
+from bs4 import BeautifulSoup
+
+import hp_explore as hp
+from hp_explore.widgets.registry import SLOTS
+from hp_explore.widgets.session import Session
+from tests.support.models import tiny_program
+
+
+class Desk:
+    def __init__(self, program, plan):
+        self.session = Session(program, plan)
+        self.session.watched = True
+
+    @property
+    def plan(self):
+        return self.session.plan
+
+    @property
+    def problem(self):
+        return self.session.problem and self.session.problem.text
+
+    def page(self):
+        self.session.refresh()
+        self.session.jobs.wait()
+        with self.session.lock:
+            return BeautifulSoup("".join(map(self.session.html, SLOTS)), "html.parser")
+
+    def texts(self, selector):
+        return [found.get_text(" ", strip=True) for found in self.page().select(selector)]
+
+    def figure(self, label):
+        return json.loads(self.page().find(attrs={"aria-label": label})["data-figure"])
+
+    def use(self, label, **given):
+        """Click the last control with this label or text; `given` is what was typed or chosen."""
+        controls = self.page().select("[data-do], button")
+        named = [c for c in controls if label in (c.get("aria-label"), c.get_text(" ", strip=True))]
+        control = (
+            named[-1]
+            if named[-1].get("data-do")
+            else named[-1].find_parent(attrs={"data-do": True})
+        )
+        if control.name == "form":
+            given = _fields(control) | given
+        self.trigger(control["data-do"], **given)
+
+    def pick(self, chart, value):
+        self.trigger(self.page().find(attrs={"aria-label": chart})["data-pick"], value=value)
+
+    def trigger(self, action, **given):
+        name, arguments = json.loads(action)
+        self.session.act(name, **arguments | given)
+        self.session.jobs.wait()
+
+    def choose(self, module):
+        self.session.act("focus_module", name=module)
+
+
+def _fields(form):
+    def value(control):
+        if control.name == "select":
+            return control.find(selected=True)["value"]
+        return (
+            control.has_attr("checked") if control.get("type") == "checkbox" else control["value"]
+        )
+
+    return {control["name"]: value(control) for control in form.select("[name]")}
+
+
+@pytest.fixture
+def open_desk():
+    desks = []
+
+    def opened(program, plan):
+        desks.append(Desk(program, plan))
+        return desks[-1]
+
+    yield opened
+    for desk in desks:
+        desk.session.close()
+
+
+@pytest.fixture
+def desk(open_desk):
+    """A small Llama under the Megatron preset on dp=2, tp=2, applied as a user would."""
+    desk = open_desk(tiny_program("llama"), hp.Plan(hp.Mesh(dp=2, tp=2)))
+    desk.use("Apply preset")
+    return desk

@@ -1,0 +1,161 @@
+"""The diagram says what the per-rank program does: no collective lost, doubled or invented."""
+
+import itertools
+import random
+from collections import Counter
+
+import pytest
+import torch
+from torch import nn
+
+import hp_explore as hp
+from hp_explore.inference import partition
+from hp_explore.inference.steps import Source
+from hp_explore.views.scene import Scene
+from hp_explore.views.workbench.diagram import Diagram, value_text
+from hp_explore.views.workbench.flow import MOST_PIECES, flow_of
+from hp_explore.views.workbench.layers import Link, arrange
+from hp_explore.views.workbench.outline import outline_of
+from hp_explore.views.workbench.pinning import Pinned
+from tests.support.models import tiny_program
+
+MEGATRON = {"data": "dp", "tensor": "tp"}
+
+
+def scene_of(family, mesh=None, **roles):
+    program = tiny_program(family)
+    return Scene(partition(program, hp.preset(program, mesh or hp.Mesh(dp=2, tp=2), **roles)))
+
+
+def flow(scene, name, phase="forward"):
+    return flow_of(scene, outline_of(scene.program).modules[name].region, phase)
+
+
+def story(nodes):
+    """Each node's title, with the layouts that come into it."""
+    return [(node.title, [str(wire.layout) for wire in node.given]) for node in nodes]
+
+
+def test_a_megatron_mlp_is_split_between_its_projections_and_summed_after_them():
+    assert story(flow(scene_of("llama", **MEGATRON), "model.layers.0.mlp")) == [
+        ("x", []),
+        ("gate_proj", ["[dp, _, _]"]),
+        ("act_fn", ["[dp, _, tp]"]),
+        ("up_proj", ["[dp, _, _]"]),
+        ("mul", ["[dp, _, tp]", "[dp, _, tp]"]),
+        ("down_proj", ["[dp, _, tp]"]),
+        ("all-reduce tp", ["[dp, _, _] sum(tp)"]),
+        ("result", ["[dp, _, _]"]),
+    ]
+
+
+def test_backwards_a_megatron_mlp_sums_the_gradient_of_its_input_once():
+    nodes = flow(scene_of("llama", tensor="tp"), "model.layers.0.mlp", "backward")
+    assert story(nodes)[:3] == [
+        ("x", []),
+        ("all-reduce tp", ["[_, _, _]"]),
+        ("gate_proj", ["[_, _, _] sum(tp)"]),
+    ]
+    assert [node.kind for node in nodes].count("collective") == 1
+
+
+def test_a_layer_shows_the_all_reduces_that_end_its_attention_and_its_mlp():
+    titles = [node.title for node in flow(scene_of("llama", **MEGATRON), "model.layers.0")]
+    after = {title: following for title, following in itertools.pairwise(titles)}
+    assert after["self_attn"] == after["mlp"] == "all-reduce tp"
+
+
+def test_repeated_layers_are_one_node_that_counts_their_collectives():
+    scene = scene_of("llama", **MEGATRON)
+    layers = len(scene.program.root.callee.model.layers)
+    (folded,) = [node for node in flow(scene, "model") if len(node.modules) > 1]
+    assert folded.title == f"layers.* ×{layers}"
+    assert len(folded.inside) == 2 * layers
+
+
+@pytest.mark.parametrize(
+    ("family", "mesh", "roles"),
+    [
+        ("llama", None, MEGATRON | {"sequence": True, "zero": 3}),
+        ("gpt2", None, MEGATRON | {"zero": 1}),
+        ("gpt2", hp.Mesh(pp=2, tp=2), {"pipeline": "pp", "tensor": "tp"}),
+        ("qwen3", hp.Mesh(dp=2, cp=2), {"data": "dp", "context": "cp", "zero": 2}),
+        ("t5", None, MEGATRON | {"zero": 3}),
+        ("bert", None, MEGATRON),
+        ("mixtral", hp.Mesh(ep=2), {"expert": "ep"}),
+    ],
+)
+@pytest.mark.parametrize("phase", ["forward", "backward"])
+def test_every_collective_of_a_module_is_in_its_diagram_once(family, mesh, roles, phase):
+    scene = scene_of(family, mesh, **roles)
+    pinned = Pinned(scene)
+    for module in outline_of(scene.program).modules.values():
+        nodes = flow_of(scene, module.region, phase)
+        shown = Counter(n for node in nodes for n in (*node.inside, node.collective))
+        steps = set(scene.steps_of(module.region))
+        for index, collective in enumerate(scene.collectives):
+            if collective.phase != phase:
+                assert not shown[index]
+            elif not isinstance(collective.step, Source):
+                assert shown[index] == (collective.step in steps), (module.name, collective)
+            elif module.parent is None or collective.step.local.value in module.params.values():
+                assert shown[index] >= 1, (module.name, collective)
+        for node in nodes:
+            if node.collective is not None and phase == "forward":
+                hop = scene.collectives[node.collective].hop
+                assert hop is None or node.given[0].layout == hop.source
+        if nodes:
+            drawn = Diagram(scene, nodes, phase, pinned, value_text).html(lambda node: False, "")
+            assert drawn.count("hpx-wb-node") == len(nodes)
+
+
+def test_a_pinned_layout_is_marked_and_an_inferred_one_is_not():
+    model = nn.Sequential(nn.Linear(4, 4), nn.ReLU())
+    program = hp.trace(model, (torch.ones(2, 4),))
+    scene = Scene(partition(program, hp.Plan(hp.Mesh(dp=2), inputs=["[dp, _]"])))
+    diagram = Diagram(scene, flow(scene, ""), "forward", Pinned(scene), value_text)
+    drawn = diagram.html(lambda node: False, "")
+    assert drawn.count('"hpx-wb-tag pinned"') == 1
+    assert drawn.count('"hpx-wb-tag"') == 2
+
+
+class Branching(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.inner = nn.Linear(4, 4), nn.Linear(4, 4)
+
+    def forward(self, x):
+        x = self.first(x)
+        return torch.cond(x.sum() > 0, lambda x: self.inner(x).sort(0)[0], lambda x: x * 2, (x,))
+
+
+def test_a_condition_is_one_node_that_counts_the_collectives_of_its_branches():
+    program = hp.trace(Branching(), (torch.ones(4, 4),))
+    scene = Scene(partition(program, hp.Plan(hp.Mesh(dp=2), inputs=["[dp, _]"])))
+    nodes = flow(scene, "")
+    (cond,) = [node for node in nodes if node.title == "cond"]
+    forward = [n for n, each in enumerate(scene.collectives) if each.phase == "forward"]
+    own = [node.collective for node in nodes if node.collective is not None]
+    assert cond.inside
+    assert sorted(cond.inside + own) == forward
+
+
+def test_a_module_of_very_many_steps_says_how_many_are_left_out():
+    model = nn.Sequential(*(nn.Linear(n + 1, n + 2) for n in range(MOST_PIECES + 10)))
+    scene = Scene(partition(hp.trace(model, (torch.ones(2, 1),)), hp.Plan(hp.Mesh(dp=2))))
+    assert [node.title for node in flow(scene, "")][-2:] == ["10 more steps", "result"]
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_boxes_and_lanes_never_overlap_and_every_edge_runs_down(seed):
+    draw = random.Random(seed)
+    sizes = [(draw.randint(40, 200), draw.randint(20, 60)) for _ in range(draw.randint(2, 30))]
+    pairs = [sorted(draw.sample(range(len(sizes)), 2)) for _ in range(2 * len(sizes))]
+    links = list({Link(source, 0, target) for source, target in pairs})
+    placed = arrange(sizes, links)
+    slots = {*placed.boxes, *itertools.chain(*placed.lanes)}
+    for one, other in itertools.combinations(slots, 2):
+        assert one.row != other.row or abs(one.x - other.x) >= (one.width + other.width) / 2
+    for link in links:
+        assert placed.boxes[link.source].y + sizes[link.source][1] < placed.boxes[link.target].y
+    assert all(0 <= round(s.x - s.width / 2, 6) <= placed.width - s.width + 1e-6 for s in slots)

@@ -1,0 +1,197 @@
+"""Presets, the setting, the charts, and the cluster."""
+
+import plotly.graph_objects as go
+import pytest
+import torch
+from torch import nn
+
+import hp_explore as hp
+from hp_explore.views.workbench.cluster import cluster_svg, crossing_text, groups_html, groups_of
+from hp_explore.widgets.workbench.bench import PAGES
+from hp_explore.widgets.workbench.presets import usual_roles
+from tests.support.models import tiny_program
+
+UNITS = {" B": 1, " kB": 1e3, " MB": 1e6, " GB": 1e9, " µs": 1e-6, " ms": 1e-3, " s": 1}
+
+
+def totals(figure):
+    """Each trace's sum, in bytes."""
+    unit = UNITS[figure["layout"]["xaxis"]["ticksuffix"]]
+    return {trace["name"]: round(sum(trace["x"]) * unit) for trace in figure["data"]}
+
+
+def test_the_preset_menu_gives_the_plan_of_hp_preset(desk):
+    program, mesh = desk.session.program, desk.plan.mesh
+    assert desk.plan == hp.preset(program, mesh, data="dp", tensor="tp")
+    desk.use("Apply preset", zero="3", sequence=True)
+    assert desk.plan == hp.preset(program, mesh, data="dp", tensor="tp", zero=3, sequence=True)
+    assert desk.texts(".hpx-wb-kept") == ["data 2 × tensor 2, sequence, ZeRO-3"]
+
+
+def test_a_preset_that_cannot_work_says_why_in_its_menu_and_changes_nothing(desk):
+    before = desk.plan
+    desk.use("Apply preset", tensor="dp")
+    assert "give each its own axis" in desk.problem
+    assert (desk.session.problem.place, desk.plan) == ("preset", before)
+
+
+def test_roles_are_guessed_from_the_names_of_axes():
+    assert usual_roles(hp.Mesh(tp=2, pp=2, DP=2)) == {
+        "data": "DP", "tensor": "tp", "context": None, "expert": None, "pipeline": "pp",
+    }  # fmt: skip
+    roles = usual_roles(hp.Mesh(x=2, y=2))
+    assert (roles["data"], roles["tensor"]) == ("x", "y")
+
+
+def test_the_models_own_plan_is_offered_and_pins_can_be_cleared(desk):
+    desk.use("The model's own tp_plan")
+    params = hp.infer(desk.session.program, desk.plan).params
+    assert str(params["model.layers.0.mlp.down_proj.weight"]) == "[_, tp]"
+    assert desk.texts(".hpx-wb-kept") == ["stock tp_plan"]
+    desk.use("Remove every pin")
+    assert desk.plan == hp.Plan(desk.plan.mesh)
+
+
+def test_batch_and_sequence_length_are_traced_again_under_the_same_pins(desk):
+    plan = desk.plan
+    desk.use("Batch", value=" 6 ")
+    desk.use("Sequence length", value="20")
+    assert desk.session.program.inputs["input_ids"].type.shape == (6, 20)
+    assert desk.plan == plan
+    desk.use("Undo")
+    assert desk.session.program.inputs["input_ids"].type.shape[1] != 20
+
+
+@pytest.mark.parametrize("label", ["Batch", "Memory, GB", "Devices in a node"])
+@pytest.mark.parametrize("typed", ["", "0", "-4", "many", "nan", "inf", "1,5"])
+def test_a_figure_that_is_no_positive_number_is_refused_by_name(desk, label, typed):
+    desk.use(label, value=typed)
+    assert desk.problem.startswith(f"{label} must be")
+
+
+def test_the_memory_chart_has_the_weights_of_a_rank_against_the_chosen_capacity(open_desk):
+    model = nn.Sequential(nn.Linear(64, 128, bias=False), nn.Linear(128, 64, bias=False))
+    program = hp.trace(model, (torch.ones(8, 64),))
+    desk = open_desk(program, hp.preset(program, hp.Mesh(tp=2), tensor="tp"))
+    desk.use("Memory, GB", value="0.0001")
+    desk.use("Cost")
+    weights = sum(weight.nbytes for weight in model.parameters()) // 2
+    for label in ("Memory by kind against the capacity", "Memory by module"):
+        held = totals(desk.figure(label))
+        assert (held["parameters"], held["gradients"], held["optimizer"]) == (
+            weights,
+            weights,
+            2 * weights,
+        )
+    assert desk.figure("Memory by kind against the capacity")["layout"]["shapes"][0]["x0"] == 100
+    assert "too much" in desk.texts(".hpx-wb-card .hpx-badge.bad")[0]
+    assert totals(desk.figure("Bytes by axis")) == {"all-reduce": 8 * 64 * 4}
+
+    desk.use("Hardware", value="h200")
+    assert desk.figure("Memory by kind against the capacity")["layout"]["shapes"][0]["x0"] == 141
+    assert desk.session.state["hardware"].name == "h200"
+
+
+def test_every_chart_is_a_valid_plotly_figure_and_a_bar_leads_to_its_module(desk):
+    desk.use("Cost")
+    labels = [chart["aria-label"] for chart in desk.page().select("[data-figure]")]
+    assert len(labels) == 5
+    for label in labels:
+        go.Figure(desk.figure(label))
+    sent = hp.infer(desk.session.program, desk.plan).collectives
+    by_axis = {axis: sum(c.bytes for c in sent if c.axes == (axis,)) for axis in ("dp", "tp")}
+    assert totals(desk.figure("Bytes by module")) == by_axis
+    module = desk.figure("Bytes by module")["data"][0]["customdata"][0]
+    desk.pick("Bytes by module", module)
+    assert (desk.session.page, desk.session.region.name) == ("", module)
+
+
+def test_the_timeline_is_as_long_as_the_step_and_a_run_adds_what_it_measured(desk):
+    desk.use("Cost")
+    figure = desk.figure("Estimated timeline")
+    ends = [x for trace in figure["data"][:-1] for x in trace["x"] if x is not None]
+    drawn = (sum(ends[1::2]) - sum(ends[::2])) * UNITS[figure["layout"]["xaxis"]["ticksuffix"]]
+    assert drawn == pytest.approx(
+        hp.infer(desk.session.program, desk.plan).cost().seconds, rel=1e-3
+    )
+    assert not desk.texts(".hpx-wb-card table")
+
+    desk.use("Run on cpu")
+    assert desk.texts(".hpx-wb-card th")[1:] == ["measured on cpu", "estimated for h100"]
+    assert "all-reduce over tp" in desk.texts(".hpx-wb-card td")
+    desk.use("layers.0")
+    modules = desk.figure("Measured timeline")["data"][-1]["customdata"]
+    assert modules and all(name.startswith("model.layers.0") for name in modules)
+
+
+def test_a_pipeline_has_a_lane_for_each_stage(open_desk):
+    program = tiny_program("llama")
+    desk = open_desk(program, hp.preset(program, hp.Mesh(pp=2), pipeline="pp"))
+    desk.use("Cost")
+    assert desk.figure("Estimated timeline")["layout"]["yaxis"]["ticktext"] == [
+        "stage 0 ",
+        "stage 1 ",
+    ]
+
+
+@pytest.mark.parametrize(
+    "mesh",
+    [
+        hp.Mesh(dp=4, tp=8),
+        hp.Mesh(dp=4, tp=6),
+        hp.Mesh(a=3, b=2, c=4),
+        hp.Mesh(dp=2, tp=2, ranks=[0, 8, 1, 9]),
+    ],
+    ids=str,
+)
+def test_a_group_crosses_nodes_when_its_ranks_lie_in_several(mesh):
+    for name in mesh.shape:
+        groups = {tuple(mesh.group(rank, [mesh.axis(name)])) for rank in mesh.ranks}
+        crossing = sum(len({rank // 8 for rank in group}) > 1 for group in groups)
+        found = groups_of(mesh, name, 8)
+        assert {tuple(row) for row in found.ranks.tolist()} == groups
+        assert found.crossing == crossing
+
+
+def test_lighting_an_axis_lights_the_devices_of_one_of_its_groups(open_desk):
+    desk = open_desk(tiny_program("llama"), hp.Plan(hp.Mesh(dp=4, tp=4)))
+    desk.use("Devices")
+    assert desk.texts(".hpx-wb-device.lit:not(.crosses) text") == ["0", "1", "2", "3"]
+    desk.use("Light the groups of dp")
+    desk.trigger(desk.page().select(".hpx-wb-group")[1]["data-do"])
+    assert desk.texts(".hpx-wb-device.lit.crosses text") == ["1", "5", "9", "13"]
+
+
+def test_thousands_of_devices_are_drawn_by_groups():
+    groups = groups_of(hp.Mesh(pp=16, dp=128, tp=8), "dp", 8)
+    assert (groups.count, crossing_text(groups)) == (128, "each crosses 128 nodes")
+    assert (cluster_svg(groups, 5) + groups_html(groups, 5)).count("<") < 300
+
+
+HOSTILE = "<img src=x onerror=alert(1)>\"'\n{*}"
+
+
+class Hostile(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.add_module(HOSTILE, nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4)))
+
+    def forward(self, x):
+        return self._modules[HOSTILE](x)
+
+
+def test_a_hostile_name_stays_text_on_every_page(open_desk):
+    desk = open_desk(hp.trace(Hostile(), (torch.ones(4, 4),)), hp.Plan(hp.Mesh(dp=2, tp=2)))
+    desk.use("Apply preset")
+    desk.choose(f"{HOSTILE}.0")
+    desk.use("weight dim 1 dp")
+    assert HOSTILE in desk.texts(".hpx-wb-name")
+    for title in ("Modules", *PAGES):
+        desk.use(title)
+        page = desk.page()
+        assert not page.select("img, [onerror], .hpx-problem"), title
+        for chart in page.select("[data-figure]"):
+            figure = desk.figure(chart["aria-label"])
+            for trace in figure["data"]:
+                trace.pop("customdata", None)  # It is sent back, and never shown.
+            assert "<img" not in str(figure)

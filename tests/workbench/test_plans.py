@@ -1,0 +1,182 @@
+"""Causes and fixes, advice, comparing kept plans, and search."""
+
+import threading
+
+import plotly.graph_objects as go
+import pytest
+import torch
+from torch import nn
+
+import hp_explore as hp
+from hp_explore.widgets.workbench.bench import MOST_KEPT
+
+DOWN = "model.layers.0.mlp.down_proj"
+DIFFERING = "[aria-label={}] .differs"
+
+
+def kinds(desk, phase="forward"):
+    listed = hp.infer(desk.session.program, desk.plan).collectives
+    return {each.kind for each in listed if each.phase == phase}
+
+
+@pytest.fixture
+def edited(desk):
+    """The Megatron plan, but with `down_proj` split by its outputs, as `up_proj` is."""
+    desk.choose(DOWN)
+    desk.use("weight dim 0 tp")
+    return desk
+
+
+@pytest.fixture
+def mlp(open_desk):
+    with torch.device("meta"):
+        model = nn.Sequential(nn.Linear(4096, 16384), nn.GELU(), nn.Linear(16384, 4096))
+        program = hp.trace(model, (torch.ones(4096, 4096),))
+    return open_desk(program, hp.Plan(hp.Mesh(tp=4)))
+
+
+def test_an_edit_announces_its_new_collective_which_names_the_pin_and_can_be_removed(edited):
+    before = kinds(edited)
+    assert before != {"all_reduce"}
+    edited.trigger(edited.page().select_one(".hpx-wb-news button")["data-do"])
+    collective = edited.session.collective
+    assert collective.kind != "all_reduce" and collective.module.startswith("model.layers.0.mlp")
+    assert "down_proj" in edited.texts(".hpx-wb-cause")[0]
+    edited.use("Apply this fix")
+    left = hp.infer(edited.session.program, edited.plan).collectives
+    assert not [
+        c
+        for c in left
+        if (c.kind, c.module, c.phase) == (collective.kind, collective.module, collective.phase)
+    ]
+
+
+def test_advice_is_taken_in_one_click_and_can_be_undone(mlp):
+    columns = hp.Plan(mlp.plan.mesh, params={"*.weight": "[tp, _]"}, outputs=["[_, _]"])
+    mlp.session.set_plan(columns)
+    mlp.use("Advice")
+    mlp.use("Fix it")
+    program = mlp.session.program
+    assert hp.infer(program, mlp.plan).cost().seconds < hp.infer(program, columns).cost().seconds
+    mlp.use("Undo")
+    assert mlp.plan == columns
+
+
+def test_an_edit_is_compared_with_its_preset(edited):
+    edited.use("Compare")
+    assert edited.texts("[aria-label=Pins] [role=columnheader]")[1:] == [
+        "data 2 × tensor 2",
+        "On screen",
+    ]
+    assert edited.texts(DIFFERING.format("Pins")) == [
+        "params model.layers.*.mlp.down_proj.weight [_, tp] [tp, _]"
+    ]
+    moved = edited.texts(DIFFERING.format("Collectives"))
+    assert moved and all("model.layers.*.mlp" in row for row in moved)
+    assert any(row.startswith("sent") for row in edited.texts(DIFFERING.format("'Estimated cost'")))
+    assert any("all_gather" in line for line in edited.texts(".hpx-diff .added"))
+    go.Figure(edited.figure("Memory of both plans"))
+
+
+def test_plans_that_spell_one_pin_differently_do_not_differ(mlp):
+    for pattern in ("0.weight", "0.w*"):
+        mlp.session.set_plan(hp.Plan(mlp.plan.mesh, params={pattern: "[tp, _]"}))
+        mlp.use("Keep plan")
+    mlp.use("Compare")
+    assert mlp.texts("[aria-label=Pins] summary") == ["1 pin alike in both"]
+    assert not mlp.texts(".differs, .hpx-diff")
+
+
+def test_kept_plans_are_renamed_swapped_opened_and_removed(edited):
+    edit = edited.plan
+    edited.use("Keep plan")
+    edited.use("Compare")
+    edited.use("Name of Plan 2", value="data 2 × tensor 2")
+    assert "already called" in edited.problem
+    edited.use("Name of Plan 2", value=" <b>mine</b> ")
+    edited.use("Show <b>mine</b> on the left")
+    assert edited.texts("[aria-label=Pins] [role=columnheader]")[1:] == [
+        "<b>mine</b>",
+        "data 2 × tensor 2",
+    ]
+    edited.use("Open data 2 × tensor 2")
+    assert edited.plan != edit
+    edited.use("Remove <b>mine</b>")
+    assert not edited.texts(".hpx-wb-pairs")
+
+
+def test_no_kept_plan_is_dropped_to_make_room(mlp):
+    for size in range(1, MOST_KEPT + 2):
+        mlp.session.set_plan(hp.Plan(hp.Mesh(tp=size)))
+        mlp.use("Keep plan")
+    assert "Remove one" in mlp.problem
+    mlp.use("Compare")
+    assert len(mlp.texts(".hpx-wb-plans input")) == MOST_KEPT
+
+
+def test_a_point_of_the_search_opens_its_plan(mlp):
+    found = hp.search(mlp.session.program, mlp.plan.mesh)
+    mlp.use("Search")
+    mlp.use("Find plans")
+    figure = mlp.figure("Search results")
+    go.Figure(figure)
+    points = figure["data"][-1]
+    quickest = points["customdata"][points["y"].index(min(points["y"]))]
+    mlp.pick("Search results", quickest)
+    assert mlp.plan == found[0]
+    assert mlp.texts(".hpx-wb-found .hpx-badge") == ["on screen"]
+
+    mlp.use("Hardware", value="a100")
+    assert not mlp.texts(".hpx-wb-found"), "These results were for other hardware."
+
+
+def test_search_keeps_pins_or_chooses_the_mesh(mlp):
+    mlp.session.set_plan(hp.Plan(mlp.plan.mesh, params={"0.weight": "[_, tp]"}))
+    mlp.use("Search")
+    mlp.use("Find plans", keep_pins=True)
+    mlp.use("Open plan 1")
+    assert str(hp.infer(mlp.session.program, mlp.plan).params["0.weight"]) == "[_, tp]"
+    mlp.use("Find plans", devices="16")
+    assert "Leave Devices empty" in mlp.problem
+    mlp.use("Find plans", devices="16", keep_pins=False)
+    mlp.use("Open plan 1")
+    assert mlp.plan.mesh.size == 16
+
+
+def test_when_nothing_fits_search_says_so_and_offers_the_closest(mlp):
+    mlp.use("Search")
+    mlp.use("Find plans", memory="0.01")
+    assert "10 MB" in mlp.texts(".hpx-problem")[0]
+    mlp.use("Open the closest plan")
+    assert mlp.plan.params
+
+
+@pytest.mark.parametrize("interruption", ["edit", "cancel"])
+def test_a_slow_preset_never_lands_on_a_newer_edit(mlp, monkeypatch, interruption):
+    started, go_on = threading.Event(), threading.Event()
+
+    def slow(program, mesh, **roles):
+        started.set()
+        go_on.wait(60)
+        return hp.Plan(mesh, params={"0.weight": "[tp, _]"})
+
+    monkeypatch.setattr("hp_explore.planning.presets.preset", slow)
+    mlp.session.act("apply_preset", tensor="tp")
+    assert started.wait(60)
+    thread = mlp.session.jobs.running["preset"].thread
+    if interruption == "edit":
+        mlp.session.act("resize_axis", axis="tp", value="2")
+    else:
+        mlp.session.act("cancel", job="preset")
+    go_on.set()
+    thread.join(60)
+    assert not mlp.plan.params
+
+
+def test_two_explorers_of_one_program_share_nothing(desk, open_desk):
+    other = open_desk(desk.session.program, desk.plan)
+    desk.use("Hardware", value="b200")
+    desk.use("Find a module", value="norm")
+    assert not other.texts(".hpx-wb-kept")
+    assert "mlp" in other.texts(".hpx-wb-name")
+    assert "memory, of 80 GB" in other.texts(".hpx-wb-figure small")
