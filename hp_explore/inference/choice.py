@@ -1,5 +1,6 @@
 """One way to run a call: which factors are split, and which reductions stay pending."""
 
+import functools
 import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -61,16 +62,17 @@ def may_pass(rule: Rule, reduction: str, group: Linear) -> bool:
     differentiable = any(result.requires_grad for result in op.results)
     if differentiable and reduction not in ADDITIVE and not selects:
         return False
-    return all(
-        _commutes_with_cast(reduction, op.operands[index].dtype, result.dtype)
-        and can_be_pending(reduction, op.operands[index].dtype)
-        and can_be_pending(reduction, result.dtype)
-        for index in group.operands
-        for result in op.results
-    )
+    for index in group.operands:
+        for result in op.results:
+            if not _survives_cast(reduction, op.operands[index].dtype, result.dtype):
+                return False
+    return True
 
 
-def _commutes_with_cast(reduction: str, source: torch.dtype, target: torch.dtype) -> bool:
+@functools.cache
+def _survives_cast(reduction: str, source: torch.dtype, target: torch.dtype) -> bool:
+    if not can_be_pending(reduction, source) or not can_be_pending(reduction, target):
+        return False
     if source == target:
         return True
     if not all(dtype.is_floating_point or dtype.is_complex for dtype in (source, target)):
@@ -89,7 +91,7 @@ def _leaves_empty(size: int, split: Split) -> bool:
     return 0 in (piece_lengths(size, split) or ())
 
 
-def _may_reduce(rule: Rule, factor: str, split: Split) -> bool:
+def may_reduce(rule: Rule, factor: str, split: Split) -> bool:
     reduction = rule.reductions[factor]
     for result in rule.op.results:
         # Which rank's element won, and how many tied, is not known when backward needs it.
@@ -104,7 +106,7 @@ def factor_splits(dims: Dims, tensor: TensorType, layout: Layout) -> dict[str, S
     """How `layout` splits the factors of a tensor."""
     found: dict[str, Split] = {}
     for dim, size, split in zip(dims, tensor.shape, layout.dims, strict=True):
-        if split:
+        if split and dim is not None:
             found |= project(dim, size, split)
     return found
 
@@ -122,7 +124,7 @@ def realise(
     ):
         return None
     reduced = [factor for factor in splits if factor in rule.reductions]
-    if not all(_may_reduce(rule, factor, splits[factor]) for factor in reduced):
+    if not all(may_reduce(rule, factor, splits[factor]) for factor in reduced):
         return None
     left = tuple((a, rule.reductions[f]) for f in reduced for a in axes_of(splits[f]) if a.size > 1)
     passed = tuple((axis, reduction) for axis, (reduction, _) in passes.items())

@@ -9,10 +9,11 @@ from hp_explore.inference.choice import Choice
 from hp_explore.inference.experts import RoutedSteps, routed_steps
 from hp_explore.inference.holdings import Holdings, is_stored
 from hp_explore.inference.localise import compute_step, expansion_of, needs_expansion
+from hp_explore.inference.move_prices import move_price
 from hp_explore.inference.pins import Pins
 from hp_explore.inference.reasons import move_reason
 from hp_explore.inference.routing import Routing
-from hp_explore.inference.solver import Outlook, move_price, solve
+from hp_explore.inference.solver import Outlook, solve
 from hp_explore.inference.steps import Block, Cause, Compute, Control, Enter, Leave, Local, Send
 from hp_explore.inference.survey import Survey
 from hp_explore.layout import Layout, Mesh
@@ -72,8 +73,10 @@ class ForwardPass:
         return self._as(value, self.held.home[value].layout, root, "")
 
     def _as(self, value: Value, layout: Layout, region: Region, because: str) -> Local:
-        cause = Cause(f"{value.name} must be {layout}, because {because}.")
-        return self.held.obtain(value, layout, region, lambda held: cause)
+        def cause(held: Layout) -> Cause:
+            return Cause(f"{value.name} must be {layout}, because {because}.")
+
+        return self.held.obtain(value, layout, region, cause)
 
     def _mark(self, marker: Enter | Leave, values: dict[str, Value]) -> None:
         home = self.held.home

@@ -5,9 +5,9 @@ from collections.abc import Callable, Iterator
 
 from hp_explore.errors import PlanError
 from hp_explore.graph.program import Region, Value
+from hp_explore.inference.move_prices import move_price
 from hp_explore.inference.pins import Pin
 from hp_explore.inference.reasons import listed
-from hp_explore.inference.solver import move_price
 from hp_explore.inference.steps import Cause, Local, Move, Send, Step
 from hp_explore.layout import Layout, route
 
@@ -64,9 +64,11 @@ class Holdings:
             if copy.layout == layout:
                 return copy
         shape, itemsize = value.type.shape, value.type.dtype.itemsize
-        source = min(
-            home, *copies, home, key=lambda at: move_price(at.layout, layout, shape, itemsize)
-        )
+        source = home
+        if copies:
+            source = min(
+                home, *copies, key=lambda at: move_price(at.layout, layout, shape, itemsize)
+            )
         target = Local(value, layout, self.stage)
         hops = route(source.layout, layout, shape)
         self.steps.append(

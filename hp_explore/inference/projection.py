@@ -44,7 +44,7 @@ def compose(dim: Dim, size: int, splits: Mapping[str, Split], like: Split = ()) 
         return _compose_product(dim, size, splits)
     if isinstance(dim, str):
         split = splits.get(dim, ())
-        if len(split) < 2:
+        if len(split) < 2 or all(type(t) is Axis and t.size == t.full_size for t in split):
             return split
         if piece_lengths(size, split) is None:
             return None

@@ -24,7 +24,8 @@ class Survey:
         self._visit(program.root.nodes, conditional=False)
         self.values = {value.name: value for call in self.calls for value in call.results}
         self.unused = self._unused()
-        self.uses -= Counter(value for call in self.unused for value in set(call.operands))
+        if self.unused:
+            self.uses -= Counter(value for call in self.unused for value in set(call.operands))
         self.settling = self._settling()
         self.routings = {call: each for each in self._routings() for call in each.parts}
 

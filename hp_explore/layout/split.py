@@ -180,7 +180,10 @@ def join_axes(axes: Iterable[Term]) -> Split:
 
 def as_group(axes: Iterable[Axis]) -> tuple[Axis, ...]:
     """A set of axes in one fixed order, with the parts of an axis joined."""
-    return axes_of(join_axes(sorted(set(axes), key=lambda axis: (axis.name, -axis.stride))))
+    axes = tuple(set(axes))
+    if len(axes) < 2:
+        return axes
+    return axes_of(join_axes(sorted(axes, key=lambda axis: (axis.name, -axis.stride))))
 
 
 def cut_axes(terms: Iterable[Term], like: Iterable[Axis]) -> Split:
@@ -201,6 +204,8 @@ def cut_axes(terms: Iterable[Term], like: Iterable[Axis]) -> Split:
 
 def without(axes: Iterable[Axis], removed: Iterable[Axis]) -> tuple[Axis, ...]:
     """What is left of `axes` once the parts in `removed` are taken out."""
-    removed = tuple(removed)
+    axes, removed = tuple(axes), tuple(removed)
+    if not axes or not removed:
+        return axes
     parts = axes_of(cut_axes(axes, removed))
     return tuple(part for part in parts if not any(map(part.overlaps, removed)))

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterable
-from dataclasses import replace
 
 from hp_explore.layout.split import is_even, ways
 from hp_explore.rules import kernels
@@ -26,5 +25,5 @@ def mean_over(call: Bound, made: Rule, averaged: Iterable[Dim]) -> Rule:
 
     if not all(sizes.values()):
         return made.whole(sizes, "a mean of nothing is not a number")
-    made = replace(made, averaged=frozenset(sizes))
+    made = made.changed(averaged=frozenset(sizes))
     return made.reduces(sizes).adapted(adapt).without_empty_shards()

@@ -11,6 +11,7 @@ from hp_explore.graph.names import is_users_operator
 from hp_explore.graph.program import Op, Operand
 from hp_explore.graph.torch_private import tree_leaves
 from hp_explore.rules.binding import Bound, NoRule
+from hp_explore.rules.dims import is_tensor
 from hp_explore.rules.rule import Rule, gather_everything
 
 Family = Callable[[Bound], Rule]
@@ -96,7 +97,7 @@ def built_in_rule(op: Op) -> Rule:
 
 def _derive(op: Op, family: Family) -> Rule:
     try:
-        if op.mutates and not is_users_operator(op.name) and (outs := _outs(op)):
+        if op.kwargs and not is_users_operator(op.name) and (outs := _outs(op)):
             return _into(op, outs, family)
         return family(Bound(op))
     except NoRule:
@@ -105,24 +106,24 @@ def _derive(op: Op, family: Family) -> Rule:
 
 def _outs(op: Op) -> dict[str, list[Operand]]:
     """The keyword arguments that only receive results: `out`, or aten's `values` and `indices`."""
-    given = {name: tree_leaves(value) for name, value in op.kwargs.items()}
+    written = [name for name in op.kwargs if name not in _READ_AND_WRITTEN] if op.mutates else ()
+    outs = {name: tree_leaves(op.kwargs.get(name)) for name in dict.fromkeys([*written, "out"])}
     return {
         name: leaves
-        for name, leaves in given.items()
-        if name not in _READ_AND_WRITTEN
-        and any(isinstance(leaf, Operand) and leaf.index in op.mutates for leaf in leaves)
+        for name, leaves in outs.items()
+        if any(is_tensor(leaf) and (name == "out" or leaf.index in op.mutates) for leaf in leaves)
     }
 
 
 def _into(op: Op, outs: dict[str, list[Operand]], family: Family) -> Rule:
     """The rule of the same call without `out=`. Each `out` is split like its result."""
     targets = tuple(itertools.chain(*outs.values()))
-    if targets != op.operands[-len(op.results) :]:
-        raise NoRule("a tensor argument after out=")
+    if targets != op.operands[-len(op.results) :] or len(op.mutates) != len(targets):
+        raise NoRule("a tensor argument after `out`, or an `out` that torch does not write")
     kwargs = {name: value for name, value in op.kwargs.items() if name not in outs}
     made = family(Bound(replace(op, kwargs=kwargs, operands=op.operands[: -len(targets)])))
     pairs = zip(targets, op.results, strict=True)
     if made.adapt or any(target.shape != result.shape for target, result in pairs):
         raise NoRule("the local call differs, or `out` is resized")
-    made = replace(made, op=op, operands=made.operands + made.results, expansion=None)
+    made = made.changed(op=op, operands=made.operands + made.results, expansion=None)
     return made.reading_only_shape_of(*targets)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from hp_explore.graph.program import Op, Operand
@@ -81,7 +81,7 @@ def factors_in(dims: Iterable[Dim]) -> list[str]:
 
 
 def _indices(operands: Iterable[Any]) -> frozenset[int]:
-    return frozenset(operand.index for operand in operands if isinstance(operand, Operand))
+    return frozenset([operand.index for operand in operands if isinstance(operand, Operand)])
 
 
 @dataclass(frozen=True, eq=False)
@@ -105,19 +105,29 @@ class Rule:
     flops: int = 0  # Of the unsharded call, where it multiplies matrices.
     known: bool = True  # False for the stand-in that gathers everything.
 
+    def changed(self, **changes: Any) -> Rule:
+        """`dataclasses.replace`, which would take a third of the time that a rule needs."""
+        rule = object.__new__(Rule)
+        fields = vars(rule)
+        fields.update(vars(self), **changes)
+        for derived in ("sizes", "work", "splittable"):
+            fields.pop(derived, None)
+        return rule
+
     def whole(self, factors: Iterable[Dim], because: str) -> Rule:
         reasons = dict.fromkeys(factors_in(factors), because)
-        return replace(self, whole_because={**reasons, **self.whole_because})
+        return self.changed(whole_because={**reasons, **self.whole_because})
 
     def reduces(self, factors: Iterable[Dim], reduction: str = "sum") -> Rule:
         added = dict.fromkeys(factors_in(factors), reduction)
-        return replace(self, reductions={**self.reductions, **added})
+        return self.changed(reductions={**self.reductions, **added})
 
     def linear(self, *together: Any, reductions: frozenset[str] = ADDITIVE) -> Rule:
         """Anything among `together` that is not a tensor, such as a missing bias, is skipped."""
-        if not reductions or not _indices(together):
+        indices = _indices(together)
+        if not reductions or not indices:
             return self
-        return replace(self, linear_in=(*self.linear_in, Linear(_indices(together), reductions)))
+        return self.changed(linear_in=(*self.linear_in, Linear(indices, reductions)))
 
     def multilinear(self, *operands: Any, plus: Any = None) -> Rule:
         """A sum of products of `operands`, to which `plus` is added."""
@@ -127,7 +137,7 @@ class Rule:
         return rule
 
     def adding_once(self, addend: Any) -> Rule:
-        return replace(self, addends=self.addends | _indices([addend]))
+        return self.changed(addends=self.addends | _indices([addend])) if addend else self
 
     def selects(self, *operands: Any, fill: Any = None) -> Rule:
         """Every result element is an element of `operands`, or the number `fill`."""
@@ -139,25 +149,25 @@ class Rule:
         return self.linear(*operands, reductions=passing)
 
     def reading_only_shape_of(self, *operands: Any) -> Rule:
-        return replace(self, shape_only=self.shape_only | _indices(operands))
+        return self.changed(shape_only=self.shape_only | _indices(operands))
 
     def generating(self, factors: Iterable[Dim]) -> Rule:
-        return replace(self, generated=frozenset(factors_in(factors)))
+        return self.changed(generated=frozenset(factors_in(factors)))
 
     def adapted(self, adapt: Callable[[Splits], LocalCall | None]) -> Rule:
-        return replace(self, adapt=adapt)
+        return self.changed(adapt=adapt)
 
     def expanded(self, factors: Iterable[Dim], calls: LocalCall, because: str) -> Rule:
-        return replace(self, expansion=Expansion(frozenset(factors_in(factors)), calls, because))
+        return self.changed(expansion=Expansion(frozenset(factors_in(factors)), calls, because))
 
     def with_empty_shards(self) -> Rule:
-        return replace(self, handles_empty=True)
+        return self.changed(handles_empty=True)
 
     def without_empty_shards(self) -> Rule:
-        return replace(self, handles_empty=False)
+        return self.changed(handles_empty=False)
 
     def costing(self, flops: int) -> Rule:
-        return replace(self, flops=flops)
+        return self.changed(flops=flops)
 
     @functools.cached_property
     def sizes(self) -> dict[str, int]:
@@ -171,6 +181,16 @@ class Rule:
                 elif isinstance(dim, Product):
                     sizes.update(dim.factors)
         return sizes
+
+    @functools.cached_property
+    def work(self) -> int:
+        """The arithmetic of the unsharded call, at least a step for each element."""
+        return max(self.flops, *[tensor.numel for tensor in self.op.operands + self.op.results], 1)
+
+    @property
+    def is_compound(self) -> bool:
+        """Whether some dimension is more than one factor."""
+        return not {Product, Sections}.isdisjoint(map(type, sum(self.operands + self.results, ())))
 
     @functools.cached_property
     def splittable(self) -> tuple[str, ...]:

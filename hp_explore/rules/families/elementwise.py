@@ -189,8 +189,8 @@ def dropout(call: Bound) -> Rule:
 
 
 @rule(
-    """alpha_dropout rrelu bernoulli binomial poisson normal uniform cauchy exponential geometric log_normal
-    random"""
+    """alpha_dropout rrelu bernoulli binomial poisson normal uniform cauchy exponential
+    geometric log_normal random"""
 )
 def random_elementwise(call: Bound) -> Rule:
     """Random, element by element: each shard has its own stream and copies stay equal."""

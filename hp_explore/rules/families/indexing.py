@@ -197,7 +197,7 @@ def setitem(call: Bound) -> Rule:
 
 @rule("narrow narrow_copy slice slice_copy")
 def narrow(call: Bound) -> Rule:
-    """Other dimensions may be split; the sliced one only if the slice is one of its fused blocks."""
+    """Other dimensions may be split; the sliced one only if the slice is one fused block."""
     tensor = call.first
     if len(call.op.operands) > 1:
         raise NoRule("a start in a tensor")

@@ -8,7 +8,7 @@ from typing import Any
 
 from hp_explore.graph.program import Operand
 from hp_explore.rules.binding import Bound, NoRule
-from hp_explore.rules.dims import broadcast, is_tensor, letters, positions
+from hp_explore.rules.dims import broadcast, is_inexact, is_tensor, letters, positions
 from hp_explore.rules.registry import rule
 from hp_explore.rules.rule import Dim, Rule, factors_in, product
 
@@ -66,7 +66,9 @@ def matmul_plus(call: Bound) -> Rule:
     left, right = call.get("mat1", "mat", "batch1"), call.get("mat2", "vec", "batch2")
     if left is None:
         raise NoRule("a deprecated order of arguments")
-    return _matmul(call, left, right, call.first)
+    made = _matmul(call, left, right, call.first)
+    # With nothing to multiply, the others do not broadcast or scale the added term as usual.
+    return made if call.op.name == "addmm" and is_inexact(left) else made.without_empty_shards()
 
 
 @rule("linear bilinear")

@@ -1,0 +1,110 @@
+"""New inference of one matmul or add, beside DTensor's sharding propagator.
+
+Both get the same seeded layouts: each mesh axis splits a random dimension of each operand, or
+none, so most cases need a redistribution to be chosen. Every timed call has shapes that neither
+has seen. Timed are `hp.infer`, which builds the whole per-rank program with its reasons, and
+DTensor's uncached propagation, which picks placements. Figures are means, in CPU time.
+"""
+
+import gc
+import itertools
+import random
+import statistics
+import time
+from collections.abc import Callable
+
+import torch
+import torch.distributed as dist
+from measure import Row, show
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import DTensor
+from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
+from torch.distributed.tensor._op_schema import OpSchema
+from torch.distributed.tensor.debug import _clear_sharding_prop_cache
+from torch.testing._internal.distributed.fake_pg import FakeStore
+
+import hp_explore as hp
+
+OPERATORS = {torch.matmul: torch.ops.aten.mm.default, torch.add: torch.ops.aten.add.Tensor}
+Case = tuple[Callable[..., torch.Tensor], list[hp.Layout]]
+
+_new_sizes = itertools.count(1024, 32)
+
+
+def cases(axes: int, count: int) -> list[Case]:
+    rng, mesh = random.Random(axes), hp.Mesh(**dict.fromkeys("abcde"[:axes], 2))
+
+    def layout() -> hp.Layout:
+        places = {name: rng.choice([0, 1, None]) for name in mesh.shape}
+        dims = ["*".join(name for name, at in places.items() if at == dim) for dim in (0, 1)]
+        return mesh.layout([dim or None for dim in dims])
+
+    return [(fn, [layout(), layout()]) for _ in range(count // 2) for fn in OPERATORS]
+
+
+def new_operand() -> torch.Tensor:
+    return torch.empty((next(_new_sizes),) * 2, device="meta")
+
+
+def mean_seconds(prepare: Callable[[Case], Callable[[], object]], todo: list[Case]) -> float:
+    """Each case counts with the quickest of its new calls. The first calls only load code."""
+    for case in todo[:2]:
+        prepare(case)()
+    seconds = []
+    for case in todo:
+        times: list[float] = []
+        while len(times) < 3 and sum(times) < 0.1:
+            work = prepare(case)
+            gc.disable()
+            start = time.process_time()
+            work()
+            times.append(time.process_time() - start)
+            gc.enable()
+        seconds.append(min(times))
+    return statistics.mean(seconds)
+
+
+def ours(case: Case) -> Callable[[], object]:
+    fn, layouts = case
+    operand = new_operand()
+    program = hp.trace(fn, (operand, operand.clone()))
+    plan = hp.Plan(layouts[0].mesh, inputs=layouts)
+    return lambda: hp.infer(program, plan).outputs
+
+
+def dtensor_seconds(todo: list[Case]) -> float:
+    mesh = todo[0][1][0].mesh
+    dist.init_process_group("fake", rank=0, world_size=mesh.size, store=FakeStore())
+    device_mesh = init_device_mesh("cpu", tuple(mesh.shape.values()))
+    propagator = DTensor._op_dispatcher.sharding_propagator
+
+    def theirs(case: Case) -> Callable[[], object]:
+        fn, layouts = case
+        operand = new_operand()
+        meta = TensorMeta(operand.shape, operand.stride(), operand.dtype)
+        specs = tuple(DTensorSpec(device_mesh, each.placements, meta) for each in layouts)
+        _clear_sharding_prop_cache()
+        return lambda: propagator.propagate_op_sharding_non_cached(
+            OpSchema(OPERATORS[fn], specs, {})
+        )
+
+    try:
+        return mean_seconds(theirs, todo)
+    finally:
+        dist.destroy_process_group()
+
+
+def rows() -> list[Row]:
+    two, four = cases(2, 40), cases(4, 8)
+    peer = "DTensor's sharding propagator"
+    work = "New inference of matmul or add, {} mesh axes"
+    five, one = (mean_seconds(ours, cases(axes, 60)) for axes in (5, 1))
+    return [
+        Row(work.format(2), peer, mean_seconds(ours, two), dtensor_seconds(two), 1 / 50),
+        Row(work.format(4), peer, mean_seconds(ours, four), dtensor_seconds(four), 1 / 1000),
+        Row(work.format(5), "ours on 1 axis", five, one, 5),
+    ]
+
+
+if __name__ == "__main__":
+    show(rows())
