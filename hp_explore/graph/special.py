@@ -67,7 +67,7 @@ def handler_for(fn: Any) -> Handler:
         return _refuse
     if name in READS_MEMORY:
         return _address_memory
-    if spelling in _RESHAPE_IN_PLACE:
+    if spelling.partition(".")[0] in _RESHAPE_IN_PLACE:  # aten adds the overload's name.
         return _reshape_in_place
     return _make if name in _FACTORIES else _record
 
@@ -161,7 +161,7 @@ def _address_memory(handles: Handles, fn: Any, args: tuple[Any, ...], kwargs: Kw
 
 
 def _reshape_in_place(handles: Handles, fn: Any, args: tuple[Any, ...], kwargs: Kwargs) -> Any:
-    view = handles.call(getattr(torch.Tensor, fn.__name__[:-1]), args, kwargs)
+    view = handles.call(getattr(torch.Tensor, op_name(fn)), args, kwargs)
     handles.rebind(args[0], handles.cell(view))
     return args[0]
 

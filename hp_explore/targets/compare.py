@@ -86,7 +86,7 @@ def difference(
     for place, got in finished(shards, layout):
         expected = take(want, held[place])
         got = got.to(want.device)
-        if torch.equal(got, expected):
+        if want.dtype != torch.complex32 and torch.equal(got, expected):  # It has no `equal`.
             continue
         errors = (widened(got) - widened(expected)).abs()
         error = float(errors.max())
