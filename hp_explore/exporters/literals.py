@@ -2,6 +2,8 @@
 
 from typing import Any
 
+_WIDTH = 72  # Leaves room for a name in front.
+
 
 class Code(str):
     """Source text that `literal` passes on as it is."""
@@ -26,3 +28,15 @@ def literal(value: Any) -> str:
 
 def _quoted(text: str) -> str:
     return text.replace("\\", "\\\\").replace('"', '\\"')
+
+
+def block(value: Any, indent: str = "") -> str:
+    """`literal`, with a line for each item of a container that would not fit on one."""
+    text, inner = literal(value), indent + "    "
+    if len(text) + len(indent) <= _WIDTH or not isinstance(value, dict | list | tuple):
+        return text
+    if isinstance(value, dict):
+        items = [f"{literal(key)}: {block(item, inner)}" for key, item in value.items()]
+    else:
+        items = [block(item, inner) for item in value]
+    return f"{text[0]}\n{''.join(f'{inner}{item},{chr(10)}' for item in items)}{indent}{text[-1]}"

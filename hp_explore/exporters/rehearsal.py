@@ -21,6 +21,7 @@ from hp_explore.graph.arguments import fill, results_of, substitute
 from hp_explore.graph.program import Call, Operand, Program, Region, Value
 from hp_explore.graph.spans import place
 from hp_explore.graph.trees import map_named
+from hp_explore.graph.walk import ancestors, calls_in
 from hp_explore.inference import RankProgram
 from hp_explore.inference.steps import Compute, Enter, Leave, Local
 from hp_explore.layout import Layout
@@ -69,12 +70,13 @@ def differences_on_shards(
     local_side = side_values(local, opaque=(op_name(_Moved), op_name(_Ran)))
     calls = [
         call
-        for call in local.calls
+        for call in _live_calls(local)
         if not local_side.issuperset(call.results) and call.op.name != op_name(_Moved)
     ]
     pairs: list[tuple[Local, Value, str]] = []
     for step, call in itertools.zip_longest(expected, calls):
-        where = place(call.region.name, call.spans) if call else ""
+        spans = [span for span in call.spans if span.file != __file__] if call else []
+        where = place(call.region.name, spans) if call else ""
         if step is None or call is None or not _is_same(step, call):
             yield f"{where}on shards, the model's own code {_words(call)}, and the plan {_needs(step)}."
             return
@@ -92,15 +94,25 @@ def _expected(
     rank_program: RankProgram, hooks: dict[Region, Hook], side: set[Value]
 ) -> Iterator[Compute | _Sealed]:
     inside: _Sealed | None = None
+    live = set(_live_calls(rank_program.program))
     for step in rank_program.steps:
         if inside is None and isinstance(step, Enter) and hooks[step.region].kind:
-            yield (inside := _Sealed(step.region, {}))
+            inside = _Sealed(step.region, {})
+            if not live.isdisjoint(calls_in(step.region)):
+                yield inside
         elif inside is not None and isinstance(step, Leave) and step.region is inside.region:
             inside = None
         elif isinstance(step, Compute) and inside is not None:
             inside.operands.update({local.value: local for local in step.operands})
         elif isinstance(step, Compute) and not side.issuperset(step.call.results):
-            yield step
+            if (step.part_of or step.call) in live:
+                yield step
+
+
+def _live_calls(program: Program) -> list[Call]:
+    """Those that the outputs depend on. The plan has no step for some of the others."""
+    live = set(ancestors([*program.outputs.values(), *program.updates.values()]))
+    return [call for call in program.calls if call in live]
 
 
 def _operands(step: Compute | _Sealed) -> Sequence[Local | None]:

@@ -7,11 +7,12 @@ from hp_explore.exporters.globs import as_globs
 from hp_explore.exporters.hooked import Hooked, hooked, one_tensor_axis
 from hp_explore.exporters.literals import literal
 from hp_explore.exporters.torch_styles import Styles, style_entry
-from hp_explore.exporters.weighted import stored
 from hp_explore.graph.program import Program, Value
 from hp_explore.graph.repeats import relative_name, repeats_of
+from hp_explore.graph.trees import unique
 from hp_explore.graph.walk import readers
 from hp_explore.inference import RankProgram
+from hp_explore.layout import Mesh
 
 FORM = "parallelize_module with fully_shard"
 
@@ -60,7 +61,7 @@ _TIE = """\
 """
 _DATA = """\
     for module in {units}:
-        fully_shard(module, mesh=mesh[{names}], reshard_after_forward=True)
+        fully_shard(module, mesh={mesh}, reshard_after_forward=True)
         module.set_gradient_divide_factor(1.0)
         module.set_force_sum_reduction_for_comms(True)
 """
@@ -73,15 +74,17 @@ def torch_script(rank_program: RankProgram) -> str:
     modules = [name for name, _ in program.root.callee.named_modules(remove_duplicate=False)]
     constants = f"AXES = {literal(dict(mesh.shape))}\n" + _table("LAYOUTS", _layouts(rank_program))
     body = _START
-    if reduces := bool(data.replicas or data.shards):
-        body += _regrouped(found, data)
+    reduces, groups = bool(data.replicas or data.shards), _groups(found, data)
+    whole = "device_mesh"
+    if reduces and [name for name, _ in groups.values()] != list(mesh.shape):
+        body, whole = body + _regrouped(mesh, dict(groups.values())), "mesh"
     tables = {"INPUTS": styles.inputs, "WEIGHTS": styles.weights, "OUTPUTS": styles.outputs}
     tables = {title: table for title, table in tables.items() if table}
     for title, table in tables.items():
         entries = as_globs(table, modules, spans_dots=False).items()
         constants += f"\n{title} = {{\n{''.join(style_entry(*entry) for entry in entries)}}}\n"
     if tables:
-        on = 'mesh["tensor"]' if reduces else f"device_mesh[{literal(found.axes[0])}]"
+        on = f"{whole}[{literal(found.axes[0])}]"
         body += _TENSOR.format(tables=f"[{', '.join(tables)}]", mesh=on)
     if tied := _tied(found):
         constants, body = constants + "\n" + _table("TIED", tied), body + _TIE
@@ -92,9 +95,8 @@ def torch_script(rank_program: RankProgram) -> str:
                 f"\nLAYERS = [\n{''.join(f'    {literal(n)},{chr(10)}' for n in layers)}]\n"
             )
         units = "[*map(model.get_submodule, LAYERS), model]" if layers else "[model]"
-        body += _DATA.format(
-            units=units, names='"copies", "shards"' if data.replicas else '"shards"'
-        )
+        names = ", ".join(literal(groups[role][0]) for role in ("copies", "shards") if role in groups)
+        body += _DATA.format(units=units, mesh=f"{whole}[{names}]")
     code = f"{constants}{body}    return model\n"
     return f"{_HEADER}\n{_imports(code)}{code}"
 
@@ -112,17 +114,25 @@ def _layouts(rank_program: RankProgram) -> dict[str, str]:
     return {name: str(local.layout) for name, local in named.items()}
 
 
-def _regrouped(found: Hooked, data: DataParallel) -> str:
+def _groups(found: Hooked, data: DataParallel) -> dict[str, tuple[str, tuple[str, ...]]]:
+    """For each role, the name of its axis in the regrouped mesh, and the plan's axes in it."""
     shape = found.rank_program.mesh.shape
     busy = (*data.replicas, *data.shards, *found.axes)
-    groups = {
+    roles = {
         "idle": tuple(name for name in shape if name not in busy),
         "copies": data.replicas,
         "shards": data.shards,
         "tensor": found.axes,
     }
-    groups = {title: axes for title, axes in groups.items() if axes or title == "shards"}
-    order = [list(shape).index(name) for axes in groups.values() for name in axes]
+    return {
+        role: (axes[0] if len(axes) == 1 else unique(role, shape), axes)
+        for role, axes in roles.items()
+        if axes or role == "shards"
+    }
+
+
+def _regrouped(mesh: Mesh, groups: dict[str, tuple[str, ...]]) -> str:
+    order = [list(mesh.shape).index(name) for axes in groups.values() for name in axes]
     sizes = [" * ".join(f"AXES[{literal(n)}]" for n in axes) or "1" for axes in groups.values()]
     return _REGROUP.format(
         order=", ".join(map(str, order)), shape=", ".join(sizes), names=literal(tuple(groups))
@@ -136,7 +146,7 @@ def _tied(found: Hooked) -> dict[str, str]:
     for value in found.rank_program.program.params.values():
         names = (value.name, *value.other_names)
         first = next((name for name in names if name.rpartition(".")[0] in styled), None)
-        if first and (stored(found.rank_program, value, found.axes).axes or value.other_names):
+        if first:
             tied |= {name: first for name in names if name != first}
     return tied
 

@@ -17,7 +17,7 @@ from hp_explore.plan import Plan
 
 
 def from_dtensors(program: Program, model: nn.Module, mesh: Mesh | None) -> Plan:
-    """Pins the parameters. Hooks keep their layouts to themselves, so inference chooses the rest."""
+    """Pins the parameters. Hooks do not tell their layouts, so inference chooses the rest."""
     tensors = {name: p for name, p in model.named_parameters() if isinstance(p, DTensor)}
     if not tensors:
         raise PlanError(f"No parameter of this {type(model).__name__} is a DTensor.")
@@ -44,7 +44,7 @@ def from_dtensors(program: Program, model: nn.Module, mesh: Mesh | None) -> Plan
     tensor_axes = {axis.name for layout in (stored | used).values() for axis in layout.axes}
     pins = Pinning(program, mesh, tensor_axes)
     pins.params = {value: layout for value, layout in stored.items() if layout.axes}
-    pins.params_used = used
+    pins.params_used = {value: layout for value, layout in used.items() if layout != stored[value]}
     outputs = zip(program.outputs, pins.infer().outputs, strict=True)
     pins.outputs = {name: local.layout.with_pending() for name, local in outputs}
     return pins.plan()
@@ -66,13 +66,14 @@ def _mesh_of(device_mesh: Any) -> Mesh:
     if names is None and device_mesh.ndim > 1:
         raise PlanError("The model's DeviceMesh has no mesh_dim_names. Give its axes names.")
     sizes: dict[str, Any] = dict(zip(names or ["tp"], device_mesh.shape, strict=True))
-    return Mesh(ranks=device_mesh.mesh.flatten().tolist(), **sizes)
+    live = {name: size for name, size in sizes.items() if size > 1}
+    return Mesh(ranks=device_mesh.mesh.flatten().tolist(), **live or sizes)
 
 
 def _axis_names(device_mesh: Any, mesh: Mesh) -> list[str]:
     names = list(device_mesh.mesh_dim_names or list(mesh.shape)[-device_mesh.ndim :])
     theirs = dict(zip(names, device_mesh.shape, strict=False))
-    if len(theirs) < device_mesh.ndim or not theirs.items() <= mesh.shape.items():
+    if len(theirs) < device_mesh.ndim or any(mesh.shape.get(n, 1) != theirs[n] for n in theirs):
         raise LayoutError(f"It lies on the axes {theirs}, which {mesh} lacks. Pass the whole mesh.")
     return names
 
@@ -81,7 +82,7 @@ def _layout(mesh: Mesh, names: list[str], tensor: DTensor) -> Layout:
     layout = Layout.replicated(mesh, tensor.ndim)
     # From the last axis backwards, since a strided shard is cut after the ones that follow it.
     for name, placement in reversed(list(zip(names, tensor.placements, strict=True))):
-        if placement.is_replicate():
+        if placement.is_replicate() or mesh.shape.get(name, 1) == 1:
             continue
         if placement.is_partial():
             raise LayoutError(f"A parameter cannot be stored as {placement!r}.")

@@ -1,0 +1,39 @@
+"""The `hp-explore` command."""
+
+import os
+import pkgutil
+import sys
+import warnings
+from collections.abc import Sequence
+
+from hp_explore.cli.options import parse
+from hp_explore.cli.output import complain, show
+from hp_explore.errors import ExploreError
+
+__all__ = ["main"]
+
+_COULD_NOT, _INTERRUPTED = 2, 130
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Gives the exit status: 0 for yes, 1 for no, and 2 where there is no answer."""
+    options = parse(sys.argv[1:] if arguments is None else arguments)
+    try:
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_, **__: complain(f"warning: {message}")
+            # A command's own module is imported only now: most of them load torch.
+            return pkgutil.resolve_name(f"{__name__}.{options.command}:{options.command}")(options)
+    except BrokenPipeError:  # As with `| head`. Python would complain again on leaving.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return _COULD_NOT
+    except ExploreError as error:
+        message = str(error)
+    except OSError as error:
+        message = f"{error.filename}: {error.strerror}." if error.filename else str(error)
+    except KeyboardInterrupt:
+        complain("interrupted")
+        return _INTERRUPTED
+    complain(message)
+    if getattr(options, "json", False):
+        show(options, {"ok": False, "error": message}, "")
+    return _COULD_NOT

@@ -1,0 +1,73 @@
+"""`hp-explore check`: is this plan right for this model, and does it fit?"""
+
+import argparse
+import math
+from collections import Counter
+from typing import Any
+
+from hp_explore.cli import subjects
+from hp_explore.cli.output import progress, show
+from hp_explore.errors import RunError
+from hp_explore.inference import RankProgram, list_collectives
+from hp_explore.targets import Run, run
+from hp_explore.targets.torchrun import is_in_job
+
+
+def check(options: argparse.Namespace) -> int:
+    subjects.hardware(options)  # A typing mistake shows before the slow part.
+    rank_program = subjects.planned(options)
+    cost = subjects.estimated(rank_program, options)
+    result = None if options.no_run else _run(rank_program, options, backward=cost.training)
+    phases = ("forward", "backward")[: 1 + cost.training]
+    counts = Counter(each.phase for each in list_collectives(rank_program))
+    failures = [
+        *(["it is wrong"] if result and not result.ok else []),
+        *([] if cost.fits else ["it does not fit"]),
+    ]
+    verdict = "it is right and fits" if result else "it fits, and was not run"
+    lines = [
+        f"{rank_program.program.name} on {rank_program.mesh}",
+        "Collectives: " + ", ".join(f"{counts[phase]:,} {phase}" for phase in phases),
+        str(cost),
+        *((result.summary, *result.notes) if result else ()),
+        f"FAILED: {' and '.join(failures)}." if failures else f"OK: {verdict}.",
+    ]
+    data = {
+        "ok": not failures,
+        "model": rank_program.program.name,
+        "mesh": dict(rank_program.mesh.shape),
+        "collectives": {phase: counts[phase] for phase in phases},
+        "estimate": subjects.cost_data(cost),
+        "run": result and _run_data(result),
+    }
+    show(options, data, "\n".join(lines))
+    return int(bool(failures))
+
+
+def _run(rank_program: RankProgram, options: argparse.Namespace, backward: bool) -> Run:
+    rules = rank_program.plan.source_rules
+    if rules and not options.allow_imports:
+        paths = dict.fromkeys(path for rule in rules for path in rule.targets.values())
+        raise RunError(
+            f"Running this plan imports and calls {', '.join(paths)}. If you trust that code, add "
+            "--allow-imports; or add --no-run."
+        )
+    with progress("Running") as say:
+        return run(
+            rank_program,
+            target=options.target or ("distributed" if is_in_job() else "local"),
+            backward=backward,
+            allow_imports=options.allow_imports,
+            progress=lambda fraction, text: say(f"{fraction:.0%}, {text}"),
+        )
+
+
+def _run_data(result: Run) -> dict[str, Any]:
+    return {
+        "ok": result.ok,
+        "target": result.target,
+        "device": result.device,
+        "max_error": result.max_error if math.isfinite(result.max_error) else None,
+        "summary": result.summary,
+        "notes": list(result.notes),
+    }

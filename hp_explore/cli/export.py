@@ -1,0 +1,26 @@
+"""`hp-explore export`: a plan in another form."""
+
+import argparse
+import sys
+
+from hp_explore.cli import subjects
+from hp_explore.cli.output import progress, show
+from hp_explore.exporters import FORMATS, export_text
+from hp_explore.exporters.formats import format_for
+from hp_explore.plan.files import write_atomically
+
+
+def export(options: argparse.Namespace) -> int:
+    output = options.output or FORMATS[options.format].filename
+    chosen = FORMATS[options.format] if output == "-" else format_for(output, options.format)
+    subjects.protect_model_file(options, output)
+    hardware, source = subjects.hardware(options), subjects.function_source(options.model)
+    rank_program = subjects.planned(options)
+    with progress(f"Writing {output}"):
+        text = export_text(rank_program, chosen.name, source=source, hardware=hardware)
+    if output == "-":
+        sys.stdout.write(text)
+    else:
+        write_atomically(output, text)
+        show(options, {}, f"Wrote {output}: {chosen.title}.")
+    return 0

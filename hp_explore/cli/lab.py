@@ -1,0 +1,49 @@
+"""`hp-explore lab`: JupyterLab on the user's own copy of the notebooks."""
+
+import argparse
+import os
+import shutil
+import sys
+from pathlib import Path
+
+PACKAGE = Path(__file__).parent.parent
+
+
+def lab(options: argparse.Namespace) -> int:
+    folder = Path(options.folder).expanduser().resolve()
+    kept = copy_notebooks(folder)
+    print(f"Your notebooks are in {folder}.", file=sys.stderr)
+    if kept:
+        print(
+            f"Kept as you have them: {', '.join(kept)}. Delete one to get this version's.",
+            file=sys.stderr,
+        )
+    command = [
+        *(sys.executable, "-m", "jupyterlab"),
+        "--LabApp.default_url=/lab/tree/start.ipynb",
+        *options.jupyter,
+    ]
+    if os.name == "posix" and os.geteuid() == 0:  # As in most containers.
+        command.append("--allow-root")
+    os.chdir(folder)
+    sys.stderr.flush()
+    os.execv(sys.executable, command)
+
+
+def copy_notebooks(folder: Path) -> list[str]:
+    """Add the files that `folder` lacks. Gives those that it has in another version."""
+    # A wheel has them inside the package; a checkout beside it.
+    shipped = next(filter(Path.is_dir, (PACKAGE / "notebooks", PACKAGE.parent / "notebooks")))
+    folder.mkdir(parents=True, exist_ok=True)
+    kept = []
+    for file in sorted(filter(Path.is_file, shipped.rglob("*"))):
+        name = file.relative_to(shipped)
+        copy = folder / name
+        if any(part.startswith((".", "__")) for part in name.parts):
+            continue
+        if not os.path.lexists(copy):
+            copy.parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(file, copy)
+        elif not copy.is_file() or copy.read_bytes() != file.read_bytes():
+            kept.append(str(name))
+    return kept

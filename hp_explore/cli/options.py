@@ -1,0 +1,140 @@
+"""The command line's grammar. It loads no torch, so that help and usage errors are quick."""
+
+import argparse
+import re
+from collections.abc import Sequence
+from importlib import metadata
+
+from hp_explore.errors import LayoutError
+from hp_explore.exporters import FORMATS
+from hp_explore.layout import Mesh
+
+_MODEL = "a Hugging Face id, a folder or config.json, or file.py:function"
+_UNITS = {"": 1, "k": 1e3, "m": 1e6, "g": 1e9, "t": 1e12}
+_UNITS |= {f"{prefix}i": 1024**power for power, prefix in enumerate("kmgt", 1)}
+
+
+def parse(arguments: Sequence[str]) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(
+        prog="hp-explore", description="See a parallel plan, prove it, ship it.", allow_abbrev=False
+    )
+    parser.add_argument("--version", action="version", version=metadata.version("hp-explore"))
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+
+    def command(name: str, summary: str, *positional: str, **more: str) -> argparse.ArgumentParser:
+        added = commands.add_parser(
+            name,
+            help=summary,
+            description=f"{summary[0].upper()}{summary[1:]}.",
+            allow_abbrev=False,
+            epilog=more.get("epilog"),
+        )
+        for each in positional:
+            added.add_argument(each, help=_MODEL if each == "model" else "a plan file")
+        return added
+
+    lab = command(
+        "lab",
+        "open JupyterLab on your copy of the notebooks",
+        epilog="Other options, such as --port=8890, go to JupyterLab.",
+    )
+    lab.add_argument("--folder", default="hp-explore-notebooks", help="(default: %(default)s)")
+
+    report = command("report", "write one HTML page about a plan", "model", "plan")
+    report.add_argument("-o", "--output", default="report.html", help="(default: %(default)s)")
+
+    check = command(
+        "check",
+        "test that a plan is right and fits",
+        "model",
+        "plan",
+        epilog="Exits with 1 if it is wrong or does not fit, and with 2 if it cannot be checked.",
+    )
+    check.add_argument(
+        "--target", help="where to run (default: local; under torchrun, distributed)"
+    )
+    check.add_argument("--no-run", action="store_true", help="only infer and estimate")
+    check.add_argument("--allow-imports", action="store_true", help="run the plan's source rules")
+
+    search = command(
+        "search", "find the fastest plans that fit", "model", epilog="Exits with 1 if nothing fits."
+    )
+    where = search.add_mutually_exclusive_group(required=True)
+    where.add_argument("--mesh", type=_mesh, help="such as dp=2,tp=4")
+    where.add_argument("--devices", type=_count, metavar="N", help="choose the mesh too")
+    where.add_argument("--pins", metavar="PLAN", help="keep this plan's mesh and pins")
+    search.add_argument("--time-limit", type=float, default=30, metavar="SECONDS")
+    search.add_argument("-o", "--output", metavar="PLAN", help="save the best plan")
+
+    diff = command(
+        "diff", "compare two plans", "before", "after", epilog="Exits with 1 if they differ."
+    )
+    diff.add_argument("--model", help=f"also compare their estimates on {_MODEL}")
+
+    export = command("export", "write a plan in another form", "model", "plan")
+    export.add_argument("-o", "--output", help="the file, or - for standard output")
+    export.add_argument(
+        "-f", "--format", choices=FORMATS, metavar="FORMAT", help=", ".join(FORMATS)
+    )
+
+    for each in (report, check, search, diff, export):
+        _add_model_options(each)
+        _add_estimate_options(each, prints_figures=each in (check, search, diff))
+    options, rest = parser.parse_known_args(arguments)
+    if rest and options.command != "lab":
+        commands.choices[options.command].error(f"unrecognized arguments: {' '.join(rest)}")
+    if options.command == "export" and not options.format and options.output in (None, "-"):
+        export.error("name a file with --output, or a format with --format")
+    options.jupyter = [each for each in rest if each != "--"]
+    return options
+
+
+def _add_model_options(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("a Hugging Face model")
+    group.add_argument("--batch", type=_count, metavar="N", help="(default: the plan's, or 8)")
+    group.add_argument("--tokens", type=_count, metavar="N", help="(default: the plan's, or 128)")
+    group.add_argument("--pretrained", action="store_true", help="load its weights")
+    group.add_argument("--trust-remote-code", action="store_true", help="run code that it brings")
+
+
+def _add_estimate_options(parser: argparse.ArgumentParser, prints_figures: bool) -> None:
+    group = parser.add_argument_group("estimates")
+    group.add_argument(
+        "--hardware", default="h100", help="a100, h100 (default), h200, b200, or a file of figures"
+    )
+    group.add_argument("--memory", type=_bytes, metavar="SIZE", help="of one device, such as 40GB")
+    if prints_figures:
+        group.add_argument("--inference", action="store_true", help="no gradients or optimizer")
+        group.add_argument("--recompute", action="store_true", help="activations, layer by layer")
+        parser.add_argument("--json", action="store_true", help="print JSON, in bytes and seconds")
+
+
+def _count(text: str) -> int:
+    if not re.fullmatch(r"[0-9]{1,15}", text.strip()) or not int(text):
+        raise argparse.ArgumentTypeError(f"expected a whole number from 1 up, not {text!r:.40}")
+    return int(text)
+
+
+def _mesh(text: str) -> Mesh:
+    entries = re.split(r"[,\s]+", re.sub(r"\s*=\s*", "=", text).strip(", "))
+    sizes = {name: size for name, _, size in (entry.partition("=") for entry in entries)}
+    if len(sizes) < len(entries) or not all(sizes.values()):
+        raise argparse.ArgumentTypeError(f"name each axis once, as in dp=2,tp=4; not {text!r:.60}")
+    try:
+        return Mesh(**{name: _count(size) for name, size in sizes.items()})  # type: ignore[arg-type]
+    except LayoutError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
+
+
+def _bytes(text: str) -> float:
+    match = re.fullmatch(
+        r"([0-9]+\.?[0-9]*(?:e\+?[0-9]{1,2})?) *([kmgt]i?|)(b?)", text.strip().lower()
+    )
+    # A bare 80 surely means gigabytes, but which ones?
+    if (
+        not match
+        or not float(match[1])
+        or (not match[2] and not match[3] and float(match[1]) < 1e4)
+    ):
+        raise argparse.ArgumentTypeError(f"give a size such as 80GB or 74.5GiB, not {text!r:.40}")
+    return float(match[1]) * _UNITS[match[2]]

@@ -1,0 +1,67 @@
+"""Results go to standard output; progress and complaints to standard error."""
+
+import argparse
+import contextlib
+import json
+import os
+import shutil
+import sys
+import time
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+# Seconds between reports: a terminal's line is redrawn, and a log gets a line now and then.
+_IN_A_TERMINAL, _IN_A_LOG = 0.2, 5.0
+
+
+def _rank() -> int:
+    """Under torchrun every process runs the command, and the first speaks for all."""
+    return int(os.environ.get("RANK", 0)) if "TORCHELASTIC_RUN_ID" in os.environ else 0
+
+
+def show(options: argparse.Namespace, data: dict[str, Any], text: str) -> None:
+    if not _rank():
+        wants_json = getattr(options, "json", False)
+        print(
+            json.dumps(data, indent=2, allow_nan=False) if wants_json else _harmless(text),
+            flush=True,
+        )
+
+
+def complain(message: str) -> None:
+    who = f"hp-explore (rank {_rank()})" if _rank() else "hp-explore"
+    print(f"{who}: {_harmless(message)}", file=sys.stderr, flush=True)
+
+
+def _harmless(text: str) -> str:
+    """A name in a file must not be able to steer the terminal."""
+    return "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in text)
+
+
+def columns(rows: Sequence[Sequence[str]]) -> str:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+
+
+@contextlib.contextmanager
+def progress(doing: str) -> Iterator[Callable[[str], None]]:
+    """Gives a function that says how far the work is. Quick work leaves nothing behind."""
+    live, last = sys.stderr.isatty(), time.monotonic()
+
+    def redraw(line: str) -> None:
+        line = _harmless(line).replace("\n", " ")[: shutil.get_terminal_size().columns - 1]
+        print(f"\r\033[K{line}", end="", file=sys.stderr, flush=True)
+
+    def say(detail: str) -> None:
+        nonlocal last
+        if not _rank() and time.monotonic() - last > (_IN_A_TERMINAL if live else _IN_A_LOG):
+            last = time.monotonic()
+            (redraw if live else complain)(f"{doing}: {detail}")
+
+    if live and not _rank():
+        redraw(f"{doing}...")
+    try:
+        yield say
+    finally:
+        if live and not _rank():
+            redraw("")

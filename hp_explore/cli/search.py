@@ -1,0 +1,54 @@
+"""`hp-explore search`: the fastest plans that fit."""
+
+import argparse
+
+from hp_explore.cli import subjects
+from hp_explore.cli.output import columns, progress, show
+from hp_explore.display import bytes_text, seconds_text
+from hp_explore.plan import ModelRecord, Plan
+from hp_explore.plan.files import plan_data
+from hp_explore.planning import search as searching
+
+
+def search(options: argparse.Namespace) -> int:
+    hardware, pins = subjects.hardware(options), options.pins and Plan.load(options.pins)
+    if options.output:
+        subjects.protect_model_file(options, options.output)
+    program = subjects.traced(options, pins)
+    try:
+        with progress("Searching") as say:
+            found = searching.search(
+                program,
+                pins.mesh if pins else options.mesh or options.devices,
+                hardware,
+                pins=pins,
+                time_limit=options.time_limit,
+                progress=lambda fraction, text: say(f"{fraction:.0%}, {text}"),
+                **subjects.step_options(options),
+            )
+    except searching.NothingFits as reason:
+        show(options, {"ok": False, "error": str(reason), "plans": []}, str(reason))
+        return 1
+    plans = [plan.replace(model=ModelRecord.of(program)) for plan in found]
+    results = list(zip(plans, found.labels, found.costs, strict=True))
+    rows = [
+        (str(place), seconds_text(cost.seconds), bytes_text(cost.total_memory), label)
+        for place, (_, label, cost) in enumerate(results, 1)
+    ]
+    lines = [
+        f"Estimates for {program.name} on {plans[0].mesh.size:,} × {hardware.name}",
+        columns([("", "step", "memory", "plan"), *rows]),
+    ]
+    if found.timed_out:
+        gap = "" if found.gap is None else f" A plan up to {found.gap:.1%} faster may exist."
+        lines.append(f"The time limit ended the search.{gap}")
+    listed = [
+        {"label": label, "estimate": subjects.cost_data(cost), "plan": plan_data(plan)}
+        for plan, label, cost in results
+    ]
+    if options.output:
+        plans[0].save(options.output)
+        lines.append(f"Saved the first as {options.output}.")
+    data = {"ok": True, "timed_out": found.timed_out, "gap": found.gap, "plans": listed}
+    show(options, data, "\n".join(lines))
+    return 0

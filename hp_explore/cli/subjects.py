@@ -1,0 +1,157 @@
+"""The model, the plan and the hardware that a command's arguments name."""
+
+import argparse
+import dataclasses
+import importlib
+import os
+import re
+import sys
+import traceback
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from hp_explore.cli.output import progress
+from hp_explore.cost import Cost, Hardware, estimate, hardware_for
+from hp_explore.errors import ExploreError, PlanError, TraceError, suggest
+from hp_explore.graph import Program, trace
+from hp_explore.graph.hub import is_hub_model
+from hp_explore.inference import RankProgram, partition
+from hp_explore.plan import Plan
+from hp_explore.plan.document import Document
+from hp_explore.plan.fields import at, count, mapping, saying_where, short
+from hp_explore.plan.files import read_file
+
+_FUNCTION = re.compile(r"(.*\.py)(?::(.*))?", re.DOTALL)
+
+
+def function_source(model: str) -> str | None:
+    """`model`, if it has the form file.py:function."""
+    return model if _FUNCTION.fullmatch(model) else None
+
+
+def traced(options: argparse.Namespace, plan: Plan | None = None) -> Program:
+    with progress("Tracing") as say:
+        made = _call(options.model) if function_source(options.model) else options.model
+        given = made if isinstance(made, tuple) else (made,)
+        sizes = {} if given[1:] else _recorded_sizes(plan)
+        return trace(
+            *given,
+            batch=options.batch or sizes.get("batch"),
+            tokens=options.tokens or sizes.get("tokens"),
+            pretrained=options.pretrained,
+            trust_remote_code=options.trust_remote_code,
+            progress=lambda calls: say(f"{calls:,} calls"),
+        )
+
+
+def planned(options: argparse.Namespace) -> RankProgram:
+    plan = Plan.load(options.plan)
+    return applied(traced(options, plan), plan, options.plan)
+
+
+def applied(program: Program, plan: Plan, file: str) -> RankProgram:
+    try:
+        return partition(program, plan)
+    except ExploreError as error:
+        raise PlanError(f"{file}: {error}") from None
+
+
+def hardware(options: argparse.Namespace) -> Hardware:
+    is_file = Path(options.hardware).suffix.lower() in (".yaml", ".yml", ".json")
+    chosen = _read_hardware(options.hardware) if is_file else hardware_for(options.hardware)
+    return dataclasses.replace(chosen, memory=options.memory) if options.memory else chosen
+
+
+def step_options(options: argparse.Namespace) -> dict[str, Any]:
+    return {"training": not options.inference, "recompute": options.recompute}
+
+
+def estimated(rank_program: RankProgram, options: argparse.Namespace) -> Cost:
+    return estimate(rank_program, hardware(options), **step_options(options))
+
+
+def cost_data(cost: Cost) -> dict[str, Any]:
+    return {
+        "hardware": cost.hardware.name,
+        "seconds": cost.seconds,
+        "compute": cost.compute,
+        "communication": cost.communication,
+        "bubble": cost.bubble,
+        "memory": cost.memory,
+        "total_memory": cost.total_memory,
+        "capacity": round(cost.hardware.memory),
+        "fits": cost.fits,
+        "bytes_by_axis": cost.bytes_by("axis"),
+    }
+
+
+def protect_model_file(options: argparse.Namespace, output: str) -> None:
+    match = _FUNCTION.fullmatch(options.model)
+    for own in (
+        (match[1],) if match else (options.model, os.path.join(options.model, "config.json"))
+    ):
+        if Path(own).expanduser().resolve() == Path(output).expanduser().resolve():
+            raise PlanError(f"{output} is the model's own file. Choose another name.")
+
+
+def _recorded_sizes(plan: Plan | None) -> dict[str, int]:
+    """The batch, and the tokens if it has any, that the plan was made for."""
+    for name in plan.model.inputs if plan and plan.model else ():
+        assert plan and plan.model
+        kinds = ("batch", "tokens") if name.endswith("input_ids") else ("batch",)
+        return dict(zip(kinds, plan.model.shape(name), strict=False))
+    return {}
+
+
+def _call(model: str) -> Any:
+    """What the function gives: the arguments of `trace`, or a transformers model alone."""
+    file, name = _FUNCTION.fullmatch(model).groups()  # type: ignore[union-attr]
+    path = Path(file).expanduser().resolve()
+    if not path.is_file():
+        raise TraceError(f"There is no file {file}.")
+    if not name:
+        raise TraceError(f"Name the function that builds the model, as in {file}:build.")
+    # Imported by name, so that it finds its neighbours and workers find it.
+    sys.path.insert(0, str(path.parent))
+    torch.manual_seed(0)  # Under torchrun, every process must make the same weights.
+    try:
+        module = None if "." in path.stem else importlib.import_module(path.stem)
+        if Path(getattr(module, "__file__", None) or "").resolve() != path:
+            raise TraceError(f"{file} cannot be imported as {path.stem}. Give it another name.")
+        if not callable(getattr(module, name, None)):
+            known = [key for key, item in vars(module).items() if callable(item)]
+            raise TraceError(f"{file} has no function {name}.{suggest(name, known)}")
+        made = getattr(module, name)()
+    except ExploreError:
+        raise
+    except (Exception, SystemExit) as error:
+        frames = traceback.extract_tb(error.__traceback__)
+        lines = [f", line {frame.lineno}" for frame in frames if Path(frame.filename) == path]
+        raise TraceError(f"{file}{''.join(lines[-1:])}: {type(error).__name__}: {error}") from None
+    if not (isinstance(made, tuple) and 2 <= len(made) <= 3) and not is_hub_model(made):
+        raise TraceError(
+            f"{model} returned a {type(made).__name__}. Return (model, args) or "
+            "(model, args, kwargs), with example inputs; only a transformers model needs none."
+        )
+    return made
+
+
+def _read_hardware(file: str) -> Hardware:
+    document = Document(read_file(file), file)
+    with document.naming_mistakes(), saying_where():
+        figures = dict(mapping(document.data, "{like: h100, network_bandwidth: 25e9}"))
+        for key in figures.keys() - {"name", "like"}:
+            with at(key):
+                figures[key] = (
+                    count(figures[key], 1) if key == "node_size" else _number(figures[key])
+                )
+        return hardware_for(figures)
+
+
+def _number(text: Any) -> float:
+    try:
+        return float(text if isinstance(text, str) else "")
+    except ValueError:
+        raise PlanError(f"Expected a plain number such as 450e9; got {short(text)}.") from None

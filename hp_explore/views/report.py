@@ -1,0 +1,178 @@
+"""A plan as one HTML page that loads nothing: estimates, pins, collectives, pictures and code."""
+
+import importlib.util
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from markupsafe import Markup
+
+from hp_explore.codegen import generate
+from hp_explore.cost import Cost, estimate
+from hp_explore.inference import RankProgram
+from hp_explore.plan.files import plan_to_text
+from hp_explore.views.cell import overview_html, style_sheet
+from hp_explore.views.code import forward_html
+from hp_explore.views.markup import Child, chart, note, table, tag
+from hp_explore.views.scene import Scene
+from hp_explore.views.words import bytes_text, counted, seconds_text, type_text
+from hp_explore.views.workbench import charts
+from hp_explore.views.workbench.comparison import collectives_by_kind
+from hp_explore.views.workbench.outline import outline_of
+
+_MOST_MODULES = 60
+_MOST_ROWS = 200
+# The browser itself then refuses to fetch anything.
+_POLICY = "default-src 'none'; style-src 'unsafe-inline'; script-src 'unsafe-inline'; img-src data:"
+
+
+def report_html(rank_program: RankProgram, hardware: Any = "h100") -> str:
+    scene, cost = Scene(rank_program), estimate(rank_program, hardware)
+    program, has_charts = scene.program, importlib.util.find_spec("plotly") is not None
+    title = f"{program.name} on {scene.mesh}"
+    head = (
+        Markup('<meta charset="utf-8">'),
+        Markup(f'<meta http-equiv="Content-Security-Policy" content="{_POLICY}">'),
+        Markup('<meta name="viewport" content="width=device-width, initial-scale=1">'),
+        tag("title", title),
+        tag("style", Markup(style_sheet() + _own_file("report.css"))),
+    )
+    main = (
+        tag("h1", title),
+        _subject(scene),
+        _headlines(cost),
+        note(
+            f"Estimates of one {'training' if cost.training else 'inference'} step on "
+            f"{scene.mesh.size:,} × {cost.hardware.name}, from its data sheet. Nothing here was "
+            "measured."
+        ),
+        has_charts and tag("div", _charts(scene, cost), cls="hpx-report-charts"),
+        tag("h2", "Tensors"),
+        _legend(),
+        overview_html(scene, program.root),
+        tag("h2", "Collectives"),
+        _collectives(scene),
+        tag("h2", "Modules and their code"),
+        _modules(scene),
+        tag("h2", "Plan file"),
+        tag("pre", plan_to_text(scene.plan), cls="hpx-source", tabindex=0),
+    )
+    body = tag("body", tag("main", main), has_charts and _scripts(), cls="hpx hpx-report")
+    return f"<!doctype html>\n{tag('html', tag('head', head), body, lang='en')}\n"
+
+
+def _own_file(name: str) -> str:
+    return Path(__file__).with_name(name).read_text(encoding="utf-8")
+
+
+def _scripts() -> Child:
+    from plotly.offline import get_plotlyjs
+
+    return [tag("script", Markup(source)) for source in (get_plotlyjs(), _own_file("report.js"))]
+
+
+def _subject(scene: Scene) -> Markup:
+    program = scene.program
+    parameters = sum(value.type.numel for value in program.params.values())
+    inputs = [
+        tag("code", f"{name} {type_text(value.type.dtype, value.type.shape)}")
+        for name, value in program.inputs.items()
+    ]
+    return tag("p", tag("span", counted(parameters, "parameter")), inputs, cls="hpx-row hpx-muted")
+
+
+def _headlines(cost: Cost) -> Markup:
+    def tile(title: str, figure: Child, parts: dict[str, str]) -> Markup:
+        listed = [(tag("dt", name), tag("dd", value)) for name, value in parts.items()]
+        return tag(
+            "section", tag("h3", title, cls="hpx-heading"), tag("p", figure), tag("dl", listed)
+        )
+
+    times = {"compute": cost.compute, "communication": cost.communication, "bubble": cost.bubble}
+    sent, room = cost.bytes_by("axis"), bytes_text(cost.hardware.memory)
+    verdict = tag(
+        "span",
+        f"fits {room}" if cost.fits else f"does not fit {room}",
+        cls=f"hpx-badge {'good' if cost.fits else 'bad'}",
+    )
+    held = {charts.MEMORY_KINDS[kind][0]: size for kind, size in cost.memory.items()}
+    return tag(
+        "div",
+        tile(
+            "Step", seconds_text(cost.seconds), {k: seconds_text(v) for k, v in times.items() if v}
+        ),
+        tile(
+            "Memory on the fullest device",
+            (bytes_text(cost.total_memory), verdict),
+            {kind: bytes_text(size) for kind, size in held.items() if size},
+        ),
+        tile(
+            "Sent in a step",
+            bytes_text(sum(sent.values())),
+            {f"over {axes}": bytes_text(size) for axes, size in sent.items()},
+        ),
+        cls="hpx-report-tiles",
+    )
+
+
+def _charts(scene: Scene, cost: Cost) -> Iterator[Markup]:
+    outline = outline_of(scene.program)
+    figures = {"Memory by kind": charts.memory_figure({"this plan": cost})}
+    if cost.bytes_by("axis"):
+        figures["Bytes by mesh axis"] = charts.bytes_by_axis_figure(cost)
+    if outline.root.children:
+        figures["Memory by module"] = charts.memory_by_module_figure(outline, cost)
+    if outline.root.children and cost.bytes_by("axis"):
+        figures["Bytes by module"] = charts.bytes_by_module_figure(outline, scene.mesh, cost)
+    for title, figure in figures.items():
+        drawn = chart(figure, height=figure["layout"]["height"], label=title)
+        yield tag("figure", tag("figcaption", title, cls="hpx-heading"), drawn)
+
+
+def _legend() -> Markup:
+    return note(
+        "A layout has one entry per dimension: the mesh axes that split it, or _ for a whole one. ",
+        tag("code", "sum(tp)"),
+        " after it means that each rank along tp holds only a summand. Numbers in a picture are "
+        "ranks, and each rank keeps its colour.",
+    )
+
+
+def _collectives(scene: Scene) -> Child:
+    kinds = collectives_by_kind(scene)
+    rows = [
+        [
+            tag("code", kind.module or scene.program.name),
+            kind.what,
+            kind.phase,
+            f"{len(alike):,}",
+            bytes_text(sum(each.bytes for each in alike)),
+            alike[0].why,
+        ]
+        for kind, alike in kinds.items()
+    ]
+    if not rows:
+        return note("This plan needs no communication.")
+    header = ("module", "collective", "pass", "count", "sent", "why")
+    more = len(rows) - _MOST_ROWS
+    return table(header, rows[:_MOST_ROWS]), more > 0 and note(f"And {more:,} more.")
+
+
+def _modules(scene: Scene) -> Iterator[Child]:
+    outline, forwards = outline_of(scene.program), generate(scene.rank_program).forwards
+    for forward in forwards[:_MOST_MODULES]:
+        module = outline.owner(forward.modules[0])
+        folded = dict.fromkeys(map(outline.folded_name, forward.modules))
+        names = module.name if len(forward.modules) == 1 else ", ".join(folded)
+        count = len(forward.modules) > 1 and tag(
+            "span", f"×{len(forward.modules)}", cls="hpx-badge"
+        )
+        yield tag(
+            "details",
+            tag("summary", tag("b", forward.title), tag("code", names), count),
+            module.parent and overview_html(scene, module.region),
+            forward_html(forward),
+            open=len(forwards) == 1,
+        )
+    if len(forwards) > _MOST_MODULES:
+        yield note(f"And {counted(len(forwards) - _MOST_MODULES, 'more module')}.")
