@@ -1,5 +1,7 @@
 """`trace`: record a function or module as a `Program`."""
 
+import contextlib
+import gc
 import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
@@ -37,7 +39,12 @@ def record(
     handles = Handles(Recorder(root, is_operator(callee), progress), Sources(snapshot))
     tracer = Tracer(handles)
     try:
-        with torch.inference_mode(False), torch.enable_grad(), random_state_kept():
+        with (
+            torch.inference_mode(False),
+            torch.enable_grad(),
+            random_state_kept(),
+            _collector_paused(),
+        ):
             return _record(tracer, root, args, kwargs)
     except Cancelled as cancelled:
         raise cancelled.args[0] from None
@@ -54,6 +61,18 @@ def record(
     finally:
         snapshot.restore()
         handles.release()
+
+
+@contextlib.contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Nearly all that a trace allocates stays, and to look it over again and again is slow."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
 
 
 def _record(

@@ -82,6 +82,11 @@ def _name(program: Program) -> dict[Value, Names]:
         if "batch" not in map(seen.get, roots):
             seen.setdefault(roots[0], "batch")
 
+    words = {_size(root) for root, name in seen.items() if name == "vocabulary"}
+    for value in program.outputs.values():
+        if value.type.ndim == 3 and value.type.shape[2] in words:
+            seen.setdefault(classes.find((value, 2)), "vocabulary")
+
     @functools.cache
     def name_of(root: Dim) -> str | None:
         if root in seen:

@@ -2,8 +2,10 @@
 
 import contextlib
 import copy
+import json
 import os
 import sys
+import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -16,6 +18,7 @@ from hp_explore.graph.probe import MOST_REAL_ELEMENTS
 from hp_explore.graph.torch_private import own_tensors
 
 MOST_LAYERS = 4096
+MOST_CONFIG_BYTES = 50_000_000
 
 
 def names_a_model(source: Any) -> bool:
@@ -99,21 +102,40 @@ def _read_config(location: str, trusted: bool) -> Any:
         raise TraceError(
             f"Opening {location} needs transformers: pip install 'hp-explore[transformers]'."
         ) from None
-    with _explained(f"Cannot read the config of {location}"):
-        fields, _ = transformers.PreTrainedConfig.get_config_dict(location)
-        is_built_in = fields.get("model_type") in transformers.CONFIG_MAPPING
-        if fields.get("auto_map") and not is_built_in and not trusted:
+    with (
+        _explained(f"Cannot read the config of {location}"),
+        tempfile.TemporaryDirectory() as clean,
+    ):
+        if os.path.exists(location):
+            path = Path(location, "config.json") if os.path.isdir(location) else Path(location)
+            if path.stat().st_size > MOST_CONFIG_BYTES:
+                raise TraceError(f"{path} is too large to be a config. Give the model's folder.")
+            fields = json.loads(path.read_bytes())
+        else:
+            fields, _ = transformers.PreTrainedConfig.get_config_dict(location)
+        has_own_code = isinstance(fields, dict) and "auto_map" in fields
+        if not isinstance(fields, dict) or not ("model_type" in fields or has_own_code):
+            raise TraceError(f"The config of {location} has no model_type, such as 'llama'.")
+        if (
+            has_own_code
+            and not trusted
+            and fields.get("model_type") not in transformers.CONFIG_MAPPING
+        ):
             raise TraceError(
                 f"{location} comes with code of its own, which opening it would run. If you trust "
                 "that code, pass trust_remote_code=True."
             )
+        # transformers reads only plain UTF-8, and some editors add a byte order mark.
+        Path(clean, "config.json").write_text(json.dumps(fields))
         # A config may name kernels to fetch and run. Choosing none here leaves torch's own.
-        return transformers.AutoConfig.from_pretrained(
-            location,
+        config = transformers.AutoConfig.from_pretrained(
+            location if has_own_code and trusted else clean,
             trust_remote_code=trusted,
             attn_implementation=None,
             experts_implementation=None,
         )
+    config.name_or_path = location
+    return config
 
 
 def _class_for(config: Any, trusted: bool) -> tuple[Any, dict[str, Any]]:
@@ -147,6 +169,4 @@ def _explained(failure: str) -> Iterator[None]:
         raise
     except Exception as error:
         reason = str(error).strip().partition("\n\n")[0]
-        if isinstance(error.__context__, ValueError) and isinstance(error, OSError):
-            reason += f" {error.__context__}"  # Says where the JSON is malformed.
         raise TraceError(f"{failure}. {type(error).__name__}: {reason:.600}") from error

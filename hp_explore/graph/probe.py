@@ -39,6 +39,8 @@ class Form:
         args, kwargs = fill((self.args, self.kwargs), tensors, device)
         if device == "meta" and self.name in ("grouped_mm", "_grouped_mm"):
             return _grouped_mm_on_meta(*tensors[:3], out_dtype=kwargs.get("out_dtype"))
+        if device == "meta" and self.name == "scaled_dot_product_attention":
+            return _attention_on_meta(self.fn, args, kwargs)
         return self.fn(*args, **kwargs)
 
 
@@ -132,6 +134,25 @@ def size_bound(form: Form) -> float:
 
     substitute((form.args, form.kwargs), note)
     return math.prod(map(float, factors))
+
+
+def _attention_on_meta(fn: Callable[..., Any], args: Any, kwargs: Any) -> torch.Tensor:
+    """Fused kernels lay their result out like the query, which spares the copy that follows.
+
+    On meta, torch takes the unfused path. This follows the CPU's choice between the two.
+    """
+    result = fn(*args, **kwargs)
+    given = (
+        dict(zip(("query", "key", "value", "attn_mask", "dropout_p"), args, strict=False)) | kwargs
+    )
+    query, learns_mask = given["query"], getattr(given.get("attn_mask"), "requires_grad", False)
+    if (
+        query.ndim == 4
+        and query.shape == result.shape
+        and not (learns_mask or given.get("dropout_p"))
+    ):
+        return torch.empty_like(query).copy_(result)
+    return result
 
 
 def _grouped_mm_on_meta(

@@ -13,6 +13,7 @@ from hp_explore.errors import TraceError
 from hp_explore.graph.capture import record
 from hp_explore.graph.carrying import carry, pinned_tensors, treatments
 from hp_explore.graph.dimensions import dimension_names
+from hp_explore.graph.filling import HALVES, change_tensors, random_input, random_weight, widened
 from hp_explore.graph.narrowing import (
     SMALLEST_CHANGED,
     Scale,
@@ -24,13 +25,13 @@ from hp_explore.graph.narrowing import (
 from hp_explore.graph.program import Call, Program, Value
 from hp_explore.graph.resize import input_names, input_sizes, resized, with_example
 from hp_explore.graph.thinning import leave_out, spare_layers
-from hp_explore.graph.torch_private import own_tensors
 from hp_explore.graph.walk import calls_in, regions_in
 from hp_explore.layout.split import ways
 from hp_explore.plan import Plan
 
 MOST_ELEMENTS = 200_000_000  # In the weights and inputs of a twin.
 _NARROWEST = 4
+_CASTS = frozenset({"to", "float", "half", "bfloat16", "type", "type_as"})
 _SHORTEST = {"batch": 2, "sequence": 8}  # A size of 1 would change which tensors are contiguous.
 
 
@@ -46,9 +47,9 @@ class Twin:
 @dataclass(frozen=True)
 class _Draft:
     program: Program  # With its weights on meta.
-    plan: Plan
-    left_out: int
+    left_out: set[str]
     is_even: bool
+    is_widened: bool
 
 
 def twin_of(program: Program, plan: Plan, *, seed: int = 0) -> Twin:
@@ -58,12 +59,13 @@ def twin_of(program: Program, plan: Plan, *, seed: int = 0) -> Twin:
         draft = _Drafter(program, plan).best()
         callee = draft.program.root.callee
         if isinstance(callee, nn.Module):
-            _give_values(callee)
+            change_tensors(callee, random_weight)
         named = dimension_names(draft.program)
         words = [v.type.shape[0] for v, names in named.items() if names[0] == "vocabulary"]
-        example = with_example(draft.program, lambda _, t: _with_values(t, min(words, default=2)))
+        example = with_example(draft.program, lambda _, t: random_input(t, min(words, default=2)))
         twin = record(callee, *example)
-    return Twin(twin, draft.plan, _note(program, twin, draft))
+    carried, _ = carry(plan, program, twin, draft.left_out)
+    return Twin(twin, carried, _note(program, twin, draft))
 
 
 class _Drafter:
@@ -91,10 +93,10 @@ class _Drafter:
     def best(self) -> _Draft:
         """The first draft in which even splits stay even, or else the first of all."""
         first, reasons = None, []
-        for spare in (self.spare, {}) if self.spare else ({},):
+        for widen, spare in self._liberties():
             for build, scale in self._attempts():
                 try:
-                    draft = self._draft(build, scale, spare)
+                    draft = self._draft(build, scale, spare, widen)
                 except Exception as error:  # The model's own code may reject any guessed size.
                     reasons.append(str(error) or type(error).__name__)
                     continue
@@ -107,6 +109,21 @@ class _Drafter:
             f"{self.program.name} has no scaled-down twin: {reasons[0]:.400} "
             "Build it with smaller sizes yourself, and run the plan on that."
         )
+
+    def _liberties(self) -> Iterator[tuple[bool, dict[str, Any]]]:
+        """Whether to compute in float32, and which layers to leave out; the boldest first."""
+        makers = (
+            pin.value.producer
+            for pin in pinned_tensors(self.program, self.plan)
+            if pin.section == "values"
+        )
+        may_widen = (
+            (self.is_module or not self.program.params)
+            and any(value.type.dtype in HALVES for value in self.program.sources)
+            and not any(call.op.name in _CASTS for call in makers if call)  # They would vanish.
+        )
+        spares = (self.spare, {}) if self.spare else ({},)
+        return ((widen, spare) for spare in spares for widen in dict.fromkeys((may_widen, False)))
 
     def _attempts(self) -> Iterator[tuple[Callable[[Any, Scale], Any], Scale]]:
         tokens = input_sizes(self.program)[1] or 1
@@ -124,24 +141,28 @@ class _Drafter:
     def _shortened(self, name: str, size: int) -> int:
         return congruent(size, self.multiples[name], _SHORTEST[name])
 
-    def _draft(self, build: Any, scale: Scale, spare: dict[str, Any]) -> _Draft | None:
+    def _draft(self, build: Any, scale: Scale, spare: dict[str, Any], widen: bool) -> _Draft | None:
         model = build(self.model, scale)
         if model is None:
             return None
         if spare:
             leave_out(model, spare)
-        twin = record(model, *with_example(self.program, self._sizing(model, scale)))
+        if widen and self.is_module:
+            change_tensors(model, lambda name, tensor: widened(tensor))
+        twin = record(model, *with_example(self.program, self._sizing(model, scale, widen)))
         elements = sum(value.type.numel for value in twin.sources)
         if elements > MOST_ELEMENTS:
             raise TraceError(
                 f"it would still have {elements:,} weights and inputs, and the limit is "
                 f"{MOST_ELEMENTS:,}."
             )
-        _check_calls(self.program, twin, spare)
-        plan, is_even = carry(self.plan, self.program, twin, set(spare))
-        return _Draft(twin, plan, len(spare), is_even)
+        _check_calls(self.program, twin, spare, widen)
+        _, is_even = carry(self.plan, self.program, twin, set(spare))
+        return _Draft(twin, set(spare), is_even, widen)
 
-    def _sizing(self, model: Any, scale: Scale) -> Callable[[Value, torch.Tensor], torch.Tensor]:
+    def _sizing(
+        self, model: Any, scale: Scale, widen: bool
+    ) -> Callable[[Value, torch.Tensor], torch.Tensor]:
         """What makes an input of the original into one of the narrowed `model`."""
         weights = dict(model.named_parameters()) if self.is_module else {}
         named = dimension_names(self.program)
@@ -165,15 +186,23 @@ class _Drafter:
             tensor = resized(tensor, list(map(size_of, self.names[value], tensor.shape)))
             if bound and tensor.dtype in (torch.int32, torch.int64):  # Tokens and labels.
                 tensor = tensor.where(tensor < 0, tensor % bound)
+            tensor = widened(tensor) if widen else tensor
             return tensor if tensor.is_meta else tensor.cpu()
 
         return sized
 
 
-def _check_calls(program: Program, twin: Program, spare: dict[str, Any]) -> None:
+def _check_calls(program: Program, twin: Program, spare: dict[str, Any], widen: bool) -> None:
     def summary(call: Call) -> tuple[Any, ...]:
-        results = [(v.type.ndim, v.type.dtype, v.type.requires_grad) for v in call.results]
-        return call.region.name, call.op.name, results, [value.kind for value in call.operands]
+        kinds = [
+            (kind.ndim, kind.requires_grad, torch.float32 if kind.dtype in HALVES else kind.dtype)
+            for kind in (*call.op.operands, *call.op.results)
+        ]
+        return call.region.name, call.op.name, kinds
+
+    def calls(of: Program) -> Iterator[Call]:
+        made = calls_in(of.root, into_bodies=True)
+        return (call for call in made if not (widen and call.op.name in _CASTS))
 
     left_out = {
         inner
@@ -181,47 +210,14 @@ def _check_calls(program: Program, twin: Program, spare: dict[str, Any]) -> None
         if region.name in spare
         for inner in regions_in(region)
     }
-    wanted = (c for c in calls_in(program.root, into_bodies=True) if c.region not in left_out)
-    for one, other in itertools.zip_longest(wanted, calls_in(twin.root, into_bodies=True)):
+    wanted = (call for call in calls(program) if call.region not in left_out)
+    for one, other in itertools.zip_longest(wanted, calls(twin)):
         if one is None or other is None or summary(one) != summary(other):
             call = one or other
             raise TraceError(
                 f"at a smaller size, it makes other calls from {call.op.name} in "
                 f"{call.region.name or program.name} on."
             )
-
-
-def _give_values(model: nn.Module) -> None:
-    """Weights keep each layer's outputs near 1. No bias is zero and no norm weight is one."""
-    real: dict[torch.Tensor, torch.Tensor] = {}
-    for module in model.modules():
-        for tensors in own_tensors(module):
-            for name, tensor in tensors.items():
-                if tensor is not None and tensor.is_meta:
-                    if tensor not in real:
-                        real[tensor] = _weight(name, tensor)
-                    tensors[name] = real[tensor]
-
-
-def _weight(name: str, meta: torch.Tensor) -> torch.Tensor:
-    if not meta.is_floating_point():
-        data = torch.ones_like(meta, device="cpu")
-    elif meta.ndim > 1:
-        terms = max(*meta.shape[-2:], math.prod(meta.shape[1:]) if meta.ndim > 3 else 1)
-        data = torch.randn(meta.shape, device="cpu") * terms**-0.5
-    else:
-        data = torch.randn(meta.shape, device="cpu") / 8 + ("bias" not in name)
-    data = data.to(meta.dtype)
-    return nn.Parameter(data, meta.requires_grad) if isinstance(meta, nn.Parameter) else data
-
-
-def _with_values(tensor: torch.Tensor, words: int) -> torch.Tensor:
-    if not tensor.is_meta:
-        return tensor
-    if tensor.is_floating_point() or tensor.is_complex():
-        data = torch.randn(tensor.shape, dtype=tensor.dtype, device="cpu")
-        return data.requires_grad_(tensor.requires_grad)
-    return torch.randint(words, tensor.shape, device="cpu").to(tensor.dtype)
 
 
 def _note(program: Program, twin: Program, draft: _Draft) -> str:
@@ -231,8 +227,10 @@ def _note(program: Program, twin: Program, draft: _Draft) -> str:
     changes = []
     if weights(twin) != weights(program):
         changes.append(f"{weights(twin):,} random parameters for {weights(program):,}")
+    if draft.is_widened:
+        changes.append("float32 for 16-bit floats")
     if draft.left_out:
-        changes.append(f"{draft.left_out} repeated layers left out")
+        changes.append(f"{len(draft.left_out)} of the repeated layers left out")
     changes += [
         f"{name} of shape {list(small.type.shape)} for {list(large.type.shape)}"
         for (name, large), small in zip(program.inputs.items(), twin.inputs.values(), strict=True)
