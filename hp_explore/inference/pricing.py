@@ -1,8 +1,8 @@
 """What each way to run a call costs: its moves now, those left for later, and its work."""
 
 import math
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 from hp_explore.inference.choice import Choice, may_reduce, realise
 from hp_explore.inference.move_prices import is_plain, move_price, plain_price
@@ -55,10 +55,23 @@ class Prices:
             self._totals[key] = total
         return total
 
+    def cheapest(self, states: Sequence[State]) -> State:
+        """The first of the cheapest."""
+        best, least = states[0], math.inf
+        for state in states:
+            total = self.moves(state, least)
+            if total < least:
+                total += self.later(state)
+                total += total and self.work(state)
+                if total < least:
+                    best, least = state, total
+        return best
+
     def splits_of(self, state: State, operand: int) -> Sequence[Split]:
         return self._possible(state).operands[operand].dims
 
-    def moves(self, state: State) -> float:
+    def moves(self, state: State, bound: float = math.inf) -> float:
+        """What the operands' moves cost. Counting may stop at `bound`."""
         choice = self.choice(state)
         if not choice or any(choice.operands[i] != layout for i, layout in self.fixed.items()):
             return math.inf
@@ -107,25 +120,34 @@ class Prices:
 
 
 class PlainPrices(Prices):
-    """The same prices without building layouts, where every dimension is split as its factor is."""
+    """The same prices without building layouts, where each dimension is split as its factor is."""
+
+    def __init__(self, rule: Rule, mesh: Mesh, held: Held, outlook: Outlook) -> None:
+        super().__init__(rule, mesh, held, outlook)
+        self._known: list[dict[Sequence[Split], float]] = [
+            {layout.dims: 0 for layout in layouts} for layouts in held
+        ]
 
     def splits_of(self, state: State, operand: int) -> Sequence[Split]:
-        split_of = state[0].get
-        return tuple([split_of(dim, ()) for dim in self.rule.operands[operand]])  # type: ignore[arg-type]
+        splits: Mapping[Any, Split] = state[0]
+        return tuple([splits.get(dim, ()) for dim in self.rule.operands[operand]])
 
-    def moves(self, state: State) -> float:
+    def moves(self, state: State, bound: float = math.inf) -> float:
         total = 0.0
-        for operand, held in zip(self.rule.op.operands, self.held, strict=True):
-            needed = self.splits_of(state, operand.index)
-            if self.fixed and operand.index in self.fixed:
-                total += 0 if needed == self.fixed[operand.index].dims else math.inf
-            least, shape, size = math.inf, operand.shape, operand.dtype.itemsize
-            for layout in held:
-                price = (
-                    0 if layout.dims == needed else plain_price(layout.dims, needed, shape, size)
-                )
-                least = price if price < least else least
+        for index, known in enumerate(self._known):
+            needed = self.splits_of(state, index)
+            if index in self.fixed and needed != self.fixed[index].dims:
+                return math.inf
+            least = known.get(needed)
+            if least is None:
+                least, operand = math.inf, self.rule.op.operands[index]
+                for layout in self.held[index]:
+                    price = plain_price(layout.dims, needed, operand.shape, operand.dtype.itemsize)
+                    least = price if price < least else least
+                known[needed] = least
             total += least
+            if total >= bound:
+                break
         return total
 
 

@@ -1,7 +1,8 @@
 """The one solver: from a rule and the operands' layouts to the cheapest way to run the call.
 
-Where the operands agree, their splits are simply merged. Otherwise the solver starts from each
-operand's own splits and improves the best start one mesh axis at a time.
+Where the operands agree, their splits are simply merged. Otherwise the solver tries every
+placement of the axes if there are few, and else starts from the best of the operands' own splits
+and improves that one mesh axis at a time.
 """
 
 import functools
@@ -12,6 +13,8 @@ from hp_explore.inference.pricing import Held, Outlook, State, prices_for
 from hp_explore.layout import Axis, Mesh, Split
 from hp_explore.layout.split import axes_of, cut_axes, tidy, ways
 from hp_explore.rules.rule import Rule
+
+_MOST_PLACEMENTS = 128  # Three axes on a matrix product have 106.
 
 
 @functools.lru_cache(maxsize=16384)
@@ -35,7 +38,9 @@ class _Search:
                 offers.append(factor_splits(dims, result, layout))
         self.axes = [axis for layout in like for axis in layout.axes]
         offered = [term for offer in offers for split in offer.values() for term in split]
-        self.parts = [axis for axis in axes_of(self.axes + offered) if axis.size < axis.full_size]
+        self.offered = axes_of(offered)
+        self.has_blocks = len(self.offered) < len(offered)
+        self.parts = [axis for axis in (*self.axes, *self.offered) if axis.size < axis.full_size]
         if self.parts:
             offers = [{f: self._in_parts(f, cut) for f, cut in offer.items()} for offer in offers]
         splittable = rule.splittable
@@ -56,15 +61,46 @@ class _Search:
     def best(self) -> State:
         prices = self.prices
         merged = self._merged(range(len(self.like)))
-        if prices.moves(merged) == 0:
+        if prices.moves(merged, bound=1) == 0:
             if prices.later(merged) == 0:
                 return merged
             if choice := prices.choice(merged):
                 prices.fixed = {index: choice.operands[index] for index in self.outlook.stored}
         everyone = range(len(self.offers))
         firsts = everyone[len(everyone) == len(self.like) :]  # Operand 0 led in `merged`.
-        starts = [merged, *(self._merged([first, *everyone]) for first in firsts), ({}, {})]
-        state = min(starts, key=prices.total)
+        starts = [merged, *(self._merged([first, *everyone]) for first in firsts)]
+        if placements := self._placements():
+            return prices.cheapest(starts + [(splits, {}) for splits in placements])
+        return self._improved(prices.cheapest([*starts, ({}, {})]))
+
+    def _placements(self) -> list[dict[str, Split]]:
+        """Every way to put the axes on factors, in every order; none if that is not simple."""
+        if self.parts or self.passable or self.has_blocks:
+            return []
+        rule, outlook = self.rule, self.outlook
+        axes = dict.fromkeys([*self.axes, *self.offered])
+        if len(axes) > 3:
+            return []
+        # A new split must not leave ranks idle, nor a reduction that nobody pays for.
+        paid = outlook.settles or (outlook.wanted and all(outlook.wanted))
+        new = [
+            f for f in rule.splittable if outlook.may_invent and (paid or f not in rule.reductions)
+        ]
+        found: list[dict[str, Split]] = [{}]
+        for axis in axes:
+            offered = [f for offer in self.offers for f, split in offer.items() if axis in split]
+            for splits in found[:]:
+                for factor in dict.fromkeys(offered + new):
+                    split = splits.get(factor, ())
+                    if factor in offered or ways(split) * axis.size <= rule.sizes.get(factor, 0):
+                        for at in range(len(split), -1, -1):
+                            found.append(splits | {factor: (*split[:at], axis, *split[at:])})
+            if len(found) > _MOST_PLACEMENTS:
+                return []
+        return found
+
+    def _improved(self, state: State) -> State:
+        prices = self.prices
         axes = list(dict.fromkeys(axes_of(cut_axes(self.axes, self.parts))))
         # Round and round, until no axis has a better place.
         least, settled, turn = prices.total(state), 0, 0
@@ -115,7 +151,6 @@ class _Search:
         if self.outlook.may_invent and not (offered and self._stays(state, axis)):
             for factor in self.rule.splittable:
                 split = (*splits.get(factor, ()), axis)
-                # A new split must not leave ranks idle, nor a reduction that nobody pays for.
                 reduced = factor in self.rule.reductions
                 if not reduced and ways(split) <= self.rule.sizes.get(factor, 0):
                     yield splits | {factor: split}, passes
