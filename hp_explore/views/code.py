@@ -1,43 +1,49 @@
 """Two texts of Python side by side, highlighted, with the lines that differ marked."""
 
+from __future__ import annotations
+
 import difflib
 import functools
 import itertools
 import re
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from markupsafe import Markup
-from pygments import token
-from pygments.lexers.python import PythonLexer
 
-from hp_explore.codegen.listing import Forward, Line, text_of
 from hp_explore.views.markup import join, tag
 
-_STYLES = (
-    (token.Comment, "comment"),
-    (token.Keyword, "keyword"),
-    (token.Operator.Word, "keyword"),
-    (token.String, "string"),
-    (token.Number, "number"),
-    (token.Name.Function, "def"),
-    (token.Name.Class, "def"),
-    (token.Name.Builtin, "builtin"),
-)
+if TYPE_CHECKING:
+    from hp_explore.codegen import Forward, Line
+
+# By the name of Pygments' token type. The first that fits wins.
+_STYLES = {
+    "Token.Comment": "comment",
+    "Token.Keyword": "keyword",
+    "Token.Operator.Word": "keyword",
+    "Token.Literal.String": "string",
+    "Token.Literal.Number": "number",
+    "Token.Name.Function": "def",
+    "Token.Name.Class": "def",
+    "Token.Name.Builtin": "builtin",
+}
 _COLLECTIVE = re.compile("all_gather|all_reduce|reduce_scatter|all_to_all")
-_LEXER = PythonLexer(stripnl=False)
 
 
 @functools.cache
-def _style(kind: token._TokenType) -> str | None:
-    return next((style for family, style in _STYLES if kind in family), None)
+def _style(kind: object) -> str | None:
+    return next((style for name, style in _STYLES.items() if str(kind).startswith(name)), None)
 
 
 @functools.lru_cache(maxsize=64)
 def highlighted(source: str) -> tuple[Markup, ...]:
     """The HTML of each line."""
+    # Imported here, after the explorer's first paint.
+    from pygments import token
+    from pygments.lexers.python import PythonLexer
+
     lines: list[list[str]] = [[]]
-    for kind, text in _LEXER.get_tokens(source):
+    for kind, text in PythonLexer(stripnl=False).get_tokens(source):
         style = "collective" if kind in token.Name and _COLLECTIVE.match(text) else _style(kind)
         for number, part in enumerate(text.split("\n")):
             if number:
@@ -51,8 +57,8 @@ def code_html(source: str) -> Markup:
 
 
 def _statement(line: str) -> str:
-    """A line without its layout comment, which alone does not make it a changed line."""
-    return re.sub(r"\s+# \[.*", "", line).strip()
+    """What a line is aligned by. Printed code quotes each source line as a comment."""
+    return re.sub(r"\s+# \[.*", "", line).strip().removeprefix("# ")
 
 
 def _aligned(
@@ -84,7 +90,7 @@ def forward_html(
 ) -> Markup:
     """A module's own code beside what is generated for it, and which form that has and why."""
     listings = forward.original, forward.generated
-    sides = [highlighted(text_of(lines) + "\n") for lines in listings]
+    sides = [highlighted(f"{text}\n") for text in (forward.original_text, forward.generated_text)]
     columns: tuple[list[Markup], list[Markup]] = [], []
     for *numbers, _ in _aligned(*([line.text for line in lines] for lines in listings)):
         for column, lines, side, number in zip(columns, listings, sides, numbers, strict=True):

@@ -1,5 +1,7 @@
 """One collective, close up: what it takes, what it leaves, and among which ranks."""
 
+from collections.abc import Sequence
+
 from markupsafe import Markup
 
 from hp_explore.inference.steps import Collective
@@ -24,14 +26,16 @@ _DOES = {
 }
 
 
-def collective_html(scene: Scene, collective: Collective) -> Markup:
+def collective_html(
+    scene: Scene, collective: Collective, names: Sequence[str | None] = ()
+) -> Markup:
     local, hop = moved_local(collective), collective.hop
     kind, on = local.value.type, shown(scene, "", "", local).on
     name = "the gradient of " * (collective.phase == "backward")
     name += short_name(local.value, scene.program.root)
 
     def end(title: str, layout: Layout) -> Markup:
-        picture = tag("div", tensor_map_svg(layout, kind.shape, on=on), cls="hpx-map")
+        picture = tag("div", tensor_map_svg(layout, kind.shape, on=on, names=names), cls="hpx-map")
         return tag("figure", tag("figcaption", title, " ", layout_html(layout)), picture)
 
     words = (

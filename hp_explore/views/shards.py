@@ -8,6 +8,8 @@ from typing import Any
 from markupsafe import Markup
 
 from hp_explore.layout import Layout, Mesh
+from hp_explore.targets.compare import magnitudes, tolerance_of, typical, widened
+from hp_explore.targets.ranks import boxes, take
 from hp_explore.targets.shards import assemble
 from hp_explore.views import svg
 from hp_explore.views.devices import sample
@@ -93,19 +95,36 @@ def shards_svg(
     return svg.picture(per_row * wide - 8, height, marks, label="The values on each rank")
 
 
-def values_html(layout: Layout, shape: tuple[int, ...], shards: Sequence[Any]) -> Markup:
-    """The whole tensor, put together from `shards`, and then each rank's own numbers."""
-    mesh = layout.mesh
-    ranks = shards_svg(mesh, dict(zip(mesh.ranks, shards, strict=True)), width=1000)
-    joined = "reduced over the ranks" if layout.pending else "whole"
-    whole = tag(
-        "figure",
-        tag("figcaption", joined),
-        numbers_svg(assemble(list(shards), layout, shape), columns=16),
-    )
-    return tag(
-        "div", tag("figure", tag("figcaption", "on each rank"), ranks), whole, cls="hpx-numbers"
-    )
+def values_html(
+    layout: Layout, shape: tuple[int, ...], shards: Sequence[Any], truth: Any = None
+) -> Markup:
+    """Each rank's numbers, and the whole put together from them. Marked where `truth` differs."""
+    mesh, whole = layout.mesh, assemble(list(shards), layout, shape)
+    held = dict(zip(mesh.ranks, shards, strict=True))
+    off = None if truth is None else _differs(whole, truth)
+    is_wrong = off is not None and bool(off.any())
+    wrong = {
+        rank: _differs(shard, take(truth, box))
+        for (rank, shard), box in zip(held.items(), boxes(layout, shape), strict=True)
+        if truth is not None and shard is not None and not layout.pending
+    }
+    figures = {
+        "on each rank": shards_svg(mesh, held, wrong=wrong, width=1000),
+        "reduced over the ranks" if layout.pending else "put together": numbers_svg(
+            whole, wrong=off, columns=16
+        ),
+        "unsharded": is_wrong and numbers_svg(truth, columns=16),
+    }
+    drawn = [
+        tag("figure", tag("figcaption", caption), one) for caption, one in figures.items() if one
+    ]
+    return tag("div", drawn, cls="hpx-numbers")
+
+
+def _differs(got: Any, want: Any) -> Any:
+    share = tolerance_of(want.dtype)
+    floor = share * typical(magnitudes(want))
+    return ~widened(got.cpu()).isclose(widened(want), rtol=share, atol=floor, equal_nan=True)
 
 
 def _per_row(last_axis: int, tiles: int, fitting: int) -> int:

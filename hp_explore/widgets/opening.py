@@ -56,6 +56,11 @@ def explore(
     origin = None
     if fn_or_module is None:
         origin = gallery.made_for(plan) or gallery.FEATURED[0].call()
+        if plan and plan.model and plan.model.name not in (None, origin.text):
+            raise PlanError(
+                f"The plan was made for {plan.model.name}, and opening a plan runs nothing in it. "
+                "Pass that function or model too, as in explore(model, args, plan=plan)."
+            )
         program, plan = origin.trace(), plan or gallery.FEATURED[0].plan(mesh)
     elif isinstance(fn_or_module, Program):
         program = fn_or_module

@@ -54,6 +54,8 @@ class TypedCall:
 
     def edited(self, text: str, typed: Mapping[str, str]) -> TypedCall:
         """With other text, and the tensors in `typed` of another type, such as "f32[8, 16]"."""
+        if isinstance(_parsed(text), ast.Name | ast.Constant):
+            raise TraceError(f"{text!r:.60} calls no operator. Write a call: torch.relu(x).")
         tensors = {}
         for name in tensor_names(text):
             old = self.tensors.get(name, _stand_in(name))
@@ -61,17 +63,22 @@ class TypedCall:
             tensors[name] = old if (shape, dtype) == _type(old) else _like(old, name, shape, dtype)
         return TypedCall(ast.unparse(_parsed(text)), tensors)
 
-    def trace(self, progress: Callable[[int], Any] | None = None) -> Program:
+    def trace(self) -> Program:
         """With gradients where torch allows them."""
         forward, plain = self._function(), tuple(self.tensors.values())
         try:
-            program = trace(forward, tuple(map(_with_gradient, plain)), progress=progress)
+            program = trace(forward, tuple(map(_with_gradient, plain)))
         except TraceError:
-            program = trace(forward, plain, progress=progress)
-        if not program.calls:
-            raise TraceError(f"{self.text} calls no operator. Write a call: torch.relu(x).")
+            program = self._trace_plainly(forward)
         program.name = self.text
         return program
+
+    def _trace_plainly(self, forward: Callable[..., Any]) -> Program:
+        try:
+            return trace(forward, tuple(self.tensors.values()))
+        except TraceError as error:
+            # The place that it names is the field itself.
+            raise TraceError(re.sub(r"^<call \w+>:\d+: ", "", str(error))) from None
 
     def _function(self) -> Callable[..., Any]:
         source = f"def forward({', '.join(self.tensors)}):\n    return {self.text}\n"

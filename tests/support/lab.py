@@ -109,6 +109,12 @@ class Lab:
         self.page.wait_for_function(f"{kernel}?.connectionStatus === 'connected'")
         self.page.evaluate(f"window.jupyterapp.restored.then(() => {kernel}.info).then(() => 0)")
 
+    def restart(self):
+        """A new kernel, with nothing imported."""
+        self.write("")
+        self.page.evaluate(f"{_PANEL}.sessionContext.restartKernel()")
+        self.wait_for_kernel()
+
     def command(self, name, **arguments):
         script = (
             "async ([name, given]) => { await window.jupyterapp.commands.execute(name, given) }"

@@ -102,6 +102,8 @@ class View {
       field.ariaInvalid = null;
     }
     this.refused = problem ? fields.filter((field) => field.matches("input, textarea")) : [];
+    const menu = control.matches("form, [type=file]") && control.closest(".hpx-menu");
+    if (menu && !problem) menu.open = false;
     this.asked = null;
     this.root.ariaBusy = "false";
   }

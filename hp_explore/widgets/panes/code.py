@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 from hp_explore.graph.program import Call
+from hp_explore.views.code import forward_html
 from hp_explore.views.markup import Child, do, tag, waiting
 from hp_explore.widgets.jobs import Progress
 from hp_explore.widgets.registry import tab
@@ -25,8 +26,6 @@ def code(session: Session) -> Child:
 
     if (forward := session.derived(f"code {id(region)}", work)) is None:
         return waiting()
-    from hp_explore.views.code import forward_html
-
     lines = (*forward.generated, *forward.original)
     lit = [line for line in lines if _is_lit(session, line)]
     # With nothing chosen, the listing opens past its decorators and docstring.

@@ -1,12 +1,13 @@
 """Plans to and from files: the Export menu, loading, and the plan's text."""
 
 import dataclasses
+import functools
 from pathlib import Path
 
 from hp_explore.errors import PlanError
 from hp_explore.plan import Plan
 from hp_explore.plan.files import plan_from_text, plan_to_text, write_atomically
-from hp_explore.views.markup import Child, button, do, field, menu, menu_item, note, tag
+from hp_explore.views.markup import Child, button, do, field, join, menu, menu_item, note, tag
 from hp_explore.widgets import gallery
 from hp_explore.widgets.panes.subject import is_gallery
 from hp_explore.widgets.registry import action, error_text, pane, tab
@@ -26,51 +27,34 @@ class Exported:
 
 @pane("commands", order=90)
 def export_menu(session: Session) -> Child:
+    typed = session.state.get("export name", "")
+    name = field(typed, do("name_export"), "File name", placeholder="File name (optional)")
+    formats = session.watched and tag("div", _formats(), cls="hpx-items")
+    return menu("Export", name, formats, name="export")
+
+
+@functools.cache
+def _formats() -> Child:
     from hp_explore.exporters import FORMATS
 
-    items = [
+    return join(
         menu_item(form.title, form.description, do("export", format=name), aside=form.filename)
         for name, form in FORMATS.items()
-    ]
-    name = field(
-        session.state.get("export name", ""),
-        do("name_export"),
-        "File name",
-        placeholder="File name (optional)",
     )
-    upload = tag(
-        "input",
-        type="file",
-        accept=".yaml,.yml,.json",
-        data_do=do("upload_plan"),
-        aria_label="Upload a plan file",
-    )
-    path = tag(
-        "input",
-        name="path",
-        aria_label="Path of a plan file",
-        placeholder="plan.yaml",
-        spellcheck="false",
-    )
-    from_disk = tag(
-        "form", path, tag("button", "Open", type="submit"), data_do=do("load_plan"), cls="hpx-row"
-    )
-    load = tag(
-        "div",
+
+
+@pane("commands", order=95)
+def load_menu(session: Session) -> Child:
+    path = tag("input", name="path", aria_label="Path of a plan file", placeholder="plan.yaml")
+    opening = tag("button", "Open", type="submit")
+    upload = tag("input", type="file", data_do=do("upload_plan"), aria_label="Upload a plan file")
+    parts = (
         note("A plan file beside the notebook:"),
-        from_disk,
+        tag("form", path, opening, data_do=do("load_plan"), cls="hpx-row"),
         note("Or from your computer:"),
         upload,
-        cls="hpx-stack",
-        data_place="load",
     )
-    return tag(
-        "div",
-        menu("Export", name, tag("div", items, cls="hpx-items"), name="export"),
-        menu("Load", load, name="load"),
-        cls="hpx-row",
-        data_key="files",
-    )
+    return menu("Load", tag("div", parts, cls="hpx-stack", data_place="load"), name="load")
 
 
 @action
@@ -98,9 +82,7 @@ def export(session: Session, format: str) -> None:
 
     session.jobs.start(
         "export",
-        lambda progress: export_text(
-            rank_program, format, source=rank_program.program.origin, hardware=hardware
-        ),
+        lambda progress: export_text(rank_program, format, hardware=hardware),
         done,
         label=f"Writing {path.name}",
         follows_plan=False,

@@ -90,28 +90,29 @@ def choose_target(session: Session, name: str) -> None:
 
 @pane("commands", order=80)
 def run_button(session: Session) -> Child:
-    from hp_explore.targets import default_device, target_registry
-
     last_run(session)
-    target, job = _target(session), session.jobs.running.get("run")
-    where = default_device() if target == "local" else target
+    job = session.jobs.running.get("run")
+    # The first paint does without the targets, which take a while to import.
+    where, items = _targets(session) if session.watched else ("…", None)
     if job and job.label:
         go = button("Stop the run", do("cancel", job="run"), cls="primary")
     else:
         go = button(f"Run on {where}", do("run_plan"), cls="primary")
+    targets = menu(tag("span", "Target", cls="hpx-unseen"), items, name="target")
+    return tag("div", go, targets, cls="hpx-run", data_key="run")
+
+
+def _targets(session: Session) -> tuple[str, Child]:
+    from hp_explore.targets import default_device, target_registry
+
+    target = _target(session)
     items = [
         menu_item(
             name, target_registry.describe(name), do("choose_target", name=name), on=name == target
         )
         for name in target_registry.names()
     ]
-    return tag(
-        "div",
-        go,
-        menu(tag("span", "Target", cls="hpx-unseen"), items, name="target"),
-        cls="hpx-run",
-        data_key="run",
-    )
+    return default_device() if target == "local" else target, items
 
 
 @pane("status", order=10)

@@ -1,6 +1,5 @@
 """The tensors around the focus, forward or backward."""
 
-
 from hp_explore.graph.program import Call, Region
 from hp_explore.views.cards import MOST_CARDS, equation_html, legend_html
 from hp_explore.views.markup import Child, button, classes, do, note, tag

@@ -26,7 +26,7 @@ def subject(session: Session) -> Child:
     if not is_gallery(session):
         return tag("b", program.name, cls="hpx-title", title=program.name)
     titles = [entry.title for entry in gallery.FEATURED if entry.text == program.name]
-    label = titles[0] if titles else program.calls[-1].op.name
+    label = titles[0] if titles else program.calls[-1].op.name if program.calls else "gallery"
     text = session.state.get("operator search", "")
     search = field(
         text,

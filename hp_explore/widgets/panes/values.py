@@ -4,10 +4,14 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
+import torch
+from markupsafe import Markup
+
 from hp_explore.errors import RunError
+from hp_explore.graph import interpret
+from hp_explore.graph.program import Program, Value
 from hp_explore.views.facts import layout_html
 from hp_explore.views.markup import Child, button, do, join, note, tag, waiting
-from hp_explore.views.shards import values_html
 from hp_explore.views.tensors import Shown
 from hp_explore.widgets.panes.running import last_run
 from hp_explore.widgets.panes.stage import on_stage
@@ -34,20 +38,43 @@ def values(session: Session) -> Child:
             cls="hpx-row",
         )
     tensors = [tensor for side in on_stage(session) for tensor in side[:_MOST_TENSORS]]
+    program = session.program
     html = session.derived(
         f"values {session.edition} {id(run)} {[tensor.name for tensor in tensors]}",
-        lambda progress: join([_tensor(run, tensor) for tensor in tensors]),
-        now=session.is_small and all(tensor.value.type.numel <= 4096 for tensor in tensors),
+        lambda progress: _tensors(program, run, tensors),
+        now=run.ok
+        and session.is_small
+        and all(tensor.value.type.numel <= 4096 for tensor in tensors),
     )
     return waiting() if html is None else tag("div", html, cls="hpx-values")
 
 
-def _tensor(run: Run, tensor: Shown) -> Child:
-    head = tag("header", tag("b", tensor.name), layout_html(tensor.layout), cls="hpx-row")
-    return tag("section", head, _numbers(run, tensor))
+def _tensors(program: Program, run: Run, tensors: list[Shown]) -> Markup:
+    if run.is_twin:
+        return note("The run was of a scaled-down twin, whose tensors have other shapes.")
+    truth = {} if run.ok else _unsharded(program)
+    return join(
+        tag(
+            "section",
+            tag("header", tag("b", tensor.name), layout_html(tensor.layout), cls="hpx-row"),
+            _numbers(run, tensor, truth.get(tensor.value)),
+        )
+        for tensor in tensors
+    )
 
 
-def _numbers(run: Run, tensor: Shown) -> Child:
+def _unsharded(program: Program) -> dict[Value, torch.Tensor]:
+    """Nothing where the run had other numbers: random ones, or stand-ins for meta tensors."""
+    is_real = all(value.data is not None and value.data.is_cpu for value in program.sources)
+    if not is_real or any(call.op.random or call.bodies for call in program.calls):
+        return {}
+    with torch.no_grad():
+        return interpret(program)
+
+
+def _numbers(run: Run, tensor: Shown, truth: torch.Tensor | None) -> Child:
+    from hp_explore.views.shards import values_html
+
     if tensor.value.type.numel > _MOST_ELEMENTS:
         return note("Too large to show. In a cell, explorer.sharded.run().fetch(name) gives it.")
     is_gradient = tensor.role == "gradient"
@@ -56,7 +83,7 @@ def _numbers(run: Run, tensor: Shown) -> Child:
     try:
         layout = run.grad_layout(tensor.value) if is_gradient else run.layout(tensor.local)
         shards = run.fetch_grad(tensor.value) if is_gradient else run.fetch(tensor.local)
-    except RunError:
-        return note("The run has no such tensor: it stopped early, or ran a scaled-down twin.")
+    except RunError as error:
+        return note(str(error))
     other = layout != tensor.layout and note("As it is once reduced: ", layout_html(layout))
-    return other, values_html(layout, tensor.shape, shards)
+    return other, values_html(layout, tensor.shape, shards, None if is_gradient else truth)

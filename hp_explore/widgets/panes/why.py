@@ -9,6 +9,7 @@ from hp_explore.views.steps import (
     count_calls,
     lines_html,
     lines_of,
+    moved_local,
     traffic_html,
 )
 from hp_explore.widgets.panes.running import wrong_call
@@ -68,7 +69,8 @@ def _panel(session: Session) -> Child:
 @pane("collective", order=10)
 def collective(session: Session) -> Child:
     assert session.collective is not None
-    return collective_html(session.scene, session.collective)
+    names = session.dimension_names(moved_local(session.collective).value)
+    return collective_html(session.scene, session.collective, names)
 
 
 @action

@@ -1,0 +1,115 @@
+"""Click to paint and first paint in real JupyterLab, beside a bare ipywidgets button.
+
+Needs Chromium and the test requirements. Each time is taken in the browser, from the click (or
+from asking for the cell to run) to the frame that shows the answer; a row is the median.
+"""
+
+import compileall
+import statistics
+import sys
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+
+from measure import Row, show
+
+sys.path.insert(0, str(Path(__file__).parents[1]))
+from tests.support.lab import Lab, chromium, jupyter_lab
+
+BARE = """
+import ipywidgets
+button, label = ipywidgets.Button(description="Count"), ipywidgets.Label("0")
+button.on_click(lambda _: setattr(label, "value", str(int(label.value) + 1)))
+ipywidgets.VBox([button, label])
+"""
+OPERATOR = """
+import hp_explore as hp
+hp.explore(torch.matmul, (torch.randn(8, 16), torch.randn(16, 8)))
+"""
+LLAMA = """
+from tests.support.models import llama3_program
+program, mesh = llama3_program("70b"), hp.Mesh(dp=8, tp=8)
+explorer = hp.explore(program, plan=hp.preset(program, mesh, data="dp", tensor="tp"))
+explorer._session.act("focus_module", name="model.layers.0.mlp.down_proj")
+explorer
+"""
+# Each click leads to a plan that this explorer has not had before.
+OPERATOR_CLICKS = (
+    *("input dim 0 dp", "input dim 1 tp", "other dim 0 tp", "result pending whole"),
+    *("result dim 1 tp", "other dim 1 dp", "input dim 0 tp", "other dim 0 dp"),
+    *("result dim 0 tp", "input dim 1 dp", "other dim 1 tp"),
+)
+LLAMA_CLICKS = (
+    *("weight dim 0 dp", "weight dim 1 whole", "weight dim 0 tp", "result dim 1 tp"),
+    *("weight dim 1 dp", "result dim 2 tp", "weight dim 1 tp"),
+)
+_UNTIL_PAINTED = """
+const changed = (target, holds) => new Promise((resolve) => {
+    const observer = new MutationObserver(() => holds() && (observer.disconnect(), resolve()));
+    observer.observe(target, {subtree: true, childList: true, characterData: true});
+});
+// A task that is queued from a frame's callback runs once that frame has been drawn.
+const drawn = () => new Promise((resolve) => requestAnimationFrame(() => setTimeout(resolve)));
+"""
+
+
+def _click(lab: Lab, control: str, answer: str) -> float:
+    lab.page.wait_for_timeout(400)
+    script = f"""async ([control, answer]) => {{ {_UNTIL_PAINTED}
+        const painted = changed(document.querySelector(answer), () => true);
+        const start = performance.now();
+        document.querySelector(control).click();
+        await painted.then(drawn);
+        return (performance.now() - start) / 1000;
+    }}"""
+    return float(lab.page.evaluate(script, [control, answer]))
+
+
+def _clicks(lab: Lab, source: str, labels: Sequence[str]) -> tuple[float, float]:
+    """Ours and the bare button's, in turns, so that both meet the same machine."""
+    screen, ours, bare = lab.open(BARE, source), [], []
+    for label in labels:
+        bare.append(_click(lab, "button.widget-button", ".widget-label"))
+        ours.append(_click(lab, f"[aria-label='{label}']", ".hpx-slot-stage"))
+        screen.settle()
+        assert not screen.text("[data-key=raised]"), screen.text("[data-key=raised]")
+    return statistics.median(ours), statistics.median(bare)
+
+
+def _first_paint(lab: Lab, source: str, shown: str) -> float:
+    """In a new kernel that has imported torch and nothing of ours."""
+    lab.restart()
+    lab.python("exec('import torch')")
+    lab.write(source)
+    lab.page.wait_for_timeout(1000)
+    script = f"""async (shown) => {{ {_UNTIL_PAINTED}
+        const painted = changed(document.body, () => document.querySelector(shown));
+        const start = performance.now();
+        window.jupyterapp.commands.execute("notebook:run-all-cells");
+        await painted.then(drawn);
+        return (performance.now() - start) / 1000;
+    }}"""
+    return float(lab.page.evaluate(script, shown))
+
+
+def rows() -> list[Row]:
+    compileall.compile_dir(Path(__file__).parents[1] / "hp_explore", quiet=1)  # As pip does.
+    beside = "a bare ipywidgets button"
+    with tempfile.TemporaryDirectory() as folder, chromium() as browser:  # noqa: SIM117
+        with jupyter_lab(browser, folder) as lab:
+            operator = _clicks(lab, OPERATOR, OPERATOR_CLICKS)
+            llama = _clicks(lab, LLAMA, LLAMA_CLICKS)
+            ours, bare = [], []
+            for _ in range(3):
+                bare.append(_first_paint(lab, BARE, "button.widget-button"))
+                ours.append(_first_paint(lab, OPERATOR, ".hpx-live .hpx-card"))
+    first = statistics.median(ours), statistics.median(bare)
+    return [
+        Row("Click to paint, an operator", beside, *operator, goal=2),
+        Row("Click to paint, Llama 3 70B, all 80 layers edited", beside, *llama, goal=4),
+        Row("First paint of `hp.explore`, torch already imported", beside, *first, goal=3),
+    ]
+
+
+if __name__ == "__main__":
+    show(rows())

@@ -1,0 +1,130 @@
+"""The gallery: its featured calls, every operator's example, and calls that the user types."""
+
+import pytest
+import torch
+
+import hp_explore as hp
+from hp_explore.plan.model_record import ModelRecord
+from hp_explore.rules.examples import example_of, operators
+from hp_explore.widgets import gallery
+from hp_explore.widgets.typed_call import read_type, tensor_names
+
+
+@pytest.mark.parametrize("title", [entry.title for entry in gallery.FEATURED])
+def test_a_featured_call_runs_right_and_every_tab_draws(opened, title):
+    screen = opened()
+    screen.click(title)
+    for phase in ("Forward", "Backward")[: 1 + screen.session.scene.has_gradients]:
+        for tab in ("Code", "Values", "Free layouts", "Rules", "Plan"):
+            screen.click(phase, tab)
+            assert not screen.text(".hpx-problem, [data-waiting]")
+        assert "8 ranks match" in screen.text("#status")
+
+
+@pytest.mark.parametrize(
+    ("mesh", "layout"),
+    [
+        (hp.Mesh(x=3), "[_, x]"),
+        (hp.Mesh(x=2, y=2), "[x, y]"),
+        (hp.Mesh(tp=2, dp=2), "[dp, tp]"),
+        (hp.Mesh(dp=2), "[_, dp]"),
+    ],
+)
+def test_the_gallery_opens_on_any_mesh(opened, mesh, layout):
+    assert opened(mesh=mesh).layout("a") == layout
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")  # Of operators that are deprecated or in beta.
+def test_the_text_of_every_operators_example_calls_that_operator():
+    for operator in operators():
+        call = gallery.call_of(operator.name)
+        assert tensor_names(call.text) == list(call.tensors), call.text
+        typed, direct = call.trace(), hp.trace(*example_of(operator.name))
+        assert {one.op.name for one in typed.calls} >= {one.op.name for one in direct.calls}
+        made = {value.type.shape for value in typed.outputs.values()}
+        assert made >= {value.type.shape for value in direct.outputs.values()}, call.text
+
+
+def test_search_finds_an_operator_and_opens_it(opened):
+    screen = opened()
+    screen.type("Search operators", "cumsum")
+    screen.click("torch.cumsum", "x dim 0 tp")
+    assert screen.explorer.program.calls[0].op.name == "cumsum"
+    assert "8 ranks match" in screen.text("#status")
+    screen.type("Search operators", "no such thing")
+    assert "No operator" in screen.text("#toolbar")
+
+
+def test_shapes_that_must_agree_change_together_and_keep_the_pins(opened):
+    screen = opened()
+    screen.fill({"Type of a": "bf16[3, 5]", "Type of b": "bfloat16[5, 2]"})
+    assert screen.text(".hpx-type").splitlines() == ["bf16[3, 5]", "bf16[5, 2]", "bf16[3, 2]"]
+    assert screen.layout("result") == "[dp, _] sum(tp)"
+    assert "empty on" in screen.text("#stage")
+    assert "8 ranks match" in screen.text("#status")
+
+
+def test_a_refused_call_still_offers_fields_for_its_new_tensors(opened):
+    screen = opened()
+    screen.type("Call", "F.embedding(ids, b)")
+    assert screen.problem
+    screen.fill({"Call": "F.embedding(ids, b)", "Type of ids": "i64[4]"})
+    assert screen.layout("result") == "[_, _] sum(tp)"
+
+
+def test_pins_that_stop_fitting_go_and_the_screen_says_so(opened):
+    screen = opened()
+    screen.click("chunk")
+    screen.type("Type of qkv", "4 x 16")
+    assert "pins were removed" in screen.text("#status")
+    assert screen.layout("qkv") == "[_, _]"
+
+
+def test_a_huge_shape_takes_no_memory_and_does_not_run_by_itself(opened):
+    screen = opened()
+    screen.fill({"Type of a": "f32[1000000, 1000000]", "Type of b": "f32[1000000, 8]"})
+    assert "500 GB" in screen.text("#stage")
+    assert "Not run yet" in screen.text("#status")
+
+
+def test_an_operator_in_place_works_without_gradients(opened):
+    screen = opened()
+    screen.type("Call", "a.add_(1)")
+    assert screen.layout("result") == "[dp, tp]"
+    assert "8 ranks match" in screen.text("#status")
+
+
+@pytest.mark.parametrize(
+    ("text", "names"),
+    [
+        ("torch.softmax(q @ k.T / math.sqrt(4), dim=-1)", ["q", "k"]),
+        ("torch.cat([t * 2 for t in (input, max)], dim=0).to(float)", ["input", "max"]),
+        ("sum([x, abs(y)])", ["x", "y"]),
+    ],
+)
+def test_free_names_are_the_tensors(text, names):
+    assert tensor_names(text) == names
+
+
+@pytest.mark.parametrize(
+    ("text", "shape", "dtype"),
+    [
+        ("8, 16", (8, 16), torch.float32),
+        ("8x16", (8, 16), torch.float32),
+        ("I64 (8 × 16)", (8, 16), torch.int64),
+        ("torch.bool[]", (), torch.bool),
+    ],
+)
+def test_a_type_may_be_written_in_several_ways(text, shape, dtype):
+    assert read_type("x", text, torch.float32) == (shape, dtype)
+
+
+def test_the_call_named_in_a_plan_file_is_never_run(opened, tmp_path):
+    call = "a + open('touched', 'w').write('')"
+    hp.Plan(gallery.MESH, model=ModelRecord(call)).save("plan.yaml")
+    screen = opened()
+    screen.type("Path of a plan file", "plan.yaml")
+    assert "loading a file runs nothing" in screen.problem
+    with pytest.raises(hp.PlanError, match="runs nothing"):
+        hp.explore(plan="plan.yaml")
+    assert not (tmp_path / "touched").exists()
