@@ -1,5 +1,6 @@
 """One step of a route between layouts, and the bytes that it sends."""
 
+import functools
 import itertools
 import math
 from collections.abc import Sequence
@@ -73,7 +74,7 @@ class Hop:
             return held * (members - 1) / members
         involved = {axis.name: axis.full_size for axis in self.axes + self._new_axes()}
         if exact and math.prod(involved.values()) * members <= _MOST_PAIRS_COUNTED:
-            return self._counted(shape, involved)
+            return _counted_once(self, tuple(shape), tuple(involved.items()))
         kept = [axis for axis in self.target.split_axes if any(map(axis.overlaps, self.axes))]
         return held * min(members - 1, max(1, members / ways(kept)))
 
@@ -109,6 +110,12 @@ class Hop:
             )
             for rank, box in holds.items()
         )
+
+
+@functools.lru_cache(maxsize=1024)
+def _counted_once(hop: Hop, shape: tuple[int, ...], involved: tuple[tuple[str, int], ...]) -> int:
+    """Every layer of a model makes the same exchange, and counting it takes milliseconds."""
+    return hop._counted(shape, dict(involved))
 
 
 def shared_length(first: Split, second: Split) -> int:
