@@ -9,6 +9,7 @@ import functools
 import weakref
 from collections import defaultdict
 
+from hp_explore.graph.names import is_users_operator
 from hp_explore.graph.program import Op, Region, Value
 from hp_explore.inference.holdings import is_stored
 from hp_explore.inference.pins import Pins
@@ -74,6 +75,8 @@ def differentiable_operands(op: Op) -> list[int]:
 def passes_summands(op: Op, on_weights: bool) -> bool:
     """Backward is linear, so a summand can go through it. That pays on the way to a parameter,
     whose gradient is reduced anyway, and wherever the tensor only gets smaller."""
+    if is_users_operator(op.name):  # Its own backward may clip or round, which is not linear.
+        return False
     if len(op.results) != 1 or on_weights:
         return len(op.results) == 1
     given = differentiable_operands(op)

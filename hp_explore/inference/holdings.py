@@ -55,7 +55,7 @@ class Holdings:
         self, value: Value, layout: Layout, region: Region, cause: Callable[[Layout], Cause]
     ) -> Local:
         """The value in `layout`, moved there from the nearest layout that it already has."""
-        home = self.home[value] if self.stage is None else self._in_this_stage(value, region)
+        home = self.home[value] if self.stage is None else self.in_this_stage(value, region)
         if home.layout == layout:
             return home
         # A module keeps its own parameters' moves, so that a gathered one is soon let go.
@@ -107,7 +107,7 @@ class Holdings:
                 f"{listed(sorted(stages))} each hold. Put all modules that use it in one stage."
             )
 
-    def _in_this_stage(self, value: Value, region: Region) -> Local:
+    def in_this_stage(self, value: Value, region: Region) -> Local:
         assert self.stage is not None
         local = self.home[value]
         if local.stage is None:
@@ -119,12 +119,13 @@ class Holdings:
             local = self._sent[local]
         return local
 
-    @contextlib.contextmanager
-    def module(self) -> Iterator[None]:
-        """On leaving a module, copies of the values that were made inside it are out of reach."""
-        first_step, first_copy = len(self.steps), len(self._copied)
-        yield
-        copied = self._copied[first_copy:]
+    def enter_module(self) -> tuple[int, int]:
+        return len(self.steps), len(self._copied)
+
+    def leave_module(self, first_step: int, first_copy: int) -> None:
+        """Copies of the values that were made inside it are now out of reach."""
+        if not (copied := self._copied[first_copy:]):
+            return
         self._copied[first_copy:] = [value for value in copied if self._born[value] < first_step]
         for value in copied:
             if self._born[value] >= first_step:

@@ -91,4 +91,5 @@ def _replace(step: Step, old: Local, new: Local) -> None:
     if isinstance(step, Compute):
         step.operands = tuple(new if local is old else local for local in step.operands)
     elif isinstance(step, Move):
-        step.source = new
+        step.source = new if step.source is old else step.source
+        step.offsets = new if step.offsets is old else step.offsets

@@ -20,8 +20,9 @@ import torch
 import hp_explore as hp
 from hp_explore.graph.intercept import plain_control_flow
 from hp_explore.graph.trees import map_named
+from hp_explore.sharded import rank_program_of
 from tests.support.random_layouts import random_mesh
-from tests.support.random_plans import plan_of, random_pins
+from tests.support.random_plans import plan_of, random_pins, random_roles
 from tests.support.random_programs import random_source
 from tests.support.shards import assert_holds, seen_and_listed
 
@@ -49,7 +50,7 @@ def build(source):
         spec = importlib.util.spec_from_file_location(name, path)
         sys.modules[name] = importlib.util.module_from_spec(spec)
         spec.loader.exec_module(sys.modules[name])
-    torch.manual_seed(0)
+    torch.default_generator.manual_seed(0)
     return sys.modules[name].Model(), sys.modules[name].inputs()
 
 
@@ -68,7 +69,7 @@ def unsharded(source):
 
 def random_case(seed, most_devices=12):
     rng = random.Random(seed)
-    torch.manual_seed(seed)
+    torch.default_generator.manual_seed(seed)
     while True:
         source = random_source(rng)
         try:
@@ -80,7 +81,8 @@ def random_case(seed, most_devices=12):
             program = hp.trace(*build(source))
         except Exception:  # `check` meets it again, and judges it.
             return Case(source, mesh)
-        return Case(source, mesh, tuple(random_pins(rng, program, mesh)))
+        pins = random_roles(rng, mesh) if rng.random() < 0.1 else random_pins(rng, program, mesh)
+        return Case(source, mesh, tuple(pins))
 
 
 def check(case, target="local"):
@@ -88,9 +90,9 @@ def check(case, target="local"):
     want = unsharded(case.source)
     try:
         program = hp.trace(*build(case.source))
-        sharded = hp.infer(program, plan_of(case.mesh, case.pins))
+        sharded = hp.infer(program, plan_of(program, case.mesh, case.pins))
     except (hp.TraceError, hp.PlanError, hp.LayoutError) as error:
-        return f"refused: {re.sub(r'.*: ', '', str(error))[:50]}"
+        return f"refused with a {type(error).__name__}: {re.sub(r'[^ ]*[0-9][^ ]*', 'N', str(error))[:70]}"
     options = {} if target == "local" else {"timeout": _SECONDS_FOR_WORKERS, "bucket_bytes": 0}
     run = sharded.run(target=target, backward=True, device="cpu", **options)
     if not run.ok and any("Rounding alone" in note for note in run.notes):
@@ -99,7 +101,9 @@ def check(case, target="local"):
     if not re.search("dropout|randn_like", case.source):
         for index, (layout, whole) in enumerate(zip(sharded.outputs, want, strict=True)):
             assert_holds(run.fetch(index), layout, whole)
-    if not re.search("cond|while_loop", case.source):  # A branch's collectives may never run.
+    # A branch's collectives may never run, and stages that share a weight each reduce its gradient.
+    shared = any(source.stages[1:] for source in rank_program_of(sharded).sources.values())
+    if not re.search("cond|while_loop", case.source) and (target == "local" or not shared):
         seen, listed = seen_and_listed(sharded, run)
         assert seen == listed, f"collectives differ: seen {seen}, listed {listed}"
     return "right"
@@ -165,6 +169,8 @@ def main(first, last, target="local"):
                 print(traceback.format_exc(limit=-3), flush=True)
         for name in [name for name in sys.modules if name.startswith("fuzz_")]:
             del sys.modules[name]
+        if seed % 1000 == 999:
+            print(f"Up to seed {seed}: {counts['WRONG']} wrong.", flush=True)
     for ending, count in counts.most_common():
         print(f"{count:6} {ending}")
     return bool(counts["WRONG"])

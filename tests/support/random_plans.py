@@ -1,10 +1,12 @@
 """Random plans for a program, as a list of pins that can be shortened one at a time."""
 
-from hp_explore import Plan
+from hp_explore import Plan, preset
 from hp_explore.graph.walk import calls_in, regions_in
 from hp_explore.layout import REDUCTIONS
 from hp_explore.plan.patterns import escape
 from tests.support.random_layouts import random_layout
+
+ROLES = ("data", "tensor", "pipeline")
 
 
 def random_pins(rng, program, mesh):
@@ -35,6 +37,7 @@ def random_pins(rng, program, mesh):
         pin(0.15, value, "params_used", name)
         if value.type.requires_grad:
             pin(0.1, value, "grads", name, may_pend=False)
+            pin(0.05, value, "optimizer", name, may_pend=False)
     for region in {region.name: region for region in modules}.values():
         for name, value in region.inputs.items():
             pin(0.15, value, "module_inputs", region.name, name)
@@ -46,11 +49,23 @@ def random_pins(rng, program, mesh):
     return pins
 
 
-def plan_of(mesh, pins):
+def random_roles(rng, mesh):
+    """In place of pins: the arguments of a preset."""
+    roles = dict(zip(rng.sample(ROLES, len(ROLES)), mesh.shape, strict=False))
+    roles |= {"zero": rng.randrange(4)} if "data" in roles else {}
+    roles |= {"sequence": rng.random() < 0.3} if "tensor" in roles else {}
+    return [("preset", role, given) for role, given in roles.items()]
+
+
+def plan_of(program, mesh, pins):
     sections = {}
     for *path, last, value in pins:
         inner = sections
         for key in path:
             inner = inner.setdefault(key, {})
         inner[last] = value
-    return Plan(mesh, **sections)
+    return (
+        preset(program, mesh, **sections["preset"])
+        if "preset" in sections
+        else Plan(mesh, **sections)
+    )

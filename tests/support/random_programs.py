@@ -15,6 +15,11 @@ import torch.nn.functional as F
 from torch import nn
 
 DTYPE = torch.{dtype}
+
+
+class Clipped(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, x: x * 2)
+    backward = staticmethod(lambda ctx, gradient: gradient.clamp(-0.5, 0.5))
 """
 
 
@@ -72,7 +77,10 @@ class Writer:
         if fitting and self.rng.random() < 0.7:
             return self.rng.choice(fitting)
         data = f"torch.randn({shape}, dtype=DTYPE) * 0.6"
-        kinds = [f"nn.Parameter({data})"] * 6 + [f"nn.Parameter({data}, False)", f"nn.Buffer({data})"]
+        kinds = [f"nn.Parameter({data})"] * 6 + [
+            f"nn.Parameter({data}, False)",
+            f"nn.Buffer({data})",
+        ]
         self.held.append(self.attribute(self.rng.choice(kinds)))
         return self.held[-1]
 
@@ -160,7 +168,9 @@ def random_source(rng):
     shapes = [tuple(rng.choices(SIZES, k=rng.choice([1, 2, 2, 2, 3, 3])))]
     while math.prod(shapes[0]) > MOST_ELEMENTS // 4:
         shapes[0] = shapes[0][1:]
-    shapes += [rng.choice([shapes[0], shapes[0][::-1], shapes[0][1:]]) for _ in range(rng.randrange(3))]
+    shapes += [
+        rng.choice([shapes[0], shapes[0][::-1], shapes[0][1:]]) for _ in range(rng.randrange(3))
+    ]
     made = [f"torch.randn({s}, dtype=DTYPE, requires_grad={rng.random() < 0.7})" for s in shapes]
     inputs = f"def inputs():\n    return ({', '.join(made)},)\n"
     scope, classes = {}, []

@@ -34,6 +34,9 @@ def unary(w, x):
         f"{x}.clamp(-0.7, 0.9)",
         f"{x}.square()",
         f"{x}.detach()",
+        f"{x}.double().to(DTYPE)",
+        f"({x} > 0.123).to(DTYPE)",
+        f"Clipped.apply({x})",
     )
 
 
@@ -74,7 +77,7 @@ def product(w, x):
 
 @kind(6)
 def reduction(w, x):
-    name = w.choice("sum", "sum", "sum", "mean", "mean", "amax", "logsumexp", "norm", "var")
+    name = w.choice("sum", "sum", "sum", "mean", "mean", "amax", "amin", "logsumexp", "norm", "var")
     if name in ("sum", "mean") and w.rng.random() < 0.2:
         return f"{x}.{name}()"
     correction = ", correction=0" * (name == "var")
@@ -148,6 +151,11 @@ def along(w, x):
         f"{x}.cumsum({dim})",
         f"{x}.sort(dim={dim}, stable=True).values",
         f"{x}.max({dim}).values",
+        f"{x}.detach().amax({dim}, keepdim=True)",
+        f"{x}.detach().cos().prod({dim})",
+        f"{x}.gather({dim}, {x}.argmax({dim}, keepdim=True))",
+        f"F.normalize({x}, dim={dim}, eps=0.1)",
+        f"sum({x}.unbind({dim})[:3])",
     )
 
 
@@ -172,7 +180,11 @@ def lookup(w, x):
 @kind(2)
 def layer(w, x):
     shape = w.shape(x)
-    match w.rng.randrange(3):
+    match w.rng.randrange(5):
+        case 2:
+            return f"F.avg_pool1d({x}, 2)"
+        case 3:
+            return f"F.group_norm({x}, 2, {w.tensor(shape[1:2])}, eps=0.1)"
         case 0:
             keys, values, causal = w.tensor(shape), w.tensor(shape), w.choice(True, False)
             return f"F.scaled_dot_product_attention({x}, {keys}, {values}, is_causal={causal})"
@@ -225,12 +237,32 @@ def write_in_place(w, x):
     ]
 
 
+@kind(1)
+def running_total(w, x):
+    total = w.attribute(f"nn.Buffer(torch.ones({w.shape(x)[1:]}, dtype=DTYPE))")
+    w.held.append(total)
+    return [
+        w.choice(
+            f"{total}.add_({x}.detach().sum(0))",
+            f"{total} = {total} * 0.5 + {x}.detach().mean(0)",
+            f"with torch.no_grad(): {total}.copy_({x}[0])",
+        )
+    ]
+
+
+@kind(1)
+def without_gradients(w, x):
+    return [f"with torch.no_grad(): {w.fresh()} = {x} * {w.broadcastable(x)}"]
+
+
 @kind(2)
 def branch(w, x):
-    y = w.tensor(w.shape(x))
-    first, second = w.rng.sample(
-        ["a * b", "a + b", "a.sin()", "b * 2", "a.softmax(-1) * b", "a * b.sum()"], 2
-    )
+    y, outer, last = w.tensor(w.shape(x)), w.broadcastable(x), w.shape(x)[-1]
+    bodies = ["a * b", "a + b", "a.sin()", "b * 2", "a.softmax(-1) * b", "a * b.sum()"]
+    bodies += [f"a * {outer}", f"b + {outer}"]
+    if w.rng.random() < 0.3:
+        bodies = [f"{w.attribute(f'nn.Linear({last}, {last}, dtype=DTYPE)')}(a)", w.choice(*bodies)]
+    first, second = w.rng.sample(bodies, 2)
     test = f"{w.any()}.sum() > 0.123"
     return f"torch.cond({test}, lambda a, b: {first}, lambda a, b: {second}, ({x}, {y}))"
 

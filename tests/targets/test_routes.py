@@ -15,7 +15,6 @@ from tests.support.random_layouts import random_layout, random_mesh
 from tests.support.shards import assert_holds
 
 
-
 def random_case(seed):
     rng = random.Random(seed)
     mesh = random_mesh(rng)
