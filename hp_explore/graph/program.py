@@ -96,6 +96,11 @@ class Value:
     data: torch.Tensor | None = field(default=None, repr=False)  # Of sources; may be on meta.
     other_names: tuple[str, ...] = ()  # Of tied weights.
 
+    @property
+    def is_stored(self) -> bool:
+        """Whether a module reads the value from itself, not from its arguments."""
+        return self.kind in ("param", "buffer", "constant")
+
 
 @dataclass(eq=False, slots=True)
 class Body:

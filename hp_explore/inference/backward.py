@@ -7,11 +7,10 @@ pending for as long as all users agree, and is then reduced once per value.
 
 import functools
 import weakref
-from collections import defaultdict
+from typing import NamedTuple
 
 from hp_explore.graph.names import is_users_operator
 from hp_explore.graph.program import Op, Region, Value
-from hp_explore.inference.holdings import is_stored
 from hp_explore.inference.pins import Pins
 from hp_explore.inference.placement import common_region
 from hp_explore.inference.reasons import listed
@@ -19,6 +18,8 @@ from hp_explore.inference.steps import (
     Cause,
     Compute,
     Control,
+    Enter,
+    Leave,
     Local,
     Move,
     Send,
@@ -94,36 +95,56 @@ def _cut_off(survey: Survey) -> set[Value]:
     return _CUT_OFF[survey]
 
 
-def _common(offers: list[Pending]) -> Pending:
-    return tuple(entry for entry in offers[0] if all(entry in offer for offer in offers))
+class _Derivative(NamedTuple):
+    """What backward needs to know of an operator."""
+
+    differentiable: list[int]
+    reads: list[int]  # The operands that it reads again, were they parameters.
+    passes_summands: tuple[bool, bool]  # Among activations, and on the way to a parameter.
+
+
+def _derivative_of(op: Op) -> _Derivative:
+    rule, differentiable = rule_for(op), differentiable_operands(op)
+
+    def is_read(index: int) -> bool:
+        alike = {i for group in rule.linear_in if index in group.operands for i in group.operands}
+        return op.aliases is not None or not alike.issuperset(differentiable)
+
+    reads = list(filter(is_read, range(len(op.operands))))
+    return _Derivative(
+        differentiable, reads, (passes_summands(op, False), passes_summands(op, True))
+    )
 
 
 class _Backward:
     def __init__(self, survey: Survey) -> None:
         self.survey, self.cut_off = survey, _cut_off(survey)
-        self.offers: dict[Local, list[Pending]] = defaultdict(list)
-        self.given: dict[Compute, dict[int, Pending]] = {}
+        self.offers: dict[Local, Pending] = {}  # What is pending in every user's gradient.
+        self.given: dict[Compute, dict[int, Pending]] = {}  # Only where something is.
+        self.derivative_of = functools.cache(_derivative_of)
+        self.summands: dict[tuple[int, int, int, Pending], Pending] = {}
         self.read_in_backward: set[Local] = set()
         self.made_in: dict[Local, Region] = {}
 
     def offer(self, local: Local, pending: Pending) -> None:
         """A user of `local` gives it a gradient in which this much is pending."""
         if local.value.type.requires_grad and local.value not in self.cut_off:
-            self.offers[local].append(pending)
+            earlier = self.offers.setdefault(local, pending)
+            if earlier != pending:
+                self.offers[local] = tuple(entry for entry in earlier if entry in pending)
 
     def settle(self, local: Local, accepts_pending: bool) -> Pending:
-        offers = self.offers.get(local)
-        if not offers:
+        if (pending := self.offers.get(local)) is None:
             return ()
-        pending = _common(offers) if accepts_pending else ()
-        local.grad = local.layout.with_pending(pending)
+        pending, layout = pending if accepts_pending else (), local.layout
+        local.grad = layout.with_pending(pending) if pending or layout.pending else layout
         return pending
 
     def assign(self, steps: list[Step]) -> None:
         for step in reversed(steps):
             if isinstance(step, Compute):
                 self._compute(step)
-            elif isinstance(step, Move | Send):
+            elif type(step) is Move or type(step) is Send:
                 # A sent gradient keeps its layout, so stages exchange finished ones.
                 accepts = isinstance(step, Move) and not step.source.ragged
                 pending = self.settle(step.target, accepts)
@@ -140,25 +161,27 @@ class _Backward:
         self.offer(step.source, summands(step.source.layout, (), pending))
 
     def _compute(self, step: Compute) -> None:
-        op, rule = step.call.op, rule_for(step.call.op)
-        differentiable = differentiable_operands(op)
-        on_weights = self.survey.from_inputs.isdisjoint(step.call.operands) and not step.part_of
-        accepts = passes_summands(op, on_weights)
-        pending = [self.settle(result, accepts) for result in step.results]
-        if not any(result.grad for result in step.results):
+        results, operands = step.results, step.operands
+        if self.offers.keys().isdisjoint(results):
             return
-        self.given[step] = given = {}
+        differentiable, reads, passes = self.derivative_of(step.call.op)
+        on_weights = self.survey.from_inputs.isdisjoint(step.call.operands) and not step.part_of
+        pending: Pending = ()
+        for result in results:
+            pending = self.settle(result, passes[on_weights])
         for index in differentiable:
-            local = step.operands[index]
-            given[index] = summands(local.layout, step.split, step.passed + pending[0])
-            self.offer(local, given[index])
-        for index, local in enumerate(step.operands):
-            if local.value.kind == "param":
-                alike = {
-                    i for group in rule.linear_in if index in group.operands for i in group.operands
-                }
-                if op.aliases is not None or not alike.issuperset(differentiable):
-                    self.read_in_backward.add(local)
+            local = operands[index]
+            # Repeated layers share these objects, and the steps keep them alive.
+            key = (id(local.layout), id(step.split), id(step.passed), pending)
+            if (given := self.summands.get(key)) is None:
+                given = summands(local.layout, step.split, step.passed + pending)
+                self.summands[key] = given
+            if given:
+                self.given.setdefault(step, {})[index] = given
+            self.offer(local, given)
+        for index in reads:
+            if operands[index].value.kind == "param":
+                self.read_in_backward.add(operands[index])
 
     def _control(self, step: Control) -> None:
         for result in step.results:
@@ -194,8 +217,11 @@ class _Backward:
                 for block in step.blocks:
                     block.steps = self.with_moves(block.steps, dict(shared))
             result.append(step)
-            for local in makes(step):
-                self.made_in[local] = step.region
+            if type(step) is Compute:
+                for local in step.results:
+                    self.made_in[local] = step.region
+            elif type(step) is not Enter and type(step) is not Leave:
+                self.made_in.update(dict.fromkeys(makes(step), step.region))
         return result
 
     def _reducing(
@@ -213,7 +239,7 @@ class _Backward:
             return local
         scope = (
             user.region
-            if is_stored(local.value)
+            if local.value.is_stored
             else common_region(self.made_in.get(local), user.region)
         )
         key = (local, grad, scope, user.stage)

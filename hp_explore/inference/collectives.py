@@ -1,17 +1,21 @@
 """The list of collectives in a per-rank program."""
 
+import functools
 import math
 from collections.abc import Iterator
 
 from hp_explore.graph.program import Value
 from hp_explore.inference.reasons import listed
 from hp_explore.inference.steps import Collective, Move, RankProgram, Send, Source, all_steps
-from hp_explore.layout import Layout, Route
+from hp_explore.layout import Hop, Layout, Route
+from hp_explore.layout.layout import Pending
+
+_MOVING = (Move, Send)
 
 
 def list_collectives(ranks: RankProgram) -> list[Collective]:
     """Those of the forward pass in order, then those of the backward pass."""
-    steps = [step for step in all_steps(ranks.steps) if isinstance(step, Move | Send)]
+    steps = [step for step in all_steps(ranks.steps) if isinstance(step, _MOVING)]
     found = [each for step in steps for each in _forward(step, ranks)]
     found += [each for step in reversed(steps) for each in _backward(step, ranks)]
     sources = reversed(ranks.sources.values())
@@ -24,9 +28,19 @@ def _along(
     module = step.region.name if isinstance(step, Move) else value.name.rpartition(".")[0]
     for hop in hops:
         if hop.communicates:
-            sent = math.ceil(hop.elements(value.type.shape) * value.type.dtype.itemsize)
-            axes = tuple(map(str, hop.axes))
+            axes, elements = _traffic(hop, value.type.shape)
+            sent = math.ceil(elements * value.type.dtype.itemsize)
             yield Collective(hop.kind, axes, sent, phase, module, why, remedy, step, hop)
+
+
+@functools.lru_cache(maxsize=4096)
+def _traffic(hop: Hop, shape: tuple[int, ...]) -> tuple[tuple[str, ...], float]:
+    return tuple(map(str, hop.axes)), hop.elements(shape)
+
+
+@functools.lru_cache(maxsize=256)
+def _summand_axes(pending: Pending) -> str:
+    return listed(axis for axis, _ in pending)
 
 
 def _shard_bytes(value: Value, layout: Layout) -> int:
@@ -78,8 +92,8 @@ def _gradient(source: Source, ranks: RankProgram) -> Iterator[Collective]:
         why = f"The plan keeps the gradient of {value.name} as {source.grad}."
         if arrives.pending:
             why = (
-                f"The ranks along {listed(arrives.partial)} use the same {value.name} on different "
-                "data, so each has only a summand of its gradient."
+                f"The ranks along {_summand_axes(arrives.pending)} use the same {value.name} on "
+                "different data, so each has only a summand of its gradient."
             )
         yield from _along(source.reduction, value, "backward", source, why)
     if (count := len(source.stages)) > 1:
@@ -89,5 +103,6 @@ def _gradient(source: Source, ranks: RankProgram) -> Iterator[Collective]:
         yield Collective(
             "all_reduce", (str(ranks.pipeline),), sent, "backward", module, why, "", source
         )
-    why = f"Each rank updates only its part of {value.name}, and the parts are put together again."
-    yield from _along(source.update, value, "backward", source, why)
+    if source.update:
+        why = f"Each rank updates only its part of {value.name}; the parts are then put together."
+        yield from _along(source.update, value, "backward", source, why)

@@ -7,10 +7,11 @@ from collections.abc import Sequence
 from hp_explore.graph.program import Body, Call, Region, Value
 from hp_explore.inference.choice import Choice
 from hp_explore.inference.experts import RoutedSteps, routed_steps
-from hp_explore.inference.holdings import Holdings, is_stored
+from hp_explore.inference.holdings import Holdings
 from hp_explore.inference.localise import compute_step, expansion_of, needs_expansion
 from hp_explore.inference.move_prices import move_price
 from hp_explore.inference.pins import Pins
+from hp_explore.inference.precedents import Precedents
 from hp_explore.inference.reasons import move_reason
 from hp_explore.inference.routing import Routing
 from hp_explore.inference.solver import Outlook, solve
@@ -19,8 +20,6 @@ from hp_explore.inference.survey import Survey
 from hp_explore.layout import Layout, Mesh
 from hp_explore.rules import rule_for
 from hp_explore.rules.binding import Bound
-
-_NOTHING: frozenset[int] = frozenset()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,10 +42,12 @@ class ForwardPass:
         self.sources: dict[Value, Local] = {}
         self.updates: dict[Value, Local] = {}
         self.routed: dict[Routing, RoutedSteps | None] = {}
+        self.precedents = Precedents(survey, self.held, policy.wanted)
         program = survey.program
+        whole = functools.cache(functools.partial(Layout.replicated, mesh))
         for value in program.sources:
             pin = pins.stored.get(value)
-            layout = pin.layout if pin else Layout.replicated(mesh, value.type.ndim)
+            layout = pin.layout if pin else whole(len(value.type.shape))
             self.sources[value] = self.held.add(value, layout, None)
 
         root = program.root
@@ -84,11 +85,15 @@ class ForwardPass:
         self.held.steps.append(marker)
 
     def _nodes(self, nodes: Sequence[Call | Region]) -> None:
+        ordinary, used = self.survey.situations, self.pins.used.keys()
         for node in nodes:
             if isinstance(node, Region):
                 self._module(node)
                 continue
-            if node.bodies:
+            if node in ordinary and used.isdisjoint(node.operands):
+                if not self.precedents.follow(node):
+                    self._call(node, node.region, self.survey, None)
+            elif node.bodies:
                 self._control(node)
             elif node in self.survey.unused and self._is_not_worth_a_move(node):
                 continue
@@ -122,18 +127,21 @@ class ForwardPass:
             held.next_stage(self.pins.stage_starts[region])
         enter = Enter(region, {})
         self._mark(enter, region.inputs)
-        entering = self.pins.entering.get(region, {})
-        before = {value: held.home[value] for value in entering}
-        with held.module():
+        start = held.enter_module()
+        if entering := self.pins.entering.get(region):
+            before = {value: held.home[value] for value in entering}
             for value, pin in entering.items():
                 self._settle(held.pinned(value, pin, region, region.name))
-            if entering:
-                self.boundaries[enter] = {n: held.home[v] for n, v in region.inputs.items()}
+            self.boundaries[enter] = {name: held.home[v] for name, v in region.inputs.items()}
             self._nodes(region.nodes)
             # A pin on an input holds inside the module only, but a finished sum stays finished.
             held.home.update({v: at for v, at in before.items() if not at.layout.pending})
-            for value, pin in self.pins.leaving.get(region, {}).items():
+        else:
+            self._nodes(region.nodes)
+        if leaving := self.pins.leaving.get(region):
+            for value, pin in leaving.items():
                 self._settle(held.pinned(value, pin, region, region.name))
+        held.leave_module(*start)
         self._mark(Leave(region, {}), region.outputs)
 
     def _call(self, call: Call, region: Region, survey: Survey, part_of: Call | None) -> None:
@@ -165,9 +173,10 @@ class ForwardPass:
             )
             made = zip(call.results, choice.results, strict=True)
             results = tuple([held.add(value, layout, held.stage) for value, layout in made])
-            held.steps.append(
-                compute_step(call, choice, operands, results, region, held.stage, part_of)
-            )
+            step = compute_step(call, choice, operands, results, region, held.stage, part_of)
+            held.steps.append(step)
+            if call in self.survey.situations:
+                self.precedents.note(step, layouts)
         held.home.update(restore)
 
     def _routed(self, routing: Routing) -> RoutedSteps | None:
@@ -176,19 +185,12 @@ class ForwardPass:
         return self.routed[routing]
 
     def _outlook(self, call: Call, survey: Survey, part_of: Call | None) -> Outlook:
-        policy, uses, settling = self.policy, survey.uses, survey.settling
-        last = part_of is None and not any(map(uses.__contains__, call.results))
+        policy, outlook = self.policy, survey.outlook(call)
+        may_invent = policy.bold or (part_of is None and outlook.may_invent)
         if not policy.looks_ahead:
-            return Outlook(may_invent=last or policy.bold)
-        stored = reduce_now = _NOTHING
-        for index, value in enumerate(call.operands):
-            if is_stored(value):
-                stored |= {index}
-            elif uses[value] > 1 and value in settling:
-                reduce_now |= {index}
+            return Outlook(may_invent=may_invent)
         wanted = tuple(map(policy.wanted.get, call.results))
-        settles = not settling.isdisjoint(call.results)
-        return Outlook(wanted, settles, last or policy.bold, stored, reduce_now)
+        return outlook._replace(wanted=wanted, may_invent=may_invent)
 
     def _expand(self, call: Call, region: Region, part_of: Call | None) -> None:
         """Run the rule's simpler calls in place of `call`, on its operands and for its results."""

@@ -20,11 +20,6 @@ _PINNED = {
 }
 
 
-def is_stored(value: Value) -> bool:
-    """Whether a module reads the value from itself, not from its arguments."""
-    return value.kind in ("param", "buffer", "constant")
-
-
 class Holdings:
     def __init__(self, stage: int | None) -> None:
         self.stage = stage
@@ -48,7 +43,7 @@ class Holdings:
     def layouts(self, value: Value, region: Region) -> tuple[Layout, ...]:
         """Its own layout, and the others that have been paid for."""
         home = self.home[value].layout
-        copies = self._copies.get((value, region) if is_stored(value) else value)
+        copies = self._copies.get((value, region) if value.is_stored else value)
         return (home, *(copy.layout for copy in copies)) if copies else (home,)
 
     def obtain(
@@ -59,7 +54,7 @@ class Holdings:
         if home.layout == layout:
             return home
         # A module keeps its own parameters' moves, so that a gathered one is soon let go.
-        copies = self._copies.setdefault((value, region) if is_stored(value) else value, [])
+        copies = self._copies.setdefault((value, region) if value.is_stored else value, [])
         for copy in copies:
             if copy.layout == layout:
                 return copy
@@ -77,7 +72,7 @@ class Holdings:
         copies.append(target)
         self._copied.append(value)
         finished = len(layout.pending) < len(home.layout.pending)
-        if finished and not is_stored(value):
+        if finished and not value.is_stored:
             self.home[value] = target
         return target
 
@@ -101,7 +96,7 @@ class Holdings:
             return
         stages = self.stages.setdefault(source, {})
         stages[update.stage] = None
-        if len(stages) > 1 and is_stored(source):
+        if len(stages) > 1 and source.is_stored:
             raise PlanError(
                 f"pipeline: stage {update.stage} writes to {source.name}, which stages "
                 f"{listed(sorted(stages))} each hold. Put all modules that use it in one stage."

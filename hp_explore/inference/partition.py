@@ -46,7 +46,7 @@ def partition(program: Program, plan: Plan, *, strict: bool = False) -> RankProg
 def _plan_update(source: Source, pin: Pin | None) -> None:
     stored, shape = source.local.layout.with_pending(), source.local.value.type.shape
     source.optimizer = state = pin.layout if pin else source.grad or stored
-    if source.grad is not None:
+    if source.grad is not None and not source.grad is state is stored:
         source.update = route(source.grad, state, shape) + route(state, stored, shape)
 
 

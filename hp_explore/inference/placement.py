@@ -1,9 +1,20 @@
 """Where shared moves and sends stand among the modules."""
 
+import functools
 from collections import defaultdict
 
 from hp_explore.graph.program import Region
-from hp_explore.inference.steps import Enter, Local, Move, Send, Step, makes, reads
+from hp_explore.inference.steps import (
+    Compute,
+    Control,
+    Enter,
+    Leave,
+    Local,
+    Move,
+    Send,
+    Step,
+    reads,
+)
 
 
 def common_region(one: Region | None, other: Region) -> Region:
@@ -21,47 +32,51 @@ def common_region(one: Region | None, other: Region) -> Region:
 
 def place(steps: list[Step], stage_starts: dict[Region, int]) -> list[Step]:
     """Lift each move to the region around all its users, and each send to its stage's border."""
-    entered: dict[Region, int] = {}
-    available: dict[Local, int] = {}  # The first step after which it could be had.
-    moved: set[Local] = set()
-    for index, step in enumerate(steps):
-        if isinstance(step, Enter):
-            entered[step.region] = index
-        elif isinstance(step, Move):
-            available[step.target] = max(available.get(local, 0) for local in reads(step))
-            moved.add(step.target)
-        else:
-            available.update(dict.fromkeys(makes(step), index))
+    moves = [step for step in steps if type(step) is Move]
+    if not moves and not stage_starts:
+        return steps
+    entered = {step.region: index for index, step in enumerate(steps) if type(step) is Enter}
     starts = {stage: region for region, stage in stage_starts.items()}
-    for step in steps if starts else ():
-        if isinstance(step, Send):
-            available[step.target] = entered[starts[step.target.stage or 0]]
-        elif isinstance(step, Move):
-            border = entered[starts[step.stage]] if step.stage else 0
-            available[step.target] = max(border, *(available.get(at, 0) for at in reads(step)))
+    borders = {stage: entered[region] for stage, region in starts.items()}
+    available = _available(steps, {local for move in moves for local in reads(move)}, borders)
 
-    users: dict[Local, list[Region]] = defaultdict(list)
+    users: dict[Local, list[Region]] = {move.target: [] for move in moves}
+    moved = users.keys()
     lifted: dict[int, list[Step]] = defaultdict(list)  # Before which step, last first.
     kept: list[Step] = []
     for index in reversed(range(len(steps))):
         step, before = steps[index], index
-        if isinstance(step, Send):
+        if type(step) is Enter or type(step) is Leave:
+            kept.append(step)
+            if index in lifted:
+                kept += sorted(lifted[index], key=lambda each: isinstance(each, Send))
+            continue
+        if type(step) is Send:
             start = starts[step.target.stage or 0]
             step.region, before = start.parent or start, entered[start]
-        elif isinstance(step, Move):
-            goal = step.region
-            for region in users[step.target]:
-                goal = common_region(goal, region)
+        elif type(step) is Move:
+            goal = functools.reduce(common_region, users[step.target], step.region)
             # In a pipeline the border is the start of a stage, which the move may just precede.
             earliest = available[step.target]
             while step.region is not goal and entered.get(step.region, -1) >= earliest:
                 before, step.region = entered[step.region], step.region.parent or goal
-        for local in reads(step):
+        for local in step.operands if type(step) is Compute else reads(step):
             if local in moved:
                 users[local].append(step.region)
-        if before != index:
-            lifted[before].append(step)
-            continue
-        kept.append(step)
-        kept += sorted(lifted.pop(index, ()), key=lambda each: isinstance(each, Send))
+        (kept if before == index else lifted[before]).append(step)
     return kept[::-1]
+
+
+def _available(steps: list[Step], moving: set[Local], borders: dict[int, int]) -> dict[Local, int]:
+    """For what moves read and make, the first step after which it could be had."""
+    available: dict[Local, int] = {}
+    for index, step in enumerate(steps):
+        if type(step) is Compute or type(step) is Control:
+            if not moving.isdisjoint(step.results):
+                available.update(dict.fromkeys(step.results, index))
+        elif type(step) is Move:
+            border = borders[step.stage] if step.stage else 0
+            available[step.target] = max(border, *(available.get(at, 0) for at in reads(step)))
+        elif type(step) is Send:
+            available[step.target] = borders[step.target.stage or 0]
+    return available

@@ -193,6 +193,10 @@ class RankProgram:
 
 def all_steps(steps: Sequence[Step]) -> Iterator[Step]:
     """The steps in order, each `Control` followed by the steps of its blocks."""
+    return _with_blocks(steps) if Control in map(type, steps) else iter(steps)
+
+
+def _with_blocks(steps: Sequence[Step]) -> Iterator[Step]:
     for step in steps:
         yield step
         if isinstance(step, Control):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import weakref
 from collections import Counter
@@ -9,6 +10,7 @@ from collections import Counter
 from hp_explore.graph.program import Call, Program, Region, Value
 from hp_explore.inference.choice import may_pass
 from hp_explore.inference.routing import Routing, find_routings
+from hp_explore.inference.solver import Outlook
 from hp_explore.rules.registry import registered, rule_for
 
 
@@ -34,6 +36,28 @@ class Survey:
         program = self._program()
         assert program is not None
         return program
+
+    def outlook(self, call: Call) -> Outlook:
+        """What the rest of the program means for a call, whatever the plan."""
+        values = list(enumerate(call.operands))
+        stored = frozenset(index for index, value in values if value.is_stored)
+        shared = (i for i, value in values if self.uses[value] > 1 and value in self.settling)
+        return Outlook(
+            settles=not self.settling.isdisjoint(call.results),
+            may_invent=not any(map(self.uses.__contains__, call.results)),
+            stored=stored,
+            reduce_now=frozenset(shared) - stored,
+        )
+
+    @functools.cached_property
+    def situations(self) -> dict[Call, int]:
+        """A number for each ordinary call, shared by those with the same `Op` and outlook."""
+        numbers: dict[object, int] = {}
+        return {
+            call: numbers.setdefault((call.op, self.outlook(call)), len(numbers))
+            for call in self.calls
+            if call.results and not (call.bodies or call in self.unused or call in self.routings)
+        }
 
     def _visit(self, nodes: list[Call | Region], conditional: bool) -> None:
         for node in nodes:

@@ -37,13 +37,15 @@ class Layout(Drawn):
     that turn the ranks' tensors into the true one, the first to apply first.
     """
 
-    __slots__ = ("_hash", "_key", "dims", "mesh", "pending")
+    __slots__ = ("_hash", "_key", "_relatives", "_text", "dims", "mesh", "pending")
 
     def __init__(self, mesh: Mesh, dims: tuple[Split, ...], pending: Pending = ()) -> None:
         self.mesh, self.dims, self.pending = mesh, dims, pending
         runs = [(op, as_group(axes)) for op, axes in reduction_runs(pending)] if pending else ()
         self._key = (dims, *runs)
         self._hash = hash(self._key)
+        self._relatives: dict[Pending, Layout] = {}
+        self._text = ""
 
     @classmethod
     def replicated(cls, mesh: Mesh, ndim: int) -> Layout:
@@ -86,7 +88,11 @@ class Layout(Drawn):
 
     def with_pending(self, pending: Iterable[tuple[Axis, str]] = ()) -> Layout:
         pending = tuple(pending)
-        return self if pending == self.pending else Layout(self.mesh, self.dims, pending)
+        if pending == self.pending:
+            return self
+        if (relative := self._relatives.get(pending)) is None:
+            relative = self._relatives[pending] = Layout(self.mesh, self.dims, pending)
+        return relative
 
     def check(self, shape: Sequence[int]) -> None:
         """Raise `LayoutError` unless a tensor of this shape can have this layout."""
@@ -136,6 +142,8 @@ class Layout(Drawn):
         return Layout, (self.mesh, self.dims, self.pending)
 
     def __repr__(self) -> str:
-        runs = reduction_runs(self.pending)
-        pending = "".join(f" {op}({', '.join(map(str, axes))})" for op, axes in runs)
-        return f"[{', '.join(map(split_text, self.dims))}]{pending}"
+        if not self._text:
+            runs = reduction_runs(self.pending)
+            pending = "".join(f" {op}({', '.join(map(str, axes))})" for op, axes in runs)
+            self._text = f"[{', '.join(map(split_text, self.dims))}]{pending}"
+        return self._text

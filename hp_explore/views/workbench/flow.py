@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from hp_explore.graph.program import Call, Region, Value
-from hp_explore.inference.holdings import is_stored
 from hp_explore.inference.steps import Compute, Leave, Local, Move, Send, Source, makes, reads
 from hp_explore.layout import Hop, Layout
 from hp_explore.views.scene import Scene
@@ -94,7 +93,7 @@ class _Builder:
         sources = self.scene.rank_program.sources
         for local in read:
             value = local.value
-            if node.kind != "call" and is_stored(value) and not self._is_moved(local, piece):
+            if node.kind != "call" and value.is_stored and not self._is_moved(local, piece):
                 held.append(sources[value])
                 if piece.is_leaf and value.kind == "param" and (layout := self._layout(local)):
                     node.weights.append((value.name.rpartition(".")[2], value, layout))
@@ -127,14 +126,14 @@ class _Builder:
         """Where a value from outside comes in; backwards, also what becomes of its gradient."""
         value = local.value
         name = self._names.get(value) or short_name(value, self.region)
-        kind = "stored" if is_stored(value) else "input"
+        kind = "stored" if value.is_stored else "input"
         if kind == "input" and value in self._names:
             name = name.partition(".")[0]  # The tensors of one argument come in together.
         node = self._origins.setdefault((kind, name), Node(kind, name))
         if node not in self.nodes:
             self.nodes.append(node)
         source = self.scene.rank_program.sources.get(value)
-        if source and source.local is local and (is_stored(value) or self.region.parent is None):
+        if source and source.local is local and (value.is_stored or self.region.parent is None):
             node = self._gradient_chain(node, source)
         return node
 

@@ -4,7 +4,6 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from hp_explore.graph.program import Call, Region
-from hp_explore.inference.holdings import is_stored
 from hp_explore.inference.steps import Compute, Control, Enter, Move, Send, Step, makes, reads
 from hp_explore.views.scene import Scene
 from hp_explore.views.workbench.outline import outline_of
@@ -109,7 +108,7 @@ def _with_moves_outside(module: Piece) -> list[Piece]:
         if step in last:
             continue
         given = isinstance(step, Move) and step.source not in made
-        if given and (shows_parameters or not is_stored(reads(step)[0].value)):
+        if given and (shows_parameters or not reads(step)[0].value.is_stored):
             first.append(step)
         else:
             kept.append(step)
