@@ -127,11 +127,6 @@ class Signature(NamedTuple):
         listed = str(inspect.Signature([*map(shown, self.parameters)]))[1:-1]
         return ", ".join([*first, listed] if listed else first)
 
-    def traced(self, parameter: Parameter) -> Any:
-        nothing = {Parameter.VAR_POSITIONAL: (), Parameter.VAR_KEYWORD: {}}.get(parameter.kind)
-        has_default = parameter.default is not Parameter.empty and is_plain(parameter.default)
-        return self.given.get(parameter.name, parameter.default if has_default else nothing)
-
 
 class _AsIs(str):
     def __repr__(self) -> str:
@@ -143,15 +138,24 @@ def function_of(frame: Frame) -> Any:
 
 
 def signature_of(frame: Frame) -> Signature:
-    region, function = frame.region, function_of(frame)
-    if not is_operator(region.callee):
-        try:
-            found = inspect.signature(function)
-            bound = found.bind(*region.args, **region.kwargs)
-            return Signature(list(found.parameters.values()), dict(bound.arguments))
-        except (TypeError, ValueError):
-            pass  # A decorator or hook takes other arguments than the function inside it.
-    return _as_called(function, region)
+    return _as_declared(frame) or _as_called(function_of(frame), frame.region)
+
+
+def binds(frame: Frame) -> bool:
+    """Whether the forward's own signature takes the traced arguments."""
+    return _as_declared(frame) is not None
+
+
+def _as_declared(frame: Frame) -> Signature | None:
+    region = frame.region
+    if is_operator(region.callee):
+        return None
+    try:
+        found = inspect.signature(function_of(frame))
+        bound = found.bind(*region.args, **region.kwargs)
+    except (TypeError, ValueError):  # A decorator or hook takes other arguments.
+        return None
+    return Signature(list(found.parameters.values()), dict(bound.arguments))
 
 
 def _as_called(function: Any, region: Region) -> Signature:

@@ -1,7 +1,6 @@
 """The exported file: the forwards, `parallelize`, and the plumbing that those use."""
 
 import re
-import textwrap
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -12,7 +11,7 @@ from hp_explore.codegen.listing import EDITED, UNTOUCHED, Rewrite
 from hp_explore.codegen.name_lists import names_summary, names_text
 from hp_explore.codegen.namespace import Borrowed, import_block
 from hp_explore.codegen.set_up import Leeway, parallelize_text, pipeline_stage_text
-from hp_explore.codegen.spelling import WIDTH, in_comment, snake_case, unused
+from hp_explore.codegen.spelling import comment_lines, is_name, snake_case, unused, wrapped
 
 _DOCSTRING = '''\
 """A parallel plan as plain PyTorch, written by hp_explore. Run it on every rank:
@@ -41,7 +40,12 @@ def variants_of(forms: Forms) -> list[Variant]:
     found: dict[object, Variant] = {}
     for frame, first in forms.in_use():
         rewrite = forms.rewrite(first)
-        key = (type(frame.region.callee), rewrite.form, rewrite.text, frame.parent is None)
+        key = (
+            type(frame.region.callee),
+            frame.parent is None,
+            rewrite.text,
+            forms.rulings.get(frame.region.name),
+        )
         found.setdefault(key, Variant(rewrite, [])).frames.append(frame)
     return list(found.values())
 
@@ -49,29 +53,33 @@ def variants_of(forms: Forms) -> list[Variant]:
 def file_text(forms: Forms, variants: Sequence[Variant], leeway: Leeway) -> str:
     namespace = forms.namespace
     functions: dict[str, str] = {}
-    installing = []
+    installing: list[tuple[int, str]] = []
     for variant in variants:
         if variant.rewrite.form != UNTOUCHED:
             name = _name(variant, forms, functions)
             functions[name] = _function(variant, name)
-            installing.append(_installing(variant, name))
+            depth = max(module.count(".") + bool(module) for module in variant.modules)
+            installing += [(-depth, line) for line in _installing(variant, name, forms)]
+    # Inner modules come first, so that a factory is given ones that have their forwards.
+    lines = [line for _, line in sorted(installing, key=lambda entry: entry[0])]
     parts = list(functions.values())
-    origins = {
-        name: namespace.bindings[name].origin
-        for name in sorted(global_names("\n".join(parts)) & namespace.bindings.keys())
-    }
-    borrowed = {name: origin for name, origin in origins.items() if isinstance(origin, Borrowed)}
-    parts.append(parallelize_text(forms, installing, borrowed, leeway))
+    used = sorted(global_names("\n".join(parts)) & namespace.bindings.keys())
+    bindings = {name: namespace.bindings[name] for name in used}
+    borrowed = {name: x.origin for name, x in bindings.items() if isinstance(x.origin, Borrowed)}
+    parts.append(parallelize_text(forms, lines, borrowed, leeway))
     offered = ["MESH", "CONSTANTS", "issue"]
     if forms.outline.root.module is not None:
         offered += ["accumulating", "sharded_optimizer"]
         parts += [pipeline_stage_text(forms.ranks)] if forms.ranks.pipeline else []
     plumbing, names = needed([*global_names("\n".join(parts)), *offered])
     head = [_docstring(forms), "\n".join(_layouts(forms))]
+    if any(variant.rewrite.form == EDITED for variant in variants):
+        head.append("from __future__ import annotations")  # As its source's own file may have.
     head += ["\n".join(section) for section in import_block(namespace.imports(names))]
+    head.append("\n".join(f"{name} = {x.value}" for name, x in bindings.items() if not x.origin))
     if borrowed:
-        lines = [f"{name} = None" for name in borrowed]
-        head.append("\n".join(["# These cannot be imported, so parallelize finds them.", *lines]))
+        unset = [f"{name} = None" for name in borrowed]
+        head.append("\n".join(["# These cannot be imported, so parallelize finds them.", *unset]))
     return "\n\n\n".join(["\n\n".join(filter(None, head)), *parts, _PLUMBING, *plumbing]) + "\n"
 
 
@@ -79,29 +87,42 @@ def _name(variant: Variant, forms: Forms, taken: dict[str, str]) -> str:
     first = variant.frames[0]
     if first.parent is None:
         return "forward"
-    name = f"{snake_case(type(first.module).__name__)}_forward"
-    if name in taken:
-        name = f"{snake_case(first.region.name.rpartition('.')[2])}_forward"
+    name, own = (
+        f"{snake_case(type(first.module).__name__)}_forward",
+        first.region.name.split(".")[-1],
+    )
+    if name in taken and is_name(own):
+        name = f"{snake_case(own)}_forward"
     return unused(name, taken, forms.namespace)
-
-
-def _comment(text: str) -> list[str]:
-    return textwrap.wrap(in_comment(text), WIDTH, initial_indent="# ", subsequent_indent="# ")
 
 
 def _function(variant: Variant, name: str) -> str:
     callee = variant.frames[0].region.callee
     title = getattr(callee, "__name__", type(callee).__name__)
     where = "" if variant.modules == [""] else f" at {names_summary(variant.modules)}"
-    text = re.sub(r"^def forward\(", f"def {name}(", variant.rewrite.text, count=1, flags=re.M)
-    return "\n".join([*_comment(f"{title}{where}. {variant.rewrite.why}"), text])
+
+    def renamed(line: re.Match[str]) -> str:
+        text = f"def {name}{line[1]}"
+        return "\n".join(wrapped(text)) if text.endswith(":") and "#" not in text else text
+
+    text = re.sub(r"^def forward(.*)", renamed, variant.rewrite.text, count=1, flags=re.MULTILINE)
+    return "\n".join([*comment_lines(f"{title}{where}. {variant.rewrite.why}"), text])
 
 
-def _installing(variant: Variant, name: str) -> str:
-    is_edited = variant.rewrite.form == EDITED
-    if variant.frames[0].module is None:
-        return f"model = redecorated(model, {name})" if is_edited else f"model = {name}"
-    return f"{'patch' if is_edited else 'install'}(model, {names_text(variant.modules)}, {name})"
+def _installing(variant: Variant, name: str, forms: Forms) -> list[str]:
+    first, rewrite, modules = variant.frames[0], variant.rewrite, names_text(variant.modules)
+    if first.module is None:
+        return [
+            f"model = redecorated(model, {name})" if rewrite.form == EDITED else f"model = {name}"
+        ]
+    lines = [f"{'patch' if rewrite.form == EDITED else 'install'}(model, {modules}, {name})"]
+    if (ruling := forms.rulings.get(first.region.name)) and ruling.replacement:
+        factory = forms.namespace.by_path(ruling.replacement)
+        made = (
+            f"replace(model, {modules}, {factory})" if first.parent else f"model = {factory}(model)"
+        )
+        lines.insert(0, made)
+    return lines + ([f"wrap(model, {modules}, {rewrite.wrapper})"] if rewrite.wrapper else [])
 
 
 def _docstring(forms: Forms) -> str:
@@ -116,4 +137,6 @@ def _layouts(forms: Forms) -> Iterator[str]:
     made = dict(zip(ranks.program.outputs, ranks.outputs, strict=True))
     for kind, locals_ in (("Input", given), ("Output", made)):
         for name, local in locals_.items():
-            yield from _comment(f"{kind} {name}: {list(local.value.type.shape)} as {local.layout}")
+            yield from comment_lines(
+                f"{kind} {name}: {list(local.value.type.shape)} as {local.layout}"
+            )

@@ -1,21 +1,32 @@
 """Which code runs for each call of a module: the plainest form that is known to be right."""
 
 import functools
+import inspect
+import weakref
 from collections import defaultdict
 from collections.abc import Hashable, Iterator
 from typing import Any
 
-from hp_explore.codegen.arguments import holds_tensors, is_plain, leaves
-from hp_explore.codegen.frames import Frame, Item, Outline
+import torch
+
+from hp_explore.codegen.arguments import binds, holds_tensors, is_plain, leaves
+from hp_explore.codegen.frames import Frame, Item, Outline, needed_items, uses
 from hp_explore.codegen.likeness import likeness
 from hp_explore.codegen.listing import PRINTED, Rewrite
 from hp_explore.codegen.namespace import Namespace
+from hp_explore.codegen.plainest import Verdict, can_be_wrapped, plainest, written
 from hp_explore.codegen.printed import print_forward
+from hp_explore.codegen.source_rules import Ruling, inside_wrapper, refusal, rulings_of, under_rule
 from hp_explore.codegen.stages import print_stages
+from hp_explore.codegen.subject import unbound_forward
 from hp_explore.graph.capture import is_operator
-from hp_explore.graph.program import Value
+from hp_explore.graph.program import Program, Value
 from hp_explore.graph.torch_private import has_forward_hooks
-from hp_explore.inference.steps import Compute, Control, RankProgram
+from hp_explore.inference.steps import Compute, Control, Local, Move, RankProgram
+
+_MOST_VERDICTS = 512
+# An edit of a plan leaves most modules as they were, and then they are not traced back again.
+_VERDICTS: weakref.WeakKeyDictionary[Program, dict[Hashable, Verdict]] = weakref.WeakKeyDictionary()
 
 
 class Forms:
@@ -24,9 +35,11 @@ class Forms:
     def __init__(self, ranks: RankProgram, namespace: Namespace) -> None:
         self.ranks, self.namespace = ranks, namespace
         self.outline = Outline(ranks)
+        self.rulings = rulings_of(self.outline)
         self._rewrites: dict[Frame, Rewrite] = {}
         self._keys: dict[Frame, Hashable] = {}
         self._conflicts: dict[int, bool] = {}
+        self._check_rules()
 
     @functools.cached_property
     def _calls_of(self) -> dict[int, list[Frame]]:
@@ -70,10 +83,17 @@ class Forms:
             else:
                 yield item
 
+    def _printed_updates(self, frame: Frame) -> dict[Value, Local]:
+        inline = [child for child in frame.children if not self._can_be_printed_as_call(child)]
+        inside = {v: last for child in inline for v, last in self._printed_updates(child).items()}
+        return inside | frame.updates
+
     def key(self, frame: Frame) -> Hashable:
         """Equal for frames that get the same code."""
         if frame not in self._keys:
-            self._keys[frame] = likeness(frame, self._can_be_printed_as_call)
+            stored = [local.layout for local in self.outline.stored_in(frame)]
+            steps = likeness(frame, self._can_be_printed_as_call)
+            self._keys[frame] = frame.parent is None, steps, *stored
         return self._keys[frame]
 
     def in_use(self) -> Iterator[tuple[Frame, Frame]]:
@@ -82,28 +102,58 @@ class Forms:
         pending = [self.outline.root]
         while pending:
             frame = pending.pop()
-            first = firsts.setdefault(self.key(frame), frame)
+            first = firsts.setdefault((self.key(frame), self.rulings.get(frame.region.name)), frame)
             yield frame, first
             items = (
                 self.printed_items(frame) if self.rewrite(first).form == PRINTED else frame.items
             )
-            pending += reversed([item for item in items if isinstance(item, Frame)])
+            called = [item for item in items if isinstance(item, Frame)]
+            pending += reversed([child for child in called if not self.why_inlined(child)])
+
+    def verdict(self, frame: Frame) -> Verdict:
+        if why := self.why_only_printed(frame):
+            return Verdict(PRINTED, why)
+        known, key = _VERDICTS.setdefault(self.ranks.program, {}), self.key(frame)
+        if (verdict := known.get(key)) is None:
+            if len(known) >= _MOST_VERDICTS:
+                known.clear()
+            verdict = known[key] = plainest(self.outline, frame)
+        return verdict
 
     def rewrite(self, frame: Frame) -> Rewrite:
         if frame not in self._rewrites:
-            why = self._why_only_printed(frame) or "nothing else is written yet"
-            self._rewrites[frame] = self.printed(frame, why)
+            ruling = self.rulings.get(frame.region.name)
+            self._rewrites[frame] = self._ruled(frame, ruling) if ruling else self._plain(frame)
         return self._rewrites[frame]
 
-    def printed(self, frame: Frame, because: str = "") -> Rewrite:
-        items = list(self.printed_items(frame))
+    def _plain(self, frame: Frame) -> Rewrite:
+        verdict = self.verdict(frame)
+        if verdict.form == PRINTED:
+            return self.printed(frame, verdict.why)
+        return written(verdict, frame, self.namespace)
+
+    def _ruled(self, frame: Frame, ruling: Ruling) -> Rewrite:
         if frame.parent is None and self.ranks.pipeline:
-            lines = print_stages(self.ranks, frame, items, self.namespace)
+            raise refusal(frame, "each pipeline stage runs only a part of it")
+        if ruling.has_body or can_be_wrapped(self.verdict(frame), self.outline, frame):
+            return under_rule(frame, ruling, self.namespace)
+        return inside_wrapper(self._plain(frame), ruling, self.namespace)
+
+    def _check_rules(self) -> None:
+        """A rule needs a module whose own forward runs."""
+        for frame in self.outline.frames.values() if self.rulings else ():
+            if frame.region.name in self.rulings and self.host(frame) is not frame:
+                raise refusal(frame, self.why_inlined(frame) or "its caller is printed with it")
+
+    def printed(self, frame: Frame, because: str = "") -> Rewrite:
+        items, updates = list(self.printed_items(frame)), self._printed_updates(frame)
+        if frame.parent is None and self.ranks.pipeline:
+            lines = print_stages(self.ranks, frame, items, updates, self.namespace)
         else:
-            lines = print_forward(frame, items, self.namespace)
+            lines = print_forward(frame, items, updates, self.namespace)
         return Rewrite(PRINTED, f"Printed from the graph, because {because}.", tuple(lines))
 
-    def _why_only_printed(self, frame: Frame) -> str:
+    def why_only_printed(self, frame: Frame) -> str:
         region, module = frame.region, frame.module
         if is_operator(region.callee):
             return "an operator has no source to edit"
@@ -111,15 +161,16 @@ class Forms:
             return "each pipeline stage runs only a part of it"
         if module is not None and (has_forward_hooks(module) or "forward" in vars(module)):
             return "its forward is hooked or replaced"
+        if not binds(frame) or not inspect.isfunction(unbound_forward(frame)):
+            return "it is not a plain function of its arguments"
         for child in frame.children:
             if why := self.why_inlined(child):
                 return (
                     f"it takes over the work of {frame.path_of(child) or child.region.name}: {why}"
                 )
-        if any(isinstance(item, Control) for item in frame.items):
-            return "it has a torch.cond or torch.while_loop"
-        if any(isinstance(item, Compute) and not item.results for item in frame.items):
-            return "Python reads a tensor's value in it, which must be checked on every call"
+        for item in needed_items(frame.items, frame.kept):
+            if why := self._why_not_as_written(item):
+                return why
         crossing = [(each.region.args, each.region.kwargs) for each in (frame, *frame.children)]
         for _, leaf in leaves([*crossing, region.result]):
             if not _is_printable(leaf) and holds_tensors(leaf):
@@ -131,6 +182,23 @@ class Forms:
             if not _is_printable(leaf):
                 return f"a module returns a {type(leaf).__name__} to it"
         return ""
+
+    def _why_not_as_written(self, item: Item) -> str:
+        if isinstance(item, Control):
+            return "it has a torch.cond or torch.while_loop"
+        if isinstance(item, Move) and item.offsets:
+            return "it sends each token to the rank that has its expert"
+        for local in uses(item):
+            if local.value.data is not None and self.outline.is_closed_over(local.value):
+                return f"it uses {local.value.name}, which belongs to no module of the model"
+        if not isinstance(item, Compute):
+            return ""
+        op = (item.part_of or item.call).op
+        if not item.results or op.shapes_depend_on_data:
+            return "it depends on a tensor's values, which must be checked on every call"
+        if item.part_of or item.local.fn not in (op.fn, torch.reshape):
+            return f"on shards, {op.name} takes other calls than the one written"
+        return f"some ranks have nothing to do in {op.name}" if item.idle else ""
 
 
 def _is_printable(leaf: Any) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -10,6 +11,7 @@ from typing import Any
 import torch
 
 from hp_explore.graph.program import Region, Value
+from hp_explore.graph.torch_private import tree_leaves, tree_map_only
 from hp_explore.inference.steps import (
     Block,
     Compute,
@@ -23,6 +25,7 @@ from hp_explore.inference.steps import (
     Step,
     all_steps,
     makes,
+    reads,
 )
 
 
@@ -40,6 +43,7 @@ class Frame:
     arguments: dict[Value, Local] = field(default_factory=dict)  # What its caller passes,
     results: dict[Value, Local] = field(default_factory=dict)  # and what it returns.
     updates: dict[Value, Local] = field(default_factory=dict)  # The sources that it writes back.
+    result: Any = None  # As `region.result`, with the keys of `results` in it.
     stages: set[int] = field(default_factory=set)
     depth: int = 0
     leak: str = ""  # Why it cannot be a function of its arguments alone, if it cannot.
@@ -95,13 +99,18 @@ def _found_at(module: Any, path: str) -> Any:
 
 def uses(step: Step | Frame) -> Sequence[Local]:
     """The locals that a step reads and does not make itself."""
-    if isinstance(step, Compute):
-        return step.operands
-    if isinstance(step, Move | Send):
-        return (step.source,)
     if isinstance(step, Control):
         return [*step.operands, *(local for block in step.blocks for local in _free_in(block))]
-    return list(step.arguments.values()) if isinstance(step, Frame) else ()
+    return list(step.arguments.values()) if isinstance(step, Frame) else reads(step)
+
+
+def traced_value(local: Local) -> Value:
+    """The program's value that it stands for. A rank that sorts its own tokens has its own."""
+    value = local.value
+    made = value.producer.results if value.producer else ()
+    if not made or value in made:
+        return value
+    return next((each for each in made if value.name.startswith(f"{each.name}/")), value)
 
 
 def made_by(item: Step | Frame) -> Sequence[Local]:
@@ -146,17 +155,29 @@ class Outline:
         self.root = self._nest(ranks.steps)
         for local in ranks.outputs:
             self._use(local, self.root)
-        sent_from = {step.target: step.source for step in ranks.steps if isinstance(step, Send)}
         for source, last in ranks.updates.items():
-            while last in sent_from:  # The stage that changed it keeps it.
-                last = sent_from[last]
             owner = self._writer(source, last)
             owner.updates[source] = last
             self._use(last, owner)
         inputs = ranks.program.inputs.values()
         self.root.arguments = {value: ranks.sources[value].local for value in inputs}
         self._bind(self.root)
-        self.root.results = dict(zip(self.root.region.outputs.values(), ranks.outputs, strict=True))
+        # One value may be returned twice, in two layouts.
+        self.root.result = tree_map_only(Value, copy.copy, self.root.region.result)
+        returned = [leaf for leaf in tree_leaves(self.root.result) if isinstance(leaf, Value)]
+        self.root.results = dict(zip(returned, ranks.outputs, strict=True))
+
+    @functools.cached_property
+    def stored(self) -> dict[int, Local]:
+        """How each of the model's own tensors is stored, by the tensor's id."""
+        sources = self.ranks.sources.items()
+        return {id(value.data): source.local for value, source in sources if value.kind != "input"}
+
+    def stored_in(self, frame: Frame) -> list[Local]:
+        """The parameters and buffers whose shapes the frame's Python code could read."""
+        module = frame.module
+        tensors = [*module.parameters(), *module.buffers()] if module is not None else []
+        return [self.stored[id(tensor)] for tensor in tensors if id(tensor) in self.stored]
 
     def _nest(self, steps: Sequence[Step]) -> Frame:
         frame: Any = None
@@ -260,10 +281,10 @@ class Outline:
                     item.leak = "one of its arguments stays in an earlier pipeline stage"
                 self._bind(item)
             for local in item.results.values() if isinstance(item, Frame) else makes(item):
-                seen.setdefault(local.value, []).append(local)
+                seen.setdefault(traced_value(local), []).append(local)
         if frame.parent is None:
             return
-        outputs = frame.region.outputs
+        outputs, frame.result = frame.region.outputs, frame.region.result
         frame.results = self._crossing(frame, frame.gives, outputs, "makes")
         for name, value in outputs.items():
             if value not in frame.results:
@@ -279,8 +300,11 @@ class Outline:
     ) -> dict[Value, Local]:
         found: dict[Value, Local] = {}
         for local in crossing:
-            if local.value not in named.values():
-                frame.leak = f"it {verb} {local.value.name}, which is neither argument nor result"
-            elif found.setdefault(local.value, local) is not local:
-                frame.leak = f"it {verb} {local.value.name} in two layouts"
+            value = traced_value(local)
+            if local.ragged:
+                frame.leak = "the number of its rows depends on the routing"
+            if value not in named.values():
+                frame.leak = f"it {verb} {value.name}, which is neither argument nor result"
+            elif found.setdefault(value, local) is not local:
+                frame.leak = f"it {verb} {value.name} in two layouts"
         return found

@@ -9,6 +9,7 @@ from hp_explore.codegen.frames import Frame
 from hp_explore.codegen.listing import UNTOUCHED, Forward
 from hp_explore.codegen.namespace import Namespace
 from hp_explore.codegen.original import original_lines
+from hp_explore.codegen.probes import leeway_of
 from hp_explore.codegen.set_up import Leeway
 from hp_explore.graph.program import Region
 from hp_explore.inference.steps import RankProgram
@@ -31,7 +32,9 @@ class Generated:
     @functools.cached_property
     def text(self) -> str:
         """The standalone file. It accepts other sizes and the other mode, where those hold."""
-        return self.text_as_traced
+        # On forms of its own, so that no preview waits for it.
+        forms = Forms(self._ranks, Namespace())
+        return file_text(forms, variants_of(forms), leeway_of(forms))
 
     @functools.cached_property
     def text_as_traced(self) -> str:

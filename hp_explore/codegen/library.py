@@ -15,6 +15,7 @@ from hp_explore.rules import kernels
 # Base classes, decorators and types stand before their users.
 _RUNTIME = (
     *("mesh", "autograd", "collectives", "irregular", "transport", "regather", "streams"),
+    "experts",
     *("install", "guards", "gradients", "pipeline"),
 )
 
@@ -39,7 +40,10 @@ class Library(NamedTuple):
 
 def global_names(text: str) -> set[str]:
     """The names that `text` looks up in its module, annotations included."""
-    found, tables = set(), [symtable.symtable(text, "<generated>", "exec")]
+    # Annotations of local variables are never evaluated, but a linter wants their names defined.
+    annotations = [n.annotation for n in ast.walk(ast.parse(text)) if isinstance(n, ast.AnnAssign)]
+    found = {n.id for each in annotations for n in ast.walk(each) if isinstance(n, ast.Name)}
+    tables = [symtable.symtable(text, "<generated>", "exec")]
     for table in tables:
         tables += table.get_children()
         found |= {s.get_name() for s in table.get_symbols() if s.is_global() and s.is_referenced()}
@@ -74,14 +78,7 @@ def _read(source: str, found: Library) -> None:
             start = min(each.lineno for each in (node, *getattr(node, "decorator_list", ())))
             text = "\n".join(lines[start - 1 : node.end_lineno])
             assert name not in found.definitions, f"{name} is defined twice"
-            found.definitions[name] = Definition(text, frozenset(_uses(text, node)))
-
-
-def _uses(text: str, node: ast.stmt) -> set[str]:
-    # Annotations of local variables are never evaluated, but a linter wants their names defined.
-    annotations = [n.annotation for n in ast.walk(node) if isinstance(n, ast.AnnAssign)]
-    named = {n.id for each in annotations for n in ast.walk(each) if isinstance(n, ast.Name)}
-    return global_names(text) | named
+            found.definitions[name] = Definition(text, frozenset(global_names(text)))
 
 
 def _defined(node: ast.stmt) -> str | None:

@@ -43,8 +43,11 @@ def likeness(frame: Frame, is_called: Callable[[Frame], bool]) -> Hashable:
         if not isinstance(item, Frame):
             return item
         start = frame.path_of(item), call(item)
-        inside = None if is_called(item) else tuple(map(step, item.items))
+        inside = None if is_called(item) else (*map(step, item.items), updated(item))
         return *start, inside, tree(item.region.result, item.results)
+
+    def updated(each: Frame) -> Hashable:
+        return (*[(frame.attribute(v) or v, held(last)) for v, last in each.updates.items()],)
 
     function, region = function_of(frame), frame.region
     return (
@@ -52,6 +55,6 @@ def likeness(frame: Frame, is_called: Callable[[Frame], bool]) -> Hashable:
         id(getattr(function, "__func__", function)),
         tree((region.args, region.kwargs), frame.arguments),
         *map(step, frame.items),
-        tree(region.result, frame.results),
-        *[(frame.attribute(value) or value, held(last)) for value, last in frame.updates.items()],
+        tree(frame.result, frame.results),
+        updated(frame),
     )

@@ -35,6 +35,7 @@ class Rewrite:
     form: int
     why: str
     lines: tuple[Line, ...] = ()
+    wrapper: str = ""  # The name of a function that goes around it when it is installed.
 
     @property
     def text(self) -> str:

@@ -108,6 +108,8 @@ def _lambda(call: Spelt, name: str) -> str:
 
 
 def layouts_note(step: Move) -> str:
+    if step.offsets:
+        return "rows go to their experts" if step.target.ragged else "and back to their tokens"
     if not step.forward and step.backward:
         return f"gradient: {step.backward[0].source} -> {step.backward[-1].target}"
     return f"{step.source.layout} -> {step.target.layout}"
@@ -127,9 +129,15 @@ class Wrapping(NamedTuple):
         return f"changed_at({operand}, {path}, lambda x: {self.on('x')})"
 
 
-def spell_move(step: Move) -> Wrapping | None:
+def spell_move(step: Move, offsets: str = "") -> Wrapping | None:
     """None where neither the value nor its gradient changes on any rank."""
     shape = step.source.value.type.shape
+    if step.offsets:
+        function = "all_to_all_to_experts" if step.target.ragged else "all_to_all_from_experts"
+        arguments = [offsets, f"group={quoted(group_text(step.forward[0].axes))}"]
+        if back := spell_route(step.backward[1:], shape):
+            arguments.append(f"backward=[{', '.join(_lambda(call, 'grad') for call in back)}]")
+        return Wrapping(function, tuple(arguments))
     there, back = spell_route(step.forward, shape), spell_route(step.backward, shape)
     if not there and not back:
         return None

@@ -17,7 +17,10 @@ from hp_explore.graph.names import function_class
 from hp_explore.graph.torch_private import CustomOpDef, OpOverload, OpOverloadPacket, qualified_name
 from hp_explore.rules import kernels
 
-_OWN_NAMES = frozenset({"parallelize", "forward", "pipeline_stage", "annotations"})
+_OWN_NAMES = frozenset(
+    {"parallelize", "forward", "pipeline_stage", "annotations"}
+    | {"model", "device_mesh", "constants", "bucket_bytes"}
+)
 _TORCH_MODULES = ("torch.special", "torch.fft", "torch.linalg", "torch.nn.functional", "torch")
 
 
@@ -28,9 +31,13 @@ class Borrowed(NamedTuple):
     path: str  # and what it is called there.
 
 
+class Number(int):
+    """A constant of the file's own."""
+
+
 class Binding(NamedTuple):
     value: Any
-    origin: Import | Borrowed
+    origin: Import | Borrowed | None
 
 
 @functools.cache
@@ -68,6 +75,8 @@ class Namespace:
     def __init__(self) -> None:
         self.bindings: dict[str, Binding] = {}
         self._names: dict[int, str] = {}
+        self._unloaded: dict[str, object] = {}
+        self._numbers: dict[tuple[str, int], Number] = {}
 
     def __contains__(self, name: object) -> bool:
         """Whether the name is taken."""
@@ -75,7 +84,7 @@ class Namespace:
         tables = (self.bindings, own.definitions, own.imports, _OWN_NAMES, vars(builtins))
         return any(name in table for table in tables)
 
-    def bind(self, name: str, value: Any, origin: Import | Borrowed) -> str:
+    def bind(self, name: str, value: Any, origin: Import | Borrowed | None) -> str:
         """The name that `value` has in the file: `name`, unless that means something else."""
         if name in self.bindings and self.bindings[name].value is value:
             return name
@@ -90,18 +99,22 @@ class Namespace:
         self._names.setdefault(id(value), name)
         return name
 
-    def global_of(self, name: str, value: Any, home: str | None, owner: str | None) -> str | None:
+    def global_of(
+        self, name: str, value: Any, home: str | None, owner: str, known_as: str = ""
+    ) -> str:
         """Bind what source in the module `home` calls `name`. `owner` can lend it, if need be."""
-        origin: Import | Borrowed | None = _import_of(value)
-        if (
-            origin is None
-            and is_importable(home)
-            and vars(sys.modules[home or ""]).get(name) is value
-        ):
-            origin = Import(home or "", name, name)
-        if origin is None and owner is not None:
-            origin = Borrowed(owner, name)
-        return None if origin is None else self.bind(name, value, origin)
+        origin = _import_from(name, value, home) or Borrowed(owner, known_as or name)
+        return self.bind(name, value, origin)
+
+    def by_path(self, dotted: str) -> str:
+        """The name of something that the file imports, and we do not."""
+        module, _, name = dotted.rpartition(".")
+        unloaded = self._unloaded.setdefault(dotted, object())
+        return self.bind(name, unloaded, Import(module, name, name))
+
+    def constant(self, name: str, number: int) -> str:
+        """A named number, which the file defines after its imports."""
+        return self.bind(name, self._numbers.setdefault((name, number), Number(number)), None)
 
     def refer(self, value: Any) -> str:
         """An expression for a function, class or other object that has no literal."""
@@ -136,6 +149,18 @@ def _imported(line: Import) -> Any:
     return getattr(module, line.name) if line.name else module
 
 
+def can_import(name: str, value: Any, home: str | None) -> bool:
+    return _import_from(name, value, home) is not None
+
+
+def _import_from(name: str, value: Any, home: str | None) -> Import | None:
+    """From where it is defined or else from `home`, the module that calls it `name`."""
+    if own := _import_of(value):
+        return own
+    is_there = home and is_importable(home) and vars(sys.modules[home]).get(name) is value
+    return Import(home or "", name, name) if is_there else None
+
+
 def _import_of(value: Any) -> Import | None:
     if inspect.ismodule(value):
         return Import(value.__name__, None, "") if is_importable(value.__name__) else None
@@ -154,6 +179,8 @@ def import_block(imports: Iterable[Import]) -> list[list[str]]:
     sections: dict[bool, list[tuple[Any, str]]] = {True: [], False: []}
     together: dict[str, list[str]] = {}
     for module, name, alias in set(imports):
+        if name is None and module.endswith(f".{alias}"):
+            module, name = module.removesuffix(f".{alias}"), alias
         section = sections[module.partition(".")[0] in sys.stdlib_module_names]
         if name is None:
             line = f"import {module}" + (f" as {alias}" if alias != module else "")

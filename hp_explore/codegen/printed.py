@@ -20,11 +20,14 @@ from hp_explore.graph.program import Value
 from hp_explore.inference.steps import Local
 
 
-def print_forward(frame: Frame, items: Sequence[Item], namespace: Namespace) -> list[Line]:
+def print_forward(
+    frame: Frame, items: Sequence[Item], updates: dict[Value, Local], namespace: Namespace
+) -> list[Line]:
+    """`items` and `updates` include those of the modules that are printed inline."""
     signature = signature_of(frame)
-    printer = start_function(frame, signature, items, frame.kept, namespace)
+    printer = start_function(frame, signature, items, [*frame.kept, *updates.values()], namespace)
     printer.print_all()
-    write_back(printer, frame.updates)
+    write_back(printer, updates)
     return_result(printer)
     return [*header("forward", signature.text(printer.refer, *receiver(printer))), *printer.lines]
 
@@ -83,5 +86,5 @@ def return_result(printer: Printer) -> None:
             return "None"
         return None
 
-    text = literal(frame.region.result, printer.refer, leaf)
+    text = literal(frame.result, printer.refer, leaf)
     printer.finish(text, f"The traced {left_out[0]} cannot be rebuilt." if left_out else "")

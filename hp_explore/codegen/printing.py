@@ -15,6 +15,7 @@ from hp_explore.codegen.moves import group_text, layouts_note, spell_move
 from hp_explore.codegen.namespace import Namespace
 from hp_explore.codegen.source_index import source_of
 from hp_explore.codegen.spelling import (
+    Code,
     Unprintable,
     as_tuple,
     attribute_text,
@@ -190,7 +191,8 @@ class Printer:
         return [name if name.strip("_") else otherwise for name in names]
 
     def _move(self, step: Move) -> None:
-        operand, wrapping = self.name(step.source), spell_move(step)
+        operand = self.name(step.source)
+        wrapping = spell_move(step, self.name(step.offsets) if step.offsets else "")
         if wrapping is None:
             self.names[step.target] = operand
             for name in self._busy_until.keys() & {operand}:
@@ -291,6 +293,8 @@ class Printer:
                 fn = getattr(torch.Tensor, op.name.replace("view", "reshape"))
             else:
                 operands[0] += ".contiguous()"
+        if fn is torch.Tensor.reshape and self.frame.module is not None and not step.local.kwargs:
+            args = (args[0], *_open_sizes(step, operands[0]))
         if builtin := _BUILT_IN.get(getattr(fn, "__name__", "")):
             return f"{builtin.__name__}({operands[0]})"
         axes = stream_of(step)
@@ -369,6 +373,20 @@ class Printer:
 
     def _hand_over(self, targets: list[str], values: list[str], step: Control) -> None:
         self.emit(f"{', '.join(targets)} = {', '.join(values)}" if targets else "pass", step)
+
+
+def _open_sizes(step: Compute, operand: str) -> list[Any]:
+    """The sizes of a reshape, with those left open that follow from the batch and the sequence."""
+    _, *sizes = step.local.args
+    sizes = list(sizes[0]) if len(sizes) == 1 and isinstance(sizes[0], tuple | list) else sizes
+    if not sizes or not all(type(size) is int and size for size in sizes):
+        return list(step.local.args[1:])
+    before, kept = local_sizes(step.operands[0]), 0
+    while kept < min(len(before), len(sizes) - 1) and before[kept] == sizes[kept]:
+        kept += 1
+    if kept:
+        return [Code(f"*{operand}.shape[:{kept}]"), *sizes[kept:]]
+    return sizes if -1 in sizes else [-1, *sizes[1:]]
 
 
 def _slots(returned: Any) -> int:

@@ -7,6 +7,7 @@ import keyword
 import math
 import numbers
 import re
+import textwrap
 from collections.abc import Callable, Container, Mapping, Sequence
 from typing import Any
 
@@ -26,7 +27,7 @@ _DUNDERS = {
     **{"__and__": "&", "__or__": "|", "__xor__": "^", "__lshift__": "<<", "__rshift__": ">>"},
 }
 _REFLECTED = {"__rsub__": "-", "__rdiv__": "/", "__rtruediv__": "/", "__rpow__": "**"}
-_ATOM = re.compile(r"[A-Za-z_][\w.]*(\[\d+\])*|\d+(\.\d+)?(e-?\d+)?")
+_ATOM = re.compile(r"[A-Za-z_]\w*(\.\w+|\[\d+\]|\[\"[\w.]*\"\]|\([\w.=]*\))*|\d+(\.\d+)?(e-?\d+)?")
 
 Refer = Callable[[Any], str]
 Leaf = Callable[[Any], str | None]
@@ -61,7 +62,7 @@ def identifier(text: str) -> str:
 
 
 def snake_case(text: str) -> str:
-    return identifier(re.sub(r"(?<=[a-z0-9])(?=[A-Z][a-z])|(?<=[a-z])(?=[A-Z])", "_", text).lower())
+    return identifier(re.sub(r"(?<=\w)(?=[A-Z][a-z])|(?<=[a-z]{3})(?=[A-Z])", "_", text).lower())
 
 
 def unused(name: str, *taken: Container[str]) -> str:
@@ -75,6 +76,11 @@ def unused(name: str, *taken: Container[str]) -> str:
 def in_comment(text: str) -> str:
     """`text` so that it cannot end the comment that it stands in."""
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text).rstrip()
+
+
+def comment_lines(text: str) -> list[str]:
+    """`text` as comments that fit in a function's body."""
+    return textwrap.wrap(in_comment(text), WIDTH - 4, initial_indent="# ", subsequent_indent="# ")
 
 
 def as_tuple(items: Sequence[str]) -> str:
@@ -102,6 +108,7 @@ def literal(value: Any, refer: Refer, leaf: Leaf = lambda value: None) -> str:
             return "{" + ", ".join(f"{spell(k)}: {spell(v)}" for k, v in value.items()) + "}"
         if kind is slice or kind is range:
             ends = ", ".join(map(spell, (value.start, value.stop, value.step)))
+            ends = ends.removesuffix(", 1" if kind is range else ", None")
             return f"{kind.__name__}({ends})"
         if isinstance(value, tuple):
             items = [*map(spell, value)]
@@ -183,7 +190,7 @@ def call_text(
 
 
 def _bracketed(text: str) -> str:
-    return text if _ATOM.fullmatch(text) or text.startswith("\0") else f"({text})"
+    return text if _ATOM.fullmatch(text) else f"({text})"
 
 
 def index_text(index: Any, spell: Callable[[Any], str]) -> str:

@@ -16,13 +16,18 @@ from hp_explore.codegen.namespace import Namespace
 from hp_explore.codegen.printed import header, receiver, return_result, start_function, write_back
 from hp_explore.codegen.printing import Printer
 from hp_explore.codegen.spelling import as_tuple, identifier, literal, quoted, unused
-from hp_explore.inference.steps import RankProgram, Send
+from hp_explore.graph.program import Value
+from hp_explore.inference.steps import Local, RankProgram, Send
 
 _GAP = [Line(""), Line("")]
 
 
 def print_stages(
-    ranks: RankProgram, root: Frame, items: Sequence[Item], namespace: Namespace
+    ranks: RankProgram,
+    root: Frame,
+    items: Sequence[Item],
+    written: dict[Value, Local],
+    namespace: Namespace,
 ) -> list[Line]:
     assert ranks.pipeline is not None
     count = ranks.pipeline.size
@@ -34,7 +39,7 @@ def print_stages(
     for stage, own in enumerate(_by_stage(items, count)):
         received = borders[stage - 1] if stage else []
         sent = borders[stage] if stage < count - 1 else None
-        updates = {v: last for v, last in root.updates.items() if (last.stage or 0) == stage}
+        updates = {v: last for v, last in written.items() if (last.stage or 0) == stage}
         kept = list(root.results.values()) if sent is None else [send.source for send in sent]
         printer = start_function(root, signature, own, [*kept, *updates.values()], namespace)
         parcel = unused("received", signature.given)

@@ -66,8 +66,8 @@ def to_device(model: torch.nn.Module, others: Iterable[str] = ()) -> None:
 
 def borrowed(owner: Any, path: str, given: Mapping[str, Any] | None, default: Any = None) -> Any:
     """What a module or function calls `path`: an attribute, or a variable that it can see."""
-    if given and path in given:
-        return given[path]
+    if not path or (given and path in given):
+        return given[path] if given and path else owner
     owner = inspect.unwrap(owner)
     item: Any = {}
     function = type(owner).forward if isinstance(owner, torch.nn.Module) else owner
@@ -122,8 +122,8 @@ def redecorated(original: Any, body: Callable[..., Any]) -> Any:
     else:
         template, changed = original, redecorated(inner, body)
         cells = tuple(
-            types.CellType(changed) if cell == types.CellType(inner) else cell
-            for cell in original.__closure__
+            types.CellType(changed) if cell.cell_contents is inner else cell
+            for cell in original.__closure__ or ()
         )
     made = types.FunctionType(
         template.__code__, template.__globals__, None, original.__defaults__, cells
@@ -169,3 +169,20 @@ def changed_at(value: Any, path: tuple[Any, ...], change: Callable[..., Any]) ->
 def divided(sizes: Iterable[int], ways: dict[int, int]) -> tuple[int, ...]:
     """`sizes` with some of them made local. `ways` says which, and into how many parts."""
     return tuple(size // ways.get(index, 1) for index, size in enumerate(sizes))
+
+
+def multiplied(sizes: Iterable[int], ways: dict[int, int]) -> tuple[int, ...]:
+    """`sizes` with some of them made whole. `ways` says which, and from how many parts."""
+    return tuple(size * ways.get(index, 1) for index, size in enumerate(sizes))
+
+
+def replace(model: torch.nn.Module, names: list[str], factory: Callable[..., Any]) -> None:
+    """Put what `factory` makes of each module, whose tensors are shards by now, in its place."""
+    for name in names:
+        model.set_submodule(name, factory(find(model, name)))
+
+
+def wrap(model: Any, names: list[str], wrapper: Callable[..., Any]) -> None:
+    """Put `wrapper` around the forwards that these modules have now."""
+    for name in names:
+        install(model, [name], wrapper(find(model, name).forward.__func__))

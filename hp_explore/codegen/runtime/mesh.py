@@ -34,7 +34,7 @@ class Mesh:
         if given != shape:
             raise ValueError(f"This file is for a mesh of {shape}, but device_mesh is {given}.")
         self.shape = shape
-        self.here = {name: device_mesh.get_local_rank(name) for name in names}
+        self.here = dict(zip(names, device_mesh.get_coordinate() or (), strict=True))
         self.device = torch.empty(0, device=device_mesh.device_type).device
         self.groups = {axes: self._join(device_mesh, axes) for axes in groups}
 

@@ -1,0 +1,174 @@
+"""Where in a forward's source each move goes: where its value is made, or where it is used."""
+
+import ast
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from hp_explore.codegen.arguments import Path
+from hp_explore.codegen.edits import Edit, Insert, Replace, Wrap, has_own_lines
+from hp_explore.codegen.flow import Flow
+from hp_explore.codegen.frames import Frame, traced_value
+from hp_explore.codegen.moves import spell_move
+from hp_explore.codegen.rehearsal import Unproved
+from hp_explore.codegen.sightings import Sighting, Sightings, operands_of
+from hp_explore.codegen.spelling import identifier, unused
+from hp_explore.graph.program import Call, Region
+from hp_explore.inference.steps import Compute, Local, Move
+
+_SIMPLE = (ast.Assign, ast.AugAssign, ast.AnnAssign, ast.Return, ast.Expr)
+_CONDITIONAL = (ast.Lambda, ast.IfExp, ast.BoolOp, ast.ListComp, ast.GeneratorExp, ast.DictComp)
+_SUFFIXES = {"all_gather": "whole", "all_reduce": "total", "sum_gradient": "shared"}
+
+
+class Site(NamedTuple):
+    """An expression that gives a call its operand."""
+
+    node: ast.AST
+    path: Path
+
+
+class Placing:
+    def __init__(self, flow: Flow, seen: Sightings, taken: set[str], early: bool) -> None:
+        """`early` moves a value as soon as it is made, where all its users want that."""
+        self.flow, self.seen, self.taken, self.method = flow, seen, set(taken), seen.method
+        self._done: set[Move] = set()
+        self._edits: dict[object, Edit] = {}
+        self._variables: dict[object, str] = {}
+        for base in flow.bases if early else ():
+            self._at_birth(base)
+        self._at_uses()
+
+    @property
+    def edits(self) -> list[Edit]:
+        return list(self._edits.values())
+
+    def _add(self, edit: Wrap | Insert, depth: int) -> None:
+        """In a loop, one edit stands for a move in each round."""
+        move = self.flow.frame.items[edit.moves[0]]
+        assert isinstance(move, Move)
+        key = (
+            type(edit),
+            edit.node,
+            edit.path,
+            getattr(edit, "target", ""),
+            depth,
+            spell_move(move),
+        )
+        if isinstance(known := self._edits.get(key), Wrap | Insert):
+            edit = type(edit)(**vars(edit) | {"moves": known.moves + edit.moves})
+        self._edits[key] = edit
+
+    def _time(self, user: Compute | Frame | None) -> int:
+        return len(self.seen.nodes) if user is None else self.seen.times.get(_call_of(user), -1)
+
+    def _at_birth(self, base: Local) -> None:
+        trunk, maker = self.flow.trunk(base), self.flow.makers.get(base)
+        if not trunk or (maker is None and base not in self.flow.frame.arguments.values()):
+            return
+        users = self.flow.users_behind(base)
+        born = self._time(maker) + 1 if maker else 0
+        needed = min(map(self._time, users), default=len(self.seen.nodes))
+        found = [each for each in self.seen.of[traced_value(base)] if born <= each.time <= needed]
+        if all(user is None for user in users):  # Digging in a result is the wrapper's job.
+            found = [each for each in found if not each.path]
+        named = [each for each in found if each.variable and self._anchor(each)]
+        where = next(iter(named or [each for each in found if maker and not each.variable]), None)
+        for depth, move in enumerate(trunk if where else ()):
+            assert where is not None
+            moves, name = (self.flow.index[move],), where.variable
+            if anchor := self._anchor(where) if name else None:
+                is_after = anchor is where.node
+                self._add(Insert(anchor, is_after, name, name, where.path, moves), depth)
+            else:
+                self._add(Wrap(where.node, where.path, moves), depth)
+            self._done.add(move)
+
+    def _anchor(self, where: Sighting) -> ast.AST | None:
+        """The statement beside which a line can change the variable."""
+        node = self.method.first_statement if where.node is self.method.node else where.node
+        return node if node and has_own_lines(node, self.method) else None
+
+    def _at_uses(self) -> None:
+        chains: dict[tuple[Site, tuple[Move, ...]], None] = {}
+        for user, local, occurrence in self.flow.uses:
+            if chain := tuple(move for move in self.flow.chain(local) if move not in self._done):
+                chains.update(
+                    dict.fromkeys((s, chain) for s in self._sites(user, local, occurrence))
+                )
+        sites: dict[Move, list[Site]] = defaultdict(list)
+        for site, chain in chains:
+            for move in chain:
+                sites[move].append(site)
+        names: dict[Move, str] = {}
+        for site, chain in chains:
+            name = ""
+            for depth, move in enumerate(chain):
+                is_shared = len(sites[move]) > 1
+                if move in names:
+                    name = names[move]
+                elif (is_shared or not site.path) and self._can_hoist(site):
+                    name = names[move] = self._hoist(site, move, name, depth)
+                elif is_shared:
+                    raise Unproved(f"no line fits the move of {move.source.value.name}")
+                else:
+                    self._add(Wrap(*site, (self.flow.index[move],)), depth)
+            if name and site.path:
+                raise Unproved(f"{chain[0].source.value.name} is shared from inside a container")
+            if name and name != getattr(site.node, "id", ""):
+                self._edits[site] = Replace(site.node, name, is_change=True)
+
+    def _sites(self, user: Compute | Frame | None, local: Local, occurrence: int) -> Iterator[Site]:
+        """Where the user is given the value. A value given twice may be wanted in two layouts."""
+        time = self._time(user)
+        found = [each for each in self.seen.of[traced_value(local)] if each.time <= time]
+        if user is None:
+            returned = {
+                node for statement, _ in self.method.returns for node in ast.walk(statement)
+            }
+            sites = [Site(x.node, ()) for x in found if x.node in returned and not x.path][-1:]
+        else:
+            operands = list(operands_of(self.seen.node_of(_call_of(user))))
+            held = {Site(x.node, x.path) for x in found if x.node in operands and not x.variable}
+            sites = sorted(held, key=lambda site: (operands.index(site.node), str(site.path)))  # type: ignore[arg-type]
+            if isinstance(user, Compute) and len(set(_alike(user, local))) > 1:
+                sites = sites[occurrence : occurrence + 1]
+        if not sites:
+            raise Unproved(f"{local.value.name} must be moved where the forward cannot reach it")
+        yield from sites
+
+    def _can_hoist(self, site: Site) -> bool:
+        """Whether the expression may be evaluated on a line before its statement."""
+        node = part = site.node
+        while isinstance(part, ast.Attribute):
+            part = part.value
+        while not isinstance(node, ast.stmt):
+            if isinstance(node := self.method.parents[node], _CONDITIONAL):
+                return False
+        is_pure = isinstance(part, ast.Name) and site.node.lineno == site.node.end_lineno  # type: ignore[attr-defined]
+        return is_pure and isinstance(node, _SIMPLE) and has_own_lines(node, self.method)
+
+    def _hoist(self, site: Site, move: Move, operand: str, depth: int) -> str:
+        path = () if operand else site.path
+        operand = operand or ast.unparse(site.node)
+        wrapping = spell_move(move)
+        assert wrapping is not None
+        key = (site, depth, wrapping)
+        if key not in self._variables:
+            name = identifier(operand.rpartition(".")[2])
+            if name != operand or path or self.flow.trunk(move.source)[:1] != [move]:
+                suffix = _SUFFIXES.get(wrapping.function, "moved")
+                name = unused(f"{name}_{suffix}" if name in self.taken else name, self.taken)
+            self.taken.add(name)
+            self._variables[key] = name
+        name, statement = self._variables[key], self.method.statement_of(site.node)
+        self._add(Insert(statement, False, name, operand, path, (self.flow.index[move],)), depth)
+        return name
+
+
+def _call_of(user: Compute | Frame) -> Call | Region:
+    return user.region if isinstance(user, Frame) else user.call
+
+
+def _alike(user: Compute, local: Local) -> list[Local]:
+    return [operand for operand in user.operands if operand.value is local.value]

@@ -1,0 +1,134 @@
+"""Edits of the calls themselves: size arguments put right, and a random stream per shard."""
+
+import ast
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+from hp_explore.codegen.edits import Edit, Surround
+from hp_explore.codegen.flow import Flow
+from hp_explore.codegen.frames import made_by, uses
+from hp_explore.codegen.printing import stream_of
+from hp_explore.codegen.rehearsal import Unproved
+from hp_explore.codegen.sightings import Sightings, operands_of
+from hp_explore.codegen.spelling import quoted
+from hp_explore.codegen.trace_back import flat
+from hp_explore.inference.steps import Compute
+from hp_explore.layout import Axis
+from hp_explore.layout.split import axes_of, ways
+from hp_explore.rules.per_rank import Extent
+
+_TIGHT = (ast.Name, ast.Attribute, ast.Constant, ast.Call, ast.Subscript)
+
+
+class Factor(NamedTuple):
+    """By how much a size is off: it is `divided`, or else multiplied."""
+
+    number: int
+    divided: bool
+    axes: tuple[Axis, ...]  # Whose sizes make up the number, where that is plain.
+
+    def text(self, constant: Callable[[str, int], str]) -> str:
+        names = [constant(axis.name.upper(), axis.size) for axis in self.axes]
+        return " * ".join(names) or str(self.number)
+
+
+class Resize(NamedTuple):
+    """An edit of a size argument: the factor for each of its sizes. A lone int has index None."""
+
+    node: ast.expr
+    factors: dict[int | None, Factor]
+
+    def edits(self, constant: Callable[[str, int], str]) -> Iterator[Edit]:
+        if factor := self.factors.get(None):
+            text = factor.text(constant)
+            after = (
+                f" * {text}"
+                if not factor.divided
+                else f" // {f'({text})' if ' ' in text else text}"
+            )
+            is_product = isinstance(self.node, ast.BinOp) and isinstance(self.node.op, ast.Mult)
+            is_tight = is_product or isinstance(self.node, _TIGHT)
+            yield Surround(self.node, "" if is_tight else "(", after if is_tight else f"){after}")
+            return
+        for function in ("divided", "multiplied"):
+            own = {i: f for i, f in self.factors.items() if f.divided == (function == "divided")}
+            if listed := ", ".join(f"{index}: {f.text(constant)}" for index, f in own.items()):
+                yield Surround(self.node, f"{function}(", f", {{{listed}}})")
+
+
+def streams(flow: Flow, seen: Sightings) -> Iterator[Edit]:
+    drawn = [item for item in flow.items if isinstance(item, Compute) and stream_of(item)]
+    for node, axes in {seen.node_of(step.call): stream_of(step) for step in drawn}.items():
+        if not isinstance(node, ast.Call):
+            raise Unproved("it draws random numbers outside a call")
+        yield Surround(node.func, f"own_stream({quoted(axes)}, ", ")")
+
+
+class Forcing:
+    """Gives each call in the forward the sizes that the plan has, and learns what it would get.
+
+    A size read from a shard may be right already, too large where it comes from the module's
+    settings, or too small where the call needs the whole.
+    """
+
+    def __init__(self, flow: Flow, seen: Sightings) -> None:
+        self._flow = flow
+        self._wanted: dict[ast.expr, dict[int, tuple[int, Compute]]] = {}
+        self._factors: dict[ast.expr, dict[int | None, Factor]] = {}
+        for step in flow.items:
+            if isinstance(step, Compute) and len(step.call.spans) == 1 and step.call in seen.times:
+                self._read(step, seen)
+        self._nodes = list(self._wanted)
+        self.edits = [Surround(x, "force_size(", f", {i})") for i, x in enumerate(self._nodes)]
+
+    def _read(self, step: Compute, seen: Sightings) -> None:
+        old, new = _ints(step.call.op), _ints(step.local)
+        nodes = [node for node in operands_of(seen.written_at(step.call)) if node in seen.sizes]
+        written = [(node, i, n) for node in nodes for i, n in enumerate(flat(seen.sizes[node]))]
+        if len(old) != len(new) or [n for *_, n in written] != old[: len(written)]:
+            return
+        for (node, index, before), after in zip(written, new, strict=False):
+            is_settled = after == before and isinstance(node, ast.Constant)
+            if (
+                isinstance(after, int)
+                and before > 0
+                and not is_settled
+                and node not in seen.varying
+            ):
+                self._wanted.setdefault(node, {})[index] = after, step
+
+    def force_size(self, given: Any, number: int) -> Any:
+        node, is_lone = self._nodes[number], isinstance(given, int)
+        sizes = [given] if is_lone else list(given)
+        for index, (size, step) in self._wanted[node].items():
+            small, large = sorted((sizes[index], size))
+            if small != large:
+                if small <= 0 or large % small:
+                    raise Unproved(f"a size of {sizes[index]} in it must become {size}")
+                factor = Factor(large // small, size == small, self._cutting(step, small, large))
+                self._factors.setdefault(node, {})[None if is_lone else index] = factor
+                sizes[index] = size
+        return sizes[0] if is_lone else tuple(sizes)
+
+    def _cutting(self, step: Compute, small: int, large: int) -> tuple[Axis, ...]:
+        """The axes that cut a dimension down so: one of the step's, or else of the frame's."""
+        for items in ([step], self._flow.items):
+            found = {
+                axes_of(split)
+                for item in items
+                for local in (*uses(item), *made_by(item))
+                for size, split in zip(local.value.type.shape, local.layout.dims, strict=True)
+                if size == large == small * ways(split)
+            }
+            if len(found) == 1 and all(a.size == a.full_size for a in next(iter(found))):
+                return found.pop()
+        return ()
+
+    @property
+    def resizes(self) -> list[Resize]:
+        return [Resize(node, factors) for node, factors in self._factors.items()]
+
+
+def _ints(call: Any) -> list[Any]:
+    leaves = flat((call.args, list(call.kwargs.values())))
+    return [leaf for leaf in leaves if type(leaf) is int or isinstance(leaf, Extent)]
