@@ -86,7 +86,9 @@ def difference(
     for place, got in finished(shards, layout):
         expected = take(want, held[place])
         got = got.to(want.device)
-        if want.dtype != torch.complex32 and torch.equal(got, expected):  # It has no `equal`.
+        if want.dtype == torch.complex32:  # It has no `equal`.
+            got, expected = widened(got), widened(expected)
+        if torch.equal(got, expected):
             continue
         errors = (widened(got) - widened(expected)).abs()
         error = float(errors.max())
