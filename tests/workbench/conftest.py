@@ -28,7 +28,8 @@ class Desk:
         self.session.refresh()
         self.session.jobs.wait()
         with self.session.lock:
-            return BeautifulSoup("".join(map(self.session.html, SLOTS)), "html.parser")
+            html = "".join(map(self.session.html, SLOTS))
+        return BeautifulSoup(html.replace("<wbr>", ""), "html.parser")
 
     def texts(self, selector):
         return [found.get_text(" ", strip=True) for found in self.page().select(selector)]

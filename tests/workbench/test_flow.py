@@ -61,7 +61,7 @@ def test_backwards_a_megatron_mlp_sums_the_gradient_of_its_input_once():
 
 def test_a_layer_shows_the_all_reduces_that_end_its_attention_and_its_mlp():
     titles = [node.title for node in flow(scene_of("llama", **MEGATRON), "model.layers.0")]
-    after = {title: following for title, following in itertools.pairwise(titles)}
+    after = dict(itertools.pairwise(titles))
     assert after["self_attn"] == after["mlp"] == "all-reduce tp"
 
 

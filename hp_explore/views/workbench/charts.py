@@ -1,14 +1,14 @@
-"""Memory, bytes and search results as plotly figures, written as plain data."""
+"""Memory and bytes as plotly figures, written as plain data."""
 
 import html
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from hp_explore.cost import Cost
 from hp_explore.layout import Mesh
-from hp_explore.views.palette import HUES, NEUTRAL, WRONG
-from hp_explore.views.words import bytes_text, seconds_text
+from hp_explore.views.palette import HUES, WRONG
+from hp_explore.views.words import bytes_text
 from hp_explore.views.workbench.outline import Outline
 
 Figure = dict[str, Any]
@@ -51,7 +51,7 @@ def figure(traces: Iterable[Mapping[str, Any]], height: int, **layout: Any) -> F
     return {"data": list(traces), "layout": shared | layout}
 
 
-def unit_for(largest: float, text: Any) -> tuple[float, str]:
+def unit_for(largest: float, text: Callable[[float], str]) -> tuple[float, str]:
     """The unit in which `text` would print `largest`, and how much one of it is."""
     name = text(largest).split()[-1]
     sizes = {"µs": 1e-6, "ms": 1e-3, "kB": 1e3, "MB": 1e6, "GB": 1e9, "TB": 1e12, "PB": 1e15}
@@ -123,7 +123,7 @@ def _shortened(label: str) -> str:
     return label if len(label) <= _LONGEST_LABEL else tail.partition(".")[2] or f"…{tail[2:]}"
 
 
-def _limit(chart: Figure, at: float, label: str) -> None:
+def mark_limit(chart: Figure, at: float, label: str) -> None:
     line = {"color": WRONG, "dash": "dash", "width": 2}
     chart["layout"]["shapes"] = [
         {"type": "line", "x0": at, "x1": at, "yref": "paper", "y0": 0, "y1": 1, "line": line}
@@ -137,7 +137,7 @@ def memory_figure(costs: Mapping[str, Cost]) -> Figure:
     stacks = {name: cost.memory for name, cost in costs.items()}
     reach = max(hardware.memory, *(cost.total_memory for cost in costs.values()))
     chart = _stacked(stacks, MEMORY_KINDS, reach=reach)
-    _limit(
+    mark_limit(
         chart,
         hardware.memory / unit_for(reach, bytes_text)[0],
         f"capacity, {bytes_text(hardware.memory)}",
@@ -187,60 +187,3 @@ def bytes_by_axis_figure(cost: Cost) -> Figure:
         stacks[axes][kind] = size
     parts = {kind: (kind.replace("_", "-"), HUES[n]) for n, kind in enumerate(_COLLECTIVES)}
     return _stacked(stacks, parts)
-
-
-def search_figure(
-    costs: Sequence[Cost], labels: Sequence[str], limit: float, current: Cost | None
-) -> Figure:
-    """Time against memory. A point's `customdata` is its place among the results."""
-    shown = [*costs, *filter(None, [current])]
-    reach = max(limit, *(cost.total_memory for cost in shown))
-    per_x, x_unit = unit_for(reach, bytes_text)
-    per_y, y_unit = unit_for(max(cost.seconds for cost in shown), seconds_text)
-
-    def points(name: str, named: Sequence[tuple[str, Cost]], **marker: Any) -> dict[str, Any]:
-        return {
-            "type": "scatter",
-            "mode": "markers",
-            "name": name,
-            "x": [cost.total_memory / per_x for _, cost in named],
-            "y": [cost.seconds / per_y for _, cost in named],
-            "hovertext": [
-                f"{plain(label)}<br>{seconds_text(cost.seconds)}, {bytes_text(cost.total_memory)}"
-                for label, cost in named
-            ],
-            "hoverinfo": "text",
-            "marker": marker,
-            "cliponaxis": False,
-        }
-
-    # The best is drawn last, so that it lies on top.
-    order = list(reversed(range(len(costs))))
-    colours = [HUES[0] if n else HUES[2] for n in order]
-    found = points(
-        "found",
-        [(labels[n], costs[n]) for n in order],
-        size=21,
-        color=colours,
-        line={"color": "#fff", "width": 1},
-    )
-    found |= {"mode": "markers+text", "text": [str(n + 1) for n in order], "customdata": order}
-    found["textfont"] = {"color": "#fff", "size": 11}
-    traces = [found]
-    if current:
-        mark = {"size": 31, "symbol": "circle-open", "color": NEUTRAL, "line": {"width": 2}}
-        traces.insert(0, points("on screen", [("on screen", current)], **mark))
-    chart = figure(
-        traces,
-        height=340,
-        hovermode="closest",
-        uirevision=" ".join(labels),
-        xaxis={
-            "title": {"text": "memory on the fullest device"},
-            "ticksuffix": x_unit,
-            "range": [0, 1.08 * reach / per_x],
-        },
-        yaxis={"title": {"text": "estimated step"}, "ticksuffix": y_unit, "rangemode": "tozero"},
-    )
-    _limit(chart, limit / per_x, f"limit, {bytes_text(limit)}")
-    return chart

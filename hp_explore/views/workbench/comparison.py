@@ -1,7 +1,7 @@
 """Two plans for one program, side by side: cost, pins, collectives and code."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from markupsafe import Markup
@@ -16,7 +16,7 @@ from hp_explore.views.scene import Scene
 from hp_explore.views.steps import collective_text
 from hp_explore.views.words import bytes_text, counted, seconds_text
 from hp_explore.views.workbench.charts import MEMORY_KINDS
-from hp_explore.views.workbench.outline import outline_of
+from hp_explore.views.workbench.outline import Outline, outline_of
 from hp_explore.views.workbench.pinning import Pinned
 
 _MOST_ROWS = 40
@@ -45,13 +45,16 @@ class Row(NamedTuple):
     differs: bool
 
 
-def collectives_by_kind(scene: Scene, training: bool = True) -> dict[Kind, list[Collective]]:
-    outline, found = outline_of(scene.program), defaultdict(list)
-    for each in scene.collectives:
-        if training or each.phase == "forward":
-            found[Kind(outline.folded_name(each.module), collective_text(each), each.phase)].append(
-                each
-            )
+def kind_of(outline: Outline, collective: Collective) -> Kind:
+    module = outline.folded_name(collective.module)
+    return Kind(module, collective_text(collective), collective.phase)
+
+
+def _collectives_by_kind(side: Side) -> dict[Kind, list[Collective]]:
+    outline, found = outline_of(side.scene.program), defaultdict(list)
+    for each in side.scene.collectives:
+        if side.cost.training or each.phase == "forward":
+            found[kind_of(outline, each)].append(each)
     return dict(found)
 
 
@@ -106,43 +109,39 @@ def _table(title: str, names: Sequence[str], rows: Iterable[Row], same: str = ""
 
 
 def cost_rows(left: Cost, right: Cost) -> list[Row]:
-    def row(heading: Child, of: Callable[[Cost], float], text: Callable[[float], str]) -> Row:
-        before, after = of(left), of(right)
-        shown = (text(after), change_html(before, after, text))
-        return Row(heading, text(before), shown, text(before) != text(after))
-
-    def parts(of: Callable[[Cost], dict], text: Callable[[float], str]) -> list[Row]:
-        return [
-            row(tag("span", name, cls="hpx-wb-part"), lambda cost, n=name: of(cost).get(n, 0), text)  # type: ignore[misc]
-            for name in of(left) | of(right)
-            if of(left).get(name) or of(right).get(name)
+    def rows(
+        total: str, parts: Callable[[Cost], Mapping[str, float]], text: Callable[[float], str]
+    ) -> Iterator[Row]:
+        ours, theirs = parts(left), parts(right)
+        pairs: list[tuple[Child, float, float]] = [
+            (total, sum(ours.values()), sum(theirs.values()))
         ]
+        pairs += [
+            (tag("span", name, cls="hpx-wb-part"), ours.get(name, 0), theirs.get(name, 0))
+            for name in {**ours, **theirs}
+            if ours.get(name) or theirs.get(name)
+        ]
+        for heading, before, after in pairs:
+            change = change_html(before, after, text)
+            yield Row(heading, text(before), (text(after), change), change is not None)
 
-    verdicts = [
-        "yes" if cost.fits else tag("span", "no", cls="hpx-badge bad") for cost in (left, right)
-    ]
+    def verdict(cost: Cost) -> Child:
+        return "yes" if cost.fits else tag("span", "no", cls="hpx-badge bad")
+
+    fits = f"fits {bytes_text(left.hardware.memory)}"
     return [
-        row("step", lambda cost: cost.seconds, seconds_text),
-        *parts(
-            lambda c: {"compute": c.compute, "communication": c.communication, "bubble": c.bubble},
-            seconds_text,
-        ),
-        row("memory", lambda cost: cost.total_memory, bytes_text),
-        *parts(
-            lambda c: {MEMORY_KINDS[kind][0]: size for kind, size in c.memory.items()}, bytes_text
-        ),
-        Row(
-            f"fits {bytes_text(left.hardware.memory)}",
-            verdicts[0],
-            verdicts[1],
-            left.fits != right.fits,
-        ),
-        row("sent", lambda cost: sum(cost.bytes_by("axis").values()), bytes_text),
-        *parts(
-            lambda cost: {f"over {axes}": size for axes, size in cost.bytes_by("axis").items()},
-            bytes_text,
+        *rows("step", time_parts, seconds_text),
+        *rows("memory", lambda c: {MEMORY_KINDS[k][0]: n for k, n in c.memory.items()}, bytes_text),
+        Row(fits, verdict(left), verdict(right), left.fits != right.fits),
+        *rows(
+            "sent", lambda c: {f"over {a}": n for a, n in c.bytes_by("axis").items()}, bytes_text
         ),
     ]
+
+
+def time_parts(cost: Cost) -> dict[str, float]:
+    parts = {"compute": cost.compute, "communication": cost.communication}
+    return parts | {"pipeline bubble": cost.bubble}
 
 
 def _pins_by_tensor(scene: Scene) -> dict[tuple[str, str], dict[str, list[str]]]:
@@ -185,7 +184,7 @@ def pin_rows(left: Scene, right: Scene) -> list[Row]:
 
 
 def collective_rows(left: Side, right: Side) -> list[Row]:
-    sides = [collectives_by_kind(side.scene, side.cost.training) for side in (left, right)]
+    sides = [_collectives_by_kind(side) for side in (left, right)]
     rows = []
     for kind in sides[0] | sides[1]:
         counts = [len(side.get(kind, ())) for side in sides]
@@ -196,7 +195,9 @@ def collective_rows(left: Side, right: Side) -> list[Row]:
         ]
         heading = tag("b", kind.what), " ", tag("small", kind.phase), tag("br"), kind.module
         differs = (counts[0], sent[0]) != (counts[1], sent[1])
-        rows.append(Row(heading, cells[0], (cells[1], change_html(*sent, bytes_text)), differs))
+        rows.append(
+            Row(heading, cells[0], (cells[1], change_html(sent[0], sent[1], bytes_text)), differs)
+        )
     return rows
 
 

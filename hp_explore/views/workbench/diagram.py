@@ -83,7 +83,7 @@ class Diagram:
             "svg",
             marks,
             viewBox=f"{-_MARGIN} {-_MARGIN} {width} {height}",
-            style=f"max-width:{width}px;min-width:{round(width * 0.6)}px",
+            style=f"max-width:{round(width * 1.2)}px;min-width:{round(width * 0.6)}px",
             role="group",
             aria_label=label,
             cls="hpx-wb-diagram",
@@ -160,7 +160,7 @@ def value_text(value: Value, names: Sequence[str | None] = ()) -> str:
 
 def _wrapped(title: str, width: int) -> list[str]:
     """At most three lines, broken after a space, dot or underscore where there is one."""
-    lines = [""]
+    width, lines = max(width, min(len(title) // 2, 24)), [""]
     for word in re.findall(rf"[^\s._]{{1,{width}}}[\s._]?|[\s._]", title):
         if lines[-1] and len((lines[-1] + word).rstrip()) > width:
             lines.append("")

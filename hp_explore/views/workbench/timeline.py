@@ -129,7 +129,8 @@ def timeline_figure(spans: Sequence[Span], mesh: Mesh, *, by_module: bool = Fals
         "y": [lanes.index(lane(span)) for span in bars],
         "customdata": [span.module for span in bars],
         "hovertext": [
-            f"{plain(span.name)}, {span.phase}: {seconds_text(span.seconds)}<br>{plain(span.module)}"
+            f"{plain(span.name)}, {span.phase}: {seconds_text(span.seconds)}"
+            f"<br>{plain(span.module)}"
             for span in bars
         ],
         "hoverinfo": "text",

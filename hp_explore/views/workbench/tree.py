@@ -1,11 +1,14 @@
 """The module tree: the rows that are in view, each with its layouts, memory and communication."""
 
+import functools
+import re
 from collections import Counter
 from collections.abc import Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from markupsafe import Markup
 
+from hp_explore.cost import Cost
 from hp_explore.errors import PlanError
 from hp_explore.graph.program import Value
 from hp_explore.inference.steps import Leave
@@ -56,7 +59,7 @@ def _leaders(module: Module) -> list[Module]:
 def visible_rows(
     outline: Outline, chosen: Module, opened: Container[str], query: str = ""
 ) -> list[Row]:
-    """A query leaves the modules whose name or class has all its patterns, and those around them."""
+    """A query leaves the modules whose name or class has all its patterns, and their parents."""
     preferred, wanted = set(chosen.lineage()), None
     if words := query.lower().split():
         wanted = _matches(outline, words)
@@ -93,51 +96,46 @@ class RowLayouts:
     """The layouts that the rows show under one plan, each looked up when it comes into view."""
 
     def __init__(self, scene: Scene, pinned: Pinned) -> None:
-        self.scene, self._pinned = scene, pinned
-        self._layouts: dict[Module, Markup] = {}
+        self._scene, self._pinned = scene, pinned
+        self._leaves = {step.region: step for step in scene.steps if type(step) is Leave}
+        self._drawn: dict[Module, Markup] = {}
 
-    def held(self, module: Module) -> list[tuple[str, Value, Layout]]:
-        """Its first parameter as it is stored, and its first result as it leaves."""
-        sources, leave = self.scene.rank_program.sources, self.scene.steps_of(module.region)[-1]
-        assert isinstance(leave, Leave)
-        found = [
-            (name, value, sources[value].local.layout) for name, value in module.params.items()
-        ]
-        results = [
-            ("→", value, leave.layouts[name]) for name, value in module.region.outputs.items()
-        ]
-        return found[:1] + results[:1]
+    def _held(self, module: Module) -> list[Layout]:
+        """Its parameters as they are stored, and then its results as they leave."""
+        sources, leave = self._scene.rank_program.sources, self._leaves[module.region]
+        stored = [sources[value].local.layout for value in module.params.values()]
+        return [*stored, *leave.layouts.values()]
+
+    def _mark(self, name: str, value: Value, layout: Layout) -> Markup:
+        pinned = self._pinned.holds(value, layout)
+        tip = f"{name}, {'pinned' if pinned else 'inferred'}"
+        return tag("code", str(layout), cls=classes("hpx-layout", pinned=pinned), title=tip)
 
     def html(self, row: Row) -> Markup:
-        if row.module not in self._layouts:
-            held = self.held(row.module)
-            marks = [
-                (
-                    name == "→" and tag("span", name),
-                    tag(
-                        "code",
-                        str(layout),
-                        cls=classes(
-                            "hpx-layout", pinned=(pinned := self._pinned.holds(value, layout))
-                        ),
-                        title=f"{'result' if name == '→' else name}, {'pinned' if pinned else 'inferred'}",
-                    ),
-                )
-                for name, value, layout in held
-            ]
-            ours = [layout for *_, layout in held]
-            others = sum([layout for *_, layout in self.held(each)] != ours for each in row.alike)
-            tip = f"Other layouts in {counted(others, 'repeat')} of {len(row.alike)}"
-            varies = others > 0 and tag("span", "varies", cls="hpx-badge warn", title=tip)
-            self._layouts[row.module] = join(marks, varies)
-        return self._layouts[row.module]
+        """Its first parameter and its first result, and whether its repeats differ from it."""
+        if (module := row.module) not in self._drawn:
+            held, marks = self._held(module), []
+            for name, value in list(module.params.items())[:1]:
+                marks.append(self._mark(name, value, held[0]))
+            for value in list(module.region.outputs.values())[:1]:
+                marks += [tag("span", "→"), self._mark("result", value, held[len(module.params)])]
+            if others := sum(self._held(each) != held for each in row.alike):
+                tip = f"Other layouts in {counted(others, 'repeat')} of {len(row.alike)}"
+                marks.append(tag("span", "varies", cls="hpx-badge warn", title=tip))
+            self._drawn[module] = join(marks)
+        return self._drawn[module]
 
 
-def rolled_up(outline: Outline, own: Mapping[str, float]) -> Counter[Module]:
+def amounts_of(outline: Outline, cost: Cost) -> Amounts:
+    memory = {name: sum(kinds.values()) for name, kinds in cost.memory_by_module().items()}
+    return _rolled_up(outline, memory), _rolled_up(outline, cost.bytes_by("module"))
+
+
+def _rolled_up(outline: Outline, own: Mapping[str, int]) -> Counter[Module]:
     totals: Counter[Module] = Counter()
     for name, amount in own.items():
         for module in outline.owner(name).lineage() if amount else ():
-            totals[module] += round(amount)
+            totals[module] += amount
     return totals
 
 
@@ -160,14 +158,17 @@ def _row(row: Row, layouts: RowLayouts, amounts: Amounts | None, chosen: bool) -
     twist = module.children and tag(
         "button",
         cls="hpx-wb-twist",
+        tabindex=-1,
         data_do=do("fold_module", key=row.key),
         aria_label=f"{'Close' if row.is_open else 'Open'} {row.key or module.label}",
     )
     name = tag(
         "button",
-        tag("span", module.folded_label),
+        tag("span", _breakable(module.folded_label)),
         repeats > 1 and tag("small", f"×{repeats}"),
         cls="hpx-wb-name",
+        aria_label=module.folded_label,
+        tabindex=None if chosen else -1,
         title=f"{module.name} {module.kind}".strip(),
     )
     return tag(
@@ -200,3 +201,9 @@ def _amount(totals: Counter[Module] | None, row: Row, kind: str) -> Child:
     return tag(
         "span", bytes_text(amount), cls=f"hpx-wb-amount {kind}", style=f"--share:{share:.1%}"
     )
+
+
+@functools.lru_cache(maxsize=1024)
+def _breakable(name: str) -> Markup:
+    """A long name wraps after an underscore or between its capitalised words."""
+    return Markup("<wbr>").join(re.split(r"(?<=_)|(?<=[a-z])(?=[A-Z])", name))

@@ -8,11 +8,12 @@ from hp_explore import cost
 from hp_explore.errors import PlanError
 from hp_explore.graph.program import Call
 from hp_explore.plan import Plan
+from hp_explore.plan.plan import pinned_layouts
 from hp_explore.views.markup import Child, button, do, note, tag
 from hp_explore.views.words import seconds_text
 from hp_explore.widgets.registry import action, pane
 from hp_explore.widgets.session import Session
-from hp_explore.widgets.workbench.bench import bench_of, card, estimated, is_model, page, waiting
+from hp_explore.widgets.workbench.bench import bench_of, estimated, page, waiting
 
 
 def _explanation(session: Session) -> cost.Explanation | None:
@@ -48,37 +49,15 @@ def cause(session: Session) -> Child:
 
 
 def _pin(plan: Plan, section: str, key: str) -> Child:
-    pins = getattr(plan, section, None)
-    pin = pins.get(key) if hasattr(pins, "get") else None
-    layouts = pin.values() if hasattr(pin, "values") else filter(None, [pin])
-    return tag(
-        "div",
-        tag("small", section),
-        " ",
-        tag("code", key),
-        " ",
-        [tag("code", str(each), cls="hpx-layout pinned") for each in layouts],
-    )
+    layouts = [layout for keys, layout in pinned_layouts(plan) if keys[:2] == (section, key)]
+    marks = [tag("code", str(layout), cls="hpx-layout pinned") for layout in layouts]
+    return tag("div", tag("small", section), " ", tag("code", key), " ", marks)
 
 
 def _operator(call: Call) -> Child:
-    span = call.spans[-1] if call.spans else None
-    where = " ".join(
-        filter(
-            None,
-            [
-                call.region.name and f"in {call.region.name}",
-                span and f"({Path(span.file).name}:{span.line})",
-            ],
-        )
-    )  # type: ignore[list-item]
-    return (
-        button(
-            call.op.name, do("focus_call", value=call.results[0].name) if call.results else None
-        ),
-        " ",
-        where,
-    )
+    go = do("focus_call", value=call.results[0].name) if call.results else None
+    line = [f" ({Path(span.file).name}:{span.line})" for span in call.spans[-1:]]
+    return button(call.op.name, go), call.region.name and f" in {call.region.name}", line
 
 
 def _apply(session: Session, plan: Plan | None) -> None:
@@ -105,12 +84,13 @@ def _advice(session: Session) -> list[cost.Advice] | None:
 
 @page("Advice")
 def advice(session: Session) -> Child:
-    listed = _advice(session) if is_model(session) else []
+    listed = _advice(session)
     if listed is None:
         return waiting("Trying small changes to the plan")
     if not listed:
         return note(
-            "No advice: the plan fits, every operator has a rule, and no small change was found that removes a large collective."
+            "No advice: the plan fits, every operator has a rule, "
+            "and no small change was found that removes a large collective."
         )
     return tag(
         "div",

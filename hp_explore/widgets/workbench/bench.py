@@ -1,17 +1,19 @@
 """What the workbench keeps for a session, and the work that its panes share."""
 
+import contextlib
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeVar
 
 from hp_explore.cost import HARDWARE, Cost, Hardware, estimate
 from hp_explore.errors import PlanError
+from hp_explore.layout import Mesh
 from hp_explore.plan import Plan
 from hp_explore.views.markup import Child, tag
 from hp_explore.views.workbench.pieces import is_leaf
 from hp_explore.views.workbench.pinning import Pinned
 from hp_explore.widgets.jobs import Progress
-from hp_explore.widgets.registry import Draw, on_open, pane
+from hp_explore.widgets.registry import Draw, Pane, drawn, on_open, pane
 from hp_explore.widgets.session import Session
 
 T = TypeVar("T")
@@ -85,6 +87,18 @@ def cost_of(session: Session) -> Cost | None:
     return estimated(session, "cost", lambda progress: estimate(ranks, **options), now=at_once)
 
 
+def cost_if_any(session: Session) -> Cost | None:
+    """For panes that are of use without it. The page of charts says why there is none."""
+    with contextlib.suppress(Exception):
+        return cost_of(session)
+    return None
+
+
+def apart(session: Session, draw: Draw) -> Child:
+    """A part of a page that may fail, or be cancelled, without taking the rest along."""
+    return drawn(Pane("", draw, 0, None), session)
+
+
 def keep(session: Session, plan: Plan, name: str) -> None:
     """Under a name of its own: a number is added to one that another plan has."""
     kept = bench_of(session).kept
@@ -108,6 +122,10 @@ def name_of(session: Session) -> str | None:
     return next(
         (name for name, plan in bench_of(session).kept.items() if plan == session.plan), None
     )
+
+
+def mesh_text(mesh: Mesh) -> str:
+    return " × ".join(f"{axis} {size}" for axis, size in mesh.shape.items())
 
 
 def waiting(what: str) -> Child:

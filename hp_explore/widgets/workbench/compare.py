@@ -15,9 +15,11 @@ from hp_explore.widgets.jobs import Progress
 from hp_explore.widgets.registry import action
 from hp_explore.widgets.session import Session
 from hp_explore.widgets.workbench.bench import (
+    apart,
     bench_of,
     card,
     estimated,
+    mesh_text,
     name_of,
     page,
     per_plan,
@@ -62,7 +64,7 @@ def compare(session: Session) -> Child:
             "Keep this plan and then edit it, or apply a preset: two plans can be compared here."
         )
     else:
-        body = _comparison(session, {name: plans[name] for name in pair})
+        body = apart(session, lambda _: _comparison(session, {name: plans[name] for name in pair}))
     return tag("div", listed, body, cls="hpx-wb-cards", data_key="compare")
 
 
@@ -85,7 +87,7 @@ def _plan_row(session: Session, name: str, plan: Plan, pair: tuple[str, str]) ->
         else tag("b", name),
         tag(
             "span",
-            " × ".join(f"{axis} {size}" for axis, size in plan.mesh.shape.items()),
+            mesh_text(plan.mesh),
             cls="hpx-muted",
         ),
         button(
@@ -105,7 +107,7 @@ def _comparison(session: Session, plans: dict[str, Plan]) -> Child:
     scene, options = session.scene, bench_of(session).setting._asdict()
 
     def work(progress: Progress) -> list[Side]:
-        sides = []
+        sides: list[Side] = []
         for name, plan in plans.items():
             progress(len(sides) / 2, name)
             ours = scene if plan == scene.plan else Scene(partition(scene.program, plan))
@@ -116,9 +118,12 @@ def _comparison(session: Session, plans: dict[str, Plan]) -> Child:
     sides = estimated(session, f"sides {which}", work)
     if sides is None:
         return waiting("Comparing")
-    code = session.derived(
-        f"code {which}", lambda progress: code_html(*sides), label="Writing both plans' code"
-    )
+
+    def code(session: Session) -> Child:
+        label = "Writing both plans' code"
+        written = session.derived(f"code {which}", lambda _: code_html(*sides), label=label)
+        return written or waiting(label)
+
     memory = memory_figure({side.name: side.cost for side in sides})
     figures = per_plan(
         session, ("figures", *(side.cost for side in sides)), lambda: figures_html(*sides)
@@ -126,7 +131,7 @@ def _comparison(session: Session, plans: dict[str, Plan]) -> Child:
     return (
         card("Memory", plotted(memory, "Memory of both plans"), wide=True),
         tag("div", figures, cls="hpx-wb-card wide", data_key="figures"),
-        card("Generated code", code or waiting("Writing the code"), wide=True),
+        card("Generated code", apart(session, code), wide=True),
     )
 
 

@@ -7,6 +7,7 @@ from hp_explore.views.markup import Child, button, chart, do, note, tag
 from hp_explore.views.words import bytes_text, seconds_text
 from hp_explore.views.workbench import charts, timeline
 from hp_explore.views.workbench.charts import Figure
+from hp_explore.views.workbench.comparison import time_parts
 from hp_explore.views.workbench.outline import Module, outline_of
 from hp_explore.widgets.registry import action
 from hp_explore.widgets.session import Session
@@ -68,7 +69,9 @@ def _timeline(session: Session, cost: Cost) -> Child:
 
     def in_view(spans: list[timeline.Span]) -> list[timeline.Span]:
         return (
-            timeline.end_to_end([s for s in spans if layer in outline.owner(s.module).lineage()])
+            timeline.end_to_end(
+                [s for s in spans if layer in set(outline.owner(s.module).lineage())]
+            )
             if narrow
             else spans
         )
@@ -82,17 +85,16 @@ def _timeline(session: Session, cost: Cost) -> Child:
         )
 
     estimate = in_view(timeline.estimated_spans(cost.timeline()))
-    times = {
-        "compute": cost.compute,
-        "communication": cost.communication,
-        "pipeline bubble": cost.bubble,
-    }
+    times = time_parts(cost)
     sums = " + ".join(
         f"{seconds_text(seconds)} {name}" for name, seconds in times.items() if seconds
     )
     body = [
         drawn(estimate, "Estimated timeline"),
-        note(f"Estimated for {cost.hardware.name}: {sums}. Drag to zoom; click for the module."),
+        note(
+            f"The whole step, estimated for {cost.hardware.name}: {sums}. ",
+            "Drag to zoom; click for the module.",
+        ),
     ]
     if (run := session.results.get("run")) and run.timings:
         measured = in_view(timeline.measured_spans(run.profile(cost.hardware).rows))
@@ -102,7 +104,7 @@ def _timeline(session: Session, cost: Cost) -> Child:
             drawn(measured, "Measured timeline"),
             timeline.beside_html(measured, run.device, cost.hardware.name),
         ]
-    views = layer and tag(
+    views = layer is not None and tag(
         "div",
         button("Whole step", do("view_one_layer", on=False), on=not narrow),
         button(layer.label, do("view_one_layer", on=True), on=narrow),

@@ -58,7 +58,8 @@ def devices(session: Session) -> Child:
             f"{counted(mesh.size, 'device')} on {counted(groups.node_count, 'node')}",
             tag("div", cluster_svg(groups, chosen), cls="hpx-wb-cluster"),
             note(
-                f"Lit: the group {groups.name(chosen)}. A collective over {groups.axis} runs within each group."
+                f"Lit: the group {groups.name(chosen)}. "
+                f"A collective over {groups.axis} runs within each group."
             ),
             key="cluster",
         ),

@@ -1,6 +1,7 @@
 """Finding one's way in a model: the tree, the way to the chosen module, and its diagram."""
 
 from dataclasses import dataclass
+from typing import Any
 
 from hp_explore.graph.dimensions import dimension_names
 from hp_explore.graph.program import Call, Region, Value
@@ -13,8 +14,8 @@ from hp_explore.views.workbench.outline import Module, outline_of
 from hp_explore.views.workbench.pieces import is_leaf
 from hp_explore.views.workbench.tree import (
     RowLayouts,
+    amounts_of,
     first_open,
-    rolled_up,
     tree_html,
     visible_rows,
 )
@@ -22,7 +23,7 @@ from hp_explore.widgets.registry import action, on_open, pane
 from hp_explore.widgets.session import Session
 from hp_explore.widgets.workbench.bench import (
     bench_of,
-    cost_of,
+    cost_if_any,
     is_model,
     per_plan,
     pinned_of,
@@ -77,19 +78,10 @@ def tree(session: Session) -> Child:
     layouts = per_plan(
         session, "row layouts", lambda: RowLayouts(session.scene, pinned_of(session))
     )
-    amounts = None
-    if cost := cost_of(session):
-        amounts = per_plan(
-            session,
-            ("amounts", cost),
-            lambda: (
-                rolled_up(
-                    outline,
-                    {name: sum(kinds.values()) for name, kinds in cost.memory_by_module().items()},
-                ),
-                rolled_up(outline, cost.bytes_by("module")),
-            ),
-        )
+    cost = cost_if_any(session)
+    amounts = (
+        per_plan(session, ("amounts", cost), lambda: amounts_of(outline, cost)) if cost else None
+    )
     find = field(
         state.query,
         do("find_modules"),
@@ -126,42 +118,28 @@ def fold_module(session: Session, key: str) -> None:
 @pane("stage", order=5, when=is_model)
 def breadcrumb(session: Session) -> Child:
     chosen = chosen_module(session)
-    crumbs: list[Child] = []
-    for module in reversed(list(chosen.lineage())):
-        stem, dot, number = module.label.rpartition(".")
-        many = len(module.repeats) > 1
-        crumbs.append(
-            tag(
-                "li",
-                button(
-                    (stem + dot or "·") if many else module.label,
-                    do("focus_module", name=module.name),
-                    cls="quiet",
-                    aria_current=module.region is session.focus and "page",
-                ),
-                many
-                and choice(
-                    [each.label.rpartition(".")[2] for each in module.repeats],
-                    number,
-                    do("choose_repeat", name=module.name),
-                    f"Which of {module.folded_label}",
-                ),
-            )
-        )
+    crumbs = [tag("li", _crumb(session, module)) for module in list(chosen.lineage())[::-1]]
     if isinstance(session.focus, Call):
         crumbs.append(tag("li", tag("b", session.focus.op.name)))
-    kind = (
-        chosen.parent
-        and not isinstance(session.focus, Call)
-        and tag("span", chosen.kind, cls="hpx-muted")
-    )
-    return tag(
-        "div",
-        tag("ol", crumbs),
-        kind,
-        _scope(session, chosen),
-        cls="hpx-wb-crumbs",
-        data_key="crumbs",
+    way = tag("ol", crumbs, aria_label="The way to the chosen module")
+    return tag("div", way, _scope(session, chosen), cls="hpx-wb-crumbs", data_key="crumbs")
+
+
+def _crumb(session: Session, module: Module) -> Child:
+    is_here, go = module.region is session.focus, do("focus_module", name=module.name)
+    marks: dict[str, Any] = {
+        "cls": "quiet",
+        "aria_current": is_here and "page",
+        "title": module.kind,
+    }
+    if len(module.repeats) == 1:
+        return button(module.label if module.parent or is_here else "top", go, **marks)
+    stem, _, number = module.label.rpartition(".")
+    numbers = [each.label.rpartition(".")[2] for each in module.repeats]
+    which = do("choose_repeat", name=module.name)
+    return (
+        button(stem or module.kind, go, **marks),
+        choice(numbers, number, which, f"Which of {module.folded_label}"),
     )
 
 

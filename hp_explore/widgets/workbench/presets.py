@@ -30,7 +30,7 @@ class PresetForm:
 
 
 def usual_roles(mesh: Mesh) -> dict[str, str | None]:
-    """By the axes' names; of those that say nothing, the last is for tensors and the first for data."""
+    """By the axes' names. Of other axes, the first is for data and the last for tensors."""
     roles = {
         role: next((n for n in mesh.shape if n.lower() in names), None)
         for role, names in _ROLES.items()
@@ -122,11 +122,11 @@ def apply_preset(session: Session, zero: str = "0", sequence: bool = False, **ro
 
 @action
 def apply_stock_plan(session: Session) -> None:
-    from hp_explore.importers import from_transformers
+    from hp_explore.importers import import_plan
 
     program, mesh = session.program, session.plan.mesh
     axis = usual_roles(mesh)["tensor"] or list(mesh.shape)[-1]
-    _open_when_made(session, "stock tp_plan", lambda: from_transformers(program, mesh, axis=axis))
+    _open_when_made(session, "stock tp_plan", lambda: import_plan(program, mesh=mesh, tensor=axis))
 
 
 @action

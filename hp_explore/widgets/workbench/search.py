@@ -1,7 +1,7 @@
 """The page that searches for plans, and plots their time against their memory."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from hp_explore.errors import PlanError
 from hp_explore.graph.program import Program
@@ -9,22 +9,38 @@ from hp_explore.layout import Mesh
 from hp_explore.plan import Plan
 from hp_explore.views.markup import Child, button, do, note, table, tag
 from hp_explore.views.words import bytes_text, seconds_text
-from hp_explore.views.workbench.charts import search_figure
+from hp_explore.views.workbench.frontier import Point, frontier_figure
+from hp_explore.widgets.jobs import Progress
 from hp_explore.widgets.registry import action, error_text
 from hp_explore.widgets.session import Session
 from hp_explore.widgets.workbench.bench import (
     Setting,
     bench_of,
     card,
-    cost_of,
+    cost_if_any,
     keep_if_room,
     labelled,
+    mesh_text,
     page,
     state_of,
     waiting,
 )
 from hp_explore.widgets.workbench.costs import plotted
 from hp_explore.widgets.workbench.setting import positive_number
+
+
+class Found(NamedTuple):
+    """What a search gave, without the estimates' per-rank programs, which are large."""
+
+    plans: list[Plan]
+    points: list[Point]
+    limit: float
+    remark: str
+
+
+class Failure(NamedTuple):
+    text: str
+    closest: Plan | None
 
 
 @dataclass
@@ -36,51 +52,48 @@ class SearchState:
     seconds: str = "30"
     keep_pins: bool = False
     about: tuple[Program, Setting] | None = None
-    limit: float = 0
-    found: Any = None
-    failure: Exception | None = None
+    outcome: Found | Failure | None = None
+
+
+def _outcome(session: Session) -> Found | Failure | None:
+    state = state_of(session, SearchState)
+    return state.outcome if state.about == (session.program, bench_of(session).setting) else None
 
 
 @page("Search")
 def search(session: Session) -> Child:
-    state, setting = state_of(session, SearchState), bench_of(session).setting
-    if state.about != (session.program, setting):
-        state.about = state.found = state.failure = None
+    outcome = _outcome(session)
     if "search" in session.jobs.running:
         body = waiting("Searching")
-    elif state.failure:
-        body = _failure(state.failure)
-    elif state.found:
-        body = _results(session, state)
+    elif isinstance(outcome, Found):
+        body = _results(session, outcome)
+    elif outcome:
+        closest = outcome.closest and button("Open the closest plan", do("open_closest"))
+        body = tag("p", outcome.text, cls="hpx-problem", role="alert"), tag("div", closest)
     else:
         body = note(
-            "Search chooses every layout for the shortest estimated step that fits. Give a number of devices, and it chooses the mesh too."
+            "Search chooses every layout for the shortest estimated step that fits. "
+            "Give a number of devices, and it chooses the mesh too."
         )
-    return tag("div", _form(session, state), body, cls="hpx-wb-cards", data_key="search")
+    return tag("div", _form(session), body, cls="hpx-wb-cards", data_key="search")
 
 
-def _form(session: Session, state: SearchState) -> Child:
+def _form(session: Session) -> Child:
+    state, capacity = state_of(session, SearchState), bench_of(session).setting.hardware.memory
+
     def box(name: str, empty: str = "") -> Child:
-        return tag(
-            "input",
-            name=name,
-            value=getattr(state, name),
-            placeholder=empty,
-            inputmode="decimal",
-            autocomplete="off",
-        )
+        typed = getattr(state, name)
+        return tag("input", name=name, value=typed, placeholder=empty, inputmode="decimal")
 
+    pins = tag("input", type="checkbox", name="keep_pins", checked=state.keep_pins)
     return tag(
         "form",
         labelled("Devices", box("devices", "this mesh")),
-        labelled(
-            "Memory, GB", box("memory", f"{bench_of(session).setting.hardware.memory / 1e9:g}")
-        ),
+        labelled("Memory, GB", box("memory", f"{capacity / 1e9:g}")),
         labelled("Time limit, s", box("seconds")),
-        labelled(
-            "Keep my pins", tag("input", type="checkbox", name="keep_pins", checked=state.keep_pins)
-        ),
+        labelled("Keep my pins", pins),
         tag("button", "Find plans", type="submit", cls="primary"),
+        autocomplete="off",
         data_do=do("start_search"),
         data_place="search",
         data_key="form",
@@ -88,104 +101,79 @@ def _form(session: Session, state: SearchState) -> Child:
     )
 
 
-def _failure(error: Exception) -> Child:
-    closest = getattr(error, "closest", None) and button(
-        "Open the closest plan", do("open_closest")
-    )
-    return tag(
-        "div", tag("p", error_text(error), cls="hpx-problem", role="alert"), closest, cls="wide"
-    )
+def _results(session: Session, found: Found) -> Child:
+    def opening(index: int) -> Child:
+        if found.plans[index] == session.plan:
+            return tag("span", "on screen", cls="hpx-badge good")
+        go, label = do("open_found", value=index), f"Open plan {index + 1}"
+        return button("Open", go, cls=None if index else "primary", aria_label=label)
 
-
-def _results(session: Session, state: SearchState) -> Child:
-    found = state.found
+    one_mesh = all(plan.mesh == session.plan.mesh for plan in found.plans)
     rows = [
         (
             index + 1,
-            label,
-            seconds_text(cost.seconds),
-            bytes_text(cost.total_memory),
-            tag("span", "on screen", cls="hpx-badge good")
-            if plan == session.plan
-            else button(
-                "Open",
-                do("open_found", value=index),
-                cls=None if index else "primary",
-                aria_label=f"Open plan {index + 1}",
-            ),
+            (point.label, not one_mesh and tag("small", mesh_text(plan.mesh))),
+            seconds_text(point.seconds),
+            bytes_text(point.memory),
+            opening(index),
         )
-        for index, (plan, label, cost) in enumerate(
-            zip(found, found.labels, found.costs, strict=True)
-        )
+        for index, (plan, point) in enumerate(zip(found.plans, found.points, strict=True))
     ]
-    figure = search_figure(found.costs, found.labels, state.limit, cost_of(session))
-    gap = found.gap is not None and f"Remaining gap: {found.gap:.1%}."
+    cost = cost_if_any(session)
+    current = Point("on screen", cost.seconds, cost.total_memory) if cost else None
+    figure = frontier_figure(found.points, found.limit, current)
+    plot = plotted(figure, "Search results", do("open_found"))
+    listed = tag("div", table(("", "plan", "step", "memory", ""), rows), cls="hpx-wb-found")
     return (
-        card(
-            "Time against memory",
-            plotted(figure, "Search results", do("open_found")),
-            note("Click a point to open its plan."),
-        ),
-        card(
-            "Best first",
-            tag("div", table(("", "plan", "step", "memory", ""), rows), cls="hpx-wb-found"),
-            note(found.timed_out and "The time limit stopped the search. ", gap),
-        ),
+        card("Time against memory", plot, note("Click a point to open its plan.")),
+        card("Best first", listed, note(found.remark)),
     )
 
 
 @action
 def start_search(
-    session: Session,
-    devices: str = "",
-    memory: str = "",
-    seconds: str = "30",
-    keep_pins: bool = False,
+    session: Session, devices: str, memory: str, seconds: str, keep_pins: bool
 ) -> None:
-    from hp_explore.planning.search import search as find_plans
-
-    state, setting, program = (
-        state_of(session, SearchState),
-        bench_of(session).setting,
-        session.program,
-    )
-    state.devices, state.memory, state.seconds, state.keep_pins = (
-        devices,
-        memory,
-        seconds,
-        keep_pins,
-    )
-    where: Mesh | int = (
-        positive_number(devices, "Devices", whole=True) if devices.strip() else session.plan.mesh
-    )
+    state, program = state_of(session, SearchState), session.program
+    state.devices, state.memory, state.seconds = devices, memory, seconds
+    state.keep_pins, setting = keep_pins, bench_of(session).setting
+    where: Mesh | int = session.plan.mesh
+    if devices.strip():
+        where = positive_number(devices, "Devices", whole=True)
+        if keep_pins:
+            raise PlanError("Pins name this mesh's axes. Leave Devices empty, or do not keep them.")
     limit = positive_number(memory, "Memory") * 1e9 if memory.strip() else setting.hardware.memory
-    time_limit = positive_number(seconds, "The time limit")
-    if keep_pins and not isinstance(where, Mesh):
-        raise PlanError(
-            "Pins name the axes of this mesh. Leave Devices empty, or do not keep them."
-        )
-    options = setting._asdict() | {
-        "memory": limit,
-        "time_limit": time_limit,
-        "pins": session.plan if keep_pins else None,
-    }
+    options: dict[str, Any] = setting._asdict()
+    options["time_limit"] = positive_number(seconds, "The time limit")
+    options["pins"] = session.plan if keep_pins else None
 
-    def settle(found: Any = None, failure: Exception | None = None) -> None:
-        state.about, state.limit, state.found, state.failure = (
-            (program, setting),
-            limit,
-            found,
-            failure,
-        )
+    def work(progress: Progress) -> Found:
+        from hp_explore.planning.search import search
+
+        plans = search(program, where, memory=limit, progress=progress, **options)
+        named = zip(plans.labels, plans.costs, strict=True)
+        points = [Point(label, cost.seconds, cost.total_memory) for label, cost in named]
+        return Found(list(plans), points, limit, _remark(plans.gap, plans.timed_out))
+
+    def settle(outcome: Found | Failure) -> None:
+        state.about, state.outcome = (program, setting), outcome
 
     session.jobs.start(
         "search",
-        lambda progress: find_plans(program, where, progress=progress, **options),
+        work,
         settle,
         label="Searching",
-        failed=lambda error: settle(failure=error),
+        failed=lambda error: settle(Failure(error_text(error), getattr(error, "closest", None))),
         follows_plan=keep_pins,
+        exclusive=False,
     )
+
+
+def _remark(gap: float | None, timed_out: bool) -> str:
+    stopped = "The time limit stopped the search. " if timed_out else ""
+    if gap is None:
+        return f"{stopped}It proved no bound on what a better plan could save."
+    return f"{stopped}Remaining gap to the search's lower bound: {gap:.1%}."
 
 
 def _open(session: Session, plan: Plan, name: str) -> None:
@@ -195,12 +183,11 @@ def _open(session: Session, plan: Plan, name: str) -> None:
 
 @action
 def open_found(session: Session, value: int) -> None:
-    found = state_of(session, SearchState).found or ()
-    if value < len(found):
-        _open(session, found[value], f"search {value + 1}")
+    if isinstance(found := _outcome(session), Found) and value < len(found.plans):
+        _open(session, found.plans[value], f"search {value + 1}")
 
 
 @action
 def open_closest(session: Session) -> None:
-    if closest := getattr(state_of(session, SearchState).failure, "closest", None):
-        _open(session, closest, "closest to fitting")
+    if isinstance(failure := _outcome(session), Failure) and failure.closest:
+        _open(session, failure.closest, "closest to fitting")

@@ -1,23 +1,24 @@
 """The strip over a model: what the plan costs, what the last edit changed, and the pages."""
 
-from collections import Counter
+from collections import Counter, defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from hp_explore.cost import Cost
+from hp_explore.inference.steps import Collective
 from hp_explore.plan import Plan
 from hp_explore.views.markup import Child, button, classes, do, tag
-from hp_explore.views.steps import collective_text
 from hp_explore.views.words import bytes_text, seconds_text
-from hp_explore.views.workbench.comparison import change_html
-from hp_explore.views.workbench.outline import outline_of
+from hp_explore.views.workbench.comparison import Kind, change_html, kind_of
+from hp_explore.views.workbench.outline import Module, outline_of
 from hp_explore.widgets.registry import action, pane
 from hp_explore.widgets.session import Session
 from hp_explore.widgets.workbench.bench import (
     PAGES,
     Setting,
     bench_of,
-    cost_of,
+    cost_if_any,
     is_model,
     keep,
     name_of,
@@ -36,7 +37,7 @@ class Figures(NamedTuple):
     seconds: float
     memory: int
     sent: int
-    collectives: Counter[tuple[str, str, tuple[str, ...], str]]
+    collectives: Counter[object]
 
 
 @dataclass
@@ -45,79 +46,59 @@ class LastFigures:
     before: Figures | None = None
 
 
+def _place(collective: Collective) -> object:
+    return collective.module, collective.kind, collective.axes, collective.phase
+
+
 def _figures(session: Session, cost: Cost) -> tuple[Figures, Figures | None]:
     last, about = state_of(session, LastFigures), (id(session.program), bench_of(session).setting)
     if last.now is None or (last.now.plan, last.now.about) != (session.plan, about):
-        listed = Counter((c.module, c.kind, c.axes, c.phase) for c in session.scene.collectives)
+        listed = Counter(map(_place, session.scene.collectives))
         sent = sum(cost.bytes_by("axis").values())
         last.before = last.now if last.now and last.now.about == about else None
         last.now = Figures(session.plan, about, cost.seconds, cost.total_memory, sent, listed)
     return last.now, last.before
 
 
-@pane("banner", order=60, when=is_model)
+@pane("banner", order=60, when=lambda session: is_model(session) or bool(session.page))
 def summary(session: Session) -> Child:
-    cost, name = cost_of(session), name_of(session)
+    cost = cost_if_any(session)
     now, before = _figures(session, cost) if cost else (None, None)
-    capacity = bench_of(session).setting.hardware.memory
-
-    def figure(label: str, field: str, text: object, *more: Child, bad: bool = False) -> Child:
-        assert callable(text)
-        amount = getattr(now, field, None)
-        return tag(
-            "div",
-            tag("small", label),
-            tag("b", "…" if amount is None else text(amount)),
-            now and before and change_html(getattr(before, field), getattr(now, field), text),
-            more,
-            cls=classes("hpx-wb-figure", bad=bad),
-            data_key=field,
-        )
-
-    over = now is not None and now.memory > capacity
-    meter = tag(
-        "span",
-        cls="hpx-wb-meter",
-        style=f"--share:{min(now.memory / capacity, 1) if now else 0:.1%}",
-    )
-    kept = (
-        tag("span", name, cls="hpx-wb-kept", title=f"Kept as {name}")
-        if name
-        else button("Keep plan", do("keep_plan"), title="Keep this plan, to compare it with others")
-    )
+    news = None
+    if now and before and not session.page:
+        news = per_plan(session, ("news", cost), lambda: _news(session, now, before))
+    pages = [_page_button(session, title) for title in ("", *PAGES)]
+    tabs = tag("div", pages, role="tablist", aria_label="Pages", cls="hpx-tabs")
+    figures = _figures_html(now, before, bench_of(session).setting.hardware.memory)
     return (
-        tag(
-            "div",
-            figure("estimated step", "seconds", seconds_text),
-            figure(
-                f"memory, {'over' if over else 'of'} {bytes_text(capacity)}",
-                "memory",
-                bytes_text,
-                meter,
-                bad=over,
-            ),
-            figure("sent by a device", "sent", bytes_text),
-            kept,
-            cls="hpx-wb-summary",
-            data_key="summary",
-        ),
-        tag(
-            "div",
-            tag(
-                "div",
-                [_page_button(session, title) for title in ("", *PAGES)],
-                role="tablist",
-                aria_label="Pages",
-                cls="hpx-tabs",
-            ),
-            now
-            and before
-            and not session.page
-            and per_plan(session, "news", lambda: _news(session, now, before)),
-            cls="hpx-wb-pages",
-            data_key="pages",
-        ),
+        tag("div", figures, _kept(session), cls="hpx-wb-summary", data_key="summary"),
+        tag("div", tabs, news, cls="hpx-wb-pages", data_key="pages"),
     )
+
+
+def _figures_html(now: Figures | None, before: Figures | None, capacity: float) -> Child:
+    def figure(
+        label: str, field: str, text: Callable[[float], str], meter: Child = None, bad: bool = False
+    ) -> Child:
+        amount = tag("b", text(getattr(now, field)) if now else "…")
+        change = before and change_html(getattr(before, field), getattr(now, field), text)
+        cls = classes("hpx-wb-figure", bad=bad)
+        return tag("div", tag("small", label), amount, change, meter, cls=cls, data_key=field)
+
+    share = now.memory / capacity if now else 0
+    meter = tag("span", cls="hpx-wb-meter", style=f"--share:{min(share, 1):.1%}")
+    memory = f"memory, {'over' if share > 1 else 'of'} {bytes_text(capacity)}"
+    return (
+        figure("estimated step", "seconds", seconds_text),
+        figure(memory, "memory", bytes_text, meter, bad=share > 1),
+        figure("sent by a device", "sent", bytes_text),
+    )
+
+
+def _kept(session: Session) -> Child:
+    if name := name_of(session):
+        return tag("span", name, cls="hpx-wb-kept", title=f"Kept as {name}")
+    return button("Keep plan", do("keep_plan"), title="Keep this plan, to compare it with others")
 
 
 def _page_button(session: Session, title: str) -> Child:
@@ -131,46 +112,35 @@ def _page_button(session: Session, title: str) -> Child:
     )
 
 
-def _news(session: Session, now: Figures, before: Figures) -> Child:
-    """The collectives that a small edit has added, repeats together, the largest first."""
+def _added(session: Session, now: Figures, before: Figures) -> dict[Kind, list[int]]:
+    """Indices of the collectives that an edit has added, repeats together."""
     outline, added = outline_of(session.program), now.collectives - before.collectives
-    kinds: dict[tuple[str, str, str], list[int]] = {}
-    listed, training = session.scene.collectives, now.about[1].training
-    for index, each in enumerate(listed):
-        key = (each.module, each.kind, each.axes, each.phase)
-        if added[key] > 0 and (training or each.phase == "forward"):
-            added[key] -= 1
-            kinds.setdefault(
-                (outline.folded_name(each.module), collective_text(each), each.phase), []
-            ).append(index)
+    training, kinds = bench_of(session).setting.training, defaultdict(list)
+    for index, each in enumerate(session.scene.collectives):
+        if added[_place(each)] > 0 and (training or each.phase == "forward"):
+            kinds[kind_of(outline, each)].append(index)
+    return kinds
+
+
+def _news(session: Session, now: Figures, before: Figures) -> Child:
+    """After a small edit, a button for each new collective: forward first, and then by size."""
+    listed, kinds = session.scene.collectives, _added(session, now, before)
     if not kinds or not before.collectives or len(kinds) > 3 * _MOST_NEWS:
         return None
-    ranked = sorted(
-        kinds.items(), key=lambda kind: (kind[0][2] != "forward", -listed[kind[1][0]].bytes)
-    )
-    buttons = []
-    for (module, what, phase), indices in ranked[:_MOST_NEWS]:
-        here = [index for index in indices if listed[index].module.startswith(session.region.name)]
-        label = (
-            what,
-            phase != "forward" and f", {phase}",
-            len(indices) > 1 and tag("small", f"×{len(indices)}"),
-        )
-        buttons.append(
-            button(
-                label,
-                do("show_collective", index=(here or indices)[0]),
-                title=f"In {module or 'the model'}",
-            )
-        )
-    more = len(ranked) - len(buttons)
-    return tag(
-        "div",
-        tag("span", "New", cls="hpx-muted"),
-        buttons,
-        more > 0 and tag("span", f"+{more}", cls="hpx-muted"),
-        cls="hpx-wb-news",
-    )
+
+    def lineage(name: str) -> set[Module]:
+        return set(outline_of(session.program).owner(name).lineage())
+
+    buttons, around = [], lineage(session.region.name)
+    for kind in sorted(kinds, key=lambda k: (k.phase != "forward", -listed[kinds[k][0]].bytes)):
+        indices = kinds[kind]
+        nearest = max(indices, key=lambda n: len(around & lineage(listed[n].module)))
+        text = kind.what + ("" if kind.phase == "forward" else f", {kind.phase}")
+        label = text, len(indices) > 1 and tag("small", f"×{len(indices)}")
+        tip = f"{text} in {kind.module or 'the model'}"
+        buttons.append(button(label, do("show_collective", index=nearest), title=tip))
+    more = len(buttons) > _MOST_NEWS and tag("span", f"+{len(buttons) - _MOST_NEWS}")
+    return tag("div", tag("span", "New"), buttons[:_MOST_NEWS], more, cls="hpx-wb-news")
 
 
 @action
