@@ -4,6 +4,7 @@ import atexit
 import contextlib
 import multiprocessing
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -23,7 +24,10 @@ from hp_explore.errors import RunError
 
 _POLL_SECONDS = 0.1
 _SECONDS_TO_START = 300
-_LOG_CHARACTERS = 3000
+_LOG_CHARACTERS = 8000
+_OUR_LINES = re.compile(
+    r'Extension modules: |  File ".*(hp_explore/targets/|multiprocessing/|nn/modules/module.py)'
+)
 _LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 _ENVIRONMENT = {
     "GLOO_SOCKET_IFNAME": _LOOPBACK,
@@ -219,7 +223,10 @@ class Pool:
 
     def _read_log(self, name: int | str) -> str:
         with contextlib.suppress(FileNotFoundError):
-            return self._log(name).read_text(errors="replace")[-_LOG_CHARACTERS:].strip()
+            lines = self._log(name).read_text(errors="replace").splitlines()
+            # A stack is printed from its innermost frame, which our own must not crowd out.
+            kept = [line for line in lines if name == "server" or not _OUR_LINES.match(line)]
+            return "\n".join(kept)[-_LOG_CHARACTERS:].strip()
         return ""
 
 

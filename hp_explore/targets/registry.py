@@ -8,7 +8,7 @@ from importlib import metadata
 from typing import Any
 
 from hp_explore.errors import RunError, suggest
-from hp_explore.inference.steps import RankProgram
+from hp_explore.inference.steps import Control, Local, RankProgram, all_steps, makes, reads
 from hp_explore.targets.job import Runnable
 
 ENTRY_POINTS = "hp_explore.targets"
@@ -23,7 +23,8 @@ class Target:
     - `schedule(rank_program)` orders, merges and overlaps them.
     - `compile(rank_program)` makes the runnable, a function from a job to its outcome.
 
-    A hook that names the parameter `device` ("cpu" or "cuda") or `options` is given it.
+    A hook that names the parameter `device` ("cpu" or "cuda") or `options` is given it. The phases
+    share one dict of options: pop your own, since the built-in ones refuse what they do not know.
     """
 
     expand: Callable[..., RankProgram] | None = None
@@ -134,7 +135,24 @@ def lower(
             raise RunError(
                 f"The {phase} of target {name!r} must return {kind}, not {result!r:.80}."
             )
+        if phase != "compile" and (early := _read_too_early(result)):
+            raise RunError(
+                f"The {phase} of target {name!r} gives a program that reads {early.value.name} as "
+                f"{early.layout} before a step has made it."
+            )
     return result
+
+
+def _read_too_early(rank_program: RankProgram) -> Local | None:
+    made = {source.local for source in rank_program.sources.values()}
+    for step in rank_program.steps:
+        for control in (each for each in all_steps([step]) if isinstance(each, Control)):
+            for block in control.blocks:
+                made.update(block.arguments, *map(makes, block.steps))
+        if missing := [local for local in reads(step) if local not in made]:
+            return missing[0]
+        made.update(makes(step))
+    return next((local for local in rank_program.outputs if local not in made), None)
 
 
 def _hooks(name: str) -> dict[str, Callable[..., Any]]:

@@ -2,13 +2,14 @@
 
 import collections
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import torch
 
 from hp_explore.graph.program import Value
 from hp_explore.inference import list_collectives
 from hp_explore.inference.steps import Collective, Compute, RankProgram, all_steps
+from hp_explore.layout import Axis
 from hp_explore.targets import torchrun
 from hp_explore.targets.job import Draw, Fault, Job, Mismatch, Outcome, Timing
 from hp_explore.targets.local import run_locally
@@ -84,7 +85,7 @@ def record_draws(rank_program: RankProgram, job: Job, reports: Sequence[Report])
 
 def _timings(rank_program: RankProgram, spans: Sequence[list[Span]]) -> list[Timing]:
     """Those of the first rank of each stage, each with its step if there is exactly one."""
-    pipeline, timings = rank_program.pipeline, []
+    timings = []
     listed: dict[object, list[Collective]] = collections.defaultdict(list)
     for each in list_collectives(rank_program):
         listed[each.phase, each.kind, each.axes].append(each)
@@ -92,21 +93,29 @@ def _timings(rank_program: RankProgram, spans: Sequence[list[Span]]) -> list[Tim
     for step in all_steps(rank_program.steps):
         if isinstance(step, Compute):
             calls[step.region.name, step.call.op.name].append(step)
-    for place, at in enumerate(coordinates(rank_program.mesh)):
-        stage = pipeline.position(at) if pipeline else 0
-        if sum(at.values()) > stage:
-            continue
-        for span in spans[place]:
-            is_among_stages = span.kind == "all_reduce" and span.axes == (str(pipeline),)
-            if span.kind == "recv" or (is_among_stages and stage):  # Another stage has timed it.
-                continue
-            timing = Timing(**span._asdict())
-            alike = listed[span.phase, span.kind, span.axes]
-            # A bucket stands for several, and so has no step.
-            if same := next((each for each in alike if each.bytes == span.bytes), None):
-                alike.remove(same)
-                timing = Timing.of(same, span.seconds)
-            elif span.kind == "call" and calls[span.module, span.name]:
-                timing = dataclasses.replace(timing, step=calls[span.module, span.name].popleft())
-            timings.append(timing)
+    ours = [
+        span
+        for at, own in zip(coordinates(rank_program.mesh), spans, strict=True)
+        for span in own
+        if _is_timed_here(span, at, rank_program.pipeline)
+    ]
+    counts = collections.Counter((span.phase, span.kind, span.axes) for span in ours)
+    merged = {key for key, alike in listed.items() if counts[key] < len(alike)}
+    for span in ours:
+        timing, key = Timing(**span._asdict()), (span.phase, span.kind, span.axes)
+        # Uneven shards are padded, so sizes may differ a little. A bucket has no one step.
+        alike = [each for each in listed[key] if key not in merged or each.bytes == span.bytes]
+        if alike:
+            nearest = min(alike, key=lambda each: abs(each.bytes - span.bytes))
+            listed[key].remove(nearest)
+            timing = dataclasses.replace(Timing.of(nearest, span.seconds), bytes=span.bytes)
+        elif span.kind == "call" and calls[span.module, span.name]:
+            timing = dataclasses.replace(timing, step=calls[span.module, span.name].popleft())
+        timings.append(timing)
     return timings
+
+
+def _is_timed_here(span: Span, at: Mapping[str, int], pipeline: Axis | None) -> bool:
+    stage = pipeline.position(at) if pipeline else 0
+    is_among_stages = span.kind == "all_reduce" and span.axes == (str(pipeline),)
+    return sum(at.values()) == stage and span.kind != "recv" and not (is_among_stages and stage)

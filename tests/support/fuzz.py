@@ -6,6 +6,7 @@ it will go. A third argument names the target.
 
 import collections
 import dataclasses
+import functools
 import importlib.util
 import random
 import re
@@ -54,6 +55,12 @@ def build(source):
     return sys.modules[name].Model(), sys.modules[name].inputs()
 
 
+@functools.lru_cache(maxsize=1)
+def traced(source):
+    return hp.trace(*build(source))
+
+
+@functools.lru_cache(maxsize=1)
 def unsharded(source):
     """Plain torch's outputs. It raises if torch cannot run or differentiate the program."""
     model, inputs = build(source)
@@ -78,7 +85,7 @@ def random_case(seed, most_devices=12):
             continue
         mesh = random_mesh(rng, most_devices)
         try:
-            program = hp.trace(*build(source))
+            program = traced(source)
         except Exception:  # `check` meets it again, and judges it.
             return Case(source, mesh)
         pins = random_roles(rng, mesh) if rng.random() < 0.1 else random_pins(rng, program, mesh)
@@ -89,7 +96,7 @@ def check(case, target="local"):
     """Raises if the case goes wrong. Else says how it ended: "right", or why it proves nothing."""
     want = unsharded(case.source)
     try:
-        program = hp.trace(*build(case.source))
+        program = traced(case.source)
         sharded = hp.infer(program, plan_of(program, case.mesh, case.pins))
     except (hp.TraceError, hp.PlanError, hp.LayoutError) as error:
         return f"refused with a {type(error).__name__}: {re.sub(r'[^ ]*[0-9][^ ]*', 'N', str(error))[:70]}"

@@ -57,6 +57,10 @@ def silu_with_a_wrong_gradient(module, x):
     return x * x.sigmoid().detach()
 
 
+def relu_once_compiled(module, x):
+    return x.relu() if torch.compiler.is_compiling() else x * x.sigmoid()
+
+
 def unchanged(body):
     return lambda module, x: body(module, x)
 
