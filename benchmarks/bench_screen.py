@@ -53,12 +53,12 @@ const drawn = () => new Promise((resolve) => requestAnimationFrame(() => setTime
 """
 
 
-def _click(lab: Lab, control: str, answer: str) -> float:
+def click_to_paint(lab: Lab, control: str, answer: str) -> float:
     lab.page.wait_for_timeout(400)
     script = f"""async ([control, answer]) => {{ {_UNTIL_PAINTED}
         const painted = changed(document.querySelector(answer), () => true);
         const start = performance.now();
-        document.querySelector(control).click();
+        document.querySelector(control).dispatchEvent(new MouseEvent("click", {{bubbles: true}}));
         await painted.then(drawn);
         return (performance.now() - start) / 1000;
     }}"""
@@ -69,8 +69,8 @@ def _clicks(lab: Lab, source: str, labels: Sequence[str]) -> tuple[float, float]
     """Ours and the bare button's, in turns, so that both meet the same machine."""
     screen, ours, bare = lab.open(BARE, source), [], []
     for label in labels:
-        bare.append(_click(lab, "button.widget-button", ".widget-label"))
-        ours.append(_click(lab, f"[aria-label='{label}']", ".hpx-slot-stage"))
+        bare.append(click_to_paint(lab, "button.widget-button", ".widget-label"))
+        ours.append(click_to_paint(lab, f"[aria-label='{label}']", ".hpx-slot-stage"))
         screen.settle()
         assert not screen.text("[data-key=raised]"), screen.text("[data-key=raised]")
     return statistics.median(ours), statistics.median(bare)
