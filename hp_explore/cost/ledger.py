@@ -45,9 +45,10 @@ class Ledger:
             for step, work in (self.calls.items() if settings.training else ())
             if step.results[0].grad or any(result.grad for result in step.results)
         }
+        self.collectives = list_collectives(ranks)
         self.transfers = [
             self._transfer(collective)
-            for collective in list_collectives(ranks)
+            for collective in self.collectives
             if settings.training or collective.phase == "forward"
         ]
         self.weights = [

@@ -147,3 +147,10 @@ class Layout(Drawn):
             pending = "".join(f" {op}({', '.join(map(str, axes))})" for op, axes in runs)
             self._text = f"[{', '.join(map(split_text, self.dims))}]{pending}"
         return self._text
+
+
+def cut_further(layout: Layout, shape: Sequence[int], axis: Axis) -> Layout:
+    """Along the first dimension, as `fully_shard` does, unless that would leave ranks empty."""
+    local = layout.local_shape(shape)
+    dim = 0 if local[0] >= axis.size else local.index(max(local))
+    return layout.with_dim(dim, (*layout.dims[dim], axis))

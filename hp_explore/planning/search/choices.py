@@ -4,13 +4,15 @@ import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
+from hp_explore.graph.program import Value
 from hp_explore.inference.choice import Passes, factor_splits, may_pass, realise
 from hp_explore.inference.projection import compose
 from hp_explore.inference.steps import Compute
 from hp_explore.layout import Axis, Blocks, Layout, Split
 from hp_explore.layout.layout import Pending
 from hp_explore.layout.split import axes_of, tidy
-from hp_explore.planning.search.problem import Problem
+from hp_explore.plan import Plan
+from hp_explore.planning.search.problem import Problem, splitting_axes
 from hp_explore.rules import Rule
 
 
@@ -51,6 +53,18 @@ def ways_of(rule: Rule, seen: Sequence[Way], problem: Problem) -> list[Way]:
             if way:
                 found[way] = None
     return list({way[:2]: way for way in found}.values())
+
+
+def plain_layouts(value: Value, base: Plan) -> dict[Layout, None]:
+    """Each axis on one dimension of `value` or on none, in every order."""
+    shape, axes, found = value.type.shape, splitting_axes(base), {}
+    places = [None, *(dim for dim, size in enumerate(shape) if size > 1)]
+    for order in itertools.permutations(axes):
+        for chosen in itertools.product(places, repeat=len(axes)):
+            placed = list(zip(order, chosen, strict=True))
+            dims = (tuple(axis for axis, at in placed if at == dim) for dim in range(len(shape)))
+            found[Layout(base.mesh, tuple(dims))] = None
+    return found
 
 
 def _splits_in(rule: Rule, way: Way) -> dict[str, Split]:

@@ -77,7 +77,7 @@ class Model:
         columns = [self._column(option.seconds, option.memory) for option in options]
         self.columns[node] = range(columns[0], columns[-1] + 1)
         self.equal.add(((column, 1) for column in columns), 1)
-        for peak in ("gradients", "whole_weight"):
+        for peak in ("passing", "whole_weight"):
             sizes = [getattr(option, peak) for option in options]
             self._peaks[peak].append(list(zip(columns, sizes, strict=True)))
 

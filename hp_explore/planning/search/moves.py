@@ -71,7 +71,7 @@ class Moves:
         # Between two light calls, a move does no better than at the next landmark.
         call, tensor = reader.node.calls[0], net.value.type
         if not tensor.dtype.is_floating_point or tensor.numel < call.results[0].type.numel:
-            return [(a, b) for a in offers for b in uses if _only_slices(a.layout, b.layout)]
+            return [(a, b) for a in offers for b in uses if only_slices(a.layout, b.layout)]
         for use in uses:
             by_layout[use.layout].append(use)
         return [(offer, use) for offer in offers for use in by_layout[offer.layout]]
@@ -124,7 +124,7 @@ def _pads(source: Layout, target: Layout) -> bool:
     return any(axis.overlaps(other) for axis, _ in target.pending for other in source.split_axes)
 
 
-def _only_slices(source: Layout, target: Layout) -> bool:
+def only_slices(source: Layout, target: Layout) -> bool:
     return source.pending == target.pending and all(
         then[: len(now)] == now for now, then in zip(source.dims, target.dims, strict=True)
     )

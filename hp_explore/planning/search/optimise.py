@@ -1,6 +1,8 @@
 """The best plans on one mesh: solve, turn the solution into pins, and check it by the estimate."""
 
+import heapq
 import itertools
+from collections.abc import Sequence
 
 from hp_explore.inference import RankProgram, partition
 from hp_explore.inference.pins import resolve_pins
@@ -10,7 +12,7 @@ from hp_explore.plan import Plan
 from hp_explore.planning.search.model import Model, Solution
 from hp_explore.planning.search.moves import is_landmark
 from hp_explore.planning.search.network import Network
-from hp_explore.planning.search.pinning import Pinning, each_split
+from hp_explore.planning.search.pinning import Pinning, each_split, every_boundary
 from hp_explore.planning.search.problem import Needs, Problem, splitting_axes
 from hp_explore.planning.search.solving import Solver
 from hp_explore.planning.search.trials import Trial, Trials
@@ -18,7 +20,10 @@ from hp_explore.planning.search.trials import Trial, Trials
 FEW_CALLS = 24  # Up to here nothing is folded, and every layout of every value is considered.
 _MOST_PAIRS = 200_000  # Of layouts, in one integer program.
 _MOST_PINNINGS = 8
-_MOST_RESOLVES = 12
+_MOST_REFITS = 4
+_MOST_EXCLUDED = 12
+_MOST_ENUMERATED = 2000
+_SAME = 1e-7  # Times this close differ by the rounding of bytes.
 _SWEEPS = 2
 # Leaner plans trade time for memory: halving the memory is worth this much of the time.
 _LEAN, _LEANEST = 1.0, 1000.0
@@ -86,29 +91,51 @@ class Optimiser:
             self.network, self.needs, trials.settings, self.base, free, examples, self.exhaustive
         )
         self._solver = solver = Solver(Model(problem, trials.pulse), trials)
-        limit, excluded, fitted = trials.limit, list[Solution](), False
-        for attempt in range(_MOST_RESOLVES):
-            solution = solver.solve(limit, excluded=excluded) if trials.has_time() else None
-            if solution is None:
-                break
-            if not attempt and len(free) == len(self.axes):
-                self.bound = solution.bound
-            if solution.seconds > trials.seconds_to_beat * (1 - 1e-9):
-                return
-            trial = self._realise(problem, solution, "searched")
-            fitted |= trials.fits(trial)
-            if self.exhaustive:
-                excluded.append(solution)
-            elif fitted:
-                return
-            else:
-                # The model misses a little of the memory: ask it for that much less, and more.
-                missed = trial.cost.total_memory - solution.memory
-                limit = min(limit, trials.limit - missed) - 0.002 * 2**attempt * trials.limit
-            if limit <= 0:
-                break
-        if trials.has_time() and not fitted:
+        if self.exhaustive:
+            self._prove(solver)
+        else:
+            self._fit(solver)
+        if trials.has_time() and not trials.fits(self._best()):
             self.lean(_LEANEST)
+
+    def _solve(
+        self, solver: Solver, limit: float, excluded: Sequence[Solution] = ()
+    ) -> Solution | None:
+        """The next solution, if it promises to beat the best plan so far."""
+        if limit <= 0 or not self.trials.has_time():
+            return None
+        solution = solver.solve(limit, excluded=excluded)
+        if solution and self.bound is None and solver.model.problem.free == self.axes:
+            self.bound = solution.bound
+        promising = solution and solution.seconds < self.trials.seconds_to_beat * (1 - _SAME)
+        return solution if promising else None
+
+    def _fit(self, solver: Solver) -> None:
+        trials, limit = self.trials, self.trials.limit
+        for attempt in range(_MOST_REFITS):
+            if not (solution := self._solve(solver, limit)):
+                return
+            trial = self._realise(solver.model.problem, solution, "searched")
+            if trials.fits(trial):
+                return
+            # The model misses a little of the memory: ask it for that much less, and a margin.
+            missed = trial.cost.total_memory - solution.memory
+            limit = min(limit, trials.limit - missed) - 0.002 * 4**attempt * trials.limit
+
+    def _prove(self, solver: Solver) -> None:
+        """Go through the solutions, best first, until none is left that could beat the best plan."""
+        trials, excluded = self.trials, list[Solution]()
+        while len(excluded) < _MOST_EXCLUDED:
+            if not (solution := self._solve(solver, trials.limit, excluded)):
+                return
+            self._realise(solver.model.problem, solution, "searched")
+            if trials.seconds_to_beat <= solution.seconds * (1 + _SAME):
+                return
+            excluded.append(solution)
+        # Inference keeps going its own way under these pins, so see where others lead it.
+        plans = every_boundary(self.base, trials.program, _MOST_ENUMERATED)
+        judged = (trials.judge(plan, "searched") for plan in plans if trials.has_time())
+        trials += heapq.nsmallest(1, judged, key=trials.rank)
 
     def lean(self, worth: float = _LEAN) -> None:
         """Add a plan that gives up time for memory."""
@@ -123,12 +150,12 @@ class Optimiser:
         pinning, trials = Pinning(problem, solution), self.trials
         if len(trials.program.calls) > FEW_CALLS:
             pinning.pin_moves()
-        slack = 1e-9 if self.exhaustive else 1e-3
+        slack, missed = (_SAME, _SAME) if self.exhaustive else (1e-3, 0.05)
         tried = [trials.judge(pinning.plan(), label)]
         for _ in range(_MOST_PINNINGS):
             cost = tried[-1].cost
             reached = cost.seconds <= solution.seconds * (1 + slack) and (
-                trials.fits(tried[-1]) or cost.total_memory <= solution.memory * 1.05
+                trials.fits(tried[-1]) or cost.total_memory <= solution.memory * (1 + missed)
             )
             if reached or not (
                 pinning.pin_moves() or pinning.pin_first_difference(tried[-1].ranks)

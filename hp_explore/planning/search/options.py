@@ -9,19 +9,18 @@ from typing import NamedTuple
 from hp_explore.cost.kept import behaviours_of
 from hp_explore.cost.ledger import Ledger, update_seconds, weights_among
 from hp_explore.cost.result import Cost
-from hp_explore.cost.work import shard_bytes, work_of
-from hp_explore.graph.program import Program, Value
+from hp_explore.cost.work import Work, shard_bytes, work_of
+from hp_explore.graph.program import Call, Program, Value
 from hp_explore.inference import partition
 from hp_explore.inference.backward import differentiable_operands, passes_summands, summands
 from hp_explore.inference.localise import expansion_of
 from hp_explore.inference.steps import Compute
 from hp_explore.inference.survey import survey_of
 from hp_explore.layout import Axis, Layout
-from hp_explore.layout.layout import Pending
+from hp_explore.layout.layout import Pending, cut_further
 from hp_explore.layout.split import ways, without
 from hp_explore.plan import Plan
-from hp_explore.planning.presets.zero import cut_further
-from hp_explore.planning.search.choices import Way, way_of, ways_of
+from hp_explore.planning.search.choices import Way, plain_layouts, way_of, ways_of
 from hp_explore.planning.search.network import Node, Port
 from hp_explore.planning.search.problem import Problem, State
 from hp_explore.rules import rule_for
@@ -35,7 +34,7 @@ class Option(NamedTuple):
     offers: tuple[State, ...]
     seconds: float = 0
     memory: float = 0
-    gradients: float = 0  # Bytes that pass: only the largest among the nodes counts.
+    passing: float = 0  # Bytes that pass: only the largest among the nodes counts.
     whole_weight: float = 0  # The same.
     used_as: Layout | None = None  # Of a weight: the layout that this option was made for.
 
@@ -80,13 +79,9 @@ class Options(dict[Node, list[Option]]):
         problem, call = self.problem, node.calls[0]
         op, rule = call.op, rule_for(call.op)
         if call.bodies or not call.results:
-            whole = [
-                State(Layout.replicated(problem.mesh, v.type.ndim), None) for v in call.operands
-            ]
-            made = (
-                self._state(v, Layout.replicated(problem.mesh, v.type.ndim)) for v in call.results
-            )
-            yield Option(tuple(whole), tuple(made))
+            uses = (State(problem.whole(value), None) for value in call.operands)
+            offers = (self._state(value, problem.whole(value)) for value in call.results)
+            yield Option(tuple(uses), tuple(offers))
             return
         seen = tuple(dict.fromkeys(map(way_of, self._seen[node])))
         if (op, seen) not in self._ways:
@@ -111,7 +106,10 @@ class Options(dict[Node, list[Option]]):
             )
             seconds = forwards * work.forward + backward * len(node.calls) * work.backward
             memory = sum(n * (work.hidden if i is None else work.sizes[i]) for i, n in kept.items())
-            gradients = backward * work.gradients / problem.microbatches
+            passing = backward * work.gradients / problem.microbatches
+            if problem.exhaustive and not problem.settings.training:
+                # Which call is the fullest depends on the layouts; each needs at least this.
+                memory, passing = 0, self._alive(call, work)
             for pending in self._passing(node, way) if backward else [()]:
                 uses = tuple(
                     State(at, at.with_pending(summands(at, way.split, way.passed + pending)))
@@ -122,7 +120,12 @@ class Options(dict[Node, list[Option]]):
                 offers = tuple(
                     map(self._state, call.results, way.results, itertools.repeat(pending))
                 )
-                yield Option(uses, offers, seconds * problem.pass_share, memory, gradients)
+                yield Option(uses, offers, seconds * problem.pass_share, memory, passing)
+
+    def _alive(self, call: Call, work: Work) -> int:
+        sizes = dict(zip(call.operands + call.results, work.sizes, strict=True))
+        made = {value: value.producer for value in sizes if value.producer}
+        return sum(sizes[value] for value, maker in made.items() if maker.op.aliases is None)
 
     def _kept(self, node: Node) -> dict[int | None, float]:
         """How many times the node's calls hold each of their tensors, on the fullest device."""
@@ -172,32 +175,22 @@ class Options(dict[Node, list[Option]]):
         """As it arrives; a pending result is reduced, and may be scattered as it is."""
         layouts = dict.fromkeys(layout.with_pending() for layout in arriving)
         if self.problem.exhaustive:
-            layouts |= dict.fromkeys(self._plain(node.values[0]))
+            layouts |= plain_layouts(node.values[0], self.problem.base)
         return [Option((self._state(node.values[0], layout),), ()) for layout in layouts]
-
-    def _plain(self, value: Value) -> Iterator[Layout]:
-        shape, axes = value.type.shape, self.problem.axes
-        places = [None, *(dim for dim, size in enumerate(shape) if size > 1)]
-        for order in itertools.permutations(axes):
-            for chosen in itertools.product(places, repeat=len(axes)):
-                dims = (
-                    [a for a, at in zip(order, chosen, strict=True) if at == d]
-                    for d in range(len(shape))
-                )
-                yield Layout(self.problem.mesh, tuple(map(tuple, dims)))
 
     def _of_source(self, node: Node, uses: Iterable[Layout]) -> Iterator[Option]:
         problem, value = self.problem, node.values[0]
-        whole = Layout.replicated(problem.mesh, value.type.ndim)
+        whole = problem.whole(value)
         layouts = dict.fromkeys([whole, *(layout.with_pending() for layout in uses)])
         if problem.exhaustive:
-            layouts |= dict.fromkeys(self._plain(value))
+            layouts |= plain_layouts(value, problem.base)
         small = shard_bytes(value.type, whole) < _SMALL_BUFFER and not problem.exhaustive
         if node.layout or (small and value.kind in ("buffer", "constant")):
             layouts = {node.layout or whole: None}
         for layout in layouts:
             if value.kind == "input":
-                yield Option((), (self._state(value, layout),))
+                held = 0 if problem.settings.training else shard_bytes(value.type, layout)
+                yield Option((), (self._state(value, layout),), memory=held)
                 continue
             yield self._stored(node, layout, layout, None if len(layouts) == 1 else layout)
             for smaller in self._smaller(value, layout) if value.kind == "param" else ():
@@ -212,7 +205,7 @@ class Options(dict[Node, list[Option]]):
         for axes in list(_subsets(spare))[1:]:
             smaller = layout
             for axis in axes:
-                smaller = cut_further(value, smaller, axis)
+                smaller = cut_further(smaller, value.type.shape, axis)
             yield smaller
 
     def _stored(self, node: Node, layout: Layout, grad: Layout, used_as: Layout | None) -> Option:
@@ -228,8 +221,8 @@ class Options(dict[Node, list[Option]]):
         seconds = update_seconds(part, state, problem.settings)
         seconds += sum(problem.move(grad, updated, tensor))
         seconds += sum(problem.move(updated, layout.with_pending(), tensor))
-        memory, passing = (size + grads + state) * copies, size * (grads < size)
-        return Option((), (State(layout, grad),), seconds * copies, memory, 0, passing, used_as)
+        memory, whole = (size + grads + state) * copies, size * (grads < size)
+        return Option((), (State(layout, grad),), seconds * copies, memory, 0, whole, used_as)
 
 
 def _subsets(axes: Sequence[Axis]) -> Iterator[tuple[Axis, ...]]:

@@ -1,5 +1,7 @@
 """From a solution to plans: the fewest pins under which inference arrives at it."""
 
+import itertools
+import math
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -10,7 +12,9 @@ from hp_explore.layout import Axis, Layout
 from hp_explore.plan import Plan
 from hp_explore.plan.patterns import escape
 from hp_explore.planning.presets.draft import Draft
+from hp_explore.planning.search.choices import plain_layouts
 from hp_explore.planning.search.model import Solution
+from hp_explore.planning.search.moves import only_slices
 from hp_explore.planning.search.network import Net, Node, Port, Wire
 from hp_explore.planning.search.problem import Problem
 
@@ -37,6 +41,18 @@ def each_split(base: Plan, program: Program, source: Value, axis: Axis) -> Itera
     section = draft.inputs if source.kind == "input" else draft.params
     for dim in range(source.type.ndim):
         section[source] = draft.whole(source).with_dim(dim, (axis,))
+        yield overlaid(draft.plan(short=False), base, program)
+
+
+def every_boundary(base: Plan, program: Program, most: int) -> Iterator[Plan]:
+    """`base` with every plain layout of the sources and outputs, unless that makes too many."""
+    values = [*program.inputs.values(), *program.params.values(), *program.outputs.values()]
+    layouts = [plain_layouts(value, base) for value in values]
+    for chosen in itertools.product(*layouts) if math.prod(map(len, layouts)) <= most else ():
+        draft, given = Draft(program, base.mesh), iter(chosen)
+        draft.inputs = dict(zip(program.inputs.values(), given, strict=False))
+        draft.params = dict(zip(program.params.values(), given, strict=False))
+        draft.outputs = dict(zip(program.outputs, given, strict=True))
         yield overlaid(draft.plan(short=False), base, program)
 
 
@@ -70,7 +86,7 @@ class Pinning:
         needs = {self._needed(port).with_pending() for port in net.readers}
         only = needs.pop() if len(needs) == 1 else None
         for value in (wire.value for wire in net.wires):
-            if value.kind == "input" and only and not grad:
+            if value.kind == "input" and only and not grad and only_slices(stored, only):
                 stored = only
             if stored.axes and value not in pins.stored:
                 (draft.inputs if value.kind == "input" else draft.params)[value] = stored

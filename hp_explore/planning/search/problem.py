@@ -1,5 +1,6 @@
 """What one integer program is about: the mesh axes that it decides, and what things cost there."""
 
+import itertools
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -12,7 +13,7 @@ from hp_explore.cost.memory import in_flight
 from hp_explore.cost.settings import Settings
 from hp_explore.cost.work import shard_bytes
 from hp_explore.graph.dimensions import dimension_names
-from hp_explore.graph.program import Call, Program, TensorType
+from hp_explore.graph.program import Call, Program, TensorType, Value
 from hp_explore.inference import RankProgram, partition
 from hp_explore.inference.steps import Compute, makes
 from hp_explore.layout import Axis, Layout, Mesh, route
@@ -79,6 +80,9 @@ class Problem:
     def mesh(self) -> Mesh:
         return self.base.mesh
 
+    def whole(self, value: Value) -> Layout:
+        return Layout.replicated(self.mesh, value.type.ndim)
+
     def move(self, source: Layout, target: Layout, tensor: TensorType) -> tuple[float, float]:
         """Seconds to start the collectives between two layouts, and seconds to send their bytes."""
         shape = tensor.shape
@@ -88,11 +92,14 @@ class Problem:
         rate = self._rates.get(key)
         if rate is None:
             starting = sending = 0.0
+            # Counting an irregular exchange of many blocks would take long.
+            terms = itertools.chain(*source.dims, *target.dims)
+            exact = self.exhaustive and all(isinstance(term, Axis) for term in terms)
             for hop in route(source, target, shape):
                 if hop.communicates:
                     start, per_byte = tariff(hop.kind, hop.axes, self.mesh, self.settings.hardware)
                     starting += start
-                    sending += per_byte * hop.elements(shape, exact=self.exhaustive)
+                    sending += per_byte * hop.elements(shape, exact=exact)
             rate = self._rates[key] = (starting, sending / max(1, tensor.numel))
         return rate[0], rate[1] * tensor.numel * tensor.dtype.itemsize
 
