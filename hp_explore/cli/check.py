@@ -50,16 +50,21 @@ def _run(rank_program: RankProgram, options: argparse.Namespace, backward: bool)
         paths = dict.fromkeys(path for rule in rules for path in rule.targets.values())
         raise RunError(
             f"Running this plan imports and calls {', '.join(paths)}. If you trust that code, add "
-            "--allow-imports; or add --no-run."
+            "--allow-imports. With --no-run, the plan is only inferred and estimated."
         )
-    with progress("Running") as say:
-        return run(
-            rank_program,
-            target=options.target or ("distributed" if is_in_job() else "local"),
-            backward=backward,
-            allow_imports=options.allow_imports,
-            progress=lambda fraction, text: say(f"{fraction:.0%}, {text}"),
-        )
+    try:
+        with progress("Running") as say:
+            return run(
+                rank_program,
+                target=options.target or ("distributed" if is_in_job() else "local"),
+                backward=backward,
+                allow_imports=options.allow_imports,
+                progress=lambda fraction, text: say(f"{fraction:.0%}, {text}"),
+            )
+    except RunError as error:
+        raise RunError(
+            f"{error}\nWith --no-run, the plan is only inferred and estimated."
+        ) from None
 
 
 def _run_data(result: Run) -> dict[str, Any]:

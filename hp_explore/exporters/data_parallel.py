@@ -55,7 +55,7 @@ def _unlike_fully_shard(hooked: Hooked, data: DataParallel) -> Iterator[str]:
         cut = Layout.replicated(mesh, stored.ndim).with_dim(0, rows) if rows else None
         used = on_axes(stored, hooked.axes)
         if stored != (expected := nested(used, cut) if cut else used):
-            yield f"{value.name} is stored as {stored}, and fully_shard would store it as {expected}."
+            yield f"{value.name} is stored as {stored}, where fully_shard has {expected}."
         for what, kept in (("gradient", source.grad), ("optimizer state", source.optimizer)):
             if kept is not None and on_axes(kept, live) != stored:
                 yield (

@@ -1,4 +1,4 @@
-"""Module names as the globs of other tools, with a star for a layer's number where that is exact."""
+"""Module names as the globs of other tools, with a star for a layer's number if that is exact."""
 
 import fnmatch
 import glob

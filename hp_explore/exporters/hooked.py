@@ -146,9 +146,9 @@ def _lost_summands(
             whole = [axis for axis in without(divided, local.layout.axes) if axis.name not in has]
             if whole and local.grad and index not in ignored:
                 yield (
-                    f"{local.value.name.lstrip(':')} is whole on {whole[0]} and meets split work in "
-                    f"{step.region.name or 'the model'}, so each rank would be left with only a "
-                    "summand of its gradient."
+                    f"{local.value.name.lstrip(':')} is whole on {whole[0]} and meets split work "
+                    f"in {step.region.name or 'the model'}, so each rank would be left with only "
+                    "a summand of its gradient."
                 )
 
 

@@ -50,7 +50,7 @@ class Read(NamedTuple):
 
 def direct_inputs(region: Region) -> dict[str, int | str]:
     """The position or keyword of each input that is an argument itself, and is passed once."""
-    arguments = (*enumerate(region.args), *region.kwargs.items())
+    arguments: list[tuple[int | str, object]] = [*enumerate(region.args), *region.kwargs.items()]
     places = {value: place for place, value in arguments if isinstance(value, Value)}
     passed = list(region.inputs.values())
     named = region.inputs.items()
@@ -171,7 +171,8 @@ class HookReader:
 
     def _one_module(self, value: Value, reads: list[Read]) -> bool:
         """Whether one module, other than the root, takes `value` and makes all these reads."""
-        around = functools.reduce(common_region, [read.region for read in reads] or [None])  # type: ignore[arg-type]
+        regions = [read.region for read in reads]
+        around = functools.reduce(common_region, regions) if regions else None
         while around is not None and around.parent is not None:
             if any(around.inputs[name] is value for name in direct_inputs(around)):
                 return True

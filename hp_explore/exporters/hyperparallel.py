@@ -56,10 +56,10 @@ def plan_overrides(rank_program: RankProgram) -> str:
     found.rehearse()
 
     text = _HEADER.format(mesh=mesh)
-    for names, what in ((data.replicas, "copied"), (data.shards, "sharded")):
-        if names:
+    for over, what in ((data.replicas, "copied"), (data.shards, "sharded")):
+        if over:
             text += (
-                f"# Set in the trainer: data parallel over {', '.join(names)}, parameters {what}.\n"
+                f"# Set in the trainer: data parallel over {', '.join(over)}, parameters {what}.\n"
             )
     entries = {name: lines for name, lines in entries.items() if lines}
     globs = as_globs(entries, [name for name, _ in model.named_modules()], spans_dots=True)

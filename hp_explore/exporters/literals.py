@@ -1,5 +1,6 @@
 """Plain data as Python source. Whatever a name holds, it stays a string."""
 
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 _WIDTH = 72  # Leaves room for a name in front.
@@ -39,4 +40,16 @@ def block(value: Any, indent: str = "") -> str:
         items = [f"{literal(key)}: {block(item, inner)}" for key, item in value.items()]
     else:
         items = [block(item, inner) for item in value]
-    return f"{text[0]}\n{''.join(f'{inner}{item},{chr(10)}' for item in items)}{indent}{text[-1]}"
+    return spread(text[0], items, text[-1], indent)
+
+
+def spread(opening: str, items: Iterable[str], closing: str, indent: str = "") -> str:
+    """Brackets with each item on a line of its own."""
+    lines = "".join(f"{indent}    {item},\n" for item in items)
+    return f"{opening}\n{lines}{indent}{closing}" if lines else opening + closing
+
+
+def assignment(name: str, entries: Mapping[str, Any]) -> str:
+    """A constant that is a dict, with each entry on a line of its own."""
+    lines = (f"{literal(key)}: {literal(value)}" for key, value in entries.items())
+    return f"{name} = {spread('{', lines, '}')}\n"

@@ -86,7 +86,7 @@ def _from_origin(program: Program, inputs: str | None) -> str:
 def _readable_models(callee: Any) -> Iterator[str]:
     """Ways to define `model`. The caller tries each."""
     if is_hub_model(callee):
-        fields = callee.config.to_diff_dict()
+        config_class, fields = literal(type(callee.config).__name__), callee.config.to_diff_dict()
         fields |= {
             "architectures": [type(callee).__name__],
             "dtype": str(callee.dtype).removeprefix("torch."),
@@ -94,7 +94,7 @@ def _readable_models(callee: Any) -> Iterator[str]:
         yield (
             "import transformers\n\n# The architecture, without weights: a run draws random ones.\n"
             f"fields = {block(fields)}\n"
-            f"model = getattr(transformers, {literal(type(callee.config).__name__)}).from_dict(fields)"
+            f"model = getattr(transformers, {config_class}).from_dict(fields)"
         )
     name = getattr(callee, "__name__", "")
     for space in _NAMESPACES if name.isidentifier() else ():
@@ -191,10 +191,11 @@ def _pickled(program: Program, inputs: str | None) -> str:
     except RunError as error:
         reason = f"The model cannot be pickled ({error.__cause__}), and has no name to load it by."
         raise ExportError("A notebook", [reason]) from None
+    names = "model" if inputs else "model, args, kwargs"
     text = base64.b64encode(zlib.compress(packed.getvalue())).decode()
     return (
         f'import base64\nimport io\nimport zlib\n\n{note}\npacked = "{text}"\n'
         "file = io.BytesIO(zlib.decompress(base64.b64decode(packed)))\n"
-        f'{"model" if inputs else "model, args, kwargs"} = torch.load(file, "cpu", weights_only=False)\n'
+        f'{names} = torch.load(file, "cpu", weights_only=False)\n'
         f"{inputs or ''}\n{_TRACE}"
     )

@@ -78,7 +78,7 @@ def differences_on_shards(
         spans = [span for span in call.spans if span.file != __file__] if call else []
         where = place(call.region.name, spans) if call else ""
         if step is None or call is None or not _is_same(step, call):
-            yield f"{where}on shards, the model's own code {_words(call)}, and the plan {_needs(step)}."
+            yield f"{where}on shards, the model's code {_words(call)}; the plan {_needs(step)}."
             return
         ignored = rule_for(step.call.op).shape_only if isinstance(step, Compute) else ()
         for index, (planned, value) in enumerate(zip(_operands(step), call.operands, strict=True)):
@@ -94,7 +94,7 @@ def _expected(
     rank_program: RankProgram, hooks: dict[Region, Hook], side: set[Value]
 ) -> Iterator[Compute | _Sealed]:
     inside: _Sealed | None = None
-    live = set(_live_calls(rank_program.program))
+    live = {call for call in _live_calls(rank_program.program) if not side.issuperset(call.results)}
     for step in rank_program.steps:
         if inside is None and isinstance(step, Enter) and hooks[step.region].kind:
             inside = _Sealed(step.region, {})
@@ -104,9 +104,8 @@ def _expected(
             inside = None
         elif isinstance(step, Compute) and inside is not None:
             inside.operands.update({local.value: local for local in step.operands})
-        elif isinstance(step, Compute) and not side.issuperset(step.call.results):
-            if (step.part_of or step.call) in live:
-                yield step
+        elif isinstance(step, Compute) and (step.part_of or step.call) in live:
+            yield step
 
 
 def _live_calls(program: Program) -> list[Call]:
@@ -259,8 +258,8 @@ def _words(call: Call | None) -> str:
 def _needs(step: Compute | _Sealed | None) -> str:
     if not isinstance(step, Compute):
         return f"calls {step.region.name}" if step else "ends there"
-    call = step.part_of or step.call
-    return f"needs {call.op.name} to make its {step.results[0].layout} shard of {list(step.results[0].value.type.shape)}"
+    name, result = (step.part_of or step.call).op.name, step.results[0]
+    return f"needs {name} to make the {result.layout} shard of {list(result.value.type.shape)}"
 
 
 def _unequal(

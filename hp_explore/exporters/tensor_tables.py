@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from hp_explore.errors import LayoutError
-from hp_explore.exporters.literals import literal
+from hp_explore.exporters.literals import Code, assignment, literal
 from hp_explore.exporters.refusal import refuse
 from hp_explore.inference import RankProgram
 from hp_explore.inference.steps import Local
@@ -59,10 +59,8 @@ def tensor_maps(rank_program: RankProgram) -> str:
 
 
 def partition_specs(rank_program: RankProgram) -> str:
-    mesh, tables = rank_program.mesh, ""
-    for section, rows in _table(rank_program, ("params", "inputs"), _spec, "JAX").items():
-        lines = "".join(f"    {literal(name)}: {spec},\n" for name, spec in rows.items())
-        tables += f"{section.upper()} = {{{lines and chr(10)}{lines}}}\n"
+    mesh, specs = rank_program.mesh, _table(rank_program, ("params", "inputs"), _spec, "JAX")
+    tables = "".join(assignment(section.upper(), rows) for section, rows in specs.items())
     ranks = f"range({mesh.size})" if isinstance(mesh.ranks, range) else list(mesh.ranks)
     return _JAX.format(axes=literal(dict(mesh.shape)), ranks=ranks, tables=tables)
 
@@ -76,7 +74,7 @@ def _tensor_map(local: Local) -> dict[str, Any]:
     )
 
 
-def _spec(local: Local) -> str:
+def _spec(local: Local) -> Code:
     layout, shape = local.layout, local.value.type.shape
     if layout.pending:
         raise LayoutError(f"{layout} has a pending reduction.")
@@ -84,7 +82,7 @@ def _spec(local: Local) -> str:
     if not all(map(is_even, shape, layout.dims)):
         raise LayoutError(f"{layout} cuts {list(shape)} unevenly, and JAX needs equal shards.")
     entries = (axes if len(axes) > 1 else axes[0] if axes else None for axes in names)
-    return f"P({', '.join(map(literal, entries))})"
+    return Code(f"P({', '.join(map(literal, entries))})")
 
 
 def _table(

@@ -5,9 +5,9 @@ import re
 from hp_explore.exporters.data_parallel import DataParallel, data_parallel
 from hp_explore.exporters.globs import as_globs
 from hp_explore.exporters.hooked import Hooked, hooked, one_tensor_axis
-from hp_explore.exporters.literals import literal
-from hp_explore.exporters.torch_styles import Styles, style_entry
-from hp_explore.graph.program import Program, Value
+from hp_explore.exporters.literals import assignment, literal, spread
+from hp_explore.exporters.torch_styles import Styles, style_code
+from hp_explore.graph.program import Program
 from hp_explore.graph.repeats import relative_name, repeats_of
 from hp_explore.graph.trees import unique
 from hp_explore.graph.walk import readers
@@ -50,7 +50,7 @@ _REGROUP = """\
     mesh = DeviceMesh(device_mesh.device_type, ranks, mesh_dim_names={names})
 """
 _TENSOR = """\
-    for styles in {tables}:
+    for styles in [{tables}]:
         parallelize_module(model, {mesh}, styles)
 """
 _TIE = """\
@@ -60,7 +60,7 @@ _TIE = """\
         setattr(model.get_submodule(module), attribute, model.get_parameter(first))
 """
 _DATA = """\
-    for module in {units}:
+    for module in [*map(model.get_submodule, LAYERS), model]:
         fully_shard(module, mesh={mesh}, reshard_after_forward=True)
         module.set_gradient_divide_factor(1.0)
         module.set_force_sum_reduction_for_comms(True)
@@ -71,39 +71,31 @@ def torch_script(rank_program: RankProgram) -> str:
     found = hooked(rank_program, one_tensor_axis(rank_program, FORM), FORM)
     data, styles = data_parallel(found), Styles(found)
     program, mesh = rank_program.program, rank_program.mesh
-    modules = [name for name, _ in program.root.callee.named_modules(remove_duplicate=False)]
-    constants = f"AXES = {literal(dict(mesh.shape))}\n" + _table("LAYOUTS", _layouts(rank_program))
-    body = _START
+    constants = [
+        f"AXES = {literal(dict(mesh.shape))}\n",
+        assignment("LAYOUTS", _layouts(rank_program)),
+    ]
+    body, whole = _START, "device_mesh"
     reduces, groups = bool(data.replicas or data.shards), _groups(found, data)
-    whole = "device_mesh"
     if reduces and [name for name, _ in groups.values()] != list(mesh.shape):
         body, whole = body + _regrouped(mesh, dict(groups.values())), "mesh"
+
+    modules = [name for name, _ in program.root.callee.named_modules(remove_duplicate=False)]
     tables = {"INPUTS": styles.inputs, "WEIGHTS": styles.weights, "OUTPUTS": styles.outputs}
-    tables = {title: table for title, table in tables.items() if table}
-    for title, table in tables.items():
-        entries = as_globs(table, modules, spans_dots=False).items()
-        constants += f"\n{title} = {{\n{''.join(style_entry(*entry) for entry in entries)}}}\n"
-    if tables:
-        on = f"{whole}[{literal(found.axes[0])}]"
-        body += _TENSOR.format(tables=f"[{', '.join(tables)}]", mesh=on)
+    if titles := [title for title, table in tables.items() if table]:
+        for title in titles:
+            globs = as_globs(tables[title], modules, spans_dots=False)
+            constants.append(assignment(title, {key: style_code(key, globs[key]) for key in globs}))
+        body += _TENSOR.format(tables=", ".join(titles), mesh=f"{whole}[{literal(found.axes[0])}]")
     if tied := _tied(found):
-        constants, body = constants + "\n" + _table("TIED", tied), body + _TIE
+        constants.append(assignment("TIED", tied))
+        body += _TIE
     if reduces:
-        layers = _layers(program)
-        if layers:
-            constants += (
-                f"\nLAYERS = [\n{''.join(f'    {literal(n)},{chr(10)}' for n in layers)}]\n"
-            )
-        units = "[*map(model.get_submodule, LAYERS), model]" if layers else "[model]"
-        names = ", ".join(literal(groups[role][0]) for role in ("copies", "shards") if role in groups)
-        body += _DATA.format(units=units, mesh=f"{whole}[{names}]")
-    code = f"{constants}{body}    return model\n"
+        constants.append(f"LAYERS = {spread('[', map(literal, _layers(program)), ']')}\n")
+        names = [literal(groups[role][0]) for role in ("copies", "shards") if role in groups]
+        body += _DATA.format(mesh=f"{whole}[{', '.join(names)}]")
+    code = "\n".join(constants) + body + "    return model\n"
     return f"{_HEADER}\n{_imports(code)}{code}"
-
-
-def _table(title: str, entries: dict[str, str]) -> str:
-    lines = "".join(f"    {literal(key)}: {literal(value)},\n" for key, value in entries.items())
-    return f"{title} = {{\n{lines}}}\n"
 
 
 def _layouts(rank_program: RankProgram) -> dict[str, str]:
@@ -142,7 +134,7 @@ def _regrouped(mesh: Mesh, groups: dict[str, tuple[str, ...]]) -> str:
 def _tied(found: Hooked) -> dict[str, str]:
     """Further names of the tied weights that a style replaces."""
     styled = {region.name for region, hook in found.hooks.items() if hook.kind}
-    tied = {}
+    tied: dict[str, str] = {}
     for value in found.rank_program.program.params.values():
         names = (value.name, *value.other_names)
         first = next((name for name in names if name.rpartition(".")[0] in styled), None)
@@ -153,25 +145,19 @@ def _tied(found: Hooked) -> dict[str, str]:
 
 def _layers(program: Program) -> list[str]:
     """The repeated layers that can be gathered one at a time: no other code reads their weights."""
-    read_by, layers = readers(program), []
-
-    def is_private(value: Value, layer: str) -> bool:
-        places = (*value.other_names, value.name, *(c.region.name for c in read_by.get(value, ())))
-        inside = [relative_name(name, layer) is not None for name in places]
-        return all(inside) or not any(inside)
-
+    read_by = readers(program)
+    uses = [
+        (value.name, *value.other_names, *(call.region.name for call in read_by.get(value, ())))
+        for value in program.params.values()
+    ]
+    layers: list[str] = []
     for repeat in repeats_of(program):
-        names = dict.fromkeys(region.name for region in repeat.regions)
         if any(relative_name(repeat.container, outer) is not None for outer in layers):
             continue
-        for name in names:
-            own = [
-                v
-                for v in program.params.values()
-                if any(relative_name(n, name) for n in (v.name, *v.other_names))
-            ]
-            if own and all(is_private(value, name) for value in own):
-                layers.append(name)
+        for layer in dict.fromkeys(region.name for region in repeat.regions):
+            inside = [{relative_name(name, layer) is not None for name in names} for names in uses]
+            if {True} in inside and {True, False} not in inside:
+                layers.append(layer)
     return layers
 
 
@@ -182,6 +168,6 @@ def _imports(code: str) -> str:
         used = [name for name in names if f"{name}(" in unquoted]
         line = f"from {module} import {', '.join(used)}\n"
         if len(line) > 100:
-            line = f"from {module} import (\n{''.join(f'    {name},{chr(10)}' for name in used)})\n"
+            line = f"from {module} import {spread('(', used, ')')}\n"
         lines += line if used else ""
     return lines and f"{lines}\n"

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from hp_explore.errors import LayoutError
 from hp_explore.exporters.hooked import Hooked
 from hp_explore.exporters.hooks import Hook, Port, direct_inputs, direct_outputs
-from hp_explore.exporters.literals import Code, literal
+from hp_explore.exporters.literals import Code, literal, spread
 from hp_explore.exporters.refusal import refuse
 from hp_explore.exporters.weighted import Kind, own_parameters, stored
 from hp_explore.graph.program import Call, Region, Value
@@ -186,11 +186,10 @@ def _prepare_output(region: Region, ports: dict[str, Port]) -> Style:
     return "PrepareModuleOutput", {"output_layouts": given, "desired_output_layouts": wanted}
 
 
-def style_entry(key: str, style: Style) -> str:
-    """One entry of a dict, on one line where that fits."""
+def style_code(key: str, style: Style) -> Code:
+    """The value of a dict's entry, on its key's line where that fits."""
     name, options = style
     arguments = [f"{keyword}={literal(value)}" for keyword, value in options.items()]
-    line = f"    {literal(key)}: {name}({', '.join(arguments)}),\n"
-    if len(line) <= 100 or not arguments:
-        return line
-    return f"    {literal(key)}: {name}(\n{''.join(f'        {each},{chr(10)}' for each in arguments)}    ),\n"
+    call = f"{name}({', '.join(arguments)})"
+    fits = len(f"    {literal(key)}: {call},") <= 100
+    return Code(call if fits else spread(f"{name}(", arguments, ")", indent="    "))

@@ -48,7 +48,8 @@ def distributed_config(rank_program: RankProgram) -> str:
         mesh.ranks, range
     ):
         reasons.append(
-            f"transformers makes its own mesh, with plain ranks and the axes in the order {', '.join(order)}."
+            f"transformers makes its own mesh, with plain ranks and the axes in the order "
+            f"{', '.join(order)}."
         )
     refuse(FORM, reasons)
     found.rehearse()

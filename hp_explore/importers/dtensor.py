@@ -78,7 +78,7 @@ def _axis_names(device_mesh: Any, mesh: Mesh) -> list[str]:
     return names
 
 
-def _layout(mesh: Mesh, names: list[str], tensor: DTensor) -> Layout:
+def _layout(mesh: Mesh, names: list[str], tensor: Any) -> Layout:
     layout = Layout.replicated(mesh, tensor.ndim)
     # From the last axis backwards, since a strided shard is cut after the ones that follow it.
     for name, placement in reversed(list(zip(names, tensor.placements, strict=True))):

@@ -52,16 +52,16 @@ def _from_data(program: Program, data: Any, mesh: Mesh | None, tensor: str) -> P
         raise PlanError(
             f"Expected a tp_plan, plan_overrides or a sharded model; got {short(data)}."
         )
-    keys = data.keys() if isinstance(data, Mapping) else ()
-    if "mesh" in keys and "plan_overrides" not in keys:
+    keyed = data if isinstance(data, Mapping) else {}
+    if "mesh" in keyed and "plan_overrides" not in keyed:
         raise PlanError("This is hp-explore's own plan file. Read it with Plan.load.")
-    if "tp_size" in keys or "tp_plan" in keys:
-        return from_distributed_config(program, data, mesh, tensor)
+    if "tp_size" in keyed or "tp_plan" in keyed:
+        return from_distributed_config(program, keyed, mesh, tensor)
     if mesh is None:
         raise PlanError("This source does not say how many devices there are. Give a mesh.")
-    if "plan_overrides" in keys:
+    if "plan_overrides" in keyed:
         with at("plan_overrides"):
-            return from_plan_overrides(program, data["plan_overrides"], mesh)
+            return from_plan_overrides(program, keyed["plan_overrides"], mesh)
     if isinstance(data, list | tuple):
         return from_plan_overrides(program, data, mesh)
     return from_tp_plan(program, data, mesh, tensor)

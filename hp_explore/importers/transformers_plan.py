@@ -29,32 +29,31 @@ SIZES = {"dp_replicate_size": "dp", "fsdp_size": "fsdp", "tp_size": "tp"}
 def from_distributed_config(
     program: Program, config: Mapping[str, Any], mesh: Mesh | None, tensor: str
 ) -> Plan:
-    sizes = {}
+    sizes: dict[str, Any] = {}
     for key in (*SIZES, "pp_size", "ep_size"):
         with at(key):
-            if config.get(key) is not None and (size := count(config[key], least=1)) > 1:
-                if key not in SIZES:
-                    raise PlanError("Only tensor and data parallelism are read. Leave it out.")
+            size = 1 if config.get(key) is None else count(config[key], least=1)
+            if size > 1 and key not in SIZES:
+                raise PlanError("Only tensor and data parallelism are read. Leave it out.")
+            if size > 1 or (key == "tp_size" and config.get(key) is not None):
                 sizes[SIZES[key]] = size
-    if mesh is None and config.get("tp_size") is None:
-        raise PlanError(
-            "It has no tp_size, so it does not say how many devices there are. Give a mesh."
-        )
-    if mesh is None:
-        mesh, tensor = Mesh(**{"tp": 1} | sizes if "tp" not in sizes else sizes), "tp"  # type: ignore[arg-type]
-    elif sizes:
-        outer = [size for name, size in mesh.shape.items() if name != tensor and size > 1]
-        stated = [size for name, size in sizes.items() if name != "tp"]
-        if sizes.get("tp", mesh.axis(tensor).size) != mesh.axis(tensor).size or stated not in (
-            [],
-            outer,
-        ):
-            raise PlanError(f"Its sizes make {Mesh(**sizes)}, not {mesh}. Leave the mesh out.")  # type: ignore[arg-type]
-    rules = config.get("tp_plan")
+    if mesh is not None:
+        _require_same_sizes(sizes, mesh, tensor)
+    elif "tp" in sizes:
+        mesh, tensor = Mesh(**sizes), "tp"
+    else:
+        raise PlanError("Without tp_size it does not say how many devices there are. Give a mesh.")
+    rules = None if config.get("tp_plan") == "auto" else config.get("tp_plan")
     with at("tp_plan"):
-        return from_tp_plan(
-            program, None if rules == "auto" else rules, mesh, tensor, "fsdp" in sizes
-        )
+        return from_tp_plan(program, rules, mesh, tensor, fsdp="fsdp" in sizes)
+
+
+def _require_same_sizes(sizes: dict[str, Any], mesh: Mesh, tensor: str) -> None:
+    given = [size for name, size in mesh.shape.items() if name != tensor and size > 1]
+    stated = [size for name, size in sizes.items() if name != "tp"]
+    width = mesh.axis(tensor).size
+    if sizes.get("tp", width) != width or stated not in ([], given):
+        raise PlanError(f"Its sizes make {Mesh(**sizes)}, not {mesh}. Leave the mesh out.")
 
 
 def from_tp_plan(program: Program, rules: Any, mesh: Mesh, tensor: str, fsdp: bool = False) -> Plan:
@@ -90,9 +89,10 @@ def _merged(model: Any, rules: Any) -> dict[str, Style]:
         with at(key):
             if key not in keys and key not in stock:
                 longer = [full for full in keys if full.endswith(f".{rule_key(str(key))}")]
+                hint = suggest(longer[0], longer[:1]) if longer else suggest(str(key), keys)
                 raise PlanError(
                     f"It names nothing in {type(model).__name__}. A key has its full prefix, and * "
-                    f"for each layer's number.{suggest(next(iter(longer), str(key)), longer[:1] or keys)}"
+                    f"for each layer's number.{hint}"
                 )
             if text(name, "a style such as colwise") not in installed:
                 raise PlanError(
@@ -151,8 +151,9 @@ def _require_no_other_moves(pins: Pinning, axis: Axis, routes: list[tuple[Route,
             faults.append(f"{step.source.value.name} is whole, and meets data that is split.")
     if faults:
         raise PlanError(
-            f"With {axis.name}={axis.size}, transformers would fail or compute something else under "
-            f"this tp_plan. It needs data to move where no style moves it:\n{bulleted(faults)}"
+            f"With {axis.name}={axis.size}, transformers would fail or compute something else "
+            "under this tp_plan. It needs data to move where no style moves it:\n"
+            + bulleted(faults)
         )
 
 

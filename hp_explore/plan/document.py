@@ -183,7 +183,7 @@ class _Loader(yaml.BaseLoader):
 
     def fetch_anchor(self) -> None:
         super().fetch_anchor()
-        self._anchor_names.add(self.tokens[-1].value)
+        self._anchor_names.add(vars(self.tokens[-1])["value"])
 
     def fetch_alias(self) -> None:
         alias = _ALIAS.match(self.buffer, self.pointer)

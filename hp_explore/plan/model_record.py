@@ -69,7 +69,7 @@ def read_model(spec: Any) -> ModelRecord | None:
         for name, written in mapping(given.get("inputs"), "{input_ids: 'int64[2, 16]'}").items():
             with at(str(name)):
                 inputs[str(name)] = _tensor_type(written)
-    return ModelRecord(**given | {"inputs": Pins(inputs)})
+    return ModelRecord(given.get("name"), given.get("parameters"), Pins(inputs))
 
 
 def _tensor_type(spec: Any) -> str:

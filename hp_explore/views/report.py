@@ -1,6 +1,7 @@
 """A plan as one HTML page that loads nothing: estimates, pins, collectives, pictures and code."""
 
 import importlib.util
+from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -13,15 +14,15 @@ from hp_explore.inference import RankProgram
 from hp_explore.plan.files import plan_to_text
 from hp_explore.views.cell import overview_html, style_sheet
 from hp_explore.views.code import forward_html
-from hp_explore.views.markup import Child, chart, note, table, tag
+from hp_explore.views.markup import Child, chart, classes, note, table, tag
 from hp_explore.views.scene import Scene
+from hp_explore.views.steps import collective_text
 from hp_explore.views.words import bytes_text, counted, seconds_text, type_text
 from hp_explore.views.workbench import charts
-from hp_explore.views.workbench.comparison import collectives_by_kind
 from hp_explore.views.workbench.outline import outline_of
 
 _MOST_MODULES = 60
-_MOST_ROWS = 200
+_ROWS_IN_VIEW = 8
 # The browser itself then refuses to fetch anything.
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'; script-src 'unsafe-inline'; img-src data:"
 
@@ -29,6 +30,7 @@ _POLICY = "default-src 'none'; style-src 'unsafe-inline'; script-src 'unsafe-inl
 def report_html(rank_program: RankProgram, hardware: Any = "h100") -> str:
     scene, cost = Scene(rank_program), estimate(rank_program, hardware)
     program, has_charts = scene.program, importlib.util.find_spec("plotly") is not None
+    is_model = bool(outline_of(program).root.children)
     title = f"{program.name} on {scene.mesh}"
     head = (
         Markup('<meta charset="utf-8">'),
@@ -49,7 +51,11 @@ def report_html(rank_program: RankProgram, hardware: Any = "h100") -> str:
         has_charts and tag("div", _charts(scene, cost), cls="hpx-report-charts"),
         tag("h2", "Tensors"),
         _legend(),
-        overview_html(scene, program.root),
+        tag(
+            "div",
+            overview_html(scene, program.root),
+            cls=classes("hpx-report-root", model=is_model),
+        ),
         tag("h2", "Collectives"),
         _collectives(scene),
         tag("h2", "Modules and their code"),
@@ -139,23 +145,26 @@ def _legend() -> Markup:
 
 
 def _collectives(scene: Scene) -> Child:
-    kinds = collectives_by_kind(scene)
-    rows = [
+    outline, kinds = outline_of(scene.program), defaultdict(list)
+    for each in scene.collectives:
+        kinds[outline.folded_name(each.module), collective_text(each), each.phase].append(each)
+    sent = {kind: sum(each.bytes for each in alike) for kind, alike in kinds.items()}
+    rows: list[list[Child]] = [
         [
-            tag("code", kind.module or scene.program.name),
-            kind.what,
-            kind.phase,
-            f"{len(alike):,}",
-            bytes_text(sum(each.bytes for each in alike)),
-            alike[0].why,
+            tag("code", kind[0] or scene.program.name),
+            *kind[1:],
+            f"{len(kinds[kind]):,}",
+            bytes_text(sent[kind]),
+            kinds[kind][0].why,
         ]
-        for kind, alike in kinds.items()
+        for kind in sorted(sent, key=sent.__getitem__, reverse=True)
     ]
     if not rows:
         return note("This plan needs no communication.")
     header = ("module", "collective", "pass", "count", "sent", "why")
-    more = len(rows) - _MOST_ROWS
-    return table(header, rows[:_MOST_ROWS]), more > 0 and note(f"And {more:,} more.")
+    smaller = rows[_ROWS_IN_VIEW:]
+    folded = tag("summary", counted(len(smaller), "smaller kind")), table(header, smaller)
+    return table(header, rows[:_ROWS_IN_VIEW]), bool(smaller) and tag("details", folded)
 
 
 def _modules(scene: Scene) -> Iterator[Child]:
@@ -170,7 +179,7 @@ def _modules(scene: Scene) -> Iterator[Child]:
         yield tag(
             "details",
             tag("summary", tag("b", forward.title), tag("code", names), count),
-            module.parent and overview_html(scene, module.region),
+            module.parent is not None and overview_html(scene, module.region),
             forward_html(forward),
             open=len(forwards) == 1,
         )
