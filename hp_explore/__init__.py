@@ -23,10 +23,12 @@ _LAZY = {
     "trace": "hp_explore.graph",
 }
 
-__all__ = ["Layout", "LayoutError", "Mesh", "PlanError", "RunError", "TraceError", *_LAZY]
+__all__ = ["Layout", "LayoutError", "Mesh", "PlanError", "RunError", "TraceError", "course", *_LAZY]
 
 
 def __getattr__(name: str) -> Any:
+    if name == "course":
+        return importlib.import_module("hp_explore.course")
     if name not in _LAZY:
         raise AttributeError(f"module 'hp_explore' has no attribute {name!r}")
     return getattr(importlib.import_module(_LAZY[name]), name)

@@ -40,15 +40,15 @@ def mimebundle(value: Any) -> dict[str, str]:
     """Empty for a value that has no picture, which then shows as its `repr`."""
     if isinstance(value, Mesh):
         body = _title(value, counted(value.size, "device")), _map(mesh_svg(value, across=True))
-        return {"text/html": _framed(body, "cards")}
+        return {"text/html": framed(body, "cards")}
     if isinstance(value, Layout):
-        return {"text/html": _framed(_layout(value), "cards")}
+        return {"text/html": framed(_layout(value), "cards")}
     if isinstance(value, Plan):
-        return {"text/html": _framed(_plan(value), "cards")}
+        return {"text/html": framed(_plan(value), "cards")}
     if hasattr(value, "summary"):
         from hp_explore.views.verdict import verdict_html
 
-        return {"text/html": _framed(verdict_html(value), "steps")}
+        return {"text/html": framed(verdict_html(value), "steps")}
     if hasattr(value, "_rank_program"):
         from hp_explore.views.scene import Scene
 
@@ -59,7 +59,7 @@ def mimebundle(value: Any) -> dict[str, str]:
 def still_html(scene: Scene, focus: Focus, phase: str = "forward", name: str | None = None) -> str:
     """An explorer called `name` hides this picture while it is alive."""
     body = tag("div", overview_html(scene, focus, phase), cls="hpx-still")
-    return _framed(body, "cards", "steps", data_still=name)
+    return framed(body, "cards", "steps", data_still=name)
 
 
 def overview_html(scene: Scene, focus: Focus, phase: str = "forward") -> Markup:
@@ -86,7 +86,7 @@ def overview_html(scene: Scene, focus: Focus, phase: str = "forward") -> Markup:
     )
 
 
-def _framed(body: Child, *styles: str, **attributes: Any) -> str:
+def framed(body: Child, *styles: str, **attributes: Any) -> str:
     style = tag("style", Markup(style_sheet(*styles)))
     return str(tag("div", style, body, cls="hpx hpx-cell", **attributes))
 

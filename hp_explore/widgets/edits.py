@@ -21,8 +21,13 @@ def _without_axis(layout: Layout, name: str) -> Layout:
     return Layout(layout.mesh, tuple(map(kept, layout.dims)), pending)
 
 
-def toggled(layout: Layout, name: str, dim: int | None) -> Layout:
-    """Axis `name` put innermost on `dim`, or taken off it. No `dim` means a pending sum."""
+def toggled(layout: Layout, name: str | None, dim: int | None) -> Layout:
+    """Axis `name` put innermost on `dim`, or taken off it; without a name, every axis taken off.
+
+    No `dim` means a pending sum.
+    """
+    if name is None:
+        return layout.with_pending() if dim is None else layout.with_dim(dim, ())
     axis, free = layout.mesh.axis(name), _without_axis(layout, name)
     if dim is None:
         was_there = free.pending != layout.pending

@@ -21,7 +21,7 @@ from hp_explore.widgets.session import Session
 _HERE = Path(__file__).parent
 
 
-def _read(*patterns: str) -> str:
+def browser_code(*patterns: str) -> str:
     paths = [path for pattern in patterns for path in sorted(_HERE.glob(pattern))]
     return "\n".join(path.read_text(encoding="utf-8") for path in dict.fromkeys(paths))
 
@@ -36,8 +36,8 @@ def _plotly_script() -> bytes:
 class Explorer(anywidget.AnyWidget):
     """What `explore` returns. `plan` can be read, set and observed like any widget's value."""
 
-    _esm = _read("browser/*.js", "**/*.plugin.js")
-    _css = cell.style_sheet() + _read("browser/*.css", "**/*.css")
+    _esm = browser_code("browser/*.js", "**/*.plugin.js")
+    _css = cell.style_sheet() + browser_code("browser/*.css", "**/*.css")
 
     plan = traitlets.Any()
 

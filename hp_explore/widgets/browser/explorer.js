@@ -1,18 +1,6 @@
 // The explorer's frame. Python draws each slot; this puts them on the page and sends actions back.
 
-const paintHooks = [];
 const MILLISECONDS_BEFORE_A_STILL = 1500;
-
-// For a `*.plugin.js`: call `hook(root, send)` after every paint. `send(action, arguments)` acts.
-function afterPaint(hook) {
-  paintHooks.push(hook);
-}
-
-function element(name, className, ...children) {
-  const made = Object.assign(document.createElement(name), { className });
-  made.append(...children);
-  return made;
-}
 
 function frame() {
   const slots = {};
@@ -24,12 +12,6 @@ function frame() {
   Object.assign(root, { role: "group", ariaLabel: "Sharding explorer", tabIndex: -1 });
   slots.status.role = "status";
   return { root, slots };
-}
-
-function download(filename, content) {
-  const href = URL.createObjectURL(new Blob(content));
-  Object.assign(document.createElement("a"), { href, download: filename }).click();
-  setTimeout(() => URL.revokeObjectURL(href), 60_000);
 }
 
 // Scrolls the element's own box only; `scrollIntoView` would move the notebook too.

@@ -1,6 +1,7 @@
 """A tensor's card with the controls that choose its layout: a button per axis, and a field."""
 
 import ast
+from collections.abc import Callable
 
 from hp_explore.errors import LayoutError, PlanError
 from hp_explore.layout import Layout
@@ -43,19 +44,35 @@ def card(session: Session, tensor: Shown) -> Child:
 
 def _pickers(session: Session, tensor: Shown) -> Child:
     layout, pipeline = tensor.layout, session.plan.pipeline
-    axes = [name for name in layout.mesh.shape if not pipeline or name != pipeline.axis]
-    names = session.dimension_names(tensor.value) or (
-        ("rows", "columns") if layout.ndim == 2 else ()
+    return axis_buttons(
+        layout,
+        [name for name in layout.mesh.shape if not pipeline or name != pipeline.axis],
+        tensor.name,
+        lambda dim, axis: do("pick_axis", site=tensor.site, dim=dim, axis=axis),
+        session.dimension_names(tensor.value),
+        pending=tensor.value.kind != "param" or bool(layout.pending) or tensor.role == "gradient",
     )
+
+
+def axis_buttons(
+    layout: Layout,
+    axes: list[str],
+    subject: str,
+    pressed: Callable[[int | None, str | None], str],
+    names: tuple[str, ...] = (),
+    *,
+    pending: bool = True,
+) -> Child:
+    """A row of buttons for each dimension. `pressed(dim, axis)` gives a button's action."""
+    names = names or (("rows", "columns") if layout.ndim == 2 else ())
 
     def row(label: str, dim: int | None, used: set[str], says: str) -> Child:
         def pick(axis: str | None, on: bool) -> Child:
-            pressed = do("pick_axis", site=tensor.site, dim=dim, axis=axis)
             return button(
                 axis or "_",
-                pressed,
+                pressed(dim, axis),
                 on=on,
-                aria_label=f"{tensor.name} {says} {axis or 'whole'}",
+                aria_label=f"{subject} {says} {axis or 'whole'}",
                 cls=None if axis else "whole",
             )
 
@@ -71,7 +88,7 @@ def _pickers(session: Session, tensor: Shown) -> Child:
         )
         for dim, split in enumerate(layout.dims)
     ]
-    if tensor.value.kind != "param" or layout.pending or tensor.role == "gradient":
+    if pending:
         rows.append(row("pending", None, {axis.name for axis, _ in layout.pending}, "pending"))
     return tag("div", rows, cls="hpx-pickers")
 
@@ -94,12 +111,7 @@ def _pin(session: Session, site: list[str], layout: Layout | None) -> None:
 @action
 def pick_axis(session: Session, site: list[str], dim: int | None, axis: str | None) -> None:
     """No `dim` means the pending reductions, and no `axis` takes every axis off."""
-    layout = _tensor_at(session, site).layout
-    if axis is not None:
-        layout = edits.toggled(layout, axis, dim)
-    else:
-        layout = layout.with_pending() if dim is None else layout.with_dim(dim, ())
-    _pin(session, site, layout)
+    _pin(session, site, edits.toggled(_tensor_at(session, site).layout, axis, dim))
 
 
 @action

@@ -1,0 +1,26 @@
+// A small widget of the course: one piece of HTML that Python draws, and actions sent back.
+
+export default {
+  render({ model, el }) {
+    const root = element("div", "hpx hpx-live hpx-cell hpx-board");
+    const act = (control, action, more = {}) => {
+      const [name, given] = JSON.parse(action);
+      root.ariaBusy = "true";
+      model.send({ name, given: { ...given, ...more } });
+    };
+    const stopListening = listenToControls(root, act);
+    listenForLighting(root);
+    const paint = () => {
+      morph(root, model.get("_html"));
+      root.ariaBusy = "false";
+      for (const hook of paintHooks) hook(root);
+    };
+    model.on("change:_paints", paint);
+    el.append(root);
+    paint();
+    return () => {
+      model.off("change:_paints", paint);
+      stopListening();
+    };
+  },
+};

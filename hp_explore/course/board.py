@@ -1,0 +1,49 @@
+"""The widget under the player and the exercises."""
+
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import anywidget
+import traitlets
+
+from hp_explore.views.markup import Child, join
+from hp_explore.widgets.explorer import Explorer, browser_code
+
+_HERE = Path(__file__).parent
+STYLE = (_HERE / "course.css").read_text(encoding="utf-8")
+
+
+class Board(anywidget.AnyWidget):
+    _esm = browser_code("browser/common.js", "browser/morph.js", "browser/controls.js")
+    _esm += browser_code("browser/lighting.js", "*.plugin.js")
+    _esm += (_HERE / "board.js").read_text(encoding="utf-8")
+    _css = Explorer._css + STYLE
+
+    _html = traitlets.Unicode().tag(sync=True)
+    _paints = traitlets.Int().tag(sync=True)
+
+    def __init__(self) -> None:
+        super().__init__(_html=str(join(self._draw())))
+        self.on_msg(self._receive)
+
+    def _draw(self) -> Child:
+        raise NotImplementedError
+
+    def _actions(self) -> Mapping[str, Callable[..., object]]:
+        return {}
+
+    def _receive(self, _: Any, message: dict[str, Any], buffers: Any) -> None:
+        try:
+            if handler := self._actions().get(message["name"]):
+                handler(**message["given"])
+        finally:
+            self._paint()
+
+    def _paint(self) -> None:
+        with self.hold_sync():
+            self._html = str(join(self._draw()))
+            self._paints += 1
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__}>"

@@ -1,0 +1,171 @@
+"""Exercises in which a student edits a plan until it meets a goal."""
+
+from collections import Counter
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from hp_explore.cost import Cost, estimate
+from hp_explore.course.board import STYLE
+from hp_explore.display import bytes_text
+from hp_explore.errors import PlanError
+from hp_explore.graph.program import Program
+from hp_explore.inference.steps import RankProgram
+from hp_explore.layout.split import ways
+from hp_explore.plan import Plan
+from hp_explore.plan.patterns import resolve
+from hp_explore.views.markup import Child, tag
+from hp_explore.views.scene import Scene
+from hp_explore.views.steps import collective_text
+from hp_explore.widgets.explorer import Explorer
+from hp_explore.widgets.registry import pane
+from hp_explore.widgets.session import Session
+
+_KINDS = {"params": "parameters", "grads": "gradients", "optimizer": "optimizer state"}
+
+
+@dataclass(frozen=True)
+class _Goal:
+    program: Program
+    start: Plan
+    memory: float | None
+    sent: float | None
+    training: bool
+    question: str
+
+
+class _Standing(NamedTuple):
+    figures: list[tuple[str, float, float]]  # What is measured, how much, and the most allowed.
+    hint: str
+
+
+class Challenge(Explorer):
+    """An explorer with a goal. The engine's estimate marks every edit."""
+
+    _css = Explorer._css + STYLE
+
+    @property
+    def hint(self) -> str:
+        """What keeps the plan on screen from the goal; empty once it is met."""
+        with self._session.lock:
+            return _standing(self._session).hint
+
+    @property
+    def solved(self) -> bool:
+        return not self.hint
+
+
+def reach(
+    program: Program,
+    plan: Plan,
+    *,
+    memory: float | None = None,
+    sent: float | None = None,
+    training: bool = True,
+    question: str = "",
+) -> Challenge:
+    """An exercise: from `plan`, fit in `memory` bytes a device, and send at most `sent` a step.
+
+    The student may use no more devices than `plan` has, and must keep its input and output pins.
+    """
+    if not isinstance(program, Program) or not isinstance(plan, Plan):
+        raise TypeError("reach takes a Program from hp.trace, and the hp.Plan to start from.")
+    limits = [limit for limit in (memory, sent) if limit is not None]
+    if not limits or not all(isinstance(limit, int | float) and limit >= 0 for limit in limits):
+        raise PlanError("Give the goal in bytes, as memory=, sent= or both.")
+    session = Session(program, plan)
+    session.state["goal"] = _Goal(program, plan, memory, sent, training, question)
+    return Challenge(session)
+
+
+@pane("banner", order=0, when=lambda session: "goal" in session.state)
+def goal(session: Session) -> Child:
+    figures, hint = _standing(session)
+    badges = [
+        tag(
+            "span",
+            f"{'✓' if amount <= most else '✗'} {what}: {bytes_text(amount)} of {bytes_text(most)}",
+            cls=f"hpx-badge {'good' if amount <= most else 'bad'}",
+        )
+        for what, amount, most in figures
+    ]
+    question = session.state["goal"].question or "Change the plan until it is within the limits."
+    tone, word = ("warn", "Not yet.") if hint else ("good", "✓ Reached.")
+    text = hint or "Run it to see that it is also right."
+    return tag(
+        "section",
+        tag("div", tag("b", "Goal"), question, badges, cls="hpx-row"),
+        tag("p", tag("b", word), " ", text, cls=f"hpx-mark {tone}", role="status"),
+        cls="hpx-goal",
+    )
+
+
+def _standing(session: Session) -> _Standing:
+    if "standing" not in session.results:
+        session.results["standing"] = _marked(session.state["goal"], session.scene)
+    return session.results["standing"]
+
+
+def _marked(goal: _Goal, scene: Scene) -> _Standing:
+    cost = estimate(scene.rank_program, training=goal.training)
+    sent, figures, hints = sum(cost.bytes_by("kind").values()), [], [_broken_rule(goal, scene)]
+    if goal.memory is not None:
+        figures.append(("memory", cost.total_memory, goal.memory))
+        hints.append(_memory_hint(cost, scene.rank_program) * (cost.total_memory > goal.memory))
+    if goal.sent is not None:
+        figures.append(("sent", sent, goal.sent))
+        hints.append(_traffic_hint(scene, goal.training) if sent > goal.sent else "")
+    return _Standing(figures, next(filter(None, hints), ""))
+
+
+def _broken_rule(goal: _Goal, scene: Scene) -> str:
+    plan, start = scene.plan, goal.start
+    if scene.program is not goal.program:
+        return "The goal is for the model and sizes that it began with. Undo to go back to them."
+    if plan.mesh.size > start.mesh.size:
+        return f"The mesh has {plan.mesh.size:,} devices, and you have only {start.mesh.size:,}."
+    ranks, program = scene.rank_program, scene.program
+    held = {
+        "inputs": {name: ranks.sources[value].local for name, value in program.inputs.items()},
+        "outputs": dict(zip(program.outputs, ranks.outputs, strict=True)),
+    }
+    for section, tensors in held.items():
+        pins = getattr(start, section)
+        if isinstance(pins, tuple):
+            wanted = dict(zip(tensors, pins, strict=True))
+        else:
+            wanted = {name: pins[key] for name, key in resolve(pins, tensors, section).items()}
+        for name, layout in wanted.items():
+            if layout is not None and str(tensors[name].layout) != str(layout):
+                return f"The {section[:-1]} {name} has to stay {layout}."
+    return ""
+
+
+def _memory_hint(cost: Cost, ranks: RankProgram) -> str:
+    kind = max(cost.memory, key=cost.memory.__getitem__)
+    most = f"Most of the memory, {bytes_text(cost.memory[kind])}, is {_KINDS.get(kind, kind)}."
+    if kind not in _KINDS:
+        return f"{most} Those shrink when the batch, the tokens or the features are split."
+
+    def size_and_copies(name: str) -> tuple[float, int]:
+        source = ranks.sources[ranks.program.params[name]]
+        layouts = {"params": source.local.layout, "grads": source.grad}
+        layout = layouts.get(kind, source.optimizer) or source.local.layout
+        pieces, stages = ways(layout.split_axes), ranks.pipeline.size if ranks.pipeline else 1
+        return source.local.value.type.numel / pieces, ranks.mesh.size // pieces // stages
+
+    copied = [name for name in ranks.program.params if size_and_copies(name)[1] > 1]
+    if not copied:
+        return f"{most} No device holds a copy of another's, so look at the rest: {cost.memory}."
+    name = max(copied, key=size_and_copies)
+    return f"{most} That of {name} exists {size_and_copies(name)[1]} times over. Could it be split?"
+
+
+def _traffic_hint(scene: Scene, training: bool) -> str:
+    counted = [each for each in scene.collectives if training or each.phase == "forward"]
+    totals: Counter[tuple[str, str]] = Counter()
+    for each in counted:
+        totals[collective_text(each), each.phase] += each.bytes
+    (text, phase), total = totals.most_common(1)[0]
+    alike = [each for each in counted if (collective_text(each), each.phase) == (text, phase)]
+    largest = max(alike, key=lambda each: each.bytes)
+    return f"The most, {bytes_text(total)}, goes by {text} in the {phase} pass. {largest.why}"

@@ -1,0 +1,79 @@
+"""Pictures for a notebook and for slides."""
+
+import os
+from collections.abc import Sequence
+
+import torch
+from markupsafe import Markup
+
+from hp_explore.errors import LayoutError
+from hp_explore.layout import Layout, Mesh
+from hp_explore.plan.files import write_atomically
+from hp_explore.sharded import Sharded, rank_program_of
+from hp_explore.targets import Run
+from hp_explore.targets.shards import deal
+from hp_explore.views import svg
+from hp_explore.views.cell import framed
+from hp_explore.views.markup import tag
+from hp_explore.views.mesh import mesh_svg
+from hp_explore.views.scene import Scene
+from hp_explore.views.shards import MOST_RANKS, numbers_svg, shards_svg
+from hp_explore.views.tensor_map import tensor_map_svg
+from hp_explore.views.tensors import tensors_around
+
+_ON_SCREEN = 1.25  # Larger than in the explorer, for the back of the room.
+
+
+class Picture:
+    """It shows as a cell's result."""
+
+    def __init__(self, drawing: Markup) -> None:
+        self._drawing = drawing
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write it as an SVG file."""
+        write_atomically(path, str(self._drawing))
+
+    def _repr_html_(self) -> str:
+        body = tag("div", self._drawing, cls="hpx-map", style=f"zoom:{_ON_SCREEN}")
+        return framed(body, "cards")
+
+
+def picture(
+    subject: Mesh | Layout | Sharded | Run, of: Sequence[int] | torch.Tensor | str | None = None
+) -> Picture:
+    """Draw a mesh; a layout, of a shape or a tensor; a plan's tensors; or a value of a run."""
+    if isinstance(subject, Mesh):
+        return Picture(mesh_svg(subject, across=True))
+    if isinstance(subject, Layout) and not isinstance(of, str):
+        return Picture(_layout(subject, of))
+    if isinstance(subject, Sharded):
+        scene = Scene(rank_program_of(subject))
+        before, after = tensors_around(scene, scene.program.root)
+        maps = [
+            svg.captioned(tensor_map_svg(t.layout, t.shape, on=t.on), t.name, str(t.layout))
+            for t in (*before, *after)
+        ]
+        return Picture(svg.stack(*maps, label=scene.program.name))
+    if isinstance(subject, Run) and (of is None or isinstance(of, str)):
+        layout = subject.layout(of or 0)
+        held = dict(zip(layout.mesh.ranks, subject.fetch(of or 0), strict=True))
+        return Picture(svg.captioned(shards_svg(layout.mesh, held), f"{of or 'result'} {layout}"))
+    raise LayoutError(
+        "picture takes a mesh, a layout with a shape or a tensor, a Sharded, or a run with a "
+        f"value's name; not a {type(subject).__name__} with {type(of).__name__}."
+    )
+
+
+def _layout(layout: Layout, of: Sequence[int] | torch.Tensor | None) -> Markup:
+    shape = None if of is None else tuple(getattr(of, "shape", of))
+    if shape is not None:
+        layout.check(shape)
+    drawn = svg.captioned(tensor_map_svg(layout, shape), str(layout))
+    if not isinstance(of, torch.Tensor):
+        return drawn
+    mesh = layout.mesh
+    shards = deal(of, layout, range(min(mesh.size, MOST_RANKS)), torch.Generator().manual_seed(0))
+    on_ranks = shards_svg(mesh, dict(zip(mesh.ranks, shards, strict=True)), width=420)
+    whole = svg.captioned(numbers_svg(of), "the tensor")
+    return svg.stack(whole, drawn, svg.captioned(on_ranks, "on each rank"), label=str(layout))

@@ -1,0 +1,203 @@
+"""Exercises in which a student predicts a layout or the collectives, and then sees them run."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+from hp_explore.codegen import generate
+from hp_explore.course.board import Board
+from hp_explore.course.hints import collectives_hint, layout_hint
+from hp_explore.errors import ExploreError, LayoutError, PlanError, suggest
+from hp_explore.layout import Layout
+from hp_explore.sharded import Sharded, rank_program_of
+from hp_explore.targets import Run
+from hp_explore.views.cards import card_html, equation_html
+from hp_explore.views.code import code_html
+from hp_explore.views.markup import Child, button, do, field, note, tag
+from hp_explore.views.mesh import mesh_svg
+from hp_explore.views.player.casting import collective_player
+from hp_explore.views.scene import Scene
+from hp_explore.views.shards import values_html
+from hp_explore.views.steps import lines_html, lines_of
+from hp_explore.views.svg import fitted
+from hp_explore.views.tensor_map import tensor_map_svg
+from hp_explore.views.tensors import tensors_around
+from hp_explore.views.verdict import verdict_html
+from hp_explore.views.words import type_text
+from hp_explore.widgets.edits import toggled
+from hp_explore.widgets.panes.pickers import axis_buttons
+
+_KINDS = ("all_gather", "reduce_scatter", "all_reduce", "all_to_all", "permute", "send")
+_MOST_ELEMENTS_SHOWN = 1024
+
+
+class Mark(NamedTuple):
+    right: bool
+    hint: str
+
+
+class Prediction(Board):
+    """The engine marks each answer as it is given; none is stored."""
+
+    def __init__(self, sharded: Sharded, question: str, phase: str) -> None:
+        self._sharded, self._scene = sharded, Scene(rank_program_of(sharded))
+        self._question, self._phase = question, phase
+        self._given, self._results = tensors_around(self._scene, sharded.program.root)
+        self._collectives = [each for each in sharded.collectives if each.phase == phase]
+        self._mark: Mark | None = None
+        self._run: Run | ExploreError | None = None
+        super().__init__()
+
+    @property
+    def solved(self) -> bool:
+        return self._mark is not None and self._mark.right
+
+    def answer(self, answer: Any) -> Mark:
+        """Answer from code: a layout, or a list of the kinds of collective."""
+        self._take(answer)
+        self._check()
+        self._paint()
+        assert self._mark is not None
+        return self._mark
+
+    def _take(self, answer: Any) -> None:
+        raise NotImplementedError
+
+    def _hint(self) -> str:
+        raise NotImplementedError
+
+    def _form(self) -> Child:
+        raise NotImplementedError
+
+    def _check(self) -> None:
+        hint = self._hint()
+        self._mark = Mark(not hint, hint)
+        if not hint and self._run is None:
+            try:
+                self._run = self._sharded.run(backward=self._phase == "backward")
+            except ExploreError as error:
+                self._run = error
+
+    def _draw(self) -> Child:
+        scene = self._scene
+        task = tag("p", tag("span", "Predict", cls="hpx-badge"), self._question, cls="hpx-task")
+        source = generate(scene.rank_program).preview().original_text
+        setting = tag("div", fitted(mesh_svg(scene.mesh)), code_html(source), cls="hpx-beside")
+        check = tag("div", button("Check", do("check"), cls="primary"))
+        return task, setting, self._form(), check, self._mark_html(), self.solved and self._proof()
+
+    def _mark_html(self) -> Child:
+        if self._mark is None:
+            return None
+        tone, word = ("good", "✓ Right.") if self.solved else ("warn", "Not yet.")
+        text = self._mark.hint or "Here it runs."
+        return tag("p", tag("b", word), " ", text, cls=f"hpx-mark {tone}", role="status")
+
+    def _proof(self) -> Child:
+        scene, run, result = self._scene, self._run, self._results[0]
+        yield lines_html(scene, lines_of(scene, scene.program.root, self._phase))
+        if not isinstance(run, Run):
+            yield note(str(run))
+            return
+        if self._collectives:
+            yield collective_player(self._collectives[0], scene.mesh, run)
+        elif result.value.type.numel <= _MOST_ELEMENTS_SHOWN and not run.is_twin:
+            yield values_html(result.layout, result.shape, run.fetch(0))
+        yield verdict_html(run)
+
+    def _equation(self, *results: Any) -> Child:
+        cards = [card_html(tensor) for tensor in self._given]
+        return equation_html(self._scene.program.root, cards, results)
+
+
+class LayoutPrediction(Prediction):
+    def __init__(self, sharded: Sharded, question: str) -> None:
+        self._guess = Layout.replicated(sharded.plan.mesh, sharded.outputs[0].ndim)
+        super().__init__(sharded, question or "Which layout does the result have?", "forward")
+
+    def _actions(self) -> Mapping[str, Callable[..., object]]:
+        return {"pick": self._pick, "type": self._type, "check": self._check}
+
+    def _take(self, answer: Any) -> None:
+        layout = self._guess.mesh.layout(answer)
+        layout.check(self._results[0].shape)
+        self._guess, self._mark = layout, None
+
+    def _type(self, value: str) -> None:
+        try:
+            self._take(value)
+        except LayoutError as error:
+            self._mark = Mark(False, str(error))
+
+    def _pick(self, dim: int | None, axis: str | None) -> None:
+        self._take(toggled(self._guess, axis, dim))
+
+    def _hint(self) -> str:
+        return layout_hint(self._guess, self._results[0], self._given, self._collectives)
+
+    def _form(self) -> Child:
+        result, guess = self._results[0], self._guess
+        kind = tag("span", type_text(result.value.type.dtype, result.shape), cls="hpx-type")
+        typed = field(guess, do("type"), "Your layout", cls="hpx-layout pinned")
+        picks = axis_buttons(
+            guess,
+            list(guess.mesh.shape),
+            "result",
+            lambda dim, axis: do("pick", dim=dim, axis=axis),
+        )
+        card = tag(
+            "section",
+            tag("header", tag("b", "your answer"), kind),
+            tag("div", tag("div", typed, cls="hpx-typed"), cls="hpx-controls"),
+            fitted(tensor_map_svg(guess, result.shape)),
+            picks,
+            cls="hpx-card hpx-guess",
+        )
+        return self._equation(card)
+
+
+class CollectivePrediction(Prediction):
+    def __init__(self, sharded: Sharded, question: str, phase: str) -> None:
+        self._chosen: list[str] = []
+        question = question or f"Which collectives does the {phase} pass need?"
+        super().__init__(sharded, question, phase)
+
+    def _actions(self) -> Mapping[str, Callable[..., object]]:
+        return {"pick": self._pick, "check": self._check}
+
+    def _take(self, answer: Any) -> None:
+        given = [answer] if isinstance(answer, str) else answer or []
+        kinds = [str(kind).replace("-", "_") for kind in given if kind != "none"]
+        for kind in kinds:
+            if kind not in _KINDS:
+                raise LayoutError(
+                    f"The collectives are {', '.join(_KINDS)}.{suggest(kind, _KINDS)}"
+                )
+        self._chosen, self._mark = kinds, None
+
+    def _pick(self, kind: str | None) -> None:
+        self._take([each for each in _KINDS if kind and (each in self._chosen) != (each == kind)])
+
+    def _hint(self) -> str:
+        return collectives_hint(self._chosen, self._collectives)
+
+    def _form(self) -> Child:
+        offered = _KINDS if self._scene.plan.pipeline else _KINDS[:-1]
+        picks = [button("none", do("pick", kind=None), on=not self._chosen)] + [
+            button(kind.replace("_", "-"), do("pick", kind=kind), on=kind in self._chosen)
+            for kind in offered
+        ]
+        answers = tag("div", picks, cls="hpx-answers", role="group", aria_label="Your answer")
+        return self._equation(*map(card_html, self._results)), answers
+
+
+def predict(sharded: Sharded, what: str = "layout", *, question: str = "") -> Prediction:
+    """An exercise: predict the first result's "layout", or the "forward" or "backward" collectives."""
+    if not isinstance(sharded, Sharded):
+        raise TypeError("predict takes what hp.infer gives.")
+    if what not in (asked := ("layout", "forward", "backward")):
+        raise PlanError(f"One can predict {', '.join(asked)}; not {what!r:.60}.")
+    if not sharded.outputs:
+        raise PlanError(f"{sharded.program.name} gives no tensor, so there is nothing to predict.")
+    if what == "layout":
+        return LayoutPrediction(sharded, question)
+    return CollectivePrediction(sharded, question, what)

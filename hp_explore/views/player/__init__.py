@@ -1,0 +1,1 @@
+"""A collective played hop by hop, with the values that move."""

@@ -1,0 +1,140 @@
+"""A film's frames as SVG, and the player around them. The style sheet makes the pieces fly."""
+
+from collections.abc import Sequence
+
+from markupsafe import Markup
+
+from hp_explore.display import bytes_text
+from hp_explore.layout import Mesh
+from hp_explore.views import svg
+from hp_explore.views.markup import Child, note, tag
+from hp_explore.views.palette import NEUTRAL, device_colour
+from hp_explore.views.player.hops import Film, Flight, Frame, Piece, Slot
+from hp_explore.views.words import number_text
+
+SHOWN_VALUES = 2
+_LEFT, _TOP, _HEIGHT, _ROW, _GAP = 84, 34, 32, 38, 38
+_SIGNS = {"sum": "+", "avg": "+", "prod": "×"}
+
+
+class Stage:
+    """Ranks side by side, and each rank's pieces one under another."""
+
+    def __init__(self, film: Film, mesh: Mesh, places: Sequence[int]) -> None:
+        self.film, self.mesh, self.places = film, mesh, places
+        texts = (_text(piece) for frame in film.frames for piece in frame.held.values())
+        self.width = max(76, *(svg.text_width(text, 13) + 12 for text in texts))
+        # Pieces that are sent straight to their owners arrive in a second buffer, further down.
+        self.second = len(film.rows) // 2 if film.rows[0] != "piece 0" else len(film.rows)
+
+    def at(self, slot: Slot) -> tuple[float, float]:
+        rank, row = slot
+        return _LEFT + rank * (self.width + _GAP), _TOP + row * _ROW + 26 * (row >= self.second)
+
+    def picture(self, index: int) -> Markup:
+        frame = self.film.frames[index]
+        before = self.film.frames[index - 1].held if index else {}
+        arrived = {flight.end for flight in frame.flights}
+        bottom = self.at((0, len(self.film.rows) - 1))[1] + _ROW
+        marks: list[Child] = [self._backdrop(frame, bottom)]
+        for slot, piece in frame.held.items():
+            new = slot in arrived
+            if new and slot in before:
+                marks.append(self._piece(slot, before[slot], cls="hpx-leaves", opacity=0))
+            marks.append(self._piece(slot, piece, strong=new, cls="hpx-arrives" if new else None))
+        marks += map(self._arrow, frame.flights)
+        marks += map(self._flying, frame.flights)
+        width = self.at((self.film.ranks, 0))[0] - 10
+        return svg.picture(width, bottom + 28, marks, label=f"{self.film.kind}, hop {index}")
+
+    def _backdrop(self, frame: Frame, bottom: float) -> Child:
+        labels = [*enumerate(self.film.rows)]
+        yield [svg.text(2, self.at((0, n))[1] + 16, row, "start", opacity=0.7) for n, row in labels]
+        yield svg.text(2, bottom + 15, "has sent", "start", opacity=0.7)
+        chip = svg.chip_width(self.mesh, self.places) + 12
+        for rank, place in enumerate(self.places):
+            x = self.at((rank, 0))[0]
+            middle = x + self.width / 2
+            yield svg.box(x - 5, 1, self.width + 10, bottom - 1, NEUTRAL, fill_opacity=0.1, rx=7)
+            yield svg.chip(self.mesh, place, middle - chip / 2, 5, chip, 24)
+            yield svg.text(middle, bottom + 15, bytes_text(frame.sent[rank]), font_size=13)
+            for row, _ in labels:
+                dashes = {"stroke": NEUTRAL, "stroke_dasharray": "2 3", "stroke_opacity": 0.6}
+                yield svg.box(*self.at((rank, row)), self.width, _HEIGHT, "none", rx=4, **dashes)
+
+    def _piece(self, slot: Slot, piece: Piece, strong: bool = False, **more: object) -> Markup:
+        """Tinted by its one source, or with a stripe for each rank that has gone into it."""
+        colours = {rank: device_colour(self.mesh, self.places[rank]) for rank in piece.sources}
+        colour = next(iter(colours.values())) if len(colours) == 1 else NEUTRAL
+        share = (self.width - 6) / self.film.ranks
+        marks = [
+            svg.box(0, 0, self.width, _HEIGHT, "none", rx=4, cls="hpx-paper"),
+            svg.box(0, 0, self.width, _HEIGHT, colour, fill_opacity=0.22, stroke=colour, rx=4),
+            svg.text(
+                self.width / 2, 13, _text(piece), font_size=13, font_weight=400 + 300 * strong
+            ),
+            *(
+                svg.box(3 + rank * share, _HEIGHT - 8, share - 1, 5, colours[rank], rx=1)
+                for rank in sorted(colours)
+            ),
+        ]
+        return svg.placed(*self.at(slot), tag("g", marks, **more))
+
+    def _flying(self, flight: Flight) -> Markup:
+        (x, y), (to_x, to_y) = self.at(flight.start), self.at(flight.end)
+        way = f"--from:{x - to_x:.0f}px {y - to_y:.0f}px"
+        return self._piece(flight.end, flight.piece, cls="hpx-flies", style=way, opacity=0)
+
+    def _arrow(self, flight: Flight) -> Child:
+        (x, y), (to_x, to_y) = self.at(flight.start), self.at(flight.end)
+        if flight.start[0] == flight.end[0]:
+            return None
+        if y != to_y:
+            x, to_x, y = x + self.width / 2, to_x + self.width / 2, y + _HEIGHT / 2
+            bend = (y + to_y) / 2
+            path = f"M{x} {y}C{x} {bend} {to_x} {bend} {to_x} {to_y}m-4 -6l4 6l4 -6"
+            return svg.lines(path, 0.55, stroke_width=1.4)
+        y += _HEIGHT / 2
+        start = x + self.width + 2
+        # The ring closes outside the picture: the last rank's arrow comes back in at the left.
+        shaft = f"M{start} {y}H{to_x - 2}" if to_x > x else f"M{start} {y}h24M{to_x - 26} {y}h24"
+        sign = self.film.reduction and len(flight.piece.sources) < self.film.ranks
+        label = _SIGNS.get(self.film.reduction or "", self.film.reduction)
+        return (
+            svg.lines(f"{shaft}m-6 -4l6 4l-6 4", 0.9, stroke_width=1.6),
+            svg.text(to_x - 19, y - 9, label, font_weight=700) if sign else None,
+        )
+
+
+def _text(piece: Piece) -> str:
+    more = " …" * (len(piece.values) > SHOWN_VALUES)
+    return ", ".join(map(number_text, piece.values[:SHOWN_VALUES])) + more or "empty"
+
+
+def player_html(stage: Stage, *notes: str) -> Markup:
+    """All frames; the browser shows one at a time."""
+    frames, hops = stage.film.frames, len(stage.film.frames) - 1
+    figures = [
+        tag(
+            "figure",
+            tag(
+                "figcaption", tag("b", f"Hop {n} of {hops}." if n else "Start."), " ", frame.caption
+            ),
+            stage.picture(n),
+            hidden=n > 0,
+        )
+        for n, frame in enumerate(frames)
+    ]
+    controls = [
+        tag("button", "Play", data_play="toggle", cls="primary"),
+        tag("button", "Back", data_play="-1", aria_label="Step back"),
+        tag("button", "Step", data_play="1"),
+        tag("b", stage.film.kind.replace("_", "-")),
+    ]
+    return tag(
+        "div",
+        tag("div", controls, cls="hpx-row"),
+        tag("div", figures, aria_live="polite"),
+        map(note, notes),
+        cls="hpx-player",
+    )
