@@ -53,6 +53,7 @@ def advise(
     checks = [adviser.memory, adviser.across_nodes, adviser.fused, adviser.no_rule, adviser.gathers]
     found: list[Advice] = []
     for check in checks:
+        pulse()
         found += check()
         done += 1 / len(checks)
     return sorted(found, key=lambda advice: (advice.kind != "memory", -advice.saves))
@@ -142,14 +143,17 @@ class _Adviser:
         for name in (n for n in summed if n in splitting and crosses_nodes(mesh, [n], hardware)):
             slower = hardware.link_bandwidth / hardware.network_bandwidth
             detail = (
-                f"The groups along {name} span several nodes of {hardware.node_size} devices, and "
-                f"the network is {slower:.3g} times slower than a node's own links. Their forward "
-                f"sums take {seconds_text(summed[name])} of a {seconds_text(self.cost.seconds)} step."
+                f"The groups along {name} span nodes of {hardware.node_size} devices, between "
+                f"which links are {slower:.3g} times slower. Their forward sums take "
+                f"{seconds_text(summed[name])} of a {seconds_text(self.cost.seconds)} step."
             )
-            fix = self._quicker(self.remedies.outcomes(self._other_meshes(name)))
+            others = list(self.remedies.outcomes(self._other_meshes(name)))
+            fix = self._quicker(others)
             if fix is None:
                 detail += (
-                    f" Make {name} the last mesh axis, of a size that divides {hardware.node_size}."
+                    " Yet no mesh that keeps them inside a node both fits and is estimated quicker."
+                    if others
+                    else f" Give {name} at most {hardware.node_size} devices, as the last axis."
                 )
             title = f"Tensor parallelism over {name} crosses nodes"
             yield self._advice("across_nodes", title, detail, "", fix)
@@ -170,7 +174,7 @@ class _Adviser:
     def fused(self) -> Iterator[Advice]:
         for group in list(self.moves):
             made = group[0].collective
-            if fix := self.remedies.removal(made, self.remedies.in_blocks(made)):
+            if fix := next(self.remedies.without(made, self.remedies.in_blocks(made)), None):
                 self.moves.remove(group)
                 module = _folded(_moved(group).name.partition(":")[0])
                 title = f"The fused weight of {module or 'the program'} is cut across its blocks"

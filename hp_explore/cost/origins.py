@@ -71,7 +71,7 @@ class Origins:
         return dict(list(found.items())[:_MOST_PINS])
 
     def weights_behind(self, local: Local, split: Split) -> list[Value]:
-        """The pinned weights of the nearest call before `local` that has any, and carries `split`."""
+        """The pinned weights of the nearest call with any, back along the values cut by `split`."""
         maker = self.makers.get(local)
         while maker is not None:
             if weights := [at.value for at in reads(maker) if at.value.kind == "param"]:

@@ -59,18 +59,24 @@ class Remedies:
         self._tried[plan] = outcome = Outcome("", plan, Cost(ledger), ledger.collectives)
         return outcome
 
+    def without(self, collective: Collective, edits: Iterable[Edit]) -> Iterator[Outcome]:
+        outcomes, unwanted = (
+            self.outcomes(itertools.islice(edits, _MOST_TRIED)),
+            _identity(collective),
+        )
+        return (each for each in outcomes if unwanted not in map(_identity, each.collectives))
+
     def removal(self, collective: Collective, edits: Iterable[Edit]) -> Outcome | None:
         """The best of the edits after which the collective is gone, and not just elsewhere."""
 
         def load(collectives: list[Collective]) -> tuple[int, int]:
             return len(collectives), sum(each.bytes for each in collectives)
 
-        before, wanted = load(self.ledger.collectives), _identity(collective)
+        before = load(self.ledger.collectives)
         removing = [
             outcome
-            for outcome in self.outcomes(itertools.islice(edits, _MOST_TRIED))
-            if wanted not in map(_identity, outcome.collectives)
-            and any(now < then for now, then in zip(load(outcome.collectives), before, strict=True))
+            for outcome in self.without(collective, edits)
+            if any(now < then for now, then in zip(load(outcome.collectives), before, strict=True))
         ]
         return min(
             removing, key=lambda each: (self.overfills(each), each.cost.seconds), default=None

@@ -51,7 +51,7 @@ class Cost:
         return self.total_memory <= self.hardware.memory
 
     def bytes_by(self, *groupings: str) -> dict[Any, int]:
-        """Bytes sent in a step by "kind", "axis", "module" or "phase"; by several, keys are tuples."""
+        """Bytes sent in a step by "kind", "axis", "module" or "phase"; several give tuple keys."""
         for what in groupings or ("",):
             if what not in _GROUPINGS:
                 raise PlanError(
