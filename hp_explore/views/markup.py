@@ -1,14 +1,16 @@
 """HTML and SVG elements. A plain `str` is always escaped; only `Markup` passes as it is."""
 
 import functools
+import html
 import json
 from collections.abc import Iterable
 from typing import Any, TypeAlias
 
-from markupsafe import Markup, escape
+from markupsafe import Markup
 
 Child: TypeAlias = str | int | Iterable["Child"] | None
 EMPTY = Markup()
+_as_json = json.JSONEncoder(separators=(",", ":")).encode
 _VOID = frozenset({"br", "hr", "img", "input"})
 
 
@@ -24,8 +26,8 @@ def _flattened(children: Iterable[Child]) -> str:
             parts.append(child)
         elif child is None or child is False:
             continue
-        elif isinstance(child, str | int):
-            parts.append(escape(child))
+        elif isinstance(child, (str, int)):
+            parts.append(html.escape(str(child)))
         else:
             parts.append(_flattened(child))
     return "".join(parts)
@@ -44,10 +46,12 @@ def tag(name: str, /, *children: Child, **attributes: Any) -> Markup:
             continue
         if isinstance(value, float):
             value = f"{value:.5g}"
-        opening += f' {_attribute_name(keyword)}="{"" if value is True else escape(value)}"'
-    if name in _VOID:
-        return Markup(f"<{opening}>")
-    return Markup(f"<{opening}>{_flattened(children)}</{name}>")
+        elif type(value) is not int:
+            value = "" if value is True else html.escape(str(value))
+        opening += f' {_attribute_name(keyword)}="{value}"'
+    rest = "" if name in _VOID else f"{_flattened(children)}</{name}>"
+    # Thousands are made for a paint, and `Markup()` would take longer than all of the above.
+    return str.__new__(Markup, f"<{opening}>{rest}")
 
 
 def classes(always: str, /, **when: object) -> str:
@@ -57,7 +61,7 @@ def classes(always: str, /, **when: object) -> str:
 
 def do(action: str, /, **arguments: Any) -> str:
     """The value of a `data_do` attribute: the explorer action that the element triggers."""
-    return json.dumps([action, arguments], separators=(",", ":"))
+    return _as_json([action, arguments])
 
 
 def button(label: Child, action: str | None, *, on: bool | None = None, **more: Any) -> Markup:

@@ -1,10 +1,16 @@
 """An explorer without a browser: finds controls in its HTML, and sends what a browser would."""
 
+import functools
 import json
 
 from bs4 import BeautifulSoup
 
 from hp_explore.widgets.registry import SLOTS
+
+
+@functools.lru_cache(maxsize=64)
+def _parsed(html):
+    return BeautifulSoup(html, "html.parser")
 
 
 class Headless:
@@ -22,14 +28,11 @@ class Headless:
             self.session.jobs.wait()
 
     @property
-    def html(self):
-        return "".join(
-            f"<div id={slot}>{getattr(self.explorer, f'_{slot}')}</div>" for slot in SLOTS
-        )
+    def slots(self):
+        return [f"<div id={slot}>{getattr(self.explorer, f'_{slot}')}</div>" for slot in SLOTS]
 
-    @property
-    def page(self):
-        return BeautifulSoup(self.html, "html.parser")
+    def select(self, selector):
+        return [found for slot in self.slots for found in _parsed(slot).select(selector)]
 
     @property
     def problem(self):
@@ -37,12 +40,12 @@ class Headless:
         return (self.explorer._pulse["problem"] or {}).get("text", "")
 
     def text(self, selector):
-        return "\n".join(found.get_text(" ") for found in self.page.select(selector))
+        return "\n".join(found.get_text(" ") for found in self.select(selector))
 
     def find(self, name):
         """A control by its label or text, or an entry of a menu by its title."""
-        for control in reversed(self.page.select("button, input, textarea")):
-            title = control.select_one("b, span")
+        for control in reversed(self.select("button, input, textarea")):
+            title = control.b or control.span
             if name in (control.get("aria-label"), control.get_text(), title and title.get_text()):
                 return control
         raise AssertionError(f"No control is called {name!r}.")

@@ -151,7 +151,7 @@ def test_every_free_layout_can_be_taken_and_sends_nothing(opened):
     screen = opened(torch.matmul, (torch.randn(8, 16), torch.randn(16, 8)), mesh=hp.Mesh(tp=4))
     screen.click("result dim 0 tp", "Free layouts")
     taken = set()
-    for row in screen.page.select(".hpx-choice"):
+    for row in screen.select(".hpx-choice"):
         screen.use(row)
         assert screen.explorer.sharded.collectives == []
         assert screen.text(".hpx-choice.chosen") == row.get_text(" ")
@@ -179,7 +179,7 @@ def test_one_of_many_tensors_is_brought_on_stage_and_pinned(opened):
     screen.click("2.weight", "2.weight dim 1 tp")
     assert screen.explorer.sharded.params["2.weight"] == MESH.layout("[_, tp]")
     screen.click("All cards")
-    assert len(screen.page.select(".hpx-card")) == 6
+    assert len(screen.select(".hpx-card")) == 6
 
 
 def test_unpinning_one_name_of_a_pattern_keeps_the_others(opened):
@@ -192,7 +192,7 @@ def test_unpinning_one_name_of_a_pattern_keeps_the_others(opened):
 def test_a_line_of_code_opens_its_collective_and_is_lit(opened):
     screen = opened()
     screen.click("result pending whole")
-    line = next(line for line in screen.page.select(".hpx-line") if "all_reduce" in line.text)
+    line = next(line for line in screen.select(".hpx-line") if "all_reduce" in line.text)
     screen.use(line)
     assert "2 groups of 4: (0, 1, 2, 3) (4, 5, 6, 7)" in screen.text("[data-place=collective]")
     assert "all_reduce" in screen.text(".hpx-line[aria-current]")

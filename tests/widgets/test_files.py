@@ -130,7 +130,7 @@ def test_a_hostile_module_name_stays_text(opened, name):
     screen.send("focus_module", name=name)
     for tab in ("Code", "Values", "Rules", "Plan"):
         screen.click(tab)
-        assert not screen.page.select("img, [onerror], .hpx-problem")
+        assert not screen.select("img, [onerror], .hpx-problem")
     assert name in screen.text("#side")
     sharded = screen.explorer.sharded
     for value in (sharded, sharded.plan):

@@ -79,14 +79,14 @@ def test_a_wrong_rule_makes_the_run_wrong_and_the_screen_shows_where(own_operato
     screen.click("Show where")
     assert "running_total" in screen.session.focus.op.name
     # A running total is right on the first rank along tp, and on no other.
-    marked = {tile["data-on"] for tile in screen.page.select("[data-on]:has(.hpx-wrong)")}
+    marked = {tile["data-on"] for tile in screen.select("[data-on]:has(.hpx-wrong)")}
     assert marked == {"1:4:1", "1:4:3"}
 
 
 def test_a_rule_that_does_not_fit_is_refused_and_taken_back(own_operator):
     screen = own_operator
     screen.click("Rules")
-    label = screen.page.select_one(".hpx-rules input")["aria-label"]
+    label = screen.select(".hpx-rules input")[0]["aria-label"]
     screen.type(label, "i j k -> i j k")
     assert "do not fit" in screen.problem
     assert "no rule" in screen.text("#why")
@@ -97,7 +97,7 @@ def test_values_are_those_of_each_rank(opened):
     x = torch.arange(8.0).view(2, 4)
     screen = opened(torch.sum, (x, 1), plan=hp.Plan(hp.Mesh(tp=2), inputs=["[_, tp]"]))
     screen.click("Values")
-    figures = [figure.get_text(" ").split() for figure in screen.page.select("#tabs figure > svg")]
+    figures = [figure.get_text(" ").split() for figure in screen.select("#tabs figure > svg")]
     # Each tile starts with its rank's number.
     assert [" ".join(words) for words in figures] == [
         "0 0 1 4 5 1 2 3 6 7",
@@ -214,17 +214,17 @@ def test_a_cancelled_listing_stays_cancelled_until_asked_for(opened):
     with kernel.TORCH:
         screen.click("Free layouts", "Cancel", wait=False)
     screen.click("Free layouts")
-    assert not screen.page.select(".hpx-choice")
+    assert not screen.select(".hpx-choice")
     screen.click("Try again")
-    assert screen.page.select(".hpx-choice")
+    assert screen.select(".hpx-choice")
 
 
 def test_two_explorers_do_not_interfere(opened):
     first, second = opened(), opened()
-    before = second.html
+    before = second.slots
     first.click("argsort", "Values", "3-D", "x dim 1 tp")
     second.send("dismiss")
-    assert second.html == before
+    assert second.slots == before
 
 
 def test_closing_frees_the_explorer_and_its_model():

@@ -78,7 +78,7 @@ def export(session: Session, format: str) -> None:
 
     def done(text: str) -> None:
         session.state["exported"] = Exported(rank_program.plan, path, text)
-        save_export(session, replace=path.resolve() in session.state.get("our files", ()))
+        save_export(session, replace=False)
 
     session.jobs.start(
         "export",
@@ -91,15 +91,20 @@ def export(session: Session, format: str) -> None:
 
 @action
 def save_export(session: Session, replace: bool) -> None:
-    """A file that this explorer did not write is replaced only on request."""
+    """A file that is not as this explorer left it is replaced only on request."""
     exported: Exported = session.state["exported"]
+    path, written = exported.path.resolve(), session.state.setdefault("written", {})
     try:
-        if replace or not exported.path.exists():
+        if replace or not path.exists() or written.get(path) == _stamp(path):
             write_atomically(exported.path, exported.text)
             exported.is_saved, exported.failure = True, ""
-            session.state.setdefault("our files", set()).add(exported.path.resolve())
+            written[path] = _stamp(path)
     except OSError as error:
         exported.failure = error_text(error)
+
+
+def _stamp(path: Path) -> tuple[int, int]:
+    return path.stat().st_mtime_ns, path.stat().st_size
 
 
 @pane("banner", order=90)
