@@ -11,6 +11,7 @@ import collections
 import json
 import multiprocessing
 import os
+import resource
 import sys
 import warnings
 from multiprocessing.connection import Connection
@@ -25,13 +26,14 @@ import transformers  # noqa: E402
 from tests.support.causal_lms import class_names, verdict_on  # noqa: E402
 
 VERDICTS = ("works", "refused", "wrong", "crashed", "not runnable")
-SECONDS_A_CLASS = 600
+CPU_SECONDS_A_CLASS = 300
 
 
 def judge_apart(name: str) -> tuple[str, str]:
     """In a process of its own, so that one class can neither end the sweep nor affect the next."""
 
     def work(sender: Connection) -> None:
+        resource.setrlimit(resource.RLIMIT_CPU, (CPU_SECONDS_A_CLASS, CPU_SECONDS_A_CLASS))
         sender.send(verdict_on(name))
 
     receiver, sender = multiprocessing.Pipe(duplex=False)
@@ -39,11 +41,9 @@ def judge_apart(name: str) -> tuple[str, str]:
     process.start()
     sender.close()
     try:
-        if receiver.poll(SECONDS_A_CLASS):
-            return receiver.recv()
-        return "crashed", f"no verdict in {SECONDS_A_CLASS} s"
+        return receiver.recv()
     except EOFError:
-        return "crashed", "the process died"
+        return "crashed", f"the process died, or used its {CPU_SECONDS_A_CLASS} s of CPU"
     finally:
         process.kill()
         process.join()

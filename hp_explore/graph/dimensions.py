@@ -12,6 +12,8 @@ Names = tuple[str | None, ...]
 Dim = tuple[Value, int]
 
 _ATTENTION = (None, "heads", "sequence", "head size")
+_AFTER_SOFTMAX = frozenset({"to", "type", "type_as", "dropout"})
+_BEFORE_WEIGHTS = _AFTER_SOFTMAX | {"softmax", "add", "mul", "div", "masked_fill"}
 _found: weakref.WeakKeyDictionary[Program, dict[Value, Names]] = weakref.WeakKeyDictionary()
 
 
@@ -110,6 +112,9 @@ def _shown_by(call: Call) -> Iterator[tuple[Value, Names]]:
     elif name == "multi_head_attention_forward" and ndim == 3:
         yield from ((value, ("sequence", "batch", "hidden")) for value in operands[:3])
     elif name == "matmul" and ndim == 4 and _is_softmax(operands[0]):
+        scores = _behind(operands[0], _BEFORE_WEIGHTS).producer
+        if scores and scores.op.name == "matmul" and scores.operands[0].type.ndim == 4:
+            yield scores.operands[0], _ATTENTION
         yield operands[0], (None, "heads", "sequence", "sequence")
         yield call.results[0], _ATTENTION
     elif name == "embedding" and ndim == 2 and _is_input(operands[0]):
@@ -126,7 +131,7 @@ def _behind(value: Value, names: frozenset[str]) -> Value:
 
 
 def _is_softmax(value: Value) -> bool:
-    maker = _behind(value, frozenset({"to", "type", "type_as", "dropout"})).producer
+    maker = _behind(value, _AFTER_SOFTMAX).producer
     return maker is not None and maker.op.name == "softmax"
 
 

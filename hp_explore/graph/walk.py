@@ -83,17 +83,20 @@ def breadth_first(
     neighbours: Callable[[N], Iterable[N]],
     keep: Callable[[N], bool] | None = None,
 ) -> Iterator[N]:
-    """Nearest first. A node that is reached again, as in a cycle, is not visited again."""
+    """Nearest first. A cycle is reported once every node has been visited."""
     queue = collections.deque(dict.fromkeys(starts))
     seen = set(queue)
+    edges: dict[N, list[N]] = {}
     while queue:
         node = queue.popleft()
         if keep is None or keep(node):
             yield node
-        for neighbour in neighbours(node):
+        edges[node] = list(neighbours(node))
+        for neighbour in edges[node]:
             if neighbour not in seen:
                 seen.add(neighbour)
                 queue.append(neighbour)
+    collections.deque(depth_first(edges, edges.__getitem__), maxlen=0)
 
 
 def topological(
