@@ -60,7 +60,10 @@ def compute(
             raise _fault(step, f"the local {step.call.op.name}", why, rank)
         for shards, local, size, tensor in zip(results, step.results, sizes, made, strict=True):
             fixed = int(local.ragged)  # A rank's number of routed rows is not promised.
-            if tensor.shape[fixed:] != size[place][fixed:] or tensor.dtype != local.value.type.dtype:
+            if (
+                tensor.shape[fixed:] != size[place][fixed:]
+                or tensor.dtype != local.value.type.dtype
+            ):
                 raise _malformed(step, local, tensor, size[place], rank)
             shards[place] = tensor
     job.draws.extend(Draw(step, list(shards)) for shards in itertools.zip_longest(*drawn))

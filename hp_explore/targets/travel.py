@@ -72,7 +72,9 @@ class Log:
         return totals
 
     def timings(self, rank_program: RankProgram) -> list[Timing]:
-        listed = {(each.step, each.hop, each.phase): each for each in list_collectives(rank_program)}
+        listed = {
+            (each.step, each.hop, each.phase): each for each in list_collectives(rank_program)
+        }
         timings = []
         for kind, step, hop, phase, start, end, ranks in self._spans:
             seconds = self.clock.seconds(start, end) / max(ranks, 1)

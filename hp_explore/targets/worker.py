@@ -144,7 +144,12 @@ class _Rank:
         for seeded in {device, torch.device("cpu")}:
             generator_of(seeded).manual_seed(cargo.seed)
         grid = torch.tensor(cargo.grid).reshape(tuple(cargo.mesh.values()))
-        mesh = DeviceMesh(device.type, grid, mesh_dim_names=tuple(cargo.mesh))
+        # Left to itself, a mesh on gloo may add NCCL, which refuses two ranks on one GPU.
+        shares_gpu = device.type == "cuda" and dist.get_backend() == "gloo"
+        backends = (("gloo", None),) * grid.ndim if shares_gpu else None
+        mesh = DeviceMesh(
+            device.type, grid, mesh_dim_names=tuple(cargo.mesh), backend_override=backends
+        )
         constants = {name: tensor for (_, name), tensor in cargo.sources.items()}
         self.model = generated.parallelize(
             cargo.callee, mesh, constants=constants, **cargo.parallelize_options
