@@ -17,6 +17,7 @@ from hp_explore.plan.plan import pinned_layouts
 from hp_explore.views.facts import facts_html, layout_html
 from hp_explore.views.markup import Child, join, note, table, tag
 from hp_explore.views.mesh import mesh_svg
+from hp_explore.views.pieces import nominal_shape
 from hp_explore.views.tensor_map import tensor_map_svg
 from hp_explore.views.words import counted
 
@@ -101,7 +102,10 @@ def _map(picture: Markup) -> Markup:
 
 
 def _layout(layout: Layout) -> Child:
-    body = tag("div", _map(tensor_map_svg(layout, width=260)), facts_html(layout), cls="hpx-beside")
+    width = 260 if max(nominal_shape(layout), default=1) <= 4 else 600
+    body = tag(
+        "div", _map(tensor_map_svg(layout, width=width)), facts_html(layout), cls="hpx-beside"
+    )
     return tag(
         "header",
         layout_html(layout),

@@ -109,7 +109,7 @@ def values_html(
         if truth is not None and shard is not None and not layout.pending
     }
     figures = {
-        "on each rank": shards_svg(mesh, held, wrong=wrong, width=1000),
+        "on each rank": shards_svg(mesh, held, wrong=wrong, width=900),
         "reduced over the ranks" if layout.pending else "put together": numbers_svg(
             whole, wrong=off, columns=16
         ),

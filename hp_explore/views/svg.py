@@ -8,7 +8,7 @@ from markupsafe import Markup
 
 from hp_explore.layout import Mesh
 from hp_explore.views.markup import Child, tag
-from hp_explore.views.palette import NEUTRAL, device_colour, ink_on
+from hp_explore.views.palette import NEUTRAL, device_colour, device_hue, ink_on
 
 CHIP_HEIGHT = 16
 _FONTS = "system-ui, -apple-system, 'Segoe UI', Helvetica, Arial, sans-serif"
@@ -84,7 +84,8 @@ def chip_width(mesh: Mesh, places: Iterable[int]) -> int:
 def _badge(mesh: Mesh, place: int, width: float, height: float) -> Markup:
     colour, size = device_colour(mesh, place), 11 if height < 24 else 13
     number = mesh.ranks[place]
-    return box(0, 0, width, height, colour, rx=height / 4) + text(
+    rim = {"stroke": device_hue(mesh, place), "stroke_width": 0.7}  # A pale chip on a pale cell.
+    return box(0, 0, width, height, colour, rx=height / 4, **rim) + text(
         width / 2, height / 2, number, fill=ink_on(colour), font_weight=600, font_size=size
     )
 

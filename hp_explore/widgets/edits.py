@@ -77,6 +77,8 @@ def pinned(
             add(hit, rest)
     if layout is not None:
         add(names, {ports[0]: layout} if ports else layout)
+    if kept.keys() == pins.keys() and sum(bool(matching(key, spellings)) for key in kept) == 1:
+        kept = {key: kept[key] for key in pins}  # One pin has changed, and keeps its line.
     return plan.replace(**{site.section: kept})
 
 

@@ -19,7 +19,8 @@ explorer
 # What sticks out of the explorer or of its card, unless a box that scrolls holds it.
 OVERFLOWING = """(root) => [...root.querySelectorAll("button, input, summary, svg, p, code, dd")]
     .filter((one) => {
-        if (!one.checkVisibility() || one.closest("svg svg, .hpx-chart, .hpx-scroll, figure")) return false;
+        const isHeld = one.closest("svg svg, .hpx-chart, .hpx-scroll, figure");
+        if (isHeld || !one.checkVisibility()) return false;
         const [inner, outer] = [one, one.closest(".hpx-popup, .hpx-card, .hpx-live")]
             .map((box) => box.getBoundingClientRect());
         return inner.left < outer.left - 1 || inner.right > outer.right + 1;
@@ -203,7 +204,8 @@ def test_a_saved_notebook_keeps_a_still_picture_of_the_last_edit(lab):
 def test_cells_and_the_screen_follow_each_other(lab):
     screen = lab.open(
         "def twice(x):\n    return x * 2\nexplorer, seen = hp.explore(), []\n"
-        "explorer.observe(lambda change: seen.append(str(change.new.inputs['a'])), 'plan')\nexplorer",
+        "explorer.observe(lambda change: seen.append(str(change.new.inputs['a'])), 'plan')"
+        "\nexplorer",
         "explorer.plan = explorer.plan.replace(inputs={'a': '[tp, _]'})\nexplorer.plan",
     )
     screen.root.locator("[aria-label='a dim 0 tp'][aria-pressed=true]").wait_for()
@@ -215,9 +217,9 @@ def test_cells_and_the_screen_follow_each_other(lab):
 
 
 def test_a_hostile_name_stays_text_on_the_page(lab):
-    name = "<img src=x onerror=console.error(1)>"
+    name = "<img src=x onerror=alert(1)>"
     screen = lab.open(
-        f"model = torch.nn.Sequential()\nmodel.add_module({name.replace('.', '_')!r}, torch.nn.Linear(8, 8))\n"
+        f"model = torch.nn.Sequential()\nmodel.add_module({name!r}, torch.nn.Linear(8, 8))\n"
         "hp.explore(model, (torch.randn(4, 8),))"
     )
     screen.root.locator("[aria-label$='.weight dim 1 tp']").click()

@@ -182,6 +182,12 @@ def test_one_of_many_tensors_is_brought_on_stage_and_pinned(opened):
     assert len(screen.select(".hpx-card")) == 6
 
 
+def test_a_changed_pin_keeps_its_place_in_the_plan(opened):
+    screen = opened()
+    screen.click("a dim 0 whole")
+    assert list(screen.explorer.plan.inputs) == ["a", "b"]
+
+
 def test_unpinning_one_name_of_a_pattern_keeps_the_others(opened):
     screen = opened(*mlp(), plan=hp.Plan(MESH, params={"*.weight": "[tp, _]"}))
     screen.click("Unpin 0.weight")

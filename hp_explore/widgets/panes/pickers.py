@@ -7,11 +7,17 @@ from hp_explore.errors import LayoutError, PlanError
 from hp_explore.layout import Layout
 from hp_explore.layout.split import axes_of
 from hp_explore.views.cards import card_html
-from hp_explore.views.markup import Child, button, classes, do, field, tag
+from hp_explore.views.facts import layout_html
+from hp_explore.views.markup import Child, button, classes, do, field, note, tag
 from hp_explore.views.tensors import Shown, Site, pin_at
 from hp_explore.widgets import edits
 from hp_explore.widgets.registry import action
 from hp_explore.widgets.session import Session
+
+_WHY_FIXED = {
+    "as used": "As this call reads it. Pin it where it is made.",
+    "gradient": "It follows from the forward pass.",
+}
 
 
 def is_pinned(session: Session, tensor: Shown) -> bool:
@@ -21,7 +27,8 @@ def is_pinned(session: Session, tensor: Shown) -> bool:
 def card(session: Session, tensor: Shown) -> Child:
     names = session.dimension_names(tensor.value)
     if tensor.site is None:
-        return card_html(tensor, names=names)
+        why = note(_WHY_FIXED.get(tensor.role))
+        return card_html(tensor, (layout_html(tensor.layout), why), names=names)
     pinned = is_pinned(session, tensor)
     name = tensor.name
     typed = field(
