@@ -85,7 +85,8 @@ def _axis_hint(
         return f"Each rank's result has {extent}, so {name} does not split that one. " + (
             "What became of the dimension that it split in the inputs?"
         )
-    return f"Dimension {thought} is split, but not by {name}. Follow {name} from {listed(users or ['the plan'])}."
+    origin = listed(users or ["the plan"])
+    return f"Dimension {thought} is split, but not by {name}. Follow {name} from {origin}."
 
 
 def _shape_clue(truth: Shown, pending: bool) -> str:

@@ -191,7 +191,7 @@ class CollectivePrediction(Prediction):
 
 
 def predict(sharded: Sharded, what: str = "layout", *, question: str = "") -> Prediction:
-    """An exercise: predict the first result's "layout", or the "forward" or "backward" collectives."""
+    """An exercise: the first result's "layout", or the "forward" or "backward" collectives."""
     if not isinstance(sharded, Sharded):
         raise TypeError("predict takes what hp.infer gives.")
     if what not in (asked := ("layout", "forward", "backward")):

@@ -36,13 +36,12 @@ class Stage:
         before = self.film.frames[index - 1].held if index else {}
         arrived = {flight.end for flight in frame.flights}
         bottom = self.at((0, len(self.film.rows) - 1))[1] + _ROW
-        marks: list[Child] = [self._backdrop(frame, bottom)]
+        marks: list[Child] = [self._backdrop(frame, bottom), map(self._arrow, frame.flights)]
         for slot, piece in frame.held.items():
             new = slot in arrived
             if new and slot in before:
                 marks.append(self._piece(slot, before[slot], cls="hpx-leaves", opacity=0))
             marks.append(self._piece(slot, piece, strong=new, cls="hpx-arrives" if new else None))
-        marks += map(self._arrow, frame.flights)
         marks += map(self._flying, frame.flights)
         width = self.at((self.film.ranks, 0))[0] - 10
         return svg.picture(width, bottom + 28, marks, label=f"{self.film.kind}, hop {index}")
@@ -90,10 +89,12 @@ class Stage:
         if flight.start[0] == flight.end[0]:
             return None
         if y != to_y:
-            x, to_x, y = x + self.width / 2, to_x + self.width / 2, y + _HEIGHT / 2
-            bend = (y + to_y) / 2
-            path = f"M{x} {y}C{x} {bend} {to_x} {bend} {to_x} {to_y}m-4 -6l4 6l4 -6"
-            return svg.lines(path, 0.55, stroke_width=1.4)
+            # Down the gap beside the sender, across between the buffers, and down to its place.
+            lane = self.at((0, self.second))[1] - 26 + 20 * flight.start[0] / self.film.ranks
+            right, left = x + self.width, to_x - 15
+            path = f"M{right} {y + 16}h13V{lane:.0f}H{left}V{to_y + 16}h14m-6 -4l6 4l-6 4"
+            colour = device_colour(self.mesh, self.places[flight.start[0]])
+            return svg.lines(path, 1, stroke=colour, stroke_width=2, stroke_linejoin="round")
         y += _HEIGHT / 2
         start = x + self.width + 2
         # The ring closes outside the picture: the last rank's arrow comes back in at the left.

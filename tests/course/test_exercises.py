@@ -1,0 +1,112 @@
+"""The engine marks an answer, and the hint is about that answer's mistake."""
+
+import re
+import xml.etree.ElementTree as ET
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import hp_explore as hp
+from hp_explore import course
+
+MESH = hp.Mesh(dp=2, tp=2)
+
+
+def product(left, right, result=None, gradients=False):
+    tensors = [torch.randn(4, 4, requires_grad=gradients) for _ in range(2)]
+    plan = hp.Plan(MESH, inputs=[left, right], outputs=[result])
+    return hp.infer(hp.trace(torch.matmul, tuple(tensors)), plan)
+
+
+@pytest.mark.parametrize(
+    ("left", "right", "guess", "hint"),
+    [
+        ("[dp, tp]", "[tp, _]", "[_, _] sum(tp)", r"along dp hold equal copies.*shape \[2, 4\]"),
+        ("[dp, tp]", "[tp, _]", "[dp, _]", "seen enough of the inputs"),
+        ("[dp, tp]", "[tp, _]", "[dp, tp]", "all 4 entries of dimension 1"),
+        ("[dp, tp]", "[tp, _]", "[dp, _] max(tp)", "ranks' max is not the result"),
+        ("[dp, _]", "[_, _]", "[dp, tp]", "No input is split over tp"),
+        ("[dp, _]", "[_, tp]", "[dp, _] sum(tp)", "numbers are final"),
+        ("[dp, _]", "[_, tp]", "[tp, dp]", "Dimension 1 is split, but not by dp"),
+        ("[dp*tp, _]", "[_, _]", "[tp*dp, _]", r"rank 1 holds \[1\] of it.*would give it \[2\]"),
+    ],
+)
+def test_each_wrong_layout_gets_its_own_hint(left, right, guess, hint):
+    exercise = course.predict(product(left, right))
+    mark = exercise.answer(guess)
+    assert not mark.right and not exercise.solved
+    assert re.search(hint, mark.hint), mark.hint
+
+
+def test_a_right_answer_is_run_and_was_not_on_the_page_before():
+    exercise = course.predict(product("[dp, tp]", "[tp, _]"))
+    assert "sum(tp)" not in exercise._html
+    assert exercise.answer("[dp, _] sum(tp)").right
+    assert "4 ranks match the unsharded result" in exercise._html
+
+
+@pytest.mark.parametrize(
+    ("result", "answer", "hint"),
+    [
+        ("[_, _]", [], "Something has to move"),
+        ("[_, _]", ["all_gather"], "adds nothing. But here a tensor has to go from [_, _] sum(tp)"),
+        ("[tp, _]", "all-reduce", "to [tp, _]"),
+        ("[_, _]", ["all_reduce", "all_to_all"], "the rest of your answer is right"),
+        (None, ["all_reduce"], "Does any rank lack something"),
+        ("[_, _]", ["all_reduce"], ""),
+    ],
+)
+def test_each_wrong_collective_gets_its_own_hint(result, answer, hint):
+    mark = course.predict(product("[_, tp]", "[tp, _]", result), "forward").answer(answer)
+    assert hint in mark.hint
+    assert mark.right == (not hint)
+
+
+def test_the_backward_pass_can_be_asked_for():
+    exercise = course.predict(product("[dp, _]", "[_, _]", gradients=True), "backward")
+    assert exercise.answer(["all_reduce"]).right
+    assert "and gradients" in exercise._html
+
+
+def test_a_teachers_question_stays_text():
+    exercise = course.predict(product("[_, _]", "[_, _]"), question="<img src=x onerror=alert(1)>")
+    assert "<img" not in exercise._html
+
+
+def test_a_goal_follows_the_plan_and_cannot_be_met_by_changing_the_problem():
+    model = torch.nn.Linear(1000, 1000, bias=False, device="meta")
+    program = hp.trace(model, (torch.empty(4, 1000, device="meta"),))
+    start = hp.Plan(hp.Mesh(dp=4), inputs=["[dp, _]"])
+    # 16 bytes a parameter, of which ZeRO 2 leaves 7; its two halves of an all-reduce send 6.
+    challenge = course.reach(program, start, memory=12e6, sent=6e6)
+    assert "weight exists 4 times over" in challenge.hint
+    challenge.plan = hp.preset(program, start.mesh, data="dp", zero=1)
+    assert "goes by all-reduce over dp in the backward pass" in challenge.hint
+    challenge.plan = hp.Plan(start.mesh, params={"weight": "[dp, _]"})
+    assert "has to stay [dp, _]" in challenge.hint
+    challenge.plan = hp.Plan(hp.Mesh(dp=4, tp=8), inputs=["[dp, _]"], params={"weight": "[tp, _]"})
+    assert "you have only 4" in challenge.hint
+    challenge.plan = hp.preset(program, start.mesh, data="dp", zero=2)
+    assert challenge.solved
+
+
+def test_naive_code_is_wrong_exactly_when_its_numbers_are():
+    x, weight, bias = torch.randn(2, 4), torch.randn(3, 4), torch.randn(3)
+    by_rows, mesh = ["[_, tp]", "[_, tp]", "[_]"], hp.Mesh(tp=2)
+    twice = course.naive(F.linear, (x, weight, bias), mesh, by_rows, "[_, _] sum(tp)")
+    assert not twice.ok
+    assert twice._repr_html_().count("hpx-wrong") == 6
+    assert course.naive(F.linear, (x, weight), mesh, by_rows[:2], "[_, _] sum(tp)").ok
+    with pytest.raises(hp.RunError, match=r"shape \[2, 3\], but its part"):
+        course.naive(F.linear, (x, weight), mesh, by_rows[:2], "[tp, _]")
+
+
+def test_every_picture_saves_as_a_file_that_stands_alone(tmp_path):
+    sharded, layout = product("[dp, tp]", "[tp, _]"), MESH.layout("[dp, _] sum(tp)")
+    subjects = [(MESH,), (layout,), (layout, (5, 3)), (layout, torch.ones(4, 2)), (sharded,)]
+    for subject in [*subjects, (sharded.run(),), (sharded.run(), "other")]:
+        course.picture(*subject).save(tmp_path / "picture.svg")
+        root = ET.parse(tmp_path / "picture.svg").getroot()
+        assert root.tag == "{http://www.w3.org/2000/svg}svg"
+        assert {"0", "1", "2", "3"} <= {each.text for each in root.iter()}
