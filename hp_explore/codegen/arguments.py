@@ -1,17 +1,17 @@
-"""A traced call's arguments and results: where the tensors stand, and how to check the rest."""
+"""A traced call's arguments: the signature that takes them, and how a guard describes them."""
 
 import dataclasses
 import inspect
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import torch
 
+from hp_explore.codegen.containers import entries, is_plain, values_in
 from hp_explore.codegen.frames import Frame
 from hp_explore.codegen.spelling import (
     Code,
     Refer,
-    Unprintable,
     as_tuple,
     identifier,
     is_name,
@@ -20,66 +20,11 @@ from hp_explore.codegen.spelling import (
 )
 from hp_explore.graph.capture import is_operator
 from hp_explore.graph.names import positional_names
-from hp_explore.graph.program import Operand, Region, Value
+from hp_explore.graph.program import Region, Value
 from hp_explore.inference.steps import Local
 from hp_explore.rules.per_rank import extent
 
 Parameter = inspect.Parameter
-_DEEPEST_STATE = 4
-
-
-class Field(str):
-    """A step of a path that is an attribute, not an index or key."""
-
-
-Path = tuple[Any, ...]
-
-
-def entries(tree: Any) -> list[tuple[Any, Any]] | None:
-    """What a container holds, each with its index, key or field. None for anything else."""
-    if isinstance(tree, Mapping):
-        return list(tree.items())
-    if isinstance(tree, tuple | list):
-        return list(enumerate(tree))
-    if dataclasses.is_dataclass(tree) and not isinstance(tree, type | Value | Operand):
-        return [(Field(f.name), getattr(tree, f.name, None)) for f in dataclasses.fields(tree)]
-    return None
-
-
-def leaves(tree: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
-    if (inside := entries(tree)) is None:
-        yield path, tree
-    for key, item in inside or ():
-        yield from leaves(item, (*path, key))
-
-
-def values_in(tree: Any) -> list[tuple[Path, Value]]:
-    return [(path, leaf) for path, leaf in leaves(tree) if isinstance(leaf, Value)]
-
-
-def path_text(path: Path, refer: Refer) -> str:
-    return "".join(
-        f".{key}" if isinstance(key, Field) else f"[{literal(key, refer)}]" for key in path
-    )
-
-
-def is_plain(leaf: Any) -> bool:
-    """Whether a literal can stand for it."""
-    try:
-        literal(leaf, lambda _: "")
-    except Unprintable:
-        return False
-    return True
-
-
-def holds_tensors(item: Any, depth: int = 0) -> bool:
-    """Whether an object that the tracer did not look into, such as a cache, has tensors in it."""
-    if isinstance(item, torch.Tensor | Value):
-        return True
-    if depth > _DEEPEST_STATE or callable(item) or inspect.ismodule(item):
-        return False
-    inside = entries(item) or getattr(item, "__dict__", {}).items()
-    return any(holds_tensors(each, depth + 1) for _, each in inside)
 
 
 def local_sizes(local: Local) -> list[Any]:

@@ -5,18 +5,19 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 
-from hp_explore.codegen.arguments import Path, path_text
+from hp_explore.codegen.containers import Path
 from hp_explore.codegen.frames import Frame
 from hp_explore.codegen.listing import Line
-from hp_explore.codegen.moves import Wrapping, layouts_note
+from hp_explore.codegen.moves import Wrapping, layouts_note, moved
 from hp_explore.codegen.original import dedented
 from hp_explore.codegen.rehearsal import Unproved
 from hp_explore.codegen.source_index import Method
-from hp_explore.codegen.spelling import WIDTH, commented, literal
+from hp_explore.codegen.spelling import WIDTH, commented
 from hp_explore.graph.program import Call, Region
 from hp_explore.inference.steps import Move
 
 Spell = Callable[[Move], Wrapping | None]
+RETURN = "return"
 _HOLE = "\0"
 
 
@@ -47,9 +48,12 @@ class Wrap:
 
 @dataclass(frozen=True)
 class Insert:
-    """`target = move(operand)` on a line of its own, before or after the statement `node`."""
+    """`target = move(operand)` on a line of its own, before or after the statement `node`.
 
-    node: ast.AST
+    After a `return`, which then assigns to `operand`, the target may be `RETURN`.
+    """
+
+    node: ast.stmt
     is_after: bool
     target: str
     operand: str
@@ -58,11 +62,6 @@ class Insert:
 
 
 Edit = Replace | Surround | Wrap | Insert
-
-
-def moved(wrapping: Wrapping | None, operand: str, path: Path) -> str:
-    assert wrapping is not None
-    return wrapping.at(operand, literal(tuple(path), str)) if path else wrapping.on(operand)
 
 
 def has_own_lines(statement: ast.AST, method: Method) -> bool:
@@ -137,12 +136,13 @@ class Page:
 
     def _insert(self, edit: Insert, first: int, last: int) -> None:
         moves = self._moves(edit)
-        wrapping = self.spell(moves[0])
-        if edit.target == edit.operand:
-            text = moved(wrapping, edit.operand, edit.path)
-        else:
-            text = moved(wrapping, edit.operand + path_text(edit.path, str), ())
-        texts = commented(f"{self._indent(first)}{edit.target} = {text}", layouts_note(moves[0]))
+        text = moved(self.spell(moves[0]), edit.operand, edit.path)
+        text = f"return {text}" if edit.target == RETURN else f"{edit.target} = {text}"
+        texts = commented(self._indent(first) + text, layouts_note(moves[0]))
+        if edit.target == RETURN:
+            start = self.method.source.column(first, edit.node.col_offset)
+            self._splices[first].append((start, (2,), len(RETURN), f"{edit.operand} ="))
+            self._changed.setdefault(first, [])
         place = self._below[last] if edit.is_after else self._above[self._with_comments(first)]
         place += [Line(each, "added", (), tuple(moves)) for each in texts]
 

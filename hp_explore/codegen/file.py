@@ -6,10 +6,11 @@ from dataclasses import dataclass
 
 from hp_explore.codegen.forms import Forms
 from hp_explore.codegen.frames import Frame
+from hp_explore.codegen.imports import import_block
 from hp_explore.codegen.library import global_names, needed
 from hp_explore.codegen.listing import EDITED, UNTOUCHED, Rewrite
 from hp_explore.codegen.name_lists import names_summary, names_text
-from hp_explore.codegen.namespace import Borrowed, import_block
+from hp_explore.codegen.namespace import Borrowed
 from hp_explore.codegen.set_up import Leeway, parallelize_text, pipeline_stage_text
 from hp_explore.codegen.spelling import comment_lines, is_name, snake_case, unused, wrapped
 
@@ -75,7 +76,7 @@ def file_text(forms: Forms, variants: Sequence[Variant], leeway: Leeway) -> str:
     head = [_docstring(forms), "\n".join(_layouts(forms))]
     if any(variant.rewrite.form == EDITED for variant in variants):
         head.append("from __future__ import annotations")  # As its source's own file may have.
-    head += ["\n".join(section) for section in import_block(namespace.imports(names))]
+    head += import_block(namespace.imports(names))
     head.append("\n".join(f"{name} = {x.value}" for name, x in bindings.items() if not x.origin))
     if borrowed:
         unset = [f"{name} = None" for name in borrowed]

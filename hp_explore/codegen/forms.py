@@ -9,7 +9,8 @@ from typing import Any
 
 import torch
 
-from hp_explore.codegen.arguments import binds, holds_tensors, is_plain, leaves
+from hp_explore.codegen.arguments import binds
+from hp_explore.codegen.containers import holds_tensors, is_plain, leaves
 from hp_explore.codegen.frames import Frame, Item, Outline, needed_items, uses
 from hp_explore.codegen.likeness import likeness
 from hp_explore.codegen.listing import PRINTED, Rewrite
@@ -163,6 +164,8 @@ class Forms:
             return "its forward is hooked or replaced"
         if not binds(frame) or not inspect.isfunction(unbound_forward(frame)):
             return "it is not a plain function of its arguments"
+        if module is None and frame.children:
+            return "the modules that a function closes over cannot be given other forwards"
         for child in frame.children:
             if why := self.why_inlined(child):
                 return (

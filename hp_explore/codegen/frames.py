@@ -10,8 +10,8 @@ from typing import Any
 
 import torch
 
+from hp_explore.codegen.containers import substituted
 from hp_explore.graph.program import Region, Value
-from hp_explore.graph.torch_private import tree_leaves, tree_map_only
 from hp_explore.inference.steps import (
     Block,
     Compute,
@@ -163,9 +163,11 @@ class Outline:
         self.root.arguments = {value: ranks.sources[value].local for value in inputs}
         self._bind(self.root)
         # One value may be returned twice, in two layouts.
-        self.root.result = tree_map_only(Value, copy.copy, self.root.region.result)
-        returned = [leaf for leaf in tree_leaves(self.root.result) if isinstance(leaf, Value)]
-        self.root.results = dict(zip(returned, ranks.outputs, strict=True))
+        self.root.result = substituted(self.root.region.result, Value, self._next_output)
+
+    def _next_output(self, value: Value) -> Value:
+        self.root.results[own := copy.copy(value)] = self.ranks.outputs[len(self.root.results)]
+        return own
 
     @functools.cached_property
     def stored(self) -> dict[int, Local]:

@@ -3,7 +3,8 @@
 from collections.abc import Callable, Hashable
 from typing import Any
 
-from hp_explore.codegen.arguments import function_of, is_plain, leaves
+from hp_explore.codegen.arguments import function_of
+from hp_explore.codegen.containers import is_plain, leaves
 from hp_explore.codegen.frames import Frame, Item
 from hp_explore.graph.program import Value
 from hp_explore.inference.steps import Compute, Local, Move

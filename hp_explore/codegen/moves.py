@@ -4,7 +4,7 @@ import functools
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from hp_explore.codegen.spelling import quoted
+from hp_explore.codegen.spelling import literal, quoted
 from hp_explore.inference.steps import Move
 from hp_explore.layout import Axis, Hop, Route
 from hp_explore.layout.split import Split, axes_of, is_even, split_text, without
@@ -124,9 +124,13 @@ class Wrapping(NamedTuple):
     def on(self, operand: str) -> str:
         return f"{self.function}({', '.join([operand, *self.arguments])})"
 
-    def at(self, operand: str, path: str) -> str:
-        """The same for the tensor that the keys in `path` lead to."""
-        return f"changed_at({operand}, {path}, lambda x: {self.on('x')})"
+
+def moved(wrapping: Wrapping | None, operand: str, path: Sequence[object]) -> str:
+    """The move of the tensor that the indices and keys in `path` lead to."""
+    assert wrapping is not None
+    if not path:
+        return wrapping.on(operand)
+    return f"changed_at({operand}, {literal(tuple(path), str)}, lambda x: {wrapping.on('x')})"
 
 
 def spell_move(step: Move, offsets: str = "") -> Wrapping | None:
@@ -141,6 +145,9 @@ def spell_move(step: Move, offsets: str = "") -> Wrapping | None:
     there, back = spell_route(step.forward, shape), spell_route(step.backward, shape)
     if not there and not back:
         return None
+    if step.target.grad is None and step.target.value.type.requires_grad:
+        # Autograd may still come by, with zeros for a tensor whose shape alone was read.
+        back = (Spelt("no_gradient", there[0].options if len(there) == 1 else {}),)
     if not there and len(back) == 1 and back[0] == ("all_reduce", _only_group(back[0])):
         return Wrapping("sum_gradient", tuple(back[0].arguments()))
     again = step.regather and step.target.grad is not None

@@ -172,33 +172,3 @@ def _import_of(value: Any) -> Import | None:
         if module in sys.modules and vars(sys.modules[module]).get(name) is value:
             return Import(module, name, name)
     return None
-
-
-def import_block(imports: Iterable[Import]) -> list[list[str]]:
-    """Import statements as isort would put them: the standard library's, then the others."""
-    sections: dict[bool, list[tuple[Any, str]]] = {True: [], False: []}
-    together: dict[str, list[str]] = {}
-    for module, name, alias in set(imports):
-        if name is None and module.endswith(f".{alias}"):
-            module, name = module.removesuffix(f".{alias}"), alias
-        section = sections[module.partition(".")[0] in sys.stdlib_module_names]
-        if name is None:
-            line = f"import {module}" + (f" as {alias}" if alias != module else "")
-            section.append(((False, module.lower(), alias != module, alias), line))
-        elif alias != name:
-            line = f"from {module} import {name} as {alias}"
-            section.append(((True, module.lower(), _member_order(name), alias), line))
-        else:
-            together.setdefault(module, []).append(name)
-    for module, names in together.items():
-        names.sort(key=_member_order)
-        line = f"from {module} import {', '.join(names)}"
-        if len(line) > 88:  # Split like this, it stays as it is under any longer limit.
-            line = "\n".join([f"from {module} import (", *(f"    {n}," for n in names), ")"])
-        section = sections[module.partition(".")[0] in sys.stdlib_module_names]
-        section.append(((True, module.lower(), _member_order(names[0]), ""), line))
-    return [[line for _, line in sorted(lines)] for lines in sections.values() if lines]
-
-
-def _member_order(name: str) -> tuple[int, str]:
-    return 0 if name.isupper() and len(name) > 1 else 1 if name[0].isupper() else 2, name.lower()

@@ -5,7 +5,8 @@ import linecache
 from collections import defaultdict
 from typing import Any
 
-from hp_explore.codegen.arguments import function_of, path_text, signature_of, values_in
+from hp_explore.codegen.arguments import function_of, signature_of
+from hp_explore.codegen.containers import path_text, values_in
 from hp_explore.codegen.frames import Frame
 from hp_explore.codegen.listing import Line
 from hp_explore.codegen.namespace import Namespace

@@ -5,8 +5,8 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from hp_explore.codegen.arguments import Path
-from hp_explore.codegen.edits import Edit, Insert, Replace, Wrap, has_own_lines
+from hp_explore.codegen.containers import Path
+from hp_explore.codegen.edits import RETURN, Edit, Insert, Replace, Wrap, has_own_lines
 from hp_explore.codegen.flow import Flow
 from hp_explore.codegen.frames import Frame, traced_value
 from hp_explore.codegen.moves import spell_move
@@ -74,20 +74,31 @@ class Placing:
             found = [each for each in found if not each.path]
         named = [each for each in found if each.variable and self._anchor(each)]
         where = next(iter(named or [each for each in found if maker and not each.variable]), None)
-        for depth, move in enumerate(trunk if where else ()):
-            assert where is not None
-            moves, name = (self.flow.index[move],), where.variable
-            if anchor := self._anchor(where) if name else None:
-                is_after = anchor is where.node
-                self._add(Insert(anchor, is_after, name, name, where.path, moves), depth)
-            else:
-                self._add(Wrap(where.node, where.path, moves), depth)
-            self._done.add(move)
+        if where is not None:
+            for depth, edit in enumerate(
+                self._changing(where, [self.flow.index[m] for m in trunk])
+            ):
+                self._add(edit, depth)
+            self._done.update(trunk)
 
-    def _anchor(self, where: Sighting) -> ast.AST | None:
+    def _changing(self, where: Sighting, moves: list[int]) -> list[Wrap] | list[Insert]:
+        """Edits after which all that reads this variable or expression gets it moved."""
+        name, path = where.variable, where.path
+        if name and (anchor := self._anchor(where)):
+            return [Insert(anchor, anchor is where.node, name, name, path, (i,)) for i in moves]
+        statement = self.method.parents[where.node]
+        if path or not (
+            isinstance(statement, ast.Return) and has_own_lines(statement, self.method)
+        ):
+            return [Wrap(where.node, path, (index,)) for index in moves]
+        name = unused("out", self.taken)
+        targets = zip([*[name] * len(moves[1:]), RETURN], moves, strict=True)
+        return [Insert(statement, True, target, name, (), (index,)) for target, index in targets]
+
+    def _anchor(self, where: Sighting) -> ast.stmt | None:
         """The statement beside which a line can change the variable."""
         node = self.method.first_statement if where.node is self.method.node else where.node
-        return node if node and has_own_lines(node, self.method) else None
+        return node if isinstance(node, ast.stmt) and has_own_lines(node, self.method) else None
 
     def _at_uses(self) -> None:
         chains: dict[tuple[Site, tuple[Move, ...]], None] = {}
@@ -107,7 +118,7 @@ class Placing:
                 is_shared = len(sites[move]) > 1
                 if move in names:
                     name = names[move]
-                elif (is_shared or not site.path) and self._can_hoist(site):
+                elif not site.path and self._can_hoist(site):
                     name = names[move] = self._hoist(site, move, name, depth)
                 elif is_shared:
                     raise Unproved(f"no line fits the move of {move.source.value.name}")
@@ -149,20 +160,19 @@ class Placing:
         return is_pure and isinstance(node, _SIMPLE) and has_own_lines(node, self.method)
 
     def _hoist(self, site: Site, move: Move, operand: str, depth: int) -> str:
-        path = () if operand else site.path
         operand = operand or ast.unparse(site.node)
         wrapping = spell_move(move)
         assert wrapping is not None
         key = (site, depth, wrapping)
         if key not in self._variables:
             name = identifier(operand.rpartition(".")[2])
-            if name != operand or path or self.flow.trunk(move.source)[:1] != [move]:
+            if name != operand or self.flow.trunk(move.source)[:1] != [move]:
                 suffix = _SUFFIXES.get(wrapping.function, "moved")
                 name = unused(f"{name}_{suffix}" if name in self.taken else name, self.taken)
             self.taken.add(name)
             self._variables[key] = name
         name, statement = self._variables[key], self.method.statement_of(site.node)
-        self._add(Insert(statement, False, name, operand, path, (self.flow.index[move],)), depth)
+        self._add(Insert(statement, False, name, operand, (), (self.flow.index[move],)), depth)
         return name
 
 

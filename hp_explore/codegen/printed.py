@@ -3,19 +3,14 @@
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from hp_explore.codegen.arguments import (
-    Signature,
-    entries,
-    is_plain,
-    path_text,
-    signature_of,
-    values_in,
-)
+from hp_explore.codegen.arguments import Signature, signature_of
+from hp_explore.codegen.containers import entries, is_plain, path_text, values_in
 from hp_explore.codegen.frames import Frame, Item, needed_items
 from hp_explore.codegen.listing import Line
 from hp_explore.codegen.namespace import Namespace
 from hp_explore.codegen.printing import Printer
 from hp_explore.codegen.spelling import literal, unused, wrapped
+from hp_explore.errors import PlanError
 from hp_explore.graph.program import Value
 from hp_explore.inference.steps import Local
 
@@ -60,7 +55,17 @@ def start_function(
             printer.names.setdefault(frame.arguments[value], text)
         is_lone = [path for path, _ in held] == [()]
         printer.reserve(parameter.name, frame.arguments[held[0][1]] if is_lone else None)
+    _refuse_unreachable(frame.arguments, signature.given, "input")
     return printer
+
+
+def _refuse_unreachable(values: Iterable[Value], tree: Any, kind: str) -> None:
+    reached = {value for _, value in values_in(tree)}
+    if lost := next((value for value in values if value not in reached), None):
+        raise PlanError(
+            f"Cannot write code for the {kind} {lost.name}, which stands in a container of a kind "
+            "that generated code cannot open. Use tuples, lists, dicts or dataclasses."
+        )
 
 
 def write_back(printer: Printer, updates: dict[Value, Local]) -> None:
@@ -76,6 +81,7 @@ def write_back(printer: Printer, updates: dict[Value, Local]) -> None:
 
 def return_result(printer: Printer) -> None:
     frame = printer.frame
+    _refuse_unreachable(frame.results, frame.result, "output")
     left_out: list[str] = []
 
     def leaf(item: Any) -> str | None:

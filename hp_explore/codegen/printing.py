@@ -3,12 +3,14 @@
 import ast
 import contextlib
 import functools
+import textwrap
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
 
-from hp_explore.codegen.arguments import entries, local_sizes, path_text, values_in
+from hp_explore.codegen.arguments import local_sizes
+from hp_explore.codegen.containers import entries, path_text, values_in
 from hp_explore.codegen.frames import Frame, Item, uses
 from hp_explore.codegen.listing import Line
 from hp_explore.codegen.moves import group_text, layouts_note, spell_move
@@ -65,7 +67,7 @@ def _written_at(span: Span) -> tuple[str, tuple[str, ...]]:
         if isinstance(statement, ast.Assign) and statement.value is node:
             targets = getattr(statement.targets[0], "elts", statement.targets[:1])
             names = tuple(getattr(target, "id", "") for target in targets)
-    return in_comment(source.lines[span.line - 1].strip())[:80], names
+    return textwrap.shorten(in_comment(source.lines[span.line - 1]), 88, placeholder=" ..."), names
 
 
 class Printer:
@@ -261,7 +263,7 @@ class Printer:
             for index, target in zip(silent, targets[count:], strict=True):
                 self.emit(f"{target} = {operands[index]}", step)
                 operands[index] = target
-            note = ", ".join(str(local.layout) for local in step.results[:2])
+            note = ", ".join(str(local.layout) for local in step.results[:3])
             if op.fn is step.local.fn is torch.Tensor.__setitem__:
                 _, index, value = step.local.args
                 place_ = index_text(index, lambda item: self.spell(item, operands))
@@ -301,7 +303,7 @@ class Printer:
         return call_text(
             fn,
             args,
-            step.local.kwargs,
+            {name: value for name, value in step.local.kwargs.items() if name != "_stacklevel"},
             lambda value: self.spell(value, operands),
             self.refer,
             (lambda function: f"own_stream({quoted(axes)}, {function})") if axes else None,

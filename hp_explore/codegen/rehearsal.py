@@ -7,12 +7,11 @@ from typing import Any
 import torch
 from torch import nn
 
-from hp_explore.codegen.arguments import values_in
+from hp_explore.codegen.containers import substituted, values_in
 from hp_explore.codegen.frames import Frame, Outline, made_by
 from hp_explore.errors import TraceError
 from hp_explore.graph import trace
 from hp_explore.graph.program import Call, Value
-from hp_explore.graph.torch_private import tree_map_only
 from hp_explore.inference.steps import Local, Move
 
 Shapes = Callable[[Local], tuple[int, ...]]
@@ -140,7 +139,7 @@ class Rehearsal:
             self.note(mark := Mark(), tensor)
             return mark
 
-        self.crossings.append(Crossing(child, tree_map_only(torch.Tensor, marked, tree)))
+        self.crossings.append(Crossing(child, substituted(tree, torch.Tensor, marked)))
 
     def _perform(self, forward: Callable[..., Any], module: Any, *tensors: torch.Tensor) -> Any:
         region, self._moment = self.frame.region, tensors[0]
@@ -168,7 +167,7 @@ class _Stage(nn.Module):
 
 
 def _filled(tree: Any, locals_: Mapping[Value, Local], handles: Mapping[Local, Any]) -> Any:
-    return tree_map_only(Value, lambda value: handles[locals_[value]], tree)
+    return substituted(tree, Value, lambda value: handles[locals_[value]])
 
 
 def _at(tree: Any, path: tuple[Any, ...]) -> Any:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from hp_explore.codegen.arguments import Path, leaves
+from hp_explore.codegen.containers import Path, leaves
 from hp_explore.codegen.frames import Frame, Outline, traced_value
 from hp_explore.codegen.rehearsal import Note, Rehearsal, Unproved
 from hp_explore.codegen.source_index import Method

@@ -14,7 +14,7 @@ from hp_explore.codegen.spelling import quoted
 from hp_explore.codegen.trace_back import flat
 from hp_explore.inference.steps import Compute
 from hp_explore.layout import Axis
-from hp_explore.layout.split import axes_of, ways
+from hp_explore.layout.split import Split, axes_of, ways
 from hp_explore.rules.per_rank import Extent
 
 _TIGHT = (ast.Name, ast.Attribute, ast.Constant, ast.Call, ast.Subscript)
@@ -37,18 +37,16 @@ class Resize(NamedTuple):
 
     node: ast.expr
     factors: dict[int | None, Factor]
+    is_operand: bool  # Of an arithmetic operator, so that it needs brackets.
 
     def edits(self, constant: Callable[[str, int], str]) -> Iterator[Edit]:
         if factor := self.factors.get(None):
             text = factor.text(constant)
-            after = (
-                f" * {text}"
-                if not factor.divided
-                else f" // {f'({text})' if ' ' in text else text}"
-            )
+            text = f"// {f'({text})' if ' ' in text else text}" if factor.divided else f"* {text}"
             is_product = isinstance(self.node, ast.BinOp) and isinstance(self.node.op, ast.Mult)
-            is_tight = is_product or isinstance(self.node, _TIGHT)
-            yield Surround(self.node, "" if is_tight else "(", after if is_tight else f"){after}")
+            if not (is_product or isinstance(self.node, _TIGHT)):
+                yield Surround(self.node, "(", ")")
+            yield Surround(self.node, "(" * self.is_operand, f" {text}{')' * self.is_operand}")
             return
         for function in ("divided", "multiplied"):
             own = {i: f for i, f in self.factors.items() if f.divided == (function == "divided")}
@@ -72,8 +70,8 @@ class Forcing:
     """
 
     def __init__(self, flow: Flow, seen: Sightings) -> None:
-        self._flow = flow
-        self._wanted: dict[ast.expr, dict[int, tuple[int, Compute]]] = {}
+        self._flow, self._parents = flow, seen.method.parents
+        self._wanted: dict[ast.expr, dict[int, tuple[int, Split]]] = {}
         self._factors: dict[ast.expr, dict[int | None, Factor]] = {}
         for step in flow.items:
             if isinstance(step, Compute) and len(step.call.spans) == 1 and step.call in seen.times:
@@ -87,7 +85,10 @@ class Forcing:
         written = [(node, i, n) for node in nodes for i, n in enumerate(flat(seen.sizes[node]))]
         if len(old) != len(new) or [n for *_, n in written] != old[: len(written)]:
             return
-        for (node, index, before), after in zip(written, new, strict=False):
+        # Where there is a size for each dimension of the result, that says what cuts it.
+        dims = step.results[0].layout.dims
+        cuts = dims if len(dims) == len(new) else [()] * len(new)
+        for (node, index, before), after, cut in zip(written, new, cuts, strict=False):
             is_settled = after == before and isinstance(node, ast.Constant)
             if (
                 isinstance(after, int)
@@ -95,38 +96,40 @@ class Forcing:
                 and not is_settled
                 and node not in seen.varying
             ):
-                self._wanted.setdefault(node, {})[index] = after, step
+                self._wanted.setdefault(node, {})[index] = after, cut
 
     def force_size(self, given: Any, number: int) -> Any:
         node, is_lone = self._nodes[number], isinstance(given, int)
         sizes = [given] if is_lone else list(given)
-        for index, (size, step) in self._wanted[node].items():
+        for index, (size, cut) in self._wanted[node].items():
             small, large = sorted((sizes[index], size))
             if small != large:
                 if small <= 0 or large % small:
                     raise Unproved(f"a size of {sizes[index]} in it must become {size}")
-                factor = Factor(large // small, size == small, self._cutting(step, small, large))
+                factor = Factor(large // small, size == small, self._cutting(cut, small, large))
                 self._factors.setdefault(node, {})[None if is_lone else index] = factor
                 sizes[index] = size
         return sizes[0] if is_lone else tuple(sizes)
 
-    def _cutting(self, step: Compute, small: int, large: int) -> tuple[Axis, ...]:
-        """The axes that cut a dimension down so: one of the step's, or else of the frame's."""
-        for items in ([step], self._flow.items):
-            found = {
-                axes_of(split)
-                for item in items
-                for local in (*uses(item), *made_by(item))
-                for size, split in zip(local.value.type.shape, local.layout.dims, strict=True)
-                if size == large == small * ways(split)
-            }
-            if len(found) == 1 and all(a.size == a.full_size for a in next(iter(found))):
-                return found.pop()
-        return ()
+    def _cutting(self, cut: Split, small: int, large: int) -> tuple[Axis, ...]:
+        """The axes that cut a dimension down so: those of `cut`, or else some in the frame."""
+        found = {axes_of(cut)} if small * ways(cut) == large else set()
+        found = found or {
+            axes_of(split)
+            for item in self._flow.items
+            for local in (*uses(item), *made_by(item))
+            for size, split in zip(local.value.type.shape, local.layout.dims, strict=True)
+            if size == large == small * ways(split)
+        }
+        axes = found.pop() if len(found) == 1 else ()
+        return axes if all(axis.size == axis.full_size for axis in axes) else ()
 
     @property
     def resizes(self) -> list[Resize]:
-        return [Resize(node, factors) for node, factors in self._factors.items()]
+        return [
+            Resize(node, factors, isinstance(self._parents[node], ast.BinOp))
+            for node, factors in self._factors.items()
+        ]
 
 
 def _ints(call: Any) -> list[Any]:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from hp_explore.codegen.arguments import values_in
+from hp_explore.codegen.containers import values_in
 from hp_explore.codegen.flow import Flow
 from hp_explore.codegen.frames import Frame, Outline
 from hp_explore.codegen.listing import WRAPPED, Line, Rewrite

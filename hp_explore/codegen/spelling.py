@@ -27,6 +27,7 @@ _DUNDERS = {
     **{"__and__": "&", "__or__": "|", "__xor__": "^", "__lshift__": "<<", "__rshift__": ">>"},
 }
 _REFLECTED = {"__rsub__": "-", "__rdiv__": "/", "__rtruediv__": "/", "__rpow__": "**"}
+_LISTS = (torch.nn.ModuleList, torch.nn.ParameterList, torch.nn.Sequential)
 _ATOM = re.compile(r"[A-Za-z_]\w*(\.\w+|\[\d+\]|\[\"[\w.]*\"\]|\([\w.=]*\))*|\d+(\.\d+)?(e-?\d+)?")
 
 Refer = Callable[[Any], str]
@@ -209,7 +210,7 @@ def attribute_text(owner: str, module: Any, path: str) -> str:
     """How to get from `module`, which is called `owner`, to what has this qualified name."""
     for key in path.split("."):
         inner = getattr(module, key)
-        indexed = isinstance(module, torch.nn.ModuleList | torch.nn.Sequential) and key.isdecimal()
+        indexed = isinstance(module, _LISTS) and key.isdecimal()
         if indexed and int(key) < len(module) and module[int(key)] is inner:
             owner = f"{owner}[{int(key)}]"
         else:

@@ -2,16 +2,11 @@
 
 from collections.abc import Sequence
 
-from hp_explore.codegen.arguments import (
-    Signature,
-    like,
-    local_sizes,
-    pattern,
-    signature_of,
-    values_in,
-)
+from hp_explore.codegen.arguments import Signature, like, local_sizes, pattern, signature_of
+from hp_explore.codegen.containers import values_in
 from hp_explore.codegen.frames import Frame, Item
 from hp_explore.codegen.listing import Line
+from hp_explore.codegen.moves import Wrapping, moved
 from hp_explore.codegen.namespace import Namespace
 from hp_explore.codegen.printed import header, receiver, return_result, start_function, write_back
 from hp_explore.codegen.printing import Printer
@@ -35,7 +30,7 @@ def print_stages(
     borders = [[send for send in sends if send.source.stage == s] for s in range(count - 1)]
     signature = signature_of(root)
     inputs = [name for name, given in signature.given.items() if values_in(given)]
-    lines = _forward(str(ranks.pipeline), root, signature, inputs, borders, namespace)
+    lines = _forward(ranks, root, signature, inputs, borders, namespace)
     for stage, own in enumerate(_by_stage(items, count)):
         received = borders[stage - 1] if stage else []
         sent = borders[stage] if stage < count - 1 else None
@@ -84,7 +79,7 @@ def _emit_sends(printer: Printer, text: str, sends: Sequence[Send]) -> None:
 
 
 def _forward(
-    axis: str,
+    ranks: RankProgram,
     root: Frame,
     signature: Signature,
     inputs: list[str],
@@ -92,7 +87,7 @@ def _forward(
     namespace: Namespace,
 ) -> list[Line]:
     printer = start_function(root, signature, [], [], namespace)
-    refer = printer.refer
+    refer, axis = printer.refer, str(ranks.pipeline)
     parcels = [
         [
             (tuple(local_sizes(send.source)), send.source.value.type.dtype, bool(send.target.grad))
@@ -113,5 +108,13 @@ def _forward(
         *receiver(printer),
         *(f"{name}={name}" for name in inputs),
     ]
+    for name in inputs:
+        for path, value in values_in(signature.given[name]):
+            source = ranks.sources[value]
+            if source.grad is not None and len(source.stages) > 1:
+                summed = Wrapping(
+                    "sum_gradient_of_stages", (quoted(axis), str((*sorted(source.stages),)))
+                )
+                printer.emit(f"{name} = {moved(summed, name, path)}", mark="added")
     printer.emit(f"return run_stage({', '.join(arguments)})")
     return [*header("forward", signature.text(refer, *receiver(printer))), *printer.lines]

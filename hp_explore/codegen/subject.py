@@ -89,7 +89,7 @@ class Subject:
                 yield Replace(each, f"super({name}, {self.method.parameters[0].name})")
 
     def _signature_edits(self, home: str) -> Iterator[tuple[Edit, ast.AST]]:
-        """Drop the annotations that would need more than an import. Defaults are put back later."""
+        """Drop annotations and defaults that need more than an import. Defaults are put back."""
         node = self.method.node
 
         def stands(part: ast.AST) -> bool:
@@ -106,11 +106,11 @@ class Subject:
         for each in ast.walk(node):
             if isinstance(each, ast.arg | ast.AnnAssign) and each.annotation:
                 if not stands(each.annotation):
-                    yield Replace(each.annotation, "object"), each.annotation
+                    yield Replace(each.annotation, "Any"), each.annotation
         if node.returns and not stands(node.returns):
-            yield Replace(node.returns, "object"), node.returns
+            yield Replace(node.returns, "Any"), node.returns
         for default in (*node.args.defaults, *node.args.kw_defaults):
-            if default and (names_in(default) or isinstance(default, ast.List | ast.Dict)):
+            if default and names_in(default) and not stands(default):
                 yield Replace(default, "..."), default
 
 

@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from hp_explore.codegen.arguments import is_plain, leaves
+from hp_explore.codegen.containers import is_plain, leaves
 from hp_explore.codegen.frames import Frame, Outline, made_by, needed_items, uses
 from hp_explore.codegen.moves import Wrapping, spell_move
 from hp_explore.codegen.printing import stream_of

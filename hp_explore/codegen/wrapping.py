@@ -3,11 +3,12 @@
 import inspect
 from collections.abc import Callable, Iterator, Sequence
 
-from hp_explore.codegen.arguments import Path, signature_of, values_in
-from hp_explore.codegen.edits import Spell, moved
+from hp_explore.codegen.arguments import signature_of
+from hp_explore.codegen.containers import Path, values_in
+from hp_explore.codegen.edits import Spell
 from hp_explore.codegen.flow import Flow
 from hp_explore.codegen.listing import Line
-from hp_explore.codegen.moves import layouts_note
+from hp_explore.codegen.moves import layouts_note, moved
 from hp_explore.codegen.printed import header
 from hp_explore.codegen.spelling import Refer, commented, unused
 from hp_explore.inference.steps import Local, Move

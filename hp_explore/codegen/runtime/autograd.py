@@ -38,6 +38,10 @@ def redistribute(x: torch.Tensor, *hops: Hop, backward: Sequence[Hop] = ()) -> t
     return along(hops, x)
 
 
+def no_gradient(grad: torch.Tensor, **options: Any) -> None:
+    """The way back for a tensor that no gradient reaches."""
+
+
 def differentiable(hop: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
     """Add `backward=`, which gets the gradient and the same options. Without, it just passes."""
 

@@ -5,7 +5,7 @@ import functools
 import math
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import torch
 
@@ -58,7 +58,7 @@ class Reduction(NamedTuple):
     uncut: Sequence[Many] = ()
     joins_stages: bool = False  # Then it waits until the earlier stages have their gradients.
 
-    def buckets(self, bucket_bytes: int) -> Iterator["Reduction"]:
+    def buckets(self, bucket_bytes: int) -> Iterator[Self]:
         bucket: list[torch.Tensor] = []
         size = 0
         for param in reversed(self.params):

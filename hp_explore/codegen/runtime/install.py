@@ -1,6 +1,7 @@
 """Cutting a model's tensors and giving its modules their new forwards."""
 
 import copy
+import dataclasses
 import functools
 import inspect
 import itertools
@@ -108,6 +109,8 @@ def write_back(tensor: torch.Tensor, last: torch.Tensor) -> None:
 def tensors_in(value: Any) -> list[torch.Tensor]:
     if isinstance(value, dict):
         value = list(value.values())
+    elif dataclasses.is_dataclass(value):
+        value = list(vars(value).values())
     if isinstance(value, list | tuple):
         return [tensor for item in value for tensor in tensors_in(item)]
     return [value] if isinstance(value, torch.Tensor) else []

@@ -1,12 +1,14 @@
 """Pipeline stages: one microbatch by plain sends, or many on `torch.distributed.pipelining`."""
 
 import contextvars
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
+from hp_explore.codegen.runtime.autograd import redistribute
 from hp_explore.codegen.runtime.gradients import GRADIENTS, Many
 from hp_explore.codegen.runtime.guards import require
 from hp_explore.codegen.runtime.install import found, tensors_in
@@ -38,20 +40,21 @@ def blanks(parcels: Sequence[Parcel]) -> list[torch.Tensor]:
 class ToNextStage(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, axis: str, parcels: Sequence[Parcel], *tensors: torch.Tensor) -> Any:
-        ctx.axis, ctx.parcels = axis, parcels
-        send_all(tensors[1:], axis, 1)
+        ctx.axis, ctx.parcels, ctx.anchors = axis, parcels, len(tensors) - len(parcels)
+        send_all(tensors[: len(parcels)], axis, 1)
         return torch.zeros((), device=MESH.device)
 
     @staticmethod
     def backward(ctx: Any, *_: torch.Tensor) -> Any:
-        grads = iter(receive_all([each for each in ctx.parcels if each[2]], ctx.axis, 1))
-        return None, None, None, *(next(grads) if each[2] else None for each in ctx.parcels)
+        got = iter(receive_all([each for each in ctx.parcels if each[2]], ctx.axis, 1))
+        grads = [next(got) if each[2] else None for each in ctx.parcels]
+        return None, None, *grads, *[None] * ctx.anchors
 
 
 class FromLastStage(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, axis: str, parcels: Sequence[Parcel], _: torch.Tensor) -> Any:
-        ctx.axis, ctx.parcels = axis, parcels
+    def forward(ctx: Any, axis: str, parcels: Sequence[Parcel], *anchors: torch.Tensor) -> Any:
+        ctx.axis, ctx.parcels, ctx.anchors = axis, parcels, len(anchors)
         got = receive_all(parcels, axis, -1)
         ctx.mark_non_differentiable(*(x for x, p in zip(got, parcels, strict=True) if not p[2]))
         return tuple(got)
@@ -59,12 +62,13 @@ class FromLastStage(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *grads: torch.Tensor) -> Any:
         send_all([g for g, each in zip(grads, ctx.parcels, strict=True) if each[2]], ctx.axis, -1)
-        return None, None, torch.zeros(())
+        return None, None, *[None] * ctx.anchors
 
 
-def anchor() -> torch.Tensor:
-    """Sends hang on this in the autograd graph, so that every stage's backward pass has them."""
-    return torch.zeros((), requires_grad=True)
+def shared_weights(model: torch.nn.Module | None = None) -> list[torch.Tensor]:
+    """The parameters whose gradients this stage sums with others."""
+    buckets = GRADIENTS[model].buckets if model is not None else []
+    return [param for bucket in buckets if bucket.joins_stages for param in bucket.params]
 
 
 def run_stage(
@@ -83,11 +87,13 @@ def run_stage(
     for name, want in traced.items():  # The borders have the traced sizes.
         require(name, inputs[name], want, {})
     parcels = borders[stage - 1] if stage else ()
-    received = FromLastStage.apply(axis, parcels, anchor()) if parcels else ()
+    # Sends hang on these in the autograd graph, so that backward has them, and has them first.
+    anchors = [torch.zeros((), requires_grad=True), *tensors_in(inputs), *shared_weights(*model)]
+    received = FromLastStage.apply(axis, parcels, *anchors) if parcels else ()
     made = stages[stage](*model, received, **inputs)
     if stage == len(borders):
         return made
-    return ToNextStage.apply(axis, borders[stage], anchor(), *made)
+    return ToNextStage.apply(axis, borders[stage], *made, *anchors)
 
 
 class Stage(torch.nn.Module):
@@ -98,9 +104,8 @@ class Stage(torch.nn.Module):
         self.model, self.is_first = model, is_first
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        gradients = GRADIENTS[self.model]
-        joined = any(bucket.joins_stages for bucket in gradients.buckets)
-        if joined and torch.is_grad_enabled() and not gradients.deferred:
+        is_deferred = GRADIENTS[self.model].deferred or not torch.is_grad_enabled()
+        if shared_weights(self.model) and not is_deferred:
             raise RuntimeError(
                 "Stages share a weight, so its gradient can be summed only after all "
                 "microbatches. Put schedule.step(...) inside `with accumulating(model):`."
@@ -123,15 +128,22 @@ def torch_stage(model: torch.nn.Module, axis: str) -> Any:
     return PipelineStage(stage, group.position, count, MESH.device, group=group.process_group)
 
 
+@functools.cache
+def stage_group(world: Any, axis: str, stages: tuple[int, ...]) -> Group:
+    group = MESH.groups[axis]
+    if group.position not in stages or len(stages) == len(group.ranks):
+        return group
+    members = [dist.get_global_rank(world, group.ranks[stage]) for stage in stages]
+    joined = dist.new_group(sorted(members), use_local_synchronization=True)
+    ranks = [dist.get_group_rank(joined, member) for member in members]
+    return Group(
+        axis, [group.places[s] for s in stages], stages.index(group.position), ranks, joined
+    )
+
+
 def among_stages(axis: str, stages: tuple[int, ...]) -> Many:
     """Sum the gradients of a weight that several stages use."""
-    group = MESH.groups[axis]
-    if group.position in stages and len(stages) < len(group.ranks):
-        members = [dist.get_global_rank(group.process_group, group.ranks[s]) for s in stages]
-        joined = dist.new_group(sorted(members), use_local_synchronization=True)
-        ranks = [dist.get_group_rank(joined, member) for member in members]
-        places = [group.places[stage] for stage in stages]
-        group = Group(axis, places, stages.index(group.position), ranks, joined)
+    group = stage_group(MESH.groups[axis].process_group, axis, stages)
 
     def run(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
         totals = [x.clone(memory_format=torch.contiguous_format) for x in tensors]
@@ -140,6 +152,14 @@ def among_stages(axis: str, stages: tuple[int, ...]) -> Many:
         return totals
 
     return run
+
+
+def sum_gradient_of_stages(x: torch.Tensor, axis: str, stages: tuple[int, ...]) -> torch.Tensor:
+    """An input that several stages use. Under a schedule, each keeps its part of the gradient."""
+    if MESH.here[axis] not in stages or SCHEDULED.get() is not None:
+        return x
+    total = among_stages(axis, stages)
+    return redistribute(x, backward=[lambda grad: total([grad])[0]])
 
 
 def drop(model: Any, names: list[str]) -> None:

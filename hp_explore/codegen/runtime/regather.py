@@ -10,8 +10,6 @@ import torch
 from hp_explore.codegen.runtime.autograd import Hop, along, redistribute
 from hp_explore.codegen.runtime.collectives import all_gather
 
-GATHERED: weakref.WeakKeyDictionary[torch.UntypedStorage, "Again"] = weakref.WeakKeyDictionary()
-
 
 class Again:
     """A gathered parameter that is let go, and is gathered once more when it is needed."""
@@ -29,6 +27,9 @@ class Again:
         self.fetch()  # Other ranks may have needed it, even if this one did not.
         self.whole = None
         return grad
+
+
+GATHERED: weakref.WeakKeyDictionary[torch.UntypedStorage, Again] = weakref.WeakKeyDictionary()
 
 
 def redistribute_twice(
