@@ -12,6 +12,7 @@ from pathlib import Path
 import cloudpickle
 import torch
 import torch.distributed as dist
+from torch.distributed import device_mesh
 
 ROOT = Path(__file__).parents[2]
 
@@ -37,10 +38,23 @@ class Failure(str):
     pass
 
 
+def _reuse_groups():
+    """Each gloo group has a thread that polls, and every job makes meshes of its own."""
+    new_group, groups = device_mesh.new_group, {}
+
+    def shared_group(ranks, **options):
+        if tuple(ranks) not in groups:
+            groups[tuple(ranks)] = new_group(ranks, **options)
+        return groups[tuple(ranks)]
+
+    device_mesh.new_group = shared_group
+
+
 def _work(rank, size, folder, jobs):
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(size))
     timeout, store = datetime.timedelta(seconds=120), Path(folder, "store").as_uri()
     dist.init_process_group("gloo", init_method=store, rank=rank, world_size=size, timeout=timeout)
+    _reuse_groups()
     results = {}
     for name, job in jobs.items():
         try:
