@@ -3,11 +3,13 @@
 import pytest
 
 import hp_explore as hp
+from hp_explore.exporters import FORMATS
 from tests.support.legibility import illegible
 
 pytestmark = pytest.mark.browser
 
 LLAMA = """
+from hp_explore.exporters import FORMATS
 from tests.support.models import llama3_program
 program = llama3_program("8b", batch=8, tokens=2048)
 explorer = hp.explore(program, mesh=hp.Mesh(dp=8, tp=8))
@@ -93,8 +95,9 @@ def test_a_plan_for_llama_is_made_edited_explained_compared_searched_and_exporte
     preset = "hp.preset(program, hp.Mesh(dp=8, tp=8), data='dp', tensor='tp')"
     assert screen.python(seconds.format("explorer.plan")) <= screen.python(seconds.format(preset))
 
+    screen.click("Export", FORMATS["plan"].title)
     with lab.page.expect_download() as download:
-        screen.click("Export", "Download")
+        screen.click("Download")
     download.value.save_as(tmp_path / "plan.yaml")
     assert repr(hp.Plan.load(tmp_path / "plan.yaml")) == screen.python("explorer.plan")
 
@@ -110,10 +113,7 @@ def test_a_hostile_name_stays_text_in_the_tree_the_diagram_and_the_charts(lab):
     assert "<img" in screen.text(".hpx-wb-flow")
     assert not screen.root.locator("img").count()
     screen.click("Cost")
-    assert (
-        "onerror=alert(1)>" in screen.text(".hpx-chart")
-        or "alert(1)>" in screen.root.text_content()
-    )
+    assert "alert(1)>.0" in screen.text(".hpx-chart")
     assert not screen.root.locator("img").count()
     assert screen.errors == []
 

@@ -45,7 +45,7 @@
     range.setEnd(node, node.data.indexOf(words) + words.length);
     for (const line of range.getClientRects()) {
       const box = line.width && inView(line, element, words);
-      if (box) texts.push({ box, words, floats: getComputedStyle(element).position === "sticky" });
+      if (box) texts.push({ node, box, words, floats: getComputedStyle(element).position === "sticky" });
     }
   }
   texts.forEach((one, index) => {
@@ -53,7 +53,8 @@
       const shared = (low, high) =>
         Math.min(one.box[high], other.box[high]) - Math.max(one.box[low], other.box[low]);
       const overlap = shared("left", "right") > SLACK && shared("top", "bottom") > SLACK;
-      if (overlap && !one.floats && !other.floats) faults.push(`overlap: ${one.words} | ${other.words}`);
+      const counts = one.node !== other.node && !one.floats && !other.floats;
+      if (overlap && counts) faults.push(`overlap: ${one.words} | ${other.words}`);
     }
   });
   return [...new Set(faults)];

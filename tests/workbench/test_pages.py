@@ -28,6 +28,13 @@ def test_the_preset_menu_gives_the_plan_of_hp_preset(desk):
     assert desk.texts(".hpx-wb-kept") == ["data 2 × tensor 2, sequence, ZeRO-3"]
 
 
+def test_a_model_without_pins_offers_a_first_preset(desk):
+    preset = desk.plan
+    desk.use("Remove every pin")
+    desk.use("Start from data 2 × tensor 2")
+    assert desk.plan == preset
+
+
 def test_a_preset_that_cannot_work_says_why_in_its_menu_and_changes_nothing(desk):
     before = desk.plan
     desk.use("Apply preset", tensor="dp")

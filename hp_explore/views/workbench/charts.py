@@ -118,9 +118,11 @@ def _stacked(
 
 
 def _shortened(label: str) -> str:
-    """As many of a name's last parts as fit."""
-    tail = label[-_LONGEST_LABEL - 1 :]
-    return label if len(label) <= _LONGEST_LABEL else tail.partition(".")[2] or f"…{tail[2:]}"
+    """As many of a name's last parts as fit, or else its last letters."""
+    if len(label) <= _LONGEST_LABEL:
+        return label
+    parts = label[-_LONGEST_LABEL - 1 :].partition(".")[2]
+    return parts if len(parts) > _LONGEST_LABEL // 3 else f"…{label[1 - _LONGEST_LABEL :]}"
 
 
 def mark_limit(chart: Figure, at: float, label: str) -> None:

@@ -40,7 +40,9 @@ def frontier_figure(found: Sequence[Point], limit: float, current: Point | None)
                 "line": {"color": "#fff", "width": 1},
             },
             customdata=[n],
-            showlegend=False,
+            showlegend=n < 2,
+            name="others found" if n else "quickest",
+            legendrank=n,
         )
         for n in reversed(range(len(found)))
     ]

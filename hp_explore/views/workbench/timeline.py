@@ -113,6 +113,7 @@ def timeline_figure(spans: Sequence[Span], mesh: Mesh, *, by_module: bool = Fals
             "line": {
                 "color": _PHASE_COLOURS[phase] if phase else axis_colour(mesh, axes),
                 "width": _LANE_HEIGHT - 8,
+                "simplify": False,
             },
             "x": [x for span in kinds[axes, phase] for x in (at(span, 0), at(span, 1), None)],
             "y": [lanes.index(lane(span)) for span in kinds[axes, phase] for _ in range(3)],

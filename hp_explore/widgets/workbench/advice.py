@@ -1,34 +1,38 @@
 """What caused a collective and what would remove it, and the page of advice."""
 
-from __future__ import annotations
-
 from pathlib import Path
 
-from hp_explore import cost
+from hp_explore.cost import Advice, Explanation, advise, explain
 from hp_explore.errors import PlanError
 from hp_explore.graph.program import Call
 from hp_explore.plan import Plan
 from hp_explore.plan.plan import pinned_layouts
-from hp_explore.views.markup import Child, button, do, note, tag
+from hp_explore.views.markup import Child, button, do, tag
 from hp_explore.views.words import seconds_text
 from hp_explore.widgets.registry import action, pane
 from hp_explore.widgets.session import Session
 from hp_explore.widgets.workbench.bench import bench_of, estimated, page, waiting
 
+_CHECKED = (
+    "It fits the device's memory.",
+    "No operator is gathered for want of a rule.",
+    "No small change was found that removes a large collective.",
+)
 
-def _explanation(session: Session) -> cost.Explanation | None:
+
+def _explanation(session: Session) -> Explanation | None:
     ranks, collective = session.scene.rank_program, session.collective
     options = bench_of(session).setting._asdict()
     assert collective is not None
     return estimated(
         session,
         f"cause {id(collective)}",
-        lambda progress: cost.explain(ranks, collective, **options),
+        lambda progress: explain(ranks, collective, **options),
         now=session.is_small,
     )
 
 
-@pane("collective", order=20)
+@pane("collective", order=5)
 def cause(session: Session) -> Child:
     found = _explanation(session)
     if found is None:
@@ -72,12 +76,12 @@ def remove_collective(session: Session) -> None:
     _apply(session, found.plan if found else None)
 
 
-def _advice(session: Session) -> list[cost.Advice] | None:
+def _advice(session: Session) -> list[Advice] | None:
     ranks, options = session.scene.rank_program, bench_of(session).setting._asdict()
     return estimated(
         session,
         "advice",
-        lambda progress: cost.advise(ranks, progress=progress, **options),
+        lambda progress: advise(ranks, progress=progress, **options),
         label="Trying small changes",
     )
 
@@ -88,10 +92,8 @@ def advice(session: Session) -> Child:
     if listed is None:
         return waiting("Trying small changes to the plan")
     if not listed:
-        return note(
-            "No advice: the plan fits, every operator has a rule, "
-            "and no small change was found that removes a large collective."
-        )
+        checks = tag("ul", [tag("li", text) for text in _CHECKED])
+        return tag("div", tag("b", "No advice for this plan"), checks, cls="hpx-wb-clear")
     return tag(
         "div",
         [_card(n, each) for n, each in enumerate(listed)],
@@ -100,7 +102,7 @@ def advice(session: Session) -> Child:
     )
 
 
-def _card(index: int, advice: cost.Advice) -> Child:
+def _card(index: int, advice: Advice) -> Child:
     saves = (
         advice.plan is not None
         and advice.saves > 0

@@ -128,6 +128,11 @@ def mesh_text(mesh: Mesh) -> str:
     return " × ".join(f"{axis} {size}" for axis, size in mesh.shape.items())
 
 
+def sent_text(plan: Plan) -> str:
+    """A pipeline's bytes are added up over its stages, so no one device sends them all."""
+    return "sent, all stages" if plan.pipeline else "sent by a device"
+
+
 def waiting(what: str) -> Child:
     return tag("p", f"{what}…", cls="hpx-note hpx-wb-waiting", role="status")
 

@@ -11,7 +11,14 @@ from hp_explore.views.workbench.comparison import time_parts
 from hp_explore.views.workbench.outline import Module, outline_of
 from hp_explore.widgets.registry import action
 from hp_explore.widgets.session import Session
-from hp_explore.widgets.workbench.bench import card, cost_of, page, per_plan, waiting_page
+from hp_explore.widgets.workbench.bench import (
+    card,
+    cost_of,
+    page,
+    per_plan,
+    sent_text,
+    waiting_page,
+)
 
 
 def plotted(figure: Figure, label: str, action: str | None = None) -> Child:
@@ -46,7 +53,7 @@ def _memory(session: Session, cost: Cost) -> Child:
 
 
 def _traffic(session: Session, cost: Cost) -> Child:
-    title = "Sent by a device in a step"
+    title = f"Bytes {sent_text(session.plan)}"
     if not cost.bytes_by("axis"):
         return card(title, note("Nothing: this plan needs no communication."))
     by_module = charts.bytes_by_module_figure(outline_of(session.program), session.plan.mesh, cost)
@@ -93,6 +100,7 @@ def _timeline(session: Session, cost: Cost) -> Child:
         drawn(estimate, "Estimated timeline"),
         note(
             f"The whole step, estimated for {cost.hardware.name}: {sums}. ",
+            session.plan.pipeline is not None and "Microbatches are drawn together. ",
             "Drag to zoom; click for the module.",
         ),
     ]

@@ -72,9 +72,7 @@ def tree(session: Session) -> Child:
         state.opened = first_open(outline)
     if state.followed != chosen.name:
         state.followed = chosen.name
-        state.opened.update(
-            outline.folded_name(module.name) for module in list(chosen.lineage())[1:]
-        )
+        state.opened.update(outline.folded_name(module.name) for module in chosen.lineage())
     layouts = per_plan(
         session, "row layouts", lambda: RowLayouts(session.scene, pinned_of(session))
     )
@@ -92,7 +90,7 @@ def tree(session: Session) -> Child:
     )
     columns = (
         tag("span", "memory", title="Estimated, on the fullest device; all repeats together"),
-        tag("span", "sent", title="By one device in a step; all repeats together"),
+        tag("span", "sent", title="In a step, by a device of its stage; all repeats together"),
     )
     return tag(
         "nav",

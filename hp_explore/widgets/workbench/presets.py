@@ -45,9 +45,8 @@ def usual_roles(mesh: Mesh) -> dict[str, str | None]:
 
 def preset_name(mesh: Mesh, options: Mapping[str, Any]) -> str:
     parts = [f"{role} {mesh.shape[options[role]]}" for role in _ROLES if options.get(role)]
-    extras = ["sequence"] * options["sequence"] + [f"ZeRO-{options['zero']}"] * bool(
-        options["zero"]
-    )
+    extras = ["sequence"] if options.get("sequence") else []
+    extras += [f"ZeRO-{options['zero']}"] if options.get("zero") else []
     return ", ".join([" × ".join(parts) or "no roles", *extras])
 
 

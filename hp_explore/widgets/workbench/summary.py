@@ -23,8 +23,10 @@ from hp_explore.widgets.workbench.bench import (
     keep,
     name_of,
     per_plan,
+    sent_text,
     state_of,
 )
+from hp_explore.widgets.workbench.presets import preset_name, usual_roles
 
 _MOST_NEWS = 3
 
@@ -65,18 +67,20 @@ def summary(session: Session) -> Child:
     cost = cost_if_any(session)
     now, before = _figures(session, cost) if cost else (None, None)
     news = None
-    if now and before and not session.page:
+    if session.plan == Plan(session.plan.mesh):
+        news = _first_step(session)
+    elif now and before and not session.page:
         news = per_plan(session, ("news", cost), lambda: _news(session, now, before))
     pages = [_page_button(session, title) for title in ("", *PAGES)]
     tabs = tag("div", pages, role="tablist", aria_label="Pages", cls="hpx-tabs")
-    figures = _figures_html(now, before, bench_of(session).setting.hardware.memory)
+    figures = _figures_html(session, now, before)
     return (
         tag("div", figures, _kept(session), cls="hpx-wb-summary", data_key="summary"),
         tag("div", tabs, news, cls="hpx-wb-pages", data_key="pages"),
     )
 
 
-def _figures_html(now: Figures | None, before: Figures | None, capacity: float) -> Child:
+def _figures_html(session: Session, now: Figures | None, before: Figures | None) -> Child:
     def figure(
         label: str, field: str, text: Callable[[float], str], meter: Child = None, bad: bool = False
     ) -> Child:
@@ -85,13 +89,14 @@ def _figures_html(now: Figures | None, before: Figures | None, capacity: float) 
         cls = classes("hpx-wb-figure", bad=bad)
         return tag("div", tag("small", label), amount, change, meter, cls=cls, data_key=field)
 
+    capacity = bench_of(session).setting.hardware.memory
     share = now.memory / capacity if now else 0
     meter = tag("span", cls="hpx-wb-meter", style=f"--share:{min(share, 1):.1%}")
     memory = f"memory, {'over' if share > 1 else 'of'} {bytes_text(capacity)}"
     return (
         figure("estimated step", "seconds", seconds_text),
         figure(memory, "memory", bytes_text, meter, bad=share > 1),
-        figure("sent by a device", "sent", bytes_text),
+        figure(sent_text(session.plan), "sent", bytes_text),
     )
 
 
@@ -110,6 +115,16 @@ def _page_button(session: Session, title: str) -> Child:
         aria_selected=str(chosen).lower(),
         tabindex=0 if chosen else -1,
     )
+
+
+def _first_step(session: Session) -> Child:
+    """Where nothing is pinned yet, the preset that the axes' names suggest is one click away."""
+    mesh = session.plan.mesh
+    roles = {role: axis for role, axis in usual_roles(mesh).items() if axis}
+    start = button(
+        f"Start from {preset_name(mesh, roles)}", do("apply_preset", **roles), cls="primary"
+    )
+    return mesh.size > 1 and tag("div", start, cls="hpx-wb-news")
 
 
 def _added(session: Session, now: Figures, before: Figures) -> dict[Kind, list[int]]:
