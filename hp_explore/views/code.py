@@ -6,7 +6,7 @@ import difflib
 import functools
 import itertools
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 from markupsafe import Markup
@@ -57,15 +57,19 @@ def code_html(source: str) -> Markup:
 
 
 def _statement(line: str) -> str:
-    """What a line is aligned by. Printed code quotes each source line as a comment."""
-    return re.sub(r"\s+# \[.*", "", line).strip().removeprefix("# ")
+    """A line without its layout comment, which alone does not make it a changed line."""
+    return re.sub(r"\s+# \[.*", "", line).strip()
+
+
+def _anchor(line: Line) -> Hashable:
+    """A line that was rewritten still stands beside the one that made the same call."""
+    return line.calls[0] if line.calls and line.mark != "added" else _statement(line.text)
 
 
 def _aligned(
-    left: Sequence[str], right: Sequence[str]
+    old: Sequence[Hashable], new: Sequence[Hashable]
 ) -> Iterator[tuple[int | None, int | None, bool]]:
     """Row by row, the number of the line on each side, and whether the two differ."""
-    old, new = (list(map(_statement, lines)) for lines in (left, right))
     for change, *ends in difflib.SequenceMatcher(None, old, new, autojunk=False).get_opcodes():
         for before, after in itertools.zip_longest(range(*ends[:2]), range(*ends[2:])):
             yield before, after, change != "equal"
@@ -79,7 +83,7 @@ def diff_html(left: str, right: str, titles: tuple[str, str] = ("Original", "Gen
         for source, side in zip((left, right), sides, strict=True)
     ]
     cells = [tag("div", title, cls="hpx-heading") for title in titles]
-    for *numbers, differs in _aligned(*texts):
+    for *numbers, differs in _aligned(*(list(map(_statement, lines)) for lines in texts)):
         for side, number, mark in zip(sides, numbers, ("removed", "added"), strict=True):
             cells.append(_line(None) if number is None else _line(side[number], mark * differs))
     return tag("div", cells, cls="hpx-diff", tabindex=0)
@@ -92,7 +96,7 @@ def forward_html(
     listings = forward.original, forward.generated
     sides = [highlighted(f"{text}\n") for text in (forward.original_text, forward.generated_text)]
     columns: tuple[list[Markup], list[Markup]] = [], []
-    for *numbers, _ in _aligned(*([line.text for line in lines] for lines in listings)):
+    for *numbers, _ in _aligned(*(list(map(_anchor, lines)) for lines in listings)):
         for column, lines, side, number in zip(columns, listings, sides, numbers, strict=True):
             if number is None:
                 column.append(_line(None, "gap"))

@@ -142,7 +142,7 @@ def _move_lines(
 def _collective_line(scene: Scene, index: int, region: Region) -> Line:
     collective = scene.collectives[index]
     local, hop = moved_local(collective), collective.hop
-    name = short_name(local.value, region)
+    name = short_name(local.value, region) + ".grad" * (collective.phase == "backward")
     if isinstance(collective.step, Send):
         name += f", stage {collective.step.source.stage} and {collective.step.target.stage}"
     ends = ((hop.source,), (hop.target,)) if hop else ((), ())

@@ -8,13 +8,13 @@ import functools
 import itertools
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 from markupsafe import Markup
 
 from hp_explore.layout import Layout
 from hp_explore.views import svg
-from hp_explore.views.devices import Positions, digits, sample, selector
+from hp_explore.views.bands import GAP, Band, bands_of, slabs_of, ticks
+from hp_explore.views.devices import Positions, sample, selector
 from hp_explore.views.markup import Child, tag
 from hp_explore.views.palette import NEUTRAL, device_colour, device_hue
 from hp_explore.views.pieces import (
@@ -26,11 +26,10 @@ from hp_explore.views.pieces import (
     pieces_of,
 )
 
-_SIGNS = {"sum": "+", "prod": "×", "max": "∨", "min": "∧", "avg": "+"}
+_SIGNS = {"sum": "+", "prod": "×", "max": "∨", "min": "∧", "avg": "∘"}
 _WHOLE = Piece(range(1), ())
 _LINE = svg.CHIP_HEIGHT + 3
 _MOST_LINES = 8  # Of devices, from top to bottom. Past it, a cell names only some of its copies.
-_GAP = 16  # The room for pieces that are left out.
 _MOST_ELEMENTS_RULED = 32
 
 
@@ -65,28 +64,6 @@ def _drawn(
     return _Map(layout, shape, width, on).svg(dict(enumerate(names)))
 
 
-@dataclass(frozen=True, slots=True)
-class _Band:
-    """A piece, and where it lies on the page."""
-
-    piece: Piece
-    start: float
-    length: float
-
-
-def _bands(pieces: list[Piece], room: float, least: float) -> list[_Band]:
-    shown = [len(piece.indices) for piece in pieces if piece.positions is not None]
-    scale = (room - _GAP * (len(pieces) - len(shown))) / sum(shown)
-    # Stretch a little, so that a short piece with room for its devices still looks short.
-    scale = max(scale, min(least / min(shown), 1.5 * least / max(shown)))
-    bands, start = [], 0.0
-    for piece in pieces:
-        length = _GAP if piece.positions is None else max(least, len(piece.indices) * scale)
-        bands.append(_Band(piece, start, length))
-        start += length
-    return bands
-
-
 def _positions(pieces: Sequence[Piece]) -> Positions:
     return tuple(position for piece in pieces for position in piece.positions or ())
 
@@ -109,7 +86,7 @@ class _Map:
         by_merit = sorted(range(layout.ndim), key=lambda dim: bool(layout.dims[dim]))
         self.drawn, self.hidden = sorted(by_merit[-2:]), sorted(by_merit[:-2])
         self.sizes = [self.shape[dim] for dim in self.drawn]
-        self.slabs = _slabs([self._pieces(dim, most=4) for dim in self.hidden])
+        self.slabs = slabs_of([self._pieces(dim, most=4) for dim in self.hidden])
         self.left = (
             svg.text_width(str(self.sizes[0]), 10) + 6 if self.numbered and layout.ndim > 1 else 2
         )
@@ -130,7 +107,7 @@ class _Map:
         ]
         last_slab = next(slab for slab in reversed(self.slabs) if slab is not None)
         holders = holders_of(self.layout, _positions((*last_slab, *corner)), self.on)
-        self.most_lines = max(1, _MOST_LINES // (len(rows) * len(self.slabs)))
+        self.most_lines = max(1, min(4, _MOST_LINES // (len(rows) * len(self.slabs))))
         self.spacing = 11 if holders.operands > 1 else 2
         self.chip = svg.chip_width(self.mesh, holders.places)
         fitting = int((room / len(columns) - 6 + self.spacing) // (self.chip + self.spacing))
@@ -140,8 +117,8 @@ class _Map:
             self.mesh, [place for line in chips for place in line if place is not None]
         )
         least = max(map(len, chips)) * (self.chip + self.spacing) - self.spacing + 5
-        self.columns = _bands(columns, room, least)
-        self.rows = _bands(rows, tall, len(chips) * _LINE + 3)
+        self.columns = bands_of(columns, room, least)
+        self.rows = bands_of(rows, tall, len(chips) * _LINE + 3)
         self.width = self.columns[-1].start + self.columns[-1].length
         self.height = self.rows[-1].start + self.rows[-1].length
 
@@ -159,9 +136,8 @@ class _Map:
             return rows if len(rows) <= max(2, self.most_lines) else [rows[0], [None]]
         places = [row[0] if row else None for row in holders.rows]
         room = max(2, self.per_line * self.most_lines)
-        if len(places) > room or (holders.copies > len(places) and self.per_line < 4):
-            is_roomy = self.per_line >= 4
-            places = [*places[:2], None, places[-1]] if is_roomy else [places[0], None]
+        if len(places) > room:
+            places = [*places[:2], None, places[-1]] if room >= 4 else [places[0], None]
         return [places[at : at + self.per_line] for at in range(0, len(places), self.per_line)]
 
     def svg(self, names: dict[int, str | None]) -> Markup:
@@ -169,11 +145,11 @@ class _Map:
         y = 16.0 if self.numbered and self.shape else 2.0
         deep = len(self.shape) > 2
         if self.numbered and self.shape:
-            marks.append(svg.placed(self.left, 7, self._ticks(self.columns, across=True)))
+            marks.append(svg.placed(self.left, 7, ticks(self.columns, self.left, across=True)))
         for slab in self.slabs:
             if slab is None:
                 marks.append(svg.text(self.left + self.width / 2, y + 4, "⋮"))
-                y += _GAP
+                y += GAP
                 continue
             marks.append(svg.placed(self.left, y, self._grid(slab)))
             y += self.height + (10 if deep else 7)
@@ -196,26 +172,6 @@ class _Map:
         label = f"Tensor map of {self.layout}"
         return svg.picture(width, y, marks, label=label)
 
-    def _ticks(self, bands: list[_Band], *, across: bool) -> list[Markup]:
-        end = bands[-1].start + bands[-1].length
-        final = str(bands[-1].piece.indices.stop)
-        style = {"font_size": 10, "opacity": 0.75}
-        if not across:
-            marks = [svg.text(-4, end - 2, final, "end", **style)]
-            starts = [band for band in bands if band.start + 13 < end]
-            return marks + [
-                svg.text(-4, b.start + 2, b.piece.indices.start, "end", **style) for b in starts
-            ]
-        marks, free = [svg.text(end + 3, 0, final, "end", **style)], -math.inf
-        for band in bands:
-            number = str(band.piece.indices.start)
-            half = svg.text_width(number, 10) / 2
-            x = max(band.start, half - self.left)
-            if free <= x - half and x + half <= end - svg.text_width(final, 10):
-                marks.append(svg.text(x, 0, number, **style))
-                free = x + half + 3
-        return marks
-
     def _grid(self, slab: tuple[Piece, ...]) -> list[Child]:
         marks: list[Child] = []
         if len(self.shape) > 2:
@@ -225,7 +181,7 @@ class _Map:
             )
             marks.append(svg.lines(sheets, 0.35))
         if self.numbered and len(self.shape) > 1:
-            marks.append(self._ticks(self.rows, across=False))
+            marks.append(ticks(self.rows, self.left, across=False))
         for row, column in itertools.product(self.rows, self.columns):
             if row.piece.positions is not None and column.piece.positions is not None:
                 marks.append(self._cell(slab, row, column))
@@ -236,7 +192,7 @@ class _Map:
                 )
         return marks
 
-    def _cell(self, slab: tuple[Piece, ...], row: _Band, column: _Band) -> Markup:
+    def _cell(self, slab: tuple[Piece, ...], row: Band, column: Band) -> Markup:
         pieces = (*slab, row.piece, column.piece)
         positions = _positions(pieces)
         holders = holders_of(self.layout, positions, self.on)
@@ -260,7 +216,7 @@ class _Map:
         hues = {device_hue(self.mesh, place) for place in places}
         return (hues.pop(), 0.25) if len(hues) == 1 else (NEUTRAL, 0.18)
 
-    def _rules(self, row: _Band, column: _Band) -> Markup | None:
+    def _rules(self, row: Band, column: Band) -> Markup | None:
         """Faint lines between the elements of a small tensor."""
         if not self.numbered or max(self.sizes, default=0) > _MOST_ELEMENTS_RULED:
             return None
@@ -318,20 +274,3 @@ class _Map:
             marks.append(gap if index is None else svg.chip(self.mesh, places[index], x, 0, chip))
             x += chip + 3
         return marks, x
-
-
-def _slabs(leading: list[list[Piece]]) -> list[tuple[Piece, ...] | None]:
-    """One entry per grid: a piece of each leading dimension, or None where grids are left out."""
-    counts = [len(pieces) for pieces in leading]
-    slabs: list[tuple[Piece, ...] | None] = []
-    for index in sample(math.prod(counts), 8, head=2):
-        slab = (
-            None
-            if index is None
-            else tuple(p[n] for p, n in zip(leading, digits(index, counts), strict=True))
-        )
-        if slab is not None and all(piece.positions is not None for piece in slab):
-            slabs.append(slab)
-        elif slabs[-1] is not None:
-            slabs.append(None)
-    return slabs

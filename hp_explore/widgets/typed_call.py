@@ -63,19 +63,21 @@ class TypedCall:
             tensors[name] = old if (shape, dtype) == _type(old) else _like(old, name, shape, dtype)
         return TypedCall(ast.unparse(_parsed(text)), tensors)
 
-    def trace(self) -> Program:
+    def trace(self, progress: Callable[[int], Any] | None = None) -> Program:
         """With gradients where torch allows them."""
         forward, plain = self._function(), tuple(self.tensors.values())
         try:
-            program = trace(forward, tuple(map(_with_gradient, plain)))
+            program = trace(forward, tuple(map(_with_gradient, plain)), progress=progress)
         except TraceError:
-            program = self._trace_plainly(forward)
+            program = self._trace_plainly(forward, progress)
         program.name = self.text
         return program
 
-    def _trace_plainly(self, forward: Callable[..., Any]) -> Program:
+    def _trace_plainly(
+        self, forward: Callable[..., Any], progress: Callable[[int], Any] | None
+    ) -> Program:
         try:
-            return trace(forward, tuple(self.tensors.values()))
+            return trace(forward, tuple(self.tensors.values()), progress=progress)
         except TraceError as error:
             # The place that it names is the field itself.
             raise TraceError(re.sub(r"^<call \w+>:\d+: ", "", str(error))) from None

@@ -57,7 +57,11 @@ class View {
     }
     this.root.classList.toggle("hpx-with-side", Boolean(this.painted.side));
     this.root.toggleAttribute("data-working", working);
-    if (answered === this.asked?.id) this.answered(problem);
+    if (answered === this.asked?.id) {
+      this.root.ariaBusy = "false";
+      // A form's answer may come from a job, and its text must stay until then.
+      if (problem || !working || !this.asked.control.matches("form:not(.hpx-menu *)")) this.answered(problem);
+    }
     this.showProblem(problem);
     // Undo by keyboard goes on working when the focused control is gone or disabled.
     const focused = document.activeElement;
@@ -87,7 +91,6 @@ class View {
     const menu = control.matches("form, [type=file]") && control.closest(".hpx-menu");
     if (menu && !problem) menu.open = false;
     this.asked = null;
-    this.root.ariaBusy = "false";
   }
 
   showProblem(problem) {

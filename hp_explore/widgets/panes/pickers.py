@@ -14,11 +14,6 @@ from hp_explore.widgets import edits
 from hp_explore.widgets.registry import action
 from hp_explore.widgets.session import Session
 
-_WHY_FIXED = {
-    "as used": "As this call reads it. Pin it where it is made.",
-    "gradient": "It follows from the forward pass.",
-}
-
 
 def is_pinned(session: Session, tensor: Shown) -> bool:
     return tensor.site is not None and bool(pin_at(session.plan, session.program, tensor.site))
@@ -27,7 +22,7 @@ def is_pinned(session: Session, tensor: Shown) -> bool:
 def card(session: Session, tensor: Shown) -> Child:
     names = session.dimension_names(tensor.value)
     if tensor.site is None:
-        why = note(_WHY_FIXED.get(tensor.role))
+        why = tensor.role == "as used" and note("As this call reads it. Pin it where it is made.")
         return card_html(tensor, (layout_html(tensor.layout), why), names=names)
     pinned = is_pinned(session, tensor)
     name = tensor.name

@@ -1,6 +1,7 @@
 """What is being explored: its name, or the gallery's menu and the call that can be edited."""
 
-import re
+import functools
+from collections.abc import Callable
 
 from hp_explore.errors import ExploreError
 from hp_explore.graph.program import Program
@@ -66,17 +67,34 @@ def search_operators(session: Session, value: str) -> None:
     session.state["operator search"] = value
 
 
+def _open(session: Session, call: TypedCall, plan_for: Callable[[Program], Plan]) -> None:
+    """Trace it beside the screen: the user's own function may take its time."""
+
+    def done(program: Program) -> None:
+        try:
+            session.open(program, plan_for(program), call)
+        except ExploreError as error:
+            session.open(program, Plan(session.plan.mesh), call)
+            session.message = f"The pins were removed, since they no longer fit. {error}"
+
+    session.jobs.start(
+        "trace",
+        lambda progress: call.trace(lambda calls: progress(None, counted(calls, "call"))),
+        done,
+        failed=lambda error: session.complain(error, "call"),
+        label="Tracing",
+    )
+
+
 @action
 def open_featured(session: Session, title: str) -> None:
     entry = next(entry for entry in gallery.FEATURED if entry.title == title)
-    call = entry.call()
-    session.open(call.trace(), entry.plan(session.plan.mesh), call)
+    _open(session, entry.call(), lambda program: entry.plan(session.plan.mesh))
 
 
 @action
 def open_operator(session: Session, name: str) -> None:
-    call = gallery.call_of(name)
-    session.open(call.trace(), Plan(session.plan.mesh), call)
+    _open(session, gallery.call_of(name), lambda program: Plan(session.plan.mesh))
     session.state["operator search"] = ""
 
 
@@ -130,14 +148,8 @@ def call_editor(session: Session) -> Child:
 def edit_call(session: Session, text: str, **fields: str) -> None:
     """Shapes and arguments change together, since one alone is often a call that torch rejects."""
     session.results["new names"] = tensor_names(text)
-    typed = {re.sub("^type ", "", name): kind for name, kind in fields.items()}
-    call = session.origin.edited(text, typed)
-    program = call.trace()
-    try:
-        session.open(program, _pins_that_fit(session, program), call)
-    except ExploreError as error:
-        session.open(program, Plan(session.plan.mesh), call)
-        session.message = f"The pins were removed, since they no longer fit. {error}"
+    typed = {name.removeprefix("type "): kind for name, kind in fields.items()}
+    _open(session, session.origin.edited(text, typed), functools.partial(_pins_that_fit, session))
 
 
 def _pins_that_fit(session: Session, program: Program) -> Plan:

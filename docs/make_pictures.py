@@ -1,0 +1,93 @@
+"""Regenerate the pictures of the README and the manual, in real JupyterLab.
+
+    python docs/make_pictures.py [SCENE ...]
+
+Needs Chromium and the test requirements. Each scene is one of the functions in `SCENES`.
+"""
+
+import argparse
+import sys
+import tempfile
+from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).parents[1]))
+from tests.support.lab import Lab, Screen, chromium, jupyter_lab
+
+PICTURES = Path(__file__).with_name("pictures")
+WRONG_RULE = """
+@torch.library.custom_op("mine::running_total", mutates_args=())
+def running_total(x: torch.Tensor) -> torch.Tensor:
+    return x.cumsum(-1)
+
+running_total.register_fake(lambda x: torch.empty_like(x))
+hp.register_rule(running_total, "i j -> i j")
+x = (torch.arange(32.0) % 5).view(4, 8)
+hp.explore(running_total, (x,), plan=hp.Plan(hp.Mesh(dp=2, tp=2), inputs=["[dp, tp]"]))
+"""
+LLAMA = """
+from tests.support.models import llama3_program
+hp.explore(llama3_program("8b", batch=8, tokens=2048), mesh=hp.Mesh(dp=8, tp=8))
+"""
+
+
+def save(screen: Screen, name: str) -> None:
+    if trouble := screen.text(".hpx-problem") or screen.errors:
+        raise RuntimeError(f"{name}.png would show a fault: {trouble}")
+    screen.page.evaluate("document.activeElement.blur()")
+    screen.shot(PICTURES / f"{name}.png")
+    print(f"{name}.png")
+
+
+def explorer(lab: Lab) -> None:
+    screen = lab.open("hp.explore()", width=1240)
+    screen.click("result pending whole")
+    save(screen, "explorer")
+
+
+def values(lab: Lab) -> None:
+    screen = lab.open("hp.explore(mesh=hp.Mesh(pp=2, dp=2, tp=2))", width=1240, dark=True)
+    screen.click("matmul", "argsort")
+    screen.type("Type of x", "f32[4, 8]")
+    screen.click("x dim 0 whole", "x dim 0 pp", "x dim 0 dp", "x dim 1 tp", "3-D", "Values")
+    save(screen, "explorer-values")
+
+
+def wrong_rule(lab: Lab) -> None:
+    screen = lab.open(WRONG_RULE, width=1240)
+    screen.click("Values")
+    save(screen, "explorer-wrong-rule")
+
+
+def workbench(lab: Lab) -> None:
+    screen = lab.open(LLAMA, height=2400)
+    screen.click("Preset", "Apply preset", "Open model.layers.*.self_attn", "o_proj")
+    save(screen, "workbench")
+    screen.click("Cost")
+    save(screen, "workbench-cost")
+    screen.click("Modules", "weight dim 0 tp", "Compare")
+    save(screen, "workbench-compare")
+    screen.click("Search", "Find plans")
+    save(screen, "workbench-search")
+
+
+SCENES = {scene.__name__: scene for scene in (explorer, values, wrong_rule, workbench)}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description="Regenerate the pictures in docs/pictures.")
+    parser.add_argument("scenes", nargs="*", help=f"any of {', '.join(SCENES)}; by default all")
+    names = parser.parse_args().scenes or list(SCENES)
+    if unknown := set(names) - set(SCENES):
+        parser.error(f"there is no scene {', '.join(sorted(unknown))}")
+    PICTURES.mkdir(exist_ok=True)
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        chromium() as browser,
+        jupyter_lab(browser, folder, scale=1.5) as lab,
+    ):
+        for name in names:
+            SCENES[name](lab)
+
+
+if __name__ == "__main__":
+    main()
