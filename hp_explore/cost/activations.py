@@ -83,9 +83,9 @@ def _kept(ledger: Ledger, storage: Storage) -> list[Blocks]:
                 if made_in.get(bases.get(local, local)) is not outer:
                     keep(local, step, blocks)
             blocks = insides[step.stage or 0][outer]
-        if work := ledger.differentiated.get(step):
+        if isinstance(step, Compute) and (work := ledger.differentiated.get(step)):
             for index in work.behaviour.kept:
-                keep((*reads(step), *makes(step))[index], step, blocks)
+                keep((step.operands + step.results)[index], step, blocks)
             if work.hidden:
                 blocks[step] = Block(work.hidden, step, None)
     for outside, modules in zip(stages, insides, strict=True):

@@ -130,7 +130,7 @@ class _Adviser:
         summed: dict[str, float] = defaultdict(float)
         for group in self.moves:
             made = group[0].collective
-            if made.hop and made.hop.reduction and _moved(group).kind == "result":
+            if made.hop and made.hop.reduction and _move(group).source.value.kind == "result":
                 for axis in made.hop.axes:
                     summed[axis.name] += _seconds(group)
         splitting = {
@@ -176,7 +176,7 @@ class _Adviser:
             made = group[0].collective
             if fix := next(self.remedies.without(made, self.remedies.in_blocks(made)), None):
                 self.moves.remove(group)
-                module = _folded(_moved(group).name.partition(":")[0])
+                module = _folded(_move(group).source.value.name.partition(":")[0])
                 title = f"The fused weight of {module or 'the program'} is cut across its blocks"
                 yield self._advice("fused", title, _sentence(group), made.module, fix)
 
@@ -186,8 +186,8 @@ class _Adviser:
             if not step.has_rule:
                 steps[step.call.op.name].append(step)
         for name, calls in steps.items():
-            own = {step.call for step in calls}
-            groups = [g for g in self.moves if g[0].collective.step.cause.call in own]  # type: ignore[union-attr]
+            own: set[object] = {step.call for step in calls}
+            groups = [g for g in self.moves if _move(g).cause.call in own]
             self.moves = [group for group in self.moves if group not in groups]
             detail = "Every rank makes the whole call."
             if groups:
@@ -214,7 +214,7 @@ class _Adviser:
             if fix and fix.plan not in offered:
                 offered.add(fix.plan)
                 kind = made.kind.replace("_", "-")
-                title = f"A small change removes the {kind} of {_folded(_moved(group).name)}"
+                title = f"A small change removes the {kind} of {_folded(_move(group).source.value.name)}"
                 yield self._advice("gather", title, _sentence(group), made.module, fix)
 
     def _removal(self, group: list[Transfer]) -> Outcome | None:
@@ -230,10 +230,10 @@ def _seconds(group: list[Transfer]) -> float:
     return sum(transfer.seconds + transfer.again for transfer in group)
 
 
-def _moved(group: list[Transfer]) -> Value:
+def _move(group: list[Transfer]) -> Move:
     step = group[0].collective.step
     assert isinstance(step, Move)
-    return step.source.value
+    return step
 
 
 def _sentence(group: list[Transfer]) -> str:

@@ -47,7 +47,7 @@ def tariff(
 def _neighbours(mesh: Mesh, axes: tuple[Axis, ...], node_size: int) -> int:
     """The fewest members that a group along `axes` has in one of its nodes."""
     strides, stride = {}, 1
-    for name, size in reversed(mesh.shape.items()):
+    for name, size in reversed(list(mesh.shape.items())):
         strides[name], stride = stride, stride * size
     steps = [(strides[axis.name] * axis.stride, axis.size) for axis in axes]
     ranks = mesh.ranks

@@ -89,7 +89,9 @@ def test_a_program_without_gradients_is_estimated_as_inference():
     assert cost.memory["activations"] == 4 * 4 * (4 + 8)
 
 
-@pytest.mark.parametrize(("options", "flops"), [({}, 6), ({"recompute": True}, 8), ({"training": False}, 2)])
+@pytest.mark.parametrize(
+    ("options", "flops"), [({}, 6), ({"recompute": True}, 8), ({"training": False}, 2)]
+)
 def test_arithmetic_is_six_flops_a_parameter_and_token(options, flops):
     cost = cost_of(chain(4, 1024, 8192), hp.Mesh(dp=8), ONLY_FLOPS, {"data": "dp"}, **options)
     assert cost.seconds == pytest.approx(flops * 4 * 1024**2 * 8192 / (8 * 989e12))
@@ -116,11 +118,15 @@ def gathering(mesh, source, target, hardware=IDEAL):
 
 
 def test_a_ring_inside_a_node_runs_at_the_link_bandwidth():
-    assert gathering(hp.Mesh(dp=4, tp=8), "[tp, _]", "[_, _]") == pytest.approx(2**30 * 7 / 8 / 450e9)
+    assert gathering(hp.Mesh(dp=4, tp=8), "[tp, _]", "[_, _]") == pytest.approx(
+        2**30 * 7 / 8 / 450e9
+    )
 
 
 def test_devices_in_different_nodes_use_the_network():
-    assert gathering(hp.Mesh(dp=4, tp=8), "[dp, _]", "[_, _]") == pytest.approx(2**30 * 3 / 4 / 50e9)
+    assert gathering(hp.Mesh(dp=4, tp=8), "[dp, _]", "[_, _]") == pytest.approx(
+        2**30 * 3 / 4 / 50e9
+    )
 
 
 def test_whole_nodes_gather_through_all_their_ports():

@@ -43,7 +43,7 @@ class Outline:
 
     def on_mesh(self, mesh: Mesh) -> list[Assignment]:
         names = [name for name, size in mesh.shape.items() if size > 1]
-        found = []
+        found: list[Assignment] = []
         for chosen in itertools.product([None, *names], repeat=len(AXIS_NAMES)):
             roles = {role: name for role, name in zip(AXIS_NAMES, chosen, strict=True) if name}
             # Experts may share an axis with another role.
@@ -53,7 +53,7 @@ class Outline:
         return sorted(found, key=lambda each: each.rough_seconds)
 
     def on_devices(self, count: int) -> list[Assignment]:
-        found = []
+        found: list[Assignment] = []
         for sizes in factorisations(count, len(AXIS_NAMES)):
             used = {role: size for role, size in zip(AXIS_NAMES, sizes, strict=True) if size > 1}
             if used and all(size <= self.most[role] for role, size in used.items()):

@@ -57,7 +57,7 @@ def ways_of(rule: Rule, seen: Sequence[Way], problem: Problem) -> list[Way]:
 
 def plain_layouts(value: Value, base: Plan) -> dict[Layout, None]:
     """Each axis on one dimension of `value` or on none, in every order."""
-    shape, axes, found = value.type.shape, splitting_axes(base), {}
+    shape, axes, found = value.type.shape, splitting_axes(base), dict[Layout, None]()
     places = [None, *(dim for dim, size in enumerate(shape) if size > 1)]
     for order in itertools.permutations(axes):
         for chosen in itertools.product(places, repeat=len(axes)):

@@ -12,12 +12,12 @@ from hp_explore.layout import Mesh
 from hp_explore.plan import Plan
 from hp_explore.planning.search.assignments import Outline, factorisations
 from hp_explore.planning.search.optimise import FEW_CALLS, Optimiser
-from hp_explore.planning.search.problem import Needs
+from hp_explore.planning.search.problem import Needs, splitting_axes
 from hp_explore.planning.search.results import Plans, chosen, nothing_fits
 from hp_explore.planning.search.standard import try_presets
 from hp_explore.planning.search.trials import Progress, Trials
 
-_PRESETS_ON_A_MESH, _PRESETS_ON_DEVICES = 2, 12
+_PRESETS_ON_A_MESH, _PRESETS_ON_DEVICES = 3, 12
 _MESHES_OPTIMISED = 2
 _HOPELESS = 1.25  # A pipeline whose preset is this much slower than the best is left at that.
 
@@ -52,11 +52,9 @@ def search(
         trials.add(pins, "as pinned")
     outline = Outline(program, settings)
     if isinstance(mesh, Mesh):
-        try_presets(trials, outline.on_mesh(mesh), pins, _PRESETS_ON_A_MESH)
-        bases = _on_mesh(trials, pins or Plan(mesh))
+        bases = _on_mesh(trials, outline, pins or Plan(mesh))
     else:
-        try_presets(trials, outline.on_devices(int(mesh)), None, _PRESETS_ON_DEVICES)
-        bases = _on_devices(trials, int(mesh))
+        bases = _on_devices(trials, outline, int(mesh))
 
     needs, optimisers = Needs(program, settings), {}
     for done, base in enumerate(bases):
@@ -79,15 +77,24 @@ def search(
     return Plans(chosen(trials), gap, trials.timed_out)
 
 
-def _on_mesh(trials: Trials, pins: Plan) -> Iterator[Plan]:
+def _on_mesh(trials: Trials, outline: Outline, pins: Plan) -> Iterator[Plan]:
+    """The integer program cuts no stages, so pipelines that might beat it come from presets."""
+    assignments = outline.on_mesh(pins.mesh)
+    stages = pins.pipeline and pins.pipeline.axis
+    own = [each for each in assignments if each.roles.get("pipeline") == stages]
+    # With more axes than it can decide at once, it needs a good plan to start from.
+    try_presets(trials, own, pins, most=_PRESETS_ON_A_MESH * (len(splitting_axes(pins)) > 2))
     yield pins
-    staged = [each for each in trials if each.plan.pipeline and not pins.pipeline]
-    if best := min(staged, key=trials.rank, default=None):
-        if best.cost.seconds < _HOPELESS * trials.seconds_to_beat:
-            yield pins.replace(pipeline=best.plan.pipeline)
+    if pins.pipeline:
+        return
+    try_presets(trials, [each for each in assignments if each not in own], pins, _PRESETS_ON_A_MESH)
+    staged = [each for each in trials if each.plan.pipeline]
+    best = min(staged, key=trials.rank, default=None)
+    if best and best.cost.seconds < _HOPELESS * trials.seconds_to_beat:
+        yield pins.replace(pipeline=best.plan.pipeline)
 
 
-def _on_devices(trials: Trials, count: int) -> list[Plan]:
+def _on_devices(trials: Trials, outline: Outline, count: int) -> Iterator[Plan]:
     """The meshes of the best presets; for a program too small to have roles, also plain grids."""
 
     def promise(index: int) -> tuple[float, float]:
@@ -95,6 +102,7 @@ def _on_devices(trials: Trials, count: int) -> list[Plan]:
         cost = trials[index].cost
         return max(2.0, cost.total_memory / trials.limit), cost.seconds
 
+    try_presets(trials, outline.on_devices(count), None, _PRESETS_ON_DEVICES)
     ordered = [trials[index].plan for index in sorted(range(len(trials)), key=promise)]
     plans = [trials.best.plan, *ordered] if trials else []
     bases = list(dict.fromkeys(Plan(plan.mesh, pipeline=plan.pipeline) for plan in plans))
@@ -103,7 +111,7 @@ def _on_devices(trials: Trials, count: int) -> list[Plan]:
         node = trials.settings.hardware.node_size
         grids = [(dp, tp) for dp, tp in factorisations(count, 2) if dp > 1 < tp <= node]
         bases += [Plan(Mesh(dp=count)), *(Plan(Mesh(dp=dp, tp=tp)) for dp, tp in grids)]
-    return list(dict.fromkeys(bases))
+    yield from dict.fromkeys(bases)
 
 
 def _check(program: Any, mesh: Any, memory: Any, pins: Any, time_limit: Any) -> None:

@@ -138,4 +138,5 @@ class Model:
             node: self.options[node][column - at.start]
             for (node, at), column in zip(self.columns.items(), columns, strict=True)
         }
-        return Solution(chosen, tuple(columns), values @ self.seconds, values @ self.memory, bound)
+        seconds, memory = float(values @ self.seconds), float(values @ self.memory)
+        return Solution(chosen, tuple(columns), seconds, memory, bound)

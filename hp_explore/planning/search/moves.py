@@ -43,9 +43,10 @@ class Moves:
         price = self._of_weight if net.value.kind == "param" else self._of_value
         calls = [call for wire in net.wires for port, call in wire.readers if port == reader]
         again = sum(call.region in self.problem.settings.recomputed for call in calls if call)
+        addend = any(call and reader.position in rule_for(call.op).addends for call in calls[:1])
         for offer, use in self._pairs(net, reader):
             # Padding a shard into a summand only hides its gather in a later reduction.
-            if not (use.layout.pending and _pads(offer.layout, use.layout)):
+            if addend or not (use.layout.pending and _pads(offer.layout, use.layout)):
                 yield price(net, reader, offer, use, min(1, again / len(net.wires)))
 
     def _pairs(self, net: Net, reader: Port) -> list[tuple[State, State]]:

@@ -1,4 +1,4 @@
-"""The graph that is searched: a program with one copy of each repeated layer, and the user's pins."""
+"""The graph that is searched: one copy of each repeated layer, with the user's pins."""
 
 from collections import defaultdict
 from collections.abc import Hashable, Sequence

@@ -18,7 +18,7 @@ from hp_explore.planning.search.solving import Solver
 from hp_explore.planning.search.trials import Trial, Trials
 
 FEW_CALLS = 24  # Up to here nothing is folded, and every layout of every value is considered.
-_MOST_PAIRS = 200_000  # Of layouts, in one integer program.
+_MOST_PAIRS = 60_000  # Of layouts, in one integer program; two axes are worth more patience.
 _MOST_PINNINGS = 8
 _MOST_REFITS = 4
 _MOST_EXCLUDED = 12
@@ -53,8 +53,8 @@ class Optimiser:
 
     def run(self) -> None:
         count = len(self.axes)
-        widths = (n for n in range(count, 1, -1) if self._pairs(n) <= _MOST_PAIRS)
-        width = count if self.exhaustive else next(widths, min(1, count))
+        at_once = self.exhaustive or self._pairs(count) <= _MOST_PAIRS * (3 if count == 2 else 1)
+        width = count if at_once else 2 if self._pairs(2) <= _MOST_PAIRS else 1
         if width == count:
             self._improve(self.axes, self._examples())
             return
@@ -123,7 +123,7 @@ class Optimiser:
             limit = min(limit, trials.limit - missed) - 0.002 * 4**attempt * trials.limit
 
     def _prove(self, solver: Solver) -> None:
-        """Go through the solutions, best first, until none is left that could beat the best plan."""
+        """Go through the solutions, best first, until none could beat the best plan."""
         trials, excluded = self.trials, list[Solution]()
         while len(excluded) < _MOST_EXCLUDED:
             if not (solution := self._solve(solver, trials.limit, excluded)):

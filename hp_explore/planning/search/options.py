@@ -47,9 +47,9 @@ class Options(dict[Node, list[Option]]):
         self._expansions: dict[object, Program] = {}
         self._seen: dict[Node, list[Compute]] = defaultdict(list)
         for step in (step for ranks in problem.examples for step in ranks.steps):
-            if isinstance(step, Compute) and (node := network.node_of.get(step.call)):
-                if step.call is node.calls[0] or step.call is node.calls[-1]:
-                    self._seen[node].append(step)
+            node = network.node_of.get(step.call) if isinstance(step, Compute) else None
+            if isinstance(step, Compute) and node and step.call in (node.calls[0], node.calls[-1]):
+                self._seen[node].append(step)
         readers: dict[Node, list[Port]] = defaultdict(list)
         origins: dict[Node, Port] = {}
         for net in network.nets:
@@ -79,9 +79,9 @@ class Options(dict[Node, list[Option]]):
         problem, call = self.problem, node.calls[0]
         op, rule = call.op, rule_for(call.op)
         if call.bodies or not call.results:
-            uses = (State(problem.whole(value), None) for value in call.operands)
-            offers = (self._state(value, problem.whole(value)) for value in call.results)
-            yield Option(tuple(uses), tuple(offers))
+            whole = (State(problem.whole(value), None) for value in call.operands)
+            made = (self._state(value, problem.whole(value)) for value in call.results)
+            yield Option(tuple(whole), tuple(made))
             return
         seen = tuple(dict.fromkeys(map(way_of, self._seen[node])))
         if (op, seen) not in self._ways:

@@ -90,9 +90,8 @@ class Pinning:
                 stored = only
             if stored.axes and value not in pins.stored:
                 (draft.inputs if value.kind == "input" else draft.params)[value] = stored
-            if value.kind != "input" and only and only != stored and value not in pins.used:
-                if not set(stored.axes) <= set(only.axes):
-                    draft.params_used[value] = only
+            if value.kind != "input" and only and self._sends(net) and value not in pins.used:
+                draft.params_used[value] = only
             if value.kind == "param" and grad and grad != stored and value not in pins.grads:
                 draft.grads[value] = grad
 
@@ -112,9 +111,11 @@ class Pinning:
             if isinstance(step, Compute) and (node := self.network.node_of.get(step.call)):
                 option = self.chosen[node]
                 wanted = [state.layout for state in option.uses + option.offers]
-                if wanted != [local.layout for local in step.operands + step.results]:
-                    if sum(map(self._pin_net, self._nets[node])) or self._pin_results(node):
-                        return True
+                differs = wanted != [local.layout for local in step.operands + step.results]
+                if differs and (
+                    sum(map(self._pin_net, self._nets[node])) or self._pin_results(node)
+                ):
+                    return True
         return False
 
     def _first_time(self, what: object, value: Value) -> bool:

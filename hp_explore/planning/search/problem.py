@@ -30,7 +30,7 @@ class State(NamedTuple):
 
 
 class Keeps(NamedTuple):
-    """A call holds on to `times` the bytes of one of its tensors; without one, to its hidden ones."""
+    """A call keeps `times` the bytes of one of its tensors; with None, of its hidden ones."""
 
     tensor: int | None
     times: float
@@ -49,7 +49,7 @@ class Needs:
         (blocks,) = activations_by_stage(ledger, Storage(ledger))
         for size, step, local, recomputed in blocks.values():
             if isinstance(step, Compute) and size:
-                index = local and (*step.operands, *step.results).index(local)
+                index = (step.operands + step.results).index(local) if local else None
                 times = size / max(1, shard_bytes(local.value.type, local.layout)) if local else 1
                 self.keeps[step.call].append(Keeps(index, times, recomputed))
 
@@ -104,7 +104,7 @@ class Problem:
         return rate[0], rate[1] * tensor.numel * tensor.dtype.itemsize
 
     def leaves_microbatches(self, call: Call, layouts: Sequence[Layout]) -> bool:
-        """Whether each rank's part of the batch can still be cut into the pipeline's microbatches."""
+        """Whether each rank's part of the batch can still be cut into the microbatches."""
         names = dimension_names(self.network.program) if self.microbatches > 1 else {}
         return not any(
             name == "batch" and split and size % (ways(split) * self.microbatches)

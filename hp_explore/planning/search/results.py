@@ -52,7 +52,7 @@ def chosen(trials: Trials) -> list[Trial]:
     distinct: dict[object, Trial] = {}
     for trial in sorted(filter(trials.fits, trials), key=trials.rank):
         distinct.setdefault(trials.rank(trial), trial)
-    front, rest, least = [], [], math.inf
+    front, rest, least = list[Trial](), list[Trial](), math.inf
     for trial in distinct.values():
         (front if trial.cost.total_memory < least else rest).append(trial)
         least = min(least, trial.cost.total_memory)

@@ -74,7 +74,7 @@ class Solver:
     def _whole(
         self, costs: Vector, rows: csr_array, bounds: list[float], relaxed: Any
     ) -> tuple[Vector, float] | None:
-        """Branch among the options that the relaxation mixes; then among all that might be better."""
+        """Branch among the options that the relaxation mixes, then among all that might help."""
         decisions = self.model.decisions
         mixed = np.ones(len(costs), dtype=bool)
         mixed[:decisions] = relaxed.x[:decisions] > _WHOLE
@@ -116,7 +116,7 @@ class Solver:
         return max(0.01, self.trials.seconds_left())
 
     def _patiently(self, solve: Callable[..., Any], *args: Any, **options: Any) -> Any:
-        """HiGHS cannot be interrupted, so it gets a thread, which a cancelled search leaves to end."""
+        """HiGHS cannot be interrupted, so it gets a thread that a cancelled search leaves."""
         pool = ThreadPoolExecutor(1, "hp_explore search")
         try:
             outcome = pool.submit(solve, *args, **options)

@@ -1,4 +1,4 @@
-"""Trying the presets: they are candidates, and show the search layouts that it would not think of."""
+"""Trying the presets: they are candidates, and show layouts that the search would miss."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -13,8 +13,6 @@ from hp_explore.planning.search.trials import Trial, Trials
 # Up to this many calls, presets are quick enough to try every one.
 _SMALL_PROGRAM = 600
 _SHARE_OF_TIME = 0.5
-# Only these roles bring layouts other than a plain split of one dimension.
-_INSTRUCTIVE = ("tensor", "expert")
 
 
 def try_presets(
@@ -49,15 +47,20 @@ class _Trier:
                         self._try(each, sequence, zero)
 
     def likeliest(self, assignments: Sequence[Assignment], most: int) -> None:
-        trials, unseen, tried = self.trials, set(_INSTRUCTIVE), 0
+        trials, tried = self.trials, 0
+        # Only these roles bring layouts other than a plain split of one dimension: fused blocks,
+        # routed tokens, and positions that are merged with the batch for a product of matrices.
+        merges = any(call.op.name in ("addmm", "mm", "bmm") for call in trials.program.calls)
+        unseen = {"tensor", "expert", *(["context"] if merges else [])}
+        stages = self.pins and self.pins.pipeline and self.pins.pipeline.axis
         for each in assignments:
-            instructive = "pipeline" not in each.roles and not unseen.isdisjoint(each.roles)
+            instructive = each.roles.get("pipeline") == stages and not unseen.isdisjoint(each.roles)
             hopeful = tried < most and each.rough_seconds < trials.seconds_to_beat
             if not (instructive or hopeful):
                 continue
             if not trials.has_time(_SHARE_OF_TIME):
                 return
-            trials.report(0.4 * min(1, tried / most), "Trying presets")
+            trials.report(0.4 * tried / max(most, tried + 1), "Trying presets")
             zero = 2 * (_has_replicas(each) and trials.settings.training)
             sequence = "tensor" in each.roles and "pipeline" in each.roles
             trial = self._try(each, sequence, zero) or (sequence and self._try(each, False, zero))
@@ -68,8 +71,8 @@ class _Trier:
     def _try(self, assignment: Assignment, sequence: bool, zero: int = 0) -> Trial | None:
         options: dict[str, Any] = {**assignment.roles, "sequence": sequence, "zero": zero}
         program, pins = self.trials.program, self.pins
-        if pins and pins.pipeline and options.pop("pipeline", None) != pins.pipeline.axis:
-            return None
+        if pins and pins.pipeline:
+            del options["pipeline"]
         given = ", ".join(f"{name}={option!r}" for name, option in options.items() if option)
         try:
             plan = preset(program, assignment.mesh, **options)
