@@ -14,6 +14,7 @@ T = TypeVar("T")
 MAX_LENGTH = 10_000
 MAX_ALTERNATIVES = 4096
 MAX_NESTING = 8
+MAX_IN_A_SECTION = 200_000
 _MAX_EXPANDED_LENGTH = 1_000_000
 
 # A pattern without braces: the literal text before, between and after its stars.
@@ -33,6 +34,23 @@ def checked(pattern: Any) -> str:
     pattern = text(pattern, "a name or a pattern such as '*.up_proj.weight'")
     globs(pattern)
     return pattern
+
+
+class Allowance:
+    """Checks a section's patterns, and that together they spell no more than can be matched."""
+
+    def __init__(self) -> None:
+        self._left = MAX_IN_A_SECTION
+
+    def checked(self, pattern: Any) -> str:
+        pattern = checked(pattern)
+        self._left -= len(globs(pattern))
+        if self._left < 0:
+            raise PlanError(
+                f"The section's patterns spell more than the limit of {MAX_IN_A_SECTION:,} names. "
+                "Use * in place of braces."
+            )
+        return pattern
 
 
 def matching(pattern: str, names: Iterable[str]) -> list[str]:

@@ -11,7 +11,7 @@ from hp_explore.errors import LayoutError, PlanError
 from hp_explore.layout import Layout, Mesh
 from hp_explore.plan.fields import Path, at, count, mapping, record, saying_where, short
 from hp_explore.plan.model_record import ModelRecord, read_model
-from hp_explore.plan.patterns import checked
+from hp_explore.plan.patterns import Allowance
 from hp_explore.plan.pins import Pins
 from hp_explore.plan.pipeline import Pipeline, read_pipeline
 from hp_explore.plan.source_rules import TARGETS, SourceRule, read_rules
@@ -180,10 +180,10 @@ def _read(name: str, mesh: Mesh, spec: Any) -> Any:
     if name in ("inputs", "outputs") and isinstance(spec, list | tuple | str | Layout):
         return _in_order(mesh, spec)
     read_pin = _ports if name in ("module_inputs", "module_outputs") else Mesh.layout
-    pins = {}
+    pins, allowance = {}, Allowance()
     for pattern, pin in mapping(spec, "{'*.up_proj.weight': '[tp, _]'}").items():
         with at(pattern):
-            pins[checked(pattern)] = read_pin(mesh, pin)
+            pins[allowance.checked(pattern)] = read_pin(mesh, pin)
     return Pins(pins)
 
 

@@ -147,6 +147,7 @@ def test_a_file_that_cannot_be_read_says_why(name, text, message):
         plan_from_text(text, name)
 
 
+BRACES = [f"n{n}" + "{a,b}" * 12 for n in range(200)]
 LAUGHS = "a0: &a0 [x, x]\n" + "".join(
     f"a{n + 1}: &a{n + 1} [{f'*a{n}, ' * 9}]\n" for n in range(12)
 )
@@ -161,8 +162,10 @@ LAUGHS = "a0: &a0 [x, x]\n" + "".join(
         ("a.json", "[" * 100_000, "nested deeper"),
         ("a.yaml", "#" * 2_000_001, "larger than the limit"),
         ("a.yaml", "mesh: {a: 99999999, b: 99999999}", "more devices than the limit"),
+        ("a.yaml", "mesh: {a: 2}\nparams:\n" + "".join(f"  {b}: []\n" for b in BRACES), "200,000"),
+        ("a.json", json.dumps({"mesh": {"a": 2}, "injections": [{"match": BRACES}]}), "200,000"),
     ],
-    ids=range(6),
+    ids=range(8),
 )
 def test_a_file_past_a_limit_is_refused(name, text, limit):
     with pytest.raises(hp.PlanError, match=limit):
