@@ -102,6 +102,11 @@ def may_reduce(rule: Rule, factor: str, split: Split) -> bool:
     return not rule.addends or rule.handles_empty or not _leaves_empty(rule.sizes[factor], split)
 
 
+def is_aligned(rule: Rule, factor: str, split: Split) -> bool:
+    step = rule.aligned.get(factor)
+    return not step or not any(n % step for n in piece_lengths(rule.sizes[factor], split) or ())
+
+
 def factor_splits(dims: Dims, tensor: TensorType, layout: Layout) -> dict[str, Split]:
     """How `layout` splits the factors of a tensor."""
     found: dict[str, Split] = {}
@@ -122,6 +127,8 @@ def realise(
     if len({axis.name for axis in used}) < len(used) and any(
         one.overlaps(other) for one, other in itertools.combinations(used, 2)
     ):
+        return None
+    if rule.aligned and not all(is_aligned(rule, *each) for each in splits.items()):
         return None
     reduced = [factor for factor in splits if factor in rule.reductions]
     if not all(may_reduce(rule, factor, splits[factor]) for factor in reduced):

@@ -153,7 +153,7 @@ class PlainPrices(Prices):
 
 def prices_for(rule: Rule, mesh: Mesh, held: Held, outlook: Outlook) -> Prices:
     plain = (
-        not (rule.addends or rule.shape_only or rule.is_compound)
+        not (rule.addends or rule.shape_only or rule.aligned or rule.is_compound)
         and all(how == "sum" and may_reduce(rule, f, ()) for f, how in rule.reductions.items())
         and all(map(is_plain, filter(None, sum(held, outlook.wanted))))
     )

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 from hp_explore.graph.program import Operand
-from hp_explore.inference.choice import Choice, may_pass
+from hp_explore.inference.choice import Choice, is_aligned, may_pass
 from hp_explore.inference.projection import compose, project
 from hp_explore.layout import Axis, Layout, Split
 from hp_explore.layout.split import as_group, axes_of, split_text, ways, without
@@ -109,6 +109,8 @@ def _dimension_reason(
         if factor not in rule.splittable:
             why = rule.whole_because.get(factor, "it does not reach the result in one piece")
             return f"{name} needs it whole: {why}", ""
+        if not is_aligned(rule, factor, offered.get(factor, ())):
+            return f"{name} takes only shards of a multiple of {rule.aligned[factor]} entries", ""
         if rule.reductions.get(factor, "sum") != "sum" and rule.op.results[0].requires_grad:
             return f"the gradient of {name} depends on the elements of all ranks", ""
     if not isinstance(dim, str) and compose(dim, size, offered, split) != split:

@@ -82,7 +82,8 @@ class Bound:
 
     def gathered(self, because: str) -> Rule:
         """A rule under which every operand is whole."""
-        operands = {each: letters(each.ndim) for each in self.op.operands}
+        names = iter(letters(sum(each.ndim for each in self.op.operands)))
+        operands = {each: list(itertools.islice(names, each.ndim)) for each in self.op.operands}
         made = self.rule(operands, *([None] * each.ndim for each in self.op.results), because="")
         return made.whole(itertools.chain(*operands.values()), because)
 

@@ -121,9 +121,7 @@ _TABLE: dict[str, Arguments] = {
     """argsort sort cummax cummin cumsum cumprod logcumsumexp softmax log_softmax softmin
     special_softmax special_log_softmax _safe_softmax gradient sum nansum prod amax amin mean
     nanmean max min argmax argmin var std var_mean std_mean logsumexp special_logsumexp median
-    nanmedian aminmax count_nonzero norm linalg_norm linalg_vector_norm hash_tensor""": call(
-        X, dim=-1
-    ),
+    nanmedian aminmax count_nonzero norm linalg_norm linalg_vector_norm""": call(X, dim=-1),
     "_softmax _log_softmax": call(X, -1, False),
     "_softmax_backward_data _log_softmax_backward_data": call(X, P, -1, torch.float32),
     "topk kthvalue": call(X, 4),

@@ -12,7 +12,7 @@ from hp_explore.graph.arguments import substitute
 from hp_explore.graph.names import op_name
 from hp_explore.graph.properties import AS_FUNCTIONS
 from hp_explore.rules.example_calls import ARGUMENTS, ONE_MATRIX, Made
-from hp_explore.rules.registry import FAMILY_TITLES, built_in
+from hp_explore.rules.registry import FAMILY_TITLES, Family, built_in
 
 _PACKAGES = ("linalg", "fft", "special")
 _IN_FULL = {"F": "torch.nn.functional", "Tensor": "torch.Tensor"}
@@ -51,11 +51,15 @@ def operators() -> list[Operator]:
             name,
             spelling[0],
             FAMILY_TITLES[family.__module__.rpartition(".")[2]],
-            " ".join((family.__doc__ or "").split()),
+            description_of(family),
         )
         for name, family in sorted(built_in().items())
         if (spelling := _spelling(name))
     ]
+
+
+def description_of(family: Family) -> str:
+    return " ".join((family.__doc__ or "").split())
 
 
 def search_operators(text: str) -> list[Operator]:

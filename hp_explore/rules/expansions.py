@@ -206,6 +206,7 @@ def batch_norm(
         result = result + bias.reshape(by_channel)
     seen = [mean.detach(), variance.detach() * (count / (count - 1))] if running else []
     updated = [
-        old.lerp(_cast(new, old.dtype), momentum) for old, new in zip(running, seen, strict=True)
+        _cast(old * (1 - momentum) + new * momentum, old.dtype)
+        for old, new in zip(running, seen, strict=True)
     ]
     return [_cast(result, tensor.dtype), *updated]

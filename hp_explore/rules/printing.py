@@ -24,7 +24,9 @@ def rule_text(op: Op) -> str | None:
 def _clauses(rule: Rule) -> list[str]:
     named: dict[str, list[str]] = {}
     for factor in dict.fromkeys(name for dims in rule.operands for name in factors_in(dims)):
-        if factor not in rule.splittable:
+        if rule.expansion and factor in rule.expansion.factors:
+            named.setdefault("steps", []).append(factor)
+        elif factor not in rule.splittable:
             named.setdefault("whole", []).append(factor)
         elif factor in rule.averaged:
             named.setdefault("mean", []).append(factor)

@@ -99,6 +99,7 @@ class Rule:
     addends: frozenset[int] = frozenset()  # Added to the result, so counted once in a sum.
     shape_only: frozenset[int] = frozenset()  # Their values are not read.
     generated: frozenset[str] = frozenset()  # In no operand, yet a rank can make its own part.
+    aligned: Mapping[str, int] = field(default_factory=dict)  # A shard has a multiple of this.
     adapt: Callable[[Splits], LocalCall | None] | None = None
     expansion: Expansion | None = None
     handles_empty: bool = False  # The operator is right on empty shards.

@@ -145,7 +145,7 @@ def fused_arithmetic(call: Bound) -> Rule:
 
 @rule(
     """clone contiguous detach data alias alias_copy detach_copy positive resolve_conj resolve_neg
-    to _to_copy type type_as lift_fresh lift_fresh_copy bfloat16 bool byte
+    to _to_copy type type_as lift_fresh_copy bfloat16 bool byte
     cdouble cfloat chalf char double float half int long short"""
 )
 def copy_or_cast(call: Bound) -> Rule:

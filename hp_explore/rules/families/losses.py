@@ -68,7 +68,7 @@ def elementwise_loss(call: Bound) -> Rule:
 
 @rule("cross_entropy cross_entropy_loss nll_loss nll_loss_nd")
 def classification(call: Bound) -> Rule:
-    """Samples and classes may be split; ranks exchange one number per sample, never the logits."""
+    """Samples and classes may be split; ranks exchange a few numbers a sample, never logits."""
     scores, target, weight, reduction = call.first, call.target, call.weight, _reduction(call)
     if not scores.numel:
         raise NoRule("empty")

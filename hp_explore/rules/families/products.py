@@ -189,4 +189,6 @@ def grouped_matmul(call: Bound) -> Rule:
         raise NoRule("another arrangement of groups")
     made = call.rule({left: ["i", "k"], right: ["group", "k", "j"]}, ["i", "j"], because=_BECAUSE)
     made = made.whole(["i", "group"], "which rows belong to which group depends on the data")
+    # The kernel takes only rows that fill a multiple of 16 bytes.
+    made = made.changed(aligned=dict.fromkeys("kj", 16 // left.dtype.itemsize))
     return made.reduces(["k"]).multilinear(left, right).costing(2 * left.numel * right.shape[2])

@@ -134,7 +134,7 @@ def norm(call: Bound) -> Rule:
     return _in_steps(call, because, expansions.norm if plain else None, order)
 
 
-@rule("median nanmedian mode kthvalue aminmax quantile nanquantile hash_tensor")
+@rule("median nanmedian mode kthvalue aminmax quantile nanquantile")
 def order_statistic(call: Bound) -> Rule:
     """The reduced dimension must be whole; the others are free."""
     fractions = call.get("q")

@@ -1,0 +1,20 @@
+import pytest
+import torch
+
+from hp_explore.graph.opaque import set_opaque
+from hp_explore.rules.registry import registered, set_rule
+
+
+@pytest.fixture(autouse=True)
+def _users_rules_are_forgotten():
+    before = dict(registered())
+    yield
+    for key, _ in registered():
+        set_rule(key, before.get(key))
+        if callable(key) and key not in before:
+            set_opaque(key, False)
+
+
+@pytest.fixture(autouse=True)
+def _seeded():
+    torch.default_generator.manual_seed(0)
