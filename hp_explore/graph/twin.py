@@ -1,6 +1,6 @@
 """A scaled-down twin of a model that is too large to run: the same calls on smaller tensors."""
 
-import itertools
+import functools
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -14,6 +14,7 @@ from hp_explore.graph.capture import record
 from hp_explore.graph.carrying import carry, pinned_tensors, treatments
 from hp_explore.graph.dimensions import dimension_names
 from hp_explore.graph.filling import HALVES, change_tensors, random_input, random_weight, widened
+from hp_explore.graph.likeness import CASTS, other_paths
 from hp_explore.graph.narrowing import (
     SMALLEST_CHANGED,
     Scale,
@@ -22,16 +23,14 @@ from hp_explore.graph.narrowing import (
     narrowest_width,
     rebuilt,
 )
-from hp_explore.graph.program import Call, Program, Value
-from hp_explore.graph.resize import input_names, input_sizes, resized, with_example
+from hp_explore.graph.program import Program, Value
+from hp_explore.graph.resize import input_names, input_sizes, resized, retrace, with_example
 from hp_explore.graph.thinning import leave_out, spare_layers
-from hp_explore.graph.walk import calls_in, regions_in
 from hp_explore.layout.split import ways
 from hp_explore.plan import Plan
 
 MOST_ELEMENTS = 200_000_000  # In the weights and inputs of a twin.
 _NARROWEST = 4
-_CASTS = frozenset({"to", "float", "half", "bfloat16", "type", "type_as"})
 _SHORTEST = {"batch": 2, "sequence": 8}  # A size of 1 would change which tensors are contiguous.
 
 
@@ -50,6 +49,7 @@ class _Draft:
     left_out: set[str]
     is_even: bool
     is_widened: bool
+    unlike: list[str]  # Modules that take another path than on the traced inputs.
 
 
 def twin_of(program: Program, plan: Plan, *, seed: int = 0) -> Twin:
@@ -120,7 +120,7 @@ class _Drafter:
         may_widen = (
             (self.is_module or not self.program.params)
             and any(value.type.dtype in HALVES for value in self.program.sources)
-            and not any(call.op.name in _CASTS for call in makers if call)  # They would vanish.
+            and not any(call.op.name in CASTS for call in makers if call)  # They would vanish.
         )
         spares = (self.spare, {}) if self.spare else ({},)
         return ((widen, spare) for spare in spares for widen in dict.fromkeys((may_widen, False)))
@@ -141,6 +141,12 @@ class _Drafter:
     def _shortened(self, name: str, size: int) -> int:
         return congruent(size, self.multiples[name], _SHORTEST[name])
 
+    @functools.cached_property
+    def _on_short_inputs(self) -> Program:
+        sizes = zip(_SHORTEST, input_sizes(self.program), strict=True)
+        batch, tokens = (size and self._shortened(name, size) for name, size in sizes)
+        return retrace(self.program, batch=batch, tokens=tokens)
+
     def _draft(self, build: Any, scale: Scale, spare: dict[str, Any], widen: bool) -> _Draft | None:
         model = build(self.model, scale)
         if model is None:
@@ -156,9 +162,9 @@ class _Drafter:
                 f"it would still have {elements:,} weights and inputs, and the limit is "
                 f"{MOST_ELEMENTS:,}."
             )
-        _check_calls(self.program, twin, spare, widen)
+        unlike = other_paths(twin, self.program, lambda: self._on_short_inputs, spare, widen)
         _, is_even = carry(self.plan, self.program, twin, set(spare))
-        return _Draft(twin, set(spare), is_even, widen)
+        return _Draft(twin, set(spare), is_even, widen, unlike)
 
     def _sizing(
         self, model: Any, scale: Scale, widen: bool
@@ -192,34 +198,6 @@ class _Drafter:
         return sized
 
 
-def _check_calls(program: Program, twin: Program, spare: dict[str, Any], widen: bool) -> None:
-    def summary(call: Call) -> tuple[Any, ...]:
-        kinds = [
-            (kind.ndim, kind.requires_grad, torch.float32 if kind.dtype in HALVES else kind.dtype)
-            for kind in (*call.op.operands, *call.op.results)
-        ]
-        return call.region.name, call.op.name, kinds
-
-    def calls(of: Program) -> Iterator[Call]:
-        made = calls_in(of.root, into_bodies=True)
-        return (call for call in made if not (widen and call.op.name in _CASTS))
-
-    left_out = {
-        inner
-        for region in regions_in(program.root)
-        if region.name in spare
-        for inner in regions_in(region)
-    }
-    wanted = (call for call in calls(program) if call.region not in left_out)
-    for one, other in itertools.zip_longest(wanted, calls(twin)):
-        if one is None or other is None or summary(one) != summary(other):
-            call = one or other
-            raise TraceError(
-                f"at a smaller size, it makes other calls from {call.op.name} in "
-                f"{call.region.name or program.name} on."
-            )
-
-
 def _note(program: Program, twin: Program, draft: _Draft) -> str:
     def weights(of: Program) -> int:
         return sum(value.type.numel for value in of.params.values())
@@ -236,8 +214,16 @@ def _note(program: Program, twin: Program, draft: _Draft) -> str:
         for (name, large), small in zip(program.inputs.items(), twin.inputs.values(), strict=True)
         if small.type.shape != large.type.shape
     ][:3]
-    uneven = "" if draft.is_even else " Some splits that are even at full size are uneven in it."
-    return (
-        f"{program.name} is too large to run, so the plan was checked on a scaled-down twin that "
-        f"makes the same calls{': ' if changes else ''}{', '.join(changes)}.{uneven}"
+    note = (
+        f"{program.name} is too large to run, so the plan was checked on a scaled-down twin"
+        f"{': ' if changes else ''}{', '.join(changes)}."
     )
+    if not draft.is_even:
+        note += " Some splits that are even at full size are uneven in it."
+    if draft.unlike:
+        more = " and others" if len(draft.unlike) > 1 else ""
+        note += (
+            f" On inputs of the full size, other calls are made in "
+            f"{draft.unlike[0] or program.name}{more}. Those were not checked."
+        )
+    return note

@@ -70,6 +70,20 @@ def test_a_folder_and_its_config_file_open_without_the_weights(folder):
         assert program.inputs["input_ids"].type.shape == (3, 5)
 
 
+def test_an_id_on_the_hub_opens_without_a_download_of_its_weights(tmp_path, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
+    program = hp.trace("distilbert/distilgpt2", batch=2, tokens=16)
+    assert sum(value.type.numel for value in program.params.values()) == 81_912_576
+    assert [path.name for path in tmp_path.glob("*/snapshots/*/*")] == ["config.json"]
+
+
+def test_an_id_that_cannot_be_fetched_is_our_own_error(tmp_path, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    with pytest.raises(hp.TraceError, match="Cannot read the config of distilbert/distilgpt2"):
+        hp.trace("distilbert/distilgpt2")
+
+
 def test_pretrained_weights_come_on_request(folder):
     program = hp.trace(folder, pretrained=True, batch=2, tokens=5)
     want = tiny("gpt2")[0](**program.example[1]).logits

@@ -147,8 +147,19 @@ def test_a_model_that_computes_something_else_when_small_has_no_twin():
             return y.sin() if y.shape[-1] > 30_000 else y.cos()
 
     program = hp.trace(Fickle(32768, 32768, device="meta"), meta(2, 32768))
-    with pytest.raises(hp.TraceError, match=r"no scaled-down twin: .* other calls from sin"):
+    with pytest.raises(hp.TraceError, match=r"no scaled-down twin: .* Fickle makes other calls"):
         twin_of(program, hp.Plan(MESH))
+
+
+def test_a_path_that_only_a_large_batch_takes_is_said_to_be_unchecked():
+    class Chunked(nn.Linear):
+        def forward(self, x):
+            return torch.cat([super(Chunked, self).forward(part) for part in x.split(1024)])
+
+    model = nn.Sequential(nn.ReLU(), Chunked(4096, 4096, device="meta"))
+    notes = [twin_of(hp.trace(model, meta(rows, 4096)), hp.Plan(MESH)).note for rows in (64, 4096)]
+    assert "not checked" not in notes[0]
+    assert notes[1].endswith("other calls are made in 1. Those were not checked.")
 
 
 def test_a_twin_follows_its_seed_and_leaves_the_generator_alone():

@@ -14,7 +14,7 @@ from hp_explore.errors import ExploreError
 from tests.support.shards import assert_holds
 
 BATCH, TOKENS, VOCABULARY, LAYERS = 4, 6, 99, 4
-MOST_PARAMETERS = 100_000_000
+MOST_PARAMETERS = 20_000_000
 
 # The first pattern that matches a field of a config gives its size. None leaves it as it is.
 _SIZES = [
@@ -59,6 +59,11 @@ _PARTICULAR = {
     },
     "DbrxConfig": {"attn_config": {"kv_n_heads": 2, "rope_theta": 1e4, "clip_qkv": 8.0}},
     "Dots1Config": {"n_shared_experts": 1},
+    "Dots3NoteTextConfig": {
+        **dict.fromkeys(("swa_num_attention_heads", "swa_num_key_value_heads"), 4),
+        **dict.fromkeys(("swa_q_lora_rank", "swa_kv_lora_rank", "swa_v_head_dim"), 8),
+        **{"swa_head_dim": 8, "swa_qk_nope_head_dim": 4},
+    },
     "GPTNeoConfig": {"attention_types": [[["global", "local"], 2]]},
     "Gemma3nTextConfig": {
         "num_kv_shared_layers": 2,
