@@ -103,7 +103,7 @@ def difference(
             wrong = (place, got, expected, got != expected)
             continue
         if floor is None:
-            floor = tolerance * _typical_of(want) + _smallest_step(want.dtype)
+            floor = tolerance * typical_of(want) + _smallest_step(want.dtype)
         if error > floor:
             allowed = magnitudes(expected) * tolerance + floor
             beyond = errors > (allowed if slack is None else allowed + take(slack, held[place]))
@@ -113,7 +113,7 @@ def difference(
     return Difference(largest, _example(*wrong[1:]), layout.mesh.ranks[wrong[0]])
 
 
-def _typical_of(tensor: torch.Tensor) -> float:
+def typical_of(tensor: torch.Tensor) -> float:
     flat = tensor.flatten()
     return typical(magnitudes(flat[:: flat.numel() // _SAMPLED_ELEMENTS | 1]))
 

@@ -22,6 +22,7 @@ _BYTES_TO_DRAW_AN_OPERAND = 64  # An element of a pending input is worked out in
 _SHARE_OF_FREE_MEMORY = 0.8
 # Beside what backward keeps, about this many of the largest values are alive at once.
 _ALIVE_AT_ONCE = 4
+_UNSHARDED_GRADIENTS = 4  # The answer, and what it takes to learn how far rounding moves it.
 
 
 def check_ranks(mesh: Mesh) -> None:
@@ -72,7 +73,7 @@ def memory_needed(rank_program: RankProgram, backward: bool) -> int:
         if value.kind not in ("param", "constant") or value.data is None or value.data.is_meta:
             total += whole
         if backward and value.type.requires_grad:
-            total += 2 * ranks * _bytes(source.local) + whole
+            total += 2 * ranks * _bytes(source.local) + _UNSHARDED_GRADIENTS * whole
         if layout.pending:
             operands = ways([axis for axis, _ in layout.pending]) * value.type.numel
             largest = max(largest, _BYTES_TO_DRAW_AN_OPERAND * operands)

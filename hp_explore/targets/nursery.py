@@ -5,6 +5,7 @@ multiprocessing's own fork server would run the user's script again in every wor
 
 import contextlib
 import faulthandler
+import gc
 import importlib
 import multiprocessing
 import os
@@ -71,6 +72,7 @@ def _stop(workers: list[BaseProcess]) -> list[int | None]:
 
 def _work(line: Connection, control: Connection, log_path: Path) -> None:
     control.close()
+    gc.freeze()  # Collecting what was imported would copy its pages, and take long.
     log = os.open(log_path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_APPEND)
     for stream in (sys.stdout, sys.stderr):
         os.dup2(log, stream.fileno())

@@ -57,13 +57,15 @@ class Reference:
         tensors |= {("gradient", value): gradient for value, gradient in gradients.items()}
         return Answer(tensors, replayer.complete, replayer.adopted)
 
-    def nudged(self, draws: Sequence[Draw], trials: int) -> list[dict[Slot, torch.Tensor]]:
+    def nudged(self, draws: Sequence[Draw], trials: int) -> Iterator[dict[Slot, torch.Tensor]]:
         """The answer again under other roundings, as often as the function puts up with them."""
-        answers = []
         for seed in range(trials):
-            with contextlib.suppress(TraceError, RuntimeError), Nudged(seed):
-                answers.append(self.answer(draws).tensors)
-        return answers
+            try:
+                with Nudged(seed):
+                    answer = self.answer(draws)
+            except (TraceError, RuntimeError):
+                continue
+            yield answer.tensors
 
     def intermediates(self, draws: Sequence[Draw], backward: bool) -> dict[Value, torch.Tensor]:
         """Every value outside loops and branches, from the recorded calls; `.grad` is kept."""
@@ -116,7 +118,9 @@ class Reference:
         }
         # Some modules take another path without gradients, and they were traced with them.
         swapped = _Swapped(swaps) if swaps else contextlib.nullcontext()
-        with torch.enable_grad(), plain_control_flow(), swapped:
+        has_control_flow = any(call.bodies for call in program.calls)
+        plain = plain_control_flow() if has_control_flow else contextlib.nullcontext()
+        with torch.enable_grad(), plain, swapped:
             try:
                 result = program.root.callee(*args, **kwargs)
             except torch.OutOfMemoryError:

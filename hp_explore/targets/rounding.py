@@ -5,8 +5,8 @@ so no tolerance relative to itself can hold. Nudging the result of every operato
 last place shows how large that error is, without looking at the shards.
 """
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterable, Mapping
+from typing import Any, TypeVar
 
 import torch
 
@@ -14,7 +14,10 @@ from hp_explore.graph.torch_private import DispatchMode
 from hp_explore.targets.compare import magnitudes, typical, widened
 from hp_explore.targets.reductions import is_inexact
 
+Key = TypeVar("Key")
+
 TRIALS = 3
+_PERIOD = 65_521  # A prime, so that no row of a tensor repeats another's nudges.
 _MARGIN = 8
 # These only pick or copy elements, and their gradients look for the very same numbers.
 _SELECTIONS = ("max", "min", "median", "kthvalue", "mode", "sort", "topk", "clone", "scatter")
@@ -42,14 +45,30 @@ class Nudged(DispatchMode):
     def _nudge(self, tensor: torch.Tensor) -> None:
         if tensor.layout != torch.strided or 0 in tensor.stride():
             return
-        steps = torch.randint(-1, 2, tensor.shape, generator=self._generator).to(tensor.device)
+        # Drawing a number for each element of a weight would take longer than the model does.
+        count = tensor.numel()
+        steps = torch.randint(-1, 2, (min(count, _PERIOD),), generator=self._generator)
+        factors = (1 + steps.double() * torch.finfo(tensor.dtype).eps).to(
+            tensor.device, tensor.dtype
+        )
+        factors = factors.repeat(count // _PERIOD + 1)[:count].view(tensor.shape)
         # Whole numbers are masks, counts and positions, which no plan rounds.
-        steps = steps * (tensor.real.frac() != 0)
-        tensor.add_(tensor * (steps.double() * torch.finfo(tensor.dtype).eps).to(tensor.dtype))
+        tensor.mul_(factors.masked_fill_(tensor.real.frac() == 0, 1))
 
 
-def slack(want: torch.Tensor, nudged: Sequence[torch.Tensor], most: float) -> torch.Tensor:
+def largest_moves(
+    answer: Mapping[Key, torch.Tensor], nudged: Iterable[Mapping[Key, torch.Tensor]]
+) -> dict[Key, torch.Tensor]:
+    """For each element of the answer, the farthest that it went."""
+    largest: dict[Key, torch.Tensor] = {}
+    for trial in nudged:
+        for key, other in trial.items():
+            if other.shape == answer[key].shape:
+                moved = magnitudes(widened(other) - widened(answer[key]))
+                largest[key] = torch.maximum(largest.get(key, moved), moved, out=moved)
+    return largest
+
+
+def slack(moved: torch.Tensor, most: float) -> torch.Tensor:
     """The allowance per element. More than `most` means that a nudge flipped a comparison."""
-    moved = [magnitudes(widened(other) - widened(want)) for other in nudged]
-    largest = torch.stack(moved).amax(0)
-    return (_MARGIN * (largest + typical(largest))).clamp(max=most)
+    return (_MARGIN * (moved + typical(moved))).clamp(max=most)

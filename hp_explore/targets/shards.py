@@ -1,10 +1,12 @@
 """Between a whole tensor and its shards, outside any run: dealing inputs, reading results."""
 
+import itertools
 from collections.abc import Iterator, Sequence
 
 import torch
 
 from hp_explore.layout import Layout
+from hp_explore.layout.layout import reduction_runs
 from hp_explore.targets.ranks import Box, Shards, boxes, coordinates, groups, put, take
 from hp_explore.targets.reductions import combine, operands_of
 
@@ -14,20 +16,24 @@ def deal(
 ) -> Shards:
     """Copies of the parts of `whole` for `places`, on the CPU. Equal shards share memory."""
     operands: dict[tuple[int, ...], torch.Tensor] = {(): whole.detach().cpu()}
-    for axis, reduction in reversed(layout.pending):
+    # Like reductions are dealt as one, so that they come out exact in any order.
+    for reduction, axes in reversed(reduction_runs(layout.pending)):
+        positions = list(itertools.product(*(range(axis.size) for axis in axes)))
         operands = {
-            (position, *outer): operand
+            (*inner, *outer): operand
             for outer, tensor in operands.items()
-            for position, operand in enumerate(operands_of(tensor, reduction, axis.size, generator))
+            for inner, operand in zip(
+                positions, operands_of(tensor, reduction, len(positions), generator), strict=True
+            )
         }
     held, at = boxes(layout, tuple(whole.shape)), coordinates(layout.mesh)
     shards: Shards = [None] * layout.mesh.size
     made: dict[tuple[tuple[int, ...], Box], torch.Tensor] = {}
     for place in places:
-        positions = tuple([axis.position(at[place]) for axis, _ in layout.pending])
-        key = (positions, held[place])
+        operand = tuple([axis.position(at[place]) for axis, _ in layout.pending])
+        key = (operand, held[place])
         if key not in made:
-            made[key] = take(operands[positions], held[place]).clone()
+            made[key] = take(operands[operand], held[place]).clone()
         shards[place] = made[key].detach()
     return shards
 

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -18,8 +18,7 @@ from hp_explore.targets.compare import (
     magnitudes,
     malformed,
     tolerance_of,
-    typical,
-    widened,
+    typical_of,
 )
 from hp_explore.targets.job import Draw, Mismatch, Outcome
 from hp_explore.targets.ranks import Shards
@@ -66,7 +65,7 @@ def judge(
         if found.why and verdict.mismatch is None:
             verdict.mismatch = Mismatch(held.what, found.why, found.rank)
             verdict.in_backward = held.slot[0] == "gradient"
-            if second.moves_as_far(held, want, found.error):
+            if second.moves_as_far(held, found.error):
                 verdict.notes.append(
                     "Rounding alone moves the unsharded answer as far, as it does at a tie or a "
                     "threshold, so the plan may yet be right. Try other inputs or a wider dtype."
@@ -120,27 +119,25 @@ class _SecondOpinion:
         calls = _calls_behind(self.program, held)
         dtypes = {value.type.dtype for call in calls for value in (*call.operands, *call.results)}
         tolerance = max(map(tolerance_of, {want.dtype, *dtypes}))
-        others = self._others(held, want)
         most = tolerance * max(self._scale, float(magnitudes(want).clamp(max=1e30).max()))
-        slack = rounding.slack(want, others, most) if others else None
+        moved = self._moved.get(held.slot)
+        slack = None if moved is None else rounding.slack(moved, most)
         return difference(held.shards, held.layout, want, tolerance, slack)
 
-    def moves_as_far(self, held: _Held, want: torch.Tensor, error: float) -> bool:
+    def moves_as_far(self, held: _Held, error: float) -> bool:
         """Whether a nudge alone changes the answer by about `error`, by flipping a comparison."""
-        others = self._others(held, want) if math.isfinite(error) else []
-        return any(magnitudes(widened(other) - widened(want)).max() > error / 4 for other in others)
-
-    def _others(self, held: _Held, want: torch.Tensor) -> list[torch.Tensor]:
-        return [trial[held.slot] for trial in self._nudged if trial[held.slot].shape == want.shape]
+        moved = self._moved.get(held.slot) if math.isfinite(error) else None
+        return moved is not None and bool(moved.max() > error / 4)
 
     @functools.cached_property
-    def _nudged(self) -> Sequence[Mapping[Slot, torch.Tensor]]:
-        return self.reference.nudged(self.draws, rounding.TRIALS)
+    def _moved(self) -> dict[Slot, torch.Tensor]:
+        trials = self.reference.nudged(self.draws, rounding.TRIALS)
+        return rounding.largest_moves(self.answer.tensors, trials)
 
     @functools.cached_property
     def _scale(self) -> float:
         seen = (*self.answer.tensors.values(), *self.reference.tensors.values())
-        return max(typical(magnitudes(t)) for t in seen if is_inexact(t.dtype))
+        return max(typical_of(t) for t in seen if is_inexact(t.dtype))
 
 
 def _notes_on_randomness(

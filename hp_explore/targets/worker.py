@@ -105,8 +105,8 @@ def do_order(order: Order) -> None:
     dist.barrier()
     dist.destroy_process_group()
     del cargo, share, report
+    gc.collect()
     if order.device.type == "cuda":
-        gc.collect()
         torch.cuda.empty_cache()
 
 
@@ -117,6 +117,7 @@ def run_rank(cargo: Cargo, share: Share, device: torch.device, file: Path) -> Re
         rank = _Rank(cargo, share, device, generated)
         report = rank.checked_pass()
         report.spans = rank.timed_pass()
+        rank.release()
     report.peak_memory = memory.peak()
     return report
 
@@ -132,6 +133,7 @@ def _imported(text: str, file: Path) -> Iterator[types.ModuleType]:
         yield module
     finally:
         del sys.modules[_MODULE_NAME]
+        vars(module).clear()  # With it go its process groups, whose threads would keep polling.
 
 
 class _Rank:
@@ -260,6 +262,11 @@ class _Rank:
             if optimizer:
                 optimizer.step()
         return probe.spans()[first:]
+
+    def release(self) -> None:
+        """Gradient hooks tie the parameters in cycles that the garbage collector cannot see."""
+        for tensor in self._held().values():
+            tensor.grad, tensor.data = None, tensor.new_empty(0)
 
 
 def _fill(tensor: torch.Tensor, values: torch.Tensor) -> None:

@@ -46,6 +46,12 @@ def test_dealt_operands_reduce_to_exactly_the_tensor(reduction, dtype):
     assert torch.equal(true_part([shard.double() for shard in shards], layout, 0), whole.double())
 
 
+def test_a_sum_over_two_axes_is_exact_whichever_is_reduced_first():
+    whole, layout = torch.randn(200), hp.Mesh(a=3, b=2).layout("[_] sum(a, b)")
+    grid = torch.stack(deal(whole, layout, range(6), torch.Generator())).view(3, 2, -1)
+    assert torch.equal(grid.sum(0).sum(0), whole) and torch.equal(grid.sum(1).sum(0), whole)
+
+
 def test_a_run_changes_neither_the_model_nor_its_inputs_nor_the_random_state():
     model = nn.Sequential(nn.ReLU(inplace=True), nn.BatchNorm1d(4), nn.Dropout())
     x = torch.randn(6, 4)

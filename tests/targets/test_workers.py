@@ -8,6 +8,7 @@ from pathlib import Path
 
 import psutil
 import pytest
+import torch
 
 import hp_explore as hp
 from hp_explore.targets.pool import POOL
@@ -43,6 +44,16 @@ def test_workers_stay_warm_and_one_killed_between_runs_is_replaced(mlp):
     victim.kill()
     assert_all_end([victim])
     assert mlp.run(target="distributed").ok and warm[1] not in POOL.pids
+
+
+def test_a_warm_worker_keeps_no_threads_or_sockets_of_earlier_runs():
+    sharded = runs.megatron(runs.MLP(dropout=0.1), torch.randn(6, 8), hp.Mesh(dp=2, tp=1))
+    counts = []
+    for _ in range(3):
+        assert sharded.run(target="distributed", backward=True).ok
+        worker = psutil.Process(POOL.pids[0])
+        counts.append((worker.num_threads(), worker.num_fds()))
+    assert counts[2] <= counts[0]
 
 
 @pytest.mark.parametrize(
