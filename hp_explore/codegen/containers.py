@@ -64,7 +64,8 @@ def holds_tensors(item: Any, depth: int = 0) -> bool:
         return True
     if depth > _DEEPEST_STATE or callable(item) or inspect.ismodule(item):
         return False
-    inside = entries(item) or getattr(item, "__dict__", {}).items()
+    node = trees.entries(item)
+    inside = entries(item) or (node[0] if node else getattr(item, "__dict__", {})).items()
     return any(holds_tensors(each, depth + 1) for _, each in inside)
 
 

@@ -10,6 +10,8 @@ import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import torch
+
 from hp_explore.codegen.forms import Forms
 from hp_explore.codegen.frames import Frame
 from hp_explore.codegen.listing import PRINTED, Rewrite
@@ -20,8 +22,8 @@ from hp_explore.codegen.trace_back import check
 from hp_explore.errors import ExploreError
 from hp_explore.graph import trace
 from hp_explore.graph.capture import is_operator
-from hp_explore.graph.program import Program
-from hp_explore.graph.resize import input_names, input_sizes, retrace
+from hp_explore.graph.program import Program, Value
+from hp_explore.graph.resize import input_names, resized, with_example
 from hp_explore.inference import partition
 from hp_explore.inference.steps import RankProgram
 from hp_explore.layout.split import Split, axes_of, is_even, ways
@@ -47,12 +49,12 @@ def leeway_of(forms: Forms) -> Leeway:
 class _Probes:
     def __init__(self, forms: Forms) -> None:
         self.forms, self.ranks, self.program = forms, forms.ranks, forms.ranks.program
-        self.names = input_names(self.program)
+        self.names = _named_dimensions(self.program)
         self.ways: Sizes = {}
         self.traced: Sizes = {}
-        for name, size in zip(_ENDS, input_sizes(self.program), strict=True):
+        for name in _ENDS:
             cuts = set(self._cuts(name))
-            if len(cuts) == 1 and _is_regular(*(cut := cuts.pop())) and cut[0] == size:
+            if len(cuts) == 1 and _is_regular(*(cut := cuts.pop())):
                 self.ways[name] = ways(cut[1])
                 self.traced[name] = cut[0] // self.ways[name]
         self._holds = functools.cache(self._holds_at)
@@ -106,8 +108,13 @@ class _Probes:
         if dict(sizes) == self.traced:
             return True
         whole = {name: size * self.ways[name] for name, size in sizes}
-        batch, tokens = whole.get("batch"), whole.get("sequence")
-        return self._serves(lambda: retrace(self.program, batch=batch, tokens=tokens))
+
+        def sized(value: Value, tensor: torch.Tensor) -> torch.Tensor:
+            dims = zip(self.names[value], tensor.shape, strict=True)
+            return resized(tensor, [whole.get(name or "", size) for name, size in dims])
+
+        callee = self.program.root.callee
+        return self._serves(lambda: trace(callee, *with_example(self.program, sized)))
 
     def other_mode_holds(self) -> bool:
         root = self.forms.outline.root
@@ -159,8 +166,20 @@ class _Probes:
         return True
 
 
+def _named_dimensions(program: Program) -> dict[Value, tuple[str | None, ...]]:
+    """Where the graph does not show them, the usual places are tried: the probes tell."""
+    names = {value: list(named) for value, named in input_names(program).items()}
+    for dim, name in enumerate(_ENDS):
+        if not any(name in named for named in names.values()):
+            free = [v for v, named in names.items() if len(named) > dim + 1 and not named[dim]]
+            for value in free:
+                if value.type.shape[dim] == free[0].type.shape[dim]:
+                    names[value][dim] = name
+    return {value: tuple(named) for value, named in names.items()}
+
+
 def _is_regular(size: int, split: Split) -> bool:
-    return axes_of(split) == split and is_even(size, split)
+    return size > 0 and axes_of(split) == split and is_even(size, split)
 
 
 def _code(rewrite: Rewrite) -> str:

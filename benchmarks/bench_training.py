@@ -1,0 +1,161 @@
+"""A training step of exported code on two ranks, beside hand-written code and DTensor's.
+
+All three train the same transformer from the same weights, in the same two processes, in turns.
+"""
+
+import copy
+import datetime
+import json
+import os
+import runpy
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from measure import Row, show
+from torch import nn
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+
+import hp_explore as hp
+
+RANKS, LAYERS, WIDTH, HEAD, BATCH, TOKENS = 2, 4, 256, 32, 4, 64
+ROUNDS = 30
+COLUMNS, ROWS = ("query", "key", "value", "up"), ("out", "down")
+
+
+class Layer(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.first_norm, self.second_norm = nn.LayerNorm(WIDTH), nn.LayerNorm(WIDTH)
+        self.query, self.key, self.value, self.out = (nn.Linear(WIDTH, WIDTH) for _ in range(4))
+        self.up, self.down = nn.Linear(WIDTH, 4 * WIDTH), nn.Linear(4 * WIDTH, WIDTH)
+
+    def attend(self, x: torch.Tensor) -> torch.Tensor:
+        projected = (layer(x) for layer in (self.query, self.key, self.value))
+        q, k, v = (each.unflatten(-1, (-1, HEAD)).transpose(1, 2) for each in projected)
+        return F.scaled_dot_product_attention(q, k, v, is_causal=True).transpose(1, 2).flatten(2)
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        x = x + self.out(self.attend(self.first_norm(x)))
+        return x + self.down(F.gelu(self.up(self.second_norm(x))))
+
+
+class CopyToRanks(torch.autograd.Function):
+    """Megatron-LM's f."""
+
+    @staticmethod
+    def forward(ctx: Any, x: torch.Tensor) -> torch.Tensor:
+        return x
+
+    @staticmethod
+    def backward(ctx: Any, *grads: torch.Tensor) -> torch.Tensor:
+        dist.all_reduce(total := grads[0].contiguous())
+        return total
+
+
+class SumOverRanks(torch.autograd.Function):
+    """Megatron-LM's g, in place."""
+
+    @staticmethod
+    def forward(ctx: Any, x: torch.Tensor) -> torch.Tensor:
+        dist.all_reduce(x)
+        return x
+
+    @staticmethod
+    def backward(ctx: Any, *grads: torch.Tensor) -> torch.Tensor:
+        return grads[0]
+
+
+class MegatronLayer(Layer):
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        heads = self.attend(CopyToRanks.apply(self.first_norm(x)))
+        x = x + (SumOverRanks.apply(F.linear(heads, self.out.weight)) + self.out.bias)
+        hidden = F.gelu(self.up(CopyToRanks.apply(self.second_norm(x))))
+        return x + (SumOverRanks.apply(F.linear(hidden, self.down.weight)) + self.down.bias)
+
+
+def build() -> tuple[nn.Sequential, torch.Tensor]:
+    torch.manual_seed(0)
+    return nn.Sequential(*(Layer() for _ in range(LAYERS))), torch.randn(BATCH, TOKENS, WIDTH)
+
+
+def by_hand(model: nn.Sequential, mesh: DeviceMesh) -> nn.Module:
+    for layer in model:
+        layer.__class__ = MegatronLayer
+        cuts = [(f"{name}.{kind}", 0) for name in COLUMNS for kind in ("weight", "bias")]
+        for name, dim in cuts + [(f"{name}.weight", 1) for name in ROWS]:
+            param = layer.get_parameter(name)
+            param.data = param.data.chunk(RANKS, dim)[mesh.get_local_rank()].contiguous()
+    return model
+
+
+def by_dtensor(model: nn.Sequential, mesh: DeviceMesh) -> nn.Module:
+    styles = {name: ColwiseParallel() for name in COLUMNS} | {n: RowwiseParallel() for n in ROWS}
+    for layer in model:
+        parallelize_module(layer, mesh, styles)
+    return model
+
+
+def stepper(model: nn.Module, x: torch.Tensor) -> Callable[[], float]:
+    optimizer = torch.optim.SGD(model.parameters(), lr=1e-3, foreach=False)
+
+    def step() -> float:
+        optimizer.zero_grad()
+        loss = model(x).square().mean()
+        loss.backward()
+        optimizer.step()
+        return loss.item()
+
+    return step
+
+
+def work(rank: int, folder: Path, device: str) -> None:
+    os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+    torch.set_num_threads(1)
+    if device == "cuda":
+        torch.cuda.set_device(rank)
+    store, timeout = (folder / "store").as_uri(), datetime.timedelta(minutes=5)
+    backend = "nccl" if device == "cuda" else "gloo"
+    dist.init_process_group(backend, store, timeout, RANKS, rank)
+    mesh = init_device_mesh(device, (RANKS,), mesh_dim_names=("tp",))
+    model, x = (each.to(device) for each in build())
+    ways = [runpy.run_path(str(folder / "parallel.py"))["parallelize"], by_hand, by_dtensor]
+    steps = [stepper(way(copy.deepcopy(model), mesh), x) for way in ways]
+    seconds: list[list[float]] = [[] for _ in steps]
+    for _ in range(ROUNDS):
+        losses = []
+        for step, taken in zip(steps, seconds, strict=True):
+            dist.barrier()
+            start = time.perf_counter()
+            losses.append(step())
+            taken.append(time.perf_counter() - start)
+        assert max(losses) - min(losses) < 1e-3 * max(losses), f"the three differ: {losses}"
+    if rank == 0:
+        (folder / "seconds").write_text(json.dumps([min(taken) for taken in seconds]))
+    dist.destroy_process_group()
+
+
+def rows() -> list[Row]:
+    model, x = build()
+    program = hp.trace(model, (x,))
+    sharded = hp.infer(program, hp.preset(program, hp.Mesh(tp=RANKS), tensor="tp"))
+    device = "cuda" if torch.cuda.device_count() >= RANKS else "cpu"
+    with tempfile.TemporaryDirectory() as name:
+        sharded.export((folder := Path(name)) / "parallel.py")
+        torch.multiprocessing.spawn(work, (folder, device), RANKS)
+        ours, megatron, dtensor = json.loads((folder / "seconds").read_text())
+    title = f"A training step of exported code, tp={RANKS} on {device}"
+    return [
+        Row(title, "hand-written Megatron-style code", ours, megatron, 1.05),
+        Row(title, "`parallelize_module`", ours, dtensor, 1.0),
+    ]
+
+
+if __name__ == "__main__":
+    show(rows())
