@@ -19,6 +19,7 @@ from hp_explore.views.steps import collective_text
 from hp_explore.widgets.explorer import Explorer
 from hp_explore.widgets.registry import pane
 from hp_explore.widgets.session import Session
+from hp_explore.widgets.workbench.bench import bench_of, is_model
 
 _KINDS = {"params": "parameters", "grads": "gradients", "optimizer": "optimizer state"}
 
@@ -74,26 +75,37 @@ def reach(
         raise PlanError("Give the goal in bytes, as memory=, sent= or both.")
     session = Session(program, plan)
     session.state["goal"] = _Goal(program, plan, memory, sent, training, question)
+    bench = bench_of(session)
+    bench.setting = bench.setting._replace(training=training)
     return Challenge(session)
 
 
-@pane("banner", order=0, when=lambda session: "goal" in session.state)
-def goal(session: Session) -> Child:
-    figures, hint = _standing(session)
-    badges = [
+@pane("stage", order=0, when=lambda session: "goal" in session.state and is_model(session))
+def limits(session: Session) -> Child:
+    """Again beside the cards, which in a model are a screen below the goal."""
+    return tag("div", _badges(session), cls="hpx-row")
+
+
+def _badges(session: Session) -> Child:
+    return [
         tag(
             "span",
             f"{'✓' if amount <= most else '✗'} {what}: {bytes_text(amount)} of {bytes_text(most)}",
             cls=f"hpx-badge {'good' if amount <= most else 'bad'}",
         )
-        for what, amount, most in figures
+        for what, amount, most in _standing(session).figures
     ]
+
+
+@pane("banner", order=0, when=lambda session: "goal" in session.state)
+def goal(session: Session) -> Child:
+    hint = _standing(session).hint
     question = session.state["goal"].question or "Change the plan until it is within the limits."
     tone, word = ("warn", "Not yet.") if hint else ("good", "✓ Reached.")
     text = hint or "Run it to see that it is also right."
     return tag(
         "section",
-        tag("div", tag("b", "Goal"), question, badges, cls="hpx-row"),
+        tag("div", tag("b", "Goal"), question, _badges(session), cls="hpx-row"),
         tag("p", tag("b", word), " ", text, cls=f"hpx-mark {tone}", role="status"),
         cls="hpx-goal",
     )

@@ -104,7 +104,7 @@ def collectives_hint(chosen: Collection[str], collectives: Sequence[Collective])
     if extra and not real:
         return f"{_DOES[extra[0]]}. Does any rank lack something for its own part of the work?"
     if extra and missed:
-        return f"{_DOES[extra[0]]}. But here {_change(missed[0])}."
+        return f"{_DOES[extra[0]]}. But in the cheapest way, {_change(missed[0])}."
     if extra:
         return f"{_DOES[extra[0]]}. Nothing here needs that; the rest of your answer is right."
     if missed:
@@ -120,4 +120,4 @@ def _change(collective: Collective) -> str:
         name = f"the gradient of {value.name}" if collective.phase == "backward" else value.name
     if hop is None:
         return f"{name} is needed in another stage"
-    return f"{name} has to go from {hop.source} to {hop.target}"
+    return f"{name} goes from {hop.source} to {hop.target}"

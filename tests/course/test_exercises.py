@@ -50,7 +50,7 @@ def test_a_right_answer_is_run_and_was_not_on_the_page_before():
     ("result", "answer", "hint"),
     [
         ("[_, _]", [], "Something has to move"),
-        ("[_, _]", ["all_gather"], "adds nothing. But here a tensor has to go from [_, _] sum(tp)"),
+        ("[_, _]", ["all_gather"], "adds nothing. But in the cheapest way, a tensor goes from"),
         ("[tp, _]", "all-reduce", "to [tp, _]"),
         ("[_, _]", ["all_reduce", "all_to_all"], "the rest of your answer is right"),
         (None, ["all_reduce"], "Does any rank lack something"),

@@ -34,7 +34,7 @@ def example_pieces(kind: str, ranks: int, size: float) -> list[list[Piece]]:
 
     def number(rank: int, row: int) -> int:
         if kind in ("all_reduce", "reduce_scatter"):
-            return (3 * rank + 5 * row + rank * row) % 7 + 1
+            return (3 * rank + 2 * row + rank * row * 2) % 9 + 1
         return 10 * (rank + 1) + row
 
     return [
