@@ -65,6 +65,7 @@ def still_html(scene: Scene, focus: Focus, phase: str = "forward", name: str | N
 
 def overview_html(scene: Scene, focus: Focus, phase: str = "forward") -> Markup:
     """The mesh, the tensors around `focus`, and what the ranks do there."""
+    from hp_explore.graph.program import Call
     from hp_explore.views.cards import card_html, equation_html
     from hp_explore.views.steps import lines_html, lines_of, traffic_html
     from hp_explore.views.tensors import tensors_around
@@ -73,14 +74,17 @@ def overview_html(scene: Scene, focus: Focus, phase: str = "forward") -> Markup:
     cards = [[card_html(tensor) for tensor in side[:_MOST_CARDS]] for side in sides]
     hidden = sum(map(len, sides)) - sum(map(len, cards))
     lines = lines_of(scene, focus, phase)
-    part = getattr(focus, "op", focus).name
+    part = focus.op.name if isinstance(focus, Call) else focus.name
     title = _title(
         scene.program.name, part and f"{part},", f"on {scene.mesh}", traffic_html(scene, lines)
     )
     return join(
         title,
         tag(
-            "div", _map(mesh_svg(scene.mesh)), equation_html(focus, *cards, phase), cls="hpx-beside"
+            "div",
+            _map(mesh_svg(scene.mesh)),
+            equation_html(focus, cards[0], cards[1], phase),
+            cls="hpx-beside",
         ),
         hidden > 0 and note(f"And {counted(hidden, 'more tensor')}."),
         lines_html(scene, lines),

@@ -124,7 +124,8 @@ def forward_html(
 
 def _line(html: Markup | None, mark: str = "", **attributes: Any) -> Markup:
     indent = len(html) - len(html.lstrip(" ")) if html else 0
-    # A wrapped line continues under its own start.
+    if html and indent:  # A wrapped line never breaks at its indent, and continues under its start.
+        html = join(tag("span", " " * indent, cls="hpx-indent"), html.lstrip(" "))
     return tag(
         "div", html, cls=f"hpx-line {mark}".strip(), style=f"--indent:{indent + 2}ch", **attributes
     )

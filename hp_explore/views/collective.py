@@ -42,9 +42,9 @@ def collective_html(
         tag("p", _DOES.get(collective.kind)),
         note(f"It carries {name}, ", tag("code", type_text(kind.dtype, kind.shape)), "."),
         note(f"The busiest device sends {bytes_text(collective.bytes)}."),
-        hop and note(_groups_text(scene.mesh, hop.axes)),
+        hop is not None and note(_groups_text(scene.mesh, hop.axes)),
     )
-    ends = hop and (
+    ends = hop is not None and (
         end("before", hop.source),
         tag("span", "→", cls="hpx-sign"),
         end("after", hop.target),

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+from typing import Any
 
 from markupsafe import Markup
 
@@ -44,14 +45,14 @@ def mesh_grids(mesh: Mesh) -> tuple[Markup, ...]:
 def _grid(mesh: Mesh, axes: list[Axis], index: int) -> Markup:
     outer = nth_positions(axes[:-2], index)
     columns = sample(axes[-1].size, 8)
-    rows = sample(axes[-2].size, 4, head=2) if len(axes) > 1 else [0]
+    rows = sample(axes[-2].size if len(axes) > 1 else 1, 4, head=2)
     side = 30 if len(columns) <= 4 and not outer else 22
     wide = max(side, svg.chip_width(mesh, [0, mesh.size - 1]))
     xs, ys = _offsets(columns, wide + 3), _offsets(rows, side + 3)
     heading = ", ".join(f"{axis.name}={at}" for axis, at in outer)
     left = 22 + svg.text_width(str(axes[-2].size - 1), 10) if len(axes) > 1 else 2
     top = 30 + (16 if heading else 0)
-    tick = {"font_size": 10, "opacity": 0.75}
+    tick: dict[str, Any] = {"font_size": 10, "opacity": 0.75}
     marks: list[Child] = [svg.text(left, top - 23, f"{axes[-1].name} →", "start", font_weight=600)]
     if heading:
         marks.append(svg.text(0, 7, heading, "start", opacity=0.75))

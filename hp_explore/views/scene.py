@@ -44,7 +44,7 @@ class Scene:
     @cached_property
     def collectives_by_step(self) -> dict[object, list[int]]:
         """For a `Move`, `Send` or `Source`, its indices in `collectives`."""
-        found = defaultdict(list)
+        found: dict[object, list[int]] = defaultdict(list)
         for index, collective in enumerate(self.collectives):
             found[collective.step].append(index)
         return dict(found)

@@ -145,11 +145,12 @@ def _collective_line(scene: Scene, index: int, region: Region) -> Line:
     name = short_name(local.value, region) + ".grad" * (collective.phase == "backward")
     if isinstance(collective.step, Send):
         name += f", stage {collective.step.source.stage} and {collective.step.target.stage}"
-    ends = ((hop.source,), (hop.target,)) if hop else ((), ())
+    before, after = ((hop.source,), (hop.target,)) if hop else ((), ())
     return Line(
         collective_text(collective),
         name,
-        *ends,
+        before,
+        after,
         collective.why,
         collective.remedy,
         collective=index,

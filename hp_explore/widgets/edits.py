@@ -90,7 +90,8 @@ def _universe(program: Program, section: str) -> list[str]:
         return [name for value in stored for name in (value.name, *value.other_names)]
     if section == "values":
         return [value.name for call in program.calls for value in call.results]
-    names, pending = {}, [program.root]
+    names: dict[str, None] = {}
+    pending = [program.root]
     while pending:
         region = pending.pop()
         names[region.name] = None

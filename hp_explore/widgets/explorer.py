@@ -125,7 +125,7 @@ class Explorer(anywidget.AnyWidget):
 
     def _ipython_display_(self) -> None:
         """The widget, and an output that stays in the saved notebook and follows the edits."""
-        data, metadata = self._repr_mimebundle_()
+        data, metadata = self._repr_mimebundle_() or ({}, {})
         display(data, metadata=metadata, raw=True)
         with self._session.lock:
             if still := display(self._still_picture(), raw=True, display_id=True):

@@ -9,6 +9,13 @@ import hp_explore as hp
 pytestmark = pytest.mark.browser
 
 GALLERY = "explorer = hp.explore()\nexplorer"
+ENDLESS = """
+import time
+def endless(x):
+    while True:
+        time.sleep(0.001)
+        x = x + 1
+"""
 DISTILGPT2_MLP = """
 from transformers import AutoModelForCausalLM
 mlp = AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2").transformer.h[0].mlp
@@ -229,6 +236,17 @@ def test_a_hostile_name_stays_text_on_the_page(lab):
     screen.settle()
     assert "<img src=x" in screen.text("[role=alert]")
     assert lab.page.locator(".jp-OutputArea img").count() == 0
+
+
+def test_a_slow_call_shows_progress_and_is_cancelled_without_losing_the_screen(lab):
+    screen = lab.open(ENDLESS + GALLERY)
+    screen.root.get_by_label("Call", exact=True).fill("endless(a)")
+    lab.page.keyboard.press("Enter")
+    screen.click("Cancel")
+    assert "cancelled" in screen.text(".hpx-slot-status")
+    assert screen.root.get_by_label("Call", exact=True).input_value() == "torch.matmul(a, b)"
+    screen.click("result pending whole")
+    assert "8 ranks match" in screen.text(".hpx-slot-status")
 
 
 def test_the_start_notebook_runs_and_shows_two_explorers(lab, pytestconfig):

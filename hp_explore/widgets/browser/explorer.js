@@ -43,7 +43,16 @@ class View {
     this.asked = { id: Math.random().toString(36), control };
     this.root.ariaBusy = "true";
     const message = { kind: "act", id: this.asked.id, name, place, given: { ...given, ...more } };
-    this.model.send(message, undefined, buffers);
+    this.send(message, buffers);
+  }
+
+  send(message, buffers) {
+    try {
+      this.model.send(message, undefined, buffers);
+    } catch {
+      this.root.ariaBusy = "false";
+      this.showProblem({ text: "The kernel is gone or has restarted. Run the cell again." });
+    }
   }
 
   paint() {
@@ -108,7 +117,7 @@ class View {
   askForStill(edition) {
     clearTimeout(this.stillTimer);
     this.edition = edition;
-    const ask = () => this.model.send({ kind: "still" });
+    const ask = () => this.send({ kind: "still" });
     this.stillTimer = setTimeout(ask, MILLISECONDS_BEFORE_A_STILL);
   }
 

@@ -27,7 +27,7 @@ def free(session: Session) -> Child:
     if kept_for != key:
 
         def work(progress: Progress) -> list[FreeLayouts]:
-            listed = []
+            listed: list[FreeLayouts] = []
             for entry in itertools.islice(free_layouts(program, mesh), most + 1):
                 progress(None, counted(len(listed), "layout"))
                 listed.append(entry)

@@ -3,6 +3,8 @@
 import ast
 from collections.abc import Callable
 
+from markupsafe import Markup
+
 from hp_explore.errors import LayoutError, PlanError
 from hp_explore.layout import Layout
 from hp_explore.layout.split import axes_of
@@ -19,7 +21,7 @@ def is_pinned(session: Session, tensor: Shown) -> bool:
     return tensor.site is not None and bool(pin_at(session.plan, session.program, tensor.site))
 
 
-def card(session: Session, tensor: Shown) -> Child:
+def card(session: Session, tensor: Shown) -> Markup:
     names = session.dimension_names(tensor.value)
     if tensor.site is None:
         why = tensor.role == "as used" and note("As this call reads it. Pin it where it is made.")

@@ -35,7 +35,7 @@ def on_stage(session: Session) -> tuple[list[Shown], list[Shown]]:
 def tensors(session: Session) -> Child:
     before, after = on_stage(session)
     cards = [[card(session, tensor) for tensor in side] for side in (before, after)]
-    equation = equation_html(session.focus, *cards, session.phase)
+    equation = equation_html(session.focus, cards[0], cards[1], session.phase)
     if not before and not after:
         equation = note("No gradient passes through here.")
     # A card is wide enough for a row of pickers.
