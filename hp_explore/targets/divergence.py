@@ -34,7 +34,7 @@ def blame(
         found = found or first_divergence(rank_program, job, reference, backward)
     if found and found.call:
         verdict.mismatch = dataclasses.replace(verdict.mismatch, call=found.call)
-        if found.what != verdict.mismatch.what:
+        if found.why != verdict.mismatch.why:  # Else it is the same tensor under another name.
             verdict.notes.append(str(dataclasses.replace(found, call=None)))
     elif found is None and has_finished:
         verdict.notes.append(

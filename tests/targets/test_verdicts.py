@@ -101,6 +101,12 @@ def test_a_mismatch_names_the_first_call_that_diverges(wrong_rule):
     assert run.fetch("up:linear")[0].shape == (6, 16)
 
 
+def test_a_wrong_operator_is_reported_once(wrong_rule):
+    plan = hp.Plan(hp.Mesh(a=2), ["[_, a]"])
+    run = hp.infer(hp.trace(centred, (torch.randn(4, 6),)), plan).run()
+    assert not run.ok and run.mismatch.call and not run.notes
+
+
 def test_a_wrong_gradient_names_the_call_at_which_backward_diverges():
     model = nn.Sequential(nn.Linear(8, 8), nn.Tanh(), MLP())
     params = {"2.up.weight": "[tp, _]", "2.up.bias": "[tp]", "2.down.weight": "[_, tp]"}
