@@ -16,12 +16,12 @@ AUTOPARALLEL_SECONDS = 52
 
 
 def search_seconds(batch: int, tokens: int) -> float:
-    """Of one search on a new trace with new shapes, so that nothing is remembered."""
+    """CPU seconds of one search on a new trace with new shapes, so that nothing is remembered."""
     program, search = hp.trace(llama3("8b"), batch=batch, tokens=tokens), hp.search
-    start = time.perf_counter()
-    plans = search(program, hp.Mesh(dp=8, tp=8))
+    start = time.process_time()
+    plans = search(program, hp.Mesh(dp=8, tp=8), time_limit=600)
     assert not plans.timed_out
-    return time.perf_counter() - start
+    return time.process_time() - start
 
 
 def estimate_seconds(dp: int) -> float:

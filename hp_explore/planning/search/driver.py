@@ -14,7 +14,7 @@ from hp_explore.planning.search.assignments import Outline, factorisations
 from hp_explore.planning.search.optimise import FEW_CALLS, Optimiser
 from hp_explore.planning.search.problem import Needs, splitting_axes
 from hp_explore.planning.search.results import Plans, chosen, nothing_fits
-from hp_explore.planning.search.standard import try_presets
+from hp_explore.planning.search.standard import SMALL_PROGRAM, try_presets
 from hp_explore.planning.search.trials import Progress, Trials
 
 _PRESETS_ON_A_MESH, _PRESETS_ON_DEVICES = 3, 12
@@ -72,7 +72,7 @@ def search(
         trials.report(0.8, "Looking for plans that need less memory")
         winner.lean()
         if winner.bound is not None:
-            gap = max(0.0, round(1 - winner.bound / (trials.best.cost.seconds or 1), 6))
+            gap = max(0.0, round(1 - winner.bound / (trials.best.cost.seconds or 1), 5))
     trials.report(1, "Done")
     return Plans(chosen(trials), gap, trials.timed_out)
 
@@ -82,6 +82,8 @@ def _on_mesh(trials: Trials, outline: Outline, pins: Plan) -> Iterator[Plan]:
     assignments = outline.on_mesh(pins.mesh)
     stages = pins.pipeline and pins.pipeline.axis
     own = [each for each in assignments if each.roles.get("pipeline") == stages]
+    if len(trials.program.calls) <= SMALL_PROGRAM and not stages:
+        own = assignments
     # With more axes than it can decide at once, it needs a good plan to start from.
     try_presets(trials, own, pins, most=_PRESETS_ON_A_MESH * (len(splitting_axes(pins)) > 2))
     yield pins

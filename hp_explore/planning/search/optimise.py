@@ -12,7 +12,7 @@ from hp_explore.plan import Plan
 from hp_explore.planning.search.model import Model, Solution
 from hp_explore.planning.search.moves import is_landmark
 from hp_explore.planning.search.network import Network
-from hp_explore.planning.search.pinning import Pinning, each_split, every_boundary
+from hp_explore.planning.search.pinning import Pinning, each_split, every_plan
 from hp_explore.planning.search.problem import Needs, Problem, splitting_axes
 from hp_explore.planning.search.solving import Solver
 from hp_explore.planning.search.trials import Trial, Trials
@@ -40,6 +40,8 @@ class Optimiser:
         self.exhaustive = few and self._pairs(len(self.axes), everywhere=True) <= _MOST_PAIRS
         self.bound: float | None = None  # Seconds, once a program has decided all axes together.
         self._solver: Solver | None = None
+        # The model knows nothing of what happens inside a branch or loop.
+        self._complete = not any(call.bodies for call in program.calls)
 
     def _pairs(self, axes: int, everywhere: bool = False) -> int:
         """About how many pairs of layouts a program over this many axes would weigh."""
@@ -91,7 +93,7 @@ class Optimiser:
             self.network, self.needs, trials.settings, self.base, free, examples, self.exhaustive
         )
         self._solver = solver = Solver(Model(problem, trials.pulse), trials)
-        if self.exhaustive:
+        if self.exhaustive and self._complete:
             self._prove(solver)
         else:
             self._fit(solver)
@@ -105,7 +107,8 @@ class Optimiser:
         if limit <= 0 or not self.trials.has_time():
             return None
         solution = solver.solve(limit, excluded=excluded)
-        if solution and self.bound is None and solver.model.problem.free == self.axes:
+        covers_all = self._complete and solver.model.problem.free == self.axes
+        if solution and covers_all and self.bound is None:
             self.bound = solution.bound
         promising = solution and solution.seconds < self.trials.seconds_to_beat * (1 - _SAME)
         return solution if promising else None
@@ -133,7 +136,7 @@ class Optimiser:
                 return
             excluded.append(solution)
         # Inference keeps going its own way under these pins, so see where others lead it.
-        plans = every_boundary(self.base, trials.program, _MOST_ENUMERATED)
+        plans = every_plan(self.base, trials.program, _MOST_ENUMERATED)
         judged = (trials.judge(plan, "searched") for plan in plans if trials.has_time())
         trials += heapq.nsmallest(1, judged, key=trials.rank)
 

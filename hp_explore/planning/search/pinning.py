@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from hp_explore.graph.program import Call, Program, Region, Value
@@ -44,15 +44,28 @@ def each_split(base: Plan, program: Program, source: Value, axis: Axis) -> Itera
         yield overlaid(draft.plan(short=False), base, program)
 
 
-def every_boundary(base: Plan, program: Program, most: int) -> Iterator[Plan]:
-    """`base` with every plain layout of the sources and outputs, unless that makes too many."""
-    values = [*program.inputs.values(), *program.params.values(), *program.outputs.values()]
-    layouts = [plain_layouts(value, base) for value in values]
-    for chosen in itertools.product(*layouts) if math.prod(map(len, layouts)) <= most else ():
+def every_plan(base: Plan, program: Program, most: int) -> Iterator[Plan]:
+    """`base` with every plain layout of the sources and outputs, and of the values between them.
+
+    What would make more than `most` plans is left out: first those values, then everything.
+    """
+    ends = [*program.inputs.values(), *program.params.values(), *program.outputs.values()]
+    between = [value for call in program.calls for value in call.results if value not in ends]
+    layouts: list[list[Layout | None]] = [[*plain_layouts(value, base)] for value in ends]
+    further: list[list[Layout | None]] = [[None, *plain_layouts(at, base)] for at in between]
+    affordable = (
+        each for each in (layouts + further, layouts) if math.prod(map(len, each)) <= most
+    )
+    for chosen in itertools.product(*next(affordable, [[]])):
         draft, given = Draft(program, base.mesh), iter(chosen)
-        draft.inputs = dict(zip(program.inputs.values(), given, strict=False))
-        draft.params = dict(zip(program.params.values(), given, strict=False))
-        draft.outputs = dict(zip(program.outputs, given, strict=True))
+        sections: list[tuple[dict[Any, Layout], Iterable[object]]] = [
+            (draft.inputs, program.inputs.values()),
+            (draft.params, program.params.values()),
+            (draft.outputs, program.outputs),
+            (draft.values, between),
+        ]
+        for pins, keys in sections:
+            pins.update({key: at for key, at in zip(keys, given, strict=False) if at})
         yield overlaid(draft.plan(short=False), base, program)
 
 

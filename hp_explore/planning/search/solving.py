@@ -1,5 +1,6 @@
 """Solving the integer program with HiGHS: its relaxation first, and branching only if need be."""
 
+import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from typing import Any
@@ -15,7 +16,7 @@ from hp_explore.planning.search.trials import Trials
 _GOOD_ENOUGH = 0.01
 _WHOLE = 1e-6
 _OBJECTIVE_SIZE = 1e6  # Far above HiGHS's absolute tolerances.
-_BRANCHING_SHARE = 1 / 6  # Of the time limit, for one run of branch and bound.
+_BRANCHING_SHARE = 1 / 6  # Of the time limit, for all wide branching on one model.
 _SECONDS_BETWEEN_PULSES = 0.05
 
 
@@ -24,6 +25,7 @@ class Solver:
         self.model, self.trials = model, trials
         count = len(model.seconds)
         self._equal, self._at_most = model.equal.matrix(count), model.at_most.matrix(count)
+        self._patience = _BRANCHING_SHARE * trials.time_limit
         self._tolerance = 0 if model.problem.exhaustive else _GOOD_ENOUGH
 
     def solve(
@@ -80,11 +82,14 @@ class Solver:
         mixed[:decisions] = relaxed.x[:decisions] > _WHOLE
         best, bound = self._branch(costs, rows, bounds, mixed), relaxed.fun
         slack = np.inf if best is None else costs @ best[0] - bound
-        if slack > self._tolerance * bound + _WHOLE:
+        if slack > self._tolerance * bound + _WHOLE and self._patience > 0:
             # Raising a variable from 0 to 1 costs at least its reduced cost.
             hopeful = relaxed.lower.marginals <= slack + _WHOLE
             hopeful[self.model.first_peak :] = True
-            if better := self._branch(costs, rows, bounds, hopeful):
+            started = time.monotonic()
+            better = self._branch(costs, rows, bounds, hopeful)
+            self._patience -= time.monotonic() - started
+            if better:
                 bound = max(bound, min(better[1], bound + slack))
                 best = better if costs @ better[0] < relaxed.fun + slack else best
         return None if best is None else (best[0], bound)

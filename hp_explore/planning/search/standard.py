@@ -11,8 +11,8 @@ from hp_explore.planning.search.pinning import overlaid
 from hp_explore.planning.search.trials import Trial, Trials
 
 # Up to this many calls, presets are quick enough to try every one.
-_SMALL_PROGRAM = 600
-_SHARE_OF_TIME = 0.5
+SMALL_PROGRAM = 600
+_SHARE_OF_TIME = 0.6
 
 
 def try_presets(
@@ -20,7 +20,7 @@ def try_presets(
 ) -> None:
     """Of a large program, only the `most` likeliest assignments are tried."""
     trier = _Trier(trials, pins)
-    if len(trials.program.calls) <= _SMALL_PROGRAM:
+    if len(trials.program.calls) <= SMALL_PROGRAM:
         trier.every_one(assignments)
     else:
         trier.likeliest(assignments, most)
