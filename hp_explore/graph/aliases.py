@@ -49,7 +49,7 @@ class Cell:
         self.state = state
         self.view = view
         self.index = index  # Among the results of `view`.
-        self.root: Cell | None = view and (view.base.root or view.base)  # Owns the memory.
+        self.root: Cell | None = (view.base.root or view.base) if view else None  # Owns the memory.
         self.writes: int = self.root.writes if self.root else 0  # How many `state` includes.
         self.is_leaf = False
 

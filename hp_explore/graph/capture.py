@@ -19,7 +19,7 @@ from hp_explore.graph.program import Program, Region, Value
 from hp_explore.graph.recorder import Cancelled, Recorder
 from hp_explore.graph.refusal import Refusal
 from hp_explore.graph.snapshot import Snapshot, random_state_kept
-from hp_explore.graph.sources import Sources, check_source
+from hp_explore.graph.sources import Sources, check_source, check_written_apart
 from hp_explore.graph.spans import is_shown, place, raised_at
 from hp_explore.graph.torch_private import CustomOpDef, OpOverload, OpOverloadPacket, own_tensors
 from hp_explore.graph.tracer import Tracer
@@ -139,14 +139,9 @@ def _refuse_object(result: Any) -> None:
 def _updates(handles: Handles, given: dict[Value, torch.Tensor]) -> dict[Value, Value]:
     cells = handles.source_cells
     updates = {value: cell.state.value for value, cell in cells.items() if cell.writes}
-    for written in updates:
-        memory = given.get(written, written.data).untyped_storage()
-        for other in cells:
-            if other is not written and given.get(other, other.data).untyped_storage() is memory:
-                raise Refusal(
-                    f"{written.name} is written in place and shares memory with {other.name}, "
-                    "which their shards would not. Pass a clone of one of them."
-                )
+    if updates:
+        held = {value: value.data for value in cells if value.data is not None}
+        check_written_apart(updates, held | given)
     for path, module in handles.sources.modules.items():
         for key, tensor in own_tensors(module)[1].items():
             buffer = handles.sources.buffers.get(f"{path}.{key}" if path else key)

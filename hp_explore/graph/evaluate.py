@@ -150,10 +150,9 @@ class Evaluator:
         )
 
     def _intern(self, form: Form, trial: Trial, results: list[torch.Tensor], depends: bool) -> Op:
-        operands: list[Operand] = []
-        substitute(
-            (form.args, form.kwargs), lambda x: isinstance(x, Operand) and operands.append(x)
-        )
+        leaves: list[Any] = []
+        substitute((form.args, form.kwargs), leaves.append)
+        operands = [leaf for leaf in leaves if isinstance(leaf, Operand)]
         bases = {base for base in trial.shared if base is not None and base not in trial.mutates}
         facts = (
             tuple(map(type_of, results)),
@@ -171,7 +170,7 @@ class Evaluator:
 
     def _freeze(self, tree: Any, operands: list[State]) -> Hashable:
         """A key that tells 1 from 1.0 and True, and 0.0 from -0.0. It gathers the states too."""
-        kind = type(tree)
+        kind: Any = type(tree)
         if kind is State:
             operands.append(tree)
             return tree.key

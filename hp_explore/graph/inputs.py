@@ -12,7 +12,7 @@ from hp_explore.graph.entry import checked_arguments
 from hp_explore.graph.evaluate import type_of
 from hp_explore.graph.names import positional_names
 from hp_explore.graph.program import Program, Value
-from hp_explore.graph.sources import check_source
+from hp_explore.graph.sources import check_source, check_written_apart
 from hp_explore.graph.trees import ATOMS, entries
 
 _AGAIN = "Pass what was traced, or trace again with these inputs."
@@ -43,7 +43,7 @@ def bind_inputs(
     bound: dict[Value, torch.Tensor] = {}
     for name in traced | given:
         _match(name, (defaults | traced)[name], (defaults | given)[name], bound)
-    _check_memory(program, bound)
+    check_written_apart(program.updates, bound)
     return {value: bound[value] for value in program.inputs.values()}
 
 
@@ -106,17 +106,6 @@ def _is_same_constant(traced: Any, given: Any, depth: int) -> bool:
         return (traced == given) is True
     same = (_is_same_constant(was[key], now[key], depth - 1) for key in was)
     return depth > 0 and was.keys() == now.keys() and all(same)
-
-
-def _check_memory(program: Program, bound: Mapping[Value, torch.Tensor]) -> None:
-    for written in bound.keys() & program.updates.keys():
-        memory = bound[written].untyped_storage()
-        for other, tensor in bound.items():
-            if other is not written and tensor.untyped_storage() is memory:
-                raise TraceError(
-                    f"{written.name} is written in place and shares memory with {other.name}, "
-                    "which it did not when traced. Pass a clone of one of them."
-                )
 
 
 def _differs(subject: str, traced: Any, given: Any) -> TraceError:

@@ -80,7 +80,7 @@ def rebuilt(model: Any, scale: Scale) -> nn.Module | None:
     parts = list(_configs(config))
     for part in parts:
         vars(part).update({name: scale.setting(name, item) for name, item in vars(part).items()})
-    vocabulary = getattr(config.get_text_config(), "vocab_size", None)
+    vocabulary = getattr(config.get_text_config(), "vocab_size", None) or 0
     for part in parts if vocabulary else ():
         for name, token in vars(part).items():
             if re.search("_token_(id|index)$", name) and type(token) is int and token > 0:

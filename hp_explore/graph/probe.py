@@ -38,7 +38,7 @@ class Form:
     def call(self, tensors: Sequence[torch.Tensor], device: str) -> Any:
         args, kwargs = fill((self.args, self.kwargs), tensors, device)
         if device == "meta" and self.name in ("grouped_mm", "_grouped_mm"):
-            return _grouped_mm_on_meta(*tensors[:3], out_dtype=kwargs.get("out_dtype"))
+            return _grouped_mm_on_meta(kwargs.get("out_dtype"), *tensors[:3])
         if device == "meta" and self.name == "scaled_dot_product_attention":
             return _attention_on_meta(self.fn, args, kwargs)
         return self.fn(*args, **kwargs)
@@ -156,10 +156,10 @@ def _attention_on_meta(fn: Callable[..., Any], args: Any, kwargs: Any) -> torch.
 
 
 def _grouped_mm_on_meta(
+    out_dtype: torch.dtype | None,
     left: torch.Tensor,
     right: torch.Tensor,
     offsets: torch.Tensor | None = None,
-    out_dtype: torch.dtype | None = None,
 ) -> torch.Tensor:
     """torch's meta kernel takes only bfloat16, though its CPU kernel takes any float."""
     if left.shape[-1] != right.shape[-2]:

@@ -4,9 +4,10 @@ import collections
 import weakref
 from collections.abc import Hashable
 from dataclasses import dataclass
+from typing import Any
 
 from hp_explore.graph.program import Call, Program, Region, Value
-from hp_explore.graph.walk import calls_in, children, preorder, regions_in
+from hp_explore.graph.walk import children, preorder, regions_in
 from hp_explore.plan.patterns import escape
 
 
@@ -52,16 +53,6 @@ def repeats_of(program: Program) -> tuple[Repeat, ...]:
     return _found[program]
 
 
-def representatives(program: Program) -> dict[Call, Call]:
-    """For each call, the same call in the first of its repeats; itself, if it is in none."""
-    first = {call: call for call in calls_in(program.root, into_bodies=True)}
-    for repeat in reversed(repeats_of(program)):
-        model = [first[call] for call in calls_in(repeat.regions[0], into_bodies=True)]
-        for region in repeat.regions[1:]:
-            first.update(zip(calls_in(region, into_bodies=True), model, strict=True))
-    return first
-
-
 def relative_name(name: str, module: str) -> str | None:
     """What follows `module` in a name that lies inside it: `.mlp`, `:add`, or nothing."""
     rest = name[len(module) :]
@@ -103,7 +94,7 @@ def _structure(region: Region) -> Hashable:
             return relative_name(value.name, region.name) or value
         return numbers.setdefault(value, len(numbers))
 
-    def entry(node: Call | Region) -> Hashable:
+    def entry(node: Call | Region) -> tuple[Any, ...]:
         if isinstance(node, Region):
             name = relative_name(node.name, region.name)
             ports = (*node.inputs.values(), *node.outputs.values())

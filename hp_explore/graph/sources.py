@@ -1,9 +1,10 @@
 """Names for the modules, parameters, buffers and other tensors that a callable can reach."""
 
+import collections
 import contextlib
 import functools
 import inspect
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -115,6 +116,20 @@ def check_source(name: str, tensor: torch.Tensor) -> None:
         raise Refusal(f"{name} is a {type(tensor).__name__}. Trace with plain, whole tensors.")
     if has_gradient_hooks(tensor):
         raise Refusal(f"{name} has a gradient hook, which shards would not run. Remove it first.")
+
+
+def check_written_apart(written: Iterable[Value], tensors: Mapping[Value, torch.Tensor]) -> None:
+    """A write would reach a tensor that shares the memory, and not that tensor's shards."""
+    sharers = collections.defaultdict(list)
+    for value, tensor in tensors.items():
+        sharers[tensor.untyped_storage()].append(value)
+    for value in written:
+        for other in sharers[tensors[value].untyped_storage()] if value in tensors else ():
+            if other is not value:
+                raise Refusal(
+                    f"{value.name} is written in place and shares memory with {other.name}, "
+                    "which their shards would not. Pass a clone of one of them."
+                )
 
 
 def _contents(name: str, item: Any) -> Iterator[tuple[str, Any]]:

@@ -202,7 +202,7 @@ def _have_one_type(handles: Handles, *tensors: torch.Tensor) -> bool:
 
 def _property_name(accessor: Any) -> str:
     descriptor = accessor.__self__
-    return descriptor.fget.__name__ if isinstance(descriptor, property) else descriptor.__name__
+    return getattr(descriptor, "fget", descriptor).__name__
 
 
 def _to(handles: Handles, fn: Any, args: tuple[Any, ...], kwargs: Kwargs) -> Any:

@@ -10,11 +10,9 @@ from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import (
     SUPPORTED_NODES,
-    TreeSpec,
     _get_node_type,
     tree_flatten,
     tree_leaves,
-    tree_map,
     tree_map_only,
     tree_unflatten,
 )
@@ -26,10 +24,8 @@ __all__ = [
     "HigherOrderOperator",
     "OpOverload",
     "OpOverloadPacket",
-    "TreeSpec",
     "tree_flatten",
     "tree_leaves",
-    "tree_map",
     "tree_map_only",
     "tree_unflatten",
 ]

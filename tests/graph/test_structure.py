@@ -6,23 +6,18 @@ from torch import nn
 
 import hp_explore as hp
 from hp_explore.graph.dimensions import dimension_names
-from hp_explore.graph.repeats import repeats_of, representatives
+from hp_explore.graph.repeats import repeats_of
 from hp_explore.graph.resize import input_sizes, retrace
 from hp_explore.plan.patterns import matching
 from tests.support.models import BATCH, FAMILIES, TOKENS, llama3_program, tiny, tiny_program
 
 
-def test_like_layers_are_one_repeat_and_their_calls_correspond():
+def test_like_layers_are_one_repeat_and_their_names_correspond():
     program = llama3_program("8b", layers=8)
     (repeat,) = repeats_of(program)
     assert (repeat.pattern, repeat.label) == ("model.layers.*", "layers.* ×8")
     assert repeat.counterparts("model.layers.3.mlp:mul")[7] == "model.layers.7.mlp:mul"
     assert repeat.counterparts("model.layers.30.mlp") == ["model.layers.30.mlp"]
-    for call, first in representatives(program).items():
-        assert (
-            first.results[:1] == ()
-            or first.results[0].name == (repeat.counterparts(call.results[0].name)[0])
-        )
 
 
 def test_a_layer_that_differs_is_no_repeat():
@@ -46,10 +41,10 @@ def test_the_same_calls_on_another_data_flow_are_no_repeat():
     assert [matching(repeat.pattern, "01234") for repeat in found] == [list("02"), list("134")]
 
 
-def test_repeats_inside_repeats_have_one_representative():
+def test_repeats_inside_repeats_come_after_those_around_them():
     model = nn.Sequential(*(nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2)) for _ in range(3)))
     program = hp.trace(model, torch.ones(2, requires_grad=True))
-    assert set(representatives(program).values()) == {program.calls[0]}
+    assert [repeat.pattern for repeat in repeats_of(program)] == ["{0,1,2}", "0.*", "1.*", "2.*"]
 
 
 @pytest.mark.parametrize("attention", ["sdpa", "eager"])
