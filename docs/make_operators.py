@@ -18,8 +18,8 @@ These {count} operators have a rule. Any other is still right: its operands are 
 explorer marks it as having no rule. [Rules](rules.md) explains the signatures and how to write one.
 
 One name stands for all spellings: `add` is also `x + y`, `x.add_(y)` and `torch.ops.aten.add`, and
-`linalg_inv` is `torch.linalg.inv`. Each signature is that of the row's first operator, on its example
-call in the gallery. `python docs/make_operators.py` writes this page from the rules.
+`linalg_inv` is `torch.linalg.inv`. Each signature is that of the row's first operator, on its
+example call in the gallery. `python docs/make_operators.py` writes this page.
 """
 
 

@@ -17,6 +17,8 @@ from hp_explore.rules.rule import ADDITIVE, ORDERED, Dims, Linear, Rule
 
 Passes = Mapping[Axis, tuple[str, Linear]]
 
+_WIDE_UNSIGNED = (torch.uint16, torch.uint32, torch.uint64)
+
 
 @dataclass(frozen=True, eq=False)
 class Choice:
@@ -45,6 +47,8 @@ class Choice:
 
 
 def can_be_pending(reduction: str, dtype: torch.dtype) -> bool:
+    if dtype in _WIDE_UNSIGNED or (dtype.is_floating_point and dtype.itemsize == 1):
+        return False  # torch has no arithmetic for these.
     if reduction in ("max", "min"):
         return not dtype.is_complex
     if reduction == "avg":
@@ -77,8 +81,6 @@ def _survives_cast(reduction: str, source: torch.dtype, target: torch.dtype) -> 
         return True
     if not all(dtype.is_floating_point or dtype.is_complex for dtype in (source, target)):
         return False  # Integers wrap around or are rounded.
-    if 1 in (source.itemsize, target.itemsize):
-        return False  # torch has no arithmetic for 8-bit floats.
     if reduction in ORDERED:
         return True  # Rounding keeps the order.
     if reduction in ADDITIVE:

@@ -11,9 +11,10 @@ from hp_explore.graph.program import Call, Operand, Program, Region
 from hp_explore.inference.choice import Choice, factor_splits
 from hp_explore.inference.reasons import call_reason
 from hp_explore.inference.steps import Compute, Local
-from hp_explore.layout import Layout
+from hp_explore.layout import Axis, Layout
+from hp_explore.layout.layout import Pending
 from hp_explore.layout.split import ways
-from hp_explore.rules.per_rank import LocalCall
+from hp_explore.rules.per_rank import Extent, LocalCall
 from hp_explore.rules.rule import Rule, Splits
 
 
@@ -26,8 +27,11 @@ def compute_step(
     stage: int | None,
     part_of: Call | None = None,
 ) -> Compute:
-    local, *facts = _facts(choice)
-    return Compute(call, local, operands, results, region, *facts, part_of, stage)
+    local, why, split, passed, idle = _facts(choice)
+    known = choice.rule.known
+    return Compute(
+        call, local, operands, results, region, why, split, passed, idle, known, part_of, stage
+    )
 
 
 def local_call(choice: Choice) -> LocalCall:
@@ -35,7 +39,7 @@ def local_call(choice: Choice) -> LocalCall:
 
 
 @functools.lru_cache(maxsize=16384)
-def _facts(choice: Choice) -> tuple:
+def _facts(choice: Choice) -> tuple[LocalCall, str, tuple[Axis, ...], Pending, tuple[Extent, ...]]:
     rule, op = choice.rule, choice.rule.op
     local = None
     if rule.adapt is not None and any(
@@ -43,7 +47,7 @@ def _facts(choice: Choice) -> tuple:
     ):
         local = rule.adapt(Splits(choice.splits, choice.operands, choice.results, op))
     local = local or LocalCall(op.fn, op.args, op.kwargs)
-    return local, call_reason(choice), choice.split_axes, choice.passed, choice.idle, rule.known
+    return local, call_reason(choice), choice.split_axes, choice.passed, choice.idle
 
 
 def needs_expansion(rule: Rule, layouts: Sequence[Layout]) -> bool:

@@ -221,7 +221,7 @@ _TABLE: dict[str, Arguments] = {
     **{f"conv{n}d conv_transpose{n}d": call(x, real(8, 8, *[2] * n)) for n, x in SIGNAL.items()},
     "convolution": call(IMAGE, real(8, 8, 2, 2), None, [1], [0], [1], False, [0], 1),
     **{
-        f"avg_pool{n}d adaptive_avg_pool{n}d _adaptive_avg_pool{n}d max_pool{n}d "
+        f"avg_pool{n}d adaptive_avg_pool{n}d max_pool{n}d "
         f"max_pool{n}d_with_indices adaptive_max_pool{n}d adaptive_max_pool{n}d_with_indices "
         f"upsample_nearest{n}d _upsample_nearest_exact{n}d": call(x, [2] * n)
         for n, x in SIGNAL.items()
@@ -232,6 +232,7 @@ _TABLE: dict[str, Arguments] = {
         f"max_unpool{n}d": call(real(4, 8, *[1] * n), ints(4, 8, *[1] * n, below=2), 2)
         for n in SIGNAL
     },
+    **{f"_adaptive_avg_pool{n}d": call(SIGNAL[n], [2] * n) for n in (2, 3)},
     "upsample_linear1d": call(SIGNAL[1], [8], False),
     "upsample_bilinear2d upsample_bicubic2d _upsample_bilinear2d_aa": call(IMAGE, [8, 8], False),
     "upsample_trilinear3d": call(SIGNAL[3], [2, 2, 2], False),

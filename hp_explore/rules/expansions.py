@@ -36,8 +36,8 @@ def extreme(
     # The first NaN wins, as in torch; then the first of the ties.
     candidates = torch.where(plain.isnan(), places - size, torch.where(plain == best, places, size))
     first = candidates.amin(dims, keepdim=True) % size
-    found = (tensor.gather(dims[0], first), first) if with_values else (first,)
-    found = found if keepdim else tuple(each.squeeze(dims) for each in found)
+    found = [tensor.gather(dims[0], first), first] if with_values else [first]
+    found = found if keepdim else [each.squeeze(dims) for each in found]
     return (found[0], found[1]) if with_values else found[0]
 
 

@@ -96,10 +96,14 @@ def test_the_audit_fails_when_a_rule_is_broken(mistake):
 
 
 def test_the_audit_fails_when_only_a_gradient_is_wrong(monkeypatch):
-    def part_with_the_whole_gradient(mean, ranks, /, *args, **kwargs):
-        own = mean(*args, **kwargs)
-        return own + (own / ranks - own).detach()
+    def with_twice_the_gradient(part):
+        def kernel(mean, *args, **kwargs):
+            own = part(mean, *args, **kwargs)
+            return 2 * own - own.detach()
 
-    monkeypatch.setattr(kernels, "mean_part", part_with_the_whole_gradient)
-    faults = faults_in("nn.functional.mse_loss") + faults_in("nn.functional.huber_loss")
+        return kernel
+
+    for name in ("mean_part", "uneven_mean_part"):
+        monkeypatch.setattr(kernels, name, with_twice_the_gradient(getattr(kernels, name)))
+    faults = faults_in("mean")
     assert faults and all("gradient of" in fault for fault in faults)

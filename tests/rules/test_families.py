@@ -120,8 +120,8 @@ def test_cross_entropy_over_a_split_vocabulary_never_gathers_the_logits(options)
 
 
 def test_a_mean_over_labels_counts_those_of_all_ranks():
-    labels = torch.tensor([-100, -100, -100, 1, 2, 0, 1, -100])
-    assert moves(F.cross_entropy, (leaf(8, 3), labels), ["[tp, _]", "[tp]"]) == ["all_reduce"]
+    labels = torch.tensor([-100, -100, -100, 1, 2, 0, 1, -100]).repeat_interleave(8)
+    assert moves(F.cross_entropy, (leaf(64, 3), labels), ["[tp, _]", "[tp]"]) == ["all_reduce"]
 
 
 def test_batch_norm_takes_its_statistics_from_the_whole_batch():

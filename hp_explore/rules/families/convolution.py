@@ -3,6 +3,7 @@
 import math
 import re
 
+from hp_explore.graph.program import Operand
 from hp_explore.rules.binding import Bound, NoRule
 from hp_explore.rules.dims import is_inexact, letters
 from hp_explore.rules.per_rank import LocalCall, extent
@@ -114,7 +115,7 @@ def shuffle(call: Bound) -> Rule:
 def grid_sample(call: Bound) -> Rule:
     """The batch, the channels and the grid's points may be split."""
     points = letters(call.grid.ndim - 2)
-    operands = {
+    operands: dict[Operand, list[Dim]] = {
         call.first: ["batch", "channel", *[None] * len(points)],
         call.grid: ["batch", *points, None],
     }

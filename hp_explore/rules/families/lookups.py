@@ -41,7 +41,8 @@ def embedding_bag(call: Bound) -> Rule:
     if ids is None or call.max_norm is not None or call.scale_grad_by_freq or call.sparse:
         raise NoRule("an option that depends on all the ids")
     bags: list[Dim] = ["bag", None] if ids.ndim == 2 else [None]
-    operands = {ids: bags, table: [None, "feature"], call.per_sample_weights: bags}
+    features: list[Dim] = [None, "feature"]
+    operands = {ids: bags, table: features, call.per_sample_weights: bags}
     return call.rule(operands, [bags[0], "feature"], because=_BECAUSE)
 
 
@@ -152,7 +153,7 @@ def search(call: Bound) -> Rule:
 @rule("multinomial")
 def multinomial(call: Bound) -> Rule:
     """The rows may be split; each shard has its own random stream."""
-    dims: list[Dim] = ["row", None][-call.first.ndim :]
+    dims: list[Dim] = ["row", None] if call.first.ndim == 2 else [None]
     return call.rule({call.first: dims}, dims, because="each row is drawn from on its own")
 
 

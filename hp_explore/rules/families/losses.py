@@ -76,7 +76,7 @@ def classification(call: Bound) -> Rule:
     dims = swapped(letters(scores.ndim), axis, "class")
     samples = swapped(dims, axis)
     probabilities = target.dtype.is_floating_point
-    operands = {scores: dims, target: dims if probabilities else samples, weight: ["class"]}
+    operands = {scores: dims, target: dims if probabilities else samples, weight: [dims[axis]]}
     made = _per_sample(call, operands, samples)
     # With labels, a mean divides by how many count, which depends on the labels of all ranks.
     counted = samples if reduction == "mean" and not probabilities else []

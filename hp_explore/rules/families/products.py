@@ -76,7 +76,7 @@ def linear(call: Bound) -> Rule:
     """Batch and output features are free; split input features leave a sum, with the bias once."""
     inputs = [call.input1, call.input2] if call.op.name == "bilinear" else [call.first]
     batch: list[Dim] = [f"b{index}" for index in range(inputs[0].ndim - 1)]
-    inner: list[Dim] = ["k", "l"][: len(inputs)]
+    inner: list[Dim] = ["k", "l"] if len(inputs) == 2 else ["k"]
     features: list[Dim] = ["j"] if call.weight.ndim > 1 else []
     factors = {operand: [*batch, dim] for operand, dim in zip(inputs, inner, strict=True)}
     factors[call.weight] = [*features, *inner]
