@@ -100,7 +100,7 @@ def _read_config(location: str, trusted: bool) -> Any:
         import transformers
     except ImportError:
         raise TraceError(
-            f"Opening {location} needs transformers: pip install 'hp-explore[transformers]'."
+            f"Opening {location} needs transformers: pip install transformers."
         ) from None
     with (
         _explained(f"Cannot read the config of {location}"),
