@@ -7,6 +7,8 @@ import pytest
 from hp_explore.inference import backward
 from tests.support import fuzz
 
+pytestmark = pytest.mark.filterwarnings("ignore:Use of .* on expanded tensors")
+
 
 def endings(seeds, target, most_devices):
     counts = collections.Counter()
