@@ -1,5 +1,6 @@
 """The `hp-explore` command."""
 
+import io
 import os
 import pkgutil
 import sys
@@ -17,6 +18,8 @@ _COULD_NOT, _INTERRUPTED = 2, 130
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Gives the exit status: 0 for yes, 1 for no, and 2 where there is no answer."""
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A CI job's locale may know only ASCII.
+        sys.stdout.reconfigure(errors="backslashreplace")
     options = parse(sys.argv[1:] if arguments is None else arguments)
     try:
         with warnings.catch_warnings():

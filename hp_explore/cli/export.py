@@ -19,7 +19,7 @@ def export(options: argparse.Namespace) -> int:
     with progress(f"Writing {output}"):
         text = export_text(rank_program, chosen.name, source=source, hardware=hardware)
     if output == "-":
-        sys.stdout.write(text)
+        sys.stdout.buffer.write(text.encode())
     else:
         write_atomically(output, text)
         show(options, {}, f"Wrote {output}: {chosen.title}.")

@@ -20,7 +20,7 @@ from hp_explore.graph.hub import is_hub_model
 from hp_explore.inference import RankProgram, partition
 from hp_explore.plan import Plan
 from hp_explore.plan.document import Document
-from hp_explore.plan.fields import at, count, mapping, saying_where, short
+from hp_explore.plan.fields import at, count, mapping, saying_where, short, text
 from hp_explore.plan.files import read_file
 
 _FUNCTION = re.compile(r"(.*\.py)(?::(.*))?", re.DOTALL)
@@ -142,16 +142,19 @@ def _read_hardware(file: str) -> Hardware:
     document = Document(read_file(file), file)
     with document.naming_mistakes(), saying_where():
         figures = dict(mapping(document.data, "{like: h100, network_bandwidth: 25e9}"))
-        for key in figures.keys() - {"name", "like"}:
+        for key in figures:
             with at(key):
+                if key in ("name", "like"):
+                    text(figures[key], "a name")
+                    continue
                 figures[key] = (
                     count(figures[key], 1) if key == "node_size" else _number(figures[key])
                 )
         return hardware_for(figures)
 
 
-def _number(text: Any) -> float:
+def _number(typed: Any) -> float:
     try:
-        return float(text if isinstance(text, str) else "")
+        return float(typed if isinstance(typed, str) else "")
     except ValueError:
-        raise PlanError(f"Expected a plain number such as 450e9; got {short(text)}.") from None
+        raise PlanError(f"Expected a plain number such as 450e9; got {short(typed)}.") from None

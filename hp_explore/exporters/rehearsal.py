@@ -4,18 +4,17 @@ Hooks alone fail in silence where the code inside a module knows the unsharded s
 count, positions from a split sequence, a mean that divides by the local batch.
 """
 
-import copy
-import functools
 import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
-from torch import nn
 
 from hp_explore.errors import TraceError
-from hp_explore.exporters.hooks import Hook, direct_inputs, direct_outputs
+from hp_explore.exporters import stand_ins
+from hp_explore.exporters.hooks import Hook
 from hp_explore.exporters.side_values import evaluate, side_values
+from hp_explore.exporters.stand_ins import Moved, Ran, with_stand_ins
 from hp_explore.graph import op_name, trace
 from hp_explore.graph.arguments import fill, results_of, substitute
 from hp_explore.graph.program import Call, Operand, Program, Region, Value
@@ -25,24 +24,10 @@ from hp_explore.graph.walk import ancestors, calls_in
 from hp_explore.inference import RankProgram
 from hp_explore.inference.steps import Compute, Enter, Leave, Local
 from hp_explore.layout import Layout
-from hp_explore.layout.split import is_even, longest
+from hp_explore.layout.split import is_even
 from hp_explore.rules import rule_for
 
-
-class _Moved(torch.autograd.Function):
-    """Stands for a hook's collective."""
-
-    @staticmethod
-    def forward(ctx: Any, tensor: torch.Tensor, shape: tuple[int, ...]) -> torch.Tensor:
-        return tensor.new_empty(shape)
-
-
-class _Ran(torch.autograd.Function):
-    """Stands for a module that the library runs."""
-
-    @staticmethod
-    def forward(ctx: Any, types: Any, *inputs: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        return tuple(inputs[0].new_empty(shape, dtype=dtype) for shape, dtype in types)
+_MOST_ELEMENTS = 1 << 30
 
 
 class _Sealed(NamedTuple):
@@ -63,19 +48,24 @@ def differences_on_shards(
     shards = iter(_input_shards(rank_program, mesh.ranks[0]))
     args, kwargs = map_named(program.example, "", lambda path, tensor: next(shards))
     try:
-        local = trace(_with_stand_ins(rank_program, hooks), args, kwargs)
+        model = with_stand_ins(rank_program, hooks)
+    except (TypeError, RuntimeError) as error:
+        yield f"The model cannot be copied, so its code cannot be tried on shards: {error}"
+        return
+    try:
+        local = trace(model, args, kwargs)
     except TraceError as error:
         yield f"The model's own code fails on shards: {error}"
         return
-    local_side = side_values(local, opaque=(op_name(_Moved), op_name(_Ran)))
+    local_side = side_values(local, opaque=(op_name(Moved), op_name(Ran)))
     calls = [
         call
         for call in _live_calls(local)
-        if not local_side.issuperset(call.results) and call.op.name != op_name(_Moved)
+        if not local_side.issuperset(call.results) and call.op.name != op_name(Moved)
     ]
     pairs: list[tuple[Local, Value, str]] = []
     for step, call in itertools.zip_longest(expected, calls):
-        spans = [span for span in call.spans if span.file != __file__] if call else []
+        spans = [span for span in call.spans if span.file != stand_ins.__file__] if call else []
         where = place(call.region.name, spans) if call else ""
         if step is None or call is None or not _is_same(step, call):
             yield f"{where}on shards, the model's code {_words(call)}; the plan {_needs(step)}."
@@ -148,78 +138,13 @@ def _input_shards(rank_program: RankProgram, rank: int) -> list[torch.Tensor]:
     ]
 
 
-def _with_stand_ins(rank_program: RankProgram, hooks: dict[Region, Hook]) -> nn.Module:
-    """A copy of the model, on the same weights, whose hooks change nothing but shapes."""
-    model = rank_program.program.root.callee
-    memo: dict[int, Any] = {id(each): each for each in (*model.parameters(), *model.buffers())}
-    copied = copy.deepcopy(model, memo)
-    made = {
-        local.value: local.layout.local_shape(local.value.type.shape)
-        for step in rank_program.steps
-        if isinstance(step, Compute)
-        for local in step.results
-    }
-    calls: dict[nn.Module, list[Region]] = {}
-    for region in hooks:
-        if module := memo.get(id(region.callee)):
-            module.training = region.training
-            calls.setdefault(module, []).append(region)
-    for module, regions in calls.items():
-        if hooks[regions[0]].kind or hooks[regions[0]].moves:
-            turns = itertools.cycle(regions)
-            module.forward = functools.partial(_stand_in, module.forward, turns, hooks, made)
-    return copied
-
-
-def _stand_in(
-    forward: Any,
-    turns: Iterator[Region],
-    hooks: dict[Region, Hook],
-    made: dict[Value, tuple[int, ...]],
-    /,
-    *args: Any,
-    **kwargs: Any,
-) -> Any:
-    region = next(turns)
-    hook, given = hooks[region], dict(enumerate(args)) | kwargs
-    for name, where in direct_inputs(region).items():
-        if name in hook.inputs:
-            given[where] = _moved(given[where], region.inputs[name], *hook.inputs[name])
-    args, kwargs = tuple(given[n] for n in range(len(args))), {key: given[key] for key in kwargs}
-    if hook.kind:
-        tensors: list[torch.Tensor] = []
-        map_named((args, kwargs), "", lambda path, tensor: tensors.append(tensor))
-        values = list(region.outputs.values())
-        types = tuple((made.get(value, value.type.shape), value.type.dtype) for value in values)
-        results = dict(zip(values, _Ran.apply(types, *tensors), strict=True))
-        result = substitute(region.result, lambda v: results[v] if isinstance(v, Value) else v)
-    else:
-        result = forward(*args, **kwargs)
-    lone = isinstance(region.result, Value)
-    if not any(port.given != port.wanted for port in hook.outputs.values()):
-        return result
-    items = [result] if lone else list(result)
-    for name, index in direct_outputs(region).items():
-        if name in hook.outputs:
-            items[index] = _moved(items[index], region.outputs[name], *hook.outputs[name])
-    return items[0] if lone else tuple(items)
-
-
-def _moved(tensor: torch.Tensor, value: Value, given: Layout, wanted: Layout) -> torch.Tensor:
-    if given == wanted:
-        return tensor
-    cuts = zip(tensor.shape, value.type.shape, given.dims, wanted.dims, strict=True)
-    shape = tuple(now * longest(n, new) // max(longest(n, old), 1) for now, n, old, new in cuts)
-    return _Moved.apply(tensor, shape)
-
-
 def _local_shapes(locals_: Sequence[Local]) -> list[tuple[int, ...]]:
     return [local.layout.local_shape(local.value.type.shape) for local in locals_]
 
 
 def _is_same(step: Compute | _Sealed, call: Call) -> bool:
     if isinstance(step, _Sealed):
-        return call.op.name == op_name(_Ran) and len(call.operands) == len(step.region.inputs)
+        return call.op.name == op_name(Ran) and len(call.operands) == len(step.region.inputs)
     op = call.op
     if step.part_of or op.name != step.call.op.name or len(call.operands) != len(step.operands):
         return False
@@ -248,7 +173,7 @@ def _views(call: Any, operands: Sequence[Operand]) -> Any:
 
 
 def _words(call: Call | None) -> str:
-    if call is None or call.op.name == op_name(_Ran):
+    if call is None or call.op.name == op_name(Ran):
         return "goes another way"
     numbers = [arg for arg in call.op.args if isinstance(arg, int | float)]
     with_numbers = f" with {', '.join(map(str, numbers))}" if numbers else ""
@@ -269,7 +194,11 @@ def _unequal(
     pairs: list[tuple[Local, Value, str]],
 ) -> Iterator[str]:
     """Compare side values on the first and the last rank, which differ on every axis."""
-    whole = evaluate({planned.value for planned, _, _ in pairs}, {})
+    compared = {planned.value for planned, _, _ in pairs}
+    if sum(v.type.numel for call in ancestors(compared) for v in call.results) > _MOST_ELEMENTS:
+        yield "Its masks are too large to compare. Export a trace with a smaller batch or sequence."
+        return
+    whole = evaluate(compared, {})
     for rank in (rank_program.mesh.ranks[0], rank_program.mesh.ranks[-1]):
         shards = zip(local.inputs.values(), _input_shards(rank_program, rank), strict=True)
         given = {value: shard.cpu() for value, shard in shards if value in local_side}

@@ -89,7 +89,7 @@ def _kind(rank_program: RankProgram, region: Region, axes: Collection[str]) -> K
     if not any(layout.axes for layout in layouts):
         return Kind.SHARED if _is_shared(rank_program, region, axes) else None
     call, weight = calls[0], layouts[0]
-    if not isinstance(call, Call) or call.results != (region.result,) or len(calls) > 1:
+    if not isinstance(call, Call) or not _only_scales(call, region):
         return None
     if weight.pending or sum(map(bool, weight.dims)) != 1 or call.operands[0] is not region.args[0]:
         return None
@@ -98,6 +98,22 @@ def _kind(rank_program: RankProgram, region: Region, axes: Collection[str]) -> K
             biases_follow = all(bias.dims == weight.dims[:1] for bias in layouts[1:])
             return kinds[bool(weight.dims[1])] if biases_follow else None
     return None
+
+
+def _only_scales(first: Call, region: Region) -> bool:
+    """Whether the module returns its first call's result: as it is, or an embedding's scaled."""
+    (value, *_), later = first.results or (None,), region.nodes[1:]
+    for node in later:
+        if not isinstance(node, Call) or first.op.name != "embedding":
+            return False
+        others = [operand for operand in node.operands if operand is not value]
+        if any(operand.type.ndim or operand.type.requires_grad for operand in others):
+            return False
+        if value in node.operands:
+            if node.op.name != "mul" or node.operands.count(value) > 1:
+                return False
+            value = node.results[0]
+    return value is region.result
 
 
 def _is_shared(rank_program: RankProgram, region: Region, axes: Collection[str]) -> bool:

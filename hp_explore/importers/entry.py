@@ -40,8 +40,6 @@ def import_plan(
     if isinstance(source, str | os.PathLike):
         document = Document(read_file(source), os.fspath(source))
         with document.naming_mistakes(), saying_where():
-            if document.data is None:
-                raise PlanError("It is empty.")
             return _from_data(program, document.data, mesh, tensor)
     with saying_where():
         return _from_data(program, source, mesh, tensor)

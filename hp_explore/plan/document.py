@@ -43,7 +43,11 @@ class Document:
         raw = text.encode(errors="surrogatepass") if isinstance(text, str) else bytes(text)
         if len(raw) > MAX_BYTES:
             raise self._error(None, f"It is larger than the limit of {MAX_BYTES:,} bytes.")
+        if re.match(rb"\s*```", raw):
+            raise self._error(1, "It begins with a Markdown fence (```); remove that and the last.")
         self.data = self._read_json(raw) if is_json(name) else self._read_yaml(raw)
+        if self.data is None:
+            raise self._error(None, "It is empty.")
 
     @contextlib.contextmanager
     def naming_mistakes(self) -> Iterator[None]:
@@ -68,7 +72,12 @@ class Document:
             return entries
 
         try:
-            return json.loads(raw, object_pairs_hook=unique, parse_int=str, parse_float=str)
+            return json.loads(
+                raw if raw.strip() else "null",
+                object_pairs_hook=unique,
+                parse_int=str,
+                parse_float=str,
+            )
         except json.JSONDecodeError as error:
             raise self._error(
                 error.lineno,

@@ -1,6 +1,7 @@
 """The commands as a user or a CI job runs them: output, files and exit status."""
 
 import json
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -211,6 +212,15 @@ def test_long_work_reports_its_progress_beside_the_result(command, monkeypatch):
     monkeypatch.setattr(output, "_IN_A_LOG", -1)
     status, out, err = command("check MODEL plan.yaml --json")
     assert status == 0 and json.loads(out)["ok"] and "Running: 100%" in err
+
+
+def test_output_survives_a_locale_without_unicode():
+    Path("other.yaml").write_text(PLAN + "  größe: [tp]\n", encoding="utf-8")
+    command = [sys.executable, "-m", "hp_explore", "diff", "plan.yaml", "other.yaml"]
+    done = subprocess.run(
+        command, capture_output=True, env=os.environ | {"PYTHONIOENCODING": "ascii"}
+    )
+    assert (done.returncode, done.stderr) == (1, b"") and rb"gr\xf6\xdfe" in done.stdout
 
 
 def test_diff_loads_no_torch():

@@ -11,6 +11,7 @@ from torch import nn
 import hp_explore as hp
 from hp_explore.exporters import export_text
 from hp_explore.sharded import rank_program_of
+from tests.support.causal_lms import tiny_causal_lm
 from tests.support.gloo import on_workers, succeeded
 from tests.support.libraries import Trial, read_back, with_torch, with_transformers
 from tests.support.models import tiny
@@ -62,6 +63,11 @@ def sequence_only():
     return hp.infer(program, plan.replace(inputs=["[_, tp, _]"]))
 
 
+def gemma():
+    model, inputs = tiny_causal_lm("GemmaForCausalLM")
+    return by_preset(hp.trace(model, (), inputs), DP_TP, **BOTH)
+
+
 def hybrid():
     params = {"*.weight": "[fsdp, _]", "*.bias": "[fsdp]", "*.norm.weight": "[fsdp]"}
     used = {name: layout.replace("fsdp", "_") for name, layout in params.items()}
@@ -84,6 +90,7 @@ TORCH = {
     "an idle axis": lambda: by_preset(stack(), hp.Mesh(dp=2, spare=2), data="dp"),
     "hybrid sharding": hybrid,
     "hostile names": hostile,
+    "gemma, a scaled embedding": gemma,
 }
 TRANSFORMERS = {
     "llama": lambda: by_preset(traced("llama"), DP_TP, **BOTH),
@@ -91,6 +98,7 @@ TRANSFORMERS = {
     "llama, stock rules turned off": lambda: only_the_mlp("llama", "{gate,up}_proj", "[tp, _]"),
     "qwen3, ZeRO 3": lambda: by_preset(traced("qwen3"), DP_TP, zero=3, **BOTH),
     "phi3, fused gate and up": lambda: only_the_mlp("phi3", "gate_up_proj", "[2*tp, _]"),
+    "gemma, a scaled embedding": gemma,
     "bert, no stock plan": lambda: by_preset(traced("bert"), DP_TP, **BOTH),
 }
 STOCK = {"llama": FOUR_HEADS | {"vocab_size": 68}, "phi3": {"vocab_size": 68}}

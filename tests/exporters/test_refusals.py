@@ -1,5 +1,7 @@
 """What a format cannot say exactly, it refuses, and it names the cause."""
 
+import threading
+
 import pytest
 import torch
 from torch import nn
@@ -87,6 +89,12 @@ def test_what_hooks_alone_would_get_wrong_in_silence_is_refused(middle, cause, f
 )
 def test_the_torch_script_names_what_it_lacks(sections, cause, tmp_path):
     assert cause in refusal(around(lambda self, h, mask: h, **sections), "torch", tmp_path)
+
+
+def test_a_model_that_cannot_be_tried_on_shards_is_refused(tmp_path):
+    sharded = around(lambda self, h, mask: h)
+    sharded.program.root.callee.lock = threading.Lock()
+    assert "cannot be copied" in refusal(sharded, "torch", tmp_path)
 
 
 def test_one_all_reduce_for_two_branches_is_not_exported_as_two(tmp_path):

@@ -133,7 +133,10 @@ def test_a_mistake_names_the_file_the_line_and_the_key(text, message):
 @pytest.mark.parametrize(
     ("name", "text", "message"),
     [
-        ("a.yaml", "", "'mesh' is missing"),
+        ("a.yaml", "format: 1", "'mesh' is missing"),
+        ("a.yaml", "# nothing yet\n", "It is empty"),
+        ("a.json", "\n", "It is empty"),
+        ("a.yaml", "```yaml\nmesh: {dp: 2}\n```", "Markdown fence"),
         ("a.yaml", "mesh: {dp:2, tp:4}", "space after the colon"),
         ("a.yaml", "mesh: {dp: 0}", r"mesh\['dp'\]: Expected a whole number of at least 1"),
         ("a.yaml", "# café\nmesh: {dp: 2}".encode("cp1252"), "save it as UTF-8"),
