@@ -24,6 +24,7 @@ from hp_explore.graph.spans import is_shown, place, raised_at
 from hp_explore.graph.torch_private import CustomOpDef, OpOverload, OpOverloadPacket, own_tensors
 from hp_explore.graph.tracer import Tracer
 from hp_explore.graph.trees import map_arguments, map_named, unique
+from hp_explore.graph.unchunking import unchunk
 from hp_explore.graph.walk import reads, regions_in
 
 
@@ -124,6 +125,7 @@ def _record(
         updates,
     )
     _drop_unused_implicit_calls(program)
+    unchunk(program)
     return program
 
 

@@ -154,7 +154,7 @@ def test_a_model_that_computes_something_else_when_small_has_no_twin():
 def test_a_path_that_only_a_large_batch_takes_is_said_to_be_unchecked():
     class Chunked(nn.Linear):
         def forward(self, x):
-            return torch.cat([super(Chunked, self).forward(part) for part in x.split(1024)])
+            return torch.cat([super(Chunked, self).forward(part).sin() for part in x.split(1024)])
 
     model = nn.Sequential(nn.ReLU(), Chunked(4096, 4096, device="meta"))
     notes = [twin_of(hp.trace(model, meta(rows, 4096)), hp.Plan(MESH)).note for rows in (64, 4096)]
