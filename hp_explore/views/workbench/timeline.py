@@ -3,17 +3,19 @@
 import itertools
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from markupsafe import Markup
 
 from hp_explore.cost import Event
 from hp_explore.layout import Mesh
-from hp_explore.targets.job import Timing
 from hp_explore.views.markup import table
 from hp_explore.views.palette import HUES, NEUTRAL
 from hp_explore.views.words import counted, seconds_text
 from hp_explore.views.workbench.charts import Figure, axis_colour, figure, plain, unit_for
+
+if TYPE_CHECKING:
+    from hp_explore.targets.job import Timing
 
 _PHASE_COLOURS = {"forward": HUES[4], "backward": HUES[0], "optimizer": NEUTRAL}
 _LANE_HEIGHT = 30
@@ -51,7 +53,7 @@ def estimated_spans(events: Iterable[Event]) -> list[Span]:
     ]
 
 
-def measured_spans(timings: Sequence[Timing]) -> list[Span]:
+def measured_spans(timings: Sequence["Timing"]) -> list[Span]:
     """One after the other. Where only a whole pass was timed, its calls are what is left of it."""
     by_call = {timing.phase for timing in timings if timing.kind == "call"}
     spans = []
