@@ -193,6 +193,13 @@ def test_heads_that_do_not_divide_are_explained_with_the_arithmetic():
         hp.infer(program, hp.Plan(hp.Mesh(tp=4), inputs=["[_, tp]"]), strict=True)
 
 
+def test_a_promised_output_size_becomes_the_shards_own():
+    def repeated(x):
+        return x.repeat_interleave(3, dim=1, output_size=24)
+
+    assert free(repeated, (leaf(3, 8),), ["[dp, tp]"], dp=2, tp=4) == "[dp, tp]"
+
+
 def test_squeeze_keeps_a_dimension_of_which_a_rank_holds_one_element():
     assert free(torch.squeeze, (leaf(4, 1, 3),), ["[tp, _, _]"]) == "[tp, _]"
 

@@ -121,21 +121,24 @@ def repeat(call: Bound) -> Rule:
 @rule("repeat_interleave")
 def repeat_interleave(call: Bound) -> Rule:
     """With one count for all elements an even split stays; else that dimension is whole."""
-    if not call.has("input") or not call.result.numel or call.get("output_size") is not None:
+    if not call.has("input") or not call.result.numel:
         raise NoRule("counts alone")
     tensor, count = call.first, call.repeats
     sized = [(str(dim), size) for dim, size in zip(letters(tensor.ndim), tensor.shape, strict=True)]
     dims = [product(part) for part in sized]
     result: list[Dim]
     if call.dim is None or not tensor.ndim:
+        position = 0
         result = [product(*sized, ("copies", count)) if isinstance(count, int) else None]
     else:
         (position,) = positions(call.dim, tensor)
         repeated = product(sized[position], ("copies", count)) if isinstance(count, int) else None
         result = swapped(dims, position, repeated)
-    return call.rule({tensor: dims}, result, because="each rank repeats its own elements").selects(
-        tensor
-    )
+    made = call.rule({tensor: dims}, result, because="each rank repeats its own elements")
+    made = made.selects(tensor)
+    if call.get("output_size") is None:
+        return made
+    return made.adapted(lambda splits: call.replace(output_size=splits.result_shape()[position]))
 
 
 @rule("view_as_real view_as_complex view_as_real_copy view_as_complex_copy")
