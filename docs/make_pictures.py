@@ -24,6 +24,11 @@ hp.register_rule(running_total, "i j -> i j")
 x = (torch.arange(32.0) % 5).view(4, 8)
 hp.explore(running_total, (x,), plan=hp.Plan(hp.Mesh(dp=2, tp=2), inputs=["[dp, tp]"]))
 """
+EXERCISE = """
+program = hp.trace(torch.matmul, (torch.randint(5, (4, 4)), torch.randint(5, (4, 4))))
+plan = hp.Plan(hp.Mesh(dp=2, tp=2), inputs=["[dp, tp]", "[tp, _]"])
+hp.course.predict(hp.infer(program, plan))
+"""
 LLAMA = """
 from tests.support.models import llama3_program
 hp.explore(llama3_program("8b", batch=8, tokens=2048), mesh=hp.Mesh(dp=8, tp=8))
@@ -70,7 +75,16 @@ def workbench(lab: Lab) -> None:
     save(screen, "workbench-search")
 
 
-SCENES = {scene.__name__: scene for scene in (explorer, values, wrong_rule, workbench)}
+def course(lab: Lab) -> None:
+    screen = lab.open("hp.course.play('all_reduce')", width=1000)
+    screen.click("Step", "Step")
+    save(screen, "player")
+    screen = lab.open(EXERCISE, width=1000)
+    screen.click("result dim 0 dp", "result dim 1 tp", "Check")
+    save(screen, "exercise")
+
+
+SCENES = {scene.__name__: scene for scene in (explorer, values, wrong_rule, course, workbench)}
 
 
 def main() -> None:

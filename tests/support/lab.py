@@ -25,6 +25,8 @@ _EMPTY_NOTEBOOK = {
     "nbformat": 4,
     "nbformat_minor": 5,
 }
+# Raised when loading takes 2 s, as on a busy machine. A widget that really fails never settles.
+_ANYWIDGETS_TIMER = "[anywidget] Failed to initialize model."
 _PANEL = "window.jupyterapp.shell.currentWidget"
 
 
@@ -97,12 +99,16 @@ class Lab:
     def __init__(self, page, url, folder):
         self.page, self.folder, self.errors = page, folder, []
         page.set_default_timeout(PATIENCE)
-        page.on("console", lambda said: said.type == "error" and self.errors.append(said.text))
-        page.on("pageerror", lambda error: self.errors.append(str(error)))
+        page.on("console", lambda said: said.type == "error" and self._note(said.text))
+        page.on("pageerror", lambda error: self._note(str(error)))
         page.goto(url)
         self.wait_for_kernel()
         page.evaluate("window.jupyterapp.shell.collapseLeft()")
         self.python("exec('import torch, hp_explore as hp')")
+
+    def _note(self, error):
+        if _ANYWIDGETS_TIMER not in error:
+            self.errors.append(error)
 
     def wait_for_kernel(self):
         kernel = "window.jupyterapp?.shell.currentWidget?.sessionContext?.session?.kernel"

@@ -258,7 +258,7 @@ def test_a_thousand_edits_leave_objects_and_widgets_flat(opened):
         gc.collect()
         return len(gc.get_objects()), len(ipywidgets.widgets.widget._instances)
 
-    objects, widgets = counts_after(17 * 20)
+    objects, widgets = counts_after(17 * 16)
     assert len(screen.session.past) == MOST_UNDOS
     later_objects, later_widgets = counts_after(17 * 60)
     assert later_widgets == widgets
