@@ -11,10 +11,11 @@ import torch
 
 from hp_explore.codegen.arguments import binds
 from hp_explore.codegen.containers import holds_tensors, is_plain, leaves
-from hp_explore.codegen.frames import Frame, Item, Outline, needed_items, uses
+from hp_explore.codegen.frames import Frame, Item, needed_items, uses
 from hp_explore.codegen.likeness import likeness
 from hp_explore.codegen.listing import PRINTED, Rewrite
 from hp_explore.codegen.namespace import Namespace
+from hp_explore.codegen.outline import Outline
 from hp_explore.codegen.plainest import Verdict, can_be_wrapped, plainest, written
 from hp_explore.codegen.printed import print_forward
 from hp_explore.codegen.source_rules import Ruling, inside_wrapper, refusal, rulings_of, under_rule

@@ -29,7 +29,7 @@ def likeness(frame: Frame, is_called: Callable[[Frame], bool]) -> Hashable:
                 return held(locals_[item]) if item in locals_ else None
             return repr(item) if is_plain(item) else id(item)
 
-        return type(given), *[(path, leaf(item)) for path, item in leaves(given)]
+        return id(type(given)), *[(path, leaf(item)) for path, item in leaves(given)]
 
     def call(each: Frame) -> Hashable:
         region = each.region

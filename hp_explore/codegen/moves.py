@@ -52,8 +52,8 @@ def _spell_hop(hop: Hop, shape: Shape) -> list[Spelt]:
     dims = enumerate(zip(shape, hop.source.dims, hop.target.dims, strict=True))
     changed = {dim: (size, old, new) for dim, (size, old, new) in dims if old != new}
     recut = {dim: (n, split_text(old), split_text(new)) for dim, (n, old, new) in changed.items()}
-    op = {"op": hop.reduction} if hop.reduction not in (None, "sum") else {}
-    group = {"group": group_text(hop.axes)}
+    op: dict[str, object] = {"op": hop.reduction} if hop.reduction not in (None, "sum") else {}
+    group: dict[str, object] = {"group": group_text(hop.axes)}
     if hop.kind == "all_reduce":
         return [Spelt("all_reduce", group | op)]
     if hop.kind == "permute":
@@ -61,10 +61,10 @@ def _spell_hop(hop: Hop, shape: Shape) -> list[Spelt]:
         senders = tuple(members.index(hop.sender(member)) for member in members)
         return [Spelt("permute", group | {"senders": senders})]
     if hop.kind == "pend":
-        calls = [Spelt("fill_out", {"recut": recut} | op)] if recut else []
+        calls = [Spelt("fill_out", {"recut": recut, **op})] if recut else []
         copied = without(hop.axes, hop.source.split_axes)
         if copied and hop.reduction != "avg":
-            calls.insert(0, Spelt("on_first_rank", {"group": group_text(copied)} | op))
+            calls.insert(0, Spelt("on_first_rank", {"group": group_text(copied), **op}))
         return calls
 
     grown = {dim: _added(n, old, new) for dim, (n, old, new) in changed.items()}
@@ -84,7 +84,7 @@ def _spell_hop(hop: Hop, shape: Shape) -> list[Spelt]:
     if len(changed) == 2 and splits and gathers and grown[splits[0]] == shrunk[gathers[0]]:
         options = {"gather": gathers[0], "split": splits[0], "group": group_text(grown[splits[0]])}
         return [Spelt("all_to_all", options)]
-    return [Spelt(f"irregular_{hop.kind}", group | {"recut": recut} | op)]
+    return [Spelt(f"irregular_{hop.kind}", {**group, "recut": recut, **op})]
 
 
 def _added(size: int, coarse: Split, fine: Split) -> tuple[Axis, ...]:

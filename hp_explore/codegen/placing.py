@@ -1,6 +1,7 @@
 """Where in a forward's source each move goes: where its value is made, or where it is used."""
 
 import ast
+import dataclasses
 from collections import defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -56,7 +57,7 @@ class Placing:
             spell_move(move),
         )
         if isinstance(known := self._edits.get(key), Wrap | Insert):
-            edit = type(edit)(**vars(edit) | {"moves": known.moves + edit.moves})
+            edit = dataclasses.replace(edit, moves=known.moves + edit.moves)
         self._edits[key] = edit
 
     def _time(self, user: Compute | Frame | None) -> int:
@@ -81,7 +82,7 @@ class Placing:
                 self._add(edit, depth)
             self._done.update(trunk)
 
-    def _changing(self, where: Sighting, moves: list[int]) -> list[Wrap] | list[Insert]:
+    def _changing(self, where: Sighting, moves: list[int]) -> list[Wrap | Insert]:
         """Edits after which all that reads this variable or expression gets it moved."""
         name, path = where.variable, where.path
         if name and (anchor := self._anchor(where)):
@@ -145,7 +146,9 @@ class Placing:
             if isinstance(user, Compute) and len(set(_alike(user, local))) > 1:
                 sites = sites[occurrence : occurrence + 1]
         if not sites:
-            raise Unproved(f"{local.value.name} must be moved where the forward cannot reach it")
+            raise Unproved(
+                f"{local.value.name.lstrip(':')} must be moved where its own lines do not reach"
+            )
         yield from sites
 
     def _can_hoist(self, site: Site) -> bool:

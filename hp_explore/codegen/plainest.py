@@ -9,13 +9,14 @@ import torch
 
 from hp_explore.codegen.edits import Edit, Page
 from hp_explore.codegen.flow import Flow
-from hp_explore.codegen.frames import Frame, Outline
+from hp_explore.codegen.frames import Frame
 from hp_explore.codegen.listing import EDITED, PRINTED, UNTOUCHED, WRAPPED, Line, Rewrite, text_of
+from hp_explore.codegen.local_calls import stream_of
 from hp_explore.codegen.moves import spell_move
 from hp_explore.codegen.namespace import Borrowed, Namespace
 from hp_explore.codegen.original import calls_by_line, file_of
+from hp_explore.codegen.outline import Outline
 from hp_explore.codegen.placing import Placing
-from hp_explore.codegen.printing import stream_of
 from hp_explore.codegen.rehearsal import Unproved
 from hp_explore.codegen.sightings import Sightings
 from hp_explore.codegen.sizing import Forcing, Resize, streams

@@ -1,171 +1,33 @@
 """Steps of the per-rank program as statements, one by one."""
 
-import ast
 import contextlib
-import functools
-import textwrap
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 
 from hp_explore.codegen.arguments import local_sizes
+from hp_explore.codegen.body import NEVER, Body
 from hp_explore.codegen.containers import entries, path_text, values_in
-from hp_explore.codegen.frames import Frame, Item, uses
-from hp_explore.codegen.listing import Line
-from hp_explore.codegen.moves import group_text, layouts_note, spell_move
-from hp_explore.codegen.namespace import Namespace
-from hp_explore.codegen.source_index import source_of
+from hp_explore.codegen.frames import Frame, Item
+from hp_explore.codegen.local_calls import local_call_text
+from hp_explore.codegen.moves import layouts_note, spell_move
 from hp_explore.codegen.spelling import (
-    Code,
-    Unprintable,
     as_tuple,
     attribute_text,
-    call_text,
-    commented,
-    identifier,
-    in_comment,
     index_text,
-    is_method,
     is_name,
     keywords,
     literal,
     quoted,
-    unused,
 )
-from hp_explore.graph.arguments import READS_MEMORY
-from hp_explore.graph.program import Call, Operand, Region, Span, Value
+from hp_explore.graph.program import Call, Operand, Value
 from hp_explore.graph.spans import place
-from hp_explore.inference.steps import Block, Compute, Control, Enter, Leave, Local, Move, Step
+from hp_explore.inference.steps import Block, Compute, Control, Enter, Leave, Move, Step
 from hp_explore.layout.split import axes_of
 
-_NEVER = 1 << 62
-_BUILT_IN = {"__bool__": bool, "__int__": int, "__float__": float}
 
-
-def stream_of(step: Compute) -> str:
-    """The axes whose positions draw their own random numbers; "" if all ranks draw the same."""
-    return group_text([axis for axis in step.split if axis.size > 1]) if step.call.op.random else ""
-
-
-def is_adapted(step: Compute) -> bool:
-    op, local = step.call.op, step.local
-    same = local.fn is op.fn and local.args == op.args and local.kwargs == op.kwargs
-    return step.part_of is not None or not same
-
-
-@functools.lru_cache(maxsize=4096)
-def _written_at(span: Span) -> tuple[str, tuple[str, ...]]:
-    """The line of source at `span`, and the variables that it assigns the call's results to."""
-    source = source_of(span.file)
-    if source is None or span.line > len(source.lines):
-        return "", ()
-    names: tuple[str, ...] = ()
-    for method in source.around(span.line)[:1]:
-        node = method.node_at(span.line, span.column, span.end_line, span.end_column)
-        statement = node and method.parents.get(node)
-        if isinstance(statement, ast.Assign) and statement.value is node:
-            targets = getattr(statement.targets[0], "elts", statement.targets[:1])
-            names = tuple(getattr(target, "id", "") for target in targets)
-    return textwrap.shorten(in_comment(source.lines[span.line - 1]), 88, placeholder=" ..."), names
-
-
-class Printer:
-    """Writes `items` into `lines`. A variable is used again once its value is no longer needed."""
-
-    def __init__(
-        self, frame: Frame, namespace: Namespace, items: Sequence[Item], kept: Iterable[Local]
-    ) -> None:
-        self.frame, self.namespace, self.items = frame, namespace, items
-        self.lines: list[Line] = []
-        self.names: dict[Local, str] = {}
-        self.owner = "self"
-        self._parameters: set[str] = set()
-        self._busy_until: dict[str, int] = {}
-        self._indent, self._now, self._source_line = 1, 0, ""
-        self._last_assignment: tuple[int, str, str, str, Item] | None = None
-        self._last_use = {local: index for index, item in enumerate(items) for local in uses(item)}
-        self._last_use.update(dict.fromkeys(kept, _NEVER))
-
-    def reserve(self, name: str, local: Local | None = None) -> None:
-        """Take `name` for a parameter: for as long as `local` is needed, or for good."""
-        self._busy_until[name] = self._last_use.get(local, 0) if local else _NEVER
-        self._parameters.add(name)
-
-    def refer(self, value: Any) -> str:
-        text = self.namespace.refer(value)
-        hidden = text.startswith("F.") and "F" in self._parameters
-        return f"torch.nn.functional{text[1:]}" if hidden else text
-
-    def name(self, local: Local) -> str:
-        if local not in self.names:
-            path = self.frame.attribute(local.value)
-            if path is None:
-                return f"CONSTANTS[{quoted(local.value.name)}]"
-            return attribute_text(self.owner, self.frame.module, path)
-        return self.names[local]
-
-    def variable(self, hint: str, until: int) -> str:
-        # In a branch or loop, what is needed when is not followed.
-        now = self._now if self._indent == 1 else -1
-        busy = {name for name, last in self._busy_until.items() if last > now}
-        own = is_name(hint) and hint != "_" and hint in self._busy_until and hint not in busy
-        name = hint if own else unused(identifier(hint), busy, self.namespace)
-        self._busy_until[name] = max(until, now + 1) if self._indent == 1 else _NEVER
-        return name
-
-    def define(self, local: Local, hint: str) -> str:
-        if local not in self._last_use and self._indent == 1:
-            return "_"
-        self.names[local] = self.variable(hint, self._last_use.get(local, 0))
-        return self.names[local]
-
-    def emit(self, text: str, item: Item | None = None, comment: str = "", mark: str = "") -> None:
-        calls: tuple[Call | Region, ...] = ()
-        steps: tuple[Step, ...] = ()
-        if isinstance(item, Frame):
-            calls = (item.region,)
-        elif isinstance(item, Move):
-            steps, mark = (item,), "added"
-        elif isinstance(item, Compute | Control):
-            calls, steps = (getattr(item, "part_of", None) or item.call,), (item,)
-            mark = mark or ("changed" if isinstance(item, Compute) and is_adapted(item) else "")
-        for line in commented("    " * self._indent + text, comment):
-            self.lines.append(Line(line, mark, calls, steps))
-
-    def assign(self, target: str, text: str, item: Item, comment: str = "") -> None:
-        self._last_assignment = (len(self.lines), target, text, comment, item)
-        self.emit(f"{target} = {text}", item, comment)
-
-    def finish(self, result: str, comment: str = "") -> None:
-        if self._last_assignment and self._last_assignment[1] == result:
-            start, _, text, comment, item = self._last_assignment
-            if all(line.calls or line.steps for line in self.lines[start:]):
-                del self.lines[start:]
-                return self.emit(f"return {text}", item, comment)
-        self.emit(f"return {result}", comment=comment)
-
-    @contextlib.contextmanager
-    def under(self, header: str, item: Item | None = None) -> Iterator[None]:
-        self.emit(header, item)
-        self._indent += 1
-        yield
-        self._indent -= 1
-        self._last_assignment = None
-
-    def spell(self, value: Any, operands: Sequence[str] = ()) -> str:
-        def leaf(item: Any) -> str | None:
-            if isinstance(item, Operand):
-                return operands[item.index]
-            if isinstance(item, tuple | list | dict | slice):
-                return None
-            try:
-                return literal(item, self.refer)
-            except Unprintable:
-                return self.refer(item)
-
-        return literal(value, self.refer, leaf)
-
+class Printer(Body):
     def print_all(self) -> None:
         for self._now, item in enumerate(self.items):  # noqa: B020
             self._print(item)
@@ -182,15 +44,6 @@ class Printer:
             self._module(item)
         else:
             assert isinstance(item, Enter | Leave), "stages are printed one at a time"
-
-    def _hints(self, spans: Sequence[Span], count: int, otherwise: str) -> list[str]:
-        """Quote the line of source, and give the names that it has for `count` results."""
-        text, names = _written_at(spans[-1]) if spans else ("", ())
-        if text and text != self._source_line:
-            self.emit(f"# {text}")
-        self._source_line = text
-        names = names if len(names) == count else ("",) * count
-        return [name if name.strip("_") else otherwise for name in names]
 
     def _move(self, step: Move) -> None:
         operand = self.name(step.source)
@@ -279,35 +132,8 @@ class Printer:
                 self.assign(_unpacked(targets[:count]), text, step, note)
 
     def _call(self, step: Compute, operands: list[str]) -> str:
-        op, fn, args = step.call.op, step.local.fn, step.local.args
-        operands = list(operands)
-        # A shard's strides need not be those of the traced tensor.
-        if op.name in READS_MEMORY or op.name == "view_as_complex":
-            operands[0] += ".clone(memory_format=torch.contiguous_format)"
-        elif fn is op.fn and op.name in ("view", "view_as", "_unsafe_view"):
-            keeps_dtype = op.operands[0].dtype == op.results[0].dtype
-            if (
-                is_method(fn)
-                and keeps_dtype
-                and not step.local.kwargs
-                and torch.dtype not in map(type, args)
-            ):
-                fn = getattr(torch.Tensor, op.name.replace("view", "reshape"))
-            else:
-                operands[0] += ".contiguous()"
-        if fn is torch.Tensor.reshape and self.frame.module is not None and not step.local.kwargs:
-            args = (args[0], *_open_sizes(step, operands[0]))
-        if builtin := _BUILT_IN.get(getattr(fn, "__name__", "")):
-            return f"{builtin.__name__}({operands[0]})"
-        axes = stream_of(step)
-        return call_text(
-            fn,
-            args,
-            {name: value for name, value in step.local.kwargs.items() if name != "_stacklevel"},
-            lambda value: self.spell(value, operands),
-            self.refer,
-            (lambda function: f"own_stream({quoted(axes)}, {function})") if axes else None,
-        )
+        in_module = self.frame.module is not None
+        return local_call_text(step, operands, self.spell, self.refer, open_sizes=in_module)
 
     def _module(self, child: Frame) -> None:
         region, refer = child.region, self.refer
@@ -343,7 +169,7 @@ class Printer:
             self.assign(_unpacked(names), text, child, note)
         else:
             until = max(self._last_use[local] for local in made)
-            name = self.variable(hints[0], until if isinstance(region.result, Value) else _NEVER)
+            name = self.variable(hints[0], until if isinstance(region.result, Value) else NEVER)
             self.names.update({local: name + path_text(at, refer) for local, at in made.items()})
             self.assign(name, text, child, note)
 
@@ -352,7 +178,7 @@ class Printer:
         operands = [self.name(local) for local in step.operands]
         hint = "chosen" if step.call.op.name == "cond" else "carried"
         self._now -= 1
-        results = [self.variable(hint, _NEVER) for _ in step.results]
+        results = [self.variable(hint, NEVER) for _ in step.results]
         self._now += 1
         self.names.update(zip(step.results, results, strict=True))
         first, second = step.blocks
@@ -375,20 +201,6 @@ class Printer:
 
     def _hand_over(self, targets: list[str], values: list[str], step: Control) -> None:
         self.emit(f"{', '.join(targets)} = {', '.join(values)}" if targets else "pass", step)
-
-
-def _open_sizes(step: Compute, operand: str) -> list[Any]:
-    """The sizes of a reshape, with those left open that follow from the batch and the sequence."""
-    _, *sizes = step.local.args
-    sizes = list(sizes[0]) if len(sizes) == 1 and isinstance(sizes[0], tuple | list) else sizes
-    if not sizes or not all(type(size) is int and size for size in sizes):
-        return list(step.local.args[1:])
-    before, kept = local_sizes(step.operands[0]), 0
-    while kept < min(len(before), len(sizes) - 1) and before[kept] == sizes[kept]:
-        kept += 1
-    if kept:
-        return [Code(f"*{operand}.shape[:{kept}]"), *sizes[kept:]]
-    return sizes if -1 in sizes else [-1, *sizes[1:]]
 
 
 def _slots(returned: Any) -> int:

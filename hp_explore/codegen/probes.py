@@ -108,9 +108,13 @@ class _Probes:
         if dict(sizes) == self.traced:
             return True
         whole = {name: size * self.ways[name] for name, size in sizes}
+        calls = self.program.calls
+        reads_values = any(not call.results or call.op.shapes_depend_on_data for call in calls)
 
         def sized(value: Value, tensor: torch.Tensor) -> torch.Tensor:
             dims = zip(self.names[value], tensor.shape, strict=True)
+            tensor = tensor if reads_values else tensor.detach().to("meta")
+            tensor = tensor.requires_grad_(value.type.requires_grad)
             return resized(tensor, [whole.get(name or "", size) for name, size in dims])
 
         callee = self.program.root.callee

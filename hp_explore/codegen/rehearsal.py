@@ -8,7 +8,8 @@ import torch
 from torch import nn
 
 from hp_explore.codegen.containers import substituted, values_in
-from hp_explore.codegen.frames import Frame, Outline, made_by
+from hp_explore.codegen.frames import Frame, made_by
+from hp_explore.codegen.outline import Outline
 from hp_explore.errors import TraceError
 from hp_explore.graph import trace
 from hp_explore.graph.program import Call, Value
@@ -87,7 +88,8 @@ class Rehearsal:
         except TraceError as error:
             if isinstance(error.__cause__, Unproved):
                 raise error.__cause__ from None
-            raise Unproved(f"it fails on shards ({str(error).splitlines()[0][:160]})") from None
+            said = str(error.__cause__ or error).strip().partition("\n")[0][:160].rstrip(".")
+            raise Unproved(f"as written, it fails on shards ({said})") from None
         self.locals = dict(zip([*program.inputs.values()][1:], self.given, strict=True))
         stored = {id(tensor): local for local, tensor in self._stored.items()}
         self.locals |= {v: stored[id(v.data)] for v in program.sources if id(v.data) in stored}
@@ -113,7 +115,7 @@ class Rehearsal:
         return copies[id(module)]
 
     def _shard(self, tensor: torch.Tensor) -> torch.Tensor:
-        if (local := self.outline.stored.get(id(tensor))) is None:
+        if (local := self.outline.stored(tensor)) is None:
             return tensor
         if local not in self._stored:
             made = self._empty(local)

@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 import torch
 
 from hp_explore.codegen.containers import Path, leaves
-from hp_explore.codegen.frames import Frame, Outline, traced_value
+from hp_explore.codegen.frames import Frame, traced_value
+from hp_explore.codegen.outline import Outline
 from hp_explore.codegen.rehearsal import Note, Rehearsal, Unproved
 from hp_explore.codegen.source_index import Method
 from hp_explore.codegen.subject import Subject
@@ -92,7 +93,7 @@ class Sightings:
         return known[0] if known and isinstance(known[0], Call) else None
 
     def _pass_copies(self, made_by: ast.AST | None = None) -> None:
-        """Strides may differ from the first trace, and `contiguous` is no call if it need not copy."""
+        """Strides may differ from the first trace, where `contiguous` then had to copy."""
         while (known := self._next()) and known.op.name == "contiguous":
             if made_by is not None and made_by is not self.written_at(known):
                 return
@@ -101,8 +102,10 @@ class Sightings:
             self._time += 1
 
     def written_at(self, call: Call | Region) -> ast.AST | None:
-        span = call.spans[0] if call.spans else None
-        return span and self.method.node_at(span.line, span.column, span.end_line, span.end_column)
+        if not call.spans:
+            return None
+        span = call.spans[0]
+        return self.method.node_at(span.line, span.column, span.end_line, span.end_column)
 
     def node_of(self, call: Call | Region) -> ast.AST:
         """The expression or statement of the forward that makes a call, perhaps in a helper."""

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from hp_explore.codegen.edits import Edit, Surround
 from hp_explore.codegen.flow import Flow
 from hp_explore.codegen.frames import made_by, uses
-from hp_explore.codegen.printing import stream_of
+from hp_explore.codegen.local_calls import stream_of
 from hp_explore.codegen.rehearsal import Unproved
 from hp_explore.codegen.sightings import Sightings, operands_of
 from hp_explore.codegen.spelling import quoted

@@ -5,10 +5,11 @@ from dataclasses import dataclass
 
 from hp_explore.codegen.containers import values_in
 from hp_explore.codegen.flow import Flow
-from hp_explore.codegen.frames import Frame, Outline
+from hp_explore.codegen.frames import Frame
 from hp_explore.codegen.listing import WRAPPED, Line, Rewrite
 from hp_explore.codegen.moves import layouts_note, spell_move
 from hp_explore.codegen.namespace import Namespace
+from hp_explore.codegen.outline import Outline
 from hp_explore.codegen.spelling import comment_lines
 from hp_explore.codegen.wrapping import Boundary
 from hp_explore.errors import PlanError

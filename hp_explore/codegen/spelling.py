@@ -3,6 +3,7 @@
 import ast
 import dataclasses
 import enum
+import itertools
 import keyword
 import math
 import numbers
@@ -226,7 +227,7 @@ def wrapped(line: str) -> list[str]:
     start, commas, end = found
     indent = line[: len(line) - len(line.lstrip())]
     edges = [start, *commas, end]
-    items = [line[a + 1 : b].strip() for a, b in zip(edges, edges[1:], strict=False)]
+    items = [line[a + 1 : b].strip() for a, b in itertools.pairwise(edges)]
     lone = not commas and (line[start] != "(" or not line[start - 1].isalnum())
     inside = f"{indent}    {line[start + 1 : end]}"
     if len(inside) <= WIDTH and "lambda" not in inside and line[start] == "(":

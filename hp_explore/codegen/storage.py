@@ -4,9 +4,9 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
-from hp_explore.codegen.frames import Outline
 from hp_explore.codegen.moves import groups_of, spell_for_many, spell_route
 from hp_explore.codegen.name_lists import names_text
+from hp_explore.codegen.outline import Outline
 from hp_explore.codegen.spelling import as_tuple, literal, quoted
 from hp_explore.graph.program import Value
 from hp_explore.inference.steps import Move, Source, all_steps, reads
@@ -55,8 +55,8 @@ class Storage:
                 dropped[tuple(sorted(source.stages))].append(value.name)
         for how, names in cut.items():
             yield f"shard(model, {names_text(names)}, {how})"
-        for (_, call), names in sorted(pending.items()):
-            yield f"as_pending(model, {names_text(names)}, lambda x: {call})"
+        for (_, hop), names in sorted(pending.items()):
+            yield f"as_pending(model, {names_text(names)}, lambda x: {hop})"
         for stages, names in dropped.items():
             test = f"!= {stages[0]}" if len(stages) == 1 else f"not in {stages}"
             yield f"if MESH.here[{quoted(str(self.ranks.pipeline))}] {test}:"

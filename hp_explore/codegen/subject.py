@@ -104,11 +104,9 @@ class Subject:
             )
 
         for each in ast.walk(node):
-            if isinstance(each, ast.arg | ast.AnnAssign) and each.annotation:
-                if not stands(each.annotation):
-                    yield Replace(each.annotation, "Any"), each.annotation
-        if node.returns and not stands(node.returns):
-            yield Replace(node.returns, "Any"), node.returns
+            note = getattr(each, "annotation", None) or getattr(each, "returns", None)
+            if note and not stands(note):
+                yield Replace(note, "Any"), note
         for default in (*node.args.defaults, *node.args.kw_defaults):
             if default and names_in(default) and not stands(default):
                 yield Replace(default, "..."), default

@@ -13,9 +13,10 @@ from typing import Any
 import torch
 
 from hp_explore.codegen.containers import is_plain, leaves
-from hp_explore.codegen.frames import Frame, Outline, made_by, needed_items, uses
+from hp_explore.codegen.frames import Frame, made_by, needed_items, uses
+from hp_explore.codegen.local_calls import stream_of
 from hp_explore.codegen.moves import Wrapping, spell_move
-from hp_explore.codegen.printing import stream_of
+from hp_explore.codegen.outline import Outline
 from hp_explore.codegen.rehearsal import Mark, Note, Rehearsal, Unproved
 from hp_explore.codegen.runtime.install import changed_at, divided, multiplied
 from hp_explore.codegen.spelling import quoted
@@ -62,7 +63,8 @@ def kinds_of_rank(outline: Outline, frame: Frame) -> list[Coordinates]:
     axes = {axis.name: axis.full_size for _, split in uneven for axis in axes_of(split)}
     if math.prod(axes.values()) > _MOST_PLACES:
         raise Unproved("its shards are uneven over too many ranks to check them all")
-    origin, found = dict.fromkeys(outline.ranks.mesh.shape, 0), {}
+    origin = dict.fromkeys(outline.ranks.mesh.shape, 0)
+    found: dict[tuple[int, ...], Coordinates] = {}
     for position in itertools.product(*map(range, axes.values())):
         at = origin | dict(zip(axes, position, strict=True))
         found.setdefault(tuple(Extent(*cut).at(at) for cut in uneven), at)
@@ -233,13 +235,11 @@ class _Comparison:
                 traced.of[event.subject] = traced.get(event.value)
 
     def _first_difference(self) -> str:
-        seen = set(self.traced.of.values())
+        planned, seen = self.planned, set(self.traced.of.values())
         for step in self.run.items:
-            if not isinstance(step, Frame) and not seen.issuperset(
-                map(self.planned.get, made_by(step))
-            ):
-                if isinstance(step, Compute):
-                    where = place("", step.call.spans).removesuffix(": ")
-                    return f"on shards, its {step.call.op.name} at {where} needs other arguments"
+            if isinstance(step, Compute) and not seen.issuperset(map(planned.get, step.results)):
+                where = place("", step.call.spans).removesuffix(": ")
+                return f"as written, it would not make the planned {step.call.op.name} at {where}"
+            if isinstance(step, Move) and planned.get(step.target) not in seen:
                 return f"{step.source.value.name} would not be moved as planned"
         return "on shards it passes on or returns other values than the plan has"

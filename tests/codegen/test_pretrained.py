@@ -33,6 +33,8 @@ def test_distilgpt2_takes_20_steps_under_torchrun_and_follows_the_single_process
     loopback = "lo0" if sys.platform == "darwin" else "lo"
     # The weights are in the cache by now.
     settings = {"GLOO_SOCKET_IFNAME": loopback, "HF_HUB_OFFLINE": "1"}
+    # glibc would hand each freed gradient back to the system, and that takes a third of the time.
+    settings |= {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 32)}
     command = [*torchrun, *options, train_exported.__file__, str(tmp_path)]
     done = subprocess.run(command, capture_output=True, text=True, env=os.environ | settings)
     assert done.returncode == 0, done.stderr[-4000:]

@@ -22,7 +22,9 @@ def pieces_of(x: torch.Tensor, dim: int, group: str) -> torch.Tensor:
 
 
 @differentiable
-def all_reduce(x: torch.Tensor, group: str, op: str = "sum") -> torch.Tensor:
+def all_reduce(
+    x: torch.Tensor, group: str, op: str = "sum", in_place: bool = False
+) -> torch.Tensor:
     members = MESH.groups[group]
     if op == "prod" and x.is_complex():  # No backend multiplies complex numbers.
         count = len(members.ranks)
@@ -30,7 +32,7 @@ def all_reduce(x: torch.Tensor, group: str, op: str = "sum") -> torch.Tensor:
         return torch.stack(got).prod(0).reshape(x.shape)
 
     def run(x: torch.Tensor, how: dist.ReduceOp.RedOpType) -> torch.Tensor:
-        total = x.clone(memory_format=torch.contiguous_format)
+        total = x if in_place else x.clone(memory_format=torch.contiguous_format)
         issue("all_reduce", members, dist.all_reduce, total, op=how)
         return total
 

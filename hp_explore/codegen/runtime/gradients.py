@@ -24,7 +24,8 @@ def merged(collective: Callable[..., torch.Tensor], **options: Any) -> Many:
 
     def run(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
         if "dim" not in options:
-            flat = collective(torch.cat([x.reshape(-1) for x in tensors]), **options)
+            flat = torch.cat([x.reshape(-1) for x in tensors])
+            flat = collective(flat, in_place=True, **options)
             parts = flat.split([x.numel() for x in tensors])
             return [part.view(x.shape) for part, x in zip(parts, tensors, strict=True)]
         dim, scatters = options["dim"], "scatter" in collective.__name__
@@ -122,7 +123,7 @@ GRADIENTS: weakref.WeakKeyDictionary[Any, Gradients] = weakref.WeakKeyDictionary
 
 def reduce_gradients(model: Any, reductions: list[Reduction], bucket_bytes: int) -> None:
     params = list(model.parameters()) if isinstance(model, torch.nn.Module) else []
-    order = {param: index for index, param in enumerate(params)}
+    order: dict[torch.Tensor, int] = {param: index for index, param in enumerate(params)}
     buckets = [bucket for reduction in reductions for bucket in reduction.buckets(bucket_bytes)]
     # Gradients tend to come in the reverse order of the parameters.
     buckets.sort(key=lambda bucket: (bucket.joins_stages, -order.get(bucket.params[-1], 0)))

@@ -36,7 +36,7 @@ def require(name: str, got: Any, want: Any, sizes: dict[str, int]) -> None:
                 "not complete its gradient. Detach it, or trace and export again."
             )
     elif isinstance(want, dict):
-        held = got if isinstance(got, Mapping) else getattr(got, "__dict__", None)
+        held: Any = got if isinstance(got, Mapping) else getattr(got, "__dict__", None)
         same = held is not None and set(held) == set(want)
         for key in want if held and same else ():
             require(f"{name}[{key!r}]", held[key], want[key], sizes)
@@ -94,7 +94,7 @@ def guarded(
         seen: dict[str, int] = {}
         for name in traced | given:
             parameter = signature.parameters[name]
-            nothing = {parameter.VAR_POSITIONAL: (), parameter.VAR_KEYWORD: {}}
+            nothing: dict[Any, Any] = {parameter.VAR_POSITIONAL: (), parameter.VAR_KEYWORD: {}}
             unset = None if parameter.default is parameter.empty else parameter.default
             default = nothing.get(parameter.kind, unset)
             require(name, given.get(name, default), traced.get(name, default), seen)
