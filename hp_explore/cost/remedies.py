@@ -166,7 +166,10 @@ class Remedies:
         value = move.source.value
         edges = {0, value.type.shape[dim]}
         for user in self.origins.users(move.source):
-            index = [local.value for local in user.operands].index(value)
+            read = [local.value for local in user.operands]
+            if value not in read:  # Tokens that are sent to their experts arrive as a new value.
+                continue
+            index = read.index(value)
             factors = rule_for(user.call.op).operands[index][dim]
             if isinstance(factors, Sections):
                 edges.update(itertools.chain(*factors.spans))
