@@ -9,6 +9,7 @@ from torch import nn
 
 import hp_explore as hp
 from hp_explore.widgets.workbench.bench import MOST_KEPT
+from tests.support.models import tiny_program
 
 DOWN = "model.layers.0.mlp.down_proj"
 DIFFERING = "[aria-label={}] .differs"
@@ -51,15 +52,25 @@ def test_an_edit_announces_its_new_collective_which_names_the_pin_and_can_be_rem
     ]
 
 
+def test_the_all_to_alls_around_experts_are_explained(open_desk):
+    program = tiny_program("mixtral")
+    desk = open_desk(program, hp.preset(program, hp.Mesh(ep=2), expert="ep"))
+    desk.choose("model.layers.1.mlp.experts")
+    nodes = desk.page().select(".hpx-wb-node.collective[aria-label='all-to-all ep']")
+    assert len(nodes) == 2
+    for node in nodes:
+        desk.trigger(node["data-do"])
+        assert desk.texts(".hpx-panel") and not desk.texts(".hpx-problem")
+
+
 def test_advice_is_taken_in_one_click_and_can_be_undone(mlp):
-    columns = hp.Plan(mlp.plan.mesh, params={"*.weight": "[tp, _]"}, outputs=["[_, _]"])
-    mlp.session.set_plan(columns)
+    across_nodes = hp.preset(mlp.session.program, hp.Mesh(tp=4, dp=8), data="dp", tensor="tp")
+    mlp.session.set_plan(across_nodes)
     mlp.use("Advice")
-    mlp.use("Fix it")
-    program = mlp.session.program
-    assert hp.infer(program, mlp.plan).cost().seconds < hp.infer(program, columns).cost().seconds
+    mlp.use("Fix: Tensor parallelism over tp crosses nodes")
+    assert mlp.plan.mesh == hp.Mesh(dp=8, tp=4)
     mlp.use("Undo")
-    assert mlp.plan == columns
+    assert mlp.plan == across_nodes
 
 
 def test_an_edit_is_compared_with_its_preset(edited):
