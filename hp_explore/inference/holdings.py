@@ -130,7 +130,8 @@ class Holdings:
     def block(self) -> Iterator[list[Step]]:
         """Steps that may not run: nothing that they move is there afterwards."""
         outer = self.steps, dict(self.home), self._copies
-        self.steps = steps = []
+        steps: list[Step] = []
+        self.steps = steps
         self._copies = {key: list(copies) for key, copies in self._copies.items()}
         yield steps
         self.steps, self.home, self._copies = outer

@@ -28,7 +28,7 @@ def axis_names(layout: Layout, form: str) -> list[tuple[str, ...]]:
 
 
 def to_tensor_map(layout: Layout) -> tuple[int | tuple[int, ...], ...]:
-    from_right = list(reversed(layout.mesh.shape))
+    from_right = list(layout.mesh.shape)[::-1]
     numbered = [tuple(map(from_right.index, names)) for names in axis_names(layout, "A tensor map")]
     return tuple(axes if len(axes) > 1 else axes[0] if axes else -1 for axes in numbered)
 
@@ -36,10 +36,10 @@ def to_tensor_map(layout: Layout) -> tuple[int | tuple[int, ...], ...]:
 def from_tensor_map(
     mesh: Mesh, tensor_map: Sequence[int | Sequence[int]], partial: Mapping[str, str]
 ) -> Layout:
-    from_right = list(reversed(mesh.shape))
+    from_right = list(mesh.shape)[::-1]
     entries = []
     for entry in tensor_map:
-        numbers = entry if isinstance(entry, list | tuple) else [entry]
+        numbers: Sequence[Any] = entry if isinstance(entry, list | tuple) else [entry]
         for number in numbers:
             if type(number) is not int or not -1 <= number < len(from_right):
                 raise LayoutError(

@@ -47,7 +47,7 @@ class Anatomy:
     def _projection(self, call: Call) -> Projection | None:
         rule = rule_for(call.op)
         factors = [factors_in(dims) for dims in rule.operands]
-        for inner in reversed(rule.reductions):
+        for inner in reversed(list(rule.reductions)):
             summed = [index for index, found in enumerate(factors) if inner in found]
             weights = [index for index in summed if call.operands[index] in self.weights]
             activations = [index for index in summed if call.operands[index] in self.activations]

@@ -1,6 +1,7 @@
 """A film's frames as SVG, and the player around them. The style sheet makes the pieces fly."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 from markupsafe import Markup
 
@@ -46,7 +47,8 @@ class Stage:
         width = self.at((self.film.ranks, 0))[0] - 10
         return svg.picture(width, bottom + 28, marks, label=f"{self.film.kind}, hop {index}")
 
-    def _backdrop(self, frame: Frame, bottom: float) -> Child:
+    def _backdrop(self, frame: Frame, bottom: float) -> Iterator[Child]:
+        dashes: dict[str, Any] = {"stroke_dasharray": "2 3", "stroke_opacity": 0.6}
         labels = [*enumerate(self.film.rows)]
         yield [svg.text(2, self.at((0, n))[1] + 16, row, "start", opacity=0.7) for n, row in labels]
         yield svg.text(2, bottom + 15, "has sent", "start", opacity=0.7)
@@ -58,8 +60,8 @@ class Stage:
             yield svg.chip(self.mesh, place, middle - chip / 2, 5, chip, 24)
             yield svg.text(middle, bottom + 15, bytes_text(frame.sent[rank]), font_size=13)
             for row, _ in labels:
-                dashes = {"stroke": NEUTRAL, "stroke_dasharray": "2 3", "stroke_opacity": 0.6}
-                yield svg.box(*self.at((rank, row)), self.width, _HEIGHT, "none", rx=4, **dashes)
+                y = self.at((rank, row))[1]
+                yield svg.box(x, y, self.width, _HEIGHT, "none", rx=4, stroke=NEUTRAL, **dashes)
 
     def _piece(self, slot: Slot, piece: Piece, strong: bool = False, **more: object) -> Markup:
         """Tinted by its one source, or with a stripe for each rank that has gone into it."""
