@@ -5,6 +5,7 @@ steps. A branch on a size shows at one of the two ends, and a size written into 
 """
 
 import bisect
+import contextlib
 import functools
 import math
 from collections.abc import Callable, Iterator
@@ -12,6 +13,7 @@ from typing import Any
 
 import torch
 
+from hp_explore.codegen.carrying_over import carried_over
 from hp_explore.codegen.forms import Forms
 from hp_explore.codegen.frames import Frame
 from hp_explore.codegen.listing import PRINTED, Rewrite
@@ -132,11 +134,20 @@ class _Probes:
 
     def _serves(self, traced_again: Callable[[], Program]) -> bool:
         try:
-            ranks = partition(traced_again(), self.ranks.plan.replace(model=None))
-            other = Forms(ranks, self.forms.namespace)
-            return _arrangement(other) == _arrangement(self.forms) and self._code_serves(other)
-        except (ExploreError, Unproved):
+            program = traced_again()
+        except ExploreError:
             return False
+        plan = self.ranks.plan.replace(model=None)
+        tries: list[Callable[[Program], RankProgram]] = [
+            functools.partial(carried_over, self.ranks),
+            lambda again: partition(again, plan),
+        ]
+        for inferred in tries[bool(self.ranks.pipeline) :]:
+            with contextlib.suppress(ExploreError, Unproved):
+                other = Forms(inferred(program), self.forms.namespace)
+                if _arrangement(other) == _arrangement(self.forms) and self._code_serves(other):
+                    return True
+        return False
 
     def _code_serves(self, other: Forms) -> bool:
         """Raises `Unproved` where a forward does not trace back."""
