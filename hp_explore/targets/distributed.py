@@ -15,6 +15,7 @@ from hp_explore.errors import RunError
 from hp_explore.graph.program import Value
 from hp_explore.inference.steps import RankProgram
 from hp_explore.targets import shipping, torchrun
+from hp_explore.targets.cargo import Cargo, Order, Report, Share
 from hp_explore.targets.draws import is_random
 from hp_explore.targets.gpu import gpus_among
 from hp_explore.targets.job import Job, Outcome
@@ -23,7 +24,6 @@ from hp_explore.targets.pool import POOL, WorkerRaised
 from hp_explore.targets.ranks import local_shapes, places_in
 from hp_explore.targets.reference import with_inputs
 from hp_explore.targets.reports import key_of, outcome_of, record_draws
-from hp_explore.targets.worker import Cargo, Order, Report, Share
 
 MAX_WORKERS = 64
 
@@ -67,7 +67,8 @@ def run_distributed(rank_program: RankProgram, options: Options, job: Job) -> Ou
 
 def _imported_rules(rank_program: RankProgram) -> list[str]:
     """The dotted paths that the plan's source rules call. The user has allowed importing them."""
-    model_class, paths = type(rank_program.program.root.callee), []
+    model_class = type(rank_program.program.root.callee)
+    paths: list[str] = []
     for rule in rank_program.plan.source_rules:
         used = rule.replacement(model_class), rule.local_compute_fn, rule.inner_wrapper
         paths += filter(None, used)
@@ -173,7 +174,7 @@ def _shares(rank_program: RankProgram, job: Job) -> list[Share]:
             inputs={v.name: shard_of(v, place) for v in rank_program.program.inputs.values()},
             cotangents=None
             if job.cotangents is None
-            else [shards and shards[place] for shards in job.cotangents],
+            else [shards[place] if shards else None for shards in job.cotangents],
             holds_outputs=place in last,
         )
         for place in range(mesh.size)

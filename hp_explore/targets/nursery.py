@@ -37,7 +37,8 @@ def serve(descriptor: int, owner: int, folder: str) -> None:
                 continue
             request, detail = control.recv()
             if request == "import":
-                control.send(_preload(detail))
+                _preload(detail)
+                control.send(None)
             elif request == "fork":
                 line = Connection(recv_handle(control))
                 context = multiprocessing.get_context("fork")
@@ -83,7 +84,8 @@ def _work(line: Connection, control: Connection, log_path: Path) -> None:
         order = line.recv()
         os.ftruncate(log, 0)
         try:
-            line.send(("done", do_order(order)))
+            do_order(order)
+            line.send(("done", ""))
         except torch.OutOfMemoryError as error:
             line.send(("out of memory", str(error)))
         except Exception:

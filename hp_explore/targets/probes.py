@@ -1,8 +1,9 @@
 """Timing the calls and collectives that generated code really makes on one rank."""
 
 import contextlib
+import dataclasses
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import nn
@@ -10,16 +11,7 @@ from torch.overrides import TorchFunctionMode
 
 from hp_explore.graph.names import op_name
 from hp_explore.targets.clock import Clock
-
-
-class Span(NamedTuple):
-    kind: str
-    name: str
-    module: str
-    phase: str
-    seconds: float
-    axes: tuple[str, ...] = ()
-    bytes: int = 0
+from hp_explore.targets.job import Timing
 
 
 class Probe(TorchFunctionMode):
@@ -27,13 +19,13 @@ class Probe(TorchFunctionMode):
         super().__init__()
         self.phase = "forward"
         self._clock = Clock([device])
-        self._marked: list[tuple[Span, Any, Any]] = []
+        self._marked: list[tuple[Timing, Any, Any]] = []
         self._modules = [""]
         self._in_collective = False
 
-    def spans(self) -> list[Span]:
+    def spans(self) -> list[Timing]:
         return [
-            span._replace(seconds=self._clock.seconds(start, end))
+            dataclasses.replace(span, seconds=self._clock.seconds(start, end))
             for span, start, end in self._marked
         ]
 
@@ -43,7 +35,7 @@ class Probe(TorchFunctionMode):
     ) -> Iterator[None]:
         start = self._clock.mark()
         yield
-        span = Span(kind, name, self._modules[-1], self.phase, 0.0, axes, sent)
+        span = Timing(kind, name, self._modules[-1], self.phase, 0.0, axes, sent)
         self._marked.append((span, start, self._clock.mark()))
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -51,7 +43,7 @@ class Probe(TorchFunctionMode):
         result = func(*args, **(kwargs or {}))
         first = result[0] if isinstance(result, tuple | list) and result else result
         if isinstance(first, torch.Tensor) and not self._in_collective:
-            span = Span("call", op_name(func), self._modules[-1], self.phase, 0.0)
+            span = Timing("call", op_name(func), self._modules[-1], self.phase, 0.0)
             self._marked.append((span, start, self._clock.mark()))
         return result
 

@@ -11,11 +11,10 @@ from hp_explore.inference import list_collectives
 from hp_explore.inference.steps import Collective, Compute, RankProgram, all_steps
 from hp_explore.layout import Axis
 from hp_explore.targets import torchrun
+from hp_explore.targets.cargo import Report
 from hp_explore.targets.job import Draw, Fault, Job, Mismatch, Outcome, Timing
 from hp_explore.targets.local import run_locally
-from hp_explore.targets.probes import Span
 from hp_explore.targets.ranks import Shards, coordinates, local_shapes, places_in
-from hp_explore.targets.worker import Report
 
 
 def key_of(value: Value) -> tuple[str, str]:
@@ -83,7 +82,7 @@ def record_draws(rank_program: RankProgram, job: Job, reports: Sequence[Report])
         job.draws.append(Draw(draw.step, shards))
 
 
-def _timings(rank_program: RankProgram, spans: Sequence[list[Span]]) -> list[Timing]:
+def _timings(rank_program: RankProgram, spans: Sequence[list[Timing]]) -> list[Timing]:
     """Those of the first rank of each stage, each with its step if there is exactly one."""
     timings = []
     listed: dict[object, list[Collective]] = collections.defaultdict(list)
@@ -102,7 +101,7 @@ def _timings(rank_program: RankProgram, spans: Sequence[list[Span]]) -> list[Tim
     counts = collections.Counter((span.phase, span.kind, span.axes) for span in ours)
     merged = {key for key, alike in listed.items() if counts[key] < len(alike)}
     for span in ours:
-        timing, key = Timing(**span._asdict()), (span.phase, span.kind, span.axes)
+        timing, key = span, (span.phase, span.kind, span.axes)
         # Uneven shards are padded, so sizes may differ a little. A bucket has no one step.
         alike = [each for each in listed[key] if key not in merged or each.bytes == span.bytes]
         if alike:
@@ -115,7 +114,7 @@ def _timings(rank_program: RankProgram, spans: Sequence[list[Span]]) -> list[Tim
     return timings
 
 
-def _is_timed_here(span: Span, at: Mapping[str, int], pipeline: Axis | None) -> bool:
+def _is_timed_here(span: Timing, at: Mapping[str, int], pipeline: Axis | None) -> bool:
     stage = pipeline.position(at) if pipeline else 0
     is_among_stages = span.kind == "all_reduce" and span.axes == (str(pipeline),)
     return sum(at.values()) == stage and span.kind != "recv" and not (is_among_stages and stage)

@@ -19,6 +19,7 @@ Key = TypeVar("Key")
 TRIALS = 3
 _PERIOD = 65_521  # A prime, so that no row of a tensor repeats another's nudges.
 _MARGIN = 8
+_NARROW = 1e-3  # The tolerances of 16-bit dtypes lie above it.
 # These only pick or copy elements, and their gradients look for the very same numbers.
 _SELECTIONS = ("max", "min", "median", "kthvalue", "mode", "sort", "topk", "clone", "scatter")
 
@@ -69,6 +70,8 @@ def largest_moves(
     return largest
 
 
-def slack(moved: torch.Tensor, most: float) -> torch.Tensor:
-    """The allowance per element. More than `most` means that a nudge flipped a comparison."""
-    return (_MARGIN * (moved + typical(moved))).clamp(max=most)
+def slack(moved: torch.Tensor, tolerance: float, size: float) -> torch.Tensor:
+    """The allowance per element, in a tensor of this `size`. No flipped comparison widens it."""
+    # A few trials leave some elements unmoved by chance; wide dtypes can assume the worst.
+    usual = moved.max() if tolerance < _NARROW else typical(moved)
+    return (_MARGIN * (moved + usual)).clamp(max=tolerance * size)

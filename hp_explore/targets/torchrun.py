@@ -15,8 +15,9 @@ import torch.distributed as dist
 from hp_explore.errors import RunError
 from hp_explore.layout import Mesh
 from hp_explore.targets import shipping
+from hp_explore.targets.cargo import Cargo, Report, Share
 from hp_explore.targets.compare import magnitudes
-from hp_explore.targets.worker import Cargo, Report, Share, run_rank
+from hp_explore.targets.worker import run_rank
 
 
 def is_in_job() -> bool:

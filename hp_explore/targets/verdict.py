@@ -119,9 +119,9 @@ class _SecondOpinion:
         calls = _calls_behind(self.program, held)
         dtypes = {value.type.dtype for call in calls for value in (*call.operands, *call.results)}
         tolerance = max(map(tolerance_of, {want.dtype, *dtypes}))
-        most = tolerance * max(self._scale, float(magnitudes(want).clamp(max=1e30).max()))
+        size = max(self._scale, float(magnitudes(want).clamp(max=1e30).max()))
         moved = self._moved.get(held.slot)
-        slack = None if moved is None else rounding.slack(moved, most)
+        slack = None if moved is None else rounding.slack(moved, tolerance, size)
         return difference(held.shards, held.layout, want, tolerance, slack)
 
     def moves_as_far(self, held: _Held, error: float) -> bool:

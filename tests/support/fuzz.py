@@ -99,7 +99,8 @@ def check(case, target="local"):
         program = traced(case.source)
         sharded = hp.infer(program, plan_of(program, case.mesh, case.pins))
     except (hp.TraceError, hp.PlanError, hp.LayoutError) as error:
-        return f"refused with a {type(error).__name__}: {re.sub(r'[^ ]*[0-9][^ ]*', 'N', str(error))[:70]}"
+        reason = re.sub(r"[^ ]*[0-9][^ ]*", "N", str(error))
+        return f"refused with a {type(error).__name__}: {reason:.70}"
     options = {} if target == "local" else {"timeout": _SECONDS_FOR_WORKERS, "bucket_bytes": 0}
     run = sharded.run(target=target, backward=True, device="cpu", **options)
     if not run.ok and any("Rounding alone" in note for note in run.notes):

@@ -5,6 +5,7 @@ import math
 
 import pytest
 import torch
+import torch.nn.functional as F
 from torch import nn
 
 import hp_explore as hp
@@ -147,6 +148,14 @@ def test_a_value_that_is_all_rounding_error_passes():
     args = torch.randn(8, 16), torch.randn((), requires_grad=True)
     plan = hp.Plan(hp.Mesh(a=4), ["[a, _]", "[]"])
     assert hp.infer(hp.trace(gradient_is_zero, args), plan).run(backward=True).ok
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_the_tiny_gradients_of_a_saturated_softmax_pass(seed):
+    q, k, v = (9 * torch.randn(2, 2, 4, 8, dtype=torch.float64, requires_grad=True) for _ in "qkv")
+    program = hp.trace(F.scaled_dot_product_attention, (q, k, v), {"is_causal": True})
+    plan = hp.Plan(hp.Mesh(a=2), [None, None, "[_, _, _, _] sum(a)"])
+    assert hp.infer(program, plan).run(backward=True, seed=seed).ok
 
 
 def test_a_mismatch_at_a_threshold_says_that_rounding_may_be_its_cause():
