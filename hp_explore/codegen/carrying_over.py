@@ -6,12 +6,12 @@ from typing import Any
 from hp_explore.codegen.rehearsal import Unproved
 from hp_explore.graph.program import Program
 from hp_explore.graph.walk import regions_in
-from hp_explore.inference.choice import producing
-from hp_explore.inference.localise import compute_step
-from hp_explore.inference.solver import Outlook, solve
+from hp_explore.inference.choice import Choice, factor_splits, may_pass, realise
+from hp_explore.inference.localise import compute_step, needs_expansion
 from hp_explore.inference.steps import Compute, Enter, Leave, Local, Move, RankProgram, Step
-from hp_explore.layout import Route, route
+from hp_explore.layout import Mesh, Route, Split, route
 from hp_explore.rules import rule_for
+from hp_explore.rules.rule import Rule
 
 
 def carried_over(ranks: RankProgram, program: Program) -> RankProgram:
@@ -72,18 +72,32 @@ class _Carrier:
 
     def compute(self, step: Compute) -> Compute:
         call = self.twin(step.call)
-        rule, given = rule_for(call.op), tuple(local.layout for local in step.operands)
-        wanted = tuple(local.layout for local in step.results)
-        found = solve(rule, self.ranks.mesh, tuple((x,) for x in given), Outlook(may_invent=False))
-        choice = found if found.results == wanted else producing(rule, 0, wanted[0], list(given))
-        planned = (given, wanted, step.split, step.passed)
-        if (
-            not choice
-            or (choice.operands, choice.results, choice.split_axes, choice.passed) != planned
-        ):
+        if (choice := _same_choice(rule_for(call.op), step, self.ranks.mesh)) is None:
             raise Unproved(f"the layouts do not suit {call.op.name} at this size")
         operands, results = (tuple(map(self.local, x)) for x in (step.operands, step.results))
         return compute_step(call, choice, operands, results, self.twin(step.region), None)
+
+
+def _same_choice(rule: Rule, step: Compute, mesh: Mesh) -> Choice | None:
+    given, made = (tuple(local.layout for local in each) for each in (step.operands, step.results))
+    tensors = (*rule.op.operands, *rule.op.results)
+    splits: dict[str, Split] = {}
+    for index, each in enumerate(
+        zip(rule.operands + rule.results, tensors, given + made, strict=True)
+    ):
+        splits |= factor_splits(*each) if index not in rule.shape_only else {}
+    passes = {
+        axis: (reduction, group)
+        for axis, reduction in step.passed
+        for group in rule.linear_in
+        if may_pass(rule, reduction, group)
+        if all((axis, reduction) in given[index].pending for index in group.operands)
+    }
+    if needs_expansion(rule, given) or not all(factor in rule.splittable for factor in splits):
+        return None
+    choice = realise(rule, mesh, splits, passes, given)
+    is_same = choice and (choice.operands, choice.results) == (given, made)
+    return choice if choice and is_same and set(choice.split_axes) == set(step.split) else None
 
 
 def _parts(program: Program) -> list[Any]:
