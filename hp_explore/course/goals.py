@@ -119,7 +119,8 @@ def _standing(session: Session) -> _Standing:
 
 def _marked(goal: _Goal, scene: Scene) -> _Standing:
     cost = estimate(scene.rank_program, training=goal.training)
-    sent, figures, hints = sum(cost.bytes_by("kind").values()), [], [_broken_rule(goal, scene)]
+    sent, hints = sum(cost.bytes_by("kind").values()), [_broken_rule(goal, scene)]
+    figures: list[tuple[str, float, float]] = []
     if goal.memory is not None:
         figures.append(("memory", cost.total_memory, goal.memory))
         hints.append(_memory_hint(cost, scene.rank_program) * (cost.total_memory > goal.memory))

@@ -1,6 +1,6 @@
 """Exercises in which a student predicts a layout or the collectives, and then sees them run."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from hp_explore.codegen import generate
@@ -92,7 +92,7 @@ class Prediction(Board):
         text = self._mark.hint or "Here it runs."
         return tag("p", tag("b", word), " ", text, cls=f"hpx-mark {tone}", role="status")
 
-    def _proof(self) -> Child:
+    def _proof(self) -> Iterator[Child]:
         scene, run, result = self._scene, self._run, self._results[0]
         yield lines_html(scene, lines_of(scene, scene.program.root, self._phase))
         if not isinstance(run, Run):
