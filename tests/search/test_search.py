@@ -189,6 +189,7 @@ def test_out_of_time_it_gives_what_it_has_and_says_so():
         ("8", {}, "a number of devices"),
         (hp.Plan(hp.Mesh(dp=2)), {}, "Pass a plan as pins="),
         (1 << 30, {}, "more devices than the limit"),
+        (hp.Mesh(**dict.fromkeys("abcdefg", 2)), {}, "takes 6 at most"),
         (2, {"memory": "80GB"}, "as in 40e9"),
         (2, {"memory": 0}, "as in 40e9"),
         (2, {"memory": 80}, "for 80 GB, write 80e9"),

@@ -15,6 +15,8 @@ from hp_explore.rules import rule_for
 
 # Outermost first: the roles that send most often get the ranks that share a node.
 AXIS_NAMES = {"pipeline": "pp", "data": "dp", "expert": "ep", "context": "cp", "tensor": "tp"}
+# Among meshes that the search makes up, no role but data gets more devices than this.
+_WIDEST = {"pipeline": 128, "data": math.inf, "expert": 256, "context": 128, "tensor": 64}
 
 
 class Assignment(NamedTuple):
@@ -56,7 +58,8 @@ class Outline:
         found: list[Assignment] = []
         for sizes in factorisations(count, len(AXIS_NAMES)):
             used = {role: size for role, size in zip(AXIS_NAMES, sizes, strict=True) if size > 1}
-            if used and all(size <= self.most[role] for role, size in used.items()):
+            within = (size <= min(self.most[role], _WIDEST[role]) for role, size in used.items())
+            if used and all(within):
                 mesh = Mesh(**{AXIS_NAMES[role]: size for role, size in used.items()})  # type: ignore[arg-type]
                 found += self._assignment(mesh, {role: AXIS_NAMES[role] for role in used})
         return sorted(found, key=lambda each: each.rough_seconds)

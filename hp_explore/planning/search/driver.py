@@ -19,6 +19,7 @@ from hp_explore.planning.search.trials import Progress, Trials
 
 _PRESETS_ON_A_MESH, _PRESETS_ON_DEVICES = 3, 12
 _MESHES_OPTIMISED = 2
+_MOST_AXES = 6
 _HOPELESS = 1.25  # A pipeline whose preset is this much slower than the best is left at that.
 
 
@@ -126,6 +127,10 @@ def _check(program: Any, mesh: Any, memory: Any, pins: Any, time_limit: Any) -> 
                 f"{mesh!r:.60}." + " Pass a plan as pins=." * isinstance(mesh, Plan)
             )
         Mesh(dp=int(mesh))  # It refuses more devices than the limit.
+    elif (axes := len(splitting_axes(Plan(mesh)))) > _MOST_AXES:
+        raise PlanError(
+            f"The mesh has {axes} axes larger than 1; a search takes {_MOST_AXES} at most."
+        )
     if memory is not None and not (is_number(memory) and memory > 0):
         raise PlanError(f"memory is a number of bytes a device, as in 40e9; got {memory!r:.60}.")
     if not (is_number(time_limit) and time_limit > 0):
