@@ -32,16 +32,17 @@ def search(options: argparse.Namespace) -> int:
     plans = [plan.replace(model=ModelRecord.of(program)) for plan in found]
     results = list(zip(plans, found.labels, found.costs, strict=True))
     rows = [
-        (str(place), seconds_text(cost.seconds), bytes_text(cost.total_memory), label)
-        for place, (_, label, cost) in enumerate(results, 1)
+        (str(n), seconds_text(cost.seconds), bytes_text(cost.total_memory), _axes(plan), label)
+        for n, (plan, label, cost) in enumerate(results, 1)
     ]
     lines = [
         f"Estimates for {program.name} on {plans[0].mesh.size:,} × {hardware.name}",
-        columns([("", "step", "memory", "plan"), *rows]),
+        columns([("", "step", "memory", "mesh", "plan"), *rows]),
     ]
     if found.timed_out:
-        gap = "" if found.gap is None else f" A plan up to {found.gap:.1%} faster may exist."
-        lines.append(f"The time limit ended the search.{gap}")
+        lines.append("The time limit ended the search; a longer --time-limit may find better.")
+        if found.gap:
+            lines.append(f"The solver's remaining gap is {found.gap:.2%}.")
     listed = [
         {"label": label, "estimate": subjects.cost_data(cost), "plan": plan_data(plan)}
         for plan, label, cost in results
@@ -52,3 +53,7 @@ def search(options: argparse.Namespace) -> int:
     data = {"ok": True, "timed_out": found.timed_out, "gap": found.gap, "plans": listed}
     show(options, data, "\n".join(lines))
     return 0
+
+
+def _axes(plan: Plan) -> str:
+    return ",".join(f"{name}={size}" for name, size in plan.mesh.shape.items())

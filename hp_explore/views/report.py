@@ -140,7 +140,8 @@ def _legend() -> Markup:
         "A layout has one entry per dimension: the mesh axes that split it, or _ for a whole one. ",
         tag("code", "sum(tp)"),
         " after it means that each rank along tp holds only a summand. Numbers in a picture are "
-        "ranks, and each rank keeps its colour.",
+        "ranks, and each rank keeps its colour. The pictures and their counts are of the "
+        "forward pass.",
     )
 
 
