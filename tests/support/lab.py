@@ -25,7 +25,7 @@ _EMPTY_NOTEBOOK = {
     "nbformat": 4,
     "nbformat_minor": 5,
 }
-# Raised when loading takes 2 s, as on a busy machine. A widget that really fails never settles.
+# When a widget takes 2 s to load, as on a busy machine, anywidget drops the kernel's messages.
 _ANYWIDGETS_TIMER = "[anywidget] Failed to initialize model."
 _PANEL = "window.jupyterapp.shell.currentWidget"
 
@@ -99,16 +99,12 @@ class Lab:
     def __init__(self, page, url, folder):
         self.page, self.folder, self.errors = page, folder, []
         page.set_default_timeout(PATIENCE)
-        page.on("console", lambda said: said.type == "error" and self._note(said.text))
-        page.on("pageerror", lambda error: self._note(str(error)))
+        page.on("console", lambda said: said.type == "error" and self.errors.append(said.text))
+        page.on("pageerror", lambda error: self.errors.append(str(error)))
         page.goto(url)
         self.wait_for_kernel()
         page.evaluate("window.jupyterapp.shell.collapseLeft()")
         self.python("exec('import torch, hp_explore as hp')")
-
-    def _note(self, error):
-        if _ANYWIDGETS_TIMER not in error:
-            self.errors.append(error)
 
     def wait_for_kernel(self):
         kernel = "window.jupyterapp?.shell.currentWidget?.sessionContext?.session?.kernel"
@@ -161,8 +157,12 @@ class Lab:
     def open(self, *sources, width=1500, height=1400, dark=False):
         """Run the cells, and give the first explorer that they show, once it has settled."""
         self.look(width=width, height=height, dark=dark)
-        self.errors.clear()
-        self.run(*sources)
+        for _ in range(5):
+            self.errors.clear()
+            self.run(*sources)
+            self.page.locator(".hpx-live").first.wait_for()
+            if not any(_ANYWIDGETS_TIMER in error for error in self.errors):
+                break
         return self.screen(0)
 
     def screen(self, number):
@@ -198,12 +198,19 @@ class Screen:
         self.errors, self.python = lab.errors, lab.python
 
     def settle(self):
-        self.page.wait_for_function(
-            """(root) => root.ariaBusy === "false" && !root.hasAttribute("data-working")
-                && !root.querySelector("[data-figure]:not([data-drawn])")""",
-            arg=self.root.element_handle(),
-            polling=30,
-        )
+        from playwright.sync_api import TimeoutError
+
+        try:
+            self.page.wait_for_function(
+                """(root) => root.ariaBusy === "false" && !root.hasAttribute("data-working")
+                    && !root.querySelector("[data-figure]:not([data-drawn])")""",
+                arg=self.root.element_handle(),
+                polling=30,
+            )
+        except TimeoutError:
+            state = self.root.evaluate("(root) => root.cloneNode().outerHTML")
+            status = self.text(".hpx-slot-status, .hpx-problem")
+            raise AssertionError(f"It never settled: {state} {status} {self.errors}") from None
 
     def control(self, name):
         """A button, tab or menu by its accessible name, or an entry of a menu by its title."""

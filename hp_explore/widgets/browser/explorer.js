@@ -144,7 +144,12 @@ export default {
     model.on("change:_pulse", paint);
     paint();
     view.act(view.root, '["watch", {}]');
+    // Where a widget took 2 s to load, anywidget drops all that the kernel sends to it.
+    const first = view.asked;
+    const text = "The kernel has not answered. If no cell is running, run this one again.";
+    const silence = setTimeout(() => view.asked === first && view.showProblem({ text }), 10_000);
     return () => {
+      clearTimeout(silence);
       model.off("change:_pulse", paint);
       view.close();
     };
