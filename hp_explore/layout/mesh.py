@@ -86,7 +86,7 @@ class Mesh(Drawn):
     def axis(self, name: str) -> Axis:
         if name not in self._shape:
             raise LayoutError(
-                f"The mesh has no axis {name!r}; its axes are {', '.join(self._shape)}."
+                f"The mesh has no axis {name!r:.80}; its axes are {', '.join(self._shape)}."
                 + suggest(str(name), self._shape)
             )
         return Axis(name, self._shape[name], 1, self._shape[name])
