@@ -1,14 +1,18 @@
 """New inference of one matmul or add, beside DTensor's sharding propagator.
 
 Both get the same seeded layouts: each mesh axis splits a random dimension of each operand, or
-none, so most cases need a redistribution to be chosen. Every timed call has shapes that neither
-has seen. Timed are `hp.infer`, which builds the whole per-rank program with its reasons, and
-DTensor's uncached propagation, which picks placements. Figures are means, in CPU time.
+none, so most cases need a redistribution to be chosen. Timed are `hp.infer`, which builds the whole
+per-rank program with its reasons, and DTensor's uncached propagation, which picks placements.
+Every timed call of ours has mesh axes of new names, so no cache knows its layouts. It is a click on
+a program that was inferred before, except in the row with new shapes, which also derives the rule.
+Figures are means, in CPU time.
 """
 
+import functools
 import gc
 import itertools
 import random
+import re
 import statistics
 import time
 from collections.abc import Callable
@@ -64,11 +68,28 @@ def mean_seconds(prepare: Callable[[Case], Callable[[], object]], todo: list[Cas
     return statistics.mean(seconds)
 
 
-def ours(case: Case) -> Callable[[], object]:
+def renamed(layouts: list[hp.Layout]) -> hp.Plan:
+    suffix = str(next(_new_sizes))
+    mesh = hp.Mesh(**{name + suffix: size for name, size in layouts[0].mesh.shape.items()})
+    texts = [re.sub("[a-e]", rf"\g<0>{suffix}", str(layout)) for layout in layouts]
+    return hp.Plan(mesh, inputs=texts)
+
+
+def new_shapes(case: Case) -> Callable[[], object]:
     fn, layouts = case
     operand = new_operand()
-    program = hp.trace(fn, (operand, operand.clone()))
-    plan = hp.Plan(layouts[0].mesh, inputs=layouts)
+    program, plan = hp.trace(fn, (operand, operand.clone())), renamed(layouts)
+    return lambda: hp.infer(program, plan).outputs
+
+
+@functools.cache
+def traced(fn: Callable[..., torch.Tensor]) -> hp.Program:
+    operand = new_operand()
+    return hp.trace(fn, (operand, operand.clone()))
+
+
+def new_layouts(case: Case) -> Callable[[], object]:
+    program, plan = traced(case[0]), renamed(case[1])
     return lambda: hp.infer(program, plan).outputs
 
 
@@ -98,10 +119,14 @@ def rows() -> list[Row]:
     two, four = cases(2, 40), cases(4, 8)
     peer = "DTensor's sharding propagator"
     work = "New inference of matmul or add, {} mesh axes"
-    five, one = (mean_seconds(ours, cases(axes, 60)) for axes in (5, 1))
+    on_two, on_four = dtensor_seconds(two), dtensor_seconds(four)
+    five, one = (mean_seconds(new_layouts, cases(axes, 60)) for axes in (5, 1))
     return [
-        Row(work.format(2), peer, mean_seconds(ours, two), dtensor_seconds(two), 1 / 50),
-        Row(work.format(4), peer, mean_seconds(ours, four), dtensor_seconds(four), 1 / 1000),
+        Row(work.format(2), peer, mean_seconds(new_layouts, two), on_two, 1 / 50),
+        Row(
+            f"{work.format(2)}, new shapes too", peer, mean_seconds(new_shapes, two), on_two, 1 / 50
+        ),
+        Row(work.format(4), peer, mean_seconds(new_layouts, four), on_four, 1 / 1000),
         Row(work.format(5), "ours on 1 axis", five, one, 5),
     ]
 

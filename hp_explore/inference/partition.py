@@ -32,14 +32,16 @@ def partition(program: Program, plan: Plan, *, strict: bool = False) -> RankProg
         value: Source(local, tuple(forward.held.stages.get(value, ())))
         for value, local in forward.sources.items()
     }
-    steps = derive_gradients(steps, forward.outputs, sources, survey, pins)
+    if any(local.value.type.requires_grad for local in forward.outputs):
+        steps = derive_gradients(steps, forward.outputs, sources, survey, pins)
     for value in program.params.values():
         if value.type.requires_grad:
             _plan_update(sources[value], pins.optimizer.get(value))
     for marker, locals_ in forward.boundaries.items():
         marker.layouts = {name: local.layout for name, local in locals_.items()}
     axis = plan.mesh.axis(plan.pipeline.axis) if plan.pipeline else None
-    steps = place(steps, pins.stage_starts)
+    if survey.modules:
+        steps = place(steps, pins.stage_starts)
     return RankProgram(program, plan, sources, steps, forward.outputs, forward.updates, axis)
 
 
