@@ -63,9 +63,12 @@ def test_the_all_to_alls_around_experts_are_explained(open_desk):
         assert desk.texts(".hpx-panel") and not desk.texts(".hpx-problem")
 
 
-def test_advice_is_taken_in_one_click_and_can_be_undone(mlp):
-    across_nodes = hp.preset(mlp.session.program, hp.Mesh(tp=4, dp=8), data="dp", tensor="tp")
-    mlp.session.set_plan(across_nodes)
+def test_advice_is_taken_in_one_click_and_can_be_undone(open_desk):
+    with torch.device("meta"):  # Its activations far outweigh its weights.
+        model = nn.Sequential(nn.Linear(256, 1024), nn.GELU(), nn.Linear(1024, 256))
+        program = hp.trace(model, (torch.ones(1 << 20, 256),))
+    across_nodes = hp.preset(program, hp.Mesh(tp=4, dp=8), data="dp", tensor="tp")
+    mlp = open_desk(program, across_nodes)
     mlp.use("Advice")
     mlp.use("Fix: Tensor parallelism over tp crosses nodes")
     assert mlp.plan.mesh == hp.Mesh(dp=8, tp=4)

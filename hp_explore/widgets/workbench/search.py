@@ -68,7 +68,9 @@ def search(session: Session) -> Child:
     elif isinstance(outcome, Found):
         body = _results(session, outcome)
     elif outcome:
-        closest = outcome.closest and button("Open the closest plan", do("open_closest"))
+        closest = outcome.closest is not None and button(
+            "Open the closest plan", do("open_closest")
+        )
         body = tag("p", outcome.text, cls="hpx-problem", role="alert"), tag("div", closest)
     else:
         body = note(
