@@ -233,9 +233,10 @@ class Pool:
 def _answers(busy: dict[Any, int]) -> list[tuple[int, str, str]]:
     """Take the workers that have answered off `busy`. Gives those that failed, and how."""
     failures = []
-    for line in wait(list(busy), _POLL_SECONDS):
+    ready: list[Any] = wait(list(busy), _POLL_SECONDS)
+    for line in ready:
         try:
-            what, text = line.recv()  # type: ignore[union-attr]
+            what, text = line.recv()
         except (EOFError, ConnectionError):
             what, text = "died", ""
         place = busy.pop(line)

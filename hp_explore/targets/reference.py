@@ -228,5 +228,5 @@ def _written(
             own_tensors(modules[path])[1] if value.kind == "buffer" and path in modules else {}
         )
         now = buffers.get(key, value.data)
-        written[value] = held[value] if now is value.data else now
+        written[value] = held[value] if now is None or now is value.data else now
     return written

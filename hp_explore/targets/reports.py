@@ -85,7 +85,7 @@ def record_draws(rank_program: RankProgram, job: Job, reports: Sequence[Report])
 def _timings(rank_program: RankProgram, spans: Sequence[list[Timing]]) -> list[Timing]:
     """Those of the first rank of each stage, each with its step if there is exactly one."""
     timings = []
-    listed: dict[object, list[Collective]] = collections.defaultdict(list)
+    listed: dict[tuple[str, str, tuple[str, ...]], list[Collective]] = collections.defaultdict(list)
     for each in list_collectives(rank_program):
         listed[each.phase, each.kind, each.axes].append(each)
     calls: dict[object, collections.deque[Compute]] = collections.defaultdict(collections.deque)

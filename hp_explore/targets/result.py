@@ -148,7 +148,8 @@ class Run(Drawn):
         )
         for local in made:
             value = local.value
-            for key in (local, value, value.name, *value.other_names):
+            keys: list[Key] = [local, value, value.name, *value.other_names]
+            for key in keys:
                 found.setdefault(key, local)
         return found
 
