@@ -40,6 +40,8 @@ class View {
   act(control, action, more = {}, buffers = []) {
     const [name, given] = JSON.parse(action);
     const place = control.closest("[data-place]")?.dataset.place ?? "";
+    // A form that is overtaken, as by Cancel, goes back to what is on screen with the next answer.
+    this.refused = [...(this.refused ?? []), ...(this.asked?.control.elements ?? [])];
     this.asked = { id: Math.random().toString(36), control };
     this.root.ariaBusy = "true";
     const message = { kind: "act", id: this.asked.id, name, place, given: { ...given, ...more } };
