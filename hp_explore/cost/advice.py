@@ -214,7 +214,8 @@ class _Adviser:
             if fix and fix.plan not in offered:
                 offered.add(fix.plan)
                 kind = made.kind.replace("_", "-")
-                title = f"A small change removes the {kind} of {_folded(_move(group).source.value.name)}"
+                moved = _folded(_move(group).source.value.name)
+                title = f"A small change removes the {kind} of {moved}"
                 yield self._advice("gather", title, _sentence(group), made.module, fix)
 
     def _removal(self, group: list[Transfer]) -> Outcome | None:

@@ -156,10 +156,11 @@ def test_a_gradient_sum_is_traced_to_the_split_batch():
         {"data": "a", "tensor": "b", "zero": 3},
         {"data": "a", "tensor": "b", "zero": 1, "sequence": True},
         {"pipeline": "a", "context": "b"},
+        {"data": "a", "expert": "b"},
     ],
 )
 def test_every_kind_of_collective_has_a_plan_without_it(roles):
-    program = tiny_program("llama")
+    program = tiny_program("mixtral" if "expert" in roles else "llama")
     sharded = hp.infer(program, hp.preset(program, hp.Mesh(a=2, b=2), **roles))
     kinds = {(c.kind, c.axes, c.phase, type(c.step)): c for c in sharded.collectives}
     for collective in kinds.values():

@@ -11,6 +11,7 @@ from hp_explore.graph.program import Program
 from hp_explore.graph.repeats import numbered_modules
 from hp_explore.inference.survey import survey_of
 from hp_explore.layout import Mesh
+from hp_explore.layout.split import ways
 from hp_explore.rules import rule_for
 
 # Outermost first: the roles that send most often get the ranks that share a node.
@@ -43,7 +44,8 @@ class Outline:
             "expert": math.inf if survey.routings else 1,
         }
 
-    def on_mesh(self, mesh: Mesh) -> list[Assignment]:
+    def on_mesh(self, mesh: Mesh, pinned: bool) -> list[Assignment]:
+        """Unless pins tell them apart, axes of one size and the same links are tried once."""
         names = [name for name, size in mesh.shape.items() if size > 1]
         found: list[Assignment] = []
         for chosen in itertools.product([None, *names], repeat=len(AXIS_NAMES)):
@@ -52,7 +54,19 @@ class Outline:
             others = [name for role, name in roles.items() if role != "expert"]
             if roles and len(set(others)) == len(others):
                 found += self._assignment(mesh, roles)
-        return sorted(found, key=lambda each: each.rough_seconds)
+        # Of assignments that are alike, the one that the axes' names suggest comes first.
+        found.sort(key=lambda each: sum(AXIS_NAMES[r] != name for r, name in each.roles.items()))
+        distinct: dict[object, Assignment] = {}
+        for index, each in enumerate(found):
+            distinct.setdefault(index if pinned else self._links(each), each)
+        return sorted(distinct.values(), key=lambda each: each.rough_seconds)
+
+    def _links(self, assignment: Assignment) -> object:
+        mesh, roles, _ = assignment
+        pairs = itertools.combinations_with_replacement(map(mesh.axis, roles.values()), 2)
+        groups = [tuple(dict.fromkeys(pair)) for pair in pairs]
+        hardware = self.settings.hardware
+        return *roles, *((ways(at), tariff("all_gather", at, mesh, hardware)) for at in groups)
 
     def on_devices(self, count: int) -> list[Assignment]:
         found: list[Assignment] = []

@@ -80,7 +80,7 @@ def search(
 
 def _on_mesh(trials: Trials, outline: Outline, pins: Plan) -> Iterator[Plan]:
     """The integer program cuts no stages, so pipelines that might beat it come from presets."""
-    assignments = outline.on_mesh(pins.mesh)
+    assignments = outline.on_mesh(pins.mesh, pinned=pins != Plan(pins.mesh))
     stages = pins.pipeline and pins.pipeline.axis
     own = [each for each in assignments if each.roles.get("pipeline") == stages]
     if len(trials.program.calls) <= SMALL_PROGRAM and not stages:
