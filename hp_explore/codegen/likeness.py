@@ -52,7 +52,7 @@ def likeness(frame: Frame, is_called: Callable[[Frame], bool]) -> Hashable:
 
     function, region = function_of(frame), frame.region
     return (
-        type(region.callee),
+        id(type(region.callee)),
         id(getattr(function, "__func__", function)),
         tree((region.args, region.kwargs), frame.arguments),
         *map(step, frame.items),
