@@ -51,7 +51,9 @@ def chosen(trials: Trials) -> list[Trial]:
     """Those that no other beats in both time and memory, and then the quickest of the rest."""
     distinct: dict[object, Trial] = {}
     for trial in sorted(filter(trials.fits, trials), key=trials.rank):
-        distinct.setdefault(trials.rank(trial), trial)
+        # Plans whose figures read the same are no choice.
+        figures = seconds_text(trial.cost.seconds), bytes_text(trial.cost.total_memory)
+        distinct.setdefault(figures, trial)
     front, rest, least = list[Trial](), list[Trial](), math.inf
     for trial in distinct.values():
         (front if trial.cost.total_memory < least else rest).append(trial)
