@@ -99,6 +99,44 @@ def test_a_plain_stack_is_paired_column_then_row():
     assert [str(sharded.params[f"{n}.weight"]) for n in (0, 2, 4, 6)] == ["[tp, _]", "[_, tp]"] * 2
 
 
+class Cube(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x**3
+
+
+class Between(nn.Module):
+    def __init__(self, fn):
+        super().__init__()
+        self.fn = fn
+
+    def forward(self, x):
+        return self.fn(x)
+
+
+def test_gate_and_up_may_be_interleaved():
+    gated = Between(lambda x: x[..., ::2].sigmoid() * x[..., 1::2])
+    program = traced(nn.Linear(WIDTH, 48), gated, nn.Linear(24, WIDTH))
+    sharded = under_preset(program, {"tp": 4}, tensor="tp")
+    assert (str(sharded.params["0.weight"]), kinds(sharded)) == ("[tp, _]", ["all_reduce"])
+    assert_runs_right(sharded)
+
+
+@pytest.mark.parametrize("size", [6, 8, 9, 12])
+@pytest.mark.parametrize("taken", [slice(1, None, 2), slice(2, None, 2), slice(-3, None, 3)])
+def test_a_stride_is_right_wherever_the_shards_end(size, taken):
+    program = hp.trace(lambda x: x[taken], (torch.randn(size, requires_grad=True),))
+    for layout in ("[a]", "[b]", "[a*b]", f"[(2+{size - 2})*a]", f"[(3+{size - 3})*a]"):
+        assert_runs_right(hp.infer(program, hp.Plan(hp.Mesh(a=2, b=3), inputs=[layout])))
+
+
+def test_weights_are_split_around_an_activation_without_a_rule():
+    program = traced(nn.Linear(WIDTH, 48), Between(Cube.apply), nn.Linear(48, WIDTH))
+    sharded = under_preset(program, {"tp": 2}, tensor="tp")
+    assert [str(sharded.params[f"{n}.weight"]) for n in (0, 2)] == ["[tp, _]", "[_, tp]"]
+    assert_runs_right(sharded, backward=False)
+
+
 def test_a_lone_projection_is_split_by_columns():
     sharded = under_preset(traced(nn.Linear(WIDTH, 8)), {"tp": 4}, tensor="tp")
     assert (str(sharded.outputs[0]), kinds(sharded)) == ("[_, _, tp]", [])

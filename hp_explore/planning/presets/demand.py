@@ -72,6 +72,11 @@ class _Walk:
     def _making(self, call: Call) -> Choice | None:
         """The way to run `call` that splits its results as wanted, or on a part of those axes."""
         rule, splits = rule_for(call.op), dict[str, Split]()
+        shapes = [value.type.shape for value in call.operands + call.results]
+        if not rule.known and len(call.operands) == len(call.results) == 1:
+            # Likely a custom activation. The weights are split; inference gathers around it.
+            wanted = (self.wanted[call.results[0]],)
+            return Choice(rule, {}, {}, wanted, wanted) if shapes[0] == shapes[1] else None
         asked = [index for index, value in enumerate(call.results) if value in self.wanted]
         for index in asked:
             value = call.results[index]

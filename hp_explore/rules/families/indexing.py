@@ -13,7 +13,7 @@ from hp_explore.rules.binding import Bound, NoRule
 from hp_explore.rules.dims import broadcast, is_tensor, letters, positions, swapped
 from hp_explore.rules.per_rank import Extent, LocalCall, extent
 from hp_explore.rules.registry import rule
-from hp_explore.rules.rule import Dim, Rule, Sections, Splits
+from hp_explore.rules.rule import Dim, Rule, Sections, Splits, product
 
 _BECAUSE = "it takes the same elements from every slice along that dimension"
 _PICKED = "the subscript may pick any element along it"
@@ -33,6 +33,7 @@ class _Subscript:
     whole: list[Dim] = field(default_factory=list)
     masked: list[Dim] = field(default_factory=list)  # The dimensions under a mask.
     windows: dict[int, int] = field(default_factory=dict)  # Dimension -> its slice in `entries`.
+    strided: dict[Dim, Dim] = field(default_factory=dict)  # Under `1::2`: as groups of two.
 
 
 def _is_position(entry: Any) -> bool:
@@ -91,6 +92,9 @@ def _subscript(tensor: Operand, index: Any) -> _Subscript:
             else:
                 keep(dim, len(taken))
                 found.whole.append(dim)
+                from_each_group = entry.stop is None and 0 <= (entry.start or 0) < taken.step
+                if from_each_group and len(taken) * taken.step == size and len(taken) > 1:
+                    found.strided[dim] = product((str(dim), len(taken)), (f"{dim}_in", taken.step))
         elif _is_mask(entry):
             found.masked = [dim for dim, _ in itertools.islice(names, entry.ndim)]
             found.dims += found.masked
@@ -153,7 +157,9 @@ def _read(call: Bound, index: Any, respelt: bool) -> Rule:
                 )
         return None
 
-    made = call.rule({tensor: found.dims, **found.indices}, found.result, because=_BECAUSE)
+    dims = [found.strided.get(dim, dim) for dim in found.dims]
+    made = call.rule({tensor: dims, **found.indices}, found.result, because=_BECAUSE)
+    whole = [dim for dim in whole if dim not in found.strided]
     made = made.whole(whole, _PICKED).whole(found.masked, _COUNTED)
     return made.selects(tensor).adapted(adapt).with_empty_shards()
 
