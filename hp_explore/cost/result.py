@@ -11,6 +11,7 @@ from hp_explore.cost.settings import settings_for
 from hp_explore.cost.timing import Event, events_of, step_times
 from hp_explore.display import bytes_text, seconds_text
 from hp_explore.errors import PlanError, suggest
+from hp_explore.graph.collector import collector_paused
 from hp_explore.inference.steps import Collective, RankProgram
 
 _GROUPINGS: dict[str, Callable[[Collective], str]] = {
@@ -93,6 +94,7 @@ class Cost:
         return "\n".join([f"Estimate of {step} step on {devices}", *lines])
 
 
+@collector_paused()
 def estimate(
     ranks: RankProgram,
     hardware: Any = "h100",

@@ -1,7 +1,5 @@
 """`trace`: record a function or module as a `Program`."""
 
-import contextlib
-import gc
 import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
@@ -9,6 +7,7 @@ from typing import Any
 import torch
 
 from hp_explore.errors import TraceError
+from hp_explore.graph.collector import collector_paused
 from hp_explore.graph.evaluate import type_of
 from hp_explore.graph.handles import Handles
 from hp_explore.graph.intercept import listening
@@ -44,7 +43,7 @@ def record(
             torch.inference_mode(False),
             torch.enable_grad(),
             random_state_kept(),
-            _collector_paused(),
+            collector_paused(),
         ):
             return _record(tracer, root, args, kwargs)
     except Cancelled as cancelled:
@@ -62,18 +61,6 @@ def record(
     finally:
         snapshot.restore()
         handles.release()
-
-
-@contextlib.contextmanager
-def _collector_paused() -> Iterator[None]:
-    """Nearly all that a trace allocates stays, and to look it over again and again is slow."""
-    was_on = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_on:
-            gc.enable()
 
 
 def _record(

@@ -5,6 +5,7 @@ import warnings
 from pathlib import Path
 
 from hp_explore.errors import LayoutError, PlanError
+from hp_explore.graph.collector import collector_paused
 from hp_explore.graph.program import Program
 from hp_explore.inference.backward import derive_gradients
 from hp_explore.inference.forward import ForwardPass, Policy
@@ -21,6 +22,7 @@ from hp_explore.plan import Plan
 _SMALL_PROGRAM = 32
 
 
+@collector_paused()
 def partition(program: Program, plan: Plan, *, strict: bool = False) -> RankProgram:
     if not isinstance(program, Program) or not isinstance(plan, Plan):
         raise TypeError("infer takes a Program from hp.trace, and an hp.Plan.")
@@ -60,7 +62,7 @@ def _pins(survey: Survey, plan: Plan) -> Pins:
     except (LayoutError, PlanError) as error:
         raise type(error)(f"{error}{note}") from None
     if note:
-        warnings.warn(note.strip(), stacklevel=4)
+        warnings.warn(note.strip(), stacklevel=5)
     return pins
 
 

@@ -14,10 +14,11 @@ from hp_explore.rules import register_rule
 from hp_explore.rules.dims import letters
 from hp_explore.rules.examples import written_as
 from hp_explore.targets.guess_samples import MOST_ELEMENTS, Sample, samples_for
-from hp_explore.targets.guess_trials import COMBINE, Factor, Trials
+from hp_explore.targets.guess_trials import Factor, Trials
 
 _MOST_CANDIDATES = 2000  # For each size that the operands have.
 _MOST_OPERANDS = 16
+_REDUCTIONS = ("sum", "max", "min", "prod")
 
 
 @dataclass(frozen=True)
@@ -98,7 +99,7 @@ def _readings(trials: Trials, factor: Factor, sample: Sample) -> Iterator[Factor
     if changed and all(len(dims) == 1 for dims in changed):
         yield factor._replace(results=tuple(dims[0] for dims in changed))
     elif changed and not any(changed):
-        yield from (factor._replace(reduction=reduction) for reduction in COMBINE)
+        yield from (factor._replace(reduction=reduction) for reduction in _REDUCTIONS)
         for index, dim in enumerate(factor.operands):
             if dim is None and sample.operands[index].is_floating_point():
                 yield factor._replace(reduction="sum", once=index)

@@ -1,6 +1,5 @@
 """One experiment on the real operator: call it on pieces, put them together, and compare."""
 
-import functools
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -9,10 +8,9 @@ import torch
 from hp_explore.graph.arguments import call_op
 from hp_explore.graph.program import Op
 from hp_explore.targets.guess_samples import Sample
+from hp_explore.targets.reductions import combine
 
 Tensors = list[torch.Tensor]
-
-COMBINE = {"sum": torch.add, "max": torch.maximum, "min": torch.minimum, "prod": torch.mul}
 
 
 class Factor(NamedTuple):
@@ -79,8 +77,7 @@ class Trials:
         pieces = [self._on(factor, sample, places, places is cut[0]) for places in cut]
         each_result = list(zip(*pieces, strict=True))
         if factor.reduction:
-            combine = COMBINE[factor.reduction]
-            return [functools.reduce(combine, parts) for parts in each_result], pieces[0]
+            return [combine(parts, factor.reduction) for parts in each_result], pieces[0]
         order = torch.cat(list(cut)).argsort()
         pairs = zip(each_result, factor.results, strict=True)
         return [torch.cat(parts, dim).index_select(dim, order) for parts, dim in pairs], pieces[0]
