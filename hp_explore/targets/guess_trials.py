@@ -1,5 +1,6 @@
 """One experiment on the real operator: call it on pieces, put them together, and compare."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
