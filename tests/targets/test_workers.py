@@ -25,7 +25,8 @@ def run_with(sharded, body, **options):
 def assert_all_end(processes):
     def has_ended(process):  # Where nothing reaps orphans, they stay behind as zombies.
         try:
-            return process.status() == psutil.STATUS_ZOMBIE
+            # The main thread is a zombie first; the files close with the last thread.
+            return process.status() == psutil.STATUS_ZOMBIE and process.num_threads() <= 1
         except psutil.NoSuchProcess:
             return True
 
