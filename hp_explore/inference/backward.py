@@ -15,6 +15,7 @@ from hp_explore.inference.pins import Pins
 from hp_explore.inference.placement import common_region
 from hp_explore.inference.reasons import listed
 from hp_explore.inference.steps import (
+    SUBJECT,
     Cause,
     Compute,
     Control,
@@ -247,10 +248,11 @@ class _Backward:
             shared[key] = target = Local(local.value, local.layout, user.stage, grad, local.ragged)
             axes = listed(without([axis for axis, _ in pending], local.grad.axes))
             cause = Cause(
-                f"Every rank along {axes} uses the same {local.value.name} for its own part of "
+                f"Every rank along {axes} uses the same {SUBJECT} for its own part of "
                 f"{user.call.op.name}, so each gets only a summand of its gradient.",
                 f"Do not split that call over {axes}.",
                 call=user.part_of or user.call,
+                subject=local.value,
             )
             hops = route(grad, local.grad, local.value.type.shape)
             steps.append(Move(local, target, (), user.region, cause, hops, stage=user.stage))

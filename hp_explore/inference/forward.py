@@ -15,9 +15,21 @@ from hp_explore.inference.precedents import Precedents
 from hp_explore.inference.reasons import move_reason
 from hp_explore.inference.routing import Routing
 from hp_explore.inference.solver import Outlook, solve
-from hp_explore.inference.steps import Block, Cause, Compute, Control, Enter, Leave, Local, Send
+from hp_explore.inference.steps import (
+    SUBJECT,
+    Block,
+    Cause,
+    Compute,
+    Control,
+    Enter,
+    Leave,
+    Local,
+    Send,
+)
+from hp_explore.inference.stretches import Skips
 from hp_explore.inference.survey import Survey
-from hp_explore.layout import Layout, Mesh
+from hp_explore.layout import Layout
+from hp_explore.plan import Plan
 from hp_explore.rules import rule_for
 from hp_explore.rules.binding import Bound
 
@@ -29,14 +41,13 @@ class Policy:
     wanted: dict[Value, Layout]
     looks_ahead: bool = True
     bold: bool = False  # Move an axis to a new dimension even where more calls follow.
+    skips: Skips = dataclasses.field(default_factory=dict)
 
 
 class ForwardPass:
-    def __init__(
-        self, survey: Survey, mesh: Mesh, pins: Pins, policy: Policy, staged: bool
-    ) -> None:
-        self.survey, self.mesh, self.pins, self.policy = survey, mesh, pins, policy
-        self.held = Holdings(0 if staged else None)
+    def __init__(self, survey: Survey, plan: Plan, pins: Pins, policy: Policy) -> None:
+        self.survey, self.mesh, self.pins, self.policy = survey, plan.mesh, pins, policy
+        self.held = Holdings(0 if plan.pipeline else None)
         self.boundaries: dict[Enter | Leave, dict[str, Local]] = {}
         self.pinned: set[Local] = set()
         self.sources: dict[Value, Local] = {}
@@ -44,7 +55,7 @@ class ForwardPass:
         self.routed: dict[Routing, RoutedSteps | None] = {}
         self.precedents = Precedents(survey, self.held, policy.wanted)
         program = survey.program
-        whole = functools.cache(functools.partial(Layout.replicated, mesh))
+        whole = functools.cache(functools.partial(Layout.replicated, plan.mesh))
         for value in program.sources:
             pin = pins.stored.get(value)
             layout = pin.layout if pin else whole(len(value.type.shape))
@@ -103,7 +114,7 @@ class ForwardPass:
                 self._guard(node)
             for value in node.results if self.pins.values else ():
                 if pin := self.pins.values.get(value):
-                    self._settle(self.held.pinned(value, pin, node.region, value.name))
+                    self._settle(self.held.pinned(value, pin, node.region))
 
     def _is_not_worth_a_move(self, call: Call) -> bool:
         """Whether a call whose results nothing reads is left out, since it would communicate."""
@@ -122,6 +133,10 @@ class ForwardPass:
 
     def _module(self, region: Region) -> None:
         held = self.held
+        if region in self.policy.skips:
+            for value, other in self.policy.skips[region]:
+                held.stand_in(value, other)
+            return
         if region in self.pins.stage_starts:
             self._write_back(region.parent or region)
             held.next_stage(self.pins.stage_starts[region])
@@ -131,7 +146,7 @@ class ForwardPass:
         if entering := self.pins.entering.get(region):
             before = {value: held.home[value] for value in entering}
             for value, pin in entering.items():
-                self._settle(held.pinned(value, pin, region, region.name))
+                self._settle(held.pinned(value, pin, region))
             self.boundaries[enter] = {name: held.home[v] for name, v in region.inputs.items()}
             self._nodes(region.nodes)
             # A pin on an input holds inside the module only, but a finished sum stays finished.
@@ -140,7 +155,7 @@ class ForwardPass:
             self._nodes(region.nodes)
         if leaving := self.pins.leaving.get(region):
             for value, pin in leaving.items():
-                self._settle(held.pinned(value, pin, region, region.name))
+                self._settle(held.pinned(value, pin, region))
         held.leave_module(*start)
         self._mark(Leave(region, {}), region.outputs)
 
@@ -150,7 +165,7 @@ class ForwardPass:
         for value in call.operands if self.pins.used else ():
             if (pin := self.pins.used.get(value)) and value not in restore:
                 restore[value] = held.home[value]
-                held.home[value] = held.pinned(value, pin, region, value.name)
+                held.home[value] = held.pinned(value, pin, region)
         layouts = tuple([held.layouts(value, region) for value in call.operands])
         if call in survey.routings and (routed := self._routed(survey.routings[call])):
             self.pinned.update(routed.add(call, _cause))
@@ -300,7 +315,7 @@ def _cause(
         assert expansion is not None
         return Cause(expansion.because, "Keep whole the dimensions that it reduces.", call=part_of)
     value, operand = call.operands[index], call.op.operands[index]
-    subject = value.name
-    if value.kind == "result":
-        subject = f"the {Bound(call.op).name_of(operand) or 'operand'} of {call.op.name}"
-    return Cause(*move_reason(choice, operand, held, subject), call=call)
+    if value.kind != "result":
+        return Cause(*move_reason(choice, operand, held, SUBJECT), call=call, subject=value)
+    role = f"the {Bound(call.op).name_of(operand) or 'operand'} of {call.op.name}"
+    return Cause(*move_reason(choice, operand, held, role), call=call)

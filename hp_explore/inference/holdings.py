@@ -8,7 +8,7 @@ from hp_explore.graph.program import Region, Value
 from hp_explore.inference.move_prices import move_price
 from hp_explore.inference.pins import Pin
 from hp_explore.inference.reasons import listed
-from hp_explore.inference.steps import Cause, Local, Move, Send, Step
+from hp_explore.inference.steps import SUBJECT, Cause, Local, Move, Send, Step
 from hp_explore.layout import Layout, route
 
 _PINNED = {
@@ -35,6 +35,12 @@ class Holdings:
         self.home[value] = local = Local(value, layout, stage)
         self._born[value] = len(self.steps)
         return local
+
+    def stand_in(self, value: Value, other: Value) -> None:
+        """From now on, `other` is held wherever `value` is."""
+        self.home[other], self._born[other] = self.home[value], self._born[value]
+        if value in self._copies:
+            self._copies[other] = self._copies[value]
 
     def next_stage(self, stage: int) -> None:
         self.stage = stage
@@ -76,9 +82,11 @@ class Holdings:
             self.home[value] = target
         return target
 
-    def pinned(self, value: Value, pin: Pin, region: Region, name: str) -> Local:
+    def pinned(self, value: Value, pin: Pin, region: Region, name: str = "") -> Local:
+        """`name` is an output's."""
+
         def cause(held: Layout) -> Cause:
-            what = _PINNED[pin.section].format(name=name)
+            what = _PINNED[pin.section].format(name=name or SUBJECT)
             unfinished = [axis for axis in held.partial if axis not in pin.layout.partial]
             part = f": each rank along {', '.join(unfinished)} holds only part of the result"
             return Cause(
@@ -86,6 +94,7 @@ class Holdings:
                 f"{part if unfinished else ''}.",
                 f"Pin it to {held}, or remove the pin.",
                 pin=(pin.section, pin.key),
+                subject=None if name else region if pin.section.startswith("module") else value,
             )
 
         return self.obtain(value, pin.layout, region, cause)

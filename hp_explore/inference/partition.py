@@ -13,7 +13,9 @@ from hp_explore.inference.lookahead import wanted_layouts
 from hp_explore.inference.pins import Pin, Pins, resolve_pins
 from hp_explore.inference.placement import place
 from hp_explore.inference.sinking import sink_slices
+from hp_explore.inference.stamping import stamp
 from hp_explore.inference.steps import Move, RankProgram, Send, Source, Step, all_steps
+from hp_explore.inference.stretches import skips_in, stretches_of
 from hp_explore.inference.survey import Survey, survey_of
 from hp_explore.layout.route import price, route
 from hp_explore.plan import Plan
@@ -28,7 +30,29 @@ def partition(program: Program, plan: Plan, *, strict: bool = False) -> RankProg
         raise TypeError("infer takes a Program from hp.trace, and an hp.Plan.")
     survey = survey_of(program)
     pins = _pins(survey, plan)
-    forward = _forward(survey, plan, pins, strict)
+    if strict:
+        # Without lookahead, the first move stands at the very call that cannot do without it.
+        forward = ForwardPass(survey, plan, pins, Policy({}, looks_ahead=False))
+        _refuse_communication(forward.held.steps)
+        return _finished(forward, plan)
+    policy = Policy(wanted_layouts(survey, pins))
+    if len(survey.calls) > _SMALL_PROGRAM:
+        if stretches := stretches_of(survey, pins, policy.wanted):
+            skipping = dataclasses.replace(policy, skips=skips_in(stretches))
+            ranks = _finished(ForwardPass(survey, plan, pins, skipping), plan)
+            if steps := stamp(ranks.steps, ranks.sources, stretches):
+                return dataclasses.replace(ranks, steps=steps)
+        return _finished(ForwardPass(survey, plan, pins, policy), plan)
+    forward = ForwardPass(survey, plan, pins, policy)
+    if len(survey.calls) > 1 and _price(forward):
+        others = [dataclasses.replace(policy, bold=True), Policy({}, looks_ahead=False)]
+        rivals = [ForwardPass(survey, plan, pins, other) for other in others]
+        forward = min(forward, *rivals, key=_price)
+    return _finished(forward, plan)
+
+
+def _finished(forward: ForwardPass, plan: Plan) -> RankProgram:
+    survey, pins, program = forward.survey, forward.pins, forward.survey.program
     steps = sink_slices(forward.held.steps, forward.pinned)
     sources = {
         value: Source(local, tuple(forward.held.stages.get(value, ())))
@@ -64,23 +88,6 @@ def _pins(survey: Survey, plan: Plan) -> Pins:
     if note:
         warnings.warn(note.strip(), stacklevel=5)
     return pins
-
-
-def _forward(survey: Survey, plan: Plan, pins: Pins, strict: bool) -> ForwardPass:
-    def under(policy: Policy) -> ForwardPass:
-        return ForwardPass(survey, plan.mesh, pins, policy, staged=plan.pipeline is not None)
-
-    if strict:
-        # Without lookahead, the first move stands at the very call that cannot do without it.
-        forward = under(Policy({}, looks_ahead=False))
-        _refuse_communication(forward.held.steps)
-        return forward
-    policy = Policy(wanted_layouts(survey, pins))
-    forward = under(policy)
-    if 1 < len(survey.calls) <= _SMALL_PROGRAM and _price(forward):
-        others = [dataclasses.replace(policy, bold=True), Policy({}, looks_ahead=False)]
-        return min(forward, *map(under, others), key=_price)
-    return forward
 
 
 def _price(forward: ForwardPass) -> float:

@@ -11,11 +11,14 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from hp_explore.graph.program import Call, Program, Region, Value
 from hp_explore.layout import Axis, Hop, Layout, Mesh, Route
 from hp_explore.plan import Plan
 from hp_explore.rules.per_rank import Extent, LocalCall
+
+SUBJECT = "\0"
 
 
 @dataclass(eq=False, slots=True)
@@ -29,14 +32,18 @@ class Local:
     ragged: bool = False  # Rows at their experts: a rank's number of them depends on the data.
 
 
-@dataclass(frozen=True, slots=True)
-class Cause:
+class Cause(NamedTuple):
     """Why data moves, and what would stop it."""
 
-    why: str
+    text: str  # With `SUBJECT` for the name of `subject`, so that it holds for other layers too.
     remedy: str = ""
     pin: tuple[str, str] | None = None  # The plan's section and key, if a pin is the cause.
     call: Call | None = None  # The operator, if that is the cause.
+    subject: Value | Region | None = None
+
+    @property
+    def why(self) -> str:
+        return self.text.replace(SUBJECT, self.subject.name) if self.subject else self.text
 
 
 @dataclass(eq=False, slots=True)
