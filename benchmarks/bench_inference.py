@@ -48,19 +48,22 @@ def first(program: hp.Program, plan: hp.Plan) -> float:
     return seconds(lambda: hp.infer(program, plan).collectives)
 
 
-def after_an_edit(program: hp.Program, plan: hp.Plan) -> float:
-    """Each edit pins a weight to a layout that it has not had."""
+def after_an_edit(
+    program: hp.Program, plan: hp.Plan, peer: Callable[[], object]
+) -> tuple[float, float]:
+    """Medians of ours and the peer's, in turns. Each edit gives a weight a new layout."""
     hp.infer(program, plan).cost()
-    times = []
+    ours, theirs = [], []
     for layer, (name, layout) in enumerate(itertools.product(["up_proj", "down_proj"], EDITS)):
         pin = {f"model.layers.{layer}.mlp.{name}.weight": layout}
         edited = plan.replace(params=plan.params | pin)
-        times.append(seconds(lambda edited=edited: hp.infer(program, edited).cost()))
-    return statistics.median(times)
+        ours.append(seconds(lambda edited=edited: hp.infer(program, edited).cost()))
+        theirs.append(seconds(peer))
+    return statistics.median(ours), statistics.median(theirs)
 
 
-def dtensor() -> tuple[float, float]:
-    """Its first and its repeated forward, with the same weights split in the same way."""
+def dtensor() -> Callable[[], object]:
+    """Its forward, with the same weights split in the same way."""
     torch.distributed.init_process_group("fake", store=FakeStore(), rank=0, world_size=32)
     mesh = init_device_mesh("cpu", (4, 8), mesh_dim_names=("dp", "tp"))
     model = llama3("8b")
@@ -79,8 +82,7 @@ def dtensor() -> tuple[float, float]:
         with implicit_replication():
             model(input_ids=ids, attention_mask=mask, use_cache=False)
 
-    cold = seconds(forward)
-    return cold, min(seconds(forward) for _ in range(3))
+    return forward
 
 
 def peak_megabytes(program: hp.Program, plan: hp.Plan) -> float:
@@ -94,7 +96,9 @@ def peak_megabytes(program: hp.Program, plan: hp.Plan) -> float:
 def rows() -> list[Row]:
     hp.infer(hp.trace(torch.neg, (torch.ones(1),)), hp.Plan(hp.Mesh(x=1))).cost()  # The imports.
     program, plan = traced(), megatron(4, 8)
-    cold, edited = first(program, plan), after_an_edit(program, plan)
+    forward = dtensor()
+    cold, their_first = first(program, plan), seconds(forward)
+    edited, their_repeat = after_an_edit(program, plan, forward)
 
     def new(layers: int, mesh: tuple[int, int], batch: int) -> float:
         # Another batch each time gives shapes that no cache has seen.
@@ -103,7 +107,6 @@ def rows() -> list[Row]:
     few, many = new(32, (2, 4), 4096), new(32, (2048, 8), 2048)
     short, long = new(8, (4, 8), 16), new(80, (4, 8), 32)
     small, large = (peak_megabytes(traced(layers), plan) for layers in (8, 80))
-    their_first, their_repeat = dtensor()
     work = "First inference of Llama 3 8B, `dp=4, tp=8`, with backward"
     return [
         Row(work, "DTensor's first forward", cold, their_first, 1 / 20),

@@ -2,7 +2,7 @@
 
 import torch
 import torch.nn.functional as F
-from measure import Row, best_of, show
+from measure import Row, best_of, in_turns, show
 from torch import nn
 
 import hp_explore as hp
@@ -52,18 +52,18 @@ def rows() -> list[Row]:
     sharded = hp.infer(hp.trace(model, (x,)), plan)
     assert sharded.run(backward=True, device="cpu").ok
     shards, bias = cut(model, x), model[2].bias.detach()
-    found = [
-        Row(
-            "A `local` run, the ranks' pass alone",
-            "a plain loop over the same shards",
-            min(sharded.run(device="cpu").seconds for _ in range(5)),
-            best_of(lambda: loop(shards, bias)),
-            GOAL,
-        )
+    rounds = [
+        (sharded.run(device="cpu").seconds, best_of(lambda: loop(shards, bias), 1))
+        for _ in range(5)
     ]
+    ours, peer = map(min, zip(*rounds, strict=True))
+    beside = "a plain loop over the same shards"
+    found = [Row("A `local` run, the ranks' pass alone", beside, ours, peer, GOAL)]
     for backward, what in ((False, "with its comparison"), (True, "with backward too")):
-        ours = best_of(lambda backward=backward: sharded.run(backward=backward, device="cpu"))
-        peer = best_of(lambda backward=backward: loop_and_check(model, x, backward))
+        ours, peer = in_turns(
+            lambda backward=backward: sharded.run(backward=backward, device="cpu"),
+            lambda backward=backward: loop_and_check(model, x, backward),
+        )
         found.append(
             Row(f"A whole `local` run, {what}", "that loop and `allclose`", ours, peer, GOAL)
         )

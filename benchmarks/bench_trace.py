@@ -6,7 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 import torch
-from measure import Row, best_of, show
+from measure import Row, best_of, in_turns, show
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
@@ -48,7 +48,7 @@ def peak_megabytes(work: Callable[[], object]) -> float:
 
 def growth(what: str, small: Callable[[], object], large: Callable[[], object]) -> list[Row]:
     return [
-        Row(f"Trace {what}", "a tenth of them", best_of(large), best_of(small), 10),
+        Row(f"Trace {what}", "a tenth of them", *in_turns(large, small), 10),
         Row("The same, memory", "the same", peak_megabytes(large), peak_megabytes(small), 10, "MB"),
     ]
 

@@ -37,6 +37,12 @@ def best_of(work: Callable[[], object], repeat: int = 5) -> float:
     return min(seconds)
 
 
+def in_turns(*works: Callable[[], object], repeat: int = 5) -> list[float]:
+    """`best_of` for each. They take turns, since a shared machine's speed drifts."""
+    rounds = [[best_of(work, 1) for work in works] for _ in range(repeat)]
+    return [min(seconds) for seconds in zip(*rounds, strict=True)]
+
+
 def show(rows: list[Row]) -> None:
     """Print rows as lines of a Markdown table."""
     for row in rows:

@@ -1,5 +1,6 @@
 """The per-rank program with a price on each step: what memory and time are both added up from."""
 
+import functools
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -11,6 +12,9 @@ from hp_explore.graph.program import Value
 from hp_explore.inference.collectives import list_collectives
 from hp_explore.inference.steps import Collective, Compute, RankProgram, Send, Source, all_steps
 from hp_explore.layout.split import ways
+
+# An edit leaves most calls as they were.
+_work_of = functools.lru_cache(maxsize=1024)(work_of)
 
 
 class Transfer(NamedTuple):
@@ -46,6 +50,8 @@ class Ledger:
             if step.results[0].grad or any(result.grad for result in step.results)
         }
         self.collectives = list_collectives(ranks)
+        self._tariffs: dict[object, tuple[float, float]] = {}
+        self._weight_sizes: dict[object, tuple[int, int, int, float]] = {}
         self.transfers = [
             self._transfer(collective)
             for collective in self.collectives
@@ -65,9 +71,9 @@ class Ledger:
                 key = (behaviours[step.call], step.local, step.split)
                 work = known.get(key)
                 if work is None:
-                    layouts = [local.layout for local in step.operands + step.results]
+                    layouts = tuple([local.layout for local in step.operands + step.results])
                     weights = weights_among(step.call.operands)
-                    work = known[key] = work_of(
+                    work = known[key] = _work_of(
                         key[0], layouts, ways(step.split), hardware, self.microbatches, weights
                     )
                 calls[step] = work
@@ -75,8 +81,10 @@ class Ledger:
 
     def _transfer(self, collective: Collective) -> Transfer:
         step, hop, ranks = collective.step, collective.hop, self.ranks
-        axes = hop.axes if hop else (ranks.pipeline,)
-        start, per_byte = tariff(collective.kind, axes, ranks.mesh, self.settings.hardware)
+        if (kind := (collective.kind, collective.axes)) not in self._tariffs:
+            axes = hop.axes if hop else (ranks.pipeline,)
+            self._tariffs[kind] = tariff(collective.kind, axes, ranks.mesh, self.settings.hardware)
+        start, per_byte = self._tariffs[kind]
         sent, forward = collective.bytes, collective.phase == "forward"
         if step is None or isinstance(step, Source):
             stages = (step and step.stages) or self.stages
@@ -94,15 +102,21 @@ class Ledger:
         )
 
     def _weight(self, source: Source) -> Weight:
-        tensor, stages = source.local.value.type, source.stages or self.stages
-        module = source.local.value.name.rpartition(".")[0]
+        value, held = source.local.value, (source.local.layout, source.grad, source.optimizer)
+        kind = (value.type.shape, value.type.dtype, *map(id, held))
+        if kind not in self._weight_sizes:
+            self._weight_sizes[kind] = self._sizes_of(source)
+        module = value.name.rpartition(".")[0]
+        return Weight(source, module, source.stages or self.stages, *self._weight_sizes[kind])
+
+    def _sizes_of(self, source: Source) -> tuple[int, int, int, float]:
+        tensor = source.local.value.type
         params = shard_bytes(tensor, source.local.layout)
         if not self.settings.training or source.grad is None or source.optimizer is None:
-            return Weight(source, module, stages, params, 0, 0, 0)
+            return params, 0, 0, 0
         grads, updated = shard_bytes(tensor, source.grad), shard_bytes(tensor, source.optimizer)
         state = updated // tensor.dtype.itemsize * self.settings.state_bytes(tensor.dtype)
-        seconds = update_seconds(updated, state, self.settings)
-        return Weight(source, module, stages, params, grads, state, seconds)
+        return params, grads, state, update_seconds(updated, state, self.settings)
 
 
 def weights_among(operands: Sequence[Value]) -> tuple[int, ...]:

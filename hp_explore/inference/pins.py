@@ -1,5 +1,6 @@
 """A plan's patterns, resolved against one program."""
 
+import weakref
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -32,7 +33,18 @@ class Pins:
     stage_starts: dict[Region, int] = field(default_factory=dict)
 
 
+_last: weakref.WeakKeyDictionary[Survey, tuple[Plan, Pins]] = weakref.WeakKeyDictionary()
+
+
 def resolve_pins(survey: Survey, plan: Plan) -> Pins:
+    """The screen and the advice ask again for those that inference has just had."""
+    last = _last.get(survey)
+    if last is None or last[0] is not plan:
+        last = _last[survey] = plan, _resolved(survey, plan)
+    return last[1]
+
+
+def _resolved(survey: Survey, plan: Plan) -> Pins:
     program = survey.program
     inputs = _boundary(plan.inputs, program.inputs, "inputs")
     held = [*program.params.values(), *program.buffers.values(), *program.constants.values()]
@@ -101,6 +113,8 @@ def _tied(
     winners: dict[Value, tuple[str, str]] = {}
     for name, pattern in resolve(patterns, named, section).items():
         rival, rivals_pattern = winners.setdefault(named[name], (name, pattern))
+        if rival is name:
+            continue
         spelt_out = pattern == escape(name) and rivals_pattern == escape(rival)
         if spelt_out and patterns[pattern] != patterns[rivals_pattern]:
             raise PlanError(
@@ -109,10 +123,14 @@ def _tied(
             )
         if order[pattern] > order[rivals_pattern]:
             winners[named[name]] = (name, pattern)
-    return {
-        value: _checked(patterns[pattern], section, pattern, name, value)
-        for value, (name, pattern) in winners.items()
-    }
+    pins: dict[Value, Pin] = {}
+    checked: dict[object, Pin] = {}
+    for value, (name, pattern) in winners.items():
+        kind = pattern, value.type.shape, value.type.dtype
+        if kind not in checked:
+            checked[kind] = _checked(patterns[pattern], section, pattern, name, value)
+        pins[value] = checked[kind]
+    return pins
 
 
 def _modules(

@@ -166,7 +166,7 @@ class Source:
     update: Route = ()  # In the optimizer's step: from `grad` to `optimizer`, and on to storage.
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True, unsafe_hash=True)  # A frozen one takes three times as long to make.
 class Collective:
     """One collective. `bytes` is what the busiest device sends."""
 

@@ -97,17 +97,26 @@ class Hop:
             for at in itertools.product(*map(range, involved.values()))
         ]
 
-        def boxes(layout: Layout) -> dict[int, list[list[range]]]:
-            dims = list(zip(shape, layout.dims, strict=True))
-            return {mesh.rank_at(at): [segments(n, cut, at) for n, cut in dims] for at in places}
+        pieces: dict[tuple[range, ...], int] = {}  # Many ranks have the same of one dimension.
 
-        holds, wants = boxes(self.source), boxes(self.target)
+        def boxes(layout: Layout) -> dict[int, list[int]]:
+            dims = list(zip(shape, layout.dims, strict=True))
+            return {
+                mesh.rank_at(at): [
+                    pieces.setdefault(tuple(segments(n, cut, at)), len(pieces)) for n, cut in dims
+                ]
+                for at in places
+            }
+
+        holds, wants, runs = boxes(self.source), boxes(self.target), list(pieces)
+        overlap = functools.cache(lambda one, other: _overlap(runs[one], runs[other]))
+        groups: dict[int, Sequence[int]] = {}
+        for rank in holds:
+            if rank not in groups:
+                group = mesh.group(rank, self.axes)
+                groups.update(dict.fromkeys(group, group))
         return max(
-            sum(
-                math.prod(map(_overlap, box, wants[member]))
-                for member in mesh.group(rank, self.axes)
-                if member != rank
-            )
+            sum(math.prod(map(overlap, box, wants[peer])) for peer in groups[rank] if peer != rank)
             for rank, box in holds.items()
         )
 
@@ -142,7 +151,7 @@ def _piece(layout: Layout, rank: int) -> tuple[int, ...]:
     return tuple(pieces)
 
 
-def _overlap(first: list[range], second: list[range]) -> int:
+def _overlap(first: Sequence[range], second: Sequence[range]) -> int:
     total = one = other = 0
     while one < len(first) and other < len(second):
         a, b = first[one], second[other]

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
 from hp_explore.errors import ExploreError, PlanError
+from hp_explore.graph.collector import collector_paused
 from hp_explore.graph.program import Call, Program, Region, Value
 from hp_explore.inference import partition
 from hp_explore.inference.steps import Collective
@@ -209,7 +210,7 @@ class Session:
 
     def act(self, action: str, /, *, place: str = "", **arguments: Any) -> None:
         """Do what a control asks for, and redraw."""
-        with self.lock:
+        with self.lock, collector_paused():
             self.problem, self.message = None, ""
             try:
                 ACTIONS[action](self, **arguments)
