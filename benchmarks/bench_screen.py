@@ -53,27 +53,29 @@ const drawn = () => new Promise((resolve) => requestAnimationFrame(() => setTime
 """
 
 
-def click_to_paint(lab: Lab, control: str, answer: str) -> float:
+def click_to_paint(lab: Lab, control: str, *answers: str) -> list[float]:
+    """Seconds until each of `answers` has changed on screen."""
     lab.page.wait_for_timeout(400)
-    script = f"""async ([control, answer]) => {{ {_UNTIL_PAINTED}
-        const painted = changed(document.querySelector(answer), () => true);
+    script = f"""async ([control, answers]) => {{ {_UNTIL_PAINTED}
+        const painted = answers.map((each) => changed(document.querySelector(each), () => true));
         const start = performance.now();
         document.querySelector(control).dispatchEvent(new MouseEvent("click", {{bubbles: true}}));
-        await painted.then(drawn);
-        return (performance.now() - start) / 1000;
+        const seconds = () => (performance.now() - start) / 1000;
+        return Promise.all(painted.map((each) => each.then(drawn).then(seconds)));
     }}"""
-    return float(lab.page.evaluate(script, [control, answer]))
+    return lab.page.evaluate(script, [control, answers])
 
 
-def _clicks(lab: Lab, source: str, labels: Sequence[str]) -> tuple[float, float]:
-    """Ours and the bare button's, in turns, so that both meet the same machine."""
-    screen, ours, bare = lab.open(BARE, source), [], []
+def _clicks(lab: Lab, source: str, labels: Sequence[str]) -> list[float]:
+    """The tensors', the whole screen's and the bare button's. The two widgets take turns."""
+    screen, rounds = lab.open(BARE, source), []
     for label in labels:
-        bare.append(click_to_paint(lab, "button.widget-button", ".widget-label"))
-        ours.append(click_to_paint(lab, f"[aria-label='{label}']", ".hpx-slot-stage"))
+        bare = click_to_paint(lab, "button.widget-button", ".widget-label")
+        ours = click_to_paint(lab, f"[aria-label='{label}']", ".hpx-slot-stage", ".hpx-slot-why")
+        rounds.append(ours + bare)
         screen.settle()
         assert not screen.text("[data-key=raised]"), screen.text("[data-key=raised]")
-    return statistics.median(ours), statistics.median(bare)
+    return [statistics.median(times) for times in zip(*rounds, strict=True)]
 
 
 def _first_paint(lab: Lab, source: str, shown: str) -> float:
@@ -97,8 +99,8 @@ def rows() -> list[Row]:
     beside = "a bare ipywidgets button"
     with tempfile.TemporaryDirectory() as folder, chromium() as browser:  # noqa: SIM117
         with jupyter_lab(browser, folder) as lab:
-            operator = _clicks(lab, OPERATOR, OPERATOR_CLICKS)
-            llama = _clicks(lab, LLAMA, LLAMA_CLICKS)
+            _, *operator = _clicks(lab, OPERATOR, OPERATOR_CLICKS)
+            tensors, whole, button = _clicks(lab, LLAMA, LLAMA_CLICKS)
             ours, bare = [], []
             for _ in range(3):
                 bare.append(_first_paint(lab, BARE, "button.widget-button"))
@@ -106,7 +108,8 @@ def rows() -> list[Row]:
     first = statistics.median(ours), statistics.median(bare)
     return [
         Row("Click to paint, an operator", beside, *operator, goal=2),
-        Row("Click to paint, Llama 3 70B, all 80 layers edited", beside, *llama, goal=4),
+        Row("Click to paint, Llama 3 70B, 80 layers edited: tensors", beside, tensors, button, 4),
+        Row("The same: the tree and the diagram too", beside, whole, button, goal=4),
         Row("First paint of `hp.explore`, torch already imported", beside, *first, goal=3),
     ]
 

@@ -23,8 +23,8 @@ def rows() -> list[Row]:
         screen = lab.open(BARE, LLAMA)
 
         def timed(control: str, answer: str) -> float:
-            bare.append(click_to_paint(lab, "button.widget-button", ".widget-label"))
-            seconds = click_to_paint(lab, control, answer)
+            bare.extend(click_to_paint(lab, "button.widget-button", ".widget-label"))
+            (seconds,) = click_to_paint(lab, control, answer)
             screen.settle()
             return seconds
 

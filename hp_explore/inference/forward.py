@@ -4,8 +4,9 @@ import dataclasses
 import functools
 from collections.abc import Sequence
 
-from hp_explore.graph.program import Body, Call, Region, Value
+from hp_explore.graph.program import Call, Region, Value
 from hp_explore.inference.choice import Choice
+from hp_explore.inference.control import add_control
 from hp_explore.inference.experts import RoutedSteps, routed_steps
 from hp_explore.inference.holdings import Holdings
 from hp_explore.inference.localise import compute_step, expansion_of, needs_expansion
@@ -17,14 +18,11 @@ from hp_explore.inference.routing import Routing
 from hp_explore.inference.solver import Outlook, solve
 from hp_explore.inference.steps import (
     SUBJECT,
-    Block,
     Cause,
     Compute,
-    Control,
     Enter,
     Leave,
     Local,
-    Send,
 )
 from hp_explore.inference.stretches import Skips
 from hp_explore.inference.survey import Survey
@@ -75,20 +73,14 @@ class ForwardPass:
         for source, last in self.survey.program.updates.items():
             if last in self.held.home and source not in self.updates:
                 stored, because = self.sources[source].layout, f"{source.name} is written to"
-                self.updates[source] = self._as(last, stored, region, because)
+                self.updates[source] = self.held.required(last, stored, region, because)
             self.held.check_sole_holder(source, self.updates.get(source))
 
     def _output(self, name: str, value: Value) -> Local:
         root = self.survey.program.root
         if pin := self.pins.outputs.get(name):
             return self.held.pinned(value, pin, root, name)
-        return self._as(value, self.held.home[value].layout, root, "")
-
-    def _as(self, value: Value, layout: Layout, region: Region, because: str) -> Local:
-        def cause(held: Layout) -> Cause:
-            return Cause(f"{value.name} must be {layout}, because {because}.")
-
-        return self.held.obtain(value, layout, region, cause)
+        return self.held.required(value, self.held.home[value].layout, root, "")
 
     def _mark(self, marker: Enter | Leave, values: dict[str, Value]) -> None:
         home = self.held.home
@@ -105,7 +97,7 @@ class ForwardPass:
                 if not self.precedents.follow(node):
                     self._call(node, node.region, self.survey, None)
             elif node.bodies:
-                self._control(node)
+                add_control(node, self.held, self.mesh, self._nodes)
             elif node in self.survey.unused and self._is_not_worth_a_move(node):
                 continue
             elif node.results:
@@ -241,7 +233,7 @@ class ForwardPass:
             layouts = [Layout.replicated(self.mesh, layout.ndim) for layout in layouts]
         because = "Python reads its value, and all ranks must take the same path"
         operands = tuple(
-            self._as(value, layout, call.region, because)
+            self.held.required(value, layout, call.region, because)
             for value, layout in zip(call.operands, layouts, strict=True)
         )
         choice = Choice(rule_for(call.op), {}, {}, tuple(layouts), ())
@@ -251,60 +243,6 @@ class ForwardPass:
             True,
         )
         self.held.steps.append(step)
-
-    def _control(self, call: Call) -> None:
-        held, region = self.held, call.region
-        whole = "a condition must be the same on all ranks"
-        layouts = [held.home[value].layout for value in call.operands]
-        if call.op.name == "cond":
-            layouts[0] = Layout.replicated(self.mesh, layouts[0].ndim)
-        else:
-            layouts = [layout.with_pending() for layout in layouts]
-        operands = tuple(
-            self._as(
-                value, layout, region, whole if call.op.name == "cond" else "a loop carries it"
-            )
-            for value, layout in zip(call.operands, layouts, strict=True)
-        )
-        first, second = call.bodies
-        if call.op.name == "cond":
-            agree = "both branches must give the same layout"
-            one = self._block(first, layouts[1:], None, region, agree)
-            made = [local.layout for local in one.results]
-            other = self._block(second, layouts[1:], made, region, agree)
-        else:
-            condition = [Layout.replicated(self.mesh, first.results[0].type.ndim)]
-            one = self._block(first, layouts, condition, region, whole)
-            made = layouts
-            other = self._block(
-                second, layouts, made, region, "each iteration starts from one layout"
-            )
-        results = tuple(
-            held.add(v, at, held.stage) for v, at in zip(call.results, made, strict=True)
-        )
-        held.steps.append(Control(call, operands, results, (one, other), region, held.stage))
-
-    def _block(
-        self,
-        body: Body,
-        given: list[Layout],
-        wanted: list[Layout] | None,
-        region: Region,
-        because: str,
-    ) -> Block:
-        held = self.held
-        with held.block() as steps:
-            arguments = tuple(
-                held.add(v, at, held.stage) for v, at in zip(body.arguments, given, strict=True)
-            )
-            self._nodes(body.nodes)
-            wanted = wanted or [held.home[value].layout for value in body.results]
-            results = tuple(
-                self._as(v, at, region, because) for v, at in zip(body.results, wanted, strict=True)
-            )
-        # Stages exchange values whichever way a condition goes.
-        held.steps += [step for step in steps if isinstance(step, Send)]
-        return Block(arguments, [step for step in steps if not isinstance(step, Send)], results)
 
 
 def _cause(

@@ -82,6 +82,12 @@ class Holdings:
             self.home[value] = target
         return target
 
+    def required(self, value: Value, layout: Layout, region: Region, because: str) -> Local:
+        def cause(held: Layout) -> Cause:
+            return Cause(f"{value.name} must be {layout}, because {because}.")
+
+        return self.obtain(value, layout, region, cause)
+
     def pinned(self, value: Value, pin: Pin, region: Region, name: str = "") -> Local:
         """`name` is an output's."""
 

@@ -160,7 +160,9 @@ def _copier(step: Step, places: dict[Part, int], numbers: dict[Local, int]) -> C
         )
     if type(step) is Move:
         source, target, cause = numbers[step.source], numbers[step.target], step.cause
-        culprit, subject = (None if at is None else places[at] for at in (cause.call, cause.subject))
+        culprit, subject = (
+            None if at is None else places[at] for at in (cause.call, cause.subject)
+        )
         return lambda parts, locals_: Move(
             locals_[source],
             locals_[target],

@@ -1,6 +1,7 @@
 """What one explorer holds: a program, one plan with its history, and what is chosen on screen."""
 
 import threading
+import time
 from collections import deque
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
@@ -35,6 +36,8 @@ MOST_UNDOS = 200
 FEW_CALLS = 30
 # Work that starts by itself lets the paint go first, and a quick second click saves it.
 SECONDS_FOR_A_PAINT = 0.06
+# The kernel's sending thread needs the interpreter for a moment.
+_SECONDS_TO_SEND = 0.003
 
 
 class Edit(NamedTuple):
@@ -212,10 +215,15 @@ class Session:
         """Do what a control asks for, and redraw."""
         with self.lock, collector_paused():
             self.problem, self.message = None, ""
+            before = self.scene  # Freeing a large one takes a while, so it is held past the paint.
             try:
                 ACTIONS[action](self, **arguments)
             except Exception as error:
                 self.complain(error, place)
+            if self.scene is not before and not self.is_small:
+                # The browser paints the tensors while the tree and the diagram are drawn.
+                self.refresh("stage")
+                time.sleep(_SECONDS_TO_SEND)
             self.refresh()
 
     def complain(self, error: Exception, place: str = "") -> None:
