@@ -13,8 +13,8 @@ from typing import Any, Protocol
 import torch
 from torch import nn
 
-from hp_explore.graph import opaque
-from hp_explore.graph.torch_private import FUNCTION_BASE, tree_map_only
+from hp_explore.graph import native_apply, opaque
+from hp_explore.graph.torch_private import APPLY_IS_NATIVE, FUNCTION_BASE, tree_map_only
 
 
 class Listener(Protocol):
@@ -78,8 +78,10 @@ def _install() -> None:
     _replace(nn.Module, "__call__", _call_module)
     _originals["script"] = torch.jit.ScriptFunction.__call__
     _replace(torch.jit.ScriptFunction, "__call__", _call_script)
-    FUNCTION_BASE.apply = classmethod(_apply_function)
-    _undo.callback(delattr, FUNCTION_BASE, "apply")
+    if APPLY_IS_NATIVE:
+        _add(type(torch.autograd.Function), "__getattribute__", _attribute_of_function)
+    else:
+        _add(FUNCTION_BASE, "apply", classmethod(_apply_function))
     # Replacing the code, not the name, also reaches `from torch import cond`.
     for fn, entry in ((torch.cond, _enter_cond), (torch.while_loop, _enter_while_loop)):
         copy = types.FunctionType(fn.__code__, fn.__globals__, None, fn.__defaults__)
@@ -89,6 +91,11 @@ def _install() -> None:
         _replace(fn, "__code__", code)
     if "torch._dynamo" in sys.modules:  # Until then, nothing has been compiled.
         _undo.enter_context(torch.compiler.set_stance("force_eager"))
+
+
+def _add(owner: type, name: str, new: Any) -> None:
+    setattr(owner, name, new)
+    _undo.callback(delattr, owner, name)
 
 
 def _replace(owner: Any, name: str, new: Any) -> None:
@@ -113,6 +120,14 @@ def _apply_function(cls: Any, /, *args: Any, **kwargs: Any) -> Any:
     if listener := this_thread.listener:
         return listener.call_function(cls, args, kwargs)
     return super(FUNCTION_BASE, cls).apply(*args, **kwargs)
+
+
+def _attribute_of_function(cls: Any, name: str) -> Any:
+    listener = this_thread.listener
+    found = native_apply.attribute_of(cls, name, listener and listener.call_function)
+    if listener and name == "apply" and isinstance(found, types.BuiltinMethodType):
+        return types.MethodType(_apply_function, cls)
+    return found
 
 
 def call_opaque(key: int, args: Any, kwargs: Any) -> Any:

@@ -1,5 +1,6 @@
 """The one place that touches torch's private API. It must work from torch 2.11 to 2.14."""
 
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -30,8 +31,11 @@ __all__ = [
     "tree_unflatten",
 ]
 
-# `Function.apply` ends in `super().apply`, which is looked up here even if it was bound earlier.
+# Up to torch 2.13, `Function.apply` ends in `super().apply`, which is looked up here even if it was
+# bound earlier. From 2.14 it is native: it reads `CONTEXT_CLASS` of its class, and then `forward`.
 FUNCTION_BASE: Any = torch.autograd.function._SingleLevelFunction
+APPLY_IS_NATIVE = inspect.isbuiltin(torch.autograd.Function.apply)
+CONTEXT_CLASS = "_backward_cls"
 READ_SCALAR = torch.ops.aten._local_scalar_dense.default
 
 
@@ -71,6 +75,11 @@ def tree_children(node: Any) -> tuple[list[Any], Callable[[list[Any]], Any]] | N
 def call_module(module: torch.nn.Module, args: Any, kwargs: Any) -> Any:
     """`module(...)` with its hooks, but never through `torch.compile`."""
     return module._call_impl(*args, **kwargs)
+
+
+def is_removed(name: str) -> bool:
+    """Whether `torch.<name>` is only a stub that raises, and names what has replaced it."""
+    return getattr(vars(torch).get(name), "__module__", "") == "torch._linalg_utils"
 
 
 def in_transform() -> bool:

@@ -64,7 +64,8 @@ class Tracer(TorchFunctionMode):
     def call_function(self, function: Any, args: Any, kwargs: Any) -> Any:
         if function is CheckpointFunction:  # It changes what is kept, not what is computed.
             return args[0](*args[2:])
-        return self.__torch_function__(function.apply, (), args, kwargs)
+        apply = self.unobserved(getattr, function, "apply")
+        return self.__torch_function__(apply, (), args, kwargs)
 
     def call_module(self, module: nn.Module, args: Any, kwargs: Any) -> Any:
         region = self.unobserved(self._open_region, module)

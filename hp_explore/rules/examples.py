@@ -11,6 +11,7 @@ from hp_explore.errors import LayoutError, suggest
 from hp_explore.graph.arguments import substitute
 from hp_explore.graph.names import op_name
 from hp_explore.graph.properties import AS_FUNCTIONS
+from hp_explore.graph.torch_private import is_removed
 from hp_explore.rules.example_calls import ARGUMENTS, ONE_MATRIX, Made
 from hp_explore.rules.registry import FAMILY_TITLES, Family, built_in
 
@@ -108,6 +109,8 @@ def _spelling(name: str) -> tuple[str, Callable[..., Any]] | None:
     """The commonest way to call an operator."""
     if name in _SPELT_OTHERWISE:
         return _SPELT_OTHERWISE[name]
+    if is_removed(name):
+        return None
     package, _, rest = name.partition("_")
     places: list[tuple[str, Any, str]] = [
         ("F", None if name in _BETTER_KNOWN else torch.nn.functional, name),

@@ -5,6 +5,7 @@ so no tolerance relative to itself can hold. Nudging the result of every operato
 last place shows how large that error is, without looking at the shards.
 """
 
+import re
 from collections.abc import Iterable, Mapping
 from typing import Any, TypeVar
 
@@ -22,6 +23,8 @@ _MARGIN = 8
 _NARROW = 1e-3  # The tolerances of 16-bit dtypes lie above it.
 # These only pick or copy elements, and their gradients look for the very same numbers.
 _SELECTIONS = ("max", "min", "median", "kthvalue", "mode", "sort", "topk", "clone", "scatter")
+# These subtract a mean. Of equal elements that leaves only rounding, which no result's nudge shows.
+_CENTRING = re.compile(r"native_(batch|layer|group)_norm|cudnn_batch_norm|(var|std)(_mean)?")
 
 
 class Nudged(DispatchMode):
@@ -32,8 +35,11 @@ class Nudged(DispatchMode):
     def __torch_dispatch__(
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        result = func(*args, **(kwargs or {}))
         name = func.overloadpacket.__name__.replace("softmax", "")
+        if _CENTRING.fullmatch(name):
+            args = (args[0].clone(), *args[1:])
+            self._nudge(args[0])
+        result = func(*args, **(kwargs or {}))
         if func.is_view or torch.Tag.inplace_view in func.tags:
             return result
         if "empty" in name or any(word in name for word in _SELECTIONS):

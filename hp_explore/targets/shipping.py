@@ -19,7 +19,12 @@ from hp_explore.errors import RunError
 from hp_explore.graph.program import Program
 from hp_explore.graph.walk import regions_in
 
-_INSTALLED = (*site.getsitepackages(), site.getusersitepackages(), sysconfig.get_path("stdlib"))
+_INSTALLED = (
+    *site.getsitepackages(),
+    *(folder for folder in sys.path if folder.endswith("-packages")),  # Of other environments too.
+    site.getusersitepackages(),
+    sysconfig.get_path("stdlib"),
+)
 
 
 class Modules:

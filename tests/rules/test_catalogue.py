@@ -14,6 +14,11 @@ from hp_explore.rules.registry import built_in
 DOCS = Path(__file__).parents[2] / "docs"
 
 
+@pytest.mark.skipif(
+    f"torch=={torch.__version__.partition('+')[0]}"
+    not in (DOCS / "../constraints.txt").read_text(),
+    reason="the table is written with the pinned torch, and others lack some of its operators",
+)
 def test_the_operator_table_is_current():
     page = runpy.run_path(str(DOCS / "make_operators.py"))["page"]()
     assert (DOCS / "operators.md").read_text("utf-8") == page, "run docs/make_operators.py"

@@ -158,6 +158,15 @@ def test_the_tiny_gradients_of_a_saturated_softmax_pass(seed):
     assert hp.infer(program, plan).run(backward=True, seed=seed).ok
 
 
+@pytest.mark.parametrize("seed", range(4))
+def test_the_norm_of_equal_elements_is_rounding_alone_and_passes(seed):
+    x = torch.randn(2, dtype=torch.float64, generator=torch.Generator().manual_seed(seed))
+    norm = torch.nn.BatchNorm1d(2, eps=0.1, dtype=torch.float64, affine=False)
+    program = hp.trace(lambda x: norm(x.expand(6, 2)), (x,))
+    plan = hp.Plan(hp.Mesh(a=6), values={":expand": "[a, _]"})
+    assert hp.infer(program, plan).run().ok
+
+
 def test_a_mismatch_at_a_threshold_says_that_rounding_may_be_its_cause():
     x = torch.randn(32, 64)
     program = hp.trace(lambda x: (x - x.mean(1, keepdim=True)).sum(1).sign(), (x,))
