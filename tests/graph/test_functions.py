@@ -1,5 +1,7 @@
 """An `autograd.Function` is one call, with its own backward, however its `apply` is reached."""
 
+import inspect
+
 import pytest
 import torch
 
@@ -65,3 +67,20 @@ def test_a_function_is_one_call_and_keeps_its_backward(fn):
 def test_an_alias_under_no_grad_gives_no_gradient():
     program = hp.trace(torch.no_grad()(by_alias), (torch.randn(4, requires_grad=True),))
     assert not any(value.type.requires_grad for value in program.outputs.values())
+
+
+class DoubledInPlace(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, x: ctx.mark_dirty(x) or x.mul_(2))
+    backward = staticmethod(lambda ctx, gradient: gradient * 5)
+
+
+@pytest.mark.parametrize("apply", [DoubledInPlace.apply, lambda x: DoubledInPlace.apply(x)])
+def test_a_function_that_writes_to_its_input_is_right_or_refused(apply):
+    x = torch.randn(4, 6, requires_grad=True)
+    try:
+        program = hp.trace(lambda x: apply(x.sin()).cos(), (x,))
+    except hp.TraceError as error:
+        assert inspect.isbuiltin(apply) and "DoubledInPlace.apply(...)" in str(error)
+    else:
+        plan = hp.Plan(hp.Mesh(dp=2), inputs=["[dp, _]"])
+        assert hp.infer(program, plan).run(backward=True).ok

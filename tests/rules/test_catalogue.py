@@ -12,11 +12,11 @@ from hp_explore.rules.examples import example_of, search_operators
 from hp_explore.rules.registry import built_in
 
 DOCS = Path(__file__).parents[2] / "docs"
+CONSTRAINTS = DOCS.parent / "constraints.txt"
 
 
 @pytest.mark.skipif(
-    f"torch=={torch.__version__.partition('+')[0]}"
-    not in (DOCS / "../constraints.txt").read_text(),
+    f"torch=={torch.__version__.partition('+')[0]}" not in CONSTRAINTS.read_text(),
     reason="the table is written with the pinned torch, and others lack some of its operators",
 )
 def test_the_operator_table_is_current():
