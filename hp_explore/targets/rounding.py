@@ -81,3 +81,9 @@ def slack(moved: torch.Tensor, tolerance: float, size: float) -> torch.Tensor:
     # A few trials leave some elements unmoved by chance; wide dtypes can assume the worst.
     usual = moved.max() if tolerance < _NARROW else typical(moved)
     return (_MARGIN * (moved + usual)).clamp(max=tolerance * size)
+
+
+def around_zero(dtype: torch.dtype, size: float) -> float:
+    """The allowance where all is exactly 0, as `x - x` is however `x` of this `size` is nudged."""
+    last_place = torch.finfo(dtype).eps
+    return _MARGIN * last_place * size if _MARGIN * last_place < _NARROW else 0

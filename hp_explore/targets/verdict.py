@@ -122,6 +122,8 @@ class _SecondOpinion:
         size = max(self._scale, float(magnitudes(want).clamp(max=1e30).max()))
         moved = self._moved.get(held.slot)
         slack = None if moved is None else rounding.slack(moved, tolerance, size)
+        if slack is not None and not want.any():
+            slack = slack.clamp(min=rounding.around_zero(want.dtype, self._scale))
         return difference(held.shards, held.layout, want, tolerance, slack)
 
     def moves_as_far(self, held: _Held, error: float) -> bool:

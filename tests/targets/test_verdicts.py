@@ -167,6 +167,16 @@ def test_the_norm_of_equal_elements_is_rounding_alone_and_passes(seed):
     assert hp.infer(program, plan).run().ok
 
 
+def test_a_loss_that_is_exactly_zero_passes_with_the_rounding_of_its_terms():
+    def loss(x, w, bias):
+        return F.cross_entropy(F.linear(x, w, bias), torch.zeros(64).long(), reduction="sum")
+
+    torch.manual_seed(0)
+    program = hp.trace(loss, tuple(torch.randn(n).double() for n in ((64, 4), (1, 4), (1,))))
+    plan = hp.Plan(hp.Mesh(a=4, b=2), [None, "[b, a/2] sum(a%2)", None])
+    assert hp.infer(program, plan).run().ok
+
+
 def test_a_mismatch_at_a_threshold_says_that_rounding_may_be_its_cause():
     x = torch.randn(32, 64)
     program = hp.trace(lambda x: (x - x.mean(1, keepdim=True)).sum(1).sign(), (x,))
