@@ -119,13 +119,17 @@ def rows() -> list[Row]:
     two, four = cases(2, 40), cases(4, 8)
     peer = "DTensor's sharding propagator"
     work = "New inference of matmul or add, {} mesh axes"
-    on_two, on_four = dtensor_seconds(two), dtensor_seconds(four)
+    # In turns, since a shared machine's speed drifts.
+    rounds = [
+        (dtensor_seconds(two), mean_seconds(new_layouts, two), mean_seconds(new_shapes, two))
+        for _ in range(3)
+    ]
+    on_two, layouts, shapes = map(statistics.median, zip(*rounds, strict=True))
+    on_four = dtensor_seconds(four)
     five, one = (mean_seconds(new_layouts, cases(axes, 60)) for axes in (5, 1))
     return [
-        Row(work.format(2), peer, mean_seconds(new_layouts, two), on_two, 1 / 50),
-        Row(
-            f"{work.format(2)}, new shapes too", peer, mean_seconds(new_shapes, two), on_two, 1 / 50
-        ),
+        Row(work.format(2), peer, layouts, on_two, 1 / 50),
+        Row(f"{work.format(2)}, new shapes too", peer, shapes, on_two, 1 / 50),
         Row(work.format(4), peer, mean_seconds(new_layouts, four), on_four, 1 / 1000),
         Row(work.format(5), "ours on 1 axis", five, one, 5),
     ]

@@ -59,7 +59,11 @@ def show(rows: list[Row]) -> None:
 
 
 def _amount(figure: float, unit: str) -> str:
-    return f"{figure * 1e3:.3g} ms" if unit == "s" and figure < 1 else f"{figure:.3g} {unit}"
+    return f"{figure * 1e3:.3g} ms" if unit == "s" and figure < 1 else f"{_short(figure)} {unit}"
+
+
+def _short(figure: float) -> str:
+    return f"{figure:.3g}" if figure < 1000 else f"{figure:,.0f}"
 
 
 def _times(ratio: float) -> str:

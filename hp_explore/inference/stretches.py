@@ -7,7 +7,7 @@ from typing import Any
 
 from hp_explore.graph.program import Region, Value
 from hp_explore.inference.layers import SHORTEST_STRETCH, Layer, Rows
-from hp_explore.inference.pins import Pins
+from hp_explore.inference.pins import Pin, Pins
 from hp_explore.inference.survey import Survey
 from hp_explore.layout import Layout
 
@@ -43,8 +43,13 @@ def _said_of_each(rows: Rows, pins: Pins, wanted: dict[Value, Layout]) -> dict[L
             for region, pinned in regions.items()
         }
 
+    def layouts(section: dict[Value, Pin]) -> dict[Value, Layout]:
+        """For pins that no move names as its cause, so that their keys may differ."""
+        return {value: pin.layout for value, pin in section.items()}
+
     sections: list[dict[Any, Any]] = [
-        *(pins.stored, pins.used, pins.grads, pins.optimizer, pins.values, wanted),
+        *map(layouts, (pins.stored, pins.grads, pins.optimizer)),
+        *(pins.used, pins.values, wanted),
         *(by_position(pins.entering, "inputs"), by_position(pins.leaving, "outputs")),
         pins.stage_starts,
     ]

@@ -1,6 +1,7 @@
 """The standard ways to parallelise a model, read off its graph and never off its names."""
 
 from hp_explore.errors import PlanError
+from hp_explore.graph.collector import collector_paused
 from hp_explore.graph.program import Program
 from hp_explore.layout import Axis, Layout, Mesh
 from hp_explore.plan import Plan
@@ -19,6 +20,7 @@ __all__ = ["preset"]
 _MAY_SHARE = ({"expert", "data"}, {"expert", "tensor"}, {"expert", "context"})
 
 
+@collector_paused()
 def preset(
     program: Program,
     mesh: Mesh,

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.sparse import csr_array
 
+from hp_explore.graph.collector import collector_paused
 from hp_explore.planning.search.moves import Moves, Passage
 from hp_explore.planning.search.network import Net, Node, Port
 from hp_explore.planning.search.options import Option, Options
@@ -48,6 +49,7 @@ class Solution:
 class Model:
     """Every variable lies between 0 and 1, and has a time and a number of bytes."""
 
+    @collector_paused()
     def __init__(self, problem: Problem, pulse: Callable[[], None]) -> None:
         self.problem, self.options = problem, Options(problem)
         self.equal, self.at_most = Rows(), Rows()
