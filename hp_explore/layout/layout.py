@@ -132,7 +132,10 @@ class Layout(Drawn):
 
     def __eq__(self, other: object) -> bool:
         return self is other or (
-            isinstance(other, Layout) and self._key == other._key and self.mesh == other.mesh
+            isinstance(other, Layout)
+            and self._hash == other._hash
+            and self._key == other._key
+            and (self.mesh is other.mesh or self.mesh == other.mesh)
         )
 
     def __hash__(self) -> int:

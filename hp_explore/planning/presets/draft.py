@@ -70,7 +70,9 @@ class Draft:
             return patterns(named, (name for value in among for name in _names(value)))
 
         def by_module(ports: Ports) -> dict[str, Pins[str, Layout]]:
-            return patterns({name: Pins(pins) for name, pins in ports.items()}, self.survey.modules)
+            # Always short: inference copies layers only where one pattern pins them all.
+            named = {name: Pins(pins) for name, pins in ports.items()}
+            return compress(named, self.survey.modules) if named else {}
 
         params = list(program.params.values())
         stored = [*params, *program.buffers.values(), *program.constants.values()]

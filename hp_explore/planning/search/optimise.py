@@ -4,6 +4,7 @@ import heapq
 import itertools
 from collections.abc import Sequence
 
+from hp_explore.graph.collector import collector_paused
 from hp_explore.inference import RankProgram, partition
 from hp_explore.inference.pins import resolve_pins
 from hp_explore.inference.survey import survey_of
@@ -32,6 +33,7 @@ _LEAN, _LEANEST = 1.0, 1000.0
 class Optimiser:
     """`base` has the mesh, the user's pins and the pipeline, none of which it changes."""
 
+    @collector_paused()
     def __init__(self, trials: Trials, base: Plan, needs: Needs) -> None:
         self.trials, self.base, self.needs = trials, base, needs
         program, self.axes = trials.program, splitting_axes(base)
@@ -148,6 +150,7 @@ class Optimiser:
             if solution and solution.memory < 0.98 * cost.total_memory:
                 self._realise(self._solver.model.problem, solution, "searched, less memory")
 
+    @collector_paused()
     def _realise(self, problem: Problem, solution: Solution, label: str) -> Trial:
         """The plan that comes nearest to the solution; of those that reach it, the shortest."""
         pinning, trials = Pinning(problem, solution), self.trials

@@ -81,7 +81,8 @@ def axis_buttons(
             )
 
         picks = [pick(None, not used), *(pick(axis, axis in used) for axis in axes)]
-        return tag("span", label, title=label), tag("div", picks, cls="hpx-picks")
+        breakable = Markup("×<wbr>").join(label.split("×"))
+        return tag("span", breakable, title=label), tag("div", picks, cls="hpx-picks")
 
     rows = [
         row(
