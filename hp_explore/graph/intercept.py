@@ -124,7 +124,7 @@ def _apply_function(cls: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 def _attribute_of_function(cls: Any, name: str) -> Any:
     listener = this_thread.listener
-    found = native_apply.attribute_of(cls, name, listener and listener.call_function)
+    found = native_apply.attribute_of(cls, name, listener.call_function if listener else None)
     if listener and name == "apply" and isinstance(found, types.BuiltinMethodType):
         return types.MethodType(_apply_function, cls)
     return found
