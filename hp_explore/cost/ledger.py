@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from hp_explore.cost.kept import behaviours_of
 from hp_explore.cost.links import tariff
@@ -12,9 +12,13 @@ from hp_explore.graph.program import Value
 from hp_explore.inference.collectives import list_collectives
 from hp_explore.inference.steps import Collective, Compute, RankProgram, Send, Source, all_steps
 from hp_explore.layout.split import ways
+from hp_explore.rules import Rule, rule_for
 
-# An edit leaves most calls as they were.
-_work_of = functools.lru_cache(maxsize=1024)(work_of)
+
+@functools.lru_cache(maxsize=1024)
+def _work_under(rule: Rule, *given: Any) -> Work:
+    """An edit leaves most calls as they were. `rule` is in the key, since users can replace it."""
+    return work_of(*given)
 
 
 class Transfer(NamedTuple):
@@ -73,8 +77,9 @@ class Ledger:
                 if work is None:
                     layouts = tuple([local.layout for local in step.operands + step.results])
                     weights = weights_among(step.call.operands)
-                    work = known[key] = _work_of(
-                        key[0], layouts, ways(step.split), hardware, self.microbatches, weights
+                    rule, pieces = rule_for(key[0].op), ways(step.split)
+                    work = known[key] = _work_under(
+                        rule, key[0], layouts, pieces, hardware, self.microbatches, weights
                     )
                 calls[step] = work
         return calls
