@@ -31,7 +31,8 @@ def __getattr__(name: str) -> Any:
         return importlib.import_module("hp_explore.course")
     if name not in _LAZY:
         raise AttributeError(f"module 'hp_explore' has no attribute {name!r}")
-    return getattr(importlib.import_module(_LAZY[name]), name)
+    found = globals()[name] = getattr(importlib.import_module(_LAZY[name]), name)
+    return found
 
 
 def __dir__() -> list[str]:

@@ -34,7 +34,7 @@ class Choice:
 
     @property
     def passed(self) -> Pending:
-        return tuple((axis, reduction) for axis, (reduction, _) in self.passes.items())
+        return tuple([(axis, reduction) for axis, (reduction, _) in self.passes.items()])
 
     @property
     def idle(self) -> tuple[Extent, ...]:
@@ -113,7 +113,9 @@ def factor_splits(dims: Dims, tensor: TensorType, layout: Layout) -> dict[str, S
     """How `layout` splits the factors of a tensor."""
     found: dict[str, Split] = {}
     for dim, size, split in zip(dims, tensor.shape, layout.dims, strict=True):
-        if split and dim is not None:
+        if split and type(dim) is str:
+            found[dim] = split
+        elif split:
             found |= project(dim, size, split)
     return found
 

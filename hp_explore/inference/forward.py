@@ -53,10 +53,9 @@ class ForwardPass:
         self.routed: dict[Routing, RoutedSteps | None] = {}
         self.precedents = Precedents(survey, self.held, policy.wanted)
         program = survey.program
-        whole = functools.cache(functools.partial(Layout.replicated, plan.mesh))
         for value in program.sources:
             pin = pins.stored.get(value)
-            layout = pin.layout if pin else whole(len(value.type.shape))
+            layout = pin.layout if pin else _whole(plan.mesh, len(value.type.shape))
             self.sources[value] = self.held.add(value, layout, None)
 
         root = program.root
@@ -165,22 +164,13 @@ class ForwardPass:
             self._expand(call, region, part_of)
         else:
             choice = solve(rule, self.mesh, layouts, self._outlook(call, survey, part_of))
-            operands = tuple(
-                [
-                    held.obtain(
-                        value,
-                        layout,
-                        region,
-                        functools.partial(_cause, call, choice, index, part_of=part_of),
-                    )
-                    for index, (value, layout) in enumerate(
-                        zip(call.operands, choice.operands, strict=True)
-                    )
-                ]
-            )
+            operands: list[Local] = []
+            for value, layout in zip(call.operands, choice.operands, strict=True):
+                cause = functools.partial(_cause, call, choice, len(operands), part_of=part_of)
+                operands.append(held.obtain(value, layout, region, cause))
             made = zip(call.results, choice.results, strict=True)
             results = tuple([held.add(value, layout, held.stage) for value, layout in made])
-            step = compute_step(call, choice, operands, results, region, held.stage, part_of)
+            step = compute_step(call, choice, tuple(operands), results, region, held.stage, part_of)
             held.steps.append(step)
             if call in self.survey.situations:
                 self.precedents.note(step, layouts)
@@ -197,7 +187,7 @@ class ForwardPass:
         if not policy.looks_ahead:
             return Outlook(may_invent=may_invent)
         wanted = tuple(map(policy.wanted.get, call.results))
-        return outlook._replace(wanted=wanted, may_invent=may_invent)
+        return Outlook(wanted, outlook.settles, may_invent, outlook.stored, outlook.reduce_now)
 
     def _expand(self, call: Call, region: Region, part_of: Call | None) -> None:
         """Run the rule's simpler calls in place of `call`, on its operands and for its results."""
@@ -243,6 +233,10 @@ class ForwardPass:
             True,
         )
         self.held.steps.append(step)
+
+
+# Precedents know layouts by identity.
+_whole = functools.lru_cache(maxsize=256)(Layout.replicated)
 
 
 def _cause(

@@ -4,16 +4,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from hp_explore.layout import Axis, Layout, route
+from hp_explore.layout.layout import is_plain
 from hp_explore.layout.route import LATENCY_BYTES, price
-
-
-def is_plain(layout: Layout) -> bool:
-    """Whether it has nothing pending, no blocks, and only entire axes of several ranks."""
-    for split in layout.dims:
-        for term in split:
-            if type(term) is not Axis or not 1 < term.size == term.full_size:
-                return False
-    return not layout.pending
 
 
 def move_price(source: Layout, target: Layout, shape: tuple[int, ...], itemsize: int) -> float:

@@ -31,18 +31,32 @@ def partition(program: Program, plan: Plan, *, strict: bool = False) -> RankProg
     survey = survey_of(program)
     pins = _pins(survey, plan)
     if strict:
-        # Without lookahead, the first move stands at the very call that cannot do without it.
-        forward = ForwardPass(survey, plan, pins, Policy({}, looks_ahead=False))
-        _refuse_communication(forward.held.steps)
-        return _finished(forward, plan)
+        return _without_communication(survey, plan, pins)
     policy = Policy(wanted_layouts(survey, pins))
-    if len(survey.calls) > _SMALL_PROGRAM:
-        if stretches := stretches_of(survey, pins, policy.wanted):
-            skipping = dataclasses.replace(policy, skips=skips_in(stretches))
-            ranks = _finished(ForwardPass(survey, plan, pins, skipping), plan)
-            if steps := stamp(ranks.steps, ranks.sources, stretches):
-                return dataclasses.replace(ranks, steps=steps)
-        return _finished(ForwardPass(survey, plan, pins, policy), plan)
+    if len(survey.calls) <= _SMALL_PROGRAM:
+        return _cheapest(survey, plan, pins, policy)
+    stamped = _stamped(survey, plan, pins, policy)
+    return stamped or _finished(ForwardPass(survey, plan, pins, policy), plan)
+
+
+def _without_communication(survey: Survey, plan: Plan, pins: Pins) -> RankProgram:
+    # Without lookahead, the first move stands at the very call that cannot do without it.
+    forward = ForwardPass(survey, plan, pins, Policy({}, looks_ahead=False))
+    _refuse_communication(forward.held.steps)
+    return _finished(forward, plan)
+
+
+def _stamped(survey: Survey, plan: Plan, pins: Pins, policy: Policy) -> RankProgram | None:
+    """With repeated layers copied, not inferred; None if there are none that come out alike."""
+    if not (stretches := stretches_of(survey, pins, policy.wanted)):
+        return None
+    skipping = dataclasses.replace(policy, skips=skips_in(stretches))
+    ranks = _finished(ForwardPass(survey, plan, pins, skipping), plan)
+    steps = stamp(ranks.steps, ranks.sources, stretches)
+    return dataclasses.replace(ranks, steps=steps) if steps else None
+
+
+def _cheapest(survey: Survey, plan: Plan, pins: Pins, policy: Policy) -> RankProgram:
     forward = ForwardPass(survey, plan, pins, policy)
     if len(survey.calls) > 1 and _price(forward):
         others = [dataclasses.replace(policy, bold=True), Policy({}, looks_ahead=False)]

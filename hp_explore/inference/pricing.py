@@ -1,17 +1,22 @@
 """What each way to run a call costs: its moves now, those left for later, and its work."""
 
+import functools
+import itertools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from hp_explore.inference.choice import Choice, may_reduce, realise
-from hp_explore.inference.move_prices import is_plain, move_price, plain_price
+from hp_explore.inference.move_prices import move_price, plain_price
 from hp_explore.layout import Axis, Layout, Mesh, Split
+from hp_explore.layout.layout import is_plain
 from hp_explore.layout.split import ways
-from hp_explore.rules.rule import Linear, Rule
+from hp_explore.rules.rule import Dims, Linear, Rule
 
 # Arithmetic that takes as long as sending one byte, on current accelerators.
 FLOPS_PER_BYTE = 2000
+
+_WHOLE: Iterator[Split] = itertools.repeat(())
 
 # The split of each factor, and per axis the reduction that stays pending.
 State = tuple[dict[str, Split], dict[Axis, tuple[str, Linear]]]
@@ -41,8 +46,11 @@ class Prices:
     def choice(self, state: State) -> Choice | None:
         key = (frozenset(state[0].items()), *state[1].items())
         if key not in self._choices:
-            self._choices[key] = realise(self.rule, self.mesh, *state, self.like)
+            self._choices[key] = self._realised(state)
         return self._choices[key]
+
+    def _realised(self, state: State) -> Choice | None:
+        return realise(self.rule, self.mesh, *state, self.like)
 
     def total(self, state: State) -> float:
         key = (frozenset(state[0].items()), *state[1].items())
@@ -128,14 +136,23 @@ class PlainPrices(Prices):
             {layout.dims: 0 for layout in layouts} for layouts in held
         ]
 
+    def _realised(self, state: State) -> Choice:
+        rule, splits = self.rule, state[0]
+        operands = []
+        for dims, held in zip(rule.operands, self.like, strict=True):
+            cuts = _cuts(splits, dims)
+            operands.append(held if cuts == held.dims else Layout(self.mesh, cuts))
+        left: Any = [(axis, "sum") for f in splits if f in rule.reductions for axis in splits[f]]
+        results = [Layout(self.mesh, _cuts(splits, dims), tuple(left)) for dims in rule.results]
+        return Choice(rule, splits, state[1], tuple(operands), tuple(results))
+
     def splits_of(self, state: State, operand: int) -> Sequence[Split]:
-        splits: Mapping[Any, Split] = state[0]
-        return tuple([splits.get(dim, ()) for dim in self.rule.operands[operand]])
+        return _cuts(state[0], self.rule.operands[operand])
 
     def moves(self, state: State, bound: float = math.inf) -> float:
-        total = 0.0
+        total, factors = 0.0, self.rule.operands
         for index, known in enumerate(self._known):
-            needed = self.splits_of(state, index)
+            needed = _cuts(state[0], factors[index])
             if index in self.fixed and needed != self.fixed[index].dims:
                 return math.inf
             least = known.get(needed)
@@ -151,10 +168,17 @@ class PlainPrices(Prices):
         return total
 
 
+def _cuts(splits: Mapping[Any, Split], dims: Dims) -> tuple[Split, ...]:
+    return tuple(map(splits.get, dims, _WHOLE))
+
+
 def prices_for(rule: Rule, mesh: Mesh, held: Held, outlook: Outlook) -> Prices:
-    plain = (
-        not (rule.addends or rule.shape_only or rule.aligned or rule.is_compound)
-        and all(how == "sum" and may_reduce(rule, f, ()) for f, how in rule.reductions.items())
-        and all(map(is_plain, filter(None, sum(held, outlook.wanted))))
-    )
+    plain = _is_plain_rule(rule) and all(map(is_plain, filter(None, sum(held, outlook.wanted))))
     return (PlainPrices if plain else Prices)(rule, mesh, held, outlook)
+
+
+@functools.lru_cache(maxsize=8192)
+def _is_plain_rule(rule: Rule) -> bool:
+    if rule.addends or rule.shape_only or rule.aligned or rule.is_compound:
+        return False
+    return all([how == "sum" and may_reduce(rule, f, ()) for f, how in rule.reductions.items()])

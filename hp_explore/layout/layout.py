@@ -37,15 +37,19 @@ class Layout(Drawn):
     that turn the ranks' tensors into the true one, the first to apply first.
     """
 
-    __slots__ = ("_hash", "_key", "_relatives", "_text", "dims", "mesh", "pending")
+    __slots__ = ("_hash", "_key", "_plain", "_relatives", "_text", "dims", "mesh", "pending")
 
     def __init__(self, mesh: Mesh, dims: tuple[Split, ...], pending: Pending = ()) -> None:
         self.mesh, self.dims, self.pending = mesh, dims, pending
-        runs = [(op, as_group(axes)) for op, axes in reduction_runs(pending)] if pending else ()
-        self._key = (dims, *runs)
+        self._key: tuple[Any, ...] = dims
+        if len(pending) > 1:
+            self._key = (dims, *[(op, as_group(axes)) for op, axes in reduction_runs(pending)])
+        elif pending:
+            self._key = (dims, (pending[0][1], (pending[0][0],)))
         self._hash = hash(self._key)
         self._relatives: dict[Pending, Layout] = {}
         self._text = ""
+        self._plain: bool | None = None
 
     @classmethod
     def replicated(cls, mesh: Mesh, ndim: int) -> Layout:
@@ -62,12 +66,14 @@ class Layout(Drawn):
 
     @property
     def split_axes(self) -> tuple[Axis, ...]:
-        return axes_of(itertools.chain.from_iterable(self.dims))
+        terms: Any = sum(self.dims, ())
+        return terms if self._plain else axes_of(terms)
 
     @property
     def axes(self) -> tuple[Axis, ...]:
         """Every axis on which ranks hold different things."""
-        return (*self.split_axes, *(axis for axis, _ in self.pending))
+        split = self.split_axes
+        return (*split, *[axis for axis, _ in self.pending]) if self.pending else split
 
     @property
     def tensor_map(self) -> tuple[int | tuple[int, ...], ...]:
@@ -101,6 +107,8 @@ class Layout(Drawn):
                 f"{self} has {self.ndim} {'entry' if self.ndim == 1 else 'entries'}, but a tensor "
                 f"of shape {list(shape)} needs {len(shape)}: one per dimension, _ for a whole one."
             )
+        if is_plain(self):
+            return
         for dim, (size, split) in enumerate(zip(shape, self.dims, strict=True)):
             if split and piece_lengths(size, split) is None:
                 raise LayoutError(
@@ -146,10 +154,22 @@ class Layout(Drawn):
 
     def __repr__(self) -> str:
         if not self._text:
-            runs = reduction_runs(self.pending)
-            pending = "".join(f" {op}({', '.join(map(str, axes))})" for op, axes in runs)
-            self._text = f"[{', '.join(map(split_text, self.dims))}]{pending}"
+            text = f"[{', '.join(map(split_text, self.dims))}]"
+            for op, axes in reduction_runs(self.pending) if self.pending else ():
+                text += f" {op}({', '.join(map(str, axes))})"
+            self._text = text
         return self._text
+
+
+def is_plain(layout: Layout) -> bool:
+    """Whether it has nothing pending, no blocks, and only entire axes of several ranks."""
+    if (plain := layout._plain) is None:
+        plain = not layout.pending
+        for term in sum(layout.dims, ()):
+            if type(term) is not Axis or not 1 < term.size == term.full_size:
+                plain = False
+        layout._plain = plain
+    return plain
 
 
 def cut_further(layout: Layout, shape: Sequence[int], axis: Axis) -> Layout:

@@ -9,7 +9,7 @@ import itertools
 from collections.abc import Sequence
 
 from hp_explore.layout.hop import Hop, shared_length
-from hp_explore.layout.layout import Layout, reduction_runs
+from hp_explore.layout.layout import Layout, is_plain, reduction_runs
 from hp_explore.layout.split import (
     Axis,
     Blocks,
@@ -35,6 +35,8 @@ def route(source: Layout, target: Layout, shape: tuple[int, ...]) -> Route:
     """The hops from `source` to `target` for a tensor of `shape`; none if they mean the same."""
     if source == target:
         return ()
+    if is_plain(source) and is_plain(target):
+        return _Walk(source, target, shape, []).hops()
     axes = source.axes + target.axes
     parts = [axis for axis in axes if axis.size < axis.full_size]
     here, goal = _comparable(source, shape, parts), _comparable(target, shape, parts)
@@ -85,21 +87,25 @@ class _Walk:
             self._reduce()
         self._exchange()
         self._slice()
-        self._pend()
+        if self.goal.pending:
+            self._pend()
         return tuple(self.taken)
 
     def _go(
         self, kind: str, axes: Sequence[Axis], to: Layout, reduction: str | None = None
     ) -> None:
-        group = tuple(axes)
+        group, source, target = tuple(axes), self.here, to
         if self.parts:
-            group = axes_of(join_axes(group))
-        self.taken.append(Hop(kind, group, self._spelt(self.here), self._spelt(to), reduction))
+            group, source, target = axes_of(join_axes(group)), self._spelt(source), self._spelt(to)
+        self.taken.append(Hop(kind, group, source, target, reduction))
         self.here = to
 
+    def _with_dims(self, dims: Sequence[Split]) -> Layout:
+        here, goal, cuts = self.here, self.goal, tuple(dims)
+        is_goal = cuts == goal.dims and here.pending == goal.pending
+        return goal if is_goal else Layout(here.mesh, cuts, here.pending)
+
     def _spelt(self, layout: Layout) -> Layout:
-        if not self.parts:
-            return layout
         dims = zip(self.shape, layout.dims, strict=True)
         joined = tuple(join_axes(cut) if is_even(size, cut) else cut for size, cut in dims)
         return Layout(layout.mesh, joined, layout.pending)
@@ -124,7 +130,7 @@ class _Walk:
             return
         dims, added = self._grown(self.here.axes)
         if added:
-            self._go("slice", added, Layout(self.here.mesh, tuple(dims), self.here.pending))
+            self._go("slice", added, self._with_dims(dims))
 
     def _reduce(self) -> None:
         pending, wanted = self.here.pending, self.goal.pending
@@ -160,13 +166,15 @@ class _Walk:
         if here.dims == goal.dims:
             return
         # Axes that become pending need no data: their ranks pad what they hold.
-        padded = {axis for axis, reduction in goal.pending if reduction != "avg"}
-        if len(reduction_runs(goal.pending)) > 1 or here.pending:
-            padded.clear()
+        padded: set[Axis] = set()
+        if goal.pending and not here.pending and len(reduction_runs(goal.pending)) == 1:
+            padded = {axis for axis, reduction in goal.pending if reduction != "avg"}
         leaving: list[Axis] = []
         arriving: list[Axis] = []
         dims = list(goal.dims)
         for dim, (now, wanted) in enumerate(zip(here.dims, goal.dims, strict=True)):
+            if now == wanted:
+                continue
             shared = shared_length(now, wanted)
             if shared == len(wanted) and padded.issuperset(axes_of(now[shared:])):
                 dims[dim] = now
@@ -175,7 +183,7 @@ class _Walk:
             arriving += axes_of(wanted[shared:])
         if not leaving:
             return
-        to = Layout(here.mesh, tuple(dims), here.pending)
+        to = self._with_dims(dims)
         if not arriving:
             self._go("all_gather", leaving, to)
         elif self._same_pieces(to) and _independent(both := set(leaving + arriving)):

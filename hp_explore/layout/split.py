@@ -17,6 +17,8 @@ class Axis(NamedTuple):
     full_size: int
 
     def __str__(self) -> str:
+        if self.size == self.full_size and self.stride == 1:
+            return self.name
         divided = f"/{self.stride}" if self.stride > 1 else ""
         wrapped = f"%{self.size}" if self.stride * self.size < self.full_size else ""
         return self.name + divided + wrapped
@@ -67,7 +69,11 @@ def axes_of(split: Iterable[Term]) -> tuple[Axis, ...]:
 
 def ways(split: Iterable[Term]) -> int:
     """How many different pieces the ranks hold."""
-    return math.prod([term.size for term in split if isinstance(term, Axis)])
+    count = 1
+    for term in split:
+        if type(term) is Axis:
+            count *= term.size
+    return count
 
 
 def blocks_of(lengths: Iterable[int]) -> Blocks:
@@ -207,5 +213,7 @@ def without(axes: Iterable[Axis], removed: Iterable[Axis]) -> tuple[Axis, ...]:
     axes, removed = tuple(axes), tuple(removed)
     if not axes or not removed:
         return axes
+    if all([axis.size == axis.full_size for axis in axes + removed]):
+        return tuple([axis for axis in axes if axis not in removed])
     parts = axes_of(cut_axes(axes, removed))
     return tuple(part for part in parts if not any(map(part.overlaps, removed)))

@@ -4,7 +4,8 @@ import random
 
 import pytest
 
-from hp_explore.inference.move_prices import is_plain, plain_price
+from hp_explore.inference.move_prices import plain_price
+from hp_explore.layout.layout import is_plain
 from hp_explore.layout.route import price, route
 from tests.support.random_layouts import random_layout, random_mesh
 
