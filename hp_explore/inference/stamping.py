@@ -4,8 +4,8 @@ The last layer of a stretch is inferred straight after the first. If the two com
 gradients included, that layer can follow itself, and so can any number of copies of it.
 """
 
-import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import chain, repeat
 from typing import Any
 
 from hp_explore.graph.program import Value
@@ -23,8 +23,7 @@ from hp_explore.inference.steps import (
 )
 from hp_explore.inference.stretches import Stretch
 
-Locals = tuple[Local, ...]
-Copier = Callable[[tuple[Any, ...], Locals], Step]
+Column = Sequence[Any]
 
 
 def stamp(
@@ -102,28 +101,30 @@ class _Inferred:
         return local
 
     def copies(self, before: "_Inferred", layers: list[Layer]) -> list[Step]:
-        """Steps for `layers`, of which this one is the last."""
-        table = [*self.numbers, *self.carried, *self.shared]
-        numbers = dict(zip(table, range(len(table)), strict=True))
-        copiers = [_copier(step, self.places, numbers) for step in self.steps]
-        held = list(map(self._held, self.made))
-        carried = [before.numbers[local] for local in self.carried]
-        models, made = self._sources_of(self.layer), before.made
-        steps: list[Step] = []
-        for layer in layers:
-            parts: tuple[Any, ...] = layer.parts
-            taken, sources = [made[number] for number in carried], self._sources_of(layer)
-            if layer is self.layer:  # Later steps already read these.
-                made = self.made
-                for local, (at, *_) in zip(made, held, strict=True):
-                    local.value = parts[at]
-            else:
-                made = [Local(parts[at], layout, stage, grad) for at, layout, grad, stage in held]
-                for source, model in zip(sources, models, strict=True):
-                    _treat_like(source, model)
-            locals_ = (*made, *[source.local for source in sources], *taken, *self.shared)
-            steps += [copy(parts, locals_) for copy in copiers]
-        return steps
+        """Steps for `layers`, of which this one is the last.
+
+        A column has one thing's counterpart in each layer, so that `map` makes a step for all.
+        """
+        parts: list[Column] = list(zip(*[layer.parts for layer in layers], strict=True))
+        locals_: dict[Local, Column] = {local: [local] * len(layers) for local in self.shared}
+        for local in self.made:
+            values, same = parts[self.places[local.value]], (local.layout, local.stage, local.grad)
+            local.value = values[-1]  # Later steps already read this one.
+            locals_[local] = [*map(Local, values[:-1], *map(repeat, same)), local]
+        for local in self.carried:
+            number = before.numbers[local]
+            locals_[local] = [before.made[number], *locals_[self.made[number]][:-1]]
+        for place in self.stored:
+            *others, model = sources = list(map(self.sources.__getitem__, parts[place]))
+            locals_[model.local] = [source.local for source in sources]
+            for source in others:
+                _treat_like(source, model)
+
+        def column(part: Part | None) -> Iterable[Any]:
+            return repeat(None) if part is None else parts[self.places[part]]
+
+        columns = [_copies(step, column, locals_) for step in self.steps]
+        return list(chain.from_iterable(zip(*columns, strict=True)))
 
 
 def _can_be_copied(step: Step) -> bool:
@@ -137,55 +138,22 @@ def _treat_like(source: Source, model: Source) -> None:
     source.update = model.update
 
 
-def _copier(step: Step, places: dict[Part, int], numbers: dict[Local, int]) -> Copier:
-    region = places[step.region]
+def _copies(
+    step: Step, column: Callable[[Part | None], Iterable[Any]], locals_: dict[Local, Column]
+) -> Iterator[Step]:
+    def rows(each: Sequence[Local]) -> Iterable[Any]:
+        return zip(*[locals_[local] for local in each], strict=True) if each else repeat(())
+
+    regions = column(step.region)
     if type(step) is Compute:
-        call, local = places[step.call], step.local
-        operands, results = _picker(step.operands, numbers), _picker(step.results, numbers)
-        why, split, passed, idle = step.why, step.split, step.passed, step.idle
-        has_rule, stage = step.has_rule, step.stage
-        return lambda parts, locals_: Compute(
-            parts[call],
-            local,
-            operands(locals_),
-            results(locals_),
-            parts[region],
-            why,
-            split,
-            passed,
-            idle,
-            has_rule,
-            None,
-            stage,
-        )
+        own = column(step.call), repeat(step.local), rows(step.operands), rows(step.results)
+        same = step.why, step.split, step.passed, step.idle, step.has_rule, None, step.stage
+        return map(Compute, *own, regions, *map(repeat, same))
     if type(step) is Move:
-        source, target, cause = numbers[step.source], numbers[step.target], step.cause
-        culprit, subject = (
-            None if at is None else places[at] for at in (cause.call, cause.subject)
-        )
-        return lambda parts, locals_: Move(
-            locals_[source],
-            locals_[target],
-            step.forward,
-            parts[region],
-            Cause(
-                cause.text,
-                cause.remedy,
-                cause.pin,
-                None if culprit is None else parts[culprit],
-                None if subject is None else parts[subject],
-            ),
-            step.backward,
-            step.regather,
-            step.stage,
-        )
+        *said, culprit, subject = step.cause
+        causes = map(Cause, *map(repeat, said), column(culprit), column(subject))
+        ends, back = (locals_[step.source], locals_[step.target]), (step.backward, step.regather)
+        rest = map(repeat, (*back, step.stage))
+        return map(Move, *ends, repeat(step.forward), regions, causes, *rest)
     assert type(step) is Enter or type(step) is Leave
-    marker, layouts = type(step), step.layouts
-    return lambda parts, locals_: marker(parts[region], layouts)
-
-
-def _picker(wanted: Locals, numbers: dict[Local, int]) -> Callable[[Locals], Locals]:
-    found = [numbers[local] for local in wanted]
-    if len(found) > 1:
-        return operator.itemgetter(*found)
-    return operator.itemgetter(slice(found[0], found[0] + 1) if found else slice(0))
+    return map(type(step), regions, repeat(step.layouts))

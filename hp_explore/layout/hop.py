@@ -110,15 +110,16 @@ class Hop:
 
         holds, wants, runs = boxes(self.source), boxes(self.target), list(pieces)
         overlap = functools.cache(lambda one, other: _overlap(runs[one], runs[other]))
-        groups: dict[int, Sequence[int]] = {}
-        for rank in holds:
-            if rank not in groups:
-                group = mesh.group(rank, self.axes)
-                groups.update(dict.fromkeys(group, group))
-        return max(
-            sum(math.prod(map(overlap, box, wants[peer])) for peer in groups[rank] if peer != rank)
-            for rank, box in holds.items()
-        )
+        most = 0
+        while holds:
+            group = mesh.group(next(iter(holds)), self.axes)
+            # Per dimension and piece, how much of it each member wants.
+            wanted = list(zip(*[wants[peer] for peer in group], strict=True))
+            shares = functools.cache(lambda piece, by: [overlap(piece, other) for other in by])
+            for position, rank in enumerate(group):
+                sent = list(map(math.prod, zip(*map(shares, holds.pop(rank), wanted), strict=True)))
+                most = max(most, sum(sent) - sent[position])
+        return most
 
 
 @functools.lru_cache(maxsize=1024)

@@ -14,6 +14,7 @@ T = TypeVar("T")
 # A name cut at its dots and colons, with the alternatives that may stand at each place.
 Row = tuple[tuple[str, ...], ...]
 
+_SEPARATOR = re.compile(r"([.:])")
 _MOST_NAMES_IN_BRACES = 512
 _MOST_CHARACTERS = 1500
 
@@ -43,8 +44,8 @@ def shortest_patterns(pins: Mapping[str, T], universe: Iterable[str]) -> dict[st
 
 
 def _row(name: str, numbers: str | None = None) -> Row:
-    parts = re.split(r"([.:])", name)
-    return tuple((numbers if numbers and part.isdigit() else escape(part),) for part in parts)
+    parts = _SEPARATOR.split(escape(name))
+    return tuple([(numbers if numbers and part.isdigit() else part,) for part in parts])
 
 
 def _merged(rows: list[tuple[Row, int]]) -> list[tuple[Row, int]]:

@@ -22,11 +22,12 @@ Glob = tuple[str, ...]
 
 # Spaces beside a brace or a comma are read with it: `{q, k}` is `{q,k}`.
 _TOKEN = re.compile(r"\\.?|\{ *|[*}]|, *| +|[^\\{},* ]+", re.DOTALL)
+_ESCAPES = str.maketrans({sign: f"\\{sign}" for sign in "\\*{}"})
 
 
 def escape(name: str) -> str:
     """The pattern that matches `name` alone."""
-    return re.sub(r"[\\*{}]", r"\\\g<0>", name)
+    return name.translate(_ESCAPES)
 
 
 def checked(pattern: Any) -> str:

@@ -12,6 +12,7 @@ from hp_explore.views.facts import layout_html
 from hp_explore.views.markup import join, note, tag
 from hp_explore.views.scene import Scene
 from hp_explore.views.steps import moved_local
+from hp_explore.views.svg import fitted
 from hp_explore.views.tensor_map import tensor_map_svg
 from hp_explore.views.tensors import short_name, shown
 from hp_explore.views.words import bytes_text, counted, type_text
@@ -35,7 +36,7 @@ def collective_html(
     name += short_name(local.value, scene.program.root)
 
     def end(title: str, layout: Layout) -> Markup:
-        picture = tag("div", tensor_map_svg(layout, kind.shape, on=on, names=names), cls="hpx-map")
+        picture = fitted(tensor_map_svg(layout, kind.shape, on=on, names=names))
         return tag("figure", tag("figcaption", title, " ", layout_html(layout)), picture)
 
     words = (

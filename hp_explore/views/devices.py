@@ -3,6 +3,7 @@
 A device's *place* is its index in row-major order; its rank is `mesh.ranks[place]`.
 """
 
+import functools
 import math
 from collections.abc import Sequence
 
@@ -11,6 +12,7 @@ from hp_explore.layout import Axis, Mesh
 Positions = tuple[tuple[Axis, int], ...]
 
 
+@functools.lru_cache(maxsize=1024)
 def place_stride(mesh: Mesh, axis: Axis) -> int:
     """How many places apart two neighbours on `axis` are."""
     names = list(mesh.shape)

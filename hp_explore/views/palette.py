@@ -15,6 +15,7 @@ WRONG = "#e5383b"
 _SHADES = (0.0, 0.55, -0.35, 0.78)
 
 
+@functools.lru_cache(maxsize=64)
 def _row_length(mesh: Mesh) -> int:
     return next((size for size in reversed(list(mesh.shape.values())) if size > 1), 1)
 

@@ -1,5 +1,6 @@
 """A tensor map as plain data: the pieces of each dimension and the devices that hold them."""
 
+import functools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -41,6 +42,10 @@ class Holders:
     def places(self) -> list[int]:
         return [place for row in self.rows if row for place in row if place is not None]
 
+    def shifted(self, by: int) -> "Holders":
+        rows = [row and [None if at is None else at + by for at in row] for row in self.rows]
+        return Holders(rows, self.copies, self.operands)
+
 
 def pieces_of(size: int, split: Split, most: int, head: int = 3) -> list[Piece]:
     """The dimension's pieces that are not empty, in global order; past `most`, a sample."""
@@ -81,12 +86,17 @@ def copy_axes(layout: Layout, on: Positions = ()) -> tuple[Axis, ...]:
 
 def holders_of(layout: Layout, positions: Positions, on: Positions = ()) -> Holders:
     """The holders of the cell at `positions`. `on` keeps the tensor to a pipeline stage."""
+    return _first_holders(layout, on).shifted(first_place(layout.mesh, positions))
+
+
+@functools.lru_cache(maxsize=256)
+def _first_holders(layout: Layout, on: Positions) -> Holders:
     mesh, copying = layout.mesh, copy_axes(layout, on)
     pending = sorted(
         (axis for axis, _ in layout.pending), key=lambda axis: -place_stride(mesh, axis)
     )
     copies, operands = ways(copying), ways(pending)
-    first = first_place(mesh, positions + on)
+    first = first_place(mesh, on)
 
     def row(copy: int) -> list[int | None]:
         start = first + first_place(mesh, nth_positions(copying, copy))

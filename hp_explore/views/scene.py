@@ -51,12 +51,19 @@ class Scene:
 
     @cached_property
     def _stretches(self) -> dict[Region, slice]:
-        entered = {step.region: n for n, step in enumerate(self.steps) if type(step) is Enter}
-        return {
-            step.region: slice(entered[step.region], n + 1)
-            for n, step in enumerate(self.steps)
-            if type(step) is Leave
-        }
+        found, entered = {}, []
+        for index, step in enumerate(self.steps):
+            if type(step) is Enter:
+                entered.append(index)
+            elif type(step) is Leave:
+                found[step.region] = slice(entered.pop(), index + 1)
+        return found
+
+    def leaving(self, region: Region) -> dict[str, Layout]:
+        """The layouts of a module's results."""
+        leave = self.steps[self._stretches[region].stop - 1]
+        assert isinstance(leave, Leave)
+        return leave.layouts
 
     @property
     def has_gradients(self) -> bool:

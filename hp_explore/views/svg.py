@@ -38,9 +38,12 @@ def size_of(svg: str) -> tuple[int, int]:
     return int(width), int(height)
 
 
-def fitted(svg: Markup, **attributes: Any) -> Markup:
-    """The picture in a box that tells the style sheet its width, so that it can grow a little."""
-    return tag("div", svg, cls="hpx-map", style=f"--width:{size_of(svg)[0]}", **attributes)
+def fitted(svg: Markup) -> Markup:
+    """The picture in a box that tells the style sheet its width, so that it can grow a little.
+
+    `data-picture` comes last, where morph.js looks for it.
+    """
+    return tag("div", svg, cls="hpx-map", style=f"--width:{size_of(svg)[0]}", data_picture=True)
 
 
 def placed(x: float, y: float, *marks: Child, **attributes: Any) -> Markup:

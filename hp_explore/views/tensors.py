@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from hp_explore.graph.program import Call, Program, Region, Value
 from hp_explore.inference.steps import Compute, Control, Enter, Leave, Local
+from hp_explore.inference.survey import survey_of
 from hp_explore.layout import Layout
 from hp_explore.plan import Plan
 from hp_explore.plan.patterns import matching
@@ -179,14 +180,11 @@ PARAMETER_SECTIONS = ("params", "params_used", "grads", "optimizer")
 
 def port_keys(program: Program, site: Site) -> tuple[str | int, ...]:
     """The keys under which a plan may pin a module's port: its name, and its position."""
-    pending = [program.root]
-    while pending:
-        region = pending.pop()
+    for region in survey_of(program).modules.get(site.name, ()):
         ports = list(region.inputs if site.section == "module_inputs" else region.outputs)
-        if region.name == site.name and site.port in ports:
+        if site.port in ports:
             position = ports.index(site.port)
             return (int(site.port),) if site.port.isdigit() else (site.port, position)
-        pending += [node for node in region.nodes if isinstance(node, Region)]
     return (site.port,)
 
 

@@ -4,7 +4,8 @@ import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from hp_explore.graph.program import Program, Region
+from hp_explore.graph.program import Program
+from hp_explore.inference.survey import survey_of
 from hp_explore.layout import Axis, Layout, Mesh, Split
 from hp_explore.layout.split import tidy
 from hp_explore.plan import Pins, Plan
@@ -88,15 +89,8 @@ def _universe(program: Program, section: str) -> list[str]:
     if section in PARAMETER_SECTIONS:
         stored = (*program.params.values(), *program.buffers.values())
         return [name for value in stored for name in (value.name, *value.other_names)]
-    if section == "values":
-        return [value.name for call in program.calls for value in call.results]
-    names: dict[str, None] = {}
-    pending = [program.root]
-    while pending:
-        region = pending.pop()
-        names[region.name] = None
-        pending += [node for node in reversed(region.nodes) if isinstance(node, Region)]
-    return list(names)
+    survey = survey_of(program)
+    return list(survey.values if section == "values" else survey.modules)
 
 
 def on_mesh(plan: Plan, mesh: Mesh, renamed: Mapping[str, str] | None = None) -> Plan:

@@ -27,6 +27,7 @@ class Job:
     fraction: float | None = None
     text: str = ""
     cancelled: threading.Event = field(default_factory=threading.Event)
+    due: threading.Event = field(default_factory=threading.Event)  # Ends its delay early.
     thread: threading.Thread | None = None
 
 
@@ -59,6 +60,25 @@ class Jobs:
             failed,
         )
         self.running: dict[str, Job] = {}
+        self._held: list[threading.Thread] | None = None
+
+    @contextlib.contextmanager
+    def held(self) -> Iterator[None]:
+        """Threads start on leaving, since starting one can take longer than a whole paint."""
+        with self._lock:
+            outer, self._held = self._held, []
+            try:
+                yield
+            finally:
+                threads, self._held = self._held, outer
+                for thread in threads:
+                    self._launch(thread)
+
+    def _launch(self, thread: threading.Thread) -> None:
+        if self._held is None:
+            thread.start()
+        else:
+            self._held.append(thread)
 
     def start(
         self,
@@ -82,7 +102,8 @@ class Jobs:
         progress = self._reporter(job)
 
         def live() -> None:
-            if job.cancelled.wait(delay):
+            job.due.wait(delay)
+            if job.cancelled.is_set():
                 return
             try:
                 with _turn(job, progress) if exclusive else contextlib.nullcontext():
@@ -100,7 +121,7 @@ class Jobs:
             self.cancel(name)
             self.running[name] = job
             job.thread = threading.Thread(target=live, name=f"hp_explore {name}", daemon=True)
-            job.thread.start()
+            self._launch(job.thread)
 
     def _reporter(self, job: Job) -> Progress:
         reported = time.monotonic()
@@ -131,6 +152,7 @@ class Jobs:
         with self._lock:
             if job := self.running.pop(name, None):
                 job.cancelled.set()
+                job.due.set()
 
     def cancel_all(self, *, stale_only: bool = False) -> None:
         with self._lock:
@@ -139,10 +161,12 @@ class Jobs:
                     self.cancel(job.name)
 
     def wait(self) -> None:
-        """Until no job is left. Not to be called while holding the lock."""
+        """Until no job is left, without their delays. Not to be called while holding the lock."""
         while True:
             with self._lock:
                 threads = [job.thread for job in self.running.values() if job.thread]
+                for job in self.running.values():
+                    job.due.set()
             if not threads:
                 return
             threads[0].join()

@@ -3,7 +3,7 @@
 import threading
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, TypeVar
 
 from hp_explore.errors import ExploreError, PlanError
@@ -35,7 +35,7 @@ MOST_UNDOS = 200
 # Up to this many calls, a pane's work is done before painting instead of in a job.
 FEW_CALLS = 30
 # Work that starts by itself lets the paint go first, and a quick second click saves it.
-SECONDS_FOR_A_PAINT = 0.06
+SECONDS_FOR_A_PAINT = 0.1
 # The kernel's sending thread needs the interpreter for a moment.
 _SECONDS_TO_SEND = 0.003
 
@@ -213,18 +213,20 @@ class Session:
 
     def act(self, action: str, /, *, place: str = "", **arguments: Any) -> None:
         """Do what a control asks for, and redraw."""
-        with self.lock, collector_paused():
+        with self.lock, collector_paused(), self.jobs.held():
             self.problem, self.message = None, ""
             before = self.scene  # Freeing a large one takes a while, so it is held past the paint.
             try:
                 ACTIONS[action](self, **arguments)
             except Exception as error:
                 self.complain(error, place)
+            early: dict[str, str] = {}
             if self.scene is not before and not self.is_small:
                 # The browser paints the tensors while the tree and the diagram are drawn.
-                self.refresh("stage")
+                self.on_paint(early := {"stage": self.html("stage")})
                 time.sleep(_SECONDS_TO_SEND)
-            self.refresh()
+            self.refresh(ready=early)
+            time.sleep(_SECONDS_TO_SEND)
 
     def complain(self, error: Exception, place: str = "") -> None:
         self.problem = Problem(error_text(error), place)
@@ -234,14 +236,16 @@ class Session:
             return ""
         return str(join([drawn(pane, self) for pane in panes_in(slot, self)]))
 
-    def refresh(self, *slots: str) -> None:
+    def refresh(self, *slots: str, ready: Mapping[str, str] | None = None) -> None:
+        """Paint `slots`, or all of them. `ready` has those that have just been drawn."""
         with self.lock:
             if self.rules_changed and not slots:
                 try:
                     self.infer_again()
                 except ExploreError as error:
                     self.complain(error)
-            self.on_paint({slot: self.html(slot) for slot in slots or SLOTS})
+            known = ready or {}
+            self.on_paint({slot: known.get(slot) or self.html(slot) for slot in slots or SLOTS})
 
     def close(self) -> None:
         with self.lock:
@@ -255,10 +259,4 @@ class Session:
 
 def region_named(program: Program, name: str) -> Region | None:
     """The first call of the module of this name."""
-    pending = [program.root]
-    while pending:
-        region = pending.pop()
-        if region.name == name:
-            return region
-        pending += [node for node in reversed(region.nodes) if isinstance(node, Region)]
-    return None
+    return survey_of(program).modules.get(name, [None])[0] if name else program.root

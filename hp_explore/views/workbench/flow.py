@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from hp_explore.graph.program import Call, Region, Value
-from hp_explore.inference.steps import Compute, Leave, Local, Move, Send, Source, makes, reads
+from hp_explore.inference.steps import Compute, Local, Move, Send, Source, makes, reads
 from hp_explore.layout import Hop, Layout
 from hp_explore.views.scene import Scene
 from hp_explore.views.tensors import short_name
@@ -179,11 +179,10 @@ class _Builder:
         return node
 
     def finish(self) -> None:
-        leave = self.scene.steps_of(self.region)[-1]
-        assert isinstance(leave, Leave)
+        layouts = self.scene.leaving(self.region)
         held = {(local.value, local.layout): local for local in (*self._made_by, *self._wires)}
         for name, value in self.region.outputs.items():
-            local = held.get((value, leave.layouts[name]))
+            local = held.get((value, layouts[name]))
             if wire := local and self._wire(local):
                 lone = len(self.region.outputs) == 1
                 title = name if not name.isdigit() else "result" if lone else f"result {name}"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import weakref
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -11,7 +12,7 @@ from hp_explore.graph.repeats import repeats_of
 from hp_explore.inference.survey import survey_of
 
 
-@dataclass(eq=False, slots=True)
+@dataclass(eq=False)
 class Module:
     """`region` is its first call. `repeats` are the siblings that are like it, itself included."""
 
@@ -33,7 +34,7 @@ class Module:
         """Its name within its parent."""
         return self.name[len(self.parent.name) :].removeprefix(".") if self.parent else self.kind
 
-    @property
+    @functools.cached_property
     def folded_label(self) -> str:
         """`layers.*`, or `layers.{1…5}` where other layers are not like these."""
         if len(self.repeats) < 2 or self.parent is None:
@@ -57,6 +58,7 @@ class Outline:
     def __init__(self, program: Program) -> None:
         self.root = Module("", program.root)
         self.modules = {"": self.root}
+        self._alike: dict[Module, tuple[Module, ...]] = {}
         for name, regions in survey_of(program).modules.items():
             self.modules.setdefault(name, Module(name, regions[0], len(regions)))
         for module in self.modules.values():
@@ -88,6 +90,13 @@ class Outline:
             start = len(module.parent.name) if module.parent else 0
             tails = [repeat.name[start:] + tail for repeat in module.repeats for tail in tails]
         return tails
+
+    def alike(self, module: Module) -> tuple[Module, ...]:
+        """Its counterparts, as modules."""
+        if module not in self._alike:
+            found = map(self.modules.get, self.counterparts(module.name))
+            self._alike[module] = tuple(filter(None, found))
+        return self._alike[module]
 
     def folded_name(self, name: str) -> str:
         """One name for all counterparts: `model.layers.*.mlp`."""

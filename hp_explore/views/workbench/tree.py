@@ -11,7 +11,6 @@ from markupsafe import Markup
 from hp_explore.cost import Cost
 from hp_explore.errors import PlanError
 from hp_explore.graph.program import Value
-from hp_explore.inference.steps import Leave
 from hp_explore.layout import Layout
 from hp_explore.plan.patterns import matching
 from hp_explore.views.markup import Child, classes, do, join, note, tag
@@ -74,8 +73,7 @@ def visible_rows(
         yield Row(module, alike, key, depth, is_open)
         for group in filter(None, groups if is_open else ()):
             child = next((each for each in group if each in preferred), group[0])
-            names = filter(outline.modules.__contains__, outline.counterparts(child.name))
-            yield from under(child, tuple(outline.modules[name] for name in names), depth + 1)
+            yield from under(child, outline.alike(child), depth + 1)
 
     if wanted is not None and not wanted:
         return []
@@ -97,14 +95,13 @@ class RowLayouts:
 
     def __init__(self, scene: Scene, pinned: Pinned) -> None:
         self._scene, self._pinned = scene, pinned
-        self._leaves = {step.region: step for step in scene.steps if type(step) is Leave}
         self._drawn: dict[Module, Markup] = {}
 
     def _held(self, module: Module) -> list[Layout]:
         """Its parameters as they are stored, and then its results as they leave."""
-        sources, leave = self._scene.rank_program.sources, self._leaves[module.region]
+        sources = self._scene.rank_program.sources
         stored = [sources[value].local.layout for value in module.params.values()]
-        return [*stored, *leave.layouts.values()]
+        return [*stored, *self._scene.leaving(module.region).values()]
 
     def _mark(self, name: str, value: Value, layout: Layout) -> Markup:
         pinned = self._pinned.holds(value, layout)

@@ -1,6 +1,8 @@
 // The explorer's frame. Python draws each slot; this puts them on the page and sends actions back.
 
 const MILLISECONDS_BEFORE_A_STILL = 1500;
+// A shorter wait is not shown, which spares the eye and the browser.
+const MILLISECONDS_BEFORE_SLOW = 300;
 
 function frame() {
   const slots = {};
@@ -38,6 +40,8 @@ class View {
   }
 
   act(control, action, more = {}, buffers = []) {
+    // A button that is left from the last plan may mean something else in this one.
+    if (control.closest("[data-waiting]") && !control.matches(`form, ${FIELDS}`)) return;
     const [name, given] = JSON.parse(action);
     const place = control.closest("[data-place]")?.dataset.place ?? "";
     // A form that is overtaken, as by Cancel, goes back to what is on screen with the next answer.
@@ -46,6 +50,23 @@ class View {
     this.root.ariaBusy = "true";
     const message = { kind: "act", id: this.asked.id, name, place, given: { ...given, ...more } };
     this.send(message, buffers);
+    this.showWaiting();
+  }
+
+  // Once a wait has lasted, a bar shows, and what is out of date fades and is out of reach.
+  showWaiting() {
+    const { root } = this;
+    if (root.ariaBusy !== "true" && !root.hasAttribute("data-working")) {
+      this.slowTimer = clearTimeout(this.slowTimer);
+      root.classList.remove("hpx-slow");
+    } else if (root.classList.contains("hpx-slow")) {
+      for (const stale of root.querySelectorAll("[data-waiting]")) stale.inert = true;
+    } else {
+      this.slowTimer ??= setTimeout(() => {
+        root.classList.add("hpx-slow");
+        this.showWaiting();
+      }, MILLISECONDS_BEFORE_SLOW);
+    }
   }
 
   send(message, buffers) {
@@ -74,6 +95,7 @@ class View {
       if (problem || !working || !this.asked.control.matches("form:not(.hpx-menu *)")) this.answered(problem);
     }
     this.showProblem(problem);
+    this.showWaiting();
     // Undo by keyboard goes on working when the focused control is gone or disabled.
     const focused = document.activeElement;
     if (hadFocus && (!this.root.contains(focused) || focused.disabled)) {
@@ -125,6 +147,7 @@ class View {
 
   close() {
     clearTimeout(this.stillTimer);
+    clearTimeout(this.slowTimer);
     this.stopListening();
     this.charts.close();
   }

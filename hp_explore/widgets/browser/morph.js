@@ -1,22 +1,48 @@
 // Turns the page into new HTML by changing only what differs, so that focus, scrolling, open
 // menus and half-typed text survive a paint.
 
+// Pictures are most of the HTML and hold no state, so each is parsed only if it has changed.
+const PICTURE = / data-picture="">(.*?)<\/div>/gs;
+
 function morph(target, html) {
-  const template = document.createElement("template");
-  template.innerHTML = html;
+  const [template, pictures] = [document.createElement("template"), []];
+  template.innerHTML = html.replace(PICTURE, (_, picture) => {
+    pictures.push(picture);
+    return " data-picture></div>";
+  });
+  const frames = template.content.querySelectorAll("[data-picture]");
+  frames.forEach((frame, index) => (frame.picture = pictures[index]));
   morphChildren(target, template.content);
+  for (const frame of frames) if (target.contains(frame)) frame.innerHTML = frame.picture;
 }
 
 function identity(node) {
-  return `${node.nodeName} ${node.dataset?.key ?? ""}`;
+  return `${node.nodeName} ${node.getAttribute?.("data-key") ?? ""}`;
 }
 
 function morphChildren(target, source) {
-  const spare = Map.groupBy(target.childNodes, identity);
-  const pairs = [...source.childNodes].map((fresh) => [spare.get(identity(fresh))?.shift(), fresh]);
+  let [cursor, next] = [target.firstChild, source.firstChild];
+  while (cursor && next && identity(cursor) === identity(next)) {
+    if (!cursor.isEqualNode(next)) morphNode(cursor, next);
+    [cursor, next] = [cursor.nextSibling, next.nextSibling];
+  }
+  if (cursor || next) rearrange(target, siblingsFrom(cursor), siblingsFrom(next));
+}
+
+function siblingsFrom(first) {
+  const nodes = [];
+  for (let node = first; node; node = node.nextSibling) nodes.push(node);
+  return nodes;
+}
+
+// `olds` are the last children of `target`.
+function rearrange(target, olds, wanted) {
+  const before = olds.length ? olds[0].previousSibling : target.lastChild;
+  const spare = Map.groupBy(olds, identity);
+  const pairs = wanted.map((fresh) => [spare.get(identity(fresh))?.shift(), fresh]);
   // Removing first leaves the others in place: moving an element would take its focus.
   for (const unused of spare.values()) unused.forEach((node) => node.remove());
-  let cursor = target.firstChild;
+  let cursor = before ? before.nextSibling : target.firstChild;
   for (const [old, fresh] of pairs) {
     const node = old ?? fresh;
     if (node === cursor) cursor = cursor.nextSibling;
@@ -30,26 +56,31 @@ function morphNode(old, fresh) {
     old.nodeValue = fresh.nodeValue;
     return;
   }
-  if ("waiting" in fresh.dataset) {
-    // Its content is being worked out. The last one holds its place, faded and out of reach.
-    old.dataset.waiting = "";
-    old.inert = true;
+  if (fresh.hasAttribute("data-waiting")) {
+    // Its content is being worked out, and the last one holds its place.
+    old.toggleAttribute("data-waiting", true);
     return;
   }
-  const isChart = "figure" in fresh.dataset;
-  const isField = old.matches("input, textarea");
+  const isChart = fresh.hasAttribute("data-figure");
+  const isField = old.nodeName === "INPUT" || old.nodeName === "TEXTAREA";
   const written = old.defaultValue;
   const kept = isChart && "figure" in old.dataset ? "class" : old.nodeName === "DETAILS" && "open";
   if (isChart && old.dataset.figure === fresh.dataset.figure && "drawn" in old.dataset) {
     fresh.dataset.drawn = "";
   }
-  for (const { name } of [...old.attributes]) {
+  for (const name of old.getAttributeNames()) {
     if (name !== kept && !fresh.hasAttribute(name)) old.removeAttribute(name);
   }
-  for (const { name, value } of fresh.attributes) {
+  for (const name of fresh.getAttributeNames()) {
+    const value = fresh.getAttribute(name);
     if (name !== kept && old.getAttribute(name) !== value) old.setAttribute(name, value);
   }
-  if (kept !== "class") morphChildren(old, fresh);
+  if (fresh.picture !== undefined) {
+    if (old.picture !== fresh.picture) old.innerHTML = fresh.picture;
+  } else if (kept !== "class") {
+    morphChildren(old, fresh);
+  }
+  old.picture = fresh.picture;
   const isTyping = old.typing && old === document.activeElement;
   if (isField && old.defaultValue !== written && !isTyping) resetControl(old);
   if (old.nodeName === "SELECT" || old.type === "checkbox") resetControl(old);

@@ -1,9 +1,10 @@
 """The tensors around the focus, forward or backward."""
 
-from hp_explore.graph.program import Call, Region
+from hp_explore.graph.program import Call
 from hp_explore.views.cards import MOST_CARDS, equation_html, legend_html
 from hp_explore.views.markup import Child, button, classes, do, note, tag
 from hp_explore.views.tensors import Shown
+from hp_explore.views.workbench.pieces import is_leaf
 from hp_explore.widgets.panes.pickers import card, is_pinned
 from hp_explore.widgets.registry import action, pane
 from hp_explore.widgets.session import Session
@@ -31,7 +32,12 @@ def on_stage(session: Session) -> tuple[list[Shown], list[Shown]]:
     return latest(given, count) + latest(stored, count), latest(after, 1)
 
 
-@pane("stage")
+def _gives_way(session: Session) -> bool:
+    """In a model, an open collective takes the tensors' place."""
+    return session.collective is not None and not is_leaf(session.program.root)
+
+
+@pane("stage", when=lambda session: not _gives_way(session))
 def tensors(session: Session) -> Child:
     before, after = on_stage(session)
     cards = [[card(session, tensor) for tensor in side] for side in (before, after)]
@@ -96,7 +102,7 @@ def show_every_card(session: Session, every: bool) -> None:
 def _way_back(session: Session) -> Child:
     """A model has its tree for this."""
     root, focus = session.program.root, session.focus
-    if not isinstance(focus, Call) or any(isinstance(node, Region) for node in root.nodes):
+    if not isinstance(focus, Call) or not is_leaf(root):
         return None
     return tag(
         "span",
