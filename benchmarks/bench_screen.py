@@ -41,8 +41,11 @@ OPERATOR_CLICKS = (
 )
 LLAMA_CLICKS = (
     *("weight dim 0 dp", "weight dim 1 whole", "weight dim 0 tp", "result dim 1 tp"),
-    *("weight dim 1 dp", "result dim 2 tp", "weight dim 1 tp"),
+    *("weight dim 1 dp", "result dim 2 tp", "weight dim 1 tp", "result dim 1 dp"),
+    *("weight dim 0 dp", "input dim 1 dp", "result dim 0 tp", "weight dim 0 tp", "input dim 0 tp"),
 )
+# Milliseconds until the picture for the saved notebook has followed the last click.
+UNTIL_QUIET = 1600
 _UNTIL_PAINTED = """
 const changed = (target, holds) => new Promise((resolve) => {
     const observer = new MutationObserver(() => holds() && (observer.disconnect(), resolve()));
@@ -70,6 +73,7 @@ def _clicks(lab: Lab, source: str, labels: Sequence[str]) -> list[float]:
     """The tensors', the whole screen's and the bare button's. The two widgets take turns."""
     screen, rounds = lab.open(BARE, source), []
     for label in labels:
+        lab.page.wait_for_timeout(UNTIL_QUIET)
         bare = click_to_paint(lab, "button.widget-button", ".widget-label")
         ours = click_to_paint(lab, f"[aria-label='{label}']", ".hpx-slot-stage", ".hpx-slot-why")
         rounds.append(ours + bare)

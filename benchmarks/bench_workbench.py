@@ -7,7 +7,7 @@ this explorer has not drawn before.
 import statistics
 import tempfile
 
-from bench_screen import BARE, LLAMA, chromium, click_to_paint, jupyter_lab
+from bench_screen import BARE, LLAMA, UNTIL_QUIET, chromium, click_to_paint, jupyter_lab
 from measure import Row, show
 
 MODULES = ("up_proj", "mlp", "self_attn", "input_layernorm", "layers.*", "model", "lm_head")
@@ -23,6 +23,7 @@ def rows() -> list[Row]:
         screen = lab.open(BARE, LLAMA)
 
         def timed(control: str, answer: str) -> float:
+            lab.page.wait_for_timeout(UNTIL_QUIET)
             bare.extend(click_to_paint(lab, "button.widget-button", ".widget-label"))
             (seconds,) = click_to_paint(lab, control, answer)
             screen.settle()

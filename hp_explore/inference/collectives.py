@@ -14,7 +14,7 @@ Traffic = list[tuple[str, tuple[str, ...], int, Hop]]  # Kind, axes and bytes of
 
 def list_collectives(ranks: RankProgram) -> list[Collective]:
     """Those of the forward pass in order, then those of the backward pass."""
-    listing = _Listing(str(ranks.pipeline))
+    listing = Listing(ranks)
     steps = [step for step in all_steps(ranks.steps) if type(step) is Move or type(step) is Send]
     for step in steps:
         listing.forward(step)
@@ -51,11 +51,21 @@ def _shard_bytes(value: Value, layout: Layout) -> int:
     return math.prod(layout.local_shape(value.type.shape)) * value.type.dtype.itemsize
 
 
-class _Listing:
-    def __init__(self, pipeline: str) -> None:
-        self.pipeline = pipeline
+class Listing:
+    def __init__(self, ranks: RankProgram) -> None:
+        self.pipeline = str(ranks.pipeline)
         self.found: list[Collective] = []
         self._traffic: dict[object, Traffic] = {}
+
+    def of(self, step: Move | Send | Source) -> list[Collective]:
+        """One step's collectives alone."""
+        self.found = []
+        if isinstance(step, Source):
+            self.gradient(step)
+        else:
+            self.forward(step)
+            self.backward(step)
+        return self.found
 
     def _along(
         self, hops: Route, value: Value, phase: str, step: Move | Source, why: str, remedy: str = ""

@@ -2,6 +2,7 @@
 
 import dataclasses
 import warnings
+from collections.abc import Callable
 from pathlib import Path
 
 from hp_explore.errors import LayoutError, PlanError
@@ -13,7 +14,7 @@ from hp_explore.inference.lookahead import wanted_layouts
 from hp_explore.inference.pins import Pin, Pins, resolve_pins
 from hp_explore.inference.placement import place
 from hp_explore.inference.sinking import sink_slices
-from hp_explore.inference.stamping import stamp
+from hp_explore.inference.stamping import Sketch
 from hp_explore.inference.steps import Move, RankProgram, Send, Source, Step, all_steps
 from hp_explore.inference.stretches import skips_in, stretches_of
 from hp_explore.inference.survey import Survey, survey_of
@@ -25,7 +26,14 @@ _SMALL_PROGRAM = 32
 
 
 @collector_paused()
-def partition(program: Program, plan: Plan, *, strict: bool = False) -> RankProgram:
+def partition(
+    program: Program,
+    plan: Plan,
+    *,
+    strict: bool = False,
+    preview: Callable[[Sketch], None] | None = None,
+) -> RankProgram:
+    """Where repeated layers are copied, `preview` gets all the rest just before that."""
     if not isinstance(program, Program) or not isinstance(plan, Plan):
         raise TypeError("infer takes a Program from hp.trace, and an hp.Plan.")
     survey = survey_of(program)
@@ -35,8 +43,11 @@ def partition(program: Program, plan: Plan, *, strict: bool = False) -> RankProg
     policy = Policy(wanted_layouts(survey, pins))
     if len(survey.calls) <= _SMALL_PROGRAM:
         return _cheapest(survey, plan, pins, policy)
-    stamped = _stamped(survey, plan, pins, policy)
-    return stamped or _finished(ForwardPass(survey, plan, pins, policy), plan)
+    if not (sketch := _sketch(survey, plan, pins, policy)):
+        return _finished(ForwardPass(survey, plan, pins, policy), plan)
+    if preview:
+        preview(sketch)
+    return sketch.stamped()
 
 
 def _without_communication(survey: Survey, plan: Plan, pins: Pins) -> RankProgram:
@@ -46,14 +57,13 @@ def _without_communication(survey: Survey, plan: Plan, pins: Pins) -> RankProgra
     return _finished(forward, plan)
 
 
-def _stamped(survey: Survey, plan: Plan, pins: Pins, policy: Policy) -> RankProgram | None:
-    """With repeated layers copied, not inferred; None if there are none that come out alike."""
+def _sketch(survey: Survey, plan: Plan, pins: Pins, policy: Policy) -> Sketch | None:
+    """None if there are no repeated layers that come out alike."""
     if not (stretches := stretches_of(survey, pins, policy.wanted)):
         return None
     skipping = dataclasses.replace(policy, skips=skips_in(stretches))
-    ranks = _finished(ForwardPass(survey, plan, pins, skipping), plan)
-    steps = stamp(ranks.steps, ranks.sources, stretches)
-    return dataclasses.replace(ranks, steps=steps) if steps else None
+    sketch = Sketch(_finished(ForwardPass(survey, plan, pins, skipping), plan), stretches)
+    return sketch if sketch.is_sound else None
 
 
 def _cheapest(survey: Survey, plan: Plan, pins: Pins, policy: Policy) -> RankProgram:

@@ -181,4 +181,4 @@ def prices_for(rule: Rule, mesh: Mesh, held: Held, outlook: Outlook) -> Prices:
 def _is_plain_rule(rule: Rule) -> bool:
     if rule.addends or rule.shape_only or rule.aligned or rule.is_compound:
         return False
-    return all([how == "sum" and may_reduce(rule, f, ()) for f, how in rule.reductions.items()])
+    return all(how == "sum" and may_reduce(rule, f, ()) for f, how in rule.reductions.items())

@@ -4,11 +4,13 @@ The last layer of a stretch is inferred straight after the first. If the two com
 gradients included, that layer can follow itself, and so can any number of copies of it.
 """
 
+import dataclasses
+import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import chain, repeat
-from typing import Any
+from typing import Any, NamedTuple
 
-from hp_explore.graph.program import Value
+from hp_explore.graph.program import Region, Value
 from hp_explore.inference.layers import Layer, Part
 from hp_explore.inference.steps import (
     Cause,
@@ -17,6 +19,7 @@ from hp_explore.inference.steps import (
     Leave,
     Local,
     Move,
+    RankProgram,
     Source,
     Step,
     makes,
@@ -26,23 +29,53 @@ from hp_explore.inference.stretches import Stretch
 Column = Sequence[Any]
 
 
-def stamp(
-    steps: list[Step], sources: dict[Value, Source], stretches: list[Stretch]
-) -> list[Step] | None:
-    """`steps` with every layer in them; None if a stretch's ends have not come out the same."""
-    ends = {step.region: index + 1 for index, step in enumerate(steps) if type(step) is Leave}
-    whole: list[Step] = []
-    done = 0
-    for first, second, *rest in sorted(stretches, key=lambda each: ends[each[0].region]):
-        last = rest[-1]
-        start, middle, end = ends[first.before], ends[first.region], ends[last.region]
-        before = _Inferred(first, steps[start:middle], sources, first)
-        model = _Inferred(last, steps[middle:end], sources, second)
-        if not model.follows_itself(before):
-            return None
-        whole += steps[done:middle] + model.copies(before, [second, *rest])
-        done = end
-    return whole + steps[done:]
+class Sketch:
+    """`ranks` lacks the layers that were passed over."""
+
+    def __init__(self, ranks: RankProgram, stretches: list[Stretch]) -> None:
+        self.ranks, steps = ranks, ranks.steps
+        ends = {step.region: index + 1 for index, step in enumerate(steps) if type(step) is Leave}
+        self._gaps: list[_Gap] = []
+        for first, *rest in sorted(stretches, key=lambda each: ends[each[0].region]):
+            start, middle, end = ends[first.before], ends[first.region], ends[rest[-1].region]
+            before = _Inferred(first, steps[start:middle], ranks.sources, first)
+            model = _Inferred(rest[-1], steps[middle:end], ranks.sources, rest[0])
+            self._gaps.append(_Gap(slice(middle, end), before, model, rest))
+
+    @functools.cached_property
+    def is_sound(self) -> bool:
+        """Whether each stretch's ends have come out the same. If not, nothing here holds."""
+        return all(gap.model.follows_itself(gap.before) for gap in self._gaps)
+
+    def is_final(self, region: Region) -> bool:
+        """Whether the module's steps are all there, as they will be in the end."""
+        missing = {layer.region for gap in self._gaps for layer in gap.layers}
+        around = {outer for gap in self._gaps for outer in _lineage(gap.layers[0].region)}
+        return region not in around and missing.isdisjoint(_lineage(region))
+
+    def stamped(self) -> RankProgram:
+        """With every layer in it."""
+        assert self.is_sound
+        steps, done = [], 0
+        for place, before, model, layers in self._gaps:
+            steps += self.ranks.steps[done : place.start] + model.copies(before, layers)
+            done = place.stop
+        return dataclasses.replace(self.ranks, steps=steps + self.ranks.steps[done:])
+
+
+class _Gap(NamedTuple):
+    """`layers` belong at `place`, where only the steps of the last, `model`, stand."""
+
+    place: slice
+    before: "_Inferred"
+    model: "_Inferred"
+    layers: list[Layer]
+
+
+def _lineage(region: Region | None) -> Iterator[Region]:
+    while region is not None:
+        yield region
+        region = region.parent
 
 
 class _Inferred:

@@ -213,7 +213,7 @@ def without(axes: Iterable[Axis], removed: Iterable[Axis]) -> tuple[Axis, ...]:
     axes, removed = tuple(axes), tuple(removed)
     if not axes or not removed:
         return axes
-    if all([axis.size == axis.full_size for axis in axes + removed]):
+    if all(axis.size == axis.full_size for axis in axes + removed):
         return tuple([axis for axis in axes if axis not in removed])
     parts = axes_of(cut_axes(axes, removed))
     return tuple(part for part in parts if not any(map(part.overlaps, removed)))

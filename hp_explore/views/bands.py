@@ -39,7 +39,7 @@ def ticks(bands: list[Band], margin: float, *, across: bool) -> list[Markup]:
     """The index at which each band starts, where there is room. `margin` is that at the left."""
     end = bands[-1].start + bands[-1].length
     final = str(bands[-1].piece.indices.stop)
-    style: dict[str, Any] = {"font_size": 10, "opacity": 0.75}
+    style: dict[str, Any] = {"font_size": 10, "fill_opacity": 0.75}
     if not across:
         marks = [svg.text(-4, end - 2, final, "end", **style)]
         starts = [band for band in bands if band.start + 13 < end]

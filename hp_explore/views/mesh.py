@@ -55,7 +55,7 @@ def _grid(mesh: Mesh, axes: list[Axis], index: int) -> Markup:
     tick: dict[str, Any] = {"font_size": 10, "opacity": 0.75}
     marks: list[Child] = [svg.text(left, top - 23, f"{axes[-1].name} →", "start", font_weight=600)]
     if heading:
-        marks.append(svg.text(0, 7, heading, "start", opacity=0.75))
+        marks.append(svg.text(0, 7, heading, "start", fill_opacity=0.75))
     if len(axes) > 1:
         turned = svg.text(
             -top, 7, f"← {axes[-2].name}", "end", font_weight=600, transform="rotate(-90)"

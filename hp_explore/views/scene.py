@@ -1,11 +1,11 @@
 """A per-rank program, with the look-ups that pictures need. Each is built on first use."""
 
-from collections import defaultdict
+import itertools
 from collections.abc import Sequence
 from functools import cached_property
 
 from hp_explore.graph.program import Call, Region, Value
-from hp_explore.inference import list_collectives
+from hp_explore.inference.collectives import Listing, list_collectives
 from hp_explore.inference.steps import (
     Collective,
     Compute,
@@ -16,6 +16,7 @@ from hp_explore.inference.steps import (
     Move,
     RankProgram,
     Send,
+    Source,
     Step,
     all_steps,
 )
@@ -32,6 +33,8 @@ class Scene:
             rank_program.plan,
             rank_program.mesh,
         )
+        self._listing = Listing(rank_program)
+        self._sent: dict[object, dict[int, Collective]] = {}
 
     @cached_property
     def steps(self) -> list[Step]:
@@ -42,12 +45,34 @@ class Scene:
         return list_collectives(self.rank_program)
 
     @cached_property
-    def collectives_by_step(self) -> dict[object, list[int]]:
-        """For a `Move`, `Send` or `Source`, its indices in `collectives`."""
-        found: dict[object, list[int]] = defaultdict(list)
-        for index, collective in enumerate(self.collectives):
-            found[collective.step].append(index)
-        return dict(found)
+    def _holders(self) -> list[Step | Source]:
+        return [*self.steps, *self.rank_program.sources.values()]
+
+    @cached_property
+    def _positions(self) -> dict[object, int]:
+        return dict(zip(self._holders, itertools.count(), strict=False))
+
+    def sent_by(self, step: object) -> dict[int, Collective]:
+        """A step's or source's collectives, by the numbers with which controls name them.
+
+        A number does not count other steps' collectives, so that a paint need not list those.
+        """
+        if not isinstance(step, Move | Send | Source) or step not in self._positions:
+            return {}
+        if step not in self._sent:
+            numbers = itertools.count(self._positions[step], len(self._holders))
+            self._sent[step] = dict(zip(numbers, self._listing.of(step), strict=False))
+        return self._sent[step]
+
+    def numbered(self) -> dict[int, Collective]:
+        return {n: each for step in self._holders for n, each in self.sent_by(step).items()}
+
+    def find(self, number: int) -> Collective | None:
+        """A click may arrive just after an edit has removed its collective."""
+        return self.sent_by(self._holders[number % len(self._holders)]).get(number)
+
+    def collective(self, number: int) -> Collective:
+        return self.sent_by(self._holders[number % len(self._holders)])[number]
 
     @cached_property
     def _stretches(self) -> dict[Region, slice]:

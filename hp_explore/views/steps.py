@@ -26,7 +26,7 @@ MOST_CALLS = 200
 
 @dataclass(frozen=True, slots=True)
 class Line:
-    """One thing that the ranks do. `collective` is an index into `Scene.collectives`."""
+    """One thing that the ranks do. `collective` is its number in the scene."""
 
     title: str
     subject: str
@@ -73,7 +73,7 @@ def lines_of(
                 or (count <= MOST_CALLS and _leaves_pending(step, phase))
             ):
                 lines += _call_lines(step, region, phase)
-        elif step in scene.collectives_by_step or (not brief and isinstance(step, Move)):
+        elif scene.sent_by(step) or (not brief and isinstance(step, Move)):
             lines += _move_lines(scene, step, region, phase, brief)
     if phase == "backward":
         used = {local.value for step in steps for local in getattr(step, "operands", ())}
@@ -118,9 +118,7 @@ def _call_lines(step: Compute, region: Region, phase: str) -> Iterator[Line]:
 def _move_lines(
     scene: Scene, step: Step | Source, region: Region, phase: str, brief: bool
 ) -> Iterator[Line]:
-    listed = [
-        n for n in scene.collectives_by_step.get(step, ()) if scene.collectives[n].phase == phase
-    ]
+    listed = [n for n, each in scene.sent_by(step).items() if each.phase == phase]
     if isinstance(step, Move) and phase == "forward" and not brief:
         name = short_name(step.source.value, region)
         for hop in step.forward:
@@ -136,11 +134,11 @@ def _move_lines(
                 yield Line(
                     title, name, (hop.source,), (hop.target,), f"Each rank {kept}; nothing is sent."
                 )
-    yield from (_collective_line(scene, index, region) for index in listed)
+    yield from (_collective_line(scene, number, region) for number in listed)
 
 
-def _collective_line(scene: Scene, index: int, region: Region) -> Line:
-    collective = scene.collectives[index]
+def _collective_line(scene: Scene, number: int, region: Region) -> Line:
+    collective = scene.collective(number)
     local, hop = moved_local(collective), collective.hop
     name = short_name(local.value, region) + ".grad" * (collective.phase == "backward")
     if isinstance(collective.step, Send):
@@ -153,13 +151,13 @@ def _collective_line(scene: Scene, index: int, region: Region) -> Line:
         after,
         collective.why,
         collective.remedy,
-        collective=index,
+        collective=number,
     )
 
 
 def traffic_text(scene: Scene, lines: Sequence[Line]) -> str:
     sent = [
-        scene.collectives[line.collective].bytes for line in lines if line.collective is not None
+        scene.collective(line.collective).bytes for line in lines if line.collective is not None
     ]
     if not sent:
         return "no communication"
@@ -209,12 +207,14 @@ def lines_html(
 def _row(
     scene: Scene, line: Line, count: int, live: bool, wrong: Call | None, chosen: Collective | None
 ) -> Markup:
-    is_open = line.collective is not None and scene.collectives[line.collective] is chosen
+    is_open = line.collective is not None and scene.collective(line.collective) is chosen
     label: Child = line.title
     action = None
     if line.collective is not None:
-        label = line.title, tag("small", bytes_text(scene.collectives[line.collective].bytes))
-        action = do("close_collective") if is_open else do("open_collective", index=line.collective)
+        label = line.title, tag("small", bytes_text(scene.collective(line.collective).bytes))
+        action = (
+            do("close_collective") if is_open else do("open_collective", number=line.collective)
+        )
     elif live and line.call and line.call.results and len(scene.program.calls) > 1:
         action = do("focus_call", value=line.call.results[0].name)
     head = (

@@ -84,13 +84,14 @@ def chip_width(mesh: Mesh, places: Iterable[int]) -> int:
 
 
 @functools.lru_cache(maxsize=4096)
-def _badge(mesh: Mesh, place: int, width: float, height: float) -> Markup:
+def _badge(mesh: Mesh, place: int, width: float, height: float) -> tuple[str, str, float]:
+    """A chip's box and number but for their positions, and how far down the number stands."""
     colour, size = device_colour(mesh, place), 11 if height < 24 else 13
-    number = mesh.ranks[place]
     rim = {"stroke": device_hue(mesh, place), "stroke_width": 0.7}  # A pale chip on a pale cell.
-    return box(0, 0, width, height, colour, rx=height / 4, **rim) + text(
-        width / 2, height / 2, number, fill=ink_on(colour), font_weight=600, font_size=size
-    )
+    shape = tag("rect", width=width, height=height, fill=colour, rx=height / 4, **rim)
+    font = {"font_weight": 600, "font_size": size != 11 and size, "text_anchor": "middle"}
+    number = tag("text", mesh.ranks[place], fill=ink_on(colour), **font)
+    return str(shape)[len("<rect") :], str(number)[len("<text") :], height / 2 + 0.35 * size
 
 
 def chip(
@@ -103,8 +104,10 @@ def chip(
     tip: str = "",
 ) -> Markup:
     """A device: its rank on its colour. Hovering it lights that device everywhere."""
-    title = tag("title", tip) if tip else None
-    return placed(x, y, title, _badge(mesh, place, width, height), data_device=place)
+    shape, number, down = _badge(mesh, place, width, height)
+    # No transform: a browser goes through every one on the page again for each frame.
+    marks = f'<rect x="{x:.5g}" y="{y:.5g}"{shape}<text x="{x + width / 2:.5g}" y="{y + down:.5g}"'
+    return tag("g", tip and tag("title", tip), Markup(marks + number), data_device=place)
 
 
 def stack(*pictures: Markup, across: bool = True, gap: int = 20, label: str) -> Markup:

@@ -30,6 +30,7 @@ _SIGNS = {"sum": "+", "prod": "×", "max": "∨", "min": "∧", "avg": "∘"}
 _WHOLE = Piece(range(1), ())
 _LINE = svg.CHIP_HEIGHT + 3
 _MOST_LINES = 8  # Of devices, from top to bottom. Past it, a cell names only some of its copies.
+_MOST_CELLS = 40  # Of a grid. Past it, rows are left out as in the picture of the mesh.
 _MOST_ELEMENTS_RULED = 32
 
 
@@ -101,6 +102,8 @@ class _Map:
     def _arrange(self, room: float, tall: float, most_columns: int) -> None:
         columns = self._pieces(self.drawn[-1], most_columns) if self.drawn else [_WHOLE]
         rows = self._pieces(self.drawn[0], most=12) if len(self.drawn) > 1 else [_WHOLE]
+        if len(rows) * len(columns) > _MOST_CELLS:
+            rows = self._pieces(self.drawn[0], most=4)
         corner = [
             next(p for p in reversed(pieces) if p.positions is not None)
             for pieces in (rows, columns)
@@ -156,14 +159,18 @@ class _Map:
             if deep and self.numbered and len(self.slabs) > 1:
                 held = self._slices(slab)
                 marks.append(
-                    svg.text(self.left, y + 3, f"[{held}]", "start", font_size=10, opacity=0.75)
+                    svg.text(
+                        self.left, y + 3, f"[{held}]", "start", font_size=10, fill_opacity=0.75
+                    )
                 )
                 y += 16
         width = self.left + self.width + 8
         if deep:
             down, across = (names.get(dim) or f"dim {dim}" for dim in self.drawn)
             caption = f"↓ {down},  → {across}"
-            marks.append(svg.text(self.left, y + 3, caption, "start", font_size=10, opacity=0.75))
+            marks.append(
+                svg.text(self.left, y + 3, caption, "start", font_size=10, fill_opacity=0.75)
+            )
             y, width = y + 12, max(width, self.left + svg.text_width(caption, 9))
         if (empty := empty_places(self.layout, self.shape, self.on) if self.numbered else []) != []:
             row, reach = self._empty(empty)
@@ -196,16 +203,15 @@ class _Map:
         pieces = (*slab, row.piece, column.piece)
         positions = _positions(pieces)
         holders = holders_of(self.layout, positions, self.on)
-        width, height = column.length, row.length
+        frame = column.start, row.start, column.length, row.length
         fill, opacity = self._tint(holders)
         outline = {"stroke": "currentColor", "stroke_opacity": 0.6}
-        return svg.placed(
-            column.start,
-            row.start,
+        return tag(
+            "g",
             tag("title", self._tip(pieces[len(pieces) - self.layout.ndim :], holders)),
-            svg.box(0, 0, width, height, fill, fill_opacity=opacity, **outline),
-            svg.hatching(0, 0, width, height) if holders.operands > 1 else self._rules(row, column),
-            self._chips(holders, width, height),
+            svg.box(*frame, fill, fill_opacity=opacity, **outline),
+            svg.hatching(*frame) if holders.operands > 1 else self._rules(row, column),
+            self._chips(holders, *frame),
             data_on=selector(self.mesh, positions + self.on),
         )
 
@@ -221,23 +227,24 @@ class _Map:
         if not self.numbered or max(self.sizes, default=0) > _MOST_ELEMENTS_RULED:
             return None
         across, down = len(column.piece.indices), len(row.piece.indices)
+        x, y, width, height = column.start, row.start, column.length, row.length
         path = "".join(
-            f"M{column.length * n / across:.1f} 0v{row.length:.1f}" for n in range(1, across)
-        )
-        path += "".join(
-            f"M0 {row.length * n / down:.1f}h{column.length:.1f}" for n in range(1, down)
+            [f"M{x + width * n / across:.1f} {y:.1f}v{height:.1f}" for n in range(1, across)]
+            + [f"M{x:.1f} {y + height * n / down:.1f}h{width:.1f}" for n in range(1, down)]
         )
         return svg.lines(path, 0.09) if path else None
 
-    def _chips(self, holders: Holders, width: float, height: float) -> list[Markup]:
+    def _chips(
+        self, holders: Holders, left: float, top: float, width: float, height: float
+    ) -> list[Markup]:
         lines, marks = self._chip_lines(holders), []
         step = self.chip + self.spacing
         signs = {_SIGNS[reduction] for _, reduction in self.layout.pending}
         sign = signs.pop() if len(signs) == 1 else "∘"
         for number, line in enumerate(lines):
-            y = (height - len(lines) * _LINE + 3) / 2 + number * _LINE
+            y = top + (height - len(lines) * _LINE + 3) / 2 + number * _LINE
             for index, place in enumerate(line):
-                x = (width - len(line) * step + self.spacing) / 2 + index * step
+                x = left + (width - len(line) * step + self.spacing) / 2 + index * step
                 if place is None:
                     marks.append(svg.text(x + self.chip / 2, y + 6, "…"))
                 else:

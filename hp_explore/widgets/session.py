@@ -1,15 +1,17 @@
 """What one explorer holds: a program, one plan with its history, and what is chosen on screen."""
 
+import copy
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
 from hp_explore.errors import ExploreError, PlanError
 from hp_explore.graph.collector import collector_paused
 from hp_explore.graph.program import Call, Program, Region, Value
 from hp_explore.inference import partition
+from hp_explore.inference.stamping import Sketch
 from hp_explore.inference.steps import Collective
 from hp_explore.inference.survey import survey_of
 from hp_explore.plan import Plan
@@ -37,7 +39,7 @@ FEW_CALLS = 30
 # Work that starts by itself lets the paint go first, and a quick second click saves it.
 SECONDS_FOR_A_PAINT = 0.1
 # The kernel's sending thread needs the interpreter for a moment.
-_SECONDS_TO_SEND = 0.003
+_SECONDS_TO_SEND = 0.002
 
 
 class Edit(NamedTuple):
@@ -87,7 +89,7 @@ class Session:
         # The widget replaces these.
         self.on_paint: Callable[[dict[str, str]], None] = lambda slots: None
         self.on_download: Callable[[str, str], None] = lambda filename, text: None
-        self._edits = 0
+        self._edits, self._is_acting = 0, False
         for handler in ON_OPEN:
             handler(self)
 
@@ -166,8 +168,17 @@ class Session:
     def _edit(self) -> Edit:
         return Edit(self.program, self.plan, self.origin)
 
+    def _paint_ahead(self, sketch: Sketch) -> None:
+        """The browser paints the tensors while the other layers and panes are worked out."""
+        if self._is_acting and not self.page and sketch.is_final(self.region):
+            ahead = copy.copy(self)
+            ahead.scene, ahead.results, ahead.collective = Scene(sketch.ranks), {}, None
+            self.on_paint({"stage": ahead.html("stage")})
+            time.sleep(_SECONDS_TO_SEND)
+
     def _show(self, edit: Edit) -> None:
-        scene = Scene(partition(edit.program, edit.plan))
+        preview = self._paint_ahead if edit.program is self.program else None
+        scene = Scene(partition(edit.program, edit.plan, preview=preview))
         if edit.program is not self.program:
             self.focus = region_named(edit.program, self.region.name) or edit.program.root
         self.jobs.cancel_all(stale_only=True)
@@ -216,17 +227,16 @@ class Session:
         with self.lock, collector_paused(), self.jobs.held():
             self.problem, self.message = None, ""
             before = self.scene  # Freeing a large one takes a while, so it is held past the paint.
+            self._is_acting = True
             try:
                 ACTIONS[action](self, **arguments)
             except Exception as error:
                 self.complain(error, place)
-            early: dict[str, str] = {}
-            if self.scene is not before and not self.is_small:
-                # The browser paints the tensors while the tree and the diagram are drawn.
-                self.on_paint(early := {"stage": self.html("stage")})
-                time.sleep(_SECONDS_TO_SEND)
-            self.refresh(ready=early)
+            finally:
+                self._is_acting = False
+            self.refresh()
             time.sleep(_SECONDS_TO_SEND)
+            del before
 
     def complain(self, error: Exception, place: str = "") -> None:
         self.problem = Problem(error_text(error), place)
@@ -236,16 +246,14 @@ class Session:
             return ""
         return str(join([drawn(pane, self) for pane in panes_in(slot, self)]))
 
-    def refresh(self, *slots: str, ready: Mapping[str, str] | None = None) -> None:
-        """Paint `slots`, or all of them. `ready` has those that have just been drawn."""
+    def refresh(self, *slots: str) -> None:
         with self.lock:
             if self.rules_changed and not slots:
                 try:
                     self.infer_again()
                 except ExploreError as error:
                     self.complain(error)
-            known = ready or {}
-            self.on_paint({slot: known.get(slot) or self.html(slot) for slot in slots or SLOTS})
+            self.on_paint({slot: self.html(slot) for slot in slots or SLOTS})
 
     def close(self) -> None:
         with self.lock:

@@ -10,9 +10,11 @@ import torch
 from torch import nn
 
 import hp_explore as hp
-from hp_explore.graph.walk import calls_in
+from hp_explore.graph.walk import calls_in, regions_in
 from hp_explore.inference import list_collectives
 from hp_explore.inference.steps import Compute, Move, Send, all_steps, makes, reads
+from hp_explore.views.scene import Scene
+from hp_explore.views.tensors import tensors_around
 from tests.support.models import tiny
 from tests.support.random_plans import plan_of, random_pins
 
@@ -85,15 +87,36 @@ def everything(ranks):
     return [*found, *map(held, ranks.outputs), *list_collectives(ranks)]
 
 
+def cards(ranks, regions):
+    """What the explorer shows of each module's tensors, forward and backward."""
+    scene = Scene(ranks)
+    return {
+        region: [
+            (tensor.name, tensor.layout, tensor.stages)
+            for phase in ("forward", "backward")
+            for side in tensors_around(scene, region, phase)
+            for tensor in side
+        ]
+        for region in regions
+    }
+
+
 def is_stamped_rightly(program, plan, monkeypatch):
     """Whether layers were copied. Either way, the outcome is that of inferring them all."""
-    stamp, stamped = passes.stamp, []
+    previews = []
+
+    def preview(sketch):
+        final = filter(sketch.is_final, regions_in(program.root))
+        previews.append(cards(sketch.ranks, final))
+
+    quick = passes.partition(program, plan, preview=preview)
     with monkeypatch.context() as patch:
-        patch.setattr(passes, "stamp", lambda *given: stamped.append(stamp(*given)) or stamped[0])
-        quick = passes.partition(program, plan)
         patch.setattr(passes, "stretches_of", lambda *given: [])
-        assert everything(quick) == everything(passes.partition(program, plan))
-    return any(stamped)
+        slow = passes.partition(program, plan)
+    assert everything(quick) == everything(slow)
+    for shown in previews:
+        assert shown and shown == cards(slow, shown)
+    return bool(previews)
 
 
 def alike_in_all_layers(rng, program):

@@ -126,7 +126,7 @@ def test_a_hostile_module_name_stays_text(opened, name):
     model.add_module(name, torch.nn.Linear(8, 8))
     screen = opened(model, (torch.randn(4, 8),))
     screen.click(f"{name}.weight dim 1 tp", "result pending whole")
-    screen.send("open_collective", index=0)
+    screen.use(screen.select(".sends button.hpx-what")[0])
     screen.send("focus_module", name=name)
     for tab in ("Code", "Values", "Rules", "Plan"):
         screen.click(tab)

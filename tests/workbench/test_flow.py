@@ -89,11 +89,12 @@ def test_repeated_layers_are_one_node_that_counts_their_collectives():
 def test_every_collective_of_a_module_is_in_its_diagram_once(family, mesh, roles, phase):
     scene = scene_of(family, mesh, **roles)
     pinned = Pinned(scene)
+    assert Counter(scene.numbered().values()) == Counter(scene.collectives)
     for module in outline_of(scene.program).modules.values():
         nodes = flow_of(scene, module.region, phase)
         shown = Counter(n for node in nodes for n in (*node.inside, node.collective))
         steps = set(scene.steps_of(module.region))
-        for index, collective in enumerate(scene.collectives):
+        for index, collective in scene.numbered().items():
             if collective.phase != phase:
                 assert not shown[index]
             elif not isinstance(collective.step, Source):
@@ -102,7 +103,7 @@ def test_every_collective_of_a_module_is_in_its_diagram_once(family, mesh, roles
                 assert shown[index] >= 1, (module.name, collective)
         for node in nodes:
             if node.collective is not None and phase == "forward":
-                hop = scene.collectives[node.collective].hop
+                hop = scene.collective(node.collective).hop
                 assert hop is None or node.given[0].layout == hop.source
         if nodes:
             drawn = Diagram(scene, nodes, phase, pinned, value_text).html(lambda node: False, "")
@@ -134,7 +135,7 @@ def test_a_condition_is_one_node_that_counts_the_collectives_of_its_branches():
     scene = Scene(partition(program, hp.Plan(hp.Mesh(dp=2), inputs=["[dp, _]"])))
     nodes = flow(scene, "")
     (cond,) = [node for node in nodes if node.title == "cond"]
-    forward = [n for n, each in enumerate(scene.collectives) if each.phase == "forward"]
+    forward = [n for n, each in scene.numbered().items() if each.phase == "forward"]
     own = [node.collective for node in nodes if node.collective is not None]
     assert cond.inside
     assert sorted(cond.inside + own) == forward

@@ -125,7 +125,7 @@ class Diagram:
 
     def _tip(self, node: Node) -> str:
         if node.collective is not None:
-            return self.scene.collectives[node.collective].why
+            return self.scene.collective(node.collective).why
         if node.kind == "local":
             return "Each rank does this alone; nothing is sent."
         return ", ".join(call.op.name for call in node.calls) or f"{node.title} {node.detail}"
@@ -180,7 +180,7 @@ def _extent(box: _Box) -> tuple[float, float]:
 
 def _action(node: Node) -> str | None:
     if node.collective is not None:
-        return do("show_collective", index=node.collective, in_diagram=True)
+        return do("show_collective", number=node.collective, in_diagram=True)
     if node.modules:
         return do("focus_module", name=node.modules[0].name)
     named = [call.results[0].name for call in node.calls if call.results]

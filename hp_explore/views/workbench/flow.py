@@ -99,7 +99,7 @@ class _Builder:
                     node.weights.append((value.name.rpartition(".")[2], value, layout))
             elif value.kind != "carried" and (wire := self._wire(local)):
                 node.given.append(wire)
-        node.inside = [index for step in held for index in self._collectives(step)]
+        node.inside = [number for step in held for number in self._collectives(step)]
         self._made_by |= made
         self.nodes.append(node)
 
@@ -109,8 +109,7 @@ class _Builder:
         return local in self._wires or bool(reduced)
 
     def _collectives(self, step: object) -> list[int]:
-        listed = self.scene.collectives_by_step.get(step, ())
-        return [index for index in listed if self.scene.collectives[index].phase == self.phase]
+        return [n for n, each in self.scene.sent_by(step).items() if each.phase == self.phase]
 
     def _layout(self, local: Local) -> Layout | None:
         return local.layout if self.phase == "forward" else local.grad
@@ -138,12 +137,12 @@ class _Builder:
         return node
 
     def _gradient_chain(self, node: Node, source: Source) -> Node:
-        for index in reversed(self._collectives(source)):
-            hop = self.scene.collectives[index].hop
+        for number in reversed(self._collectives(source)):
+            hop = self.scene.collective(number).hop
             wire = Wire(
                 node, source.local.value, hop.target if hop else source.grad or source.local.layout
             )
-            node = self._hop(wire, hop, index)
+            node = self._hop(wire, hop, number)
         return node
 
     def _move(self, move: Move | Send) -> None:
@@ -151,30 +150,30 @@ class _Builder:
         wire, forward = self._wire(move.source), self.phase == "forward"
         value, layout = move.source.value, self._layout(move.target)
         if isinstance(move, Send):
-            for index in listed:
-                wire = Wire(self._hop(wire, None, index), value, layout or move.target.layout)
+            for number in listed:
+                wire = Wire(self._hop(wire, None, number), value, layout or move.target.layout)
         else:
             hops = move.forward if forward else move.backward[::-1]
-            at_hop = {id(self.scene.collectives[index].hop): index for index in listed}
+            at_hop = {id(self.scene.collective(number).hop): number for number in listed}
             for hop in hops:
                 node = self._hop(wire, hop, at_hop.pop(id(hop), None))
                 wire = Wire(node, value, hop.target if forward else hop.source)
-            for index in at_hop.values():  # A weight that is gathered again: no gradient's way.
-                self._hop(None, None, index).title += " again"
+            for number in at_hop.values():  # A weight that is gathered again: no gradient's way.
+                self._hop(None, None, number).title += " again"
                 if wire:
                     self.nodes[-1].given.append(wire)
         self._wires[move.target] = wire if layout else None
 
-    def _hop(self, wire: Wire | None, hop: Hop | None, index: int | None) -> Node:
+    def _hop(self, wire: Wire | None, hop: Hop | None, number: int | None) -> Node:
         given = [wire] if wire else []
-        if index is None:
+        if number is None:
             assert hop is not None
             title = "slice" if hop.kind == "slice" else "share out"
             node = Node("local", f"{title} {', '.join(map(str, hop.axes))}", given=given)
         else:
-            collective = self.scene.collectives[index]
+            collective = self.scene.collective(number)
             title = f"{collective.kind.replace('_', '-')} {', '.join(collective.axes)}"
-            node = Node("collective", title, bytes_text(collective.bytes), given, collective=index)
+            node = Node("collective", title, bytes_text(collective.bytes), given, collective=number)
         self.nodes.append(node)
         return node
 

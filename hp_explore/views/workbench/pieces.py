@@ -120,9 +120,7 @@ def _with_moves_outside(module: Piece) -> list[Piece]:
 def _joins_line(scene: Scene, pieces: list[Piece], step: Step) -> bool:
     """Add a call to the piece before it, if that is of its line and no collective is between."""
     quiet = len(pieces)
-    while (
-        quiet and pieces[quiet - 1].move and pieces[quiet - 1].move not in scene.collectives_by_step
-    ):
+    while quiet and pieces[quiet - 1].move and not scene.sent_by(pieces[quiet - 1].move):
         quiet -= 1
     if not quiet or pieces[quiet - 1].modules or not _same_line(pieces[quiet - 1].steps[-1], step):
         return False

@@ -52,13 +52,13 @@ def _is_lit(session: Session, line: Line) -> bool:
 def _action(session: Session, line: Line) -> str | None:
     """A click on a line chooses its collective, or else its outermost call."""
     scene = session.scene
-    sent = [index for step in line.steps for index in scene.collectives_by_step.get(step, ())]
-    for index in sent:
-        if scene.collectives[index].phase == session.phase:
-            return do("open_collective", index=index)
+    sent = [number for step in line.steps for number in scene.sent_by(step)]
+    for number in sent:
+        if scene.collective(number).phase == session.phase:
+            return do("open_collective", number=number)
     for node in reversed(line.calls) if len(session.program.calls) > 1 else ():
         if not isinstance(node, Call):
             return do("focus_module", name=node.name)
         if node.results:
             return do("focus_call", value=node.results[0].name)
-    return do("open_collective", index=sent[0]) if sent else None
+    return do("open_collective", number=sent[0]) if sent else None

@@ -74,10 +74,9 @@ def collective(session: Session) -> Child:
 
 
 @action
-def open_collective(session: Session, index: int) -> None:
-    listed = session.scene.collectives
-    if index < len(listed):  # A click may arrive just after an edit has removed its collective.
-        session.collective, session.phase, session.page = listed[index], listed[index].phase, ""
+def open_collective(session: Session, number: int) -> None:
+    if found := session.scene.find(number):
+        session.collective, session.phase, session.page = found, found.phase, ""
 
 
 @action

@@ -219,15 +219,14 @@ def flow(session: Session) -> Child:
 def _is_chosen(session: Session, node: Node) -> bool:
     if session.collective:
         held = node.inside if node.collective is None else [node.collective]
-        return any(session.scene.collectives[index] is session.collective for index in held)
+        return any(session.scene.collective(number) is session.collective for number in held)
     return session.focus in node.calls or session.region in node.modules
 
 
 @action
-def show_collective(session: Session, index: int, in_diagram: bool = False) -> None:
+def show_collective(session: Session, number: int, in_diagram: bool = False) -> None:
     """Open a collective and the module that it stands in. A diagram that was clicked stays."""
-    if index < len(listed := session.scene.collectives):
-        collective = listed[index]
+    if collective := session.scene.find(number):
         clicked_in = in_diagram and (collective, diagram_region(session))
         session.results["diagram of the collective"] = clicked_in
         step, owner = collective.step, outline_of(session.program).owner(collective.module)

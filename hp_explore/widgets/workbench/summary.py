@@ -128,18 +128,18 @@ def _first_step(session: Session) -> Child:
 
 
 def _added(session: Session, now: Figures, before: Figures) -> dict[Kind, list[int]]:
-    """Indices of the collectives that an edit has added, repeats together."""
+    """Numbers of the collectives that an edit has added, repeats together."""
     outline, added = outline_of(session.program), now.collectives - before.collectives
     training, kinds = bench_of(session).setting.training, defaultdict(list)
-    for index, each in enumerate(session.scene.collectives):
+    for number, each in session.scene.numbered().items():
         if added[_place(each)] > 0 and (training or each.phase == "forward"):
-            kinds[kind_of(outline, each)].append(index)
+            kinds[kind_of(outline, each)].append(number)
     return kinds
 
 
 def _news(session: Session, now: Figures, before: Figures) -> Child:
     """After a small edit, a button for each new collective: forward first, and then by size."""
-    listed, kinds = session.scene.collectives, _added(session, now, before)
+    listed, kinds = session.scene.collective, _added(session, now, before)
     if not kinds or not before.collectives or len(kinds) > 3 * _MOST_NEWS:
         return None
 
@@ -147,13 +147,13 @@ def _news(session: Session, now: Figures, before: Figures) -> Child:
         return set(outline_of(session.program).owner(name).lineage())
 
     buttons, around = [], lineage(session.region.name)
-    for kind in sorted(kinds, key=lambda k: (k.phase != "forward", -listed[kinds[k][0]].bytes)):
-        indices = kinds[kind]
-        nearest = max(indices, key=lambda n: len(around & lineage(listed[n].module)))
+    for kind in sorted(kinds, key=lambda k: (k.phase != "forward", -listed(kinds[k][0]).bytes)):
+        numbers = kinds[kind]
+        nearest = max(numbers, key=lambda n: len(around & lineage(listed(n).module)))
         text = kind.what + ("" if kind.phase == "forward" else f", {kind.phase}")
-        label = text, len(indices) > 1 and tag("small", f"×{len(indices)}")
+        label = text, len(numbers) > 1 and tag("small", f"×{len(numbers)}")
         tip = f"{text} in {kind.module or 'the model'}"
-        buttons.append(button(label, do("show_collective", index=nearest), title=tip))
+        buttons.append(button(label, do("show_collective", number=nearest), title=tip))
     more = len(buttons) > _MOST_NEWS and tag("span", f"+{len(buttons) - _MOST_NEWS}")
     return tag("div", tag("span", "New"), buttons[:_MOST_NEWS], more, cls="hpx-wb-news")
 
