@@ -1,7 +1,8 @@
 """A tensor's card with the controls that choose its layout: a button per axis, and a field."""
 
 import ast
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Sequence
 
 from markupsafe import Markup
 
@@ -48,19 +49,36 @@ def card(session: Session, tensor: Shown) -> Markup:
 
 def _pickers(session: Session, tensor: Shown) -> Child:
     layout, pipeline = tensor.layout, session.plan.pipeline
-    return axis_buttons(
+    return _site_buttons(
+        tensor.site,
         layout,
-        [name for name in layout.mesh.shape if not pipeline or name != pipeline.axis],
+        tuple(name for name in layout.mesh.shape if not pipeline or name != pipeline.axis),
         tensor.name,
-        lambda dim, axis: do("pick_axis", site=tensor.site, dim=dim, axis=axis),
         session.dimension_names(tensor.value),
         pending=tensor.value.kind != "param" or bool(layout.pending) or tensor.role == "gradient",
     )
 
 
+@functools.lru_cache(maxsize=256)
+def _site_buttons(
+    site: Site,
+    layout: Layout,
+    axes: tuple[str, ...],
+    subject: str,
+    names: tuple[str, ...],
+    pending: bool,
+) -> Child:
+    """A click leaves most cards as they were."""
+
+    def pressed(dim: int | None, axis: str | None) -> str:
+        return do("pick_axis", site=site, dim=dim, axis=axis)
+
+    return axis_buttons(layout, axes, subject, pressed, names, pending=pending)
+
+
 def axis_buttons(
     layout: Layout,
-    axes: list[str],
+    axes: Sequence[str],
     subject: str,
     pressed: Callable[[int | None, str | None], str],
     names: tuple[str, ...] = (),
