@@ -47,8 +47,10 @@ def peak_megabytes(work: Callable[[], object]) -> float:
 
 
 def growth(what: str, small: Callable[[], object], large: Callable[[], object]) -> list[Row]:
+    # Ten in a row, since the quickest of short runs is luckier than that of long ones.
+    once, ten = in_turns(large, lambda: [small() for _ in range(10)], repeat=7)
     return [
-        Row(f"Trace {what}", "a tenth of them", *in_turns(large, small), 10),
+        Row(f"Trace {what}", "a tenth of them", once, ten / 10, 10),
         Row("The same, memory", "the same", peak_megabytes(large), peak_megabytes(small), 10, "MB"),
     ]
 

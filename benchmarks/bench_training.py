@@ -1,13 +1,16 @@
 """A training step of exported code on two ranks, beside hand-written code and DTensor's.
 
-All three train the same transformer from the same weights, in the same two processes, in turns.
+All three train the same transformer from the same weights, in the same two processes, in turns of
+every order. Figures are medians.
 """
 
 import copy
 import datetime
+import itertools
 import json
 import os
 import runpy
+import statistics
 import tempfile
 import time
 from collections.abc import Callable
@@ -25,7 +28,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 import hp_explore as hp
 
 RANKS, LAYERS, WIDTH, HEAD, BATCH, TOKENS = 2, 4, 256, 32, 4, 64
-ROUNDS = 30
+ROUNDS = 150
 COLUMNS, ROWS = ("query", "key", "value", "up"), ("out", "down")
 
 
@@ -128,16 +131,17 @@ def work(rank: int, folder: Path, device: str) -> None:
     ways = [runpy.run_path(str(folder / "parallel.py"))["parallelize"], by_hand, by_dtensor]
     steps = [stepper(way(copy.deepcopy(model), mesh), x) for way in ways]
     seconds: list[list[float]] = [[] for _ in steps]
-    for _ in range(ROUNDS):
+    orders = itertools.cycle(itertools.permutations(zip(steps, seconds, strict=True)))
+    for order in itertools.islice(orders, ROUNDS):
         losses = []
-        for step, taken in zip(steps, seconds, strict=True):
+        for step, taken in order:
             dist.barrier()
             start = time.perf_counter()
             losses.append(step())
             taken.append(time.perf_counter() - start)
         assert max(losses) - min(losses) < 1e-3 * max(losses), f"the three differ: {losses}"
     if rank == 0:
-        (folder / "seconds").write_text(json.dumps([min(taken) for taken in seconds]))
+        (folder / "seconds").write_text(json.dumps(list(map(statistics.median, seconds))))
     dist.destroy_process_group()
 
 

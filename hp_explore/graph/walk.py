@@ -124,6 +124,11 @@ def calls_in(scope: Region | Body, *, into_bodies: bool = False) -> Iterator[Cal
     return (node for node in preorder(scope.nodes, inside) if isinstance(node, Call))
 
 
+def is_leaf(region: Region) -> bool:
+    """Whether it calls no other module."""
+    return not any(isinstance(node, Region) for node in region.nodes)
+
+
 def regions_in(region: Region) -> Iterator[Region]:
     """`region` and every module call inside it, outer ones first."""
     start: list[Node] = [region]

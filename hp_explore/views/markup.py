@@ -11,6 +11,7 @@ from markupsafe import Markup
 Child: TypeAlias = str | int | Iterable["Child"] | None
 EMPTY = Markup()
 _as_json = json.JSONEncoder(separators=(",", ":")).encode
+_LONGEST_KEPT = 200
 _VOID = frozenset({"br", "hr", "img", "input"})
 
 
@@ -33,9 +34,14 @@ def _flattened(children: Iterable[Child]) -> str:
     return "".join(parts)
 
 
-@functools.cache
-def _attribute_name(keyword: str) -> str:
-    return "class" if keyword == "cls" else keyword.rstrip("_").replace("_", "-")
+def _attribute(keyword: str, value: Any) -> str:
+    name = "class" if keyword == "cls" else keyword.rstrip("_").replace("_", "-")
+    if isinstance(value, float):
+        return f' {name}="{value:.5g}"'
+    return f' {name}="{"" if value is True else html.escape(str(value))}"'
+
+
+_kept_attribute = functools.lru_cache(maxsize=4096, typed=True)(_attribute)
 
 
 def tag(name: str, /, *children: Child, **attributes: Any) -> Markup:
@@ -44,12 +50,10 @@ def tag(name: str, /, *children: Child, **attributes: Any) -> Markup:
     for keyword, value in attributes.items():
         if value is None or value is False:
             continue
-        if isinstance(value, float):
-            value = f"{value:.5g}"
-        elif type(value) is not int:
-            value = "" if value is True else html.escape(str(value))
-        opening += f' {_attribute_name(keyword)}="{value}"'
-    rest = "" if name in _VOID else f"{_flattened(children)}</{name}>"
+        kind = type(value)
+        recurs = kind is int or kind is float or (kind is str and len(value) < _LONGEST_KEPT)
+        opening += (_kept_attribute if recurs else _attribute)(keyword, value)
+    rest = "" if name in _VOID else f"{_flattened(children) if children else ''}</{name}>"
     # Thousands are made for a paint, and `Markup()` would take longer than all of the above.
     return str.__new__(Markup, f"<{opening}>{rest}")
 

@@ -67,7 +67,7 @@ def action(handler: Handler) -> Handler:
 
 
 def on_open(handler: Handler) -> Handler:
-    """Call `handler(session)` once for each new session, before it is first drawn."""
+    """Call `handler(session)` once for each session, before it acts or draws a model."""
     ON_OPEN.append(handler)
     return handler
 

@@ -1,6 +1,7 @@
 """What one explorer holds: a program, one plan with its history, and what is chosen on screen."""
 
 import copy
+import importlib
 import threading
 import time
 from collections import deque
@@ -10,6 +11,7 @@ from typing import Any, NamedTuple, TypeVar
 from hp_explore.errors import ExploreError, PlanError
 from hp_explore.graph.collector import collector_paused
 from hp_explore.graph.program import Call, Program, Region, Value
+from hp_explore.graph.walk import is_leaf
 from hp_explore.inference import partition
 from hp_explore.inference.stamping import Sketch
 from hp_explore.inference.steps import Collective
@@ -90,8 +92,17 @@ class Session:
         self.on_paint: Callable[[dict[str, str]], None] = lambda slots: None
         self.on_download: Callable[[str, str], None] = lambda filename, text: None
         self._edits, self._is_acting = 0, False
-        for handler in ON_OPEN:
-            handler(self)
+        self._has_workbench = False
+        if not is_leaf(program.root):
+            self._open_workbench()
+
+    def _open_workbench(self) -> None:
+        """An operator's first paint does without it, since it takes a while to import."""
+        if not self._has_workbench:
+            importlib.import_module("hp_explore.widgets.workbench")
+            self._has_workbench = True
+            for handler in ON_OPEN:
+                handler(self)
 
     @property
     def program(self) -> Program:
@@ -225,6 +236,7 @@ class Session:
     def act(self, action: str, /, *, place: str = "", **arguments: Any) -> None:
         """Do what a control asks for, and redraw."""
         with self.lock, collector_paused(), self.jobs.held():
+            self._open_workbench()
             self.problem, self.message = None, ""
             before = self.scene  # Freeing a large one takes a while, so it is held past the paint.
             self._is_acting = True

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from hp_explore.graph.program import Call, Region
+from hp_explore.graph.walk import is_leaf
 from hp_explore.inference.steps import Compute, Control, Enter, Move, Send, Step, makes, reads
 from hp_explore.views.scene import Scene
 from hp_explore.views.workbench.outline import outline_of
@@ -29,10 +30,6 @@ class Piece:
     @property
     def is_leaf(self) -> bool:
         return len(self.modules) == 1 and is_leaf(self.modules[0])
-
-
-def is_leaf(region: Region) -> bool:
-    return not any(isinstance(node, Region) for node in region.nodes)
 
 
 def call_of(step: Compute | Control) -> Call:

@@ -1,4 +1,7 @@
-"""Plans to and from files: the Export menu, loading, and the plan's text."""
+"""Plans to and from files: the Export menu, loading, and the plan's text.
+
+YAML is imported where it is used, so that the first paint does not wait for it.
+"""
 
 import dataclasses
 import functools
@@ -6,7 +9,6 @@ from pathlib import Path
 
 from hp_explore.errors import PlanError
 from hp_explore.plan import Plan
-from hp_explore.plan.files import plan_from_text, plan_to_text, write_atomically
 from hp_explore.views.markup import Child, button, do, field, join, menu, menu_item, note, tag
 from hp_explore.widgets import gallery
 from hp_explore.widgets.panes.subject import is_gallery
@@ -92,6 +94,8 @@ def export(session: Session, format: str) -> None:
 @action
 def save_export(session: Session, replace: bool) -> None:
     """A file that is not as this explorer left it is replaced only on request."""
+    from hp_explore.plan.files import write_atomically
+
     exported: Exported = session.state["exported"]
     path, written = exported.path.resolve(), session.state.setdefault("written", {})
     try:
@@ -156,6 +160,8 @@ def load_plan(session: Session, path: str) -> None:
 
 @action
 def upload_plan(session: Session, value: str, content: bytes = b"") -> None:
+    from hp_explore.plan.files import plan_from_text
+
     _take(session, plan_from_text(content, value), value)
 
 
@@ -179,6 +185,8 @@ def _take(session: Session, plan: Plan, name: str) -> None:
 
 @tab("Plan", order=90)
 def plan_text(session: Session) -> Child:
+    from hp_explore.plan.files import plan_to_text
+
     text = plan_to_text(session.plan.replace(model=None))
     rows = min(max(text.count("\n") + 1, 6), 20)
     return tag(
@@ -204,4 +212,6 @@ def plan_text(session: Session) -> Child:
 
 @action
 def type_plan(session: Session, text: str) -> None:
+    from hp_explore.plan.files import plan_from_text
+
     session.set_plan(plan_from_text(text))

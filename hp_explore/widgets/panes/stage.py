@@ -1,10 +1,10 @@
 """The tensors around the focus, forward or backward."""
 
 from hp_explore.graph.program import Call
+from hp_explore.graph.walk import is_leaf
 from hp_explore.views.cards import MOST_CARDS, equation_html, legend_html
 from hp_explore.views.markup import Child, button, classes, do, note, tag
 from hp_explore.views.tensors import Shown
-from hp_explore.views.workbench.pieces import is_leaf
 from hp_explore.widgets.panes.pickers import card, is_pinned
 from hp_explore.widgets.registry import action, pane
 from hp_explore.widgets.session import Session

@@ -7,10 +7,10 @@ from typing import Any, NamedTuple, TypeVar
 
 from hp_explore.cost import HARDWARE, Cost, Hardware, estimate
 from hp_explore.errors import PlanError
+from hp_explore.graph.walk import is_leaf
 from hp_explore.layout import Mesh
 from hp_explore.plan import Plan
 from hp_explore.views.markup import Child, tag
-from hp_explore.views.workbench.pieces import is_leaf
 from hp_explore.views.workbench.pinning import Pinned
 from hp_explore.widgets.jobs import Progress
 from hp_explore.widgets.registry import Draw, Pane, drawn, on_open, pane

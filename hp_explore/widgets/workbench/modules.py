@@ -5,13 +5,13 @@ from typing import Any
 
 from hp_explore.graph.dimensions import dimension_names
 from hp_explore.graph.program import Call, Region, Value
+from hp_explore.graph.walk import is_leaf
 from hp_explore.inference.steps import Source
 from hp_explore.views.markup import Child, button, choice, do, field, note, tag
 from hp_explore.views.tensors import Site
 from hp_explore.views.workbench.diagram import Diagram, value_text
 from hp_explore.views.workbench.flow import Node, flow_of
 from hp_explore.views.workbench.outline import Module, outline_of
-from hp_explore.views.workbench.pieces import is_leaf
 from hp_explore.views.workbench.tree import (
     RowLayouts,
     amounts_of,
