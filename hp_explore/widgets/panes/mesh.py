@@ -1,5 +1,6 @@
 """The mesh: its axes in the toolbar, and its picture."""
 
+import functools
 import re
 
 from hp_explore.errors import LayoutError
@@ -18,7 +19,12 @@ _MOST_RANKS_LISTED = 64
 
 @pane("toolbar", order=20)
 def mesh_editor(session: Session) -> Child:
-    shape = session.plan.mesh.shape
+    return _axes_editor(session.plan.mesh)
+
+
+@functools.lru_cache(maxsize=8)
+def _axes_editor(mesh: Mesh) -> Child:
+    shape = mesh.shape
     axes = [
         tag(
             "span",
@@ -115,7 +121,11 @@ def view_mesh(session: Session, deep: bool) -> None:
 
 @pane("mesh")
 def mesh_picture(session: Session) -> Child:
-    mesh, deep = session.plan.mesh, session.state.get("deep mesh", False)
+    return _picture(session.plan.mesh, session.state.get("deep mesh", False))
+
+
+@functools.lru_cache(maxsize=8)
+def _picture(mesh: Mesh, deep: bool) -> Child:
     if deep:
         picture = chart(mesh_figure(mesh), height=230, label=f"{mesh} in three dimensions")
     else:
