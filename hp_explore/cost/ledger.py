@@ -86,6 +86,7 @@ class Ledger:
 
     def _transfer(self, collective: Collective) -> Transfer:
         step, hop, ranks = collective.step, collective.hop, self.ranks
+        # By names, since the key of `tariff`'s own cache is slow to hash for each collective.
         if (kind := (collective.kind, collective.axes)) not in self._tariffs:
             axes = hop.axes if hop else (ranks.pipeline,)
             self._tariffs[kind] = tariff(collective.kind, axes, ranks.mesh, self.settings.hardware)

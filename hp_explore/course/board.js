@@ -6,6 +6,7 @@ export default {
     const act = (control, action, more = {}) => {
       const [name, given] = JSON.parse(action);
       root.ariaBusy = "true";
+      root.classList.add("hpx-slow");
       model.send({ name, given: { ...given, ...more } });
     };
     const stopListening = listenToControls(root, act);
@@ -13,6 +14,7 @@ export default {
     const paint = () => {
       morph(root, model.get("_html"));
       root.ariaBusy = "false";
+      root.classList.remove("hpx-slow");
       for (const hook of paintHooks) hook(root);
     };
     model.on("change:_paints", paint);

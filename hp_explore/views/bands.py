@@ -35,6 +35,16 @@ def bands_of(pieces: list[Piece], room: float, least: float) -> list[Band]:
     return bands
 
 
+def between_elements(bands: list[Band]) -> list[float]:
+    """Where one element ends and the next begins, inside the bands that are shown."""
+    return [
+        band.start + band.length * n / len(band.piece.indices)
+        for band in bands
+        if band.piece.positions is not None
+        for n in range(1, len(band.piece.indices))
+    ]
+
+
 def ticks(bands: list[Band], margin: float, *, across: bool) -> list[Markup]:
     """The index at which each band starts, where there is room. `margin` is that at the left."""
     end = bands[-1].start + bands[-1].length

@@ -13,7 +13,7 @@ from markupsafe import Markup
 
 from hp_explore.layout import Layout
 from hp_explore.views import svg
-from hp_explore.views.bands import GAP, Band, bands_of, slabs_of, ticks
+from hp_explore.views.bands import GAP, Band, bands_of, between_elements, slabs_of, ticks
 from hp_explore.views.devices import Positions, sample, selector
 from hp_explore.views.markup import Child, tag
 from hp_explore.views.palette import NEUTRAL, device_colour, device_hue
@@ -189,6 +189,7 @@ class _Map:
             marks.append(svg.lines(sheets, 0.35))
         if self.numbered and len(self.shape) > 1:
             marks.append(ticks(self.rows, self.left, across=False))
+        marks.append(self._rules)
         for row, column in itertools.product(self.rows, self.columns):
             if row.piece.positions is not None and column.piece.positions is not None:
                 marks.append(self._cell(slab, row, column))
@@ -205,12 +206,11 @@ class _Map:
         holders = holders_of(self.layout, positions, self.on)
         frame = column.start, row.start, column.length, row.length
         fill, opacity = self._tint(holders)
-        outline = {"stroke": "currentColor", "stroke_opacity": 0.6}
         return tag(
             "g",
             tag("title", self._tip(pieces[len(pieces) - self.layout.ndim :], holders)),
-            svg.box(*frame, fill, fill_opacity=opacity, **outline),
-            svg.hatching(*frame) if holders.operands > 1 else self._rules(row, column),
+            svg.box(*frame, fill, fill_opacity=opacity, stroke="currentColor", stroke_opacity=0.6),
+            holders.operands > 1 and svg.hatching(*frame),
             self._chips(holders, *frame),
             data_on=selector(self.mesh, positions + self.on),
         )
@@ -222,17 +222,17 @@ class _Map:
         hues = {device_hue(self.mesh, place) for place in places}
         return (hues.pop(), 0.25) if len(hues) == 1 else (NEUTRAL, 0.18)
 
-    def _rules(self, row: Band, column: Band) -> Markup | None:
-        """Faint lines between the elements of a small tensor."""
-        if not self.numbered or max(self.sizes, default=0) > _MOST_ELEMENTS_RULED:
+    @functools.cached_property
+    def _rules(self) -> Markup | None:
+        """Faint lines between the elements of a small tensor, where there is no hatching."""
+        is_small = self.numbered and max(self.sizes, default=0) <= _MOST_ELEMENTS_RULED
+        if not is_small or holders_of(self.layout, (), self.on).operands > 1:
             return None
-        across, down = len(column.piece.indices), len(row.piece.indices)
-        x, y, width, height = column.start, row.start, column.length, row.length
         path = "".join(
-            [f"M{x + width * n / across:.1f} {y:.1f}v{height:.1f}" for n in range(1, across)]
-            + [f"M{x:.1f} {y + height * n / down:.1f}h{width:.1f}" for n in range(1, down)]
+            [f"M{x:.1f} 0v{self.height:.1f}" for x in between_elements(self.columns)]
+            + [f"M0 {y:.1f}h{self.width:.1f}" for y in between_elements(self.rows)]
         )
-        return svg.lines(path, 0.09) if path else None
+        return svg.lines(path, 0.12) if path else None
 
     def _chips(
         self, holders: Holders, left: float, top: float, width: float, height: float

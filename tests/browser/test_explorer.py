@@ -257,3 +257,26 @@ def test_the_start_notebook_runs_and_shows_two_explorers(lab, pytestconfig):
     assert first.layout("result") == "[dp, _] sum(tp)"
     assert generated(lab.screen(1)).count("all_reduce(") == 1
     assert "result and gradients" in lab.page.locator(".hpx-cell .hpx-verdict").inner_text()
+
+
+def test_code_that_is_out_of_date_takes_no_click_and_fades(lab):
+    screen = lab.open(GALLERY)
+    screen.click("result pending whole")
+    torch_lock = "hp.widgets.kernel.TORCH"  # The new code is not generated while this is held.
+    lab.python(f"{torch_lock}.acquire()")
+    try:
+        took_the_click = screen.root.evaluate(
+            """async (root) => {
+                root.querySelector("[aria-label='a dim 0 whole']").click();
+                const stale = () => root.querySelector("[data-waiting] .hpx-line[data-do]");
+                while (!stale()) await new Promise(requestAnimationFrame);
+                stale().click();
+                return root.ariaBusy === "true";
+            }"""
+        )
+        assert not took_the_click
+        screen.root.locator(".hpx-slot-tabs [data-waiting][inert]").wait_for()
+    finally:
+        lab.python(f"{torch_lock}.release()")
+    screen.settle()
+    assert not screen.root.locator("[data-waiting], [inert]").count()

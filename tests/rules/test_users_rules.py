@@ -86,6 +86,14 @@ def test_a_rule_applies_to_a_program_traced_earlier_and_can_be_removed():
     assert counts == [2, 0, 2]
 
 
+def test_an_estimate_follows_a_rule_that_is_replaced():
+    operand = torch.empty(8192, 8192, device="meta")
+    program, plan = hp.trace(torch.mm, (operand, operand.clone())), hp.Plan(hp.Mesh(tp=2))
+    with_arithmetic = hp.infer(program, plan).cost().seconds
+    hp.register_rule(torch.mm, "_ _, _ _ -> _ _")  # A signature says nothing of arithmetic.
+    assert hp.infer(program, plan).cost().seconds < with_arithmetic / 2
+
+
 def test_a_function_with_a_rule_may_leave_torch_and_is_itself_again_after_the_trace():
     factor = 3
 

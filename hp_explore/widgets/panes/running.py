@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import TYPE_CHECKING
 
 from hp_explore.graph.program import Call
@@ -107,12 +108,15 @@ def _targets(session: Session) -> tuple[str, Child]:
 
     target = _target(session)
     items = [
-        menu_item(
-            name, target_registry.describe(name), do("choose_target", name=name), on=name == target
-        )
+        _target_item(name, target_registry.describe(name), name == target)
         for name in target_registry.names()
     ]
     return default_device() if target == "local" else target, items
+
+
+@functools.lru_cache(maxsize=64)
+def _target_item(name: str, description: str, on: bool) -> Child:
+    return menu_item(name, description, do("choose_target", name=name), on=on)
 
 
 @pane("status", order=10)
