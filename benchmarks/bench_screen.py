@@ -8,7 +8,7 @@ import compileall
 import statistics
 import sys
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from measure import Row, show
@@ -26,6 +26,11 @@ OPERATOR = """
 import hp_explore as hp
 hp.explore(torch.matmul, (torch.randn(8, 16), torch.randn(16, 8)))
 """
+OPERATORS = (
+    OPERATOR,
+    "hp.explore(torch.matmul, (torch.randn(16, 24), torch.randn(24, 16)))",
+    "hp.explore(torch.add, (torch.randn(24, 8), torch.randn(24, 8)))",
+)
 LLAMA = """
 from tests.support.models import llama3_program
 program, mesh = llama3_program("70b"), hp.Mesh(dp=8, tp=8)
@@ -35,9 +40,9 @@ explorer
 """
 # Each click leads to a plan that this explorer has not had before.
 OPERATOR_CLICKS = (
-    *("input dim 0 dp", "input dim 1 tp", "other dim 0 tp", "result pending whole"),
+    *("input dim 0 dp", "input dim 1 tp", "other dim 0 tp", "result dim 0 tp"),
     *("result dim 1 tp", "other dim 1 dp", "input dim 0 tp", "other dim 0 dp"),
-    *("result dim 0 tp", "input dim 1 dp", "other dim 1 tp"),
+    *("result dim 0 dp", "input dim 1 dp", "other dim 1 tp"),
 )
 LLAMA_CLICKS = (
     *("weight dim 0 dp", "weight dim 1 whole", "weight dim 0 tp", "result dim 1 tp"),
@@ -69,17 +74,21 @@ def click_to_paint(lab: Lab, control: str, *answers: str) -> list[float]:
     return lab.page.evaluate(script, [control, answers])
 
 
-def _clicks(lab: Lab, source: str, labels: Sequence[str]) -> list[float]:
+def _clicks(lab: Lab, sources: Sequence[str], labels: Sequence[str]) -> list[float]:
     """The tensors', the whole screen's and the bare button's. The two widgets take turns."""
-    screen, rounds = lab.open(BARE, source), []
+    rounds = [times for source in sources for times in _rounds(lab, source, labels)]
+    return [statistics.median(times) for times in zip(*rounds, strict=True)]
+
+
+def _rounds(lab: Lab, source: str, labels: Sequence[str]) -> Iterator[list[float]]:
+    screen = lab.open(BARE, source)
     for label in labels:
         lab.page.wait_for_timeout(UNTIL_QUIET)
         bare = click_to_paint(lab, "button.widget-button", ".widget-label")
         ours = click_to_paint(lab, f"[aria-label='{label}']", ".hpx-slot-stage", ".hpx-slot-why")
-        rounds.append(ours + bare)
         screen.settle()
         assert not screen.text("[data-key=raised]"), screen.text("[data-key=raised]")
-    return [statistics.median(times) for times in zip(*rounds, strict=True)]
+        yield ours + bare
 
 
 def _first_paint(lab: Lab, source: str, shown: str) -> float:
@@ -103,10 +112,10 @@ def rows() -> list[Row]:
     beside = "a bare ipywidgets button"
     with tempfile.TemporaryDirectory() as folder, chromium() as browser:  # noqa: SIM117
         with jupyter_lab(browser, folder) as lab:
-            _, *operator = _clicks(lab, OPERATOR, OPERATOR_CLICKS)
-            tensors, whole, button = _clicks(lab, LLAMA, LLAMA_CLICKS)
+            _, *operator = _clicks(lab, OPERATORS, OPERATOR_CLICKS)
+            tensors, whole, button = _clicks(lab, [LLAMA], LLAMA_CLICKS)
             ours, bare = [], []
-            for _ in range(3):
+            for _ in range(5):
                 bare.append(_first_paint(lab, BARE, "button.widget-button"))
                 ours.append(_first_paint(lab, OPERATOR, ".hpx-live .hpx-card"))
     first = statistics.median(ours), statistics.median(bare)

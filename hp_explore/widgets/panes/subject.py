@@ -6,7 +6,7 @@ from collections.abc import Callable
 from hp_explore.errors import ExploreError
 from hp_explore.graph.program import Program
 from hp_explore.plan import Plan
-from hp_explore.views.markup import Child, do, field, menu, menu_item, note, tag
+from hp_explore.views.markup import Child, do, field, join, menu, menu_item, note, tag
 from hp_explore.views.tensors import Site, pin_at
 from hp_explore.views.words import counted, type_text
 from hp_explore.widgets import gallery
@@ -40,11 +40,12 @@ def subject(session: Session) -> Child:
     return menu(tag("b", label, cls="hpx-title"), search, found, name="gallery")
 
 
+@functools.cache
 def _featured() -> Child:
-    return [
+    return join(
         menu_item(entry.title, entry.lesson, do("open_featured", title=entry.title))
         for entry in gallery.FEATURED
-    ]
+    )
 
 
 def _found(text: str) -> Child:
