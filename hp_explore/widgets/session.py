@@ -3,7 +3,6 @@
 import copy
 import importlib
 import threading
-import time
 from collections import deque
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
@@ -21,6 +20,7 @@ from hp_explore.rules.registry import registered
 from hp_explore.views.markup import join
 from hp_explore.views.scene import Focus, Scene
 from hp_explore.views.tensors import Shown, Site, tensors_around
+from hp_explore.widgets import kernel
 from hp_explore.widgets.jobs import Jobs, Progress
 from hp_explore.widgets.registry import (
     ACTIONS,
@@ -39,9 +39,10 @@ MOST_UNDOS = 200
 # Up to this many calls, a pane's work is done before painting instead of in a job.
 FEW_CALLS = 30
 # Work that starts by itself lets the paint go first, and a quick second click saves it.
-SECONDS_FOR_A_PAINT = 0.1
-# The kernel's sending thread needs the interpreter for a moment.
+SECONDS_FOR_A_PAINT = 0.06
 _SECONDS_TO_SEND = 0.002
+# Freeing the last plan, starting jobs and JupyterLab's own redraw on "idle" wait for our frame.
+_SECONDS_TO_DRAW = 0.04
 
 
 class Edit(NamedTuple):
@@ -185,7 +186,7 @@ class Session:
             ahead = copy.copy(self)
             ahead.scene, ahead.results, ahead.collective = Scene(sketch.ranks), {}, None
             self.on_paint({"stage": ahead.html("stage")})
-            time.sleep(_SECONDS_TO_SEND)
+            kernel.give_way(_SECONDS_TO_SEND)
 
     def _show(self, edit: Edit) -> None:
         preview = self._paint_ahead if edit.program is self.program else None
@@ -247,7 +248,7 @@ class Session:
             finally:
                 self._is_acting = False
             self.refresh()
-            time.sleep(_SECONDS_TO_SEND)
+            kernel.give_way(_SECONDS_TO_DRAW)
             del before
 
     def complain(self, error: Exception, place: str = "") -> None:
