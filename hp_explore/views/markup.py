@@ -82,8 +82,13 @@ def field(value: object, action: str, label: str, **more: Any) -> Markup:
 
 def choice(options: Iterable[str], chosen: str, action: str, label: str) -> Markup:
     """A drop-down list. Its action also gets the option as `value`."""
-    listed = [tag("option", name, value=name, selected=name == chosen) for name in options]
+    listed = _options(tuple(options), chosen)
     return tag("select", listed, data_do=action, aria_label=label, title=label)
+
+
+@functools.lru_cache(maxsize=32)
+def _options(names: tuple[str, ...], chosen: str) -> Markup:
+    return join([tag("option", name, value=name, selected=name == chosen) for name in names])
 
 
 def menu(label: Child, *items: Child, name: str) -> Markup:

@@ -1,6 +1,7 @@
 // The explorer's frame. Python draws each slot; this puts them on the page and sends actions back.
 
 const MILLISECONDS_BEFORE_A_STILL = 1500;
+const MILLISECONDS_FOR_A_FIRST_FRAME = 100;
 // A shorter wait is not shown, which spares the eye and the browser.
 const MILLISECONDS_BEFORE_SLOW = 300;
 
@@ -168,13 +169,16 @@ export default {
     const paint = () => view.paint();
     model.on("change:_pulse", paint);
     paint();
-    view.act(view.root, '["watch", {}]');
-    // Where a widget took 2 s to load, anywidget drops all that the kernel sends to it.
-    const first = view.asked;
-    const text = "The kernel has not answered. If no cell is running, run this one again.";
-    const silence = setTimeout(() => view.asked === first && view.showProblem({ text }), 10_000);
+    // Being watched sets the kernel to work, which should not hold up the first frame.
+    let timer = setTimeout(() => {
+      view.act(view.root, '["watch", {}]');
+      // Where a widget took 2 s to load, anywidget drops all that the kernel sends to it.
+      const first = view.asked;
+      const text = "The kernel has not answered. If no cell is running, run this one again.";
+      timer = setTimeout(() => view.asked === first && view.showProblem({ text }), 10_000);
+    }, MILLISECONDS_FOR_A_FIRST_FRAME);
     return () => {
-      clearTimeout(silence);
+      clearTimeout(timer);
       model.off("change:_pulse", paint);
       view.close();
     };
