@@ -13,7 +13,7 @@ from hp_explore.plan import Plan
 from hp_explore.views.markup import Child, tag
 from hp_explore.views.workbench.pinning import Pinned
 from hp_explore.widgets.jobs import Progress
-from hp_explore.widgets.registry import Draw, Pane, drawn, on_open, pane
+from hp_explore.widgets.registry import Draw, Pane, drawn, pane
 from hp_explore.widgets.session import Session
 
 T = TypeVar("T")
@@ -40,13 +40,8 @@ class Bench:
     all_repeats: bool = True
 
 
-@on_open
-def _make_bench(session: Session) -> None:
-    session.state["workbench"] = Bench()
-
-
 def bench_of(session: Session) -> Bench:
-    return session.state["workbench"]
+    return state_of(session, Bench)
 
 
 def state_of(session: Session, kind: type[T]) -> T:
