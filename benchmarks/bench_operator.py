@@ -2,13 +2,12 @@
 
 Both get the same seeded layouts: each mesh axis splits a random dimension of each operand, or
 none, so most cases need a redistribution to be chosen. Timed are `hp.infer`, which builds the whole
-per-rank program with its reasons, and DTensor's uncached propagation, which picks placements.
+per-rank program, and DTensor's uncached propagation, which picks placements.
 Every timed call of ours has mesh axes of new names, so no cache knows its layouts. It is a click on
 a program that was inferred before, except in the row with new shapes, which also derives the rule.
 Figures are means, in CPU time.
 """
 
-import functools
 import gc
 import itertools
 import random
@@ -32,6 +31,7 @@ import hp_explore as hp
 OPERATORS = {torch.matmul: torch.ops.aten.mm.default, torch.add: torch.ops.aten.add.Tensor}
 Case = tuple[Callable[..., torch.Tensor], list[hp.Layout]]
 
+_CALLS_OF_A_CASE = 3
 _new_sizes = itertools.count(1024, 32)
 
 
@@ -57,7 +57,7 @@ def mean_seconds(prepare: Callable[[Case], Callable[[], object]], todo: list[Cas
     seconds = []
     for case in todo:
         times: list[float] = []
-        while len(times) < 3 and sum(times) < 0.1:
+        while len(times) < _CALLS_OF_A_CASE and sum(times) < 0.1:
             work = prepare(case)
             gc.disable()
             start = time.process_time()
@@ -75,22 +75,22 @@ def renamed(layouts: list[hp.Layout]) -> hp.Plan:
     return hp.Plan(mesh, inputs=texts)
 
 
-def new_shapes(case: Case) -> Callable[[], object]:
-    fn, layouts = case
-    operand = new_operand()
-    program, plan = hp.trace(fn, (operand, operand.clone())), renamed(layouts)
-    return lambda: hp.infer(program, plan).outputs
-
-
-@functools.cache
-def traced(fn: Callable[..., torch.Tensor]) -> hp.Program:
+def new_program(fn: Callable[..., torch.Tensor]) -> hp.Program:
     operand = new_operand()
     return hp.trace(fn, (operand, operand.clone()))
 
 
-def new_layouts(case: Case) -> Callable[[], object]:
-    program, plan = traced(case[0]), renamed(case[1])
-    return lambda: hp.infer(program, plan).outputs
+def our_seconds(todo: list[Case], new_shapes: bool = False) -> float:
+    """Programs are traced beforehand. With `new_shapes`, each is inferred only once."""
+    count = _CALLS_OF_A_CASE * len(todo) if new_shapes else 1
+    programs = {fn: [new_program(fn) for _ in range(count)] for fn in OPERATORS}
+
+    def ours(case: Case) -> Callable[[], object]:
+        ready, plan = programs[case[0]], renamed(case[1])
+        program = ready.pop() if new_shapes else ready[0]
+        return lambda: hp.infer(program, plan).outputs
+
+    return mean_seconds(ours, todo)
 
 
 def dtensor_seconds(todo: list[Case]) -> float:
@@ -121,16 +121,16 @@ def rows() -> list[Row]:
     work = "New inference of matmul or add, {} mesh axes"
     # In turns, since a shared machine's speed drifts.
     rounds = [
-        (dtensor_seconds(two), mean_seconds(new_layouts, two), mean_seconds(new_shapes, two))
+        (dtensor_seconds(two), our_seconds(two), our_seconds(two, new_shapes=True))
         for _ in range(3)
     ]
     on_two, layouts, shapes = map(statistics.median, zip(*rounds, strict=True))
     on_four = dtensor_seconds(four)
-    five, one = (mean_seconds(new_layouts, cases(axes, 60)) for axes in (5, 1))
+    five, one = (our_seconds(cases(axes, 60)) for axes in (5, 1))
     return [
         Row(work.format(2), peer, layouts, on_two, 1 / 50),
         Row(f"{work.format(2)}, new shapes too", peer, shapes, on_two, 1 / 50),
-        Row(work.format(4), peer, mean_seconds(new_layouts, four), on_four, 1 / 1000),
+        Row(work.format(4), peer, our_seconds(four), on_four, 1 / 1000),
         Row(work.format(5), "ours on 1 axis", five, one, 5),
     ]
 

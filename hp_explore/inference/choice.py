@@ -20,7 +20,7 @@ Passes = Mapping[Axis, tuple[str, Linear]]
 _WIDE_UNSIGNED = (torch.uint16, torch.uint32, torch.uint64)
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False, slots=True)
 class Choice:
     rule: Rule
     splits: Mapping[str, Split]

@@ -111,7 +111,7 @@ class RoutedSteps:
         results = tuple(self._hold(value, layout, away) for value, layout in made)
         step = compute_step(call, choice, operands_, results, region, self.held.stage)
         step.local, step.has_rule = self._local_call(call, part, choice, away), True
-        step.why = self._why(away)
+        step.reason = self._why(away)
         self.held.steps.append(step)
         return results
 
@@ -269,7 +269,7 @@ class RoutedSteps:
         )
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
+@dataclasses.dataclass(eq=False)
 class _Routed(Choice):
     others: Choice  # What the solver chose for the axes that do not split the tokens.
 

@@ -8,7 +8,8 @@ from hp_explore.graph.program import Call, Region, Value
 from hp_explore.inference.choice import Choice
 from hp_explore.inference.control import add_control
 from hp_explore.inference.experts import RoutedSteps, routed_steps
-from hp_explore.inference.holdings import Holdings
+from hp_explore.inference.holdings import Holdings, Why
+from hp_explore.inference.later import Later
 from hp_explore.inference.localise import compute_step, expansion_of, needs_expansion
 from hp_explore.inference.move_prices import move_price
 from hp_explore.inference.pins import Pins
@@ -32,7 +33,7 @@ from hp_explore.rules import rule_for
 from hp_explore.rules.binding import Bound
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(slots=True)
 class Policy:
     """How far ahead the choice at each call looks."""
 
@@ -87,7 +88,7 @@ class ForwardPass:
         self.held.steps.append(marker)
 
     def _nodes(self, nodes: Sequence[Call | Region]) -> None:
-        ordinary, used = self.survey.situations, self.pins.used.keys()
+        ordinary, used = self.precedents.situations, self.pins.used.keys()
         for node in nodes:
             if isinstance(node, Region):
                 self._module(node)
@@ -166,13 +167,14 @@ class ForwardPass:
             choice = solve(rule, self.mesh, layouts, self._outlook(call, survey, part_of))
             operands: list[Local] = []
             for value, layout in zip(call.operands, choice.operands, strict=True):
-                cause = functools.partial(_cause, call, choice, len(operands), part_of=part_of)
+                cause: Why = functools.partial(Later, _cause, call, choice, len(operands))
+                cause = _as_part_of(part_of) if part_of else cause
                 operands.append(held.obtain(value, layout, region, cause))
             made = zip(call.results, choice.results, strict=True)
             results = tuple([held.add(value, layout, held.stage) for value, layout in made])
             step = compute_step(call, choice, tuple(operands), results, region, held.stage, part_of)
             held.steps.append(step)
-            if call in self.survey.situations:
+            if call in self.precedents.situations:
                 self.precedents.note(step, layouts)
         held.home.update(restore)
 
@@ -197,7 +199,7 @@ class ForwardPass:
         survey = Survey(simpler)
         ours = dict(zip(simpler.inputs.values(), call.operands, strict=True))
         ours |= dict(zip(simpler.outputs.values(), call.results, strict=True))
-        survey.uses.update({ours[value]: survey.uses[value] for value in simpler.inputs.values()})
+        survey.uses |= {ours[v]: survey.uses.get(v, 0) for v in simpler.inputs.values()}
         first = len(self.held.steps)
         for inner in simpler.calls:
             inner.region, inner.spans = region, call.spans
@@ -208,7 +210,7 @@ class ForwardPass:
             self._call(inner, region, survey, part_of or call)
         for step in self.held.steps[first:]:
             if isinstance(step, Compute):
-                step.why = rule.expansion.because
+                step.reason = rule.expansion.because
 
     def _guard(self, call: Call) -> None:
         """Python read this value, so each rank checks that it is the one that was traced."""
@@ -228,7 +230,7 @@ class ForwardPass:
         )
         choice = Choice(rule_for(call.op), {}, {}, tuple(layouts), ())
         step = compute_step(call, choice, operands, (), call.region, self.held.stage)
-        step.why, step.has_rule = (
+        step.reason, step.has_rule = (
             "Each rank checks that Python reads what it did in the trace.",
             True,
         )
@@ -239,13 +241,14 @@ class ForwardPass:
 _whole = functools.lru_cache(maxsize=256)(Layout.replicated)
 
 
-def _cause(
-    call: Call, choice: Choice, index: int, held: Layout, part_of: Call | None = None
-) -> Cause:
-    if part_of is not None:
-        expansion = rule_for(part_of.op).expansion
-        assert expansion is not None
-        return Cause(expansion.because, "Keep whole the dimensions that it reduces.", call=part_of)
+def _as_part_of(call: Call) -> Why:
+    expansion = rule_for(call.op).expansion
+    assert expansion is not None
+    remedy = "Keep whole the dimensions that it reduces."
+    return lambda held: Cause(expansion.because, remedy, call=call)
+
+
+def _cause(call: Call, choice: Choice, index: int, held: Layout) -> Cause:
     value, operand = call.operands[index], call.op.operands[index]
     if value.kind != "result":
         return Cause(*move_reason(choice, operand, held, SUBJECT), call=call, subject=value)

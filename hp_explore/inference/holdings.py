@@ -5,11 +5,15 @@ from collections.abc import Callable, Iterator
 
 from hp_explore.errors import PlanError
 from hp_explore.graph.program import Region, Value
+from hp_explore.inference.later import Later
 from hp_explore.inference.move_prices import move_price
 from hp_explore.inference.pins import Pin
 from hp_explore.inference.reasons import listed
 from hp_explore.inference.steps import SUBJECT, Cause, Local, Move, Send, Step
 from hp_explore.layout import Layout, route
+
+# Why a value moves, given the layout that it leaves.
+Why = Callable[[Layout], Cause | Later[Cause]]
 
 _PINNED = {
     "outputs": "output {name}",
@@ -52,9 +56,7 @@ class Holdings:
         copies = self._copies.get((value, region) if value.is_stored else value)
         return (home, *(copy.layout for copy in copies)) if copies else (home,)
 
-    def obtain(
-        self, value: Value, layout: Layout, region: Region, cause: Callable[[Layout], Cause]
-    ) -> Local:
+    def obtain(self, value: Value, layout: Layout, region: Region, cause: Why) -> Local:
         """The value in `layout`, moved there from the nearest layout that it already has."""
         home = self.home[value] if self.stage is None else self.in_this_stage(value, region)
         if home.layout == layout:

@@ -9,6 +9,7 @@ from hp_explore.graph import trace
 from hp_explore.graph.arguments import substitute
 from hp_explore.graph.program import Call, Operand, Program, Region
 from hp_explore.inference.choice import Choice, factor_splits
+from hp_explore.inference.later import Later
 from hp_explore.inference.reasons import call_reason
 from hp_explore.inference.steps import Compute, Local
 from hp_explore.layout import Axis, Layout
@@ -39,7 +40,9 @@ def local_call(choice: Choice) -> LocalCall:
 
 
 @functools.lru_cache(maxsize=16384)
-def _facts(choice: Choice) -> tuple[LocalCall, str, tuple[Axis, ...], Pending, tuple[Extent, ...]]:
+def _facts(
+    choice: Choice,
+) -> tuple[LocalCall, Later[str], tuple[Axis, ...], Pending, tuple[Extent, ...]]:
     rule, op = choice.rule, choice.rule.op
     local = None
     if rule.adapt is not None and any(
@@ -47,7 +50,7 @@ def _facts(choice: Choice) -> tuple[LocalCall, str, tuple[Axis, ...], Pending, t
     ):
         local = rule.adapt(Splits(choice.splits, choice.operands, choice.results, op))
     local = local or LocalCall(op.fn, op.args, op.kwargs)
-    return local, call_reason(choice), choice.split_axes, choice.passed, choice.idle
+    return local, Later(call_reason, choice), choice.split_axes, choice.passed, choice.idle
 
 
 def needs_expansion(rule: Rule, layouts: Sequence[Layout]) -> bool:

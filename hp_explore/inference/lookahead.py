@@ -12,6 +12,8 @@ from hp_explore.rules import Rule, rule_for
 
 def wanted_layouts(survey: Survey, pins: Pins) -> dict[Value, Layout]:
     """For the values that lead straight to a pin, the layout that would meet it for free."""
+    if not (pins.outputs or pins.entering or pins.leaving or pins.values):
+        return {}
     wanted = {survey.program.outputs[name]: pin.layout for name, pin in pins.outputs.items()}
     for pinned in (*pins.entering.values(), *reversed(pins.leaving.values()), pins.values):
         wanted.update({value: pin.layout for value, pin in pinned.items()})
@@ -23,7 +25,7 @@ def wanted_layouts(survey: Survey, pins: Pins) -> dict[Value, Layout]:
             continue
         for index, layout in _through(rule_for(call.op), wanted[value]):
             operand = call.operands[index]
-            if operand not in wanted and survey.uses[operand] == 1:
+            if operand not in wanted and survey.uses.get(operand) == 1:
                 wanted[operand] = layout
                 queue.append(operand)
     return wanted

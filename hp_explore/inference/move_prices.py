@@ -24,6 +24,9 @@ def plain_price(source: Any, target: Any, shape: Sequence[int], itemsize: int) -
     held = got = members = 1
     same_pieces = nested = True
     for size, now, wanted in zip(shape, source, target, strict=True):
+        if not now and not wanted:
+            held, got = held * size, got * size
+            continue
         shared, count, most = 0, len(now), len(wanted)
         while shared < count and shared < most and now[shared] == wanted[shared]:
             shared += 1

@@ -1,7 +1,7 @@
 """A plan's patterns, resolved against one program."""
 
 import weakref
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -12,6 +12,7 @@ from hp_explore.inference.survey import Survey
 from hp_explore.layout import Layout
 from hp_explore.plan import Plan
 from hp_explore.plan.patterns import escape, resolve
+from hp_explore.plan.plan import Boundary
 
 
 class Pin(NamedTuple):
@@ -45,22 +46,26 @@ def resolve_pins(survey: Survey, plan: Plan) -> Pins:
 
 
 def _resolved(survey: Survey, plan: Plan) -> Pins:
-    program = survey.program
-    inputs = _boundary(plan.inputs, program.inputs, "inputs")
-    held = [*program.params.values(), *program.buffers.values(), *program.constants.values()]
-    values = _named(plan.values, survey.values, "values") if plan.values else {}
-    return Pins(
-        stored={program.inputs[name]: pin for name, pin in inputs.items()}
-        | _tied(plan.params, held, "params"),
-        used=_tied(plan.params_used, held, "params_used"),
-        grads=_tied(plan.grads, program.params.values(), "grads"),
-        optimizer=_tied(plan.optimizer, program.params.values(), "optimizer"),
-        values={survey.values[name]: pin for name, pin in values.items()},
-        outputs=_boundary(plan.outputs, program.outputs, "outputs"),
-        entering=_modules(plan.module_inputs, survey, "module_inputs"),
-        leaving=_modules(plan.module_outputs, survey, "module_outputs"),
-        stage_starts=_stage_starts(plan, survey),
-    )
+    program, pins = survey.program, Pins()
+    inputs = program.inputs
+    for name, pin in _boundary(plan.inputs, inputs, "inputs").items():
+        pins.stored[inputs[name]] = pin
+    if plan.values:
+        for name, pin in _named(plan.values, survey.values, "values").items():
+            pins.values[survey.values[name]] = pin
+    if plan.params or plan.params_used or plan.grads or plan.optimizer:
+        held = [*program.params.values(), *program.buffers.values(), *program.constants.values()]
+        pins.stored |= _tied(plan.params, held, "params")
+        pins.used = _tied(plan.params_used, held, "params_used")
+        pins.grads = _tied(plan.grads, program.params.values(), "grads")
+        pins.optimizer = _tied(plan.optimizer, program.params.values(), "optimizer")
+    if plan.outputs:
+        pins.outputs = _boundary(plan.outputs, program.outputs, "outputs")
+    if plan.module_inputs or plan.module_outputs:
+        pins.entering = _modules(plan.module_inputs, survey, "module_inputs")
+        pins.leaving = _modules(plan.module_outputs, survey, "module_outputs")
+    pins.stage_starts = _stage_starts(plan, survey)
+    return pins
 
 
 def _checked(layout: Layout, section: str, key: str, name: str, value: Value) -> Pin:
@@ -84,10 +89,8 @@ def _named(
     }
 
 
-def _boundary(
-    given: Sequence[Layout | None] | Mapping[str, Layout], values: Mapping[str, Value], section: str
-) -> dict[str, Pin]:
-    if isinstance(given, Mapping):
+def _boundary(given: Boundary, values: Mapping[str, Value], section: str) -> dict[str, Pin]:
+    if not isinstance(given, tuple):
         return _named(given, values, section)
     if len(given) != len(values):
         raise PlanError(

@@ -14,7 +14,8 @@ class Precedents:
     """
 
     def __init__(self, survey: Survey, held: Holdings, wanted: dict[Value, Layout]) -> None:
-        self.situations, self.held, self.wanted = survey.situations, held, wanted
+        self.situations = survey.situations if len(survey.calls) > 1 else {}
+        self.held, self.wanted = held, wanted
         self.known: dict[tuple[int, ...], Compute] = {}
 
     def key(self, call: Call, operands: tuple[Local, ...]) -> tuple[int, ...]:
@@ -42,7 +43,7 @@ class Precedents:
                 operands,
                 results,
                 call.region,
-                like.why,
+                like.reason,
                 like.split,
                 like.passed,
                 like.idle,

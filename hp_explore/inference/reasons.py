@@ -22,31 +22,33 @@ def call_reason(choice: Choice) -> str:
     rule, name = choice.rule, choice.rule.op.name
     if not rule.known:
         return f"{name} has no rule, so every rank makes the whole call on whole operands."
+    split: dict[str, list[Axis]] = {}  # By the reduction that they leave, or "".
+    for factor, cut in choice.splits.items():
+        if axes := axes_of(cut):
+            split.setdefault(rule.reductions.get(factor, ""), []).extend(axes)
+    passed: dict[str, list[Axis]] = {}
+    for axis, (reduction, _) in choice.passes.items():
+        passed.setdefault(reduction, []).append(axis)
     sentences = []
-    free = [
-        a for f, split in choice.splits.items() if f not in rule.reductions for a in axes_of(split)
-    ]
-    if free:
-        axes = listed(as_group(free))
-        sentences.append(f"The result stays split over {axes}, because {rule.because}.")
-    for reduction in dict.fromkeys(rule.reductions.values()):
-        factors = [factor for factor in choice.splits if rule.reductions.get(factor) == reduction]
-        if axes_reduced := as_group(a for f in factors for a in axes_of(choice.splits[f])):
-            sentences.append(
-                f"{name} reduces over a dimension that is split over {listed(axes_reduced)}, so "
-                f"each rank holds only part of the {_NOUNS[reduction]}."
-            )
-            if rule.addends:
-                sentences.append(
-                    f"{_addend(rule)} is added on one rank only, so that it counts once."
-                )
-    for reduction in dict.fromkeys(reduction for _, reduction in choice.passed):
-        axes = listed(as_group(axis for axis, how in choice.passed if how == reduction))
+    if free := split.pop("", None):
+        sentences.append(f"The result stays split over {_named(free)}, because {rule.because}.")
+    for reduction, group in split.items():
         sentences.append(
-            f"The {_NOUNS[reduction]} over {axes} stays pending: taking it before or after {name} "
-            "gives the same result."
+            f"{name} reduces over a dimension that is split over {_named(group)}, so each rank "
+            f"holds only part of the {_NOUNS[reduction]}."
+        )
+        if rule.addends:
+            sentences.append(f"{_addend(rule)} is added on one rank only, so that it counts once.")
+    for reduction, group in passed.items():
+        sentences.append(
+            f"The {_NOUNS[reduction]} over {_named(group)} stays pending: taking it before or "
+            f"after {name} gives the same result."
         )
     return " ".join(sentences) or "Nothing is split here, so every rank makes the whole call."
+
+
+def _named(axes: list[Axis]) -> str:
+    return listed(as_group(axes)) if axes[1:] else str(axes[0])
 
 
 def _addend(rule: Rule) -> str:
@@ -67,6 +69,8 @@ def move_reason(choice: Choice, operand: Operand, held: Layout, subject: str) ->
         if (axis, reduction) not in needed.pending and axis.size > 1:
             return _pending_reason(rule, operand, axis, reduction, subject)
     for dim, (now, then) in enumerate(zip(held.dims, needed.dims, strict=True)):
+        if now == then[: len(now)]:
+            continue
         lost = [axis for axis in without(axes_of(now), axes_of(then)) if axis.size > 1]
         if lost and (found := _dimension_reason(choice, operand, dim, now)):
             where = f"Dimension {dim} of {subject} is split over {listed(lost)}"

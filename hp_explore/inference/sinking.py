@@ -16,7 +16,8 @@ _CAUSE = Cause("Each rank needs only its own part of the result, so it reads onl
 
 
 def sink_slices(steps: list[Step], pinned: set[Local]) -> list[Step]:
-    if not any(isinstance(step, Move) and _only_slices(step) for step in steps):
+    moves = [step for step in steps if type(step) is Move and step.source.value.kind == "result"]
+    if not any(map(_only_slices, moves)):
         return steps
     users: dict[Local, list[Step]] = defaultdict(list)
     kept: list[Step] = []

@@ -180,7 +180,7 @@ def _copies(
     regions = column(step.region)
     if type(step) is Compute:
         own = column(step.call), repeat(step.local), rows(step.operands), rows(step.results)
-        same = step.why, step.split, step.passed, step.idle, step.has_rule, None, step.stage
+        same = step.reason, step.split, step.passed, step.idle, step.has_rule, None, step.stage
         return map(Compute, *own, regions, *map(repeat, same))
     if type(step) is Move:
         *said, culprit, subject = step.cause

@@ -14,6 +14,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from hp_explore.graph.program import Call, Program, Region, Value
+from hp_explore.inference.later import Later, now
 from hp_explore.layout import Axis, Hop, Layout, Mesh, Route
 from hp_explore.plan import Plan
 from hp_explore.rules.per_rank import Extent, LocalCall
@@ -62,13 +63,17 @@ class Compute:
     operands: tuple[Local, ...]
     results: tuple[Local, ...]
     region: Region
-    why: str
+    reason: str | Later[str]
     split: tuple[Axis, ...] = ()  # The axes over which the work is divided.
     passed: tuple[tuple[Axis, str], ...] = ()  # Pending reductions that go through it.
     idle: tuple[Extent, ...] = ()
     has_rule: bool = True
     part_of: Call | None = None  # The program's call, where that was expanded into simpler ones.
     stage: int | None = None
+
+    @property
+    def why(self) -> str:
+        return now(self.reason)
 
 
 @dataclass(eq=False, slots=True)
@@ -87,11 +92,15 @@ class Move:
     target: Local
     forward: Route
     region: Region
-    cause: Cause
+    reason: Cause | Later[Cause]
     backward: Route = ()
     regather: bool = False
     stage: int | None = None
     offsets: Local | None = None
+
+    @property
+    def cause(self) -> Cause:
+        return now(self.reason)
 
 
 @dataclass(eq=False, slots=True)

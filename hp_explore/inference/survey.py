@@ -6,6 +6,7 @@ import functools
 import itertools
 import weakref
 from collections import Counter
+from collections.abc import Iterable, Sequence
 
 from hp_explore.graph.program import Call, Program, Region, Value
 from hp_explore.inference.choice import may_pass
@@ -22,14 +23,15 @@ class Survey:
         self.modules: dict[str, list[Region]] = {}  # Each module's calls, in order of the first.
         self.conditional: set[Region] = set()  # Modules that are called in a branch or loop.
         self.from_inputs: set[Value] = set(program.inputs.values())
-        self.uses: Counter[Value] = Counter()
+        self.uses: dict[Value, int] = {}  # By how many calls, of the values that any reads.
         self._visit(program.root.nodes, conditional=False)
-        self.values = {value.name: value for call in self.calls for value in call.results}
-        self.unused = self._unused()
+        self.unused = self._unused(program)
         if self.unused:
-            self.uses -= Counter(value for call in self.unused for value in set(call.operands))
-        self.settling = self._settling()
-        self.routings = {call: each for each in self._routings() for call in each.parts}
+            idle = Counter(value for call in self.unused for value in set(call.operands))
+            self.uses = dict(Counter(self.uses) - idle)
+        is_lone = len(self.calls) == 1  # Both of these are about how calls follow each other.
+        self.settling = set() if is_lone else self._settling()
+        self.routings = {} if is_lone else self._routings()
 
     @property
     def program(self) -> Program:
@@ -37,17 +39,21 @@ class Survey:
         assert program is not None
         return program
 
+    @functools.cached_property
+    def values(self) -> dict[str, Value]:
+        return {value.name: value for call in self.calls for value in call.results}
+
     def outlook(self, call: Call) -> Outlook:
         """What the rest of the program means for a call, whatever the plan."""
-        values = list(enumerate(call.operands))
-        stored = frozenset(index for index, value in values if value.is_stored)
-        shared = (i for i, value in values if self.uses[value] > 1 and value in self.settling)
-        return Outlook(
-            settles=not self.settling.isdisjoint(call.results),
-            may_invent=not any(map(self.uses.__contains__, call.results)),
-            stored=stored,
-            reduce_now=frozenset(shared) - stored,
-        )
+        stored, shared = [], []
+        for index, value in enumerate(call.operands):
+            if value.is_stored:
+                stored.append(index)
+            elif self.uses.get(value, 0) > 1 and value in self.settling:
+                shared.append(index)
+        settles = not self.settling.isdisjoint(call.results)
+        is_last = self.uses.keys().isdisjoint(call.results)
+        return Outlook((), settles, is_last, frozenset(stored), frozenset(shared))
 
     @functools.cached_property
     def situations(self) -> dict[Call, int]:
@@ -70,25 +76,31 @@ class Survey:
             for body in node.bodies:
                 self.from_inputs.update(body.arguments)
                 self._visit(body.nodes, conditional=True)
-                self.uses.update(body.results)
+                self._count(body.results)
             self.calls.append(node)
-            self.uses.update(set(node.operands))
-            ignored = rule_for(node.op).shape_only
-            read = [value for index, value in enumerate(node.operands) if index not in ignored]
-            if node.bodies or not self.from_inputs.isdisjoint(read):
+            self._count(set(node.operands))
+            if node.bodies or not self.from_inputs.isdisjoint(_read_by(node)):
                 self.from_inputs.update(node.results)
 
-    def _unused(self) -> set[Call]:
-        """Calls whose results nothing reads, such as `rows[0]` in `rows[0].numel()`."""
-        needed = {*self.uses, *self.program.updates.values()}
-        for region in itertools.chain([self.program.root], *self.modules.values()):
-            needed.update(region.inputs.values(), region.outputs.values())
-        pure = (call for call in self.calls if not call.op.random and not call.op.mutates)
-        return {call for call in pure if call.results and needed.isdisjoint(call.results)}
+    def _count(self, used: Iterable[Value]) -> None:
+        for value in used:
+            self.uses[value] = self.uses.get(value, 0) + 1
 
-    def _routings(self) -> list[Routing]:
+    def _unused(self, program: Program) -> set[Call]:
+        """Calls whose results nothing reads, such as `rows[0]` in `rows[0].numel()`."""
+        needed = {*self.uses, *program.updates.values()}
+        for region in itertools.chain([program.root], *self.modules.values()):
+            needed.update(region.inputs.values(), region.outputs.values())
+        return {
+            call
+            for call in self.calls
+            if needed.isdisjoint(call.results)
+            if call.results and not call.op.random and not call.op.mutates
+        }
+
+    def _routings(self) -> dict[Call, Routing]:
         if not any("grouped_mm" in call.op.name for call in self.calls):
-            return []
+            return {}
         users: dict[Value, list[Call]] = {}
         seen_outside = {*self.program.outputs.values(), *self.program.updates.values()}
         for call in self.calls:
@@ -98,7 +110,8 @@ class Survey:
         found = list(find_routings(self.calls, users, seen_outside))
         # Two proofs that meet in one call say nothing of each other's order.
         claims = Counter(call for routing in found for call in routing.parts)
-        return [routing for routing in found if all(claims[call] == 1 for call in routing.parts)]
+        sure = [routing for routing in found if all(claims[call] == 1 for call in routing.parts)]
+        return {call: routing for routing in sure for call in routing.parts}
 
     def _settling(self) -> set[Value]:
         """The values in which a pending sum could not stay pending to the end."""
@@ -114,6 +127,12 @@ class Survey:
                         passing |= group.operands
             settling.update(v for index, v in enumerate(call.operands) if index not in passing)
         return settling
+
+
+def _read_by(call: Call) -> Sequence[Value]:
+    if not (ignored := rule_for(call.op).shape_only):
+        return call.operands
+    return [value for index, value in enumerate(call.operands) if index not in ignored]
 
 
 _surveys: weakref.WeakKeyDictionary[Program, Survey] = weakref.WeakKeyDictionary()

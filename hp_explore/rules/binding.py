@@ -73,9 +73,9 @@ class Bound:
     ) -> Rule:
         """A rule with these dimensions. Other operands are whole; one result stands for all."""
         op = self.op
-        given = tuple(tuple(operands.get(each, (None,) * each.ndim)) for each in op.operands)
+        given = tuple([tuple(operands.get(one, (None,) * len(one.shape))) for one in op.operands])
         made = tuple(map(tuple, results * len(op.results) if len(results) == 1 else results))
-        ranks = [tensor.ndim for tensor in op.operands + op.results]
+        ranks = [len(tensor.shape) for tensor in op.operands + op.results]
         if list(map(len, given + made)) != ranks:
             raise NoRule("ranks")
         return Rule(op, given, made, because)

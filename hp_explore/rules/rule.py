@@ -84,9 +84,12 @@ def _indices(operands: Iterable[Any]) -> frozenset[int]:
     return frozenset([operand.index for operand in operands if isinstance(operand, Operand)])
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class Rule:
-    """A factor may be split if every result has it, or if splitting it leaves a reduction."""
+    """A factor may be split if every result has it, or if splitting it leaves a reduction.
+
+    Treat it as immutable: a frozen one takes several times as long to make.
+    """
 
     op: Op
     operands: tuple[Dims, ...]
@@ -109,8 +112,7 @@ class Rule:
     def changed(self, **changes: Any) -> Rule:
         """`dataclasses.replace`, which would take a third of the time that a rule needs."""
         rule = object.__new__(Rule)
-        fields = vars(rule)
-        fields.update(vars(self), **changes)
+        fields = rule.__dict__ = self.__dict__ | changes
         for derived in ("sizes", "work", "splittable"):
             fields.pop(derived, None)
         return rule
@@ -132,10 +134,8 @@ class Rule:
 
     def multilinear(self, *operands: Any, plus: Any = None) -> Rule:
         """A sum of products of `operands`, to which `plus` is added."""
-        rule = self.adding_once(plus)
-        for operand in operands:
-            rule = rule.linear(operand, plus)
-        return rule
+        groups = [Linear(each, ADDITIVE) for one in operands if (each := _indices([one, plus]))]
+        return self.adding_once(plus).changed(linear_in=(*self.linear_in, *groups))
 
     def adding_once(self, addend: Any) -> Rule:
         return self.changed(addends=self.addends | _indices([addend])) if addend else self
@@ -195,19 +195,14 @@ class Rule:
 
     @functools.cached_property
     def splittable(self) -> tuple[str, ...]:
-        read = [factor for dims in self.operands for factor in factors_in(dims)]
-        # An empty vector beside other results is torch's way to return nothing there.
-        in_results = [
-            set(factors_in(dims))
-            for index, (dims, result) in enumerate(zip(self.results, self.op.results, strict=True))
-            if not (index and result.shape == (0,) and dims == (None,))
-        ]
-        return tuple(
-            factor
-            for factor in dict.fromkeys([*read, *sorted(self.generated)])
-            if factor not in self.whole_because
-            and (factor in self.reductions or all(factor in found for found in in_results))
-        )
+        read = dict.fromkeys(factors_in(sum(self.operands, ())) + sorted(self.generated))
+        reaching = set(read)
+        for index, dims in enumerate(self.results):
+            # An empty vector beside other results is torch's way to return nothing there.
+            if not (index and dims == (None,) and self.op.results[index].shape == (0,)):
+                reaching.intersection_update(factors_in(dims))
+        allowed = reaching.union(self.reductions).difference(self.whole_because)
+        return tuple(filter(allowed.__contains__, read))
 
 
 def gather_everything(op: Op) -> Rule:

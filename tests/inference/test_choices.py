@@ -1,6 +1,7 @@
 """Which way the solver goes, and what it says about it."""
 
 import itertools
+import pickle
 import random
 
 import pytest
@@ -99,3 +100,14 @@ def test_a_result_that_nothing_reads_causes_no_collective():
     program = hp.trace(lambda x: x / x[0].numel(), (torch.randn(8, 4),))
     sharded = hp.infer(program, hp.Plan(MESH, inputs=["[tp, _]"]), strict=True)
     assert_runs_right(sharded)
+
+
+def sorted_in_pairs(x):
+    return x.reshape(4, 2, 16).argsort()
+
+
+def test_a_copy_made_before_its_reasons_were_read_has_them():
+    program = hp.trace(sorted_in_pairs, (torch.randn(8, 16),))
+    sharded = hp.infer(program, hp.Plan(MESH, inputs=["[dp, tp]"]))
+    (move,) = pickle.loads(pickle.dumps(sharded)).collectives
+    assert "is split over tp, but argsort needs it whole" in move.why

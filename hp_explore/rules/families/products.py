@@ -23,21 +23,21 @@ def contraction(
     for operand, dims in factors.items():
         for dim, size in zip(dims, operand.shape, strict=False):
             sizes[dim] = size if sizes.get(dim, 1) == 1 else sizes[dim]
-    operands = {
-        operand: [
-            dim if size == sizes[dim] else None
-            for dim, size in zip(dims, operand.shape, strict=False)
-        ]
-        for operand, dims in factors.items()
-    }
+    operands, broadcasts = {}, False
+    for operand, dims in factors.items():
+        pairs = zip(dims, operand.shape, strict=False)
+        operands[operand] = own = [dim if size == sizes[dim] else None for dim, size in pairs]
+        broadcasts |= None in own
     if is_tensor(plus):
         operands[plus] = broadcast(plus.shape, call.result.shape, result)
-    summed = [factor for factor in factors_in(sizes) if factor not in factors_in(result)]
-    made = call.rule(operands, result, because=_BECAUSE).reduces(summed)
-    made = made.multilinear(*factors, plus=plus).costing(2 * math.prod(sizes.values()))
-    # Summing an empty part of a factor that another operand broadcasts is not handled by torch.
-    broadcasts = any(None in dims for operand, dims in operands.items() if operand != plus)
-    return made if broadcasts else made.with_empty_shards()
+    kept = factors_in(result)
+    made = call.rule(operands, result, because=_BECAUSE).changed(
+        reductions={factor: "sum" for factor in factors_in(sizes) if factor not in kept},
+        flops=2 * math.prod(sizes.values()),
+        # Torch does not sum an empty part of a factor that another operand broadcasts.
+        handles_empty=not broadcasts,
+    )
+    return made.multilinear(*factors, plus=plus)
 
 
 def _matmul(call: Bound, left: Operand, right: Operand, plus: Any = None) -> Rule:
@@ -56,7 +56,7 @@ def _matmul(call: Bound, left: Operand, right: Operand, plus: Any = None) -> Rul
 def matmul(call: Bound) -> Rule:
     """Batch, rows and columns are free; splitting the inner dimension leaves a pending sum."""
     left = call.first
-    (right,) = (operand for operand in call.op.operands if operand != left)
+    (right,) = [operand for operand in call.op.operands if operand.index != left.index]
     return _matmul(call, right, left) if call.op.name == "rmatmul" else _matmul(call, left, right)
 
 
