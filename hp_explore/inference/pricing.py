@@ -3,7 +3,7 @@
 import functools
 import itertools
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from hp_explore.inference.choice import Choice, may_reduce, realise
@@ -40,7 +40,6 @@ class Prices:
         self.rule, self.mesh, self.held, self.outlook = rule, mesh, held, outlook
         self.like = [layouts[0] for layouts in held]
         self.fixed: dict[int, Layout] = {}  # Operands that must end up in these layouts.
-        self._totals: dict[object, float] = {}
         self._choices: dict[object, Choice | None] = {}
 
     def choice(self, state: State) -> Choice | None:
@@ -52,20 +51,11 @@ class Prices:
     def _realised(self, state: State) -> Choice | None:
         return realise(self.rule, self.mesh, *state, self.like)
 
-    def total(self, state: State) -> float:
-        key = (frozenset(state[0].items()), *state[1].items())
-        total = self._totals.get(key)
-        if total is None:
-            total = self.moves(state)
-            if total < math.inf:
-                total += self.later(state)
-                total += total and self.work(state)
-            self._totals[key] = total
-        return total
-
-    def cheapest(self, states: Sequence[State]) -> State:
-        """The first of the cheapest."""
-        best, least = states[0], math.inf
+    def cheapest(
+        self, states: Iterable[State], least: float = math.inf
+    ) -> tuple[State | None, float]:
+        """The first of the cheapest, if it costs less than `least`, and what it costs."""
+        best = None
         for state in states:
             total = self.moves(state, least)
             if total < least:
@@ -73,7 +63,7 @@ class Prices:
                 total += total and self.work(state)
                 if total < least:
                     best, least = state, total
-        return best
+        return best, least
 
     def splits_of(self, state: State, operand: int) -> Sequence[Split]:
         return self._possible(state).operands[operand].dims

@@ -69,9 +69,10 @@ class _Search:
         everyone = range(len(self.offers))
         firsts = everyone[len(everyone) == len(self.like) :]  # Operand 0 led in `merged`.
         starts = [merged, *(self._merged([first, *everyone]) for first in firsts)]
-        if placements := self._placements():
-            return prices.cheapest(starts + [(splits, {}) for splits in placements])
-        return self._improved(prices.cheapest([*starts, ({}, {})]))
+        placements = self._placements()
+        best, least = prices.cheapest(starts + [(splits, {}) for splits in placements or [{}]])
+        best = best or merged
+        return best if placements else self._improved(best, least)
 
     def _placements(self) -> list[dict[str, Split]]:
         """Every way to put the axes on factors, in every order; none if that is not simple."""
@@ -99,16 +100,14 @@ class _Search:
                 return []
         return found
 
-    def _improved(self, state: State) -> State:
-        prices = self.prices
+    def _improved(self, state: State, least: float) -> State:
         axes = list(dict.fromkeys(axes_of(cut_axes(self.axes, self.parts))))
         # Round and round, until no axis has a better place.
-        least, settled, turn = prices.total(state), 0, 0
+        settled = turn = 0
         while settled < len(axes):
-            trial = min(self._alternatives(state, axes[turn % len(axes)]), key=prices.total)
-            settled, turn = settled + 1, turn + 1
-            if prices.total(trial) < least:
-                state, least, settled = trial, prices.total(trial), 0
+            others = self._alternatives(state, axes[turn % len(axes)])
+            better, least = self.prices.cheapest(others, least)
+            state, settled, turn = better or state, 0 if better else settled + 1, turn + 1
         return state
 
     def _merged(self, order: Sequence[int]) -> State:
@@ -174,7 +173,7 @@ class _Search:
             gone = tuple([axis for axis in used if any(map(axis.overlaps, gone))])
         kept = {}
         for factor, split in splits.items():
-            rest = [term for term in split if term not in gone]
-            if rest and (left := split if len(rest) == len(split) else tidy(rest)):
+            rest = tuple([term for term in split if term not in gone])
+            if left := tidy(rest) if self.has_blocks and rest != split else rest:
                 kept[factor] = left
         return kept, passes and {axis: how for axis, how in passes.items() if axis not in gone}
