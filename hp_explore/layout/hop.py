@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from hp_explore.layout.layout import Layout
-from hp_explore.layout.split import Axis, Split, as_group, segments, ways
+from hp_explore.layout.split import Axis, Split, as_group, axes_of, segments, ways
 
 LOCAL_KINDS = frozenset({"slice", "pend"})
 
@@ -99,15 +99,18 @@ class Hop:
 
         pieces: dict[tuple[range, ...], int] = {}  # Many ranks have the same of one dimension.
 
-        def boxes(layout: Layout) -> dict[int, list[int]]:
-            dims = list(zip(shape, layout.dims, strict=True))
-            return {
-                mesh.rank_at(at): [
-                    pieces.setdefault(tuple(segments(n, cut, at)), len(pieces)) for n, cut in dims
-                ]
-                for at in places
-            }
+        def along(size: int, split: Split) -> list[int]:
+            names, found = [axis.name for axis in axes_of(split)], {}
+            keys = [tuple(map(at.get, names)) for at in places]
+            for key, at in dict(zip(keys, places, strict=True)).items():
+                found[key] = pieces.setdefault(tuple(segments(size, split, at)), len(pieces))
+            return [found[key] for key in keys]
 
+        def boxes(layout: Layout) -> dict[int, tuple[int, ...]]:
+            columns = map(along, shape, layout.dims)
+            return dict(zip(ranks, zip(*columns, strict=True), strict=True))
+
+        ranks = list(map(mesh.rank_at, places))
         holds, wants, runs = boxes(self.source), boxes(self.target), list(pieces)
         overlap = functools.cache(lambda one, other: _overlap(runs[one], runs[other]))
         most = 0

@@ -75,20 +75,16 @@ class Scene:
         return self.sent_by(self._holders[number % len(self._holders)])[number]
 
     @cached_property
-    def _stretches(self) -> dict[Region, slice]:
-        found, entered = {}, []
-        for index, step in enumerate(self.steps):
-            if type(step) is Enter:
-                entered.append(index)
-            elif type(step) is Leave:
-                found[step.region] = slice(entered.pop(), index + 1)
-        return found
+    def _enters(self) -> dict[Region, Enter]:
+        return {step.region: step for step in self.steps if type(step) is Enter}
+
+    @cached_property
+    def _leaves(self) -> dict[Region, Leave]:
+        return {step.region: step for step in self.steps if type(step) is Leave}
 
     def leaving(self, region: Region) -> dict[str, Layout]:
         """The layouts of a module's results."""
-        leave = self.steps[self._stretches[region].stop - 1]
-        assert isinstance(leave, Leave)
-        return leave.layouts
+        return self._leaves[region].layouts
 
     @property
     def has_gradients(self) -> bool:
@@ -97,7 +93,10 @@ class Scene:
     def steps_of(self, focus: Focus) -> Sequence[Step]:
         """A module's steps from `Enter` to `Leave`, or a call's and the moves that feed it."""
         if isinstance(focus, Region):
-            return self.steps[self._stretches[focus]] if focus.parent else self.steps
+            if not focus.parent:
+                return self.steps
+            first, last = self._enters[focus], self._leaves[focus]
+            return self.steps[self._positions[first] : self._positions[last] + 1]
         own: list[Step] = [
             step
             for step in self.steps

@@ -100,8 +100,9 @@ class RowLayouts:
     def _held(self, module: Module) -> list[Layout]:
         """Its parameters as they are stored, and then its results as they leave."""
         sources = self._scene.rank_program.sources
-        stored = [sources[value].local.layout for value in module.params.values()]
-        return [*stored, *self._scene.leaving(module.region).values()]
+        held = [sources[value].local.layout for value in module.params.values()]
+        held += self._scene.leaving(module.region).values()
+        return held
 
     def _mark(self, name: str, value: Value, layout: Layout) -> Markup:
         pinned = self._pinned.holds(value, layout)
