@@ -8,7 +8,6 @@ from typing import Any
 
 from hp_explore.graph.program import Call, Program, Region, Value
 from hp_explore.graph.walk import children, preorder, regions_in
-from hp_explore.plan.patterns import escape
 
 
 @dataclass(frozen=True, eq=False)
@@ -17,23 +16,6 @@ class Repeat:
 
     container: str
     regions: tuple[Region, ...]
-    is_all: bool  # Whether these are all the numbered modules of the container that are called.
-
-    @property
-    def numbers(self) -> list[str]:
-        return [region.name.rpartition(".")[2] for region in self.regions]
-
-    @property
-    def pattern(self) -> str:
-        """A plan's pattern for these modules, as in `model.layers.*`."""
-        prefix = f"{escape(self.container)}." if self.container else ""
-        # With nothing before it, a star would match every name.
-        return prefix + ("*" if self.is_all and prefix else f"{{{','.join(self.numbers)}}}")
-
-    @property
-    def label(self) -> str:
-        """As in `layers.* ×32`."""
-        return f"{self.container.rpartition('.')[2]}.* ×{len(self.regions)}".removeprefix(".")
 
     def counterparts(self, name: str) -> list[str]:
         """A module's, parameter's or value's name in each repeat; `[name]` if it is in none."""
@@ -77,11 +59,7 @@ def _find(program: Program) -> tuple[Repeat, ...]:
         for region in regions:
             if uses[region.name] == 1 < len(regions):
                 alike[_structure(region)].append(region)
-        repeats += [
-            Repeat(container, tuple(same), len(same) == len(regions))
-            for same in alike.values()
-            if len(same) > 1
-        ]
+        repeats += [Repeat(container, tuple(same)) for same in alike.values() if len(same) > 1]
     return tuple(repeats)
 
 

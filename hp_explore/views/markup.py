@@ -9,7 +9,6 @@ from typing import Any, TypeAlias
 from markupsafe import Markup
 
 Child: TypeAlias = str | int | Iterable["Child"] | None
-EMPTY = Markup()
 _as_json = json.JSONEncoder(separators=(",", ":")).encode
 _LONGEST_KEPT = 200
 _VOID = frozenset({"br", "hr", "img", "input"})

@@ -1,6 +1,5 @@
 """The tensors that stand around a module or call, as plain data."""
 
-import math
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -44,10 +43,6 @@ class Shown:
     @property
     def shape(self) -> tuple[int, ...]:
         return self.value.type.shape
-
-    @property
-    def local_bytes(self) -> int:
-        return math.prod(self.layout.local_shape(self.shape)) * self.value.type.dtype.itemsize
 
 
 def shown(scene: Scene, name: str, role: str, local: Local, site: Site | None = None) -> Shown:

@@ -8,22 +8,26 @@ import hp_explore as hp
 from hp_explore.graph.dimensions import dimension_names
 from hp_explore.graph.repeats import repeats_of
 from hp_explore.graph.resize import input_sizes, retrace
-from hp_explore.plan.patterns import matching
 from tests.support.models import BATCH, FAMILIES, TOKENS, llama3_program, tiny, tiny_program
+
+
+def repeated_names(program):
+    return [[region.name for region in repeat.regions] for repeat in repeats_of(program)]
 
 
 def test_like_layers_are_one_repeat_and_their_names_correspond():
     program = llama3_program("8b", layers=8)
     (repeat,) = repeats_of(program)
-    assert (repeat.pattern, repeat.label) == ("model.layers.*", "layers.* ×8")
+    assert repeated_names(program) == [[f"model.layers.{n}" for n in range(8)]]
     assert repeat.counterparts("model.layers.3.mlp:mul")[7] == "model.layers.7.mlp:mul"
     assert repeat.counterparts("model.layers.30.mlp") == ["model.layers.30.mlp"]
 
 
 def test_a_layer_that_differs_is_no_repeat():
     model, inputs = tiny("t5", num_layers=4)  # Only the first block makes the position bias.
-    patterns = [repeat.pattern for repeat in repeats_of(hp.trace(model, (), inputs))]
-    assert patterns == ["encoder.block.{1,2,3}", "decoder.block.{1,2,3}"]
+    assert repeated_names(hp.trace(model, (), inputs)) == [
+        [f"{stack}.block.{n}" for n in (1, 2, 3)] for stack in ("encoder", "decoder")
+    ]
 
 
 def test_the_same_calls_on_another_data_flow_are_no_repeat():
@@ -37,14 +41,13 @@ def test_the_same_calls_on_another_data_flow_are_no_repeat():
             return y - x if self.swap else x - y
 
     model = nn.Sequential(*map(Step, [False, True, False, True, True]))
-    found = repeats_of(hp.trace(model, torch.ones(2)))
-    assert [matching(repeat.pattern, "01234") for repeat in found] == [list("02"), list("134")]
+    assert repeated_names(hp.trace(model, torch.ones(2))) == [list("02"), list("134")]
 
 
 def test_repeats_inside_repeats_come_after_those_around_them():
     model = nn.Sequential(*(nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2)) for _ in range(3)))
     program = hp.trace(model, torch.ones(2, requires_grad=True))
-    assert [repeat.pattern for repeat in repeats_of(program)] == ["{0,1,2}", "0.*", "1.*", "2.*"]
+    assert repeated_names(program) == [list("012"), *([f"{n}.0", f"{n}.1"] for n in range(3))]
 
 
 @pytest.mark.parametrize("attention", ["sdpa", "eager"])

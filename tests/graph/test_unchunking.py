@@ -68,4 +68,4 @@ def test_experts_make_the_same_calls_on_a_large_batch_as_on_a_small_one():
     config = transformers.MixtralConfig(num_hidden_layers=3, dtype="bfloat16")
     small, large = (hp.trace(config, batch=batch, tokens=1024) for batch in (2, 64))
     assert [call.op.name for call in large.calls] == [call.op.name for call in small.calls]
-    assert [repeat.pattern for repeat in repeats_of(large)] == ["model.layers.*"]
+    assert [(r.container, len(r.regions)) for r in repeats_of(large)] == [("model.layers", 3)]
