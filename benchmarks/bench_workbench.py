@@ -11,6 +11,7 @@ from bench_screen import BARE, LLAMA, UNTIL_QUIET, chromium, click_to_paint, jup
 from measure import Row, show
 
 MODULES = ("up_proj", "mlp", "self_attn", "input_layernorm", "layers.*", "model", "lm_head")
+ROUNDS = 3
 
 
 def rows() -> list[Row]:
@@ -20,7 +21,6 @@ def rows() -> list[Row]:
         chromium() as browser,
         jupyter_lab(browser, folder) as lab,
     ):
-        screen = lab.open(BARE, LLAMA)
 
         def timed(control: str, answer: str) -> float:
             lab.page.wait_for_timeout(UNTIL_QUIET)
@@ -29,10 +29,13 @@ def rows() -> list[Row]:
             screen.settle()
             return seconds
 
-        for name in MODULES:
-            modules.append(timed(f".hpx-wb-name[aria-label='{name}']", ".hpx-slot-stage"))
-            if screen.root.locator(".hpx-wb-node.collective").count():
-                collectives.append(timed(".hpx-wb-node.collective", ".hpx-why"))
+        for _ in range(ROUNDS):
+            lab.restart()  # So that no cache has seen these clicks.
+            screen = lab.open(BARE, f"import hp_explore as hp\n{LLAMA}")
+            for name in MODULES:
+                modules.append(timed(f".hpx-wb-name[aria-label='{name}']", ".hpx-slot-stage"))
+                if screen.root.locator(".hpx-wb-node.collective").count():
+                    collectives.append(timed(".hpx-wb-node.collective", ".hpx-why"))
     beside, peer = "a bare ipywidgets button", statistics.median(bare)
     return [
         Row(f"Click to paint, Llama 3 70B, {work}", beside, statistics.median(times), peer, goal=4)
