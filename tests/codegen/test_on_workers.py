@@ -4,6 +4,7 @@ import copy
 import functools
 import itertools
 import math
+import time
 
 import pytest
 import torch
@@ -172,9 +173,12 @@ def zero_3_keeps_no_gathered_weight_for_the_backward_pass():
     def run(rank):
         file, model = export.parallelized()
         out, kinds = model(tokens(2)), counted(file)
-        assert not file.GATHERED
+        # Gloo's thread may hold a finished gather's buffer for a moment; autograd would keep it.
+        deadline = time.monotonic() + 10
+        while (kept := len(file.GATHERED)) and time.monotonic() < deadline:
+            time.sleep(0.01)
         out.sum().backward()
-        assert kinds.count("all_gather") == 2
+        assert (kept, kinds.count("all_gather")) == (0, 2)
 
     return run
 

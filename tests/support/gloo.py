@@ -23,7 +23,7 @@ def on_workers(size, jobs):
         Path(folder, "jobs").write_bytes(cloudpickle.dumps(jobs))
         command = [sys.executable, "-m", __name__, folder, str(size)]
         done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=900)
-        assert done.returncode == 0, done.stderr[-4000:]
+        assert done.returncode == 0, done.stderr
         ranks = [pickle.loads(Path(folder, str(rank)).read_bytes()) for rank in range(size)]
     return {name: [results[name] for results in ranks] for name in jobs}
 
@@ -61,6 +61,8 @@ def _work(rank, size, folder, jobs):
             results[name] = job(rank)
         except Exception:
             results[name] = Failure(traceback.format_exc())
+            # If the others now wait for this rank in vain, the results are never written.
+            print(f"Rank {rank}, {name}: {results[name]}", file=sys.stderr, flush=True)
         dist.barrier()
     Path(folder, str(rank)).write_bytes(pickle.dumps(results))
     dist.destroy_process_group()
