@@ -98,7 +98,7 @@ def _routes(source: Source) -> dict[str, Route]:
     routes = {"reduce": source.reduction, "to_param": route(source.grad, stored, shape)}
     if source.optimizer not in (None, stored):
         routes["to_optimizer"] = route(source.grad, source.optimizer, shape)
-        routes["cut"] = route(stored, source.optimizer, shape)
+        routes["cut"] = source.cut
         routes["uncut"] = route(source.optimizer, stored, shape)
     return routes
 

@@ -133,6 +133,13 @@ class Listing:
                     "all_reduce", (self.pipeline,), sent, "backward", module, why, "", source
                 )
             )
+        if source.cut:
+            why = (
+                f"The optimizer updates {value.name} as {source.optimizer}, which is not a part of "
+                "what each rank stores."
+            )
+            remedy = "Split its gradient and optimizer state like the parameter, or further."
+            self._along(source.cut, value, "backward", source, why, remedy)
         if source.update:
             why = (
                 f"Each rank updates only its part of {value.name}; the parts are then put together."

@@ -168,7 +168,7 @@ def _can_be_copied(step: Step) -> bool:
 def _treat_like(source: Source, model: Source) -> None:
     source.local.grad, source.stages, source.grad = model.local.grad, model.stages, model.grad
     source.reduction, source.optimizer = model.reduction, model.optimizer
-    source.update = model.update
+    source.cut, source.update = model.cut, model.update
 
 
 def _copies(

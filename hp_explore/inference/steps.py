@@ -172,6 +172,7 @@ class Source:
     grad: Layout | None = None
     reduction: Route = ()
     optimizer: Layout | None = None  # Of a trainable parameter's optimizer state.
+    cut: Route = ()  # Before the optimizer's step: of the parameter, from storage to `optimizer`.
     update: Route = ()  # In the optimizer's step: from `grad` to `optimizer`, and on to storage.
 
 

@@ -180,6 +180,8 @@ class _Pass:
             return shards
         if len(source.stages) > 1 and self.rank_program.pipeline:
             shards = self.log.among_stages(self.rank_program.pipeline, shards, source)
+        with torch.no_grad():
+            self.log.travel(source.cut, leaves, source, "backward")
         # Under ZeRO 1 and 2 the updated pieces are gathered. The gradient's stand in for them.
         self.log.travel(source.update, shards, source, "backward")
         return shards

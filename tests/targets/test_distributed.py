@@ -154,3 +154,16 @@ def test_the_compiled_target_runs_the_generated_code_under_torch_compile(mlp):
     telltale = with_body(mlp, runs.relu_once_compiled)
     assert on_workers(telltale, allow_imports=True).ok
     assert not telltale.run(allow_imports=True, **options).ok
+
+
+@pytest.mark.parametrize("target", ["local", "distributed"])
+@pytest.mark.parametrize("section", ["optimizer", "grads"])
+def test_a_weight_that_is_updated_in_another_split_is_listed_as_moving_there(section, target):
+    program = hp.trace(torch.nn.Linear(4, 4, bias=False), torch.randn(2, 4))
+    pins = {"params": {"weight": "[a, _]"}, section: {"weight": "[_, a]"}}
+    sharded = hp.infer(program, hp.Plan(hp.Mesh(a=2), **pins))
+    options = {} if target == "local" else {"bucket_bytes": 0}
+    run = sharded.run(target=target, backward=True, device="cpu", **options)
+    seen, listed = seen_and_listed(sharded, run)
+    # The gradient and the weight go from rows to columns, and the new weight comes back.
+    assert run.ok and seen == listed == {("backward", "all_to_all", ("a",)): 3}
