@@ -57,7 +57,7 @@ class Body:
         self.owner = "self"
         self._parameters: set[str] = set()
         self._busy_until: dict[str, int] = {}
-        self._indent, self._now, self._source_line = 1, 0, ""
+        self._indent, self._now, self._source_line = 1, -1, ""  # Before the first item.
         self._last_assignment: tuple[int, str, str, str, Item] | None = None
         self._last_use = {local: index for index, item in enumerate(items) for local in uses(item)}
         self._last_use.update(dict.fromkeys(kept, NEVER))

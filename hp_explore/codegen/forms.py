@@ -11,6 +11,7 @@ import torch
 
 from hp_explore.codegen.arguments import binds
 from hp_explore.codegen.containers import holds_tensors, is_plain, leaves
+from hp_explore.codegen.dead_calls import failing_dead_call
 from hp_explore.codegen.frames import Frame, Item, needed_items, uses
 from hp_explore.codegen.likeness import likeness
 from hp_explore.codegen.listing import PRINTED, Rewrite
@@ -175,6 +176,8 @@ class Forms:
         for item in needed_items(frame.items, frame.kept):
             if why := self._why_not_as_written(item):
                 return why
+        if dead := failing_dead_call(frame, self.outline.stored_in(frame)):
+            return f"nothing uses the result of its {dead.op.name}, which could fail on shards"
         crossing = [(each.region.args, each.region.kwargs) for each in (frame, *frame.children)]
         for _, leaf in leaves([*crossing, region.result]):
             if not _is_printable(leaf) and holds_tensors(leaf):

@@ -250,6 +250,20 @@ def stages_sum_the_gradients_of_what_they_share():
     return run
 
 
+@job
+def what_a_stage_receives_does_not_hide_an_input_of_the_same_name():
+    model, pipeline = forwards.PassesUnderItsInputsName(), {"axis": "dp", "starts": ["last"]}
+    export = Export(inferred(model, (tokens(),), MESH, pipeline=pipeline))
+
+    def run(rank):
+        (x,), _ = export.shards(rank)
+        got = export.parallelized()[1](x)
+        if rank >= 2:
+            close(got, export.model(x), "the output")
+
+    return run
+
+
 @pytest.fixture(scope="module")
 def results():
     return on_workers(4, {name: make() for name, make in JOBS.items()})

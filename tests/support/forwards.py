@@ -180,6 +180,30 @@ class ReadsAValue(Mlp):
         return self.down(self.up(x) if x.abs().max() < 100 else -self.up(x))
 
 
+class IndexesInVain(Mlp):
+    def __init__(self):
+        super().__init__()
+        self.rows = nn.Buffer(torch.tensor([3]))
+
+    def forward(self, x):
+        x.index_select(0, self.rows)
+        return self.down(self.up(x))
+
+
+class TakesTwo(nn.Module):
+    def forward(self, y, x):
+        return x - 2 * y
+
+
+class PassesUnderItsInputsName(Mlp):
+    def __init__(self):
+        super().__init__()
+        self.last = TakesTwo()
+
+    def forward(self, x):
+        return self.last(x, x=self.down(self.up(x)))
+
+
 class Drops(Mlp):
     def __init__(self):
         super().__init__()
@@ -279,6 +303,7 @@ CASES = {
     "one module in two layouts": (4, _megatron(SharesAModule)),
     "buffers and writes": (None, _megatron(Counts)),
     "reads a value": (4, _megatron(ReadsAValue)),
+    "unused index": (4, _megatron(IndexesInVain)),
     "hooks": (4, _megatron(with_hooks)),
     "closure": (4, _megatron(closure, params={}, outputs=["[_, _]"])),
     "returned twice": (
