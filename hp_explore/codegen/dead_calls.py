@@ -1,6 +1,6 @@
 """Calls whose results nothing uses. No operand is moved for them, yet the source still makes them.
 
-Tracing back finds those that fail on a shard's shape, but not those that fail on its values.
+Tracing back finds those that fail on the shapes that it tries, but not those that fail on values.
 """
 
 from collections.abc import Iterable
@@ -9,6 +9,7 @@ import torch
 
 from hp_explore.codegen.frames import Frame, made_by, needed_items
 from hp_explore.graph.program import Call, Op
+from hp_explore.inference.choice import leaves_empty
 from hp_explore.inference.steps import Compute, Local
 from hp_explore.rules import rule_for
 
@@ -25,6 +26,8 @@ def failing_dead_call(frame: Frame, stored: Iterable[Local]) -> Call | None:
     steps = [item for item in needed_items(frame.items, frame.kept) if isinstance(item, Compute)]
     needed = {step.part_of or step.call for step in steps}
     dead = (node for node in frame.region.nodes if isinstance(node, Call) and node not in needed)
+    if any(any(map(leaves_empty, x.value.type.shape, x.layout.dims)) for x in locals_):
+        return next(dead, None)  # Many operators refuse an empty shard.
     return next((call for call in dead if _checks_values(call.op)), None)
 
 

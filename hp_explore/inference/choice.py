@@ -42,7 +42,7 @@ class Choice:
         if self.rule.handles_empty:
             return ()
         sizes = self.rule.sizes
-        empty = [name for name, split in self.splits.items() if _leaves_empty(sizes[name], split)]
+        empty = [name for name, split in self.splits.items() if leaves_empty(sizes[name], split)]
         return tuple(Extent(sizes[name], self.splits[name]) for name in empty)
 
 
@@ -89,7 +89,7 @@ def _survives_cast(reduction: str, source: torch.dtype, target: torch.dtype) -> 
     return torch.promote_types(source, target) == target
 
 
-def _leaves_empty(size: int, split: Split) -> bool:
+def leaves_empty(size: int, split: Split) -> bool:
     return 0 in (piece_lengths(size, split) or ())
 
 
@@ -101,7 +101,7 @@ def may_reduce(rule: Rule, factor: str, split: Split) -> bool:
             return False
         if not can_be_pending(reduction, result.dtype):
             return False
-    return not rule.addends or rule.handles_empty or not _leaves_empty(rule.sizes[factor], split)
+    return not rule.addends or rule.handles_empty or not leaves_empty(rule.sizes[factor], split)
 
 
 def is_aligned(rule: Rule, factor: str, split: Split) -> bool:

@@ -156,7 +156,8 @@ class _Walk:
                     # Its place in the goal is not free yet; the exchange will put it there.
                     dims[goal_dim[axis]] += (axis,)
             to = Layout(mesh, tuple(dims), remaining(scattered))
-            self._go("reduce_scatter", scattered, to, reduction)
+            in_order = [axis for split in dims for axis in split if axis in scattered]
+            self._go("reduce_scatter", in_order, to, reduction)
         if others := [axis for axis in axes if axis not in scattered]:
             self._go("all_reduce", others, self.here.with_pending(remaining(others)), reduction)
         self._slice()

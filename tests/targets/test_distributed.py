@@ -167,3 +167,20 @@ def test_a_weight_that_is_updated_in_another_split_is_listed_as_moving_there(sec
     seen, listed = seen_and_listed(sharded, run)
     # The gradient and the weight go from rows to columns, and the new weight comes back.
     assert run.ok and seen == listed == {("backward", "all_to_all", ("a",)): 3}
+
+
+def test_an_unused_call_is_not_made_on_an_empty_shard():
+    def forward(x):
+        x.max(0)
+        return x.sin()
+
+    assert on_workers(
+        hp.infer(hp.trace(forward, torch.randn(1)), hp.Plan(hp.Mesh(a=2), ["[a]"]))
+    ).ok
+
+
+def test_a_reduce_scatter_lists_its_axes_in_the_order_of_its_group():
+    plan = hp.Plan(hp.Mesh(a=2, b=2), ["[_] sum(a, b)"], outputs=["[b*a]"])
+    sharded = hp.infer(hp.trace(torch.clone, torch.randn(8)), plan)
+    seen, listed = seen_and_listed(sharded, on_workers(sharded))
+    assert seen == listed == {("forward", "reduce_scatter", ("b", "a")): 1}
