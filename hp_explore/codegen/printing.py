@@ -9,7 +9,7 @@ import torch
 from hp_explore.codegen.arguments import local_sizes
 from hp_explore.codegen.body import NEVER, Body
 from hp_explore.codegen.containers import entries, path_text, values_in
-from hp_explore.codegen.frames import Frame, Item
+from hp_explore.codegen.frames import Frame, Item, uses
 from hp_explore.codegen.local_calls import local_call_text
 from hp_explore.codegen.moves import layouts_note, spell_move
 from hp_explore.codegen.spelling import (
@@ -40,6 +40,7 @@ class Printer(Body):
             self._compute(item)
         elif isinstance(item, Control):
             self._control(item)
+            self._anchor(item)
         elif isinstance(item, Frame):
             self._module(item)
         else:
@@ -192,6 +193,13 @@ class Printer(Body):
             with self.under(f"if not {self._block(first, results)[0]}:", step):
                 self.emit("break", step)
             self._hand_over(results, self._block(second, results), step)
+
+    def _anchor(self, step: Control) -> None:
+        """In a pipeline stage, keep in the autograd graph what the path taken has not read."""
+        anchors = ", ".join(dict.fromkeys(self.name(local) for local in uses(step) if local.grad))
+        if step.stage is not None and anchors:
+            for name in (self.name(local) for local in step.results if local.grad):
+                self.emit(f"{name} = Anchored.apply({name}, {anchors})", step)
 
     def _block(self, block: Block, arguments: list[str]) -> list[str]:
         self.names.update(zip(block.arguments, arguments, strict=True))

@@ -184,3 +184,20 @@ def test_a_reduce_scatter_lists_its_axes_in_the_order_of_its_group():
     sharded = hp.infer(hp.trace(torch.clone, torch.randn(8)), plan)
     seen, listed = seen_and_listed(sharded, on_workers(sharded))
     assert seen == listed == {("forward", "reduce_scatter", ("b", "a")): 1}
+
+
+class SkipsWhatItGets(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.last = torch.nn.Linear(4, 4), torch.nn.Linear(4, 4)
+
+    def forward(self, x, y):
+        received, own = self.first(x), self.last(y)
+        either = (lambda a, b, c: a * b * c), (lambda a, b, c: c * 2)
+        return torch.cond(own.abs().sum() < 0, *either, (x, received, own))
+
+
+def test_no_stage_waits_for_the_gradient_of_what_an_untaken_branch_reads():
+    inputs = [torch.randn(2, 4, requires_grad=True) for _ in range(2)]
+    plan = hp.Plan(hp.Mesh(pp=2), pipeline={"axis": "pp", "starts": ["last"]})
+    assert on_workers(hp.infer(hp.trace(SkipsWhatItGets(), inputs), plan), timeout=60).ok

@@ -65,6 +65,19 @@ class FromLastStage(torch.autograd.Function):
         return None, None, *[None] * ctx.anchors
 
 
+class Anchored(torch.autograd.Function):
+    """Backward goes on to `anchors`, for which other stages may wait, whichever branch ran."""
+
+    @staticmethod
+    def forward(ctx: Any, x: torch.Tensor, *anchors: torch.Tensor) -> torch.Tensor:
+        ctx.anchors = len(anchors)
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx: Any, *grads: torch.Tensor) -> Any:
+        return *grads, *[None] * ctx.anchors
+
+
 def shared_weights(model: torch.nn.Module | None = None) -> list[torch.Tensor]:
     """The parameters whose gradients this stage sums with others."""
     buckets = GRADIENTS[model].buckets if model is not None else []
