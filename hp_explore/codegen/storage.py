@@ -97,9 +97,7 @@ def _routes(source: Source) -> dict[str, Route]:
     shape, stored = source.local.value.type.shape, source.local.layout.with_pending()
     routes = {"reduce": source.reduction, "to_param": route(source.grad, stored, shape)}
     if source.optimizer not in (None, stored):
-        routes["to_optimizer"] = route(source.grad, source.optimizer, shape)
-        routes["cut"] = source.cut
-        routes["uncut"] = route(source.optimizer, stored, shape)
+        routes |= {"to_optimizer": source.to_optimizer, "cut": source.cut, "uncut": source.uncut}
     return routes
 
 

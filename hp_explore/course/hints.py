@@ -114,10 +114,10 @@ def collectives_hint(chosen: Collection[str], collectives: Sequence[Collective])
 
 
 def _change(collective: Collective) -> str:
-    name = "a gradient" if collective.phase == "backward" else "a tensor"
+    name = "a gradient" if collective.of_gradient else "a tensor"
     value, hop = moved_local(collective).value, collective.hop
     if value.producer is None:
-        name = f"the gradient of {value.name}" if collective.phase == "backward" else value.name
+        name = f"the gradient of {value.name}" if collective.of_gradient else value.name
     if hop is None:
         return f"{name} is needed in another stage"
     return f"{name} goes from {hop.source} to {hop.target}"

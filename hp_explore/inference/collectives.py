@@ -68,7 +68,14 @@ class Listing:
         return self.found
 
     def _along(
-        self, hops: Route, value: Value, phase: str, step: Move | Source, why: str, remedy: str = ""
+        self,
+        hops: Route,
+        value: Value,
+        phase: str,
+        step: Move | Source,
+        why: str,
+        remedy: str = "",
+        of_gradient: bool = False,
     ) -> None:
         # Repeated layers share their routes, and the steps keep those alive.
         key = (id(hops), value.type.shape, value.type.dtype)
@@ -76,14 +83,15 @@ class Listing:
             traffic = self._traffic[key] = _traffic(hops, value)
         module = step.region.name if type(step) is Move else value.name.rpartition(".")[0]
         for kind, axes, sent, hop in traffic:
-            self.found.append(Collective(kind, axes, sent, phase, module, why, remedy, step, hop))
+            self.found.append(
+                Collective(kind, axes, sent, phase, module, why, remedy, step, hop, of_gradient)
+            )
 
     def _send(self, step: Send, phase: str, why: str) -> None:
         sent = _shard_bytes(step.source.value, step.source.layout)
         remedy = "Start the stage where less crosses the border."
-        self.found.append(
-            Collective("send", (self.pipeline,), sent, phase, step.region.name, why, remedy, step)
-        )
+        facts = ("send", (self.pipeline,), sent, phase, step.region.name, why, remedy, step)
+        self.found.append(Collective(*facts, of_gradient=phase == "backward"))
 
     def forward(self, step: Move | Send) -> None:
         value = step.source.value
@@ -109,7 +117,8 @@ class Listing:
                 why = f"{value.name} {way}"
             else:
                 why = step.cause.why
-            self._along(step.backward, value, "backward", step, why, step.cause.remedy)
+            remedy = step.cause.remedy
+            self._along(step.backward, value, "backward", step, why, remedy, of_gradient=True)
 
     def gradient(self, source: Source) -> None:
         value, arrives = source.local.value, source.local.grad
@@ -123,25 +132,23 @@ class Listing:
                 )
             else:
                 why = f"The plan keeps the gradient of {value.name} as {source.grad}."
-            self._along(source.reduction, value, "backward", source, why)
+            self._along(source.reduction, value, "backward", source, why, of_gradient=True)
         if (count := len(source.stages)) > 1:
             sent = math.ceil(2 * _shard_bytes(value, source.grad) * (count - 1) / count)
             stages, module = listed(source.stages), value.name.rpartition(".")[0]
             why = f"Stages {stages} all use {value.name}, so they add up its gradient."
-            self.found.append(
-                Collective(
-                    "all_reduce", (self.pipeline,), sent, "backward", module, why, "", source
-                )
-            )
-        if source.cut:
-            why = (
-                f"The optimizer updates {value.name} as {source.optimizer}, which is not a part of "
-                "what each rank stores."
-            )
-            remedy = "Split its gradient and optimizer state like the parameter, or further."
-            self._along(source.cut, value, "backward", source, why, remedy)
-        if source.update:
-            why = (
-                f"Each rank updates only its part of {value.name}; the parts are then put together."
-            )
-            self._along(source.update, value, "backward", source, why)
+            facts = ("all_reduce", (self.pipeline,), sent, "backward", module, why, "", source)
+            self.found.append(Collective(*facts, of_gradient=True))
+        if source.to_optimizer or source.cut or source.uncut:
+            self._update(source)
+
+    def _update(self, source: Source) -> None:
+        value = source.local.value
+        updates = f"The optimizer updates {value.name} as {source.optimizer}"
+        remedy = "Split its gradient and optimizer state like the parameter, or further."
+        why = f"{updates}, which is not a part of what each rank stores."
+        self._along(source.cut, value, "backward", source, why, remedy)
+        why = f"{updates}, but its gradient is kept as {source.grad}."
+        self._along(source.to_optimizer, value, "backward", source, why, remedy, of_gradient=True)
+        why = f"Each rank updates only its part of {value.name}; the parts are then put together."
+        self._along(source.uncut, value, "backward", source, why)

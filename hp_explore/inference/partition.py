@@ -99,8 +99,8 @@ def _plan_update(source: Source, pin: Pin | None) -> None:
     stored, shape = source.local.layout.with_pending(), source.local.value.type.shape
     source.optimizer = state = pin.layout if pin else source.grad or stored
     if source.grad is not None and not source.grad is state is stored:
-        source.cut = route(stored, state, shape)
-        source.update = route(source.grad, state, shape) + route(state, stored, shape)
+        source.to_optimizer = route(source.grad, state, shape)
+        source.cut, source.uncut = route(stored, state, shape), route(state, stored, shape)
 
 
 def _pins(survey: Survey, plan: Plan) -> Pins:

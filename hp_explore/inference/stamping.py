@@ -168,7 +168,7 @@ def _can_be_copied(step: Step) -> bool:
 def _treat_like(source: Source, model: Source) -> None:
     source.local.grad, source.stages, source.grad = model.local.grad, model.stages, model.grad
     source.reduction, source.optimizer = model.reduction, model.optimizer
-    source.cut, source.update = model.cut, model.update
+    source.to_optimizer, source.cut, source.uncut = model.to_optimizer, model.cut, model.uncut
 
 
 def _copies(

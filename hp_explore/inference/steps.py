@@ -172,8 +172,9 @@ class Source:
     grad: Layout | None = None
     reduction: Route = ()
     optimizer: Layout | None = None  # Of a trainable parameter's optimizer state.
-    cut: Route = ()  # Before the optimizer's step: of the parameter, from storage to `optimizer`.
-    update: Route = ()  # In the optimizer's step: from `grad` to `optimizer`, and on to storage.
+    to_optimizer: Route = ()  # Before the optimizer's step: of the gradient, to `optimizer`.
+    cut: Route = ()  # Of the parameter, from storage to `optimizer`.
+    uncut: Route = ()  # After the step: of the parameter, back to storage.
 
 
 @dataclass(slots=True, unsafe_hash=True)  # A frozen one takes three times as long to make.
@@ -189,6 +190,8 @@ class Collective:
     remedy: str = field(default="", repr=False)
     step: Move | Send | Source | None = field(default=None, repr=False, compare=False)
     hop: Hop | None = field(default=None, repr=False, compare=False)
+    # Backward moves weights too: to gather them again, and around the optimizer's step.
+    of_gradient: bool = field(default=False, repr=False, compare=False)
 
 
 @dataclass(eq=False, repr=False)

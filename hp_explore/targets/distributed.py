@@ -151,7 +151,7 @@ def _cargo(
         is_random=is_random(program),
         steps_optimizer=job.cotangents is not None
         and isinstance(program.root.callee, nn.Module)
-        and any(source.update for source in rank_program.sources.values()),
+        and any(source.to_optimizer or source.uncut for source in rank_program.sources.values()),
         parallelize_options=buckets,
         compile_backend=options.compile_backend,
     )

@@ -183,7 +183,7 @@ class _Pass:
         with torch.no_grad():
             self.log.travel(source.cut, leaves, source, "backward")
         # Under ZeRO 1 and 2 the updated pieces are gathered. The gradient's stand in for them.
-        self.log.travel(source.update, shards, source, "backward")
+        self.log.travel(source.to_optimizer + source.uncut, shards, source, "backward")
         return shards
 
 

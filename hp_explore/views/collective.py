@@ -32,7 +32,7 @@ def collective_html(
 ) -> Markup:
     local, hop = moved_local(collective), collective.hop
     kind, on = local.value.type, shown(scene, "", "", local).on
-    name = "the gradient of " * (collective.phase == "backward")
+    name = "the gradient of " * collective.of_gradient
     name += short_name(local.value, scene.program.root)
 
     def end(title: str, layout: Layout) -> Markup:

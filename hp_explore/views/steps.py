@@ -140,7 +140,7 @@ def _move_lines(
 def _collective_line(scene: Scene, number: int, region: Region) -> Line:
     collective = scene.collective(number)
     local, hop = moved_local(collective), collective.hop
-    name = short_name(local.value, region) + ".grad" * (collective.phase == "backward")
+    name = short_name(local.value, region) + ".grad" * collective.of_gradient
     if isinstance(collective.step, Send):
         name += f", stage {collective.step.source.stage} and {collective.step.target.stage}"
     before, after = ((hop.source,), (hop.target,)) if hop else ((), ())

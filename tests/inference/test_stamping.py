@@ -71,7 +71,7 @@ def everything(ranks):
         return number, local.value.name, local.layout, local.grad, local.stage
 
     found = [
-        (held(s.local), s.stages, s.grad, s.reduction, s.optimizer, s.update)
+        (held(s.local), s.stages, s.grad, s.reduction, s.optimizer, s.to_optimizer, s.cut, s.uncut)
         for s in ranks.sources.values()
     ]
     for step in all_steps(ranks.steps):

@@ -11,7 +11,9 @@ from torch import nn
 import hp_explore as hp
 from hp_explore.inference import partition
 from hp_explore.inference.steps import Source
+from hp_explore.views.collective import collective_html
 from hp_explore.views.scene import Scene
+from hp_explore.views.steps import lines_of
 from hp_explore.views.workbench.diagram import Diagram, value_text
 from hp_explore.views.workbench.flow import MOST_PIECES, flow_of
 from hp_explore.views.workbench.layers import Link, arrange
@@ -108,6 +110,38 @@ def test_every_collective_of_a_module_is_in_its_diagram_once(family, mesh, roles
         if nodes:
             drawn = Diagram(scene, nodes, phase, pinned, value_text).html(lambda node: False, "")
             assert drawn.count("hpx-wb-node") == len(nodes)
+
+
+def linear_scene(**pins):
+    program = hp.trace(nn.Linear(4, 4, bias=False), torch.ones(4, 4, requires_grad=True))
+    return Scene(partition(program, hp.Plan(hp.Mesh(dp=2), inputs=["[dp, _]"], **pins)))
+
+
+@pytest.mark.parametrize("section", ["grads", "params"], ids=["zero 2", "zero 3"])
+def test_under_zero_backward_scatters_the_gradient_but_gathers_the_weight(section):
+    scene = linear_scene(**{section: {"weight": "[dp, _]"}})
+    lines = lines_of(scene, scene.program.root, "backward")
+    sent = [line for line in lines if line.collective is not None]
+    assert {line.title: line.subject for line in sent} == {
+        "all-gather over dp": "weight",
+        "reduce-scatter over dp": "weight.grad",
+    }
+    for line in sent:
+        close_up = collective_html(scene, scene.collective(line.collective))
+        assert ("the gradient of" in close_up) == line.title.startswith("reduce")
+
+
+def test_a_weight_and_its_gradient_are_told_apart_when_they_take_the_same_route():
+    scene = linear_scene(params={"weight": "[dp, _]"}, optimizer={"weight": "[_, dp]"})
+    lines = lines_of(scene, scene.program.root, "backward")
+    traded = [(x.subject, str(*x.after)) for x in lines if x.title == "all-to-all over dp"]
+    assert traded == [("weight", "[_, dp]"), ("weight.grad", "[_, dp]"), ("weight", "[dp, _]")]
+
+
+def test_under_zero_2_no_wire_shows_the_gradient_as_whole():
+    nodes = flow(linear_scene(grads={"weight": "[dp, _]"}), "", "backward")
+    shown = {str(x.layout) for node in nodes for x in node.given if x.value.name == "weight"}
+    assert shown == {"[dp, _]", "[_, _] sum(dp)"}
 
 
 def test_a_pinned_layout_is_marked_and_an_inferred_one_is_not():

@@ -137,7 +137,10 @@ class _Builder:
         return node
 
     def _gradient_chain(self, node: Node, source: Source) -> Node:
-        for number in reversed(self._collectives(source)):
+        listed = self._collectives(source)
+        # The wires carry gradients, so the optimizer's moves of the weight get none.
+        node.inside += [n for n in listed if not self.scene.collective(n).of_gradient]
+        for number in reversed([n for n in listed if n not in node.inside]):
             hop = self.scene.collective(number).hop
             wire = Wire(
                 node, source.local.value, hop.target if hop else source.grad or source.local.layout
