@@ -7,7 +7,7 @@ from hp_explore.cli import subjects
 from hp_explore.cli.output import progress, show
 from hp_explore.exporters import FORMATS, export_text
 from hp_explore.exporters.formats import format_for
-from hp_explore.plan.files import write_atomically
+from hp_explore.plan.writing import write_file
 
 
 def export(options: argparse.Namespace) -> int:
@@ -21,6 +21,6 @@ def export(options: argparse.Namespace) -> int:
     if output == "-":
         sys.stdout.buffer.write(text.encode())
     else:
-        write_atomically(output, text)
+        write_file(output, text)
         show(options, {}, f"Wrote {output}: {chosen.title}.")
     return 0

@@ -8,7 +8,7 @@ from markupsafe import Markup
 
 from hp_explore.errors import LayoutError
 from hp_explore.layout import Layout, Mesh
-from hp_explore.plan.files import write_atomically
+from hp_explore.plan.writing import write_file
 from hp_explore.sharded import Sharded, rank_program_of
 from hp_explore.targets import Run
 from hp_explore.targets.shards import deal
@@ -32,7 +32,7 @@ class Picture:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write it as an SVG file."""
-        write_atomically(path, str(self._drawing))
+        write_file(path, str(self._drawing))
 
     def _repr_html_(self) -> str:
         body = tag("div", self._drawing, cls="hpx-map", style=f"zoom:{_ON_SCREEN}")

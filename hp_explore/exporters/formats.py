@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from hp_explore.errors import PlanError, suggest
-from hp_explore.plan.files import write_atomically
+from hp_explore.plan.writing import write_file
 
 if TYPE_CHECKING:
     from hp_explore.inference import RankProgram
@@ -116,7 +116,7 @@ def export(
     **options: Any,
 ) -> None:
     """Write the file in one step. A refusal or a failure leaves what was there."""
-    write_atomically(path, export_text(rank_program, format_for(path, format).name, **options))
+    write_file(path, export_text(rank_program, format_for(path, format).name, **options))
 
 
 def format_for(path: str | os.PathLike[str], format: str | None = None) -> Format:

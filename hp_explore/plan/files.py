@@ -1,7 +1,6 @@
-"""Plans to and from text, and files that are never left half written."""
+"""Plans to and from the text of a plan file."""
 
 import os
-import secrets
 from pathlib import Path
 from typing import Any
 
@@ -53,24 +52,6 @@ def read_file(path: str | os.PathLike[str]) -> bytes:
     """A file's bytes, or enough of them to tell that it is past the limit."""
     with Path(path).expanduser().open("rb") as file:
         return file.read(MAX_BYTES + 1)
-
-
-def write_atomically(path: str | os.PathLike[str], text: str) -> None:
-    """Replace the file in one step, so that a failure leaves the old one whole."""
-    target = Path(path).expanduser().resolve()
-    draft = target.with_name(f".hp-explore-{secrets.token_hex(8)}.tmp")
-    try:
-        with draft.open("x", encoding="utf-8", newline="\n") as file:
-            file.write(text)
-            file.flush()
-            os.fsync(file.fileno())
-        if target.exists():
-            draft.chmod(target.stat().st_mode)
-        draft.replace(target)
-    except OSError as error:
-        raise OSError(error.errno, error.strerror, os.fspath(path)) from None
-    finally:
-        draft.unlink(missing_ok=True)
 
 
 def _plain(value: Any) -> Any:

@@ -107,9 +107,10 @@ class Plan(Drawn):
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the plan as JSON if `path` ends in .json, or else as YAML."""
-        from hp_explore.plan.files import plan_to_text, write_atomically
+        from hp_explore.plan.files import plan_to_text
+        from hp_explore.plan.writing import write_file
 
-        write_atomically(path, plan_to_text(self, os.fspath(path)))
+        write_file(path, plan_to_text(self, os.fspath(path)))
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Plan:

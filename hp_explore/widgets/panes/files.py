@@ -94,13 +94,13 @@ def export(session: Session, format: str) -> None:
 @action
 def save_export(session: Session, replace: bool) -> None:
     """A file that is not as this explorer left it is replaced only on request."""
-    from hp_explore.plan.files import write_atomically
+    from hp_explore.plan.writing import write_file
 
     exported: Exported = session.state["exported"]
     path, written = exported.path.resolve(), session.state.setdefault("written", {})
     try:
         if replace or not path.exists() or written.get(path) == _stamp(path):
-            write_atomically(exported.path, exported.text)
+            write_file(exported.path, exported.text)
             exported.is_saved, exported.failure = True, ""
             written[path] = _stamp(path)
     except OSError as error:
