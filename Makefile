@@ -1,17 +1,30 @@
 PYTHON ?= python3
+PINS ?= --constraint constraints.txt
 BIN := .venv/bin
+CHECK := .ci/check_machine.py $(PINS)
 
 .PHONY: setup lab test lint bench pictures
 
-setup: .venv/installed
+# $(1) is an extra of pyproject.toml. A .venv whose Python is too old or too new is made anew.
+define install
+	@if ! $(BIN)/python $(CHECK) 2>/dev/null; then \
+		$(PYTHON) $(CHECK) && echo "Making a new .venv with $(PYTHON)" && $(PYTHON) -m venv --clear .venv; \
+	fi
+	@test -x $(BIN)/pip || $(BIN)/python -m ensurepip --default-pip
+	$(BIN)/pip install $(PIP_OPTIONS) $(PINS) --editable '.[$(1)]'
+endef
+
+.venv/installed-for-lab: pyproject.toml constraints.txt
+	$(call install,transformers)
+	@touch $@
 
 .venv/installed: pyproject.toml constraints.txt
-	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or newer is needed; choose one with: make PYTHON=python3.12")'
-	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
-	$(BIN)/pip install $(PIP_OPTIONS) --constraint constraints.txt --editable '.[dev]'
-	touch $@
+	$(call install,dev)
+	@touch $@ .venv/installed-for-lab
 
-lab: setup
+setup: .venv/installed
+
+lab: .venv/installed-for-lab
 	$(BIN)/hp-explore lab $(ARGS)
 
 test: setup

@@ -3,6 +3,8 @@
 import argparse
 import os
 import shutil
+import signal
+import subprocess
 import sys
 from pathlib import Path
 
@@ -18,6 +20,8 @@ def lab(options: argparse.Namespace) -> int:
             f"Kept as you have them: {', '.join(kept)}. Delete one to get this version's.",
             file=sys.stderr,
         )
+    if options.copy_only:
+        return 0
     command = [
         *(sys.executable, "-m", "jupyterlab"),
         "--LabApp.default_url=/lab/tree/start.ipynb",
@@ -25,8 +29,12 @@ def lab(options: argparse.Namespace) -> int:
     ]
     if os.name == "posix" and os.geteuid() == 0:  # As in most containers.
         command.append("--allow-root")
-    os.chdir(folder)
     sys.stderr.flush()
+    if sys.platform == "win32":  # There, exec gives the prompt back and quotes no argument.
+        with subprocess.Popen(command, cwd=folder) as server:
+            signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl+C is for the server.
+            return server.wait()
+    os.chdir(folder)
     os.execv(sys.executable, command)
 
 

@@ -39,6 +39,7 @@ def parse(arguments: Sequence[str]) -> argparse.Namespace:
         epilog="Other options, such as --port=8890, go to JupyterLab.",
     )
     lab.add_argument("--folder", default="hp-explore-notebooks", help="(default: %(default)s)")
+    lab.add_argument("--copy-only", action="store_true", help="do not start JupyterLab")
 
     report = command("report", "write one HTML page about a plan", "model", "plan")
     report.add_argument("-o", "--output", default="report.html", help="(default: %(default)s)")

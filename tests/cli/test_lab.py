@@ -2,6 +2,7 @@
 
 import json
 import os
+import signal
 import subprocess
 import sys
 import time
@@ -12,6 +13,7 @@ from pathlib import Path
 import pytest
 from hatchling.builders.wheel import WheelBuilder
 
+from hp_explore.cli import main
 from hp_explore.cli.lab import copy_notebooks
 
 ROOT = Path(__file__).parents[2]
@@ -73,3 +75,20 @@ def test_an_edited_notebook_is_kept_and_a_deleted_one_comes_back(tmp_path):
     start.unlink()
     copy_notebooks(tmp_path)
     assert start.read_bytes() == (ROOT / "notebooks/start.ipynb").read_bytes()
+
+
+def test_the_notebooks_can_be_copied_without_starting_a_server(tmp_path, monkeypatch):
+    monkeypatch.delattr(os, "execv")
+    assert main(["lab", "--copy-only", "--folder", str(tmp_path)]) == 0
+    assert (tmp_path / "start.ipynb").exists()
+
+
+def test_on_windows_lab_waits_for_the_server_and_gives_its_status(tmp_path, monkeypatch):
+    folder = tmp_path / "my notebooks"
+    folder.mkdir()
+    (folder / "jupyterlab.py").write_text("import sys; sys.exit(7 * (sys.argv.count('a b') == 1))")
+    with monkeypatch.context() as windows:
+        windows.delattr(os, "execv")
+        windows.setattr("hp_explore.cli.lab.sys.platform", "win32")
+        windows.setattr(signal, "signal", lambda *handling: None)
+        assert main(["lab", "--folder", str(folder), "a b"]) == 7
