@@ -1,6 +1,8 @@
 """The errors that a user's mistake can raise, and the spelling help that they share."""
 
 import difflib
+import traceback
+import warnings
 from collections.abc import Iterable
 
 
@@ -22,6 +24,17 @@ class PlanError(ExploreError):
 
 class RunError(ExploreError):
     """A run cannot start or finish: it is too large, a worker died, or its target is unknown."""
+
+
+class BugWarning(RuntimeWarning):
+    """The package's own code raised, and a safe fallback took its place."""
+
+
+def warn_of_bug(what: str, error: BaseException) -> None:
+    """`what` says what failed and what is done instead. The traceback follows it."""
+    trace = "".join(traceback.format_exception(error))
+    text = f"{what} This is a bug in hp_explore. Please report it, with this traceback:\n{trace}"
+    warnings.warn(text, BugWarning, stacklevel=2)
 
 
 def suggest(wrong: str, known: Iterable[str]) -> str:

@@ -1,4 +1,4 @@
-"""What all tests share: one thread each, and the meaning of the `gpu` and `browser` markers."""
+"""What all tests share: one thread each, no GPU unless asked for, and the markers' meaning."""
 
 import os
 import shutil
@@ -9,12 +9,20 @@ import pytest
 os.environ["OMP_NUM_THREADS"] = "1"
 
 
+def pytest_configure(config):
+    # A run takes any GPU that it sees, and most tests hold it to what the CPU gives.
+    chosen = config.getoption("markexpr")
+    if "gpu" not in chosen or "not gpu" in chosen:
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    config.addinivalue_line("filterwarnings", "error::hp_explore.errors.BugWarning")
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu"):
         import torch
 
         if not torch.cuda.is_available():
-            pytest.skip("needs a CUDA device")
+            pytest.skip("needs a CUDA device, and -m gpu")
     if item.get_closest_marker("browser") and not shutil.which("chromium"):
         pytest.skip("needs chromium on PATH")
 

@@ -20,6 +20,7 @@ from hp_explore.layout import Layout, Mesh
 from hp_explore.layout.layout import cut_further
 from hp_explore.layout.split import without
 from hp_explore.plan import Plan
+from hp_explore.rules import rule_for
 
 _WORTH_SAYING = 0.02  # Of the step's time.
 _MOST_GATHERS = 3
@@ -196,7 +197,8 @@ class _Adviser:
                 )
             detail += " Describe it with hp.register_rule to split it."
             fix = self._quicker(map(self._removal, groups[:1]))
-            yield self._advice("no_rule", f"{name} has no rule", detail, calls[0].region.name, fix)
+            title = f"{name} {rule_for(calls[0].call.op).because}"
+            yield self._advice("no_rule", title, detail, calls[0].region.name, fix)
 
     def gathers(self) -> Iterator[Advice]:
         large = [

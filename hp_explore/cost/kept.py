@@ -4,6 +4,7 @@ This holds under every plan, so it is worked out once for a program. Strides are
 to call, because they decide whether an operator keeps its operand or a copy of it.
 """
 
+import traceback
 import weakref
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
@@ -11,7 +12,9 @@ from typing import Any
 
 import torch
 
+from hp_explore.errors import warn_of_bug
 from hp_explore.graph.arguments import call_op
+from hp_explore.graph.names import is_users_operator
 from hp_explore.graph.program import Call, Op, Program, Value
 from hp_explore.inference.survey import survey_of
 
@@ -75,10 +78,25 @@ def _behaviour(op: Op, strides: Sequence[Strides]) -> Behaviour:
         return Behaviour(op, views, contiguous)
     try:
         return _probed(op, strides)
-    except Exception:
-        # Any operator may need values. Then assume the most: it keeps all that it touches.
+    except Exception as error:
+        if not _refuses_meta(op, error):
+            what = f"Finding what {op.name} keeps for backward raised, so the most is assumed."
+            warn_of_bug(what, error)
+        # The most that it could keep is all that it touches.
         touched = range(len(op.operands) + count) if op.aliases is None else ()
         return Behaviour(op, views, contiguous, tuple(touched))
+
+
+def _refuses_meta(op: Op, error: Exception) -> bool:
+    """Whether the operator needs values, or torch's meta kernel takes less than its real one."""
+    files = [frame.filename for frame in traceback.extract_tb(error.__traceback__)]
+    return (
+        isinstance(error, NotImplementedError)
+        or "meta" in str(error).lower()
+        or any(file.endswith("_meta_registrations.py") for file in files)
+        or op.shapes_depend_on_data
+        or is_users_operator(op.name)
+    )
 
 
 def _probed(op: Op, strides: Sequence[Strides]) -> Behaviour:

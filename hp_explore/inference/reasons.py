@@ -21,7 +21,7 @@ def listed(items: Iterable[object], word: str = "and") -> str:
 def call_reason(choice: Choice) -> str:
     rule, name = choice.rule, choice.rule.op.name
     if not rule.known:
-        return f"{name} has no rule, so every rank makes the whole call on whole operands."
+        return f"{name} {rule.because}, so every rank makes the whole call on whole operands."
     split: dict[str, list[Axis]] = {}  # By the reduction that they leave, or "".
     for factor, cut in choice.splits.items():
         if axes := axes_of(cut):
@@ -62,7 +62,7 @@ def move_reason(choice: Choice, operand: Operand, held: Layout, subject: str) ->
     name = rule.op.name
     if not rule.known:
         return (
-            f"{name} has no rule, so {subject} is made whole first.",
+            f"{name} {rule.because}, so {subject} is made whole first.",
             "Keep its operands whole, or describe the operator with hp.register_rule.",
         )
     for axis, reduction in held.pending:

@@ -25,7 +25,7 @@ Binding = tuple[dict[str, Any], dict[str, Slot]]
 
 
 class NoRule(Exception):
-    """This form of the call is not covered, so it is gathered."""
+    """This form of the call is not covered, so it is gathered. Its text names the form."""
 
 
 class Bound:
@@ -39,9 +39,13 @@ class Bound:
         return _bind(self.op)
 
     def __getattr__(self, name: str) -> Any:
-        if name not in self._binding[0]:
-            raise NoRule(name)
-        return self._binding[0][name]
+        if name in self._binding[0]:
+            return self._binding[0][name]
+        if not self._binding[0]:
+            raise NoRule("arguments that fit no known signature")
+        if any(name == each[0] for form in _overloads(self.op.fn, self.op.name) for each in form):
+            raise NoRule(f"an overload without {name}")
+        raise AttributeError(f"{self.op.name} has no argument {name!r}")
 
     def get(self, *names: str, default: Any = None) -> Any:
         """The first of the named arguments that is there and is not None."""
@@ -58,7 +62,7 @@ class Bound:
             return self.op.args[0]
         named = self.get("input", "tensor", "A", "x", "theta")
         if not isinstance(named, Operand):
-            raise NoRule("input")
+            raise NoRule("no tensor as its input")
         return named
 
     @property
@@ -77,7 +81,7 @@ class Bound:
         made = tuple(map(tuple, results * len(op.results) if len(results) == 1 else results))
         ranks = [len(tensor.shape) for tensor in op.operands + op.results]
         if list(map(len, given + made)) != ranks:
-            raise NoRule("ranks")
+            raise NoRule("an unusual number of dimensions")
         return Rule(op, given, made, because)
 
     def gathered(self, because: str) -> Rule:

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
+from hp_explore.errors import warn_of_bug
 from hp_explore.graph.names import is_users_operator
 from hp_explore.graph.program import Op, Operand
 from hp_explore.graph.torch_private import tree_leaves
@@ -86,8 +87,10 @@ def rule_for(op: Op) -> Rule:
     built_in()  # Outside the `try`, which must not hide a family that fails to load.
     try:
         return built_in_rule(op)
-    except Exception:  # A form of the call that its rule did not foresee: gathering is right.
-        return gather_everything(op)
+    except Exception as error:
+        warn_of_bug(f"The rule of {op.name} raised, so its operands are gathered.", error)
+        raised = f"{type(error).__name__}: {error!s:.120}"
+        return gather_everything(op, f"has a rule that fails with a bug in hp_explore ({raised})")
 
 
 def built_in_rule(op: Op) -> Rule:
@@ -100,8 +103,8 @@ def _derive(op: Op, family: Family) -> Rule:
         if op.kwargs and not is_users_operator(op.name) and (outs := _outs(op)):
             return _into(op, outs, family)
         return family(Bound(op))
-    except NoRule:
-        return gather_everything(op)
+    except NoRule as reason:
+        return gather_everything(op, f"has no rule for this form of the call ({reason})")
 
 
 def _outs(op: Op) -> dict[str, list[Operand]]:

@@ -205,8 +205,11 @@ class Rule:
         return tuple(filter(allowed.__contains__, read))
 
 
-def gather_everything(op: Op) -> Rule:
-    """The stand-in for an operator without a rule: each rank makes the whole call."""
+def gather_everything(op: Op, because: str = "has no rule") -> Rule:
+    """The stand-in for an operator without a rule: each rank makes the whole call.
+
+    `because` follows the operator's name in a sentence.
+    """
     operands = tuple((None,) * operand.ndim for operand in op.operands)
     results = tuple((None,) * result.ndim for result in op.results)
-    return Rule(op, operands, results, "", known=False)
+    return Rule(op, operands, results, because, known=False)

@@ -175,7 +175,7 @@ def pairwise_along(call: Bound) -> Rule:
     shape = max((operand.shape for operand in operands), key=len)
     samples = "trap" in call.op.name and len(operands) == 2 and operands[1].ndim == 1
     if not shape or ("trap" in call.op.name and not samples and operands[0].ndim < len(shape)):
-        raise NoRule("ranks")
+        raise NoRule("an unusual number of dimensions")
     position, dims = call.get("dim", default=-1) % len(shape), letters(len(shape))
     keeps = call.result.ndim == len(shape)
     full = (

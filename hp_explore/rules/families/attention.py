@@ -18,8 +18,10 @@ def attention(call: Bound) -> Rule:
     """Batch, heads (grouped too) and queries are free; keys and the head's features are whole."""
     query, key, value, mask = call.query, call.key, call.value, call.attn_mask
     *batch_shape, queries, _ = call.result.shape
-    if not call.result.numel or not key.numel or (call.is_causal and mask is not None):
-        raise NoRule("empty")
+    if not call.result.numel or not key.numel:
+        raise NoRule("an empty tensor")
+    if call.is_causal and mask is not None:
+        raise NoRule("a mask beside is_causal")
     batch: list[Dim] = [f"b{index}" for index in range(len(batch_shape) - 1)]
     batch += ["head"] if batch_shape else []
     shared, shared_shape = list(batch), list(batch_shape)

@@ -18,7 +18,7 @@ def convolution(call: Bound) -> Rule:
     """Batch, groups and output channels are free; split input channels leave a pending sum."""
     tensor, weight, groups = call.first, call.weight, call.groups
     if not weight.numel:
-        raise NoRule("empty")
+        raise NoRule("an empty tensor")
     transposed = "transpose" in call.op.name or call.get("transposed")
     places = letters(weight.ndim - 2)
     batch: list[Dim] = ["batch"] if tensor.ndim == weight.ndim else []

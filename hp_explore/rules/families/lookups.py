@@ -49,7 +49,7 @@ def embedding_bag(call: Bound) -> Rule:
 def _shared(position: int, *tensors: Operand) -> list[Dim]:
     """Names for the dimensions other than `position` in which all the tensors have one size."""
     if not tensors[0].ndim or len({tensor.ndim for tensor in tensors}) > 1:
-        raise NoRule("ranks")
+        raise NoRule("an unusual number of dimensions")
     sizes = zip(*(tensor.shape for tensor in tensors), strict=True)
     names = zip(letters(tensors[0].ndim), sizes, strict=True)
     return swapped([dim if len(set(size)) == 1 else None for dim, size in names], position, None)

@@ -71,7 +71,7 @@ def classification(call: Bound) -> Rule:
     """Samples and classes may be split; ranks exchange a few numbers a sample, never logits."""
     scores, target, weight, reduction = call.first, call.target, call.weight, _reduction(call)
     if not scores.numel:
-        raise NoRule("empty")
+        raise NoRule("an empty tensor")
     axis = min(1, scores.ndim - 1)
     dims = swapped(letters(scores.ndim), axis, "class")
     samples = swapped(dims, axis)

@@ -166,7 +166,7 @@ def kronecker(call: Bound) -> Rule:
     left, right = call.first, call.other
     ndim = call.result.ndim
     if not left.numel or not right.numel:
-        raise NoRule("empty")
+        raise NoRule("an empty tensor")
     outer, inner = letters(2 * ndim)[:ndim], letters(2 * ndim)[ndim:]
     padded = [(1,) * (ndim - operand.ndim) + operand.shape for operand in (left, right)]
     parts = [

@@ -108,7 +108,7 @@ def repeat(call: Bound) -> Rule:
     """A split dimension that is repeated becomes blocks, each split in the same way."""
     tensor, shape = call.first, call.result.shape
     if not tensor.numel or not call.result.numel:
-        raise NoRule("empty")
+        raise NoRule("an empty tensor")
     dims, extra = letters(tensor.ndim), len(shape) - tensor.ndim
     sized = list(zip(map(str, dims), tensor.shape, shape[extra:], strict=True))
     result = [product((f"{dim}_copies", total // size), (dim, size)) for dim, size, total in sized]
@@ -157,7 +157,7 @@ def grid(call: Bound) -> Rule:
     given = {each: [dim][: each.ndim] for each, dim in zip(operands, dims, strict=True)}
     if call.op.name == "cartesian_prod":
         if not call.result.numel:
-            raise NoRule("empty")
+            raise NoRule("an empty tensor")
         sized = [(str(dim), each.numel) for each, dim in zip(operands, dims, strict=True)]
         result = [product(*sized), None][: call.result.ndim]
         given = {each: [product(part)] for each, part in zip(operands, sized, strict=True)}
