@@ -2,7 +2,7 @@
 
 import functools
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from hp_explore.display import Drawn
@@ -10,6 +10,7 @@ from hp_explore.graph.program import Program
 from hp_explore.inference import Collective, RankProgram, list_collectives, partition
 from hp_explore.layout import Layout
 from hp_explore.plan import Plan
+from hp_explore.rules.from_plans import as_traced
 
 if TYPE_CHECKING:
     from hp_explore.cost import Cost
@@ -24,7 +25,7 @@ class Sharded(Drawn):
 
     @property
     def program(self) -> Program:
-        return self._rank_program.program
+        return as_traced(self._rank_program.program)
 
     @property
     def plan(self) -> Plan:
@@ -34,7 +35,7 @@ class Sharded(Drawn):
     def inputs(self) -> list[Layout]:
         """A layout per input tensor, in pytree order."""
         sources = self._rank_program.sources
-        return [sources[value].local.layout for value in self.program.inputs.values()]
+        return [sources[value].local.layout for value in self._rank_program.program.inputs.values()]
 
     @property
     def outputs(self) -> list[Layout]:
@@ -46,7 +47,7 @@ class Sharded(Drawn):
         """Parameter name to stored layout. A tied weight stands under each of its names."""
         return {
             name: self._rank_program.sources[value].local.layout
-            for value in self.program.params.values()
+            for value in self._rank_program.program.params.values()
             for name in (value.name, *value.other_names)
         }
 
@@ -88,17 +89,25 @@ class Sharded(Drawn):
         return run(self._rank_program, args, kwargs, target=target, backward=backward, **options)
 
     def export(
-        self, path: str | os.PathLike[str], format: str | None = None, *, hardware: Any = "h100"
+        self,
+        path: str | os.PathLike[str],
+        format: str | None = None,
+        *,
+        hardware: Any = "h100",
+        training: bool = True,
+        recompute: bool | str | Sequence[str] = False,
+        optimizer: str = "adam",
     ) -> None:
         """Write the plan as code or in another tool's form; `PlanError` lists what that cannot say.
 
         Without `format`, the ending decides: .py, .yaml, .json, .ipynb or .html. The others are
         "torch", "transformers", "hyperparallel", "tensor-maps" and "jax". A report or notebook
-        gives its estimates for `hardware`.
+        gives the estimates that `cost` gives for the other arguments.
         """
         from hp_explore.exporters import export
 
-        export(self._rank_program, path, format, hardware=hardware)
+        step = {"training": training, "recompute": recompute, "optimizer": optimizer}
+        export(self._rank_program, path, format, hardware=hardware, **step)
 
     def __repr__(self) -> str:
         count = len(self.collectives)

@@ -11,12 +11,13 @@ from hp_explore.inference.localise import compute_step, needs_expansion
 from hp_explore.inference.steps import Compute, Enter, Leave, Local, Move, RankProgram, Step
 from hp_explore.layout import Mesh, Route, Split, route
 from hp_explore.rules import rule_for
+from hp_explore.rules.from_plans import with_rules
 from hp_explore.rules.rule import Rule
 
 
 def carried_over(ranks: RankProgram, program: Program) -> RankProgram:
     """`ranks` for a program that makes the same calls. Each call's rule must allow that."""
-    return _Carrier(ranks, program).carried()
+    return _Carrier(ranks, with_rules(program, ranks.plan.rules)).carried()
 
 
 class _Carrier:

@@ -86,7 +86,7 @@ _FORMATS = (
         "Rebuilds the model, the plan, the pictures and the check.",
         "plan.ipynb",
         "notebook:notebook_text",
-        ("source", "hardware"),
+        ("source", "cost"),
     ),
     Format(
         "report",
@@ -94,17 +94,20 @@ _FORMATS = (
         "One page for a colleague without Python. It needs no network.",
         "report.html",
         "own_files:report",
-        ("hardware",),
+        ("cost",),
     ),
 )
 FORMATS = {each.name: each for each in _FORMATS}
 
 
 def export_text(
-    rank_program: RankProgram, format: str, *, source: str | None = None, hardware: Any = "h100"
+    rank_program: RankProgram, format: str, *, source: str | None = None, **cost: Any
 ) -> str:
-    """The file's text. `source` is the `file.py:function` that made the model, if one did."""
-    chosen, given = _named(format), {"source": source, "hardware": hardware}
+    """The file's text. `source` is the `file.py:function` that made the model, if one did.
+
+    `cost` has the arguments of `estimate`, for the formats that give estimates.
+    """
+    chosen, given = _named(format), {"source": source, "cost": cost}
     write = pkgutil.resolve_name(f"{__package__}.{chosen.writer}")
     return write(rank_program, **{option: given[option] for option in chosen.options})
 

@@ -1,14 +1,17 @@
 """A notebook that rebuilds the model, the plan, the pictures and the check."""
 
 import dataclasses
+from collections.abc import Mapping
 from typing import Any
 
 import nbformat
 from nbformat.v4 import new_code_cell, new_markdown_cell, new_notebook
 
-from hp_explore.cost import HARDWARE, hardware_for
-from hp_explore.exporters.literals import block, literal
+from hp_explore.cost import HARDWARE
+from hp_explore.cost.settings import settings_for
+from hp_explore.exporters.literals import block
 from hp_explore.exporters.rebuilding import IMPORTS, rebuilding_code
+from hp_explore.graph.program import Program
 from hp_explore.inference import RankProgram
 from hp_explore.plan import SECTIONS, Plan
 from hp_explore.plan.files import plan_data
@@ -24,9 +27,9 @@ else:
     assert run.ok"""
 
 
-def notebook_text(rank_program: RankProgram, source: str | None, hardware: Any) -> str:
+def notebook_text(rank_program: RankProgram, source: str | None, cost: Mapping[str, Any]) -> str:
     program, plan = rank_program.program, rank_program.plan
-    trains = any(each.grad for each in rank_program.sources.values())
+    trains = cost.get("training", True) and any(each.grad for each in rank_program.sources.values())
     options = f"backward={trains}" + ", allow_imports=False" * bool(plan.source_rules)
     check = (
         "Each rank computes on its own shards, and the results are compared with unsharded torch."
@@ -34,7 +37,8 @@ def notebook_text(rank_program: RankProgram, source: str | None, hardware: Any) 
     if plan.source_rules:
         check += " The plan's source rules import code: set `allow_imports=True` if you trust it."
     layouts = "What the plan leaves open is inferred."
-    if own := dict.fromkeys(call.op.name for call in program.calls if users_rule(call.op)):
+    ruled = dict.fromkeys(call.op.name for call in program.calls if users_rule(call.op))
+    if own := [name for name in ruled if name not in plan.rules]:
         layouts += (
             f" The plan was made with rules of your own for {_text(', '.join(own))}. Call "
             "`hp.register_rule` for them first, or their operands will be gathered."
@@ -49,11 +53,11 @@ def notebook_text(rank_program: RankProgram, source: str | None, hardware: Any) 
         new_markdown_cell(f"## Layouts and collectives\n\n{layouts}"),
         new_code_cell("sharded = hp.infer(program, plan)\nsharded"),
         new_markdown_cell("## Estimated time and memory"),
-        new_code_cell(f"sharded.cost({_hardware_code(hardware)})"),
+        new_code_cell(f"setting = {block(_setting(program, cost))}\nsharded.cost(**setting)"),
         new_markdown_cell(f"## The check\n\n{check}"),
         new_code_cell(_CHECK.format(options=options)),
         new_markdown_cell("## Explore further"),
-        new_code_cell("hp.explore(program, plan=plan)"),
+        new_code_cell("hp.explore(program, plan=plan, cost=setting)"),
     ]
     for number, cell in enumerate(cells):
         cell["id"] = f"cell-{number}"  # The same plan gives the same file.
@@ -74,7 +78,8 @@ def _plan_code(plan: Plan) -> str:
     return f"plan = hp.Plan(\n    hp.{plan.mesh},\n{sections})"
 
 
-def _hardware_code(spec: Any) -> str:
-    hardware = hardware_for(spec)
+def _setting(program: Program, cost: Mapping[str, Any]) -> dict[str, Any]:
+    """The estimate's arguments as plain data, once they are known to be valid."""
+    hardware = settings_for(program, **cost).hardware
     known = HARDWARE.get(hardware.name) == hardware
-    return literal(hardware.name) if known else block(dataclasses.asdict(hardware))
+    return {**cost, "hardware": hardware.name if known else dataclasses.asdict(hardware)}

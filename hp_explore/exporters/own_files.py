@@ -1,5 +1,6 @@
 """The formats that other parts of the package write, and that can say every plan."""
 
+from collections.abc import Mapping
 from typing import Any
 
 from hp_explore.inference import RankProgram
@@ -26,7 +27,7 @@ def generated_code(rank_program: RankProgram) -> str:
     return generate(rank_program).text
 
 
-def report(rank_program: RankProgram, hardware: Any) -> str:
+def report(rank_program: RankProgram, cost: Mapping[str, Any]) -> str:
     from hp_explore.views.report import report_html
 
-    return report_html(rank_program, hardware)
+    return report_html(rank_program, **cost)

@@ -20,6 +20,7 @@ from hp_explore.inference.stretches import skips_in, stretches_of
 from hp_explore.inference.survey import Survey, survey_of
 from hp_explore.layout.route import price, route
 from hp_explore.plan import Plan
+from hp_explore.rules.from_plans import with_rules
 
 # Up to this many calls, a second policy is tried as well, and the cheaper outcome is kept.
 _SMALL_PROGRAM = 32
@@ -36,6 +37,7 @@ def partition(
     """Where repeated layers are copied, `preview` gets all the rest just before that."""
     if not isinstance(program, Program) or not isinstance(plan, Plan):
         raise TypeError("infer takes a Program from hp.trace, and an hp.Plan.")
+    program = with_rules(program, plan.rules)  # Held here, since its survey does not hold it.
     survey = survey_of(program)
     pins = _pins(survey, plan)
     if strict:

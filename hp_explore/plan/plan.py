@@ -9,7 +9,7 @@ from typing import Any
 from hp_explore.display import Drawn
 from hp_explore.errors import LayoutError, PlanError
 from hp_explore.layout import Layout, Mesh
-from hp_explore.plan.fields import Path, at, count, mapping, record, saying_where, short
+from hp_explore.plan.fields import Path, at, count, mapping, record, saying_where, short, text
 from hp_explore.plan.model_record import ModelRecord, read_model
 from hp_explore.plan.patterns import Allowance
 from hp_explore.plan.pins import Pins
@@ -33,6 +33,7 @@ SECTIONS = (
     "pipeline",
     "module_overrides",
     "injections",
+    "rules",
 )
 _FIELDS = ("mesh", *SECTIONS, "model")
 
@@ -42,6 +43,7 @@ class Plan(Drawn):
 
     Keys are name patterns (`*`, `{a,b}`), and the last one that matches a name wins. `inputs` and
     `outputs` may instead be lists in pytree order, with `None` for a tensor that is left open.
+    `rules` gives operators, by name, a signature as `register_rule` does, but for this plan alone.
     `model` notes what the plan was made for, and is no part of equality.
     """
 
@@ -60,6 +62,7 @@ class Plan(Drawn):
     pipeline: Pipeline | None
     module_overrides: tuple[SourceRule, ...]
     injections: tuple[SourceRule, ...]
+    rules: Pins[str, str]
     model: ModelRecord | None
     _hash: int
 
@@ -79,6 +82,7 @@ class Plan(Drawn):
         pipeline: Pipeline | Mapping[str, Any] | None = None,
         module_overrides: Sequence[SourceRule | Mapping[str, Any]] = (),
         injections: Sequence[SourceRule | Mapping[str, Any]] = (),
+        rules: Mapping[str, str] | None = None,
         model: ModelRecord | Mapping[str, Any] | str | None = None,
     ) -> None:
         if not isinstance(mesh, Mesh):
@@ -176,6 +180,8 @@ def _read(name: str, mesh: Mesh, spec: Any) -> Any:
         return read_model(spec)
     if name == "pipeline":
         return read_pipeline(mesh, spec)
+    if name == "rules":
+        return _signatures(spec)
     if name in TARGETS:
         return read_rules(name, spec)
     if name in ("inputs", "outputs") and isinstance(spec, list | tuple | str | Layout):
@@ -186,6 +192,16 @@ def _read(name: str, mesh: Mesh, spec: Any) -> Any:
         with at(pattern):
             pins[allowance.checked(pattern)] = read_pin(mesh, pin)
     return Pins(pins)
+
+
+def _signatures(spec: Any) -> Pins[str, str]:
+    """Sorted, since their order means nothing. They stay text until a plan is inferred."""
+    signatures = {}
+    for name, signature in mapping(spec, "{'my::product': 'i k, k j -> i j'}").items():
+        with at(name):
+            operator = text(name, "an operator's name")
+            signatures[operator] = text(signature, "a rule such as 'i k, k j -> i j'").strip()
+    return Pins(sorted(signatures.items()))
 
 
 def _in_order(mesh: Mesh, specs: Any) -> Boundary:

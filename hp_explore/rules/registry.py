@@ -77,7 +77,8 @@ def registered() -> tuple[tuple[Key, Family], ...]:
 
 
 def users_rule(op: Op) -> Family | None:
-    return _registered.get(op.fn) or _registered.get(op.name)
+    """The plan's rule (see `from_plans`), or else the registered one."""
+    return getattr(op, "plans_rule", None) or _registered.get(op.fn) or _registered.get(op.name)
 
 
 @functools.lru_cache(maxsize=8192)

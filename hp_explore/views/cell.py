@@ -53,7 +53,8 @@ def mimebundle(value: Any) -> dict[str, str]:
     if hasattr(value, "_rank_program"):
         from hp_explore.views.scene import Scene
 
-        return {"text/html": still_html(Scene(value._rank_program), value.program.root)}
+        scene = Scene(value._rank_program)
+        return {"text/html": still_html(scene, scene.program.root)}
     return {}
 
 
@@ -136,6 +137,8 @@ def _plan(plan: Plan) -> Child:
     for rule in plan.source_rules:
         targets = tag("code", ", ".join(rule.targets.values()))
         rows.append(["source rule", tag("code", ", ".join(rule.match)), targets, None])
+    for name, signature in plan.rules.items():
+        rows.append(["rule", tag("code", name), tag("code", signature), None])
     listed = table(("section", "name", "layout", ""), rows) if rows else note("Nothing is pinned.")
     more = len(pins) > _MOST_PINS and note(f"And {counted(len(pins) - _MOST_PINS, 'more pin')}.")
     body = tag("div", _map(mesh_svg(plan.mesh)), tag("div", listed, more), cls="hpx-beside")

@@ -2,15 +2,16 @@
 
 import importlib.util
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 from markupsafe import Markup
 
 from hp_explore.codegen import generate
-from hp_explore.cost import Cost, estimate
+from hp_explore.cost import HARDWARE, Cost, Hardware, estimate
 from hp_explore.inference import RankProgram
+from hp_explore.plan.fields import listed
 from hp_explore.plan.files import plan_to_text
 from hp_explore.views.cell import overview_html, style_sheet
 from hp_explore.views.code import forward_html
@@ -27,8 +28,9 @@ _ROWS_IN_VIEW = 8
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'; script-src 'unsafe-inline'; img-src data:"
 
 
-def report_html(rank_program: RankProgram, hardware: Any = "h100") -> str:
-    scene, cost = Scene(rank_program), estimate(rank_program, hardware)
+def report_html(rank_program: RankProgram, hardware: Any = "h100", **step: Any) -> str:
+    """`hardware` and `step` are the arguments of `estimate`."""
+    scene, cost = Scene(rank_program), estimate(rank_program, hardware, **step)
     program, has_charts = scene.program, importlib.util.find_spec("plotly") is not None
     is_model = bool(outline_of(program).root.children)
     title = f"{program.name} on {scene.mesh}"
@@ -44,9 +46,9 @@ def report_html(rank_program: RankProgram, hardware: Any = "h100") -> str:
         _subject(scene),
         _headlines(cost),
         note(
-            f"Estimates of one {'training' if cost.training else 'inference'} step on "
-            f"{scene.mesh.size:,} × {cost.hardware.name}, from its data sheet. Nothing here was "
-            "measured."
+            f"Estimates of one {_step_text(cost, step)} on "
+            f"{scene.mesh.size:,} × {cost.hardware.name}, {_figures_text(cost.hardware)}. Nothing "
+            "here was measured."
         ),
         has_charts and tag("div", _charts(scene, cost), cls="hpx-report-charts"),
         tag("h2", "Tensors"),
@@ -57,7 +59,7 @@ def report_html(rank_program: RankProgram, hardware: Any = "h100") -> str:
             cls=classes("hpx-report-root", model=is_model),
         ),
         tag("h2", "Collectives"),
-        _collectives(scene),
+        _collectives(scene, cost.training),
         tag("h2", "Modules and their code"),
         _modules(scene),
         tag("h2", "Plan file"),
@@ -65,6 +67,25 @@ def report_html(rank_program: RankProgram, hardware: Any = "h100") -> str:
     )
     body = tag("body", tag("main", main), has_charts and _scripts(), cls="hpx hpx-report")
     return f"<!doctype html>\n{tag('html', tag('head', head), body, lang='en')}\n"
+
+
+def _step_text(cost: Cost, step: Mapping[str, Any]) -> str:
+    if not cost.training:
+        return "inference step"
+    recompute = step.get("recompute")
+    what = "layers" if recompute is True else ", ".join(listed(recompute or None))
+    recomputed = f", {what} recomputed" if what else ""
+    return f"training step (optimizer {step.get('optimizer', 'adam')}{recomputed})"
+
+
+def _figures_text(hardware: Hardware) -> str:
+    if HARDWARE.get(hardware.name) == hardware:
+        return "from its data sheet"
+    return (
+        f"with {hardware.flops / 1e12:g} TFLOP/s, {hardware.node_size} devices in a node, "
+        f"{bytes_text(hardware.link_bandwidth)}/s in a node and "
+        f"{bytes_text(hardware.network_bandwidth)}/s between nodes"
+    )
 
 
 def _own_file(name: str) -> str:
@@ -145,10 +166,11 @@ def _legend() -> Markup:
     )
 
 
-def _collectives(scene: Scene) -> Child:
+def _collectives(scene: Scene, training: bool) -> Child:
     outline, kinds = outline_of(scene.program), defaultdict(list)
     for each in scene.collectives:
-        kinds[outline.folded_name(each.module), collective_text(each), each.phase].append(each)
+        if training or each.phase == "forward":
+            kinds[outline.folded_name(each.module), collective_text(each), each.phase].append(each)
     sent = {kind: sum(each.bytes for each in alike) for kind, alike in kinds.items()}
     rows: list[list[Child]] = [
         [
@@ -165,7 +187,14 @@ def _collectives(scene: Scene) -> Child:
     header = ("module", "collective", "pass", "count", "sent", "why")
     smaller = rows[_ROWS_IN_VIEW:]
     folded = tag("summary", counted(len(smaller), "smaller kind")), table(header, smaller)
-    return table(header, rows[:_ROWS_IN_VIEW]), bool(smaller) and tag("details", folded)
+    return (
+        note(
+            "Each pass is counted once. The step's total above also has what further microbatches "
+            "and recomputation send."
+        ),
+        table(header, rows[:_ROWS_IN_VIEW]),
+        bool(smaller) and tag("details", folded),
+    )
 
 
 def _modules(scene: Scene) -> Iterator[Child]:

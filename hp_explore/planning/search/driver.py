@@ -9,13 +9,14 @@ from hp_explore.cost.settings import settings_for
 from hp_explore.errors import PlanError
 from hp_explore.graph.program import Program
 from hp_explore.layout import Mesh
-from hp_explore.plan import Plan
+from hp_explore.plan import Pins, Plan
 from hp_explore.planning.search.assignments import Outline, factorisations
 from hp_explore.planning.search.optimise import FEW_CALLS, Optimiser
 from hp_explore.planning.search.problem import Needs, splitting_axes
 from hp_explore.planning.search.results import Plans, chosen, nothing_fits
 from hp_explore.planning.search.standard import SMALL_PROGRAM, try_presets
 from hp_explore.planning.search.trials import Progress, Trials
+from hp_explore.rules.from_plans import with_rules
 
 _PRESETS_ON_A_MESH, _PRESETS_ON_DEVICES = 3, 12
 _MESHES_OPTIMISED = 2
@@ -44,6 +45,8 @@ def search(
     a `PlanError` says by how much, and what would.
     """
     _check(program, mesh, memory, pins, time_limit)
+    rules = pins.rules if pins else Pins()
+    program, pins = with_rules(program, rules), pins and pins.replace(rules=None)
     settings = settings_for(
         program, hardware, training=training, recompute=recompute, optimizer=optimizer
     )
@@ -75,7 +78,9 @@ def search(
         if winner.bound is not None:
             gap = max(0.0, round(1 - winner.bound / (trials.best.cost.seconds or 1), 5))
     trials.report(1, "Done")
-    return Plans(chosen(trials), gap, trials.timed_out)
+    plans = Plans(chosen(trials), gap, trials.timed_out)
+    plans[:] = [plan.replace(rules=rules) for plan in plans]
+    return plans
 
 
 def _on_mesh(trials: Trials, outline: Outline, pins: Plan) -> Iterator[Plan]:

@@ -21,7 +21,7 @@ from hp_explore.views.workbench.pinning import Pinned
 
 _MOST_ROWS = 40
 _MOST_LISTINGS = 8
-_NOT_LAYOUTS = ("mesh", "pipeline", "module_overrides", "injections")
+_NOT_LAYOUTS = ("mesh", "pipeline", "module_overrides", "injections", "rules")
 
 
 class Side(NamedTuple):

@@ -1,0 +1,109 @@
+"""Rules that a plan carries. They hold for that plan alone, and register nothing.
+
+Every pass finds a call's rule by its `Op`. So a plan with rules is inferred on a copy of the
+program whose `Op`s have them, and whatever reads the per-rank program later finds the same.
+"""
+
+import copy
+import dataclasses
+import weakref
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from hp_explore.errors import PlanError, suggest
+from hp_explore.graph.program import Body, Call, Op, Program, Region, Span, TensorType, Value
+from hp_explore.graph.trees import ATOMS, entries
+from hp_explore.plan.fields import at, saying_where, short
+from hp_explore.rules.signature import Signature, read_signature
+
+_LINKED = (Region, Call, Value, Body)
+_SHARED = ATOMS | {Span, TensorType}
+
+
+@dataclass(frozen=True, eq=False)
+class _OpWithRule(Op):
+    plans_rule: Signature = field(kw_only=True)
+
+
+@dataclass(eq=False, repr=False)
+class _ProgramWithRules(Program):
+    traced: Program = field(kw_only=True)
+
+
+# By the traced program's id, which stays taken while its copy lives.
+_copies: weakref.WeakValueDictionary[object, Program] = weakref.WeakValueDictionary()
+
+
+def as_traced(program: Program) -> Program:
+    """The program that the user holds, without any plan's rules."""
+    return program.traced if isinstance(program, _ProgramWithRules) else program
+
+
+def with_rules(program: Program, rules: Mapping[str, str]) -> Program:
+    """`program` with these signatures, by operator name; itself if there are none."""
+    if not rules:
+        return program
+    traced = as_traced(program)
+    key = id(traced), frozenset(rules.items())
+    if (found := _copies.get(key)) is None:
+        found = _copies[key] = _with_rules(traced, rules)
+    return found
+
+
+def _with_rules(traced: Program, rules: Mapping[str, str]) -> Program:
+    signatures: dict[str, Signature] = {}
+    for name, text in rules.items():
+        with saying_where(), at("rules", name):
+            signatures[name] = read_signature(text)
+    ops: dict[Op, Op] = {}
+
+    def with_its_rule(op: Op) -> Op:
+        if op not in ops:
+            rule = signatures.get(op.name)
+            ops[op] = _OpWithRule(**_fields(op), plans_rule=rule) if rule else op
+        return ops[op]
+
+    fields = _copied(_fields(traced), with_its_rule)
+    called = {op.name for op in ops}
+    for name in rules:
+        if name not in called:
+            raise PlanError(
+                f"rules: {traced.name} calls no operator {short(name)}.{suggest(name, called)}"
+            )
+    return _ProgramWithRules(**fields, traced=traced)
+
+
+def _fields(record: Any) -> dict[str, Any]:
+    return {each.name: getattr(record, each.name) for each in dataclasses.fields(record)}
+
+
+def _copied(tree: Any, new_op: Callable[[Op], Op]) -> Any:
+    """`tree` with a copy of each region, call and value. Tensors and modules are shared."""
+    copies: dict[Any, Any] = {}
+    unfilled: list[Any] = []  # A queue, since a chain of calls is deeper than Python's stack.
+
+    def copied(node: Any) -> Any:
+        if type(node) in _SHARED:
+            return node
+        if isinstance(node, Op):
+            return new_op(node)
+        if isinstance(node, _LINKED):
+            if node not in copies:
+                unfilled.append(copies.setdefault(node, copy.copy(node)))
+            return copies[node]
+        if type(node) is dict:
+            return {copied(key): copied(child) for key, child in node.items()}
+        if type(node) in (tuple, list, set, frozenset):
+            return type(node)(map(copied, node))
+        if (container := entries(node)) is not None:
+            children, rebuild = container
+            return rebuild([copied(child) for child in children.values()])
+        return node
+
+    result = copied(tree)
+    while unfilled:
+        part = unfilled.pop()
+        for name, old in _fields(part).items():
+            setattr(part, name, old if name == "callee" else copied(old))
+    return result
