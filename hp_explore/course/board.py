@@ -9,6 +9,7 @@ import traitlets
 
 from hp_explore.views.markup import Child, join
 from hp_explore.widgets.explorer import Explorer, browser_code
+from hp_explore.widgets.problems import Problem
 
 _HERE = Path(__file__).parent
 STYLE = (_HERE / "course.css").read_text(encoding="utf-8")
@@ -37,12 +38,18 @@ class Board(anywidget.AnyWidget):
         try:
             if handler := self._actions().get(message["name"]):
                 handler(**message["given"])
-        finally:
+        except Exception as error:
+            self._paint(Problem.of(error))
+        else:
             self._paint()
 
-    def _paint(self) -> None:
+    def _paint(self, problem: Problem | None = None) -> None:
+        try:
+            html = join(self._draw(), problem and problem.html())
+        except Exception as error:
+            html = join(Problem.of(error).html())
         with self.hold_sync():
-            self._html = str(join(self._draw()))
+            self._html = str(html)
             self._paints += 1
 
     def __repr__(self) -> str:

@@ -13,13 +13,14 @@ from hp_explore.inference.steps import RankProgram
 from hp_explore.layout.split import ways
 from hp_explore.plan import Plan
 from hp_explore.plan.patterns import resolve
+from hp_explore.rules.from_plans import as_traced
 from hp_explore.views.markup import Child, tag
 from hp_explore.views.scene import Scene
 from hp_explore.views.steps import collective_text
 from hp_explore.widgets.explorer import Explorer
 from hp_explore.widgets.registry import pane
 from hp_explore.widgets.session import Session
-from hp_explore.widgets.workbench.bench import bench_of, is_model
+from hp_explore.widgets.workbench.bench import is_model
 
 _KINDS = {"params": "parameters", "grads": "gradients", "optimizer": "optimizer state"}
 
@@ -73,10 +74,8 @@ def reach(
     limits = [limit for limit in (memory, sent) if limit is not None]
     if not limits or not all(isinstance(limit, int | float) and limit >= 0 for limit in limits):
         raise PlanError("Give the goal in bytes, as memory=, sent= or both.")
-    session = Session(program, plan)
+    session = Session(program, plan, cost_options={"training": training}, is_ready_made=True)
     session.state["goal"] = _Goal(program, plan, memory, sent, training, question)
-    bench = bench_of(session)
-    bench.setting = bench.setting._replace(training=training)
     return Challenge(session)
 
 
@@ -103,6 +102,9 @@ def goal(session: Session) -> Child:
     question = session.state["goal"].question or "Change the plan until it is within the limits."
     tone, word = ("warn", "Not yet.") if hint else ("good", "✓ Reached.")
     text = hint or "Run it to see that it is also right."
+    if (session.problem and session.problem.place) or "draft" in session.state:
+        tone, word = "warn", "Not marked."
+        text = "Your last entry has not been applied, so the figures are those of the plan before."
     return tag(
         "section",
         tag("div", tag("b", "Goal"), question, _badges(session), cls="hpx-row"),
@@ -132,10 +134,12 @@ def _marked(goal: _Goal, scene: Scene) -> _Standing:
 
 def _broken_rule(goal: _Goal, scene: Scene) -> str:
     plan, start = scene.plan, goal.start
-    if scene.program is not goal.program:
+    if as_traced(scene.program) is not goal.program:
         return "The goal is for the model and sizes that it began with. Undo to go back to them."
     if plan.mesh.size > start.mesh.size:
         return f"The mesh has {plan.mesh.size:,} devices, and you have only {start.mesh.size:,}."
+    if plan.rules != start.rules:
+        return "The operators' rules have to stay as they were. Undo to go back to them."
     ranks, program = scene.rank_program, scene.program
     held = {
         "inputs": {name: ranks.sources[value].local for name, value in program.inputs.items()},

@@ -1,7 +1,9 @@
 """Pictures for a notebook and for slides."""
 
 import os
+import warnings
 from collections.abc import Sequence
+from pathlib import Path
 
 import torch
 from markupsafe import Markup
@@ -32,6 +34,8 @@ class Picture:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write it as an SVG file."""
+        if Path(path).suffix.lower() not in ("", ".svg"):
+            warnings.warn(f"A picture is SVG, so {path} should end in .svg.", stacklevel=2)
         write_file(path, str(self._drawing))
 
     def _repr_html_(self) -> str:

@@ -35,13 +35,20 @@ class Mark(NamedTuple):
     hint: str
 
 
+class _Unread(NamedTuple):
+    """What stands in the field while it is no layout. It is the answer until another is given."""
+
+    text: str
+    reason: str
+
+
 class Prediction(Board):
     """The engine marks each answer as it is given; none is stored."""
 
     def __init__(self, sharded: Sharded, question: str, phase: str) -> None:
         self._sharded, self._scene = sharded, Scene(rank_program_of(sharded))
         self._question, self._phase = question, phase
-        self._given, self._results = tensors_around(self._scene, sharded.program.root)
+        self._given, self._results = tensors_around(self._scene, self._scene.program.root)
         self._collectives = [each for each in sharded.collectives if each.phase == phase]
         self._mark: Mark | None = None
         self._run: Run | ExploreError | None = None
@@ -53,9 +60,12 @@ class Prediction(Board):
 
     def answer(self, answer: Any) -> Mark:
         """Answer from code: a layout, or a list of the kinds of collective."""
-        self._take(answer)
-        self._check()
-        self._paint()
+        self._mark = None  # An answer that cannot be read raises, and is not the last right one.
+        try:
+            self._take(answer)
+            self._check()
+        finally:
+            self._paint()
         assert self._mark is not None
         return self._mark
 
@@ -112,6 +122,7 @@ class Prediction(Board):
 class LayoutPrediction(Prediction):
     def __init__(self, sharded: Sharded, question: str) -> None:
         self._guess = Layout.replicated(sharded.plan.mesh, sharded.outputs[0].ndim)
+        self._unread: _Unread | None = None
         super().__init__(sharded, question or "Which layout does the result have?", "forward")
 
     def _actions(self) -> Mapping[str, Callable[..., object]]:
@@ -120,24 +131,30 @@ class LayoutPrediction(Prediction):
     def _take(self, answer: Any) -> None:
         layout = self._guess.mesh.layout(answer)
         layout.check(self._results[0].shape)
-        self._guess, self._mark = layout, None
+        self._guess, self._mark, self._unread = layout, None, None
 
     def _type(self, value: str) -> None:
         try:
             self._take(value)
         except LayoutError as error:
-            self._mark = Mark(False, str(error))
+            self._unread = _Unread(value, str(error))
+            self._check()
 
     def _pick(self, dim: int | None, axis: str | None) -> None:
         self._take(toggled(self._guess, axis, dim))
 
     def _hint(self) -> str:
+        if self._unread:
+            return self._unread.reason
         return layout_hint(self._guess, self._results[0], self._given, self._collectives)
 
     def _form(self) -> Child:
         result, guess = self._results[0], self._guess
         kind = tag("span", type_text(result.value.type.dtype, result.shape), cls="hpx-type")
-        typed = field(guess, do("type"), "Your layout", cls="hpx-layout pinned")
+        text, invalid = (self._unread.text, "true") if self._unread else (guess, None)
+        typed = field(
+            text, do("type"), "Your layout", cls="hpx-layout pinned", aria_invalid=invalid
+        )
         picks = axis_buttons(
             guess,
             list(guess.mesh.shape),

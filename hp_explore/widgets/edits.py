@@ -1,17 +1,23 @@
 """The plans that clicks lead to. Each function returns a new value and changes nothing."""
 
 import dataclasses
+import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from hp_explore.errors import LayoutError, PlanError
 from hp_explore.graph.program import Program
+from hp_explore.inference.pins import resolve_pins
 from hp_explore.inference.survey import survey_of
 from hp_explore.layout import Axis, Layout, Mesh, Split
 from hp_explore.layout.split import tidy
 from hp_explore.plan import Pins, Plan
 from hp_explore.plan.patterns import compress, escape, matching
 from hp_explore.plan.plan import pinned_layouts
+from hp_explore.rules.from_plans import with_rules
 from hp_explore.views.tensors import PARAMETER_SECTIONS, Site, names_of, port_keys
+
+_RULE_SECTIONS = ("rules", "module_overrides", "injections")
 
 
 def _without_axis(layout: Layout, name: str) -> Layout:
@@ -124,3 +130,42 @@ def _mapped(pins: Any, change: Callable[[Layout], str]) -> Any:
     if isinstance(pins, tuple):
         return [_mapped(pin, change) for pin in pins]
     return None if pins is None else change(pins)
+
+
+def with_rules_of(old: Plan, plan: Plan) -> Plan:
+    """`plan`, with what `old` says about operators and modules rather than about layouts."""
+    return plan.replace(**{name: getattr(old, name) for name in _RULE_SECTIONS})
+
+
+def on_program(plan: Plan, old: Program, new: Program) -> tuple[Plan, list[str]]:
+    """As much of a plan for `old` as fits `new`, and the reasons why the rest does not."""
+    survey, reasons = survey_of(new), []
+
+    def fits(**section: Any) -> bool:
+        try:
+            part = Plan(plan.mesh, **section)
+            resolve_pins(survey_of(with_rules(new, part.rules)), part)
+        except LayoutError as error:
+            reasons.append(re.sub(r"^\w+: [^ ]+: ", "", str(error)))
+        except PlanError:  # What it names is gone, which needs no explaining.
+            pass
+        else:
+            return True
+        return False
+
+    kept: dict[str, Any] = {}
+    for section in dict.fromkeys(["rules", *(str(keys[0]) for keys, _ in pinned_layouts(plan))]):
+        pins = getattr(plan, section)
+        if isinstance(pins, tuple):
+            named = zip(getattr(old, section), pins, strict=True)
+            pins = {escape(name): pin for name, pin in named if pin is not None}
+        kept[section] = {key: pin for key, pin in pins.items() if fits(**{section: {key: pin}})}
+    if plan.pipeline and not fits(pipeline=plan.pipeline):
+        kept["pipeline"] = None
+    for section in ("module_overrides", "injections"):
+        kept[section] = [
+            rule
+            for rule in getattr(plan, section)
+            if all(matching(pattern, survey.modules) for pattern in rule.match)
+        ]
+    return plan.replace(**kept, model=None), list(dict.fromkeys(reasons))

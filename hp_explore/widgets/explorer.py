@@ -64,7 +64,7 @@ class Explorer(anywidget.AnyWidget):
     @property
     def program(self) -> Program:
         """The traced function or model that is on screen."""
-        return self._session.program
+        return self._session.traced
 
     @property
     def sharded(self) -> Sharded:
@@ -83,13 +83,13 @@ class Explorer(anywidget.AnyWidget):
             return session.plan
 
     def _next_pulse(self) -> dict[str, Any]:
-        session = self._session
+        session, problem = self._session, self._session.problem
         self._paints += 1
         return {
             "paints": self._paints,
             "answered": self._answered,
             "working": bool(session.jobs.running),
-            "problem": session.problem and session.problem._asdict(),
+            "problem": problem and problem._asdict() | {"html": problem.html("raised")},
             "edition": session.edition,
         }
 

@@ -154,11 +154,13 @@ class Jobs:
                 job.cancelled.set()
                 job.due.set()
 
-    def cancel_all(self, *, stale_only: bool = False) -> None:
+    def cancel_all(self, *, stale_only: bool = False) -> list[Job]:
+        """Gives the jobs that it has cancelled."""
         with self._lock:
-            for job in list(self.running.values()):
-                if job.follows_plan or not stale_only:
-                    self.cancel(job.name)
+            jobs = [job for job in self.running.values() if job.follows_plan or not stale_only]
+            for job in jobs:
+                self.cancel(job.name)
+            return jobs
 
     def wait(self) -> None:
         """Until no job is left, without their delays. Not to be called while holding the lock."""

@@ -12,13 +12,17 @@ from hp_explore.errors import LayoutError, PlanError, TraceError
 from hp_explore.graph import Program, trace
 from hp_explore.layout import Mesh
 from hp_explore.plan import Plan
+from hp_explore.plan.fields import listed
+from hp_explore.plan.plan import pinned_layouts
 from hp_explore.sharded import Sharded
 from hp_explore.widgets import gallery, kernel
 from hp_explore.widgets.edits import on_mesh
 from hp_explore.widgets.explorer import Explorer
+from hp_explore.widgets.saved_calls import harmless_call
 from hp_explore.widgets.session import Session
 
 _SECONDS_BETWEEN_REPORTS = 0.5
+_COST_OPTIONS = ("hardware", "training", "recompute", "optimizer")
 
 
 def explore(
@@ -28,12 +32,14 @@ def explore(
     *,
     mesh: Mesh | None = None,
     plan: Plan | str | os.PathLike[str] | None = None,
+    cost: Mapping[str, Any] | None = None,
     **options: Any,
 ) -> Explorer:
     """Open the explorer on a function, a module, a model's id, a `Program` or a `Sharded`.
 
     With none, it opens a gallery of operators. `args`, `kwargs` and `options` go to `trace`.
     `plan` may be the path of a plan file; with `mesh` too, its pins move to that mesh.
+    `cost` has the arguments of `Sharded.cost` that estimates start with, such as `hardware`.
     """
     if mesh is not None and not isinstance(mesh, Mesh):
         raise LayoutError(f"mesh= takes a Mesh such as Mesh(dp=2, tp=4), not {mesh!r:.60}.")
@@ -49,25 +55,64 @@ def explore(
         )
     if isinstance(fn_or_module, Sharded):
         fn_or_module, plan = fn_or_module.program, plan or fn_or_module.plan
+    if cost is not None and not (isinstance(cost, Mapping) and set(cost) <= set(_COST_OPTIONS)):
+        raise PlanError(f"cost= takes a dict of {', '.join(_COST_OPTIONS)}; not {cost!r:.60}.")
+    given = plan
     if plan and mesh and mesh != plan.mesh:
         plan = on_mesh(plan, mesh)
     mesh = mesh or gallery.MESH
 
     origin = None
     if fn_or_module is None:
-        origin = gallery.made_for(plan) or gallery.FEATURED[0].call()
+        origin = harmless_call(plan) or gallery.FEATURED[0].call()
         if plan and plan.model and plan.model.name not in (None, origin.text):
             raise PlanError(
                 f"The plan was made for {plan.model.name}, and opening a plan runs nothing in it. "
-                "Pass that function or model too, as in explore(model, args, plan=plan)."
+                "Pass that function or model too, as in explore(model, args, plan=plan). For a "
+                "call that was typed in the gallery, use Load there, which shows it and asks."
             )
-        program, plan = origin.trace(), plan or gallery.FEATURED[0].plan(mesh)
+        if plan and plan.model and plan.model.inputs:
+            origin = origin.edited(origin.text, plan.model.inputs)
+        (origin, program), plan = origin.traced(), plan or gallery.FEATURED[0].plan(mesh)
     elif isinstance(fn_or_module, Program):
         program = fn_or_module
     else:
         with _counting_calls() as progress:
             program = trace(fn_or_module, args, kwargs, progress=progress, **options)
-    return Explorer(Session(program, plan or Plan(mesh), origin))
+    session = Session(
+        program,
+        plan or Plan(mesh),
+        origin,
+        cost_options=_checked(program, cost) if cost else None,
+        is_ready_made=given is None,
+    )
+    if given and given.mesh != session.plan.mesh:
+        session.notice = _left_behind(given, session.plan.mesh)
+    return Explorer(session)
+
+
+def _left_behind(plan: Plan, mesh: Mesh) -> list[str]:
+    """What a plan loses on its way to another mesh."""
+    used = {axis.name for _, layout in pinned_layouts(plan) for axis in layout.axes}
+    used |= {plan.pipeline.axis} if plan.pipeline else set()
+    lost = [
+        f"This mesh has no {name}, so what the plan split over {name} is no longer split."
+        for name in plan.mesh.shape
+        if name in used and name not in mesh.shape
+    ]
+    if not isinstance(plan.mesh.ranks, range) and plan.mesh.ranks != mesh.ranks:
+        lost.append("The ranks are those of this mesh, and not those that the plan lists.")
+    return lost
+
+
+def _checked(program: Program, cost: Mapping[str, Any]) -> dict[str, Any]:
+    """The options in the forms that the screen's menus have."""
+    from hp_explore.cost.settings import settings_for
+
+    options = {**cost, "hardware": settings_for(program, **cost).hardware}
+    recompute = (cost.get("training", True) and cost.get("recompute")) or False
+    options["recompute"] = recompute if isinstance(recompute, bool) else tuple(listed(recompute))
+    return options
 
 
 @contextlib.contextmanager

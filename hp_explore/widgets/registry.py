@@ -6,8 +6,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, TypeVar
 
-from hp_explore.errors import ExploreError
 from hp_explore.views.markup import Child, button, do, join, tag
+from hp_explore.widgets.problems import Problem
 
 if TYPE_CHECKING:
     from hp_explore.widgets.session import Session
@@ -86,10 +86,4 @@ def drawn(pane: Pane, session: Session) -> Child:
             "p", "Cancelled. ", button("Try again", do("retry", job=str(stop))), cls="hpx-note"
         )
     except Exception as error:
-        return tag("p", error_text(error), cls="hpx-problem", role="alert")
-
-
-def error_text(error: BaseException) -> str:
-    if isinstance(error, OSError) and error.strerror:
-        return f"{error.filename}: {error.strerror}." if error.filename else f"{error.strerror}."
-    return str(error) if isinstance(error, ExploreError) else f"{type(error).__name__}: {error}"
+        return Problem.of(error).html()

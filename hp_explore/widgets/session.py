@@ -4,10 +4,10 @@ import copy
 import importlib
 import threading
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, TypeVar
 
-from hp_explore.errors import ExploreError, PlanError
+from hp_explore.errors import PlanError
 from hp_explore.graph.collector import collector_paused
 from hp_explore.graph.program import Call, Program, Region, Value
 from hp_explore.graph.walk import is_leaf
@@ -22,6 +22,8 @@ from hp_explore.views.scene import Focus, Scene
 from hp_explore.views.tensors import Shown, Site, tensors_around
 from hp_explore.widgets import kernel
 from hp_explore.widgets.jobs import Jobs, Progress
+from hp_explore.widgets.losses import Decisions, decisions_of, has_tensor, losses
+from hp_explore.widgets.problems import Problem
 from hp_explore.widgets.registry import (
     ACTIONS,
     BEHIND_A_PAGE,
@@ -29,7 +31,6 @@ from hp_explore.widgets.registry import (
     SLOTS,
     Stopped,
     drawn,
-    error_text,
     panes_in,
 )
 
@@ -46,18 +47,14 @@ _SECONDS_TO_DRAW = 0.04
 
 
 class Edit(NamedTuple):
-    """What undo goes back to. `origin` is what the program was made from: the gallery's text."""
+    """What undo goes back to."""
 
-    program: Program
+    program: Program  # As traced, without the plan's rules.
     plan: Plan
-    origin: Any
-
-
-class Problem(NamedTuple):
-    """A message, and the `data-place` of the element that it belongs in; "" for the top."""
-
-    text: str
-    place: str = ""
+    origin: Any  # What the program was made from: the gallery's text.
+    cost_options: Mapping[str, Any]  # For `estimate`.
+    # The part of the plan that came ready-made, and can be had again. The rest is the user's work.
+    ready_made: Decisions
 
 
 class _Failure(NamedTuple):
@@ -67,21 +64,31 @@ class _Failure(NamedTuple):
 class Session:
     """Knows nothing of widgets. Whoever reads or changes it from a thread holds `lock`."""
 
-    def __init__(self, program: Program, plan: Plan, origin: Any = None) -> None:
+    def __init__(
+        self,
+        program: Program,
+        plan: Plan,
+        origin: Any = None,
+        *,
+        cost_options: Mapping[str, Any] | None = None,
+        is_ready_made: bool = False,
+    ) -> None:
         self.lock = threading.RLock()
-        self.scene = Scene(partition(program, plan))
-        self.origin, self._rules = origin, registered()
+        self.scene, self._rules = Scene(partition(program, plan)), registered()
+        ready_made = decisions_of(self.scene) if is_ready_made else {}
+        self.now = Edit(program, plan, origin, cost_options or {}, ready_made)
         self.past: deque[Edit] = deque(maxlen=MOST_UNDOS)
         self.future: list[Edit] = []
         self.jobs = Jobs(self.lock, lambda: self.refresh("status"), self.refresh, self.complain)
 
-        self.focus: Focus = program.root
+        self.focus: Focus = self.program.root
         self.phase = "forward"
         self.page = ""
         self.tab = ""
         self.collective: Collective | None = None  # The one whose panel is open.
         self.problem: Problem | None = None
         self.message = ""  # What the last action has to say, such as where it saved a file.
+        self.notice: list[str] = []  # What the last edit took away, until the next edit.
         self.state: dict[str, Any] = {}  # For panes to keep what they like.
         self.results: dict[Any, Any] = {}  # The same, but emptied by every edit.
         self.watched = False  # Whether a browser shows it. No job starts by itself until then.
@@ -110,8 +117,21 @@ class Session:
         return self.scene.program
 
     @property
+    def traced(self) -> Program:
+        """The program as the user holds it. `program` is a copy of it if the plan has rules."""
+        return self.now.program
+
+    @property
     def plan(self) -> Plan:
         return self.scene.plan
+
+    @property
+    def origin(self) -> Any:
+        return self.now.origin
+
+    @property
+    def cost_options(self) -> Mapping[str, Any]:
+        return self.now.cost_options
 
     @property
     def region(self) -> Region:
@@ -146,39 +166,61 @@ class Session:
         return result.producer
 
     def set_plan(self, plan: Plan) -> None:
-        """Take `plan`, or raise and keep the last good one."""
-        self.open(self.program, plan, self.origin)
+        """Take a plan in which the user has changed just what they meant to.
 
-    def open(self, program: Program, plan: Plan, origin: Any = None) -> None:
-        """Take another program too, as one step that can be undone."""
-        if program is self.program and plan == self.plan:
-            return
-        last = self._edit()
-        self._show(Edit(program, plan, origin))
-        self.past.append(last)
-        self.future.clear()
+        Like every edit it can be undone, and if it raises, the last good state stays.
+        """
+        self._take(self.now._replace(plan=plan))
+
+    def set_cost_options(self, **options: Any) -> None:
+        self._take(self.now._replace(cost_options={**self.cost_options, **options}))
+
+    def adapt(
+        self, plan: Plan, program: Program | None = None, origin: Any = None, *, why: str = ""
+    ) -> None:
+        """Take the plan as something else has changed it, and say all that this takes away."""
+        before, last = self._take_another(plan, program, origin)
+        after, own = decisions_of(self.scene), _without(before, last.ready_made)
+        self.now = self.now._replace(ready_made={k: v for k, v in after.items() if k not in own})
+        watched = {k: v for k, v in before.items() if k in own or has_tensor(self.program, k)}
+        if lost := losses(watched, after, last.program):
+            self.notice[:0] = filter(None, [*lost, why])
+
+    def replace(self, plan: Plan, program: Program | None = None, origin: Any = None) -> None:
+        """Take a ready-made plan, and say what of the user's own work it takes the place of."""
+        before, last = self._take_another(plan, program, origin)
+        after, own = decisions_of(self.scene), _without(before, last.ready_made)
+        self.now = self.now._replace(ready_made=_without(after, own))
+        self.notice[:0] = losses(own, after, last.program)
+
+    def _take_another(
+        self, plan: Plan, program: Program | None, origin: Any
+    ) -> tuple[Decisions, Edit]:
+        """Gives what was on screen before."""
+        last, before = self.now, decisions_of(self.scene)
+        edit = last._replace(plan=plan)
+        self._take(edit._replace(program=program, origin=origin) if program else edit)
+        return before, last
+
+    def _take(self, edit: Edit) -> None:
+        if edit != (last := self.now):
+            self._show(edit)
+            self.past.append(last)
+            self.future.clear()
 
     def undo(self) -> None:
         if self.past:
-            last = self._edit()
+            last = self.now
             self._show(self.past[-1])
             self.past.pop()
             self.future.append(last)
 
     def redo(self) -> None:
         if self.future:
-            last = self._edit()
+            last = self.now
             self._show(self.future[-1])
             self.future.pop()
             self.past.append(last)
-
-    def infer_again(self) -> None:
-        """After a rule has changed."""
-        self._rules = registered()
-        self._show(self._edit())
-
-    def _edit(self) -> Edit:
-        return Edit(self.program, self.plan, self.origin)
 
     def _paint_ahead(self, sketch: Sketch) -> None:
         """The browser paints the tensors while the other layers and panes are worked out."""
@@ -189,12 +231,21 @@ class Session:
             kernel.give_way(_SECONDS_TO_SEND)
 
     def _show(self, edit: Edit) -> None:
-        preview = self._paint_ahead if edit.program is self.program else None
+        is_same_program = edit.program is self.now.program
+        if is_same_program and edit.plan == self.plan and not self.rules_changed:
+            self.now, self.notice = edit, []
+            return
+        is_same_copy = is_same_program and edit.plan.rules == self.plan.rules
+        preview = self._paint_ahead if is_same_copy else None
         scene = Scene(partition(edit.program, edit.plan, preview=preview))
-        if edit.program is not self.program:
-            self.focus = region_named(edit.program, self.region.name) or edit.program.root
-        self.jobs.cancel_all(stale_only=True)
-        self.scene, self.origin, self.results = scene, edit.origin, {}
+        if scene.program is not self.program:
+            self.focus = _counterpart(self.focus, scene.program, is_same_program)
+        self.notice = [
+            f"{job.label}: stopped by this edit."
+            for job in self.jobs.cancel_all(stale_only=True)
+            if job.label and ("derived", job.name) not in self.results
+        ]
+        self.scene, self.now, self.results = scene, edit, {}
         self.collective = self.problem = None
         self._rules, self._edits = registered(), self._edits + 1
         if self.phase == "backward" and not scene.has_gradients:
@@ -252,19 +303,22 @@ class Session:
             del before
 
     def complain(self, error: Exception, place: str = "") -> None:
-        self.problem = Problem(error_text(error), place)
+        self.problem = Problem.of(error, place)
 
     def html(self, slot: str) -> str:
         if self.page and slot in BEHIND_A_PAGE:
             return ""
-        return str(join([drawn(pane, self) for pane in panes_in(slot, self)]))
+        try:
+            return str(join([drawn(pane, self) for pane in panes_in(slot, self)]))
+        except Exception as error:
+            return str(Problem.of(error).html())
 
     def refresh(self, *slots: str) -> None:
         with self.lock:
             if self.rules_changed and not slots:
                 try:
-                    self.infer_again()
-                except ExploreError as error:
+                    self._show(self.now)
+                except Exception as error:
                     self.complain(error)
             self.on_paint({slot: self.html(slot) for slot in slots or SLOTS})
 
@@ -276,6 +330,18 @@ class Session:
             self.future.clear()
             self.results = {}
             self.on_paint, self.on_download = lambda slots: None, lambda filename, text: None
+
+
+def _without(decisions: Decisions, others: Decisions) -> Decisions:
+    return {entry: text for entry, text in decisions.items() if others.get(entry) != text}
+
+
+def _counterpart(focus: Focus, program: Program, has_the_same_calls: bool) -> Focus:
+    if not isinstance(focus, Call):
+        return region_named(program, focus.name) or program.root
+    if has_the_same_calls and focus.results:
+        return survey_of(program).values[focus.results[0].name].producer or program.root
+    return _counterpart(focus.region, program, has_the_same_calls)
 
 
 def region_named(program: Program, name: str) -> Region | None:

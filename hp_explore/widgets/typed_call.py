@@ -4,26 +4,29 @@ from __future__ import annotations
 
 import ast
 import builtins
+import contextlib
 import hashlib
 import linecache
 import math
 import re
 import types
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
 from hp_explore.errors import TraceError, suggest
 from hp_explore.graph import Program, trace
-from hp_explore.views.words import dtype_text
+from hp_explore.views.words import dtype_text, type_text
 from hp_explore.widgets import kernel
+
+Tensors = Mapping[str, torch.Tensor]
 
 MOST_CHARACTERS = 2000
 # A larger tensor has a shape and no numbers.
 _MOST_ELEMENTS = 1 << 22
-_MODULES = {"torch": torch, "F": torch.nn.functional, "math": math}
+_MODULES = {"torch": torch, "F": torch.nn.functional, "nn": torch.nn, "math": math}
 _DTYPES = {
     spelling: getattr(torch, name)
     for name in [
@@ -51,17 +54,53 @@ class TypedCall:
 
     text: str
     tensors: Mapping[str, torch.Tensor]
+    # What the user has given another type. Numbers are always drawn from these first tensors.
+    resized_from: Mapping[str, torch.Tensor] = field(default_factory=dict)
 
     def edited(self, text: str, typed: Mapping[str, str]) -> TypedCall:
         """With other text, and the tensors in `typed` of another type, such as "f32[8, 16]"."""
-        if isinstance(_parsed(text), ast.Name | ast.Constant):
+        if isinstance(parsed(text), ast.Name | ast.Constant):
             raise TraceError(f"{text!r:.60} calls no operator. Write a call: torch.relu(x).")
-        tensors = {}
+        tensors, resized_from = {}, {}
         for name in tensor_names(text):
             old = self.tensors.get(name, _stand_in(name))
+            first = self.resized_from.get(name, old)
             shape, dtype = read_type(name, typed[name], old.dtype) if name in typed else _type(old)
-            tensors[name] = old if (shape, dtype) == _type(old) else _like(old, name, shape, dtype)
-        return TypedCall(ast.unparse(_parsed(text)), tensors)
+            tensors[name] = _like(first, name, shape, dtype)
+            is_given = name in typed and (name not in self.tensors or _type(old) != (shape, dtype))
+            if is_given or name in self.resized_from:
+                resized_from[name] = first
+        return TypedCall(ast.unparse(parsed(text)), tensors, resized_from)
+
+    def with_tensors(self, tensors: Tensors) -> TypedCall:
+        resized_from = {name: t for name, t in self.resized_from.items() if name not in tensors}
+        return TypedCall(self.text, {**self.tensors, **tensors}, resized_from)
+
+    @property
+    def types(self) -> dict[str, str]:
+        return {name: type_text(t.dtype, t.shape) for name, t in self.tensors.items()}
+
+    def traced(self, progress: Callable[[int], Any] | None = None) -> tuple[TypedCall, Program]:
+        """The program, and the call that gave it: made-up indices are brought into range."""
+        try:
+            return self, self.trace(progress)
+        except TraceError:
+            for smaller in self._with_smaller_indices():
+                with contextlib.suppress(TraceError):
+                    return smaller, smaller.trace(progress)
+            raise
+
+    def _with_smaller_indices(self) -> Iterator[TypedCall]:
+        indices = {
+            name: tensor
+            for name, tensor in self.tensors.items()
+            if tensor.dtype in (torch.int32, torch.int64) and tensor.numel() and not tensor.is_meta
+        }
+        largest = max((int(tensor.max()) for tensor in indices.values()), default=0)
+        sizes = {size for tensor in self.tensors.values() for size in tensor.shape}
+        for size in sorted((size for size in sizes if 0 < size <= largest), reverse=True):
+            wrapped = {name: tensor % size for name, tensor in indices.items()}
+            yield TypedCall(self.text, {**self.tensors, **wrapped}, indices | {**self.resized_from})
 
     def trace(self, progress: Callable[[int], Any] | None = None) -> Program:
         """With gradients where torch allows them."""
@@ -87,15 +126,15 @@ class TypedCall:
         file = f"<call {hashlib.sha256(source.encode()).hexdigest()[:8]}>"
         # The preview shows this source, which it finds as it would a notebook cell's.
         linecache.cache[file] = (len(source), None, source.splitlines(keepends=True), file)
-        namespace = {"__name__": "__main__", **_functions(_parsed(self.text))}
+        namespace = {"__name__": "__main__", **_functions(parsed(self.text))}
         exec(compile(source, file, "exec"), namespace)
         return namespace.pop("forward")
 
 
 def tensor_names(text: str) -> list[str]:
     """The names in an expression that stand for tensors, from left to right."""
-    tree = _parsed(text)
-    taken = {*_functions(tree), *_bound(tree)}
+    tree = parsed(text)
+    taken = {*_functions(tree), *bound_names(tree)}
     names = sorted(_names(tree), key=lambda node: (node.lineno, node.col_offset))
     return list(dict.fromkeys(node.id for node in names if node.id not in taken))
 
@@ -117,6 +156,8 @@ def read_type(name: str, text: str, dtype: torch.dtype) -> tuple[tuple[int, ...]
 
 def made_up(name: str, shape: tuple[int, ...], dtype: torch.dtype, spread: int = 3) -> torch.Tensor:
     """Small whole numbers, so that a reader can check a sum by eye."""
+    if math.prod(shape) > _MOST_ELEMENTS:
+        return torch.empty(shape, dtype=dtype, device="meta")
     low = -spread if dtype.is_floating_point or dtype.is_complex else 0
     numbers = torch.randint(low, spread + 1, shape, generator=_generator(name), device="cpu")
     return numbers % 2 == 1 if dtype == torch.bool else numbers.to(dtype)
@@ -136,20 +177,22 @@ def _type(tensor: torch.Tensor) -> tuple[tuple[int, ...], torch.dtype]:
 
 def _like(old: torch.Tensor, name: str, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
     """Drawn from the old numbers where it can be, which keeps indices and domains valid."""
-    if math.prod(shape) > _MOST_ELEMENTS:
-        return torch.empty(shape, dtype=dtype, device="meta")
+    if (shape, dtype) == _type(old):
+        return old
+    count = math.prod(shape)
     alike = dtype == old.dtype or (dtype.is_floating_point and old.is_floating_point())
-    if old.is_meta or not old.numel() or not alike:
+    if count > _MOST_ELEMENTS or old.is_meta or not old.numel() or not alike:
         return made_up(name, shape, dtype)
-    picks = torch.randint(old.numel(), shape, generator=_generator(name), device="cpu")
-    return old.flatten()[picks].to(dtype)
+    # Each number comes once before any comes again.
+    order = torch.randperm(max(count, old.numel()), generator=_generator(name), device="cpu")
+    return old.flatten()[order[:count] % old.numel()].view(shape).to(dtype)
 
 
 def _with_gradient(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.detach().requires_grad_(tensor.is_floating_point())
 
 
-def _parsed(text: str) -> ast.expr:
+def parsed(text: str) -> ast.expr:
     if len(text) > MOST_CHARACTERS:
         raise TraceError(f"The call is longer than the limit of {MOST_CHARACTERS:,} characters.")
     try:
@@ -165,7 +208,7 @@ def _names(tree: ast.expr) -> list[ast.Name]:
     return [node for node in ast.walk(tree) if isinstance(node, ast.Name)]
 
 
-def _bound(tree: ast.expr) -> set[str]:
+def bound_names(tree: ast.expr) -> set[str]:
     """The variables of lambdas and comprehensions."""
     stored = {node.id for node in _names(tree) if isinstance(node.ctx, ast.Store)}
     return stored | {node.arg for node in ast.walk(tree) if isinstance(node, ast.arg)}
@@ -176,7 +219,7 @@ def _functions(tree: ast.expr) -> dict[str, Any]:
     known = vars(builtins) | kernel.notebook_names() | _MODULES
     called = {getattr(node.func, "id", "") for node in ast.walk(tree) if isinstance(node, ast.Call)}
     found = {}
-    for name in {node.id for node in _names(tree)} - _bound(tree):
+    for name in {node.id for node in _names(tree)} - bound_names(tree):
         if name in called and not callable(known.get(name)):
             spellings = [f"{prefix}.{name}" for prefix, m in _MODULES.items() if hasattr(m, name)]
             hint = f" Write {spellings[0]}." if spellings else " Define it in a cell first."

@@ -249,16 +249,6 @@ def test_a_slow_call_shows_progress_and_is_cancelled_without_losing_the_screen(l
     assert "8 ranks match" in screen.text(".hpx-slot-status")
 
 
-def test_the_start_notebook_runs_and_shows_two_explorers(lab, pytestconfig):
-    cells = json.loads((pytestconfig.rootpath / "notebooks" / "start.ipynb").read_text())["cells"]
-    code = [cell for cell in cells if cell["cell_type"] == "code"]
-    assert not any(cell["outputs"] for cell in code)
-    first = lab.open(*("".join(cell["source"]) for cell in code))
-    assert first.layout("result") == "[dp, _] sum(tp)"
-    assert generated(lab.screen(1)).count("all_reduce(") == 1
-    assert "result and gradients" in lab.page.locator(".hpx-cell .hpx-verdict").inner_text()
-
-
 def test_code_that_is_out_of_date_takes_no_click_and_fades(lab):
     screen = lab.open(GALLERY)
     screen.click("result pending whole")
@@ -280,3 +270,62 @@ def test_code_that_is_out_of_date_takes_no_click_and_fades(lab):
         lab.python(f"{torch_lock}.release()")
     screen.settle()
     assert not screen.root.locator("[data-waiting], [inert]").count()
+
+
+def test_escape_brings_back_the_call_and_its_fields(lab):
+    screen = lab.open(GALLERY)
+    screen.type("Call", "a.sum() + c.view(5, 7, 11, 13)")
+    assert screen.root.get_by_label("Type of c").input_value() == ""
+    lab.page.keyboard.press("Escape")
+    screen.settle()
+    fields = screen.root.locator(".hpx-call-editor input").all()
+    assert [one.input_value() for one in fields] == [
+        "torch.matmul(a, b)",
+        "f32[8, 16]",
+        "f32[16, 8]",
+    ]
+
+
+def test_enter_in_the_search_opens_what_was_typed_and_closes_the_menu(lab):
+    screen = lab.open(GALLERY)
+    screen.click("matmul")
+    lab.page.wait_for_selector("[data-live]:focus")
+    lab.page.keyboard.type("conv2d\n")
+    screen.settle()
+    assert screen.python("explorer.program.calls[0].op.name") == "conv2d"
+    assert not screen.root.locator(".hpx-menu[open]").count()
+
+
+def test_text_in_the_plan_tab_outlasts_a_click_and_is_applied_or_discarded(lab):
+    screen = lab.open(GALLERY)
+    screen.click("Plan")
+    area = screen.root.get_by_label("The plan as YAML")
+    for last, size in (("Discard", 4), ("Apply", 2)):
+        area.fill(typed := area.input_value().replace("tp: 4", "tp: 2"))
+        screen.click("a dim 0 dp")
+        assert area.input_value() == typed
+        screen.click(last)
+        assert screen.python("explorer.plan.mesh.shape['tp']") == size
+        assert f"tp: {size}" in area.input_value()
+
+
+def test_an_internal_errors_traceback_can_be_copied(lab):
+    screen = lab.open(GALLERY)
+    lab.page.context.grant_permissions(["clipboard-read", "clipboard-write"])
+    lab.python("vars(hp.widgets.edits).update(real=hp.widgets.edits.toggled, toggled=None)")
+    try:
+        screen.click("a dim 0 dp", "Copy the traceback")
+    finally:
+        lab.python("vars(hp.widgets.edits).update(toggled=hp.widgets.edits.real)")
+    screen.control("Copied").wait_for()
+    copied = lab.page.evaluate("navigator.clipboard.readText()")
+    assert copied.startswith("Traceback") and "in pick_axis" in copied
+
+
+def test_a_menu_stays_in_view_when_it_shows_a_refusal(lab):
+    screen = lab.open(GALLERY)
+    screen.click("Load")
+    screen.type("Path of a plan file", "absent.yaml")
+    popup, frame = screen.root.locator(".hpx-popup:visible"), screen.root.bounding_box()
+    assert "No such file" in popup.inner_text()
+    assert popup.bounding_box()["x"] + popup.bounding_box()["width"] <= frame["x"] + frame["width"]

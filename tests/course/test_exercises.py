@@ -6,9 +6,11 @@ import xml.etree.ElementTree as ET
 import pytest
 import torch
 import torch.nn.functional as F
+from bs4 import BeautifulSoup
 
 import hp_explore as hp
 from hp_explore import course
+from tests.support.screens import Headless
 
 MESH = hp.Mesh(dp=2, tp=2)
 
@@ -110,3 +112,47 @@ def test_every_picture_saves_as_a_file_that_stands_alone(tmp_path):
         root = ET.parse(tmp_path / "picture.svg").getroot()
         assert root.tag == "{http://www.w3.org/2000/svg}svg"
         assert {"0", "1", "2", "3"} <= {each.text for each in root.iter()}
+
+
+def send(exercise, name, **given):
+    exercise._receive(exercise, {"name": name, "given": given}, [])
+
+
+@pytest.mark.parametrize("typed", ["tp, dp", "[TP, DP]", "[banana", "[tp]", ""])
+@pytest.mark.parametrize("earlier", ["[_, _]", "[tp, dp]"])
+def test_the_typed_answer_is_the_one_that_is_marked(typed, earlier):
+    mesh = hp.Mesh(dp=2, tp=2)
+    sharded = hp.infer(hp.trace(torch.t, (torch.ones(4, 4),)), hp.Plan(mesh, inputs=["[dp, tp]"]))
+    exercise = hp.course.predict(sharded)
+    exercise.answer(earlier)
+    with pytest.raises(hp.LayoutError) as refusal:
+        exercise.answer(typed)
+    assert not exercise.solved
+    send(exercise, "type", value=typed)
+    send(exercise, "check")
+    page = BeautifulSoup(exercise._html, "html.parser")
+    assert page.select_one(".hpx-mark").get_text() == f"Not yet. {refusal.value}"
+    assert page.input["value"] == typed and not exercise.solved
+    send(exercise, "type", value="[tp, dp]")
+    send(exercise, "check")
+    assert exercise.solved
+
+
+def test_an_unknown_collective_does_not_leave_an_exercise_solved():
+    sharded = hp.infer(hp.trace(torch.neg, (torch.ones(2),)), hp.Plan(hp.Mesh(tp=2)))
+    exercise = hp.course.predict(sharded, "forward")
+    assert exercise.answer([]).right
+    with pytest.raises(hp.LayoutError):
+        exercise.answer(["banana"])
+    assert not exercise.solved and "Right" not in exercise._html
+
+
+def test_a_goal_does_not_mark_an_entry_that_was_refused_or_a_changed_rule():
+    plan = hp.Plan(hp.Mesh(tp=2), inputs=["[tp]"])
+    screen = Headless(hp.course.reach(hp.trace(torch.neg, (torch.ones(2),)), plan, sent=0))
+    assert "Reached" in screen.text(".hpx-mark")
+    screen.type("Layout of input", "[banana")
+    assert "Not marked" in screen.text(".hpx-mark")
+    screen.explorer.plan = plan.replace(rules={"neg": "i -> i"})
+    assert "rules have to stay" in screen.text(".hpx-mark")
+    screen.explorer.close()

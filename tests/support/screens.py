@@ -39,6 +39,16 @@ class Headless:
         """The text of the last action's refusal, or ""."""
         return (self.explorer._pulse["problem"] or {}).get("text", "")
 
+    @property
+    def raised(self):
+        """All that the browser shows of that refusal."""
+        return _parsed((self.explorer._pulse["problem"] or {}).get("html", "")).get_text()
+
+    @property
+    def notice(self):
+        """What the screen says that the last edit took away, or ""."""
+        return self.text("[data-key=notice] > span")
+
     def text(self, selector):
         return "\n".join(found.get_text(" ") for found in self.select(selector))
 

@@ -9,6 +9,8 @@ import torch
 
 import hp_explore as hp
 from hp_explore.exporters import FORMATS
+from hp_explore.widgets import kernel
+from hp_explore.widgets.saved_calls import harmless_call
 
 
 def test_export_writes_the_plan_and_offers_the_same_text_as_a_download(opened):
@@ -27,7 +29,7 @@ def test_every_format_is_written_or_refused_with_its_reasons(opened):
     for form in FORMATS.values():
         screen.use(screen.find(form.title))
         assert Path(form.filename).exists() != bool(screen.problem), form.name
-        assert "Error:" not in screen.problem
+        assert "Internal error" not in screen.problem
     assert "def parallelize" in Path(FORMATS["python"].filename).read_text()
 
 
@@ -53,11 +55,47 @@ def test_a_file_of_the_users_own_is_replaced_only_on_request(opened):
     file.write_text("mine")
     screen.click(FORMATS["plan"].title)
     assert file.read_text() == "mine"
-    screen.click("Replace it", "a dim 0 whole", FORMATS["plan"].title)
+    screen.click("Replace it")
     assert hp.Plan.load(file) == screen.explorer.plan
     file.write_text("# Edited by hand since.")
     screen.click(FORMATS["plan"].title)
     assert "by hand" in file.read_text()
+
+
+@pytest.mark.parametrize(
+    ("first", "edit", "second"),
+    [
+        ("plan", "argsort", "plan"),
+        ("plan", "a dim 0 whole", "plan"),
+        ("plan", "Values", "tensor-maps"),
+        ("python", "Values", "jax"),
+    ],
+)
+def test_an_export_never_replaces_another_unasked(opened, first, edit, second):
+    screen, ending = opened(), Path(FORMATS[first].filename).suffix
+    screen.type("File name", "one")
+    screen.click(FORMATS[first].title)
+    text = Path(f"one{ending}").read_text()
+    screen.click(edit, FORMATS[second].title)
+    assert "Not saved" in screen.text("#banner")
+    screen.click("Keep both", "Download")
+    assert Path(f"one{ending}").read_text() == text
+    assert Path(f"one_2{ending}").read_text() == screen.downloads[f"one_2{ending}"] != text
+
+
+def test_the_same_export_again_asks_nothing(opened):
+    screen = opened()
+    screen.click(FORMATS["plan"].title, FORMATS["plan"].title)
+    assert "Saved" in screen.text("#banner")
+
+
+def test_a_pipe_holds_up_neither_export_nor_load(opened):
+    screen = opened()
+    os.mkfifo("plan.yaml")
+    screen.click(FORMATS["plan"].title, "Try again", "Download")
+    assert "a pipe" in screen.text("#banner") and screen.downloads
+    screen.type("Path of a plan file", "plan.yaml")
+    assert "a pipe" in screen.problem and Path("plan.yaml").is_fifo()
 
 
 def test_a_full_disk_loses_nothing(opened, monkeypatch):
@@ -69,7 +107,7 @@ def test_a_full_disk_loses_nothing(opened, monkeypatch):
     first = screen.explorer.plan
     with monkeypatch.context() as disk:
         disk.setattr(os, "fsync", full)
-        screen.click("a dim 0 whole", FORMATS["plan"].title, "Download")
+        screen.click("a dim 0 whole", FORMATS["plan"].title, "Replace it", "Download")
     assert "No space left on device" in screen.text("#banner")
     assert (os.listdir(), hp.Plan.load("plan.yaml")) == (["plan.yaml"], first)
     screen.click("Try again")
@@ -110,6 +148,72 @@ def test_a_file_that_cannot_be_loaded_says_why(opened, content, cause):
     screen.type("Path of a plan file", "other.yaml")
     assert cause in screen.problem
     assert screen.explorer.plan is plan
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        "torch.argsort(a, dim=0)",
+        "torch.softmax(a @ b, dim=-1)",
+        "F.embedding(ids, table)[:, 1:].sum(-1, dtype=torch.float64) * 2 - y.exp()",
+    ],
+)
+def test_a_plan_for_a_typed_call_of_torchs_operators_loads_directly(opened, call):
+    first, second = opened(), opened()
+    first.type("Call", call)
+    first.type("File name", "typed")
+    first.click(FORMATS["plan"].title)
+    second.click("argsort")
+    second.type("Path of a plan file", "typed")
+    for restored in (second, opened(plan="typed.yaml")):
+        assert restored.text("#stage, #why, #tabs") == first.text("#stage, #why, #tabs")
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        "mine(x)",
+        "torch.load('weights.pt') + x",
+        "torch.relu(torch.save(x, 'file'))",
+        "torch.relu(x, **mine())",
+        "x.__class__",
+        "x.numpy().tofile('file')",
+        "torch.cat([t for t in (x, x)])",
+        "shutil.copy('a', 'b')",
+        "x + 9 ** 9 ** 9",
+        "x.chunk(2) * 9999 * 9999",
+    ],
+)
+def test_any_other_call_in_a_file_is_not_taken_for_harmless(call, monkeypatch):
+    monkeypatch.setattr(kernel, "notebook_names", lambda: {"mine": print, "shutil": os})
+    record = {"name": call, "inputs": {"x": "float32[4]", "shutil": "float32[4]"}}
+    assert harmless_call(hp.Plan(hp.Mesh(tp=2), model=record)) is None
+
+
+def test_a_saved_call_of_the_users_own_function_is_shown_and_run_on_request(opened, monkeypatch):
+    calls = []
+    mine = {"mine": lambda x: calls.append(x) or x * 2}
+    monkeypatch.setattr(kernel, "notebook_names", lambda: mine)
+    first, second = opened(), opened()
+    first.fill({"Call": "mine(a)", "Type of a": "f32[6, 12]"})
+    first.click(FORMATS["plan"].title)
+    calls.clear()
+    second.type("Path of a plan file", "plan.yaml")
+    assert second.text(".hpx-saved-call") == "mine(a) a: float32[6, 12]" and not calls
+    second.click("Run it, and load the plan")
+    assert second.text("#stage, #why") == first.text("#stage, #why")
+
+
+def test_text_in_the_plan_tab_outlasts_other_clicks(opened):
+    screen = opened()
+    screen.click("Plan")
+    typed = screen.text("textarea").replace("tp: 4", "tp: 2")
+    screen.send("keep_draft", value=typed)
+    screen.click("Values", "result pending whole", "Plan")
+    assert screen.text("textarea") == typed and "has changed since" in screen.text("#tabs")
+    screen.type("The plan as YAML", typed)
+    assert screen.notice == "Removed the pin of result ([dp, _])."
+    assert "not applied" not in screen.text("#tabs")
 
 
 def test_the_plans_text_can_be_edited(opened):

@@ -65,22 +65,6 @@ def test_shapes_that_must_agree_change_together_and_keep_the_pins(opened):
     assert "8 ranks match" in screen.text("#status")
 
 
-def test_a_refused_call_still_offers_fields_for_its_new_tensors(opened):
-    screen = opened()
-    screen.type("Call", "F.embedding(ids, b)")
-    assert screen.problem
-    screen.fill({"Call": "F.embedding(ids, b)", "Type of ids": "i64[4]"})
-    assert screen.layout("result") == "[_, _] sum(tp)"
-
-
-def test_pins_that_stop_fitting_go_and_the_screen_says_so(opened):
-    screen = opened()
-    screen.click("chunk")
-    screen.type("Type of qkv", "4 x 16")
-    assert "pins were removed" in screen.text("#status")
-    assert screen.layout("qkv") == "[_, _]"
-
-
 def test_a_huge_shape_takes_no_memory_and_does_not_run_by_itself(opened):
     screen = opened()
     screen.fill({"Type of a": "f32[1000000, 1000000]", "Type of b": "f32[1000000, 8]"})

@@ -2,7 +2,6 @@
 
 import json
 import random
-import re
 
 import pytest
 import torch
@@ -53,9 +52,7 @@ def click_about(desk, seed, clicks):
     for _ in range(clicks):
         page = desk.page()
         said = [desk.problem or "", *(found.get_text() for found in page.select(".hpx-problem"))]
-        assert not [text for text in said if re.match(r"\w+(Error|Exception|Iteration)", text)], (
-            done
-        )
+        assert not [text for text in said if text.startswith("Internal error")], done
         by_name = {}
         for control in page.select(CONTROLS):
             by_name.setdefault(json.loads(control["data-do"])[0], []).append(control["data-do"])

@@ -96,7 +96,7 @@ def test_the_memory_chart_has_the_weights_of_a_rank_against_the_chosen_capacity(
 
     desk.use("Hardware", value="h200")
     assert desk.figure("Memory by kind against the capacity")["layout"]["shapes"][0]["x0"] == 141
-    assert desk.session.state["hardware"].name == "h200"
+    assert desk.session.cost_options["hardware"].name == "h200"
 
 
 def test_every_chart_is_a_valid_plotly_figure_and_a_bar_leads_to_its_module(desk):

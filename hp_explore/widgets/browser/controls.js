@@ -13,6 +13,7 @@ function listenToControls(root, act) {
   const closeMenus = (except) => menus().forEach((menu) => (menu.open = menu.contains(except)));
 
   root.addEventListener("click", ({ target }) => {
+    if (target.matches("[data-copy]")) return copyReport(target);
     const control = target.closest("[data-do]");
     if (!control || control.matches(`form, ${FIELDS}`)) return;
     if (control.matches(".hpx-line") && !getSelection().isCollapsed) return;
@@ -30,6 +31,7 @@ function listenToControls(root, act) {
   });
 
   root.addEventListener("change", async ({ target }) => {
+    if (target.dataset.draft) return act(target, target.dataset.draft, { value: target.value });
     if (!target.dataset.do || "live" in target.dataset) return;
     if (target.type !== "file") {
       target.typing = false;
@@ -68,8 +70,11 @@ function listenToControls(root, act) {
         event.preventDefault();
         trigger(target);
       }
-    } else if (key === "Enter" && target.matches(".hpx-popup [data-live]")) {
-      target.closest(".hpx-popup").querySelector(".hpx-item")?.click();
+    } else if (key === "Enter" && target.dataset.enter) {
+      event.preventDefault(); // Or the key would go on to the summary, and open the menu again.
+      target.closest(".hpx-menu").querySelector("summary").focus();
+      closeMenus(null);
+      act(target, target.dataset.enter, { value: target.value });
     } else if (key.startsWith("Arrow")) {
       moveFocus(event);
     }
@@ -82,6 +87,18 @@ function listenToControls(root, act) {
   root.addEventListener("focusin", outside);
   document.addEventListener("pointerdown", outside);
   return () => document.removeEventListener("pointerdown", outside);
+}
+
+// A page that is not served securely has no clipboard, so the text is selected as well.
+async function copyReport(button) {
+  const report = button.closest(".hpx-problem").querySelector("pre");
+  getSelection().selectAllChildren(report);
+  try {
+    await navigator.clipboard.writeText(report.textContent);
+    button.textContent = "Copied";
+  } catch {
+    button.textContent = "Selected: press Ctrl+C";
+  }
 }
 
 // Arrow keys go through the tabs, the entries of a menu, and the lines of code.

@@ -132,10 +132,15 @@ class View {
     if (!problem) return;
     const places = [...this.root.querySelectorAll("[data-place]")];
     const home = places.find((one) => one.dataset.place === problem.place && one.checkVisibility());
-    const message = element("p", "hpx-problem", problem.text);
-    message.role = "alert";
-    message.dataset.key = "raised";
-    (home ?? this.slots.banner).append(message);
+    if (problem.html) {
+      // A traceback needs more room than there is beside a control.
+      ((!problem.report && home) || this.slots.banner).insertAdjacentHTML("beforeend", problem.html);
+    } else {
+      const message = element("p", "hpx-problem", problem.text);
+      message.role = "alert";
+      message.dataset.key = "raised";
+      this.slots.banner.append(message);
+    }
     for (const field of this.refused ?? []) field.ariaInvalid = "true";
   }
 

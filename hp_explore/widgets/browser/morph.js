@@ -64,20 +64,22 @@ function morphNode(old, fresh) {
   const isChart = fresh.hasAttribute("data-figure");
   const isField = old.nodeName === "INPUT" || old.nodeName === "TEXTAREA";
   const written = old.defaultValue;
-  const kept = isChart && "figure" in old.dataset ? "class" : old.nodeName === "DETAILS" && "open";
+  // What the browser has set: a drawn chart's class, and whether and where a menu is open.
+  const isDrawn = isChart && "figure" in old.dataset;
+  const kept = isDrawn ? ["class"] : old.nodeName === "DETAILS" ? ["open", "style"] : [];
   if (isChart && old.dataset.figure === fresh.dataset.figure && "drawn" in old.dataset) {
     fresh.dataset.drawn = "";
   }
   for (const name of old.getAttributeNames()) {
-    if (name !== kept && !fresh.hasAttribute(name)) old.removeAttribute(name);
+    if (!kept.includes(name) && !fresh.hasAttribute(name)) old.removeAttribute(name);
   }
   for (const name of fresh.getAttributeNames()) {
     const value = fresh.getAttribute(name);
-    if (name !== kept && old.getAttribute(name) !== value) old.setAttribute(name, value);
+    if (!kept.includes(name) && old.getAttribute(name) !== value) old.setAttribute(name, value);
   }
   if (fresh.picture !== undefined) {
     if (old.picture !== fresh.picture) old.innerHTML = fresh.picture;
-  } else if (kept !== "class") {
+  } else if (!isDrawn) {
     morphChildren(old, fresh);
   }
   old.picture = fresh.picture;

@@ -5,26 +5,40 @@ YAML is imported where it is used, so that the first paint does not wait for it.
 
 import dataclasses
 import functools
+import itertools
+import os
 from pathlib import Path
+from typing import NamedTuple
 
 from hp_explore.errors import PlanError
+from hp_explore.graph.program import Program
 from hp_explore.plan import Plan
 from hp_explore.views.markup import Child, button, do, field, join, menu, menu_item, note, tag
-from hp_explore.widgets import gallery
-from hp_explore.widgets.panes.subject import is_gallery
-from hp_explore.widgets.registry import action, error_text, pane, tab
-from hp_explore.widgets.session import Session
+from hp_explore.widgets.panes.subject import is_gallery, trace_beside
+from hp_explore.widgets.problems import Problem
+from hp_explore.widgets.registry import action, pane, tab
+from hp_explore.widgets.saved_calls import harmless_call, is_call, saved_call
+from hp_explore.widgets.session import Edit, Session
+from hp_explore.widgets.typed_call import TypedCall
 
 
 @dataclasses.dataclass
 class Exported:
     """Text that is ready. It can be downloaded whether or not it could be saved."""
 
-    plan: Plan
+    edit: Edit
     path: Path
     text: str
+    may_replace: bool = False
     is_saved: bool = False
     failure: str = ""
+
+
+class Draft(NamedTuple):
+    """Text in the Plan tab that has not been applied, and the plan that it started from."""
+
+    text: str
+    plan: Plan
 
 
 @pane("commands", order=90)
@@ -56,7 +70,8 @@ def load_menu(session: Session) -> Child:
         note("Or from your computer:"),
         upload,
     )
-    return menu("Load", tag("div", parts, cls="hpx-stack", data_place="load"), name="load")
+    choices = tag("div", parts, cls="hpx-stack", data_place="load")
+    return menu("Load", choices, _call_to_allow(session), name="load")
 
 
 @action
@@ -75,16 +90,17 @@ def export(session: Session, format: str) -> None:
     elif path.suffix not in {usual.suffix, ".yml" if usual.suffix == ".yaml" else usual.suffix}:
         known = {Path(form.filename).suffix for form in FORMATS.values()}
         path = path.with_name((path.stem if path.suffix in known else path.name) + usual.suffix)
-    rank_program, hardware = session.scene.rank_program, session.state.get("hardware", "h100")
+    rank_program, options = session.scene.rank_program, session.cost_options
+    edit = session.now
     session.state.pop("exported", None)
 
     def done(text: str) -> None:
-        session.state["exported"] = Exported(rank_program.plan, path, text)
-        save_export(session, replace=False)
+        session.state["exported"] = Exported(edit, path, text)
+        save_export(session)
 
     session.jobs.start(
         "export",
-        lambda progress: export_text(rank_program, format, hardware=hardware),
+        lambda progress: export_text(rank_program, format, **options),
         done,
         label=f"Writing {path.name}",
         follows_plan=False,
@@ -92,43 +108,54 @@ def export(session: Session, format: str) -> None:
 
 
 @action
-def save_export(session: Session, replace: bool) -> None:
-    """A file that is not as this explorer left it is replaced only on request."""
+def save_export(session: Session, replace: bool = False) -> None:
+    """A file with other content is replaced only on request, even one that was exported here."""
     from hp_explore.plan.writing import write_file
 
     exported: Exported = session.state["exported"]
-    path, written = exported.path.resolve(), session.state.setdefault("written", {})
+    path, content = exported.path, exported.text.encode()
+    exported.may_replace, exported.failure = exported.may_replace or replace, ""
     try:
-        if replace or not path.exists() or written.get(path) == _stamp(path):
-            write_file(exported.path, exported.text)
-            exported.is_saved, exported.failure = True, ""
-            written[path] = _stamp(path)
+        if not path.exists():
+            write_file(path, exported.text)
+        elif not path.is_file():  # Reading or writing it could hold up the kernel for good.
+            exported.failure = f"{path}: It is a folder, a pipe or a device."
+            return
+        elif path.stat().st_size != len(content) or path.read_bytes() != content:
+            if not exported.may_replace:
+                return
+            write_file(path, exported.text)
+        exported.is_saved = True
     except OSError as error:
-        exported.failure = error_text(error)
+        exported.failure = Problem.of(error).text
 
 
-def _stamp(path: Path) -> tuple[int, int]:
-    return path.stat().st_mtime_ns, path.stat().st_size
+@action
+def save_export_beside(session: Session) -> None:
+    exported: Exported = session.state["exported"]
+    names = (exported.path.with_stem(f"{exported.path.stem}_{n}") for n in itertools.count(2))
+    exported.path = next(path for path in names if not os.path.lexists(path))
+    save_export(session)
 
 
 @pane("banner", order=90)
 def exported_notice(session: Session) -> Child:
     if (exported := session.state.get("exported")) is None:
         return None
-    name, again = tag("code", str(exported.path)), do("save_export", replace=True)
+    name = tag("code", str(exported.path))
     says: Child
+    offer: Child = None
     if exported.is_saved:
-        says, offer = (
-            ("Saved ", name, "." if exported.plan == session.plan else ", before the last edit."),
-            None,
-        )
+        says = "Saved ", name, "." if exported.edit == session.now else ", before the last edit."
     elif exported.failure:
-        says, offer = (
-            f"Could not save {exported.failure} Nothing was lost.",
-            button("Try again", again),
-        )
+        says = f"Could not save {exported.failure} Nothing was lost."
+        offer = button("Try again", do("save_export"))
     else:
-        says, offer = (name, " exists already, and is unchanged."), button("Replace it", again)
+        says = tag("b", "Not saved: "), name, " exists already, with other content."
+        offer = (
+            button("Replace it", do("save_export", replace=True)),
+            button("Keep both", do("save_export_beside")),
+        )
     return tag(
         "div",
         tag("span", says),
@@ -154,8 +181,13 @@ def forget_export(session: Session) -> None:
 
 @action
 def load_plan(session: Session, path: str) -> None:
-    path = path.strip() or "plan.yaml"
-    _take(session, Plan.load(path), path)
+    """A name may lack its ending, as it may under Export."""
+    typed = path.strip() or "plan.yaml"
+    names = (typed + ending for ending in ("", ".yaml", ".yml", ".json"))
+    name = next((name for name in names if Path(name).expanduser().is_file()), typed)
+    if (file := Path(name).expanduser()).exists() and not file.is_file():
+        raise PlanError(f"{name} is a folder, a pipe or a device. Name a plan file.")
+    _take(session, Plan.load(name), name)
 
 
 @action
@@ -167,28 +199,72 @@ def upload_plan(session: Session, value: str, content: bytes = b"") -> None:
 
 def _take(session: Session, plan: Plan, name: str) -> None:
     """In the gallery, the call that the plan was made for comes back with it."""
-    program, origin, record = session.program, session.origin, plan.model
-    if is_gallery(session) and record and record.differences(program):
-        same = record.name == origin.text
-        origin = origin.edited(origin.text, record.inputs) if same else gallery.made_for(plan)
-        if origin is None:
-            raise PlanError(
-                f"{name} was made for {record.name}, and loading a file runs nothing in it. "
-                "Type that call or open that model yourself, then load the file again."
-            )
-        program = origin.trace()
-    session.open(program, plan, origin)
-    session.message = " ".join(
-        [f"Loaded {name}.", *(record.differences(program) if record else ())]
+    record, origin = plan.model, session.origin
+    session.results.pop("call to allow", None)
+    if not (is_gallery(session) and record and record.differences(session.traced)):
+        _show(session, plan, name, origin, session.traced)
+    elif record.name in (None, origin.text):
+        _show(session, plan, name, *origin.edited(origin.text, record.inputs).traced())
+    elif call := harmless_call(plan):
+        _show(session, plan, name, *call.traced())
+    elif is_call(record):
+        session.results["call to allow"] = plan, name
+        raise PlanError(
+            f"{name} was made for a call that is more than torch's own operators, and loading a "
+            "file runs nothing of yours."
+        )
+    else:
+        raise PlanError(
+            f"{name} was made for {record.name}, and loading a file runs nothing in it. "
+            f"Open that model in a cell: hp.explore(model, args, plan={name!r})."
+        )
+
+
+def _show(session: Session, plan: Plan, name: str, origin: TypedCall, program: Program) -> None:
+    """The record is left out, since the screen says what differs and inference would warn."""
+    session.replace(plan.replace(model=None), program, origin)
+    session.message = f"Loaded {name}."
+    session.notice += plan.model.differences(program) if plan.model else ()
+
+
+def _call_to_allow(session: Session) -> Child:
+    plan, name = session.results.get("call to allow", (None, ""))
+    if plan is None:
+        return None
+    types = [tag("div", tag("code", f"{each}: {kind}")) for each, kind in plan.model.inputs.items()]
+    return tag(
+        "div",
+        note(f"The call in {name}. It is Python, so run it only if you trust it:"),
+        tag("div", tag("b", tag("code", plan.model.name)), types, cls="hpx-saved-call"),
+        tag("div", button("Run it, and load the plan", do("allow_call", text=plan.model.name))),
+        cls="hpx-stack",
+    )
+
+
+@action
+def allow_call(session: Session, text: str) -> None:
+    """The button carries the text, so that a file which came after it is not run unseen."""
+    plan, name = session.results.get("call to allow", (None, ""))
+    if plan is None or plan.model.name != text:
+        raise PlanError("The screen has changed since. Load the file again.")
+    trace_beside(
+        session, saved_call(plan.model).traced, functools.partial(_show, session, plan, name)
     )
 
 
 @tab("Plan", order=90)
 def plan_text(session: Session) -> Child:
-    from hp_explore.plan.files import plan_to_text
-
-    text = plan_to_text(session.plan.replace(model=None))
+    draft: Draft | None = session.state.get("draft")
+    text = draft.text if draft else _text_of(session.plan)
     rows = min(max(text.count("\n") + 1, 6), 20)
+    says: Child = note("What you have pinned, as a plan file holds it.")
+    if draft:
+        is_stale = draft.plan != session.plan
+        says = (
+            button("Discard", do("discard_draft"), type="button"),
+            tag("span", "not applied", cls="hpx-badge warn"),
+            is_stale and note("The plan on screen has changed since you typed this."),
+        )
     return tag(
         "form",
         tag(
@@ -198,20 +274,38 @@ def plan_text(session: Session) -> Child:
             rows=rows,
             spellcheck="false",
             aria_label="The plan as YAML",
+            data_draft=do("keep_draft"),
         ),
-        tag(
-            "div",
-            tag("button", "Apply", type="submit"),
-            note("What you have pinned, as a plan file holds it."),
-            cls="hpx-row",
-        ),
+        tag("div", tag("button", "Apply", type="submit"), says, cls="hpx-row"),
         data_do=do("type_plan"),
         cls="hpx-stack",
     )
+
+
+def _text_of(plan: Plan) -> str:
+    from hp_explore.plan.files import plan_to_text
+
+    return plan_to_text(plan.replace(model=None))
+
+
+@action
+def keep_draft(session: Session, value: str) -> None:
+    """Typed text outlasts a click elsewhere, which would otherwise draw the plan over it."""
+    begun_on = session.state.pop("draft", Draft("", session.plan)).plan
+    if value != _text_of(session.plan):
+        session.state["draft"] = Draft(value, begun_on)
+
+
+@action
+def discard_draft(session: Session) -> None:
+    session.state.pop("draft", None)
 
 
 @action
 def type_plan(session: Session, text: str) -> None:
     from hp_explore.plan.files import plan_from_text
 
-    session.set_plan(plan_from_text(text))
+    keep_draft(session, text)
+    is_stale = session.state.get("draft", Draft("", session.plan)).plan != session.plan
+    (session.adapt if is_stale else session.set_plan)(plan_from_text(text))
+    discard_draft(session)

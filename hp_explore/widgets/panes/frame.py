@@ -44,6 +44,25 @@ def history(session: Session) -> Child:
     )
 
 
+@pane("banner", order=70)
+def notice(session: Session) -> Child:
+    """What the last edit took away. It stands at the top, since the foot may be out of sight."""
+    return bool(session.notice) and tag(
+        "div",
+        tag("span", " ".join(session.notice)),
+        bool(session.past) and button("Undo this", do("undo")),
+        button("×", do("dismiss_notice"), cls="quiet", aria_label="Dismiss this notice"),
+        cls="hpx-notice",
+        role="status",
+        data_key="notice",
+    )
+
+
+@action
+def dismiss_notice(session: Session) -> None:
+    session.notice = []
+
+
 @action
 def focus_module(session: Session, name: str) -> None:
     if (region := region_named(session.program, name)) is None:

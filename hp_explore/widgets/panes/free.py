@@ -10,6 +10,7 @@ from hp_explore.views.facts import layout_html
 from hp_explore.views.markup import Child, button, classes, do, note, tag, waiting
 from hp_explore.views.tensors import result_name
 from hp_explore.views.words import bytes_text, counted
+from hp_explore.widgets.edits import with_rules_of
 from hp_explore.widgets.jobs import Progress
 from hp_explore.widgets.registry import action, tab
 from hp_explore.widgets.session import Session
@@ -77,9 +78,7 @@ def _table(session: Session, found: list[FreeLayouts]) -> Child:
 
 @action
 def take_layouts(session: Session, inputs: list[str]) -> None:
-    plan = session.plan
-    rules = {"module_overrides": plan.module_overrides, "injections": plan.injections}
-    session.set_plan(Plan(plan.mesh, inputs).replace(**rules))
+    session.replace(with_rules_of(session.plan, Plan(session.plan.mesh, inputs)))
 
 
 @action

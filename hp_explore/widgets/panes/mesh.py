@@ -1,7 +1,9 @@
 """The mesh: its axes in the toolbar, and its picture."""
 
 import functools
+import itertools
 import re
+from collections.abc import Sequence
 
 from hp_explore.errors import LayoutError
 from hp_explore.layout import Mesh
@@ -70,12 +72,26 @@ def _whole_number(text: str) -> int | str:
     return int(text) if re.fullmatch(r"\s*-?[0-9]{1,18}\s*", text) else text
 
 
-def _take(session: Session, shape: dict, renamed: dict[str, str] | None = None) -> None:
-    old = session.plan.mesh
-    mesh = Mesh(**shape)
-    if mesh.size == old.size:
-        mesh = Mesh(ranks=old.ranks, **shape)
-    session.set_plan(on_mesh(session.plan, mesh, renamed))
+def _take(session: Session, shape: dict) -> None:
+    mesh = Mesh(ranks=_ranks_kept(session.plan.mesh, Mesh(**shape)), **shape)
+    session.adapt(on_mesh(session.plan, mesh))
+
+
+def _ranks_kept(old: Mesh, new: Mesh) -> Sequence[int] | None:
+    """Ranks that the user listed stay with their devices, and new devices get free numbers."""
+    if new.size == old.size:
+        return old.ranks
+    if isinstance(old.ranks, range) or new.size > _MOST_RANKS_LISTED:
+        return None
+    axes = {**old.shape, **new.shape}
+
+    def places(mesh: Mesh) -> list[tuple[int, ...]]:
+        found = map(mesh.coordinates, mesh.ranks)
+        return [tuple(place.get(axis, 0) for axis in axes) for place in found]
+
+    taken, ranks = set(old.ranks), dict(zip(places(old), old.ranks, strict=True))
+    free = (rank for rank in itertools.count() if rank not in taken)
+    return [ranks[place] if place in ranks else next(free) for place in places(new)]
 
 
 @action
@@ -91,7 +107,9 @@ def rename_axis(session: Session, axis: str, value: str) -> None:
         raise LayoutError(f"The mesh already has an axis {name}; each axis needs its own name.")
     if name == "ranks":
         raise LayoutError("'ranks' is a reserved word; give the mesh axis another name.")
-    _take(session, {name if old == axis else old: shape[old] for old in shape}, {axis: name})
+    renamed = {name if old == axis else old: shape[old] for old in shape}
+    mesh = Mesh(ranks=session.plan.mesh.ranks, **renamed)
+    session.set_plan(on_mesh(session.plan, mesh, {axis: name}))
 
 
 @action

@@ -1,11 +1,17 @@
 """The rule of each operator in focus, and a guess for one that has none."""
 
+from collections.abc import Iterator
 from typing import Any
 
+from hp_explore.errors import PlanError
 from hp_explore.graph.program import Call
-from hp_explore.inference.steps import Compute
-from hp_explore.rules import register_rule, rule_text
+from hp_explore.inference.choice import factor_splits
+from hp_explore.inference.reasons import listed
+from hp_explore.inference.steps import Compute, all_steps
+from hp_explore.layout.split import ways
+from hp_explore.rules import rule_for, rule_text
 from hp_explore.rules.registry import built_in, users_rule
+from hp_explore.rules.signature import read_signature
 from hp_explore.views.markup import Child, button, do, field, note, tag
 from hp_explore.widgets.registry import action, tab
 from hp_explore.widgets.session import Session
@@ -44,7 +50,7 @@ def _row(session: Session, call: Call) -> Child:
             placeholder="i k, k j -> i j",
         )
         says = (
-            "Your rule, for this kernel. A run checks it."
+            (_whose(session, name), " ", _how_far_tried(session, name))
             if own
             else "No rule, so its operands are gathered whole. Write one, or ask for a guess."
         )
@@ -54,6 +60,54 @@ def _row(session: Session, call: Call) -> Child:
     return tag(
         "section", tag("b", name), tag("div", body, data_place=f"rule {name}"), data_key=name
     )
+
+
+def _whose(session: Session, name: str) -> str:
+    if name in session.plan.rules:
+        return "Your rule. It is part of this plan, and is saved with it."
+    return "Your rule, registered in a cell. It is not saved with the plan."
+
+
+def _how_far_tried(session: Session, name: str) -> Child:
+    """A run tests only those claims of a rule that the plan makes use of."""
+    claims: dict[str, bool] = {}
+    for step in all_steps(session.scene.rank_program.steps):
+        if isinstance(step, Compute) and step.call.op.name == name:
+            for claim, is_used in _claims(step):
+                claims[claim] = claims.get(claim, False) or is_used
+    tried = [claim for claim, is_used in claims.items() if is_used]
+    untried = [claim for claim in claims if claim not in tried]
+    if not claims:
+        return "It allows no split, so there is nothing to check."
+    if not tried:
+        return (
+            tag("span", "not tried", cls="hpx-badge warn"),
+            " This plan splits nothing here, so a run passes even if the rule is wrong. "
+            "Split an operand to try it.",
+        )
+    if not untried:
+        return "This plan uses all that it allows, so a run checks it."
+    return (
+        tag("span", "partly tried", cls="hpx-badge warn"),
+        f" A run of this plan checks {listed(tried)}, but not {listed(untried)}.",
+    )
+
+
+def _claims(step: Compute) -> Iterator[tuple[str, bool]]:
+    """Each thing that the step's rule allows, and whether the step does it."""
+    rule, held = rule_for(step.call.op), [local.layout for local in step.operands]
+    split = {
+        factor
+        for dims, operand, layout in zip(rule.operands, rule.op.operands, held, strict=True)
+        for factor, terms in factor_splits(dims, operand, layout).items()
+        if ways(terms) > 1
+    }
+    for factor in rule.splittable:
+        if rule.sizes.get(factor, 0) > 1:
+            yield f"a split of {'...' if factor.startswith('_') else factor}", factor in split
+    for group in rule.linear_in:
+        passes = any(axis.size > 1 for index in group.operands for axis, _ in held[index].pending)
+        yield f"linear({', '.join(map(str, sorted(group.operands)))})", passes
 
 
 def _guess(result: str, guess: Any) -> Child:
@@ -68,7 +122,7 @@ def _guess(result: str, guess: Any) -> Child:
         ),
         tag("p", guess.summary),
         tag("ul", [tag("li", sentence) for sentence in guess.evidence]),
-        note("To keep it, put this in a cell: ", tag("code", guess.code)),
+        note("For every plan, put this in a cell: ", tag("code", guess.code)),
         cls="hpx-panel",
     )
 
@@ -91,13 +145,13 @@ def guess_rule(session: Session, value: str) -> None:
 
 @action
 def write_rule(session: Session, result: str, value: str) -> None:
-    """For the operator that makes `result`. A rule that does not fit its calls is taken back."""
-    op = session.call_making(result).op
-    earlier = getattr(users_rule(op), "text", None)
-    register_rule(op.fn, value.strip() or None)
-    try:
-        session.infer_again()
-    except Exception:
-        register_rule(op.fn, earlier)
-        session.infer_again()
-        raise
+    """Into the plan, for the operator that makes `result`. No text takes the plan's rule out."""
+    op, text = session.call_making(result).op, value.strip()
+    rules = {name: rule for name, rule in session.plan.rules.items() if name != op.name}
+    if text:
+        rules[op.name] = read_signature(text).text
+    elif op.name not in session.plan.rules and users_rule(op):
+        raise PlanError(
+            "A cell registered this rule. Remove it there, with hp.register_rule(operator, None)."
+        )
+    session.set_plan(session.plan.replace(rules=rules))

@@ -9,7 +9,8 @@ from hp_explore.graph.program import Call
 from hp_explore.views.markup import Child, button, do, join, menu, menu_item, tag
 from hp_explore.views.verdict import verdict_html
 from hp_explore.widgets.jobs import Progress
-from hp_explore.widgets.registry import action, error_text, pane
+from hp_explore.widgets.problems import Problem
+from hp_explore.widgets.registry import action, pane
 from hp_explore.widgets.session import SECONDS_FOR_A_PAINT, Session
 
 if TYPE_CHECKING:
@@ -59,7 +60,7 @@ def _start(session: Session, target: str, *, by_itself: bool = False) -> None:
 
     def failed(error: Exception) -> None:
         results.pop("run", None)
-        results["run failure"] = error_text(error)
+        results["run failure"] = Problem.of(error)
 
     session.jobs.start(
         "run",
@@ -123,7 +124,7 @@ def _target_item(name: str, description: str, on: bool) -> Child:
 def verdict(session: Session) -> Child:
     run, job = last_run(session), session.jobs.running.get("run")
     if failure := session.results.get("run failure"):
-        return tag("p", failure, cls="hpx-problem", role="alert")
+        return failure.html()
     if job:
         return not job.label and tag("p", "Checking against the unsharded result…", cls="hpx-muted")
     if run is None:

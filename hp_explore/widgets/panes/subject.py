@@ -1,15 +1,18 @@
 """What is being explored: its name, or the gallery's menu and the call that can be edited."""
 
 import functools
+import itertools
 from collections.abc import Callable
+from typing import Any, cast
 
-from hp_explore.errors import ExploreError
+from hp_explore.errors import TraceError
 from hp_explore.graph.program import Program
-from hp_explore.plan import Plan
+from hp_explore.plan import Pins, Plan
 from hp_explore.views.markup import Child, do, field, join, menu, menu_item, note, tag
 from hp_explore.views.tensors import Site, pin_at
-from hp_explore.views.words import counted, type_text
+from hp_explore.views.words import counted
 from hp_explore.widgets import gallery
+from hp_explore.widgets.edits import on_program
 from hp_explore.widgets.registry import action, pane
 from hp_explore.widgets.session import Session
 from hp_explore.widgets.typed_call import TypedCall, tensor_names
@@ -34,6 +37,7 @@ def subject(session: Session) -> Child:
         do("search_operators"),
         "Search operators",
         data_live=True,
+        data_enter=do("open_first_found"),
         placeholder="Search all operators",
     )
     found = tag("div", _found(text) if text.strip() else _featured(), cls="hpx-items")
@@ -68,21 +72,25 @@ def search_operators(session: Session, value: str) -> None:
     session.state["operator search"] = value
 
 
-def _open(session: Session, call: TypedCall, plan_for: Callable[[Program], Plan]) -> None:
-    """Trace it beside the screen: the user's own function may take its time."""
+def trace_beside(
+    session: Session,
+    work: Callable[[Callable[[int], Any]], tuple[TypedCall, Program]],
+    done: Callable[[TypedCall, Program], None],
+    place: str = "call",
+) -> None:
+    """In a job, since the user's own function may take its time. `work` is given a counter."""
 
-    def done(program: Program) -> None:
+    def settle(traced: tuple[TypedCall, Program]) -> None:
         try:
-            session.open(program, plan_for(program), call)
-        except ExploreError as error:
-            session.open(program, Plan(session.plan.mesh), call)
-            session.message = f"The pins were removed, since they no longer fit. {error}"
+            done(*traced)
+        except Exception as error:
+            session.complain(error, place)
 
     session.jobs.start(
         "trace",
-        lambda progress: call.trace(lambda calls: progress(None, counted(calls, "call"))),
-        done,
-        failed=lambda error: session.complain(error, "call"),
+        lambda progress: work(lambda calls: progress(None, counted(calls, "call") * bool(calls))),
+        settle,
+        failed=lambda error: session.complain(error, place),
         label="Tracing",
     )
 
@@ -90,23 +98,46 @@ def _open(session: Session, call: TypedCall, plan_for: Callable[[Program], Plan]
 @action
 def open_featured(session: Session, title: str) -> None:
     entry = next(entry for entry in gallery.FEATURED if entry.title == title)
-    _open(session, entry.call(), lambda program: entry.plan(session.plan.mesh))
+
+    def done(call: TypedCall, program: Program) -> None:
+        plan, reasons = on_program(entry.plan(session.plan.mesh), program, program)
+        session.replace(plan, program, call)
+        if reasons:
+            session.notice += ["Some of the example's pins do not fit this mesh.", *reasons]
+
+    trace_beside(session, entry.call().traced, done)
 
 
 @action
 def open_operator(session: Session, name: str) -> None:
-    _open(session, gallery.call_of(name), lambda program: Plan(session.plan.mesh))
+    def done(call: TypedCall, program: Program) -> None:
+        session.replace(Plan(session.plan.mesh), program, call)
+
+    trace_beside(session, gallery.call_of(name).traced, done)
     session.state["operator search"] = ""
+
+
+@action
+def open_first_found(session: Session, value: str) -> None:
+    """Enter in the search. The list on screen may still be that of an earlier keystroke."""
+    from hp_explore.rules.examples import search_operators
+
+    if not value.strip():
+        return
+    if not (found := search_operators(value)):
+        raise TraceError(f"No operator with a rule matches {value!r:.60}. You can type any call.")
+    open_operator(session, found[0].name)
 
 
 @pane("banner", order=10, when=is_gallery)
 def call_editor(session: Session) -> Child:
     call = session.origin
-    types = {name: type_text(tensor.dtype, tensor.shape) for name, tensor in call.tensors.items()}
-    # A refused call may bring new tensors, whose types have to be set before it can work.
-    types = {
-        name: types.get(name, "f32[8, 16]") for name in session.results.get("new names", types)
-    }
+    # A refused call may bring new tensors, whose fields stay for as long as its message does.
+    is_refused = session.problem is not None and session.problem.place == "call"
+    if not is_refused and "trace" not in session.jobs.running:
+        session.results.pop("new names", None)
+    names = session.results.get("new names", call.tensors)
+    types = {name: call.types.get(name, "") for name in names}
     plain = {"spellcheck": "false", "autocomplete": "off"}
     fields = [
         tag(
@@ -117,7 +148,9 @@ def call_editor(session: Session) -> Child:
                 name=f"type {name}",
                 value=kind,
                 aria_label=f"Type of {name}",
-                style=f"width:{len(kind) + 3}ch",
+                placeholder="automatic",
+                title="Leave it empty to have a type chosen",
+                style=f"width:{len(kind or 'automatic') + 3}ch",
                 **plain,
             ),
             data_key=name,
@@ -149,20 +182,47 @@ def call_editor(session: Session) -> Child:
 def edit_call(session: Session, text: str, **fields: str) -> None:
     """Shapes and arguments change together, since one alone is often a call that torch rejects."""
     session.results["new names"] = tensor_names(text)
-    typed = {name.removeprefix("type "): kind for name, kind in fields.items()}
-    _open(session, session.origin.edited(text, typed), functools.partial(_pins_that_fit, session))
+    typed = {name.removeprefix("type "): kind for name, kind in fields.items() if kind.strip()}
+    old, call = session.origin, session.origin.edited(text, typed)
+    untyped = [name for name in call.tensors if name not in typed]
+    earlier = [*(edit.origin for edit in session.past), old]
+
+    def work(count: Callable[[int], Any]) -> tuple[TypedCall, Program]:
+        from hp_explore.widgets.shape_search import working
+
+        return working(call, untyped, earlier, count)
+
+    def done(found: TypedCall, program: Program) -> None:
+        resized = [name for name in typed if found.types.get(name) != call.types.get(name)]
+        plan, reasons = on_program(session.plan, session.traced, program)
+        plan = _with_something_split(session, plan, found, program, {*untyped, *resized})
+        session.adapt(plan, program, found, why="".join(reasons[:1]))
+        session.notice[:0] = [
+            f"{name} is now {found.types[name]}, since {call.types[name]} does not suit this call."
+            for name in resized
+        ]
+
+    trace_beside(session, work, done)
 
 
-def _pins_that_fit(session: Session, program: Program) -> Plan:
-    sections = {}
-    for section in ("inputs", "outputs"):
-        old, new = getattr(session.program, section), getattr(program, section)
-        pins = {
-            name: pin_at(session.plan, session.program, Site(section, name))
-            for name in old
-            if name in new
-        }
-        sections[section] = {
-            name: pin for name, pin in pins.items() if pin and pin.ndim == new[name].type.ndim
-        }
-    return Plan(session.plan.mesh, sections["inputs"], sections["outputs"])
+def _with_something_split(
+    session: Session, plan: Plan, call: TypedCall, program: Program, chosen: set[str]
+) -> Plan:
+    """A tensor that comes back, under any name, brings its pin. Failing that, one is split."""
+    inputs, history = dict(cast(Pins, plan.inputs)), [*session.past, session.now]
+    unpinned = [
+        name
+        for name in call.tensors
+        if name in chosen and not pin_at(plan, program, Site("inputs", name))
+    ]
+    for name, edit in itertools.product(unpinned, history):
+        for old_name, tensor in edit.origin.tensors.items():
+            if tensor is call.tensors[name] and edit.plan.mesh == plan.mesh:
+                inputs[name] = pin_at(edit.plan, edit.program, Site("inputs", old_name))
+    inputs = {name: layout for name, layout in inputs.items() if layout}
+    axes = [name for name in plan.mesh.shape if not plan.pipeline or name != plan.pipeline.axis]
+    first = next((name for name in unpinned if call.tensors[name].ndim), None)
+    if first and axes and not any(layout.axes for layout in inputs.values()):
+        ndim = call.tensors[first].ndim
+        inputs[first] = [*axes[:2], *[None] * ndim][:ndim]
+    return plan.replace(inputs=inputs)

@@ -11,7 +11,7 @@ from hp_explore.views.markup import Child, button, do, tag
 from hp_explore.views.words import seconds_text
 from hp_explore.widgets.registry import action, pane
 from hp_explore.widgets.session import Session
-from hp_explore.widgets.workbench.bench import bench_of, estimated, page, waiting
+from hp_explore.widgets.workbench.bench import estimated, page, setting_of, waiting
 
 _CHECKED = (
     "It fits the device's memory.",
@@ -22,7 +22,7 @@ _CHECKED = (
 
 def _explanation(session: Session) -> Explanation | None:
     ranks, collective = session.scene.rank_program, session.collective
-    options = bench_of(session).setting._asdict()
+    options = setting_of(session)._asdict()
     assert collective is not None
     return estimated(
         session,
@@ -67,7 +67,7 @@ def _operator(call: Call) -> Child:
 def _apply(session: Session, plan: Plan | None) -> None:
     if plan is None:
         raise PlanError("The plan has changed since this fix was found.")
-    session.set_plan(plan)
+    session.adapt(plan)
 
 
 @action
@@ -77,7 +77,7 @@ def remove_collective(session: Session) -> None:
 
 
 def _advice(session: Session) -> list[Advice] | None:
-    ranks, options = session.scene.rank_program, bench_of(session).setting._asdict()
+    ranks, options = session.scene.rank_program, setting_of(session)._asdict()
     return estimated(
         session,
         "advice",

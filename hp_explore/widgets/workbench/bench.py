@@ -1,6 +1,5 @@
 """What the workbench keeps for a session, and the work that its panes share."""
 
-import contextlib
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeVar
@@ -12,8 +11,10 @@ from hp_explore.layout import Mesh
 from hp_explore.plan import Plan
 from hp_explore.views.markup import Child, tag
 from hp_explore.views.workbench.pinning import Pinned
+from hp_explore.widgets.edits import with_rules_of
 from hp_explore.widgets.jobs import Progress
-from hp_explore.widgets.registry import Draw, Pane, drawn, pane
+from hp_explore.widgets.problems import Problem
+from hp_explore.widgets.registry import Draw, Pane, Stopped, drawn, pane
 from hp_explore.widgets.session import Session
 
 T = TypeVar("T")
@@ -29,19 +30,22 @@ class Setting(NamedTuple):
 
     hardware: Hardware = HARDWARE["h100"]
     training: bool = True
-    recompute: bool = False
+    recompute: bool | tuple[str, ...] = False
     optimizer: str = "adam"
 
 
 @dataclass
 class Bench:
-    setting: Setting = field(default_factory=Setting)
     kept: dict[str, Plan] = field(default_factory=dict)
     all_repeats: bool = True
 
 
 def bench_of(session: Session) -> Bench:
     return state_of(session, Bench)
+
+
+def setting_of(session: Session) -> Setting:
+    return Setting(**session.cost_options)
 
 
 def state_of(session: Session, kind: type[T]) -> T:
@@ -72,21 +76,28 @@ def pinned_of(session: Session) -> Pinned:
 def estimated(session: Session, name: str, work: Callable[[Progress], T], **how: Any) -> T | None:
     """`Session.derived`, once for each setting too. It need not wait for a run or a trace."""
     how = {"exclusive": False} | how
-    return session.derived(f"{name} {hash(bench_of(session).setting)}", work, **how)
+    return session.derived(f"{name} {hash(setting_of(session))}", work, **how)
 
 
 def cost_of(session: Session) -> Cost | None:
     """None while it is being estimated."""
-    ranks, options = session.scene.rank_program, bench_of(session).setting._asdict()
+    ranks, options = session.scene.rank_program, setting_of(session)._asdict()
     at_once = len(session.program.calls) <= _CALLS_ESTIMATED_AT_ONCE
     return estimated(session, "cost", lambda progress: estimate(ranks, **options), now=at_once)
 
 
-def cost_if_any(session: Session) -> Cost | None:
-    """For panes that are of use without it. The page of charts says why there is none."""
-    with contextlib.suppress(Exception):
+def cost_or_problem(session: Session) -> Cost | Problem | None:
+    try:
         return cost_of(session)
-    return None
+    except Stopped:
+        return None
+    except Exception as error:
+        return Problem.of(error)
+
+
+def cost_if_any(session: Session) -> Cost | None:
+    """For panes that are of use without it. The strip above them says why there is none."""
+    return found if isinstance(found := cost_or_problem(session), Cost) else None
 
 
 def apart(session: Session, draw: Draw) -> Child:
@@ -107,9 +118,13 @@ def keep(session: Session, plan: Plan, name: str) -> None:
     kept[next(each for each in names if each not in kept)] = plan
 
 
-def keep_if_room(session: Session, plan: Plan, name: str) -> None:
-    if len(bench_of(session).kept) < MOST_KEPT:
-        keep(session, plan, name)
+def open_and_keep(session: Session, plan: Plan, name: str) -> None:
+    """Open what a preset or a search has made. The user's rules stay."""
+    session.replace(with_rules_of(session.plan, plan))
+    try:
+        keep(session, session.plan, name)
+    except PlanError as error:
+        session.notice.append(f"This plan is not kept for Compare. {error}")
 
 
 def name_of(session: Session) -> str | None:

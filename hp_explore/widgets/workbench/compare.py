@@ -23,6 +23,7 @@ from hp_explore.widgets.workbench.bench import (
     name_of,
     page,
     per_plan,
+    setting_of,
     state_of,
     waiting,
 )
@@ -104,13 +105,13 @@ def _plan_row(session: Session, name: str, plan: Plan, pair: tuple[str, str]) ->
 
 
 def _comparison(session: Session, plans: dict[str, Plan]) -> Child:
-    scene, options = session.scene, bench_of(session).setting._asdict()
+    scene, traced, options = session.scene, session.traced, setting_of(session)._asdict()
 
     def work(progress: Progress) -> list[Side]:
         sides: list[Side] = []
         for name, plan in plans.items():
             progress(len(sides) / 2, name)
-            ours = scene if plan == scene.plan else Scene(partition(scene.program, plan))
+            ours = scene if plan == scene.plan else Scene(partition(traced, plan))
             sides.append(Side(name, ours, estimate(ours.rank_program, **options)))
         return sides
 
@@ -146,7 +147,7 @@ def compare_plan(session: Session, name: str, side: int) -> None:
 
 @action
 def open_kept(session: Session, name: str) -> None:
-    session.set_plan(bench_of(session).kept[name])
+    session.replace(bench_of(session).kept[name])
 
 
 @action

@@ -13,7 +13,7 @@ from hp_explore.views.workbench.cluster import (
 )
 from hp_explore.widgets.registry import action
 from hp_explore.widgets.session import Session
-from hp_explore.widgets.workbench.bench import bench_of, card, page, state_of
+from hp_explore.widgets.workbench.bench import card, page, setting_of, state_of
 
 
 @dataclass
@@ -26,7 +26,7 @@ class LitGroup:
 def devices(session: Session) -> Child:
     mesh, hardware, lit = (
         session.plan.mesh,
-        bench_of(session).setting.hardware,
+        setting_of(session).hardware,
         state_of(session, LitGroup),
     )
     axes = {name: groups_of(mesh, name, hardware.node_size) for name in mesh.shape}

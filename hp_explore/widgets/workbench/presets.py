@@ -7,9 +7,10 @@ from typing import Any
 from hp_explore.layout import Mesh
 from hp_explore.plan import Plan
 from hp_explore.views.markup import Child, button, do, menu, tag
+from hp_explore.widgets.edits import with_rules_of
 from hp_explore.widgets.registry import action, pane
 from hp_explore.widgets.session import Session
-from hp_explore.widgets.workbench.bench import is_model, keep_if_room, labelled, state_of
+from hp_explore.widgets.workbench.bench import is_model, labelled, open_and_keep, state_of
 
 # Each role, with the names by which its axis usually goes.
 _ROLES = {
@@ -93,8 +94,7 @@ def preset_menu(session: Session) -> Child:
 
 def _open_when_made(session: Session, name: str, make: Callable[[], Plan], place: str = "") -> None:
     def done(plan: Plan) -> None:
-        session.set_plan(plan)
-        keep_if_room(session, plan, name)
+        open_and_keep(session, plan, name)
         state_of(session, PresetForm).applied += 1
 
     session.jobs.start(
@@ -130,4 +130,4 @@ def apply_stock_plan(session: Session) -> None:
 
 @action
 def clear_pins(session: Session) -> None:
-    session.set_plan(Plan(session.plan.mesh))
+    session.adapt(with_rules_of(session.plan, Plan(session.plan.mesh)))

@@ -10,18 +10,20 @@ from hp_explore.plan import Plan
 from hp_explore.views.markup import Child, button, do, note, table, tag
 from hp_explore.views.words import bytes_text, seconds_text
 from hp_explore.views.workbench.frontier import Point, frontier_figure
+from hp_explore.widgets.edits import with_rules_of
 from hp_explore.widgets.jobs import Progress
-from hp_explore.widgets.registry import action, error_text
+from hp_explore.widgets.problems import Problem
+from hp_explore.widgets.registry import action
 from hp_explore.widgets.session import Session
 from hp_explore.widgets.workbench.bench import (
     Setting,
-    bench_of,
     card,
     cost_if_any,
-    keep_if_room,
     labelled,
     mesh_text,
+    open_and_keep,
     page,
+    setting_of,
     state_of,
     waiting,
 )
@@ -39,7 +41,7 @@ class Found(NamedTuple):
 
 
 class Failure(NamedTuple):
-    text: str
+    problem: Problem
     closest: Plan | None
 
 
@@ -57,7 +59,7 @@ class SearchState:
 
 def _outcome(session: Session) -> Found | Failure | None:
     state = state_of(session, SearchState)
-    return state.outcome if state.about == (session.program, bench_of(session).setting) else None
+    return state.outcome if state.about == (session.program, setting_of(session)) else None
 
 
 @page("Search")
@@ -71,7 +73,12 @@ def search(session: Session) -> Child:
         closest = outcome.closest is not None and button(
             "Open the closest plan", do("open_closest")
         )
-        body = tag("p", outcome.text, cls="hpx-problem", role="alert"), tag("div", closest)
+        body = outcome.problem.html(), tag("div", closest)
+    elif state_of(session, SearchState).outcome:
+        body = note(
+            "The last search was for other sizes, rules, hardware or another kind of step. "
+            "Search again, or undo that change to see its plans."
+        )
     else:
         body = note(
             "Search chooses every layout for the shortest estimated step that fits. "
@@ -81,7 +88,7 @@ def search(session: Session) -> Child:
 
 
 def _form(session: Session) -> Child:
-    state, capacity = state_of(session, SearchState), bench_of(session).setting.hardware.memory
+    state, capacity = state_of(session, SearchState), setting_of(session).hardware.memory
 
     def box(name: str, empty: str = "") -> Child:
         typed = getattr(state, name)
@@ -105,7 +112,7 @@ def _form(session: Session) -> Child:
 
 def _results(session: Session, found: Found) -> Child:
     def opening(index: int) -> Child:
-        if found.plans[index] == session.plan:
+        if with_rules_of(session.plan, found.plans[index]) == session.plan:
             return tag("span", "on screen", cls="hpx-badge good")
         go, label = do("open_found", value=index), f"Open plan {index + 1}"
         return button("Open", go, cls=None if index else "primary", aria_label=label)
@@ -138,7 +145,7 @@ def start_search(
 ) -> None:
     state, program = state_of(session, SearchState), session.program
     state.devices, state.memory, state.seconds = devices, memory, seconds
-    state.keep_pins, setting = keep_pins, bench_of(session).setting
+    state.keep_pins, setting = keep_pins, setting_of(session)
     where: Mesh | int = session.plan.mesh
     if devices.strip():
         where = positive_number(devices, "Devices", whole=True)
@@ -165,7 +172,7 @@ def start_search(
         work,
         settle,
         label="Searching",
-        failed=lambda error: settle(Failure(error_text(error), getattr(error, "closest", None))),
+        failed=lambda error: settle(Failure(Problem.of(error), getattr(error, "closest", None))),
         follows_plan=keep_pins,
         exclusive=False,
     )
@@ -178,18 +185,13 @@ def _remark(gap: float | None, timed_out: bool) -> str:
     return f"{stopped}Remaining gap to the search's lower bound: {gap:.1%}."
 
 
-def _open(session: Session, plan: Plan, name: str) -> None:
-    session.set_plan(plan)
-    keep_if_room(session, plan, name)
-
-
 @action
 def open_found(session: Session, value: int) -> None:
     if isinstance(found := _outcome(session), Found) and value < len(found.plans):
-        _open(session, found.plans[value], f"search {value + 1}")
+        open_and_keep(session, found.plans[value], f"search {value + 1}")
 
 
 @action
 def open_closest(session: Session) -> None:
     if isinstance(failure := _outcome(session), Failure) and failure.closest:
-        _open(session, failure.closest, "closest to fitting")
+        open_and_keep(session, failure.closest, "closest to fitting")

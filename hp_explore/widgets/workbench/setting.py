@@ -4,7 +4,7 @@ import dataclasses
 import math
 from typing import Any
 
-from hp_explore.cost import HARDWARE
+from hp_explore.cost import HARDWARE, Hardware
 from hp_explore.errors import PlanError
 from hp_explore.graph.program import Program
 from hp_explore.graph.resize import input_sizes, retrace
@@ -12,9 +12,9 @@ from hp_explore.views.markup import Child, choice, do, field, menu, tag
 from hp_explore.widgets.jobs import Progress
 from hp_explore.widgets.registry import action, pane
 from hp_explore.widgets.session import Session
-from hp_explore.widgets.workbench.bench import bench_of, is_model, labelled, per_plan
+from hp_explore.widgets.workbench.bench import is_model, labelled, per_plan, setting_of
 
-_STEPS = {
+_STEPS: dict[str, dict[str, Any]] = {
     "training": {"training": True, "recompute": False},
     "training, layers recomputed": {"training": True, "recompute": True},
     "inference": {"training": False, "recompute": False},
@@ -29,11 +29,31 @@ _FIGURES = {
 }
 
 
+def _steps(session: Session) -> dict[str, dict[str, Any]]:
+    """The usual ones, and one with the patterns that the explorer was opened with, if any."""
+    steps = session.state.setdefault("steps", dict(_STEPS))
+    if isinstance(patterns := setting_of(session).recompute, tuple):
+        name = f"training, {', '.join(patterns)} recomputed"
+        steps[name] = {"training": True, "recompute": patterns}
+    return steps
+
+
+def _hardware(session: Session) -> dict[str, Hardware]:
+    """The user's own figures stay in the list while another cluster is chosen."""
+    known, chosen = (
+        session.state.setdefault("clusters", dict(HARDWARE)),
+        setting_of(session).hardware,
+    )
+    known[chosen.name] = chosen
+    return known
+
+
 @pane("toolbar", order=40, when=is_model)
 def setting_menu(session: Session) -> Child:
-    setting = bench_of(session).setting
+    setting = setting_of(session)
     hardware = setting.hardware
-    step = next(name for name, options in _STEPS.items() if setting._replace(**options) == setting)  # type: ignore[arg-type]
+    steps, known = _steps(session), _hardware(session)
+    step = next(name for name, options in steps.items() if setting._replace(**options) == setting)
     sizes = dict(
         zip(
             ("batch", "tokens"),
@@ -51,7 +71,7 @@ def setting_menu(session: Session) -> Child:
             for what, size in sizes.items()
             if size
         ],
-        labelled("Step", choice(_STEPS, step, do("choose_step"), "Step")),
+        labelled("Step", choice(steps, step, do("choose_step"), "Step")),
         setting.training
         and labelled(
             "Optimizer",
@@ -63,7 +83,7 @@ def setting_menu(session: Session) -> Child:
         labelled(
             "Hardware",
             choice(
-                dict.fromkeys([*HARDWARE, hardware.name]),
+                known,
                 hardware.name,
                 do("choose_hardware"),
                 "Hardware",
@@ -83,7 +103,8 @@ def setting_menu(session: Session) -> Child:
         ],
     ]
     shape = " × ".join(f"{size:,}" for size in sizes.values() if size)
-    label = " · ".join(filter(None, [hardware.name, shape, not setting.training and "inference"]))  # type: ignore[list-item]
+    kind = "inference" if not setting.training else "recomputed" if setting.recompute else ""
+    label = " · ".join(filter(None, [hardware.name, shape, kind]))
     return menu(
         label, tag("div", controls, cls="hpx-wb-form", data_place="setting"), name="setting"
     )
@@ -102,14 +123,13 @@ def positive_number(text: str, what: str, *, whole: bool = False) -> Any:
 
 
 def _change(session: Session, **changes: Any) -> None:
-    bench = bench_of(session)
-    bench.setting = bench.setting._replace(**changes)
-    session.state["hardware"] = bench.setting.hardware
+    if setting_of(session)._replace(**changes) != setting_of(session):
+        session.set_cost_options(**changes)
 
 
 @action
 def choose_step(session: Session, value: str) -> None:
-    _change(session, **_STEPS[value])
+    _change(session, **_steps(session)[value])
 
 
 @action
@@ -119,15 +139,14 @@ def choose_optimizer(session: Session, value: str) -> None:
 
 @action
 def choose_hardware(session: Session, value: str) -> None:
-    if value in HARDWARE:
-        _change(session, hardware=HARDWARE[value])
+    _change(session, hardware=_hardware(session)[value])
 
 
 @action
 def set_hardware_figure(session: Session, name: str, value: str) -> None:
     label, unit = _FIGURES[name]
     figure = positive_number(value, label, whole=unit == 1) * unit
-    hardware = bench_of(session).setting.hardware
+    hardware = setting_of(session).hardware
     if figure != getattr(hardware, name):
         _change(session, hardware=dataclasses.replace(hardware, name="custom", **{name: figure}))
 
@@ -135,7 +154,7 @@ def set_hardware_figure(session: Session, name: str, value: str) -> None:
 @action
 def resize_inputs(session: Session, what: str, value: str) -> None:
     """A size that is still being traced counts, so that both can be changed in a row."""
-    program = session.program
+    program = session.traced
     size = positive_number(value, "Batch" if what == "batch" else "Sequence length", whole=True)
     asked = session.state.get("sizes asked", {}) if "resize" in session.jobs.running else {}
     sizes = session.state["sizes asked"] = asked | {what: size}
@@ -147,8 +166,9 @@ def resize_inputs(session: Session, what: str, value: str) -> None:
         return retrace(program, progress=counted, **sizes)
 
     def done(resized: Program) -> None:
-        if session.program is program:
-            session.open(resized, session.plan.replace(model=None), session.origin)
+        if session.traced is not program:
+            raise PlanError("The model changed while it was traced. Enter the size again.")
+        session.adapt(session.plan.replace(model=None), resized, session.origin)
 
     session.jobs.start(
         "resize",

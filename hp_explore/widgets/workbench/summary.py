@@ -12,18 +12,21 @@ from hp_explore.views.markup import Child, button, classes, do, tag
 from hp_explore.views.words import bytes_text, seconds_text
 from hp_explore.views.workbench.comparison import Kind, change_html, kind_of
 from hp_explore.views.workbench.outline import Module, outline_of
+from hp_explore.widgets.edits import with_rules_of
+from hp_explore.widgets.problems import Problem
 from hp_explore.widgets.registry import action, pane
 from hp_explore.widgets.session import Session
 from hp_explore.widgets.workbench.bench import (
     PAGES,
     Setting,
     bench_of,
-    cost_if_any,
+    cost_or_problem,
     is_model,
     keep,
     name_of,
     per_plan,
     sent_text,
+    setting_of,
     state_of,
 )
 from hp_explore.widgets.workbench.presets import preset_name, usual_roles
@@ -53,7 +56,7 @@ def _place(collective: Collective) -> object:
 
 
 def _figures(session: Session, cost: Cost) -> tuple[Figures, Figures | None]:
-    last, about = state_of(session, LastFigures), (id(session.program), bench_of(session).setting)
+    last, about = state_of(session, LastFigures), (id(session.program), setting_of(session))
     if last.now is None or (last.now.plan, last.now.about) != (session.plan, about):
         listed = Counter(map(_place, session.scene.collectives))
         sent = sum(cost.bytes_by("axis").values())
@@ -64,10 +67,11 @@ def _figures(session: Session, cost: Cost) -> tuple[Figures, Figures | None]:
 
 @pane("banner", order=60, when=lambda session: is_model(session) or bool(session.page))
 def summary(session: Session) -> Child:
-    cost = cost_if_any(session)
+    found = cost_or_problem(session)
+    cost = found if isinstance(found, Cost) else None
     now, before = _figures(session, cost) if cost else (None, None)
     news = None
-    if session.plan == Plan(session.plan.mesh):
+    if session.plan == with_rules_of(session.plan, Plan(session.plan.mesh)):
         news = _first_step(session)
     elif now and before and not session.page:
         news = per_plan(session, ("news", cost), lambda: _news(session, now, before))
@@ -76,6 +80,7 @@ def summary(session: Session) -> Child:
     figures = _figures_html(session, now, before)
     return (
         tag("div", figures, _kept(session), cls="hpx-wb-summary", data_key="summary"),
+        isinstance(found, Problem) and session.page != "Cost" and found.html("no estimate"),
         tag("div", tabs, news, cls="hpx-wb-pages", data_key="pages"),
     )
 
@@ -89,7 +94,7 @@ def _figures_html(session: Session, now: Figures | None, before: Figures | None)
         cls = classes("hpx-wb-figure", bad=bad)
         return tag("div", tag("small", label), amount, change, meter, cls=cls, data_key=field)
 
-    capacity = bench_of(session).setting.hardware.memory
+    capacity = setting_of(session).hardware.memory
     share = now.memory / capacity if now else 0
     meter = tag("span", cls="hpx-wb-meter", style=f"--share:{min(share, 1):.1%}")
     memory = f"memory, {'over' if share > 1 else 'of'} {bytes_text(capacity)}"
@@ -130,7 +135,7 @@ def _first_step(session: Session) -> Child:
 def _added(session: Session, now: Figures, before: Figures) -> dict[Kind, list[int]]:
     """Numbers of the collectives that an edit has added, repeats together."""
     outline, added = outline_of(session.program), now.collectives - before.collectives
-    training, kinds = bench_of(session).setting.training, defaultdict(list)
+    training, kinds = setting_of(session).training, defaultdict(list)
     for number, each in session.scene.numbered().items():
         if added[_place(each)] > 0 and (training or each.phase == "forward"):
             kinds[kind_of(outline, each)].append(number)
