@@ -24,7 +24,7 @@ except hp.RunError as reason:
     print("Not checked:", reason)
 else:
     display(run)
-    assert run.ok"""
+    assert run.ok, run.summary"""
 
 
 def notebook_text(rank_program: RankProgram, source: str | None, cost: Mapping[str, Any]) -> str:

@@ -83,6 +83,17 @@ def test_an_export_never_replaces_another_unasked(opened, first, edit, second):
     assert Path(f"one_2{ending}").read_text() == screen.downloads[f"one_2{ending}"] != text
 
 
+def test_an_export_that_takes_a_while_shows_at_the_top_and_is_not_dropped_for_the_next(opened):
+    screen = opened()
+    with kernel.TORCH:
+        screen.click(FORMATS["python"].title, wait=False)
+        assert "Writing parallel.py" in screen.text("#banner")
+        screen.use(screen.find(FORMATS["plan"].title), wait=False)
+        assert "not finished" in screen.problem
+    screen.session.jobs.wait()
+    assert os.listdir() == ["parallel.py"]
+
+
 def test_the_same_export_again_asks_nothing(opened):
     screen = opened()
     screen.click(FORMATS["plan"].title, FORMATS["plan"].title)

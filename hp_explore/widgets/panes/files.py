@@ -92,6 +92,8 @@ def export(session: Session, format: str) -> None:
         path = path.with_name((path.stem if path.suffix in known else path.name) + usual.suffix)
     rank_program, options = session.scene.rank_program, session.cost_options
     edit = session.now
+    if earlier := session.jobs.running.get("export"):
+        raise PlanError(f"{earlier.label} is not finished. Wait for it, or cancel it.")
     session.state.pop("exported", None)
 
     def done(text: str) -> None:
@@ -140,6 +142,9 @@ def save_export_beside(session: Session) -> None:
 
 @pane("banner", order=90)
 def exported_notice(session: Session) -> Child:
+    if job := session.jobs.running.get("export"):  # A model's code can take a minute.
+        doing = tag("progress", aria_label=job.label), tag("span", f"{job.label}…")
+        return tag("div", doing, cls="hpx-notice", role="status", data_key="exported")
     if (exported := session.state.get("exported")) is None:
         return None
     name = tag("code", str(exported.path))
@@ -221,10 +226,11 @@ def _take(session: Session, plan: Plan, name: str) -> None:
 
 
 def _show(session: Session, plan: Plan, name: str, origin: TypedCall, program: Program) -> None:
-    """The record is left out, since the screen says what differs and inference would warn."""
-    session.replace(plan.replace(model=None), program, origin)
+    """A record that differs is left out: the screen says so, where inference would warn."""
+    differences = plan.model.differences(program) if plan.model else []
+    session.replace(plan.replace(model=None) if differences else plan, program, origin)
     session.message = f"Loaded {name}."
-    session.notice += plan.model.differences(program) if plan.model else ()
+    session.notice += differences
 
 
 def _call_to_allow(session: Session) -> Child:

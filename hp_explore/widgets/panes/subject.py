@@ -196,7 +196,8 @@ def edit_call(session: Session, text: str, **fields: str) -> None:
         resized = [name for name in typed if found.types.get(name) != call.types.get(name)]
         plan, reasons = on_program(session.plan, session.traced, program)
         plan = _with_something_split(session, plan, found, program, {*untyped, *resized})
-        session.adapt(plan, program, found, why="".join(reasons[:1]))
+        why = reasons[0] if reasons else "The new call has no place for that."
+        session.adapt(plan, program, found, why=why)
         session.notice[:0] = [
             f"{name} is now {found.types[name]}, since {call.types[name]} does not suit this call."
             for name in resized
