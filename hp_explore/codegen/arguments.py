@@ -15,12 +15,14 @@ from hp_explore.codegen.spelling import (
     as_tuple,
     identifier,
     is_name,
+    keywords,
     literal,
     unused,
 )
 from hp_explore.graph.capture import is_operator
 from hp_explore.graph.names import positional_names
 from hp_explore.graph.program import Region, Value
+from hp_explore.graph.state_values import summary
 from hp_explore.inference.steps import Local
 from hp_explore.rules.per_rank import extent
 
@@ -52,8 +54,11 @@ def pattern(tree: Any, tensor: Callable[[Value], str], refer: Refer) -> str:
     if dataclasses.is_dataclass(tree) and values_in(tree):
         fields = {str(key): item for key, item in entries(tree) or ()}
         return pattern(fields, tensor, refer)
-    is_compared = is_plain(tree) and not isinstance(tree, torch.device)
-    return literal(tree, refer) if is_compared else "..."
+    if is_plain(tree) and not isinstance(tree, torch.device):
+        return literal(tree, refer)
+    own = {} if callable(tree) else getattr(tree, "__dict__", {})
+    described = {name: literal(summary(item), refer) for name, item in own.items()}
+    return f"Described({', '.join([literal(summary(tree), refer), *keywords(described)])})"
 
 
 class Signature(NamedTuple):

@@ -28,6 +28,8 @@ class _Carrier:
             raise Unproved("it makes other calls")
         self.twins: dict[Any, Any] = dict(zip(before, after, strict=True))
         for call in old.calls:
+            if [x.ndim for x in call.op.results] != [x.ndim for x in self.twins[call].op.results]:
+                raise Unproved("its results have other dimensions")
             if [self.twins.get(value) for value in call.operands] != [*self.twins[call].operands]:
                 raise Unproved("its calls take other operands")
 

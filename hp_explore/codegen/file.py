@@ -8,11 +8,12 @@ from hp_explore.codegen.forms import Forms
 from hp_explore.codegen.frames import Frame
 from hp_explore.codegen.imports import import_block
 from hp_explore.codegen.library import global_names, needed
-from hp_explore.codegen.listing import EDITED, UNTOUCHED, Rewrite
+from hp_explore.codegen.listing import EDITED, PRINTED, UNTOUCHED, Rewrite
 from hp_explore.codegen.name_lists import names_summary, names_text
 from hp_explore.codegen.namespace import Borrowed
-from hp_explore.codegen.set_up import Leeway, parallelize_text, pipeline_stage_text
+from hp_explore.codegen.set_up import parallelize_text, pipeline_stage_text
 from hp_explore.codegen.spelling import comment_lines, is_name, snake_case, unused, wrapped
+from hp_explore.codegen.traced import Leeway
 
 _DOCSTRING = '''\
 """A parallel plan as plain PyTorch, written by hp_explore. Run it on every rank:
@@ -63,6 +64,8 @@ def file_text(forms: Forms, variants: Sequence[Variant], leeway: Leeway) -> str:
             installing += [(-depth, line) for line in _installing(variant, name, forms)]
     # Inner modules come first, so that a factory is given ones that have their forwards.
     lines = [line for _, line in sorted(installing, key=lambda entry: entry[0])]
+    lines = lines or ["function = model"] * (forms.outline.root.module is None)
+    lines += _on_this_device(variants)
     parts = list(functions.values())
     used = sorted(global_names("\n".join(parts)) & namespace.bindings.keys())
     bindings = {name: namespace.bindings[name] for name in used}
@@ -113,9 +116,7 @@ def _function(variant: Variant, name: str) -> str:
 def _installing(variant: Variant, name: str, forms: Forms) -> list[str]:
     first, rewrite, modules = variant.frames[0], variant.rewrite, names_text(variant.modules)
     if first.module is None:
-        return [
-            f"model = redecorated(model, {name})" if rewrite.form == EDITED else f"model = {name}"
-        ]
+        return [f"function = {f'redecorated(model, {name})' if rewrite.form == EDITED else name}"]
     lines = [f"{'patch' if rewrite.form == EDITED else 'install'}(model, {modules}, {name})"]
     if (ruling := forms.rulings.get(first.region.name)) and ruling.replacement:
         factory = forms.namespace.by_path(ruling.replacement)
@@ -124,6 +125,16 @@ def _installing(variant: Variant, name: str, forms: Forms) -> list[str]:
         )
         lines.insert(0, made)
     return lines + ([f"wrap(model, {modules}, {rewrite.wrapper})"] if rewrite.wrapper else [])
+
+
+def _on_this_device(variants: Sequence[Variant]) -> list[str]:
+    """Printed code names the device. Source that is kept may leave it to torch's default."""
+    kept = [frame for each in variants if each.rewrite.form != PRINTED for frame in each.frames]
+    frames = [frame for frame in kept if frame.region.uses_default_device]
+    if frames and frames[0].module is None:
+        return ["function = on_this_device(function)"]
+    names = names_text(frame.region.name for frame in frames)
+    return [f"wrap(model, {names}, on_this_device)"] if frames else []
 
 
 def _docstring(forms: Forms) -> str:

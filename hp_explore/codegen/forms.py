@@ -75,6 +75,10 @@ class Forms:
         is_as_written = host is frame.parent and self.rewrite(host).form != PRINTED
         return frame if is_as_written else host
 
+    def is_printed(self, frame: Frame) -> bool:
+        """Whether generated lines stand in place of the frame's own Python code."""
+        return self.host(frame) is not frame or self.verdict(frame).form == PRINTED
+
     def _can_be_printed_as_call(self, frame: Frame) -> bool:
         arguments = leaves((frame.region.args, frame.region.kwargs))
         return not self.why_inlined(frame) and all(_is_printable(leaf) for _, leaf in arguments)

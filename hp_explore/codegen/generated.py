@@ -6,11 +6,12 @@ import threading
 from hp_explore.codegen.file import Variant, file_text, variants_of
 from hp_explore.codegen.forms import Forms
 from hp_explore.codegen.frames import Frame
+from hp_explore.codegen.leeway import leeway_of
 from hp_explore.codegen.listing import UNTOUCHED, Forward
 from hp_explore.codegen.namespace import Namespace
 from hp_explore.codegen.original import original_lines
-from hp_explore.codegen.probes import leeway_of
-from hp_explore.codegen.set_up import Leeway
+from hp_explore.codegen.traced import Leeway
+from hp_explore.graph.intercept import patches_kept
 from hp_explore.graph.program import Region
 from hp_explore.inference.steps import RankProgram
 
@@ -34,11 +35,12 @@ class Generated:
         """The standalone file. It accepts other sizes and the other mode, where those hold."""
         # On forms of its own, so that no preview waits for it.
         forms = Forms(self._ranks, Namespace())
-        return file_text(forms, variants_of(forms), leeway_of(forms))
+        with patches_kept():
+            return file_text(forms, variants_of(forms), leeway_of(forms))
 
     @functools.cached_property
     def text_as_traced(self) -> str:
-        """The same file, quicker to make, which accepts only the traced sizes and mode."""
+        """The same file, quicker to make, for a run of the traced call."""
         with self._lock:
             return file_text(self._forms, self._variants, Leeway())
 

@@ -8,15 +8,15 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
-from hp_explore.graph import properties
-from hp_explore.graph.torch_private import after_backward
+from hp_explore.graph import properties, state_values
+from hp_explore.graph.torch_private import after_backward, version_of
 from hp_explore.rules import kernels
 
 # Base classes, decorators and types stand before their users.
 _RUNTIME = (
     *("mesh", "autograd", "collectives", "irregular", "transport", "regather", "streams"),
     "experts",
-    *("install", "guards", "gradients", "pipeline"),
+    *("install", "guards", "gradients", "guard", "pipeline"),
 )
 
 
@@ -54,11 +54,12 @@ def global_names(text: str) -> set[str]:
 def library() -> Library:
     folder = Path(__file__).parent / "runtime"
     files = [folder / f"{name}.py" for name in _RUNTIME]
-    files += [Path(inspect.getfile(module)) for module in (kernels, properties)]
+    files += [Path(inspect.getfile(module)) for module in (kernels, properties, state_values)]
     found = Library({}, {})
     for source in [file.read_text(encoding="utf-8") for file in files]:
         _read(source, found)
-    _read(inspect.getsource(after_backward), found)
+    for function in (after_backward, version_of):
+        _read(inspect.getsource(function), found)
     return found
 
 

@@ -6,7 +6,9 @@ from typing import Any
 from hp_explore.codegen.arguments import function_of
 from hp_explore.codegen.containers import is_plain, leaves
 from hp_explore.codegen.frames import Frame, Item
-from hp_explore.graph.program import Value
+from hp_explore.graph.program import StateRead, Value
+from hp_explore.graph.python_state import value_of
+from hp_explore.graph.state_values import summary
 from hp_explore.inference.steps import Compute, Local, Move
 
 
@@ -43,8 +45,9 @@ def likeness(frame: Frame, is_called: Callable[[Frame], bool]) -> Hashable:
             return item.forward, item.backward, item.regather, held(item.source), held(item.target)
         if not isinstance(item, Frame):
             return item
-        start = frame.path_of(item), call(item)
+        start: tuple[Any, ...] = frame.path_of(item), call(item)
         inside = None if is_called(item) else (*map(step, item.items), updated(item))
+        start += (type(item.module),)
         return *start, inside, tree(item.region.result, item.results)
 
     def updated(each: Frame) -> Hashable:
@@ -58,4 +61,13 @@ def likeness(frame: Frame, is_called: Callable[[Frame], bool]) -> Hashable:
         *map(step, frame.items),
         tree(frame.result, frame.results),
         updated(frame),
+        region.training,
+        *map(_state, region.state),
     )
+
+
+def _state(read: StateRead) -> Hashable:
+    """The same calls may come of other code, as of `x / (self.width or x.shape[1])`."""
+    value = value_of(read)
+    is_opaque = read.value == summary(object()) or callable(value)
+    return read.key, repr(read.value), is_opaque and id(getattr(value, "__func__", value))

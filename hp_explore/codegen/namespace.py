@@ -19,7 +19,7 @@ from hp_explore.rules import kernels
 
 _OWN_NAMES = frozenset(
     {"parallelize", "forward", "pipeline_stage", "annotations"}
-    | {"model", "device_mesh", "constants", "bucket_bytes"}
+    | {"model", "device_mesh", "constants", "bucket_bytes", "traced", "reductions", "function"}
 )
 _TORCH_MODULES = ("torch.special", "torch.fft", "torch.linalg", "torch.nn.functional", "torch")
 

@@ -19,7 +19,7 @@ from hp_explore.codegen.outline import Outline
 from hp_explore.codegen.placing import Placing
 from hp_explore.codegen.rehearsal import Unproved
 from hp_explore.codegen.sightings import Sightings
-from hp_explore.codegen.sizing import Forcing, Resize, streams
+from hp_explore.codegen.sizing import Forcing, Resize, own_devices, streams
 from hp_explore.codegen.subject import Subject, unbound_forward
 from hp_explore.codegen.trace_back import Maker, OnShards, check, kinds_of_rank, rehearsed
 from hp_explore.codegen.wrapping import Boundary
@@ -42,7 +42,8 @@ def plainest(outline: Outline, frame: Frame) -> Verdict:
     """For `PRINTED`, `why` is only the reason."""
     flow = Flow(frame)
     attempts: list[Callable[[Outline, Flow], Verdict]] = [_edited]
-    if not flow.moves and not any(isinstance(x, Compute) and stream_of(x) for x in flow.items):
+    draws = any(isinstance(x, Compute) and stream_of(x) for x in flow.items)
+    if not (flow.moves or draws or frame.region.named_devices):
         attempts.insert(0, _untouched)
     because = ""
     for attempt in attempts:
@@ -87,6 +88,8 @@ def _with_calls_edited(
     outline: Outline, flow: Flow, subject: Subject, seen: Sightings, placed: list[Edit]
 ) -> Verdict:
     frame, drawn = flow.frame, list(streams(flow, seen))
+    devices = list(own_devices(frame.region, subject.method))
+    placed = [*devices, *placed]
 
     def maker(*edits: Edit) -> Maker:
         text = text_of(Page(subject.method, frame, rehearsed).lines([*edits, *drawn, *placed], {}))
@@ -105,6 +108,7 @@ def _with_calls_edited(
     done = [
         _counted(len({e.moves[0] for e in placed if hasattr(e, "moves")}), "change", "of layout"),
         _counted(len(resizes), "size argument", "adapted"),
+        _counted(len(devices), "device", "made this rank's"),
         _counted(len(drawn), "random call", "drawing by shard"),
     ]
     why = f"Edited: its own source with {' and '.join(filter(None, done))}, traced back to check."
@@ -117,7 +121,7 @@ def _counted(count: int, noun: str, rest: str) -> str:
 
 def _wrapped(outline: Outline, flow: Flow, because: str) -> Verdict:
     boundary, body = Boundary(flow), unbound_forward(flow.frame)
-    if boundary.inner or not flow.moves:
+    if boundary.inner or not flow.moves or flow.frame.region.named_devices:
         raise Unproved("it moves values inside")
     namespace = Namespace()
     text = text_of(boundary.lines(lambda _: "original_body", rehearsed, namespace.refer))

@@ -9,7 +9,7 @@ from hp_explore.codegen.frames import Frame, Item, needed_items
 from hp_explore.codegen.listing import Line
 from hp_explore.codegen.namespace import Namespace
 from hp_explore.codegen.printing import Printer
-from hp_explore.codegen.spelling import literal, unused, wrapped
+from hp_explore.codegen.spelling import literal, quoted, unused, wrapped
 from hp_explore.errors import PlanError
 from hp_explore.graph.program import Value
 from hp_explore.inference.steps import Local
@@ -82,15 +82,12 @@ def write_back(printer: Printer, updates: dict[Value, Local]) -> None:
 def return_result(printer: Printer) -> None:
     frame = printer.frame
     _refuse_unreachable(frame.results, frame.result, "output")
-    left_out: list[str] = []
 
     def leaf(item: Any) -> str | None:
         if isinstance(item, Value):
             return printer.name(frame.results[item])
         if entries(item) is None and not is_plain(item):
-            left_out.append(type(item).__name__)
-            return "None"
+            return f"NotComputed({quoted(type(item).__name__)})"
         return None
 
-    text = literal(frame.result, printer.refer, leaf)
-    printer.finish(text, f"The traced {left_out[0]} cannot be rebuilt." if left_out else "")
+    printer.finish(literal(frame.result, printer.refer, leaf))

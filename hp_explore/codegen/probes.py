@@ -1,65 +1,58 @@
-"""Which other sizes, and whether the other mode, the chosen code is right for.
+"""Whether the chosen code is right at other sizes, or in the other mode.
 
-The model is traced and inferred again, small and large, and the same code must do those programs'
-steps. A branch on a size shows at one of the two ends, and a size written into the code at both.
+The model is traced and inferred again there, and the same code must do that program's steps.
 """
 
-import bisect
 import contextlib
 import functools
-import math
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import torch
 
 from hp_explore.codegen.carrying_over import carried_over
+from hp_explore.codegen.containers import leaves
 from hp_explore.codegen.forms import Forms
 from hp_explore.codegen.frames import Frame
 from hp_explore.codegen.listing import PRINTED, Rewrite
+from hp_explore.codegen.moves import spell_move
 from hp_explore.codegen.rehearsal import Unproved, copy_of
-from hp_explore.codegen.set_up import Leeway, is_random
+from hp_explore.codegen.set_up import is_random
+from hp_explore.codegen.size_ranges import ENDS, Sizes
 from hp_explore.codegen.storage import Storage
-from hp_explore.codegen.trace_back import check
+from hp_explore.codegen.trace_back import check, flat
 from hp_explore.errors import ExploreError
-from hp_explore.graph import trace
-from hp_explore.graph.capture import is_operator
-from hp_explore.graph.program import Program, Value
+from hp_explore.graph.capture import record
+from hp_explore.graph.program import Operand, Program, StateRead, Value
 from hp_explore.graph.resize import input_names, resized, with_example
+from hp_explore.graph.tracked import Decision
+from hp_explore.graph.watch import Watch
 from hp_explore.inference import partition
-from hp_explore.inference.steps import RankProgram
+from hp_explore.inference.steps import Compute, Move, RankProgram
 from hp_explore.layout.split import Split, axes_of, is_even, ways
 
-# On a rank: the least size tried, and the largest unless eight times the traced one is more.
-_ENDS = {"batch": (1, 256), "sequence": (2, 8192)}
-
-Sizes = dict[str, int]
+_MOST_COMPARED_ELEMENTS = 4096
 
 
-def leeway_of(forms: Forms) -> Leeway:
-    if is_operator(forms.ranks.program.root.callee):
-        return Leeway()
-    probes = _Probes(forms)
-    sizes = probes.ranges()
-    names = {
-        value: {dim: name for dim, name in enumerate(named) if name in sizes}
-        for value, named in probes.names.items()
-    }
-    return Leeway(names, sizes, any_mode=probes.other_mode_holds())  # type: ignore[arg-type]
+class Watched(NamedTuple):
+    program: Program
+    watch: Watch
+    tracked: set[StateRead]
 
 
-class _Probes:
+class Probes:
     def __init__(self, forms: Forms) -> None:
         self.forms, self.ranks, self.program = forms, forms.ranks, forms.ranks.program
         self.names = _named_dimensions(self.program)
+        self.served: list[Program] = []  # Those that the code was found to be right for.
         self.ways: Sizes = {}
         self.traced: Sizes = {}
-        for name in _ENDS:
+        for name in ENDS:
             cuts = set(self._cuts(name))
             if len(cuts) == 1 and _is_regular(*(cut := cuts.pop())):
                 self.ways[name] = ways(cut[1])
                 self.traced[name] = cut[0] // self.ways[name]
-        self._holds = functools.cache(self._holds_at)
+        self._watch_options = {"hashable": False, "follows_len": False}
 
     def _cuts(self, name: str) -> Iterator[tuple[int, Split]]:
         for value, names in self.names.items():
@@ -68,48 +61,41 @@ class _Probes:
             )
             yield from ((size, split) for each, size, split in dims if each == name)
 
-    def holds(self, sizes: Sizes) -> bool:
-        return self._holds(tuple(sorted((self.traced | sizes).items())))
+    def _trace(self, example: Any = None, callee: Any = None, **options: Any) -> Program | None:
+        """Of the model in the modes that it was traced in, whatever they are now."""
+        root = self.program.root
+        callee = root.callee if callee is None else callee
+        if callee is root.callee and isinstance(callee, torch.nn.Module):
+            switched = [x for x in self.forms.outline.frames if x.callee.training != x.training]
+            copies = copy_of(callee, lambda tensor: tensor) if switched else {}
+            for region in (x for x in switched if id(x.callee) in copies):
+                copies[id(region.callee)].training = bool(region.training)
+            callee = copies.get(id(callee), callee)
+        args, kwargs = example or self.program.example
+        try:
+            return record(callee, args, kwargs, device_type=self.program.device_type, **options)
+        except ExploreError:
+            return None
 
-    def ranges(self) -> dict[str, range]:
-        """Both sizes at once where that holds, as it mostly does; else each on its own."""
-        whole = {name: self._widest(name, 1) for name in self.traced}
-        if self._corners_hold(whole):
-            return whole
-        found = {name: each for name in self.traced if len(each := self._range(name)) > 1}
-        return found if self._corners_hold(found) else dict([*found.items()][:1])
+    def with_state_tracked(self, reads: Sequence[StateRead]) -> Watched | None:
+        """The traced call once more. None if the model now makes other calls."""
+        for hashable in (False, True):
+            watch = Watch(hashable=hashable)
+            with watch.tracking(reads) as tracked:
+                again = self._trace(make_tracer=watch.tracer)
+            self._watch_options = {"hashable": hashable, "follows_len": watch.called_len}
+            if again is not None:
+                is_same = _calls_of(again) == _calls_of(self.program)
+                return Watched(again, watch, tracked) if is_same else None
+        return None
 
-    def _corners_hold(self, ranges: dict[str, range]) -> bool:
-        return all(self.holds({name: r[end] for name, r in ranges.items()}) for end in (0, -1))
+    def is_repeatable(self) -> bool:
+        one, other = self._trace(), self._trace()
+        return one is None or other is None or _calls_of(one) == _calls_of(other)
 
-    def _widest(self, name: str, step: int) -> range:
-        least, most = _ENDS[name]
-        most = max(most, 8 * self.traced[name]) // step * step
-        # The top is an odd number of steps, which shows code that needs a multiple of something.
-        top = most if most // step % 2 else most + step
-        return range(min(-(-least // step) * step, self.traced[name]), top + 1, step)
-
-    def _range(self, name: str) -> range:
-        size = self.traced[name]
-        steps = dict.fromkeys((1, math.gcd(size, self.ranks.mesh.size), size))
-        step = next((n for n in steps if self.holds({name: size + n})), None)
-        if step is None:
-            return range(size, size + 1)
-        widest = self._widest(name, step)
-        low = widest[0]
-        while low < size and not self.holds({name: low}):
-            low = min(2 * low, size)
-        # Limits in models, such as a table of positions, are mostly powers of two.
-        tops = [step << n for n in range(64) if size + step < step << n < widest[-1] - step]
-        tops = [size + step, *tops, widest[-1]]
-        if not self.holds({name: tops[-1]}):
-            del tops[bisect.bisect(tops, False, 1, key=lambda top: not self.holds({name: top})) :]
-        return range(low, tops[-1] + 1, step)
-
-    def _holds_at(self, sizes: tuple[tuple[str, int], ...]) -> bool:
-        if dict(sizes) == self.traced:
-            return True
-        whole = {name: size * self.ways[name] for name, size in sizes}
+    def sample(self, sizes: Sizes) -> list[Decision] | None:
+        """What Python decides by sizes when a rank has these. None if the code is wrong there."""
+        whole = {name: size * self.ways[name] for name, size in sizes.items()}
         calls = self.program.calls
         reads_values = any(not call.results or call.op.shapes_depend_on_data for call in calls)
 
@@ -119,8 +105,9 @@ class _Probes:
             tensor = tensor.requires_grad_(value.type.requires_grad)
             return resized(tensor, [whole.get(name or "", size) for name, size in dims])
 
-        callee = self.program.root.callee
-        return self._serves(lambda: trace(callee, *with_example(self.program, sized)))
+        watch = Watch(**self._watch_options)
+        program = self._trace(with_example(self.program, sized), make_tracer=watch.tracer)
+        return watch.log.decisions if self._serves(program, watch) else None
 
     def other_mode_holds(self) -> bool:
         root = self.forms.outline.root
@@ -130,26 +117,33 @@ class _Probes:
         if any(region.training != root.region.training for region in self.forms.outline.frames):
             return False
         copy.train(not root.region.training)
-        return self._serves(lambda: trace(copy, *self.program.example))
+        return self._serves(self._trace(callee=copy), Watch(**self._watch_options))
 
-    def _serves(self, traced_again: Callable[[], Program]) -> bool:
-        try:
-            program = traced_again()
-        except ExploreError:
+    def _serves(self, program: Program | None, watch: Watch) -> bool:
+        if program is None or not self._changes_no_more(program):
             return False
         plan = self.ranks.plan.replace(model=None)
         tries: list[Callable[[Program], RankProgram]] = [
             functools.partial(carried_over, self.ranks),
             lambda again: partition(again, plan),
         ]
+        unsharded = len(watch.log.decisions)
         for inferred in tries[bool(self.ranks.pipeline) :]:
+            del watch.log.decisions[unsharded:]
             with contextlib.suppress(ExploreError, Unproved):
                 other = Forms(inferred(program), self.forms.namespace)
-                if _arrangement(other) == _arrangement(self.forms) and self._code_serves(other):
+                is_alike = _arrangement(other) == _arrangement(self.forms)
+                if is_alike and self._code_serves(other, watch):
+                    self.served.append(program)
                     return True
         return False
 
-    def _code_serves(self, other: Forms) -> bool:
+    def _changes_no_more(self, program: Program) -> bool:
+        """Whether it draws or changes no Python state but what the traced call did."""
+        changed = {(x.module, x.path) for x in program.state.reads if x.changed}
+        return not program.state.draws and changed <= set(self.program.state.writes)
+
+    def _code_serves(self, other: Forms, watch: Watch) -> bool:
         """Raises `Unproved` where a forward does not trace back."""
         forms = self.forms
         ours, theirs = (list(each.outline.frames.values()) for each in (forms, other))
@@ -165,11 +159,11 @@ class _Probes:
                 return False
             if (first, other.key(twin)) not in checked:
                 checked.add((first, other.key(twin)))
-                if not self._forward_serves(first, other, twin):
+                if not self._forward_serves(first, other, twin, watch):
                     return False
         return True
 
-    def _forward_serves(self, frame: Frame, other: Forms, twin: Frame) -> bool:
+    def _forward_serves(self, frame: Frame, other: Forms, twin: Frame, watch: Watch) -> bool:
         if (ruling := self.forms.rulings.get(frame.region.name)) and ruling.has_body:
             return other.rewrite(twin).text == self.forms.rewrite(frame).text
         verdict = self.forms.verdict(frame)
@@ -177,14 +171,43 @@ class _Probes:
             return _code(other.printed(twin)) == _code(self.forms.printed(frame))
         if verdict.make is None or other.why_only_printed(twin):
             return False
-        check(other.outline, twin, verdict.make)
+        if not set(twin.region.named_devices) <= set(frame.region.named_devices):
+            return False
+        is_same_code = twin.region.training == frame.region.training and not twin.region.reads_size
+        if not (is_same_code and _steps_of(twin) == _steps_of(frame)):
+            check(other.outline, twin, verdict.make, make_tracer=watch.tracer)
         return True
+
+
+def _steps_of(frame: Frame) -> list[Any]:
+    """All of a frame but its tensors' sizes. Code that reads none cannot tell such frames apart."""
+
+    def described(item: Any) -> Any:
+        if isinstance(item, Compute):
+            given = flat((item.local.args, list(item.local.kwargs.values())))
+            layouts = [x.layout for x in (*item.operands, *item.results)]
+            return item.local.fn, [x for x in given if not isinstance(x, Operand)], layouts
+        if isinstance(item, Move):
+            return spell_move(item), item.source.layout, item.target.layout
+        given = leaves((item.region.args, item.region.kwargs, item.region.result))
+        return [(path, x) for path, x in given if not isinstance(x, Value)]
+
+    return [*map(described, (frame, *frame.items))]
+
+
+def _calls_of(program: Program) -> list[Any]:
+    """Equal for two traces that did the same."""
+    small = [x.data for x in program.constants.values() if x.type.numel <= _MOST_COMPARED_ELEMENTS]
+    ops = dict.fromkeys(call.op for call in program.calls)  # Repeated layers share them.
+    texts = {op: repr((op.name, op.args, op.kwargs)) for op in ops}
+    numbers = [repr(data.tolist()) for data in small if data is not None and not data.is_meta]
+    return [*(texts[call.op] for call in program.calls), *numbers]
 
 
 def _named_dimensions(program: Program) -> dict[Value, tuple[str | None, ...]]:
     """Where the graph does not show them, the usual places are tried: the probes tell."""
     names = {value: list(named) for value, named in input_names(program).items()}
-    for dim, name in enumerate(_ENDS):
+    for dim, name in enumerate(ENDS):
         if not any(name in named for named in names.values()):
             free = [v for v, named in names.items() if len(named) > dim + 1 and not named[dim]]
             for value in free:

@@ -11,7 +11,7 @@ from hp_explore.codegen.containers import substituted, values_in
 from hp_explore.codegen.frames import Frame, made_by
 from hp_explore.codegen.outline import Outline
 from hp_explore.errors import TraceError
-from hp_explore.graph import trace
+from hp_explore.graph.capture import record
 from hp_explore.graph.program import Call, Value
 from hp_explore.inference.steps import Local, Move
 
@@ -79,12 +79,16 @@ class Rehearsal:
         """Set `tensor` aside as it is now. Without one, this only marks the moment."""
         self._noted.append((subject, (self._moment if tensor is None else tensor).clone()))
 
-    def run(self, forward: Callable[..., Any]) -> Iterator[Call | Note]:
-        """The calls that `forward` makes, and the notes between them. It takes the module first."""
+    def run(self, forward: Callable[..., Any], **options: Any) -> Iterator[Call | Note]:
+        """The calls that `forward` makes, and the notes between them. It takes the module first.
+
+        `options` are those of `record`.
+        """
+        options.setdefault("device_type", self.outline.ranks.program.device_type)
         stage = _Stage(self._perform, forward, self._module())
         tensors = [self._empty(local).clone() for local in self.given]
         try:
-            program = trace(stage, (torch.empty((), device="meta"), *tensors))
+            program = record(stage, (torch.empty((), device="meta"), *tensors), {}, **options)
         except TraceError as error:
             if isinstance(error.__cause__, Unproved):
                 raise error.__cause__ from None

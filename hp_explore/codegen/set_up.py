@@ -1,15 +1,13 @@
 """The text of `parallelize` and `pipeline_stage`."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
 
-from hp_explore.codegen.arguments import like, pattern, signature_of
 from hp_explore.codegen.forms import Forms
 from hp_explore.codegen.name_lists import names_text
 from hp_explore.codegen.namespace import Borrowed
 from hp_explore.codegen.spelling import literal, quoted, wrapped
 from hp_explore.codegen.storage import Storage
-from hp_explore.graph.program import Value
+from hp_explore.codegen.traced import Leeway, traced_text
 from hp_explore.graph.torch_private import has_forward_hooks
 from hp_explore.inference.steps import Compute, Move, RankProgram, all_steps
 
@@ -30,15 +28,6 @@ def pipeline_stage(model):
     return torch_stage(model, {axis})'''
 
 
-@dataclass(frozen=True)
-class Leeway:
-    """How a call may differ from the traced one. `sizes` are those on a rank."""
-
-    names: Mapping[Value, Mapping[int, str]] = field(default_factory=dict)  # Of inputs' dimensions.
-    sizes: Mapping[str, range] = field(default_factory=dict)
-    any_mode: bool = False
-
-
 def is_random(ranks: RankProgram) -> bool:
     return any(isinstance(s, Compute) and s.call.op.random for s in all_steps(ranks.steps))
 
@@ -54,47 +43,33 @@ def parallelize_text(
     storage, root = Storage(forms.outline), forms.outline.root
     shape, groups = literal(dict(forms.ranks.mesh.shape), str), literal(storage.groups(), str)
     lines = [f"global {', '.join(borrowed)}"] if borrowed else []
+    lines += [f"MESH.connect(device_mesh, {shape}, groups={groups})"]
+    lines += [f"traced = {traced_text(forms, storage, leeway)}", "require_model(model, traced)"]
     for name, (module, path) in borrowed.items():
         owner = f"find(model, {quoted(module)})" if module else "model"
         lines.append(f"{name} = borrowed({owner}, {quoted(path)}, constants)")
-    lines += [f"MESH.connect(device_mesh, {shape}, groups={groups})", *storage.cutting()]
+    lines += [*storage.stage_groups(), *storage.cutting()]
     if root.module is not None:
         others = storage.plain_attributes()
         lines.append(f"to_device(model, {names_text(others)})" if others else "to_device(model)")
         lines += ["without_hooks(model)"] if has_forward_hooks(root.module) else []
+        lines += [f"unset(model, {names_text(leeway.unset)})"] if leeway.unset else []
     lines += installing
-    target = "model.forward" if root.module is not None else "model"
-    lines += [f"{target} = {text}" for text in _wrappers(forms, storage, target, leeway)]
-    reductions = f"[{', '.join(storage.reductions())}]"
-    lines += [f"reduce_gradients(model, {reductions}, bucket_bytes)", "return model"]
+    for wrapper in _wrappers(forms.ranks):
+        lines.append(
+            f"function = {wrapper.format('function')}"
+            if root.module is None
+            else f'wrap(model, [""], lambda forward: {wrapper.format("forward")})'
+        )
+    lines.append(f"reductions = [{', '.join(storage.reductions())}]")
+    forward = "function" if root.module is None else "model.forward"
+    lines.append(f"return guarded(model, {forward}, traced, reductions, bucket_bytes)")
     return "\n".join([_PARALLELIZE, *(x for line in lines for x in wrapped(f"    {line}"))])
 
 
-def _wrappers(forms: Forms, storage: Storage, target: str, leeway: Leeway) -> Iterator[str]:
-    ranks, root, refer = forms.ranks, forms.outline.root, forms.namespace.refer
+def _wrappers(ranks: RankProgram) -> Iterator[str]:
     if any(isinstance(step, Move) and step.regather for step in all_steps(ranks.steps)):
-        yield f"regathering({target})"
+        yield "regathering({})"
     if is_random(ranks):
         stage = f", MESH.here[{quoted(str(ranks.pipeline))}]" if ranks.pipeline else ""
-        yield f"in_step({target}, device_mesh{stage})"
-
-    def tensor(value: Value) -> str:
-        return like(root.arguments[value], refer, leeway.names.get(value))
-
-    given = signature_of(root).given
-    traced = [f"{quoted(name)}: {pattern(each, tensor, refer)}" for name, each in given.items()]
-    arguments = [target, "{" + ", ".join(traced) + "}"]
-    if leeway.sizes:
-        arguments.append(f"sizes={literal(dict(leeway.sizes), refer)}")
-    if frozen := storage.frozen():
-        arguments.append(f"frozen=by_name(model, {names_text(frozen)})")
-    if root.module is not None and not leeway.any_mode:
-        training = bool(root.region.training)
-        modes = {name: module.training for name, module in root.module.named_modules()}
-        if root.module.training != training:  # Switched since it was traced.
-            modes = {}
-        modes |= {region.name: bool(region.training) for region in forms.outline.frames}
-        unlike = [name for name, mode in modes.items() if mode != training]
-        but = f", unlike={names_text(unlike)}" if unlike else ""
-        arguments.append(f"modes=modes_of(model, training={training}{but})")
-    yield f"guarded({', '.join(arguments)})"
+        yield f"in_step({{}}, device_mesh{stage})"

@@ -1,17 +1,19 @@
-"""Edits of the calls themselves: size arguments put right, and a random stream per shard."""
+"""Edits of the calls themselves: local sizes, the rank's device, a random stream per shard."""
 
 import ast
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-from hp_explore.codegen.edits import Edit, Surround
+from hp_explore.codegen.edits import Edit, Replace, Surround
 from hp_explore.codegen.flow import Flow
 from hp_explore.codegen.frames import made_by, uses
 from hp_explore.codegen.local_calls import stream_of
 from hp_explore.codegen.rehearsal import Unproved
 from hp_explore.codegen.sightings import Sightings, operands_of
+from hp_explore.codegen.source_index import Method
 from hp_explore.codegen.spelling import quoted
 from hp_explore.codegen.trace_back import flat
+from hp_explore.graph.program import Region
 from hp_explore.inference.steps import Compute
 from hp_explore.layout import Axis
 from hp_explore.layout.split import Split, axes_of, ways
@@ -60,6 +62,25 @@ def streams(flow: Flow, seen: Sightings) -> Iterator[Edit]:
         if not isinstance(node, ast.Call):
             raise Unproved("it draws random numbers outside a call")
         yield Surround(node.func, f"own_stream({quoted(axes)}, ", ")")
+
+
+def own_devices(region: Region, method: Method) -> Iterator[Edit]:
+    """`MESH.device` in place of `"cuda:0"`, `.cuda()` and the like."""
+    for span, *inner in dict.fromkeys(spans for spans in region.named_devices if spans):
+        node = method.node_at(span.line, span.column, span.end_line, span.end_column)
+        if inner or not isinstance(node, ast.Call):
+            raise Unproved("it names a device outside its own forward")
+        function, name = node.func, getattr(node.func, "attr", "")
+        named = [keyword.value for keyword in node.keywords if keyword.arg == "device"]
+        if named := named or (node.args[:1] if name == "to" else []):
+            yield Replace(named[0], "MESH.device", is_change=True)
+        elif name in ("cpu", "cuda") and function.end_col_offset:
+            method_call = ast.copy_location(ast.Constant(None), node)
+            method_call.lineno = function.end_lineno or node.lineno
+            method_call.col_offset = function.end_col_offset - len(name)
+            yield Replace(method_call, "to(MESH.device)", is_change=True)
+        else:
+            raise Unproved("it names a device in a way that cannot be edited")
 
 
 class Forcing:

@@ -30,7 +30,7 @@ class Storage:
         }
 
     def groups(self) -> list[str]:
-        """The process groups that the file needs."""
+        """The process groups that the file needs besides those of the mesh's axes."""
         routes: list[tuple[Route, Value]] = []
         for step in all_steps(self.ranks.steps):
             if isinstance(step, Move):
@@ -38,23 +38,34 @@ class Storage:
         for value, source in self.sources.items():
             routes += [(hops, value) for hops in (_to_pending(source), *_routes(source).values())]
         found = {group for hops, value in routes for group in groups_of(hops, value.type.shape)}
-        return sorted(found | ({str(self.ranks.pipeline)} if self.ranks.pipeline else set()))
+        return sorted(found - self.ranks.mesh.shape.keys())
+
+    def stage_groups(self) -> list[str]:
+        """The lines that make a group for each set of stages that sums an input's gradient."""
+        inputs = [self.ranks.sources[value] for value in self.ranks.program.inputs.values()]
+        shared = {tuple(sorted(x.stages)) for x in inputs if x.grad is not None and x.stages[1:]}
+        return [f"stage_group({quoted(str(self.ranks.pipeline))}, {x})" for x in sorted(shared)]
 
     def cutting(self) -> Iterator[str]:
         for value in self.closed_over:
             yield _keeping(value)
         cut, pending, dropped = defaultdict(list), defaultdict(list), defaultdict(list)
+        whole = defaultdict(list)
         for value, source in self.sources.items():
             layout, shape = source.local.layout, value.type.shape
             if any(layout.dims):
                 cuts = [quoted(split_text(split)) for split in layout.dims]
                 cut[", ".join([as_tuple([*map(str, shape)]), *cuts])].append(value.name)
+            elif value.kind == "param" or value.type.requires_grad:
+                whole[as_tuple([*map(str, shape)])].append(value.name)
             for order, call in enumerate(spell_route(_to_pending(source), shape)):
                 pending[order, call.on("x")].append(value.name)
             if self.ranks.pipeline and 0 < len(source.stages) < self.ranks.pipeline.size:
                 dropped[tuple(sorted(source.stages))].append(value.name)
         for how, names in cut.items():
             yield f"shard(model, {names_text(names)}, {how})"
+        for how, names in whole.items():
+            yield f"replicate(model, {names_text(names)}, {how})"
         for (_, hop), names in sorted(pending.items()):
             yield f"as_pending(model, {names_text(names)}, lambda x: {hop})"
         for stages, names in dropped.items():
@@ -71,6 +82,11 @@ class Storage:
         params = [value for value in self.sources if value.kind == "param"]
         return [value.name for value in params if not value.type.requires_grad]
 
+    def tied(self) -> list[list[str]]:
+        params = [value for value in self.sources if value.kind == "param"]
+        shared = [v for v in params if v.other_names and v not in self.closed_over]
+        return [[value.name, *value.other_names] for value in shared]
+
     def reductions(self) -> list[str]:
         alike = defaultdict(list)
         for value, source in self.sources.items():
@@ -82,7 +98,7 @@ class Storage:
             options = [f"{key}=[{', '.join(calls)}]" for key, calls in hops.items() if calls]
             if options:
                 alike[", ".join(options + ["joins_stages=True"] * is_shared)].append(value.name)
-        return [f"Reduction(found(model, {names_text(n)}), {how})" for how, n in alike.items()]
+        return [f"Reduction({names_text(n)}, {how})" for how, n in alike.items()]
 
 
 def _to_pending(source: Source) -> Route:

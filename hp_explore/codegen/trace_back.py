@@ -6,6 +6,7 @@ Calls are compared as expressions, so that their order and unused results do not
 import functools
 import itertools
 import math
+import types
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any
@@ -47,11 +48,11 @@ def _text(move: Move) -> str:
     return wrapping.on("x") if wrapping else ""
 
 
-def check(outline: Outline, frame: Frame, make: Maker) -> None:
+def check(outline: Outline, frame: Frame, make: Maker, **options: Any) -> None:
     """Raise `Unproved` unless the forward does the frame's steps, on every kind of rank."""
     for at in kinds_of_rank(outline, frame):
         run = OnShards(outline, frame, at)
-        _Comparison(run).compare(run.run(make(run.names)))
+        _Comparison(run).compare(run.run(make(run.names), **options))
 
 
 def kinds_of_rank(outline: Outline, frame: Frame) -> list[Coordinates]:
@@ -87,6 +88,7 @@ class OnShards(Rehearsal):
             kind = move.source.value.type
             self._moves[_text(move), self.shape_of(move.source), kind.dtype].append(move)
         self.names: dict[str, Any] = {"rehearse_move": self._move, "own_stream": self._stream}
+        self.names["MESH"] = types.SimpleNamespace(device=torch.device("cpu"))
         self.names |= {each.__name__: each for each in (changed_at, divided, multiplied)}
 
     def _move(self, x: torch.Tensor, text: str) -> torch.Tensor:

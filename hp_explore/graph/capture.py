@@ -32,20 +32,26 @@ def record(
     args: Sequence[Any],
     kwargs: Mapping[str, Any],
     progress: Callable[[int], Any] | None = None,
+    *,
+    device_type: str | None = None,
+    make_tracer: Callable[[Handles], Tracer] = Tracer,
 ) -> Program:
-    """Run `callee` under the tracer. Gradients are on, whatever the caller's mode."""
+    """Run `callee` under the tracer. Gradients are on, whatever the caller's mode.
+
+    Tensors say that they are where the model or its inputs are, or on a `device_type`.
+    """
     root = Region("", callee)
     snapshot = Snapshot()
     handles = Handles(Recorder(root, is_operator(callee), progress), Sources(snapshot))
-    tracer = Tracer(handles)
+    tracer = make_tracer(handles)
     try:
         with (
             torch.inference_mode(False),
             torch.enable_grad(),
-            random_state_kept(),
+            random_state_kept() as has_drawn,
             collector_paused(),
         ):
-            return _record(tracer, root, args, kwargs)
+            return _record(tracer, root, args, kwargs, device_type, has_drawn)
     except Cancelled as cancelled:
         raise cancelled.args[0] from None
     except Refusal as refusal:
@@ -64,7 +70,12 @@ def record(
 
 
 def _record(
-    tracer: Tracer, root: Region, args: Sequence[Any], kwargs: Mapping[str, Any]
+    tracer: Tracer,
+    root: Region,
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any],
+    device_type: str | None,
+    has_drawn: Callable[[], bool],
 ) -> Program:
     handles, sources = tracer.handles, tracer.handles.sources
     sources.discover(root.callee)
@@ -94,10 +105,14 @@ def _record(
         return handles.new(cell)
 
     args, kwargs = map_arguments(names, *example, hand_in)
+    stored = (value.data for value in sources.params.values() if value.data is not None)
+    handles.device = _device_of([*given.values(), *stored], device_type)
     with listening(tracer), tracer:
+        tracer.unobserved(tracer.state.start, root)
         tracer.run_region(root, args, kwargs)
     if tracer.refusal:
         raise tracer.refusal
+    state = tracer.state.finish(handles.follows_from_sizes, has_drawn())
     if not root.outputs:
         map_named(root.result, "", lambda path, tensor: tensor, _refuse_object)
     updates = _updates(handles, given)
@@ -110,10 +125,20 @@ def _record(
         sources.constants,
         example,
         updates,
+        state=state,
+        device_type=handles.device.type,
     )
     _drop_unused_implicit_calls(program)
     unchunk(program)
     return program
+
+
+def _device_of(tensors: Sequence[torch.Tensor], device_type: str | None) -> torch.device:
+    """A new object, by which the tracer knows a device that was taken from a tensor."""
+    if device_type not in (None, "cpu"):
+        return torch.device(str(device_type), 0)
+    devices = (tensor.device for tensor in tensors if device_type is None)
+    return torch.device(next((str(x) for x in devices if x.type not in ("cpu", "meta")), "cpu"))
 
 
 def _refuse_object(result: Any) -> None:

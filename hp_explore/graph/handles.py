@@ -26,6 +26,7 @@ class Handles:
     def __init__(self, recorder: Recorder, sources: Sources) -> None:
         self.recorder = recorder
         self.sources = sources
+        self.device = torch.device("cpu")  # Where all tensors say that they are.
         self.source_cells: dict[Value, Cell] = {}
         self._own: dict[Cell, int] | None = None  # In a body: its cells, and their handles' ids.
         self._escaped: set[int] = set()
@@ -101,10 +102,15 @@ class Handles:
     def state(self, tensor: torch.Tensor) -> State:
         return current(self.cell(tensor), self.recorder)
 
+    def follows_from_sizes(self, tensor: torch.Tensor) -> bool:
+        cell = self._cells.get(id(tensor))
+        return cell is not None and cell.state.origin is Origin.NOTHING
+
     def with_states(self, tree: Any, tensors: list[torch.Tensor]) -> Any:
         """`tree` with a state for each tensor. Those are added to `tensors`, in order."""
         kind = type(tree)
         if kind is torch.device:
+            self.note_device(tree)
             return Placeholder.DEVICE
         if kind in ATOMS:
             return tree
@@ -123,6 +129,14 @@ class Handles:
                 "beforehand and pass them in."
             )
         return tree
+
+    def note_device(self, device: Any) -> None:
+        """A call is given `device`. The program has the rank's own in its place."""
+        region = self.recorder.scope.region
+        if device is None:
+            region.uses_default_device = True
+        elif device is not self.device and device is not Placeholder.DEVICE:
+            region.named_devices += (self.recorder.spans(),)
 
     def _number(self, end: Any) -> Any:
         if isinstance(end, torch.Tensor):

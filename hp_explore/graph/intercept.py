@@ -1,4 +1,4 @@
-"""Seeing module calls, `autograd.Function`s, branches and loops, which torch shows to no mode.
+"""Seeing what torch shows to no mode: modules, attributes, `autograd.Function`s and branches.
 
 The patches stand only while some thread needs them, and other threads pass straight through.
 """
@@ -16,9 +16,17 @@ from torch import nn
 from hp_explore.graph import native_apply, opaque
 from hp_explore.graph.torch_private import APPLY_IS_NATIVE, FUNCTION_BASE, tree_map_only
 
+# The mode has a guard of its own, and checkpointing changes what is kept, not what is computed.
+NO_STATE = frozenset(vars(nn.Module())) | {
+    *("gradient_checkpointing", "_gradient_checkpointing_func"),
+    *("_compiled_call_impl", "__dict__", "__class__"),
+}
+
 
 class Listener(Protocol):
     def call_module(self, module: nn.Module, args: Any, kwargs: Any) -> Any: ...
+
+    def read_attribute(self, holder: Any, name: str) -> None: ...
 
     def call_function(self, function: Any, args: Any, kwargs: Any) -> Any: ...
 
@@ -55,6 +63,13 @@ def plain_control_flow() -> Iterator[None]:
 
 
 @contextlib.contextmanager
+def patches_kept() -> Iterator[None]:
+    """For many short traces in a row: patching `nn.Module` updates each of its subclasses."""
+    with _patched("plain", this_thread.plain):
+        yield
+
+
+@contextlib.contextmanager
 def _patched(switch: str, setting: Any) -> Iterator[None]:
     global _users
     with _lock:
@@ -76,6 +91,7 @@ def _patched(switch: str, setting: Any) -> Iterator[None]:
 def _install() -> None:
     _originals["module"] = nn.Module.__call__
     _replace(nn.Module, "__call__", _call_module)
+    _report_reads(nn.Module)
     _originals["script"] = torch.jit.ScriptFunction.__call__
     _replace(torch.jit.ScriptFunction, "__call__", _call_script)
     if APPLY_IS_NATIVE:
@@ -91,6 +107,26 @@ def _install() -> None:
         _replace(fn, "__code__", code)
     if "torch._dynamo" in sys.modules:  # Until then, nothing has been compiled.
         _undo.enter_context(torch.compiler.set_stance("force_eager"))
+
+
+def report_reads_of(kind: type) -> None:
+    """From a listener: tell it of each attribute that is read from an instance of `kind`."""
+    with _lock, contextlib.suppress(TypeError):  # A class that is written in C.
+        _report_reads(kind)
+
+
+def _report_reads(kind: Any) -> None:
+    original = kind.__getattribute__
+    if getattr(original, "reports_reads", False):
+        return
+
+    def attribute(holder: Any, name: str) -> Any:
+        if name not in NO_STATE and (listener := this_thread.listener):
+            listener.read_attribute(holder, name)
+        return original(holder, name)
+
+    vars(attribute)["reports_reads"] = True
+    (_replace if "__getattribute__" in vars(kind) else _add)(kind, "__getattribute__", attribute)
 
 
 def _add(owner: type, name: str, new: Any) -> None:

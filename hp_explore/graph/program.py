@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import enum
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -137,6 +137,26 @@ class Call:
 
 
 @dataclass(eq=False, slots=True)
+class StateRead:
+    """An attribute, closure variable or global that traced code read, and what it held then."""
+
+    module: str
+    path: str  # From that module, or from the traced function, as `state_at` takes it.
+    value: Any  # Its `summary`.
+    holder: Any = field(repr=False)  # The object, cell or globals that have it under `key`.
+    key: str = field(repr=False)
+    changed: bool = False  # By the traced code.
+    is_cache: bool = False  # It was empty, and was filled with what follows from sizes alone.
+
+
+@dataclass(frozen=True)
+class PythonState:
+    reads: Sequence[StateRead] = ()
+    writes: Sequence[tuple[str, str]] = ()  # The module and the path of each.
+    draws: bool = False  # Whether random numbers came from Python or numpy.
+
+
+@dataclass(eq=False, slots=True)
 class Region:
     """One call of a module, or of the traced function at the root.
 
@@ -156,6 +176,13 @@ class Region:
     outputs: dict[str, Value] = field(default_factory=dict, repr=False)
     spans: tuple[Span, ...] = field(default=(), repr=False)  # Where the parent calls it.
     training: bool | None = None  # The module's mode at the time.
+    # What its own Python code read, and where it says or leaves open which device to use.
+    state: dict[StateRead, None] = field(default_factory=dict, repr=False)
+    reads_size: bool = field(default=False, repr=False)
+    reads_device: bool = field(default=False, repr=False)
+    reads_dtype: bool = field(default=False, repr=False)
+    uses_default_device: bool = field(default=False, repr=False)
+    named_devices: tuple[tuple[Span, ...], ...] = field(default=(), repr=False)
 
 
 @dataclass(eq=False, repr=False)
@@ -171,6 +198,8 @@ class Program:
     example: tuple[tuple[Any, ...], dict[str, Any]]  # A copy of the arguments that were traced.
     updates: dict[Value, Value] = field(default_factory=dict)  # Written source -> last version.
     origin: str | None = None  # The id or path of a Hugging Face model that was opened by one.
+    state: PythonState = field(default_factory=PythonState)
+    device_type: str = "cpu"  # Where its tensors said that they were.
 
     @property
     def inputs(self) -> dict[str, Value]:

@@ -20,6 +20,7 @@ from hp_explore.graph.spans import SpanReader, place
 
 MOST_CALLS = 1_000_000
 _CALLS_BETWEEN_REPORTS = 200
+_CASTS = frozenset({"to", "type", "type_as", "float", "double", "half", "bfloat16"})
 
 
 class Cancelled(BaseException):
@@ -76,12 +77,13 @@ class Recorder:
         op = outcome.op
         if not data:
             return outcome, operands, []
-        if outcome.trial.same == (0,) and not op.mutates and not self.lone:
+        is_no_op = outcome.trial.same == (0,) and not op.mutates and not self.lone
+        if is_no_op and not _is_cast(op):
             return outcome, operands, [operands[0]]
         origin = Origin.INPUTS if op.random else Origin.NOTHING
         for state in operands:
             origin = max(origin, state.origin)
-        call = self.append(op, [state.value for state in operands])
+        call = self.append(op, [state.value for state in operands], is_no_op)
         made = zip(call.results, data, outcome.keys, strict=True)
         return outcome, operands, [State(value, t, origin, key) for value, t, key in made]
 
@@ -89,11 +91,15 @@ class Recorder:
         """The last result of a call: the written tensor, if it writes."""
         return self.call(fn, args, kwargs)[2][-1]
 
-    def append(self, op: Op, operands: Sequence[Value], **details: Any) -> Call:
+    def append(
+        self, op: Op, operands: Sequence[Value], is_no_op: bool = False, **details: Any
+    ) -> Call:
         scope = self.scope
         call = Call(op, tuple(operands), (), scope.region, self.spans(), **details)
         call.implicit = self._implicit
-        call.results = self.new_values(op.name, "result", op.results, call)
+        # Casts that change nothing count apart, so that the other calls keep their names.
+        name = f"same_dtype_{op.name}" if is_no_op else op.name
+        call.results = self.new_values(name, "result", op.results, call)
         scope.nodes.append(call)
         if not scope.in_body:
             self.calls.append(call)
@@ -170,6 +176,15 @@ class Recorder:
             return leaf
 
         return substitute(tree, number)
+
+
+def _is_cast(op: Op) -> bool:
+    """A cast of floats that changes nothing now does under autocast, so generated code needs it."""
+    operand, given = op.operands[0], (*op.args, *op.kwargs.values())
+    names_dtype = op.name not in ("to", "type") or len(op.operands) > 1
+    names_dtype |= any(isinstance(each, torch.dtype) for each in given)
+    passes_gradient = op.grad_enabled or not operand.requires_grad
+    return op.name in _CASTS and names_dtype and operand.dtype.is_floating_point and passes_gradient
 
 
 def _same(leaf: Any) -> Any:

@@ -3,7 +3,7 @@
 import contextlib
 import inspect
 import random
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy
@@ -16,12 +16,20 @@ _MODULE_PLUMBING = frozenset(vars(nn.Module()))
 
 
 @contextlib.contextmanager
-def random_state_kept() -> Iterator[None]:
-    """Traced code may seed torch, or draw from Python's and numpy's generators."""
-    states = random.getstate(), numpy.random.get_state()
+def random_state_kept() -> Iterator[Callable[[], bool]]:
+    """Traced code may seed torch, or draw from Python's and numpy's generators.
+
+    Gives a function that tells whether it has drawn from those two.
+    """
+    states: Any = random.getstate(), numpy.random.get_state()
+
+    def has_drawn() -> bool:
+        pairs = zip(numpy.random.get_state(), states[1], strict=True)
+        return random.getstate() != states[0] or not all(numpy.array_equal(*x) for x in pairs)
+
     try:
         with torch.random.fork_rng(devices=[]):
-            yield
+            yield has_drawn
     finally:
         random.setstate(states[0])
         numpy.random.set_state(states[1])

@@ -2,6 +2,7 @@
 
 import os
 import sys
+import sysconfig
 import traceback
 from collections.abc import Sequence
 from types import CodeType, FrameType
@@ -13,6 +14,13 @@ from hp_explore.graph.program import Span
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 _LAYERS = os.path.join(_TORCH, "nn", "modules") + os.sep
 _CAPTURE = os.path.dirname(__file__) + os.sep
+PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_LIBRARIES = (PACKAGE, *{sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
+
+
+def is_in_library(file: str) -> bool:
+    """Whether it is installed, and not the user's own."""
+    return file.startswith(_LIBRARIES)
 
 
 def is_shown(file: str) -> bool:

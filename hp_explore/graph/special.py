@@ -38,7 +38,7 @@ _FACTORIES = frozenset(
 _RESHAPE_IN_PLACE = frozenset(
     {"squeeze_", "unsqueeze_", "t_", "transpose_", "swapaxes_", "swapdims_", "detach_"}
 )
-_ON_THE_CPU = {"device": torch.device("cpu"), "is_cpu": True, "is_meta": False, "grad": None}
+_ON_A_DEVICE = {f"is_{kind}": kind for kind in ("cpu", "cuda", "mps", "xpu", "meta")}
 _GRADIENTS_INSIDE = "gradients are taken inside the traced code. Trace the forward pass alone."
 _HOOK = "a gradient hook would not run on shards. Remove it, or use an autograd.Function."
 _MEMORY = "this works on a tensor's memory, which shards do not have. Use tensor operators."
@@ -79,11 +79,13 @@ def _record(handles: Handles, fn: Any, args: tuple[Any, ...], kwargs: Kwargs) ->
             "Cast the model and inputs instead, as in model.to(torch.bfloat16)."
         )
     if kwargs.get("device") is not None:
+        handles.note_device(kwargs["device"])
         kwargs = {**kwargs, "device": Placeholder.DEVICE}
     return handles.call(fn, args, kwargs)
 
 
 def _make(handles: Handles, fn: Any, args: tuple[Any, ...], kwargs: Kwargs) -> Any:
+    handles.note_device(kwargs.get("device"))
     return _record(handles, fn, args, {**kwargs, "device": Placeholder.DEVICE})
 
 
@@ -100,6 +102,7 @@ def _ask(handles: Handles, fn: Any, args: tuple[Any, ...], kwargs: Kwargs) -> An
     def data(leaf: Any) -> Any:
         return handles.cell(leaf).state.data if isinstance(leaf, torch.Tensor) else leaf
 
+    handles.recorder.scope.region.reads_size = True
     return fn(*map(data, args), **substitute(kwargs, data))
 
 
@@ -176,8 +179,14 @@ def _set_requires_grad(handles: Handles, fn: Any, args: tuple[Any, ...], kwargs:
 
 def _get_property(handles: Handles, fn: Any, args: tuple[Any, ...], kwargs: Kwargs) -> Any:
     name = _property_name(fn)
-    if name in _ON_THE_CPU:
-        return _ON_THE_CPU[name]
+    region = handles.recorder.scope.region
+    region.reads_size |= name in ("shape", "nbytes")
+    region.reads_dtype |= name == "dtype"
+    region.reads_device |= name == "device" or name in _ON_A_DEVICE
+    if name in _ON_A_DEVICE:
+        return handles.device.type == _ON_A_DEVICE[name]
+    if name in ("device", "grad"):
+        return handles.device if name == "device" else None
     if name in AS_FUNCTIONS:
         return _record(handles, AS_FUNCTIONS[name], args, {})
     state = handles.state(args[0]) if name == "requires_grad" else handles.cell(args[0]).state
@@ -207,11 +216,13 @@ def _property_name(accessor: Any) -> str:
 
 def _to(handles: Handles, fn: Any, args: tuple[Any, ...], kwargs: Kwargs) -> Any:
     if len(args) > 1 and type(args[1]) in (str, int):
+        handles.note_device(args[1])
         args = (args[0], Placeholder.DEVICE, *args[2:])
     return _record(handles, fn, args, kwargs)
 
 
 def _move(handles: Handles, fn: Any, args: tuple[Any, ...], kwargs: Kwargs) -> Any:
+    handles.note_device(fn.__name__)
     return _record(handles, torch.Tensor.to, (args[0], Placeholder.DEVICE), {})
 
 
@@ -223,6 +234,7 @@ def _type(handles: Handles, fn: Any, args: tuple[Any, ...], kwargs: Kwargs) -> A
     sample = torch.empty(0, dtype=handles.cell(args[0]).state.value.type.dtype, device="cpu")
     if wanted is None:
         return sample.type()
+    handles.note_device(wanted)
     if isinstance(wanted, str):
         wanted = getattr(torch, wanted.rpartition(".")[2])
     dtype = torch.get_default_dtype() if wanted is torch.Tensor else wanted.dtype
@@ -250,7 +262,9 @@ _BY_SPELLING: dict[str, Handler] = {
         torch.Tensor.clone, (handles.call(torch.Tensor.detach, args[:1], {}),), {}
     ),
     "data_ptr": lambda handles, fn, args, kwargs: id(handles.cell(args[0])),
-    "get_device": lambda handles, fn, args, kwargs: -1,
+    "get_device": lambda handles, fn, args, kwargs: (
+        -1 if handles.device.index is None else handles.device.index
+    ),
     "retain_grad": lambda handles, fn, args, kwargs: None,
     "requires_grad_": _set_requires_grad,
     "embedding": _look_up,

@@ -100,6 +100,11 @@ def after_backward(callback: Callable[[], None]) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
+def version_of(tensor: torch.Tensor) -> int:
+    """A number that changes when the tensor is written in place."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
 def has_gradient_hooks(tensor: torch.Tensor) -> bool:
     return bool(tensor._backward_hooks)
 

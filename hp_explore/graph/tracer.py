@@ -16,6 +16,7 @@ from hp_explore.graph.handles import Handles
 from hp_explore.graph.intercept import this_thread
 from hp_explore.graph.names import positional_names
 from hp_explore.graph.program import Region, Value
+from hp_explore.graph.python_state import StateRecorder
 from hp_explore.graph.recorder import Scope
 from hp_explore.graph.refusal import Refusal
 from hp_explore.graph.special import Handler, handler_for
@@ -35,6 +36,7 @@ class Tracer(TorchFunctionMode):
         self.recorder = handles.recorder
         self.refusal: TraceError | None = None  # Kept, since traced code may catch it.
         self.failed_in: tuple[BaseException, str] | None = None
+        self.state = StateRecorder(self.recorder.scope.region.callee)
         control = ControlFlow(handles, self.unobserved)
         self.cond, self.while_loop = control.cond, control.while_loop
         self._handlers: dict[Any, Handler] = {}
@@ -60,6 +62,12 @@ class Tracer(TorchFunctionMode):
             raise self.refusal from None
         finally:
             this_thread.listener = listener
+
+    def read_attribute(self, holder: Any, name: str) -> None:
+        if (reads := self.state.known(holder, name)) is None:
+            reads = self.unobserved(self.state.read, holder, name)
+        for read in reads:
+            self.recorder.scope.region.state[read] = None
 
     def call_function(self, function: Any, args: Any, kwargs: Any) -> Any:
         if function is CheckpointFunction:  # It changes what is kept, not what is computed.

@@ -73,8 +73,10 @@ def calls_that_the_code_is_not_right_for_are_refused():
         assert plain.parallelized()[1].eval()(tokens(2)).shape == (2, 6, 8)
         with refused("is for a mesh of"):
             load(plain.text).parallelize(forwards.Mlp(), device_mesh(hp.Mesh(tp=4)))
+        narrow = forwards.Mlp()
+        narrow.up = nn.Linear(8, 8)
         with refused(r"up\.weight has shape \[8, 8\], but had \[16, 8\]"):
-            load(plain.text).parallelize(plain.parallelized()[1], device_mesh(MESH))
+            load(plain.text).parallelize(narrow, device_mesh(MESH))
 
     return run
 

@@ -8,6 +8,7 @@ import collections
 import dataclasses
 import functools
 import importlib.util
+import os
 import random
 import re
 import sys
@@ -45,7 +46,7 @@ class Case:
 
 def build(source):
     """The model and its inputs. It comes from a file, so that its source can be rewritten."""
-    name = f"fuzz_{abs(hash(source))}"
+    name = f"fuzz_{os.getpid()}_{abs(hash(source))}"
     if name not in sys.modules:
         path = Path(_FOLDER.name, f"{name}.py")
         path.write_text(source)

@@ -2,13 +2,12 @@
 
 import contextlib
 import functools
-import math
-import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, Self
 
 import torch
 
+from hp_explore.codegen.runtime.install import STORED
 from hp_explore.codegen.runtime.mesh import MESH
 from hp_explore.graph.torch_private import after_backward
 
@@ -51,25 +50,25 @@ def through(hops: Sequence[Many], tensors: list[torch.Tensor]) -> list[torch.Ten
 class Reduction(NamedTuple):
     """What becomes of some parameters' gradients. Routes from `to_param` on serve ZeRO 1 and 2."""
 
-    params: list[torch.Tensor]
+    names: list[str]
     reduce: Sequence[Many] = ()
     to_param: Sequence[Many] = ()  # Of a reduced gradient, to the parameter's layout.
     to_optimizer: Sequence[Many] = ()  # The same, to the layout of the optimizer's state.
     cut: Sequence[Many] = ()  # Of the parameter, to that layout.
     uncut: Sequence[Many] = ()
     joins_stages: bool = False  # Then it waits until the earlier stages have their gradients.
+    params: Sequence[torch.Tensor] = ()  # Of one bucket.
 
-    def buckets(self, bucket_bytes: int) -> Iterator[Self]:
+    def buckets(self, weights: Mapping[str, torch.Tensor], bucket_bytes: int) -> Iterator[Self]:
         bucket: list[torch.Tensor] = []
         size = 0
-        for param in reversed(self.params):
-            if bucket and (size >= bucket_bytes or param.dtype != bucket[0].dtype):
+        for name in filter(weights.__contains__, reversed(self.names)):
+            if bucket and (size >= bucket_bytes or weights[name].dtype != bucket[0].dtype):
                 yield self._replace(params=bucket)
                 bucket, size = [], 0
-            if param.requires_grad:
-                bucket.append(param)
-                # Shards may differ in size, and all members of a group must fill the same buckets.
-                size += math.prod(getattr(param, "largest_shard", param.shape)) * param.itemsize
+            bucket.append(weights[name])
+            # Shards may differ in size, and all members of a group must fill the same buckets.
+            size += STORED[name].largest * weights[name].itemsize
         if bucket:
             yield self._replace(params=bucket)
 
@@ -77,21 +76,51 @@ class Reduction(NamedTuple):
 class Gradients:
     """Keeps what a backward pass adds apart from the `.grad` that was reduced before it."""
 
-    def __init__(self, buckets: list[Reduction]) -> None:
-        self.buckets, self.done, self.deferred = buckets, 0, False
+    def __init__(self, reductions: list[Reduction], bucket_bytes: int) -> None:
+        self.reductions, self.bucket_bytes, self.done = reductions, bucket_bytes, 0
+        self.deferred = False
+        self.weights: dict[str, torch.Tensor] = {}
+        self.buckets: list[Reduction] = []
         self.earlier: dict[torch.Tensor, torch.Tensor | None] = {}
         self.pieces: dict[torch.Tensor, torch.Tensor] = {}  # What the optimizer steps instead.
-        for param in (param for bucket in buckets for param in bucket.params):
-            param.register_hook(functools.partial(self._before_adding, param))
-            param.register_post_accumulate_grad_hook(self._after_adding)
+        self._nodes: list[Any] = []
+        self._hooks: list[Any] = []
 
-    def _before_adding(self, param: torch.Tensor, grad: torch.Tensor) -> None:
+    def unattached(self) -> Self:
+        return type(self)(self.reductions, self.bucket_bytes)
+
+    def attach(self, weights: Mapping[str, torch.Tensor]) -> None:
+        """Follow the weights as they are now: they may have been replaced or unfrozen."""
+        self.weights = dict(weights)
+        if not torch.is_grad_enabled():
+            return
+        live = {n: x for n, x in weights.items() if x.requires_grad and STORED[n].is_here}
+        # A weight gets another of these nodes when it is replaced, moved or cast.
+        nodes = {x: torch.autograd.graph.get_gradient_edge(x).node for x in live.values()}
+        if list(nodes.values()) == self._nodes:
+            return
+        for hook in self._hooks:
+            hook.remove()
+        self._nodes, self._hooks = list(nodes.values()), []
+        order = {param: index for index, param in enumerate(nodes)}
+        self.buckets = [
+            x for each in self.reductions for x in each.buckets(live, self.bucket_bytes)
+        ]
+        # Gradients tend to come in the reverse order of the parameters.
+        self.buckets.sort(key=lambda bucket: (bucket.joins_stages, -order[bucket.params[-1]]))
+        for param in (param for bucket in self.buckets for param in bucket.params):
+            self._hooks += [
+                nodes[param].register_prehook(functools.partial(self._before_adding, param)),
+                nodes[param].register_hook(self._after_adding),
+            ]
+
+    def _before_adding(self, param: torch.Tensor, grads: Any) -> None:
         if param not in self.earlier:
             self.earlier[param], param.grad = param.grad, None
         if not self.deferred:
             after_backward(self.finish)
 
-    def _after_adding(self, param: torch.Tensor) -> None:
+    def _after_adding(self, *_: Any) -> None:
         """Reduce the buckets that are full, always in one order, so that all ranks agree."""
         while not self.deferred and self.done < len(self.buckets):
             bucket = self.buckets[self.done]
@@ -110,6 +139,8 @@ class Gradients:
         params = [param for param in bucket.params if param in self.earlier]
         if not params:
             return
+        if len({param in self.pieces for param in params}) > 1:
+            raise RuntimeError("A weight was replaced after sharded_optimizer(). Call that again.")
         onward = bucket.to_optimizer if params[0] in self.pieces else bucket.to_param
         fresh = [torch.zeros_like(p) if p.grad is None else p.grad.to_dense() for p in params]
         for param, grad in zip(params, through([*bucket.reduce, *onward], fresh), strict=True):
@@ -118,22 +149,17 @@ class Gradients:
             owner.grad = grad if owner.grad is None else owner.grad.add_(grad)
 
 
-GRADIENTS: weakref.WeakKeyDictionary[Any, Gradients] = weakref.WeakKeyDictionary()
-
-
-def reduce_gradients(model: Any, reductions: list[Reduction], bucket_bytes: int) -> None:
-    params = list(model.parameters()) if isinstance(model, torch.nn.Module) else []
-    order: dict[torch.Tensor, int] = {param: index for index, param in enumerate(params)}
-    buckets = [bucket for reduction in reductions for bucket in reduction.buckets(bucket_bytes)]
-    # Gradients tend to come in the reverse order of the parameters.
-    buckets.sort(key=lambda bucket: (bucket.joins_stages, -order.get(bucket.params[-1], 0)))
-    GRADIENTS[model] = Gradients(buckets)
+def gradients_of(model: Any) -> Gradients:
+    if not hasattr(model, "parallel_plan"):
+        raise ValueError("Pass the model that parallelize() returned.")
+    model.parallel_plan.follow_weights(model, model.parallel_plan.modules(model))
+    return model.parallel_plan.gradients
 
 
 @contextlib.contextmanager
 def accumulating(model: Any) -> Iterator[None]:
     """Reduce the gradients once, on leaving, and not after each backward pass inside."""
-    gradients = GRADIENTS[model]
+    gradients = gradients_of(model)
     outer, gradients.deferred = gradients.deferred, True
     try:
         yield
@@ -151,26 +177,35 @@ def sharded_optimizer(
     It steps this rank's piece of each such parameter, and then gathers the pieces. Those
     parameters no longer get a `.grad`; the pieces in `param_groups` do.
     """
-    pieces = GRADIENTS[model].pieces
-    buckets = [bucket for bucket in GRADIENTS[model].buckets if bucket.cut or bucket.uncut]
-    for param in (param for bucket in buckets for param in bucket.params):
-        pieces[param] = torch.nn.Parameter(param.new_empty(0))
+    gradients = gradients_of(model)
+    pieces = gradients.pieces
+    # Frozen weights get pieces too, in case they are trained later.
+    here = {name: x for name, x in gradients.weights.items() if STORED[name].is_here}
+    split = [each for each in gradients.reductions if each.cut or each.uncut]
+    buckets = [bucket for each in split for bucket in each.buckets(here, gradients.bucket_bytes)]
+    for bucket in buckets:
+        parts = through(bucket.cut, [param.detach() for param in bucket.params])
+        pieces.update(zip(bucket.params, map(torch.nn.Parameter, parts), strict=True))
+
+    def trained() -> Iterator[tuple[Reduction, list[torch.Tensor]]]:
+        for bucket in buckets:
+            if params := [param for param in bucket.params if param.requires_grad]:
+                yield bucket, params
 
     @torch.no_grad()
     def cut(*_: Any) -> None:
         """Before each step, so that weights which were loaded in between count."""
-        for bucket in buckets:
-            for param, piece in zip(bucket.params, through(bucket.cut, bucket.params), strict=True):
+        for bucket, params in trained():
+            for param, piece in zip(params, through(bucket.cut, params), strict=True):
                 pieces[param].data = piece
 
     @torch.no_grad()
     def gather(*_: Any) -> None:
-        for bucket in buckets:
-            wholes = through(bucket.uncut, [pieces[param] for param in bucket.params])
-            for param, whole in zip(bucket.params, wholes, strict=True):
+        for bucket, params in trained():
+            wholes = through(bucket.uncut, [pieces[param] for param in params])
+            for param, whole in zip(params, wholes, strict=True):
                 param.copy_(whole)
 
-    cut()
     made = optimizer([pieces.get(p, p) for p in model.parameters()], **options)
     made.register_step_pre_hook(cut)
     made.register_step_post_hook(gather)

@@ -1,11 +1,11 @@
-"""Refusals of calls that the generated code is not known to be right for."""
+"""Comparing arguments, and values that Python reads, with the traced ones."""
 
-import functools
-import inspect
-from collections.abc import Callable, Container, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
+
+from hp_explore.graph.state_values import state_at, summary
 
 
 class Like:
@@ -26,8 +26,22 @@ class Like:
         )
 
 
-def require(name: str, got: Any, want: Any, sizes: dict[str, int]) -> None:
-    """Raise unless `got` is what was traced. `...` stands for an object that is not compared."""
+class Described:
+    """Stands for an object that has no literal: its `summary`, and those of some attributes."""
+
+    def __init__(self, kind: Any, /, **attributes: Any) -> None:
+        self.kind, self.attributes = kind, attributes
+
+    def __repr__(self) -> str:
+        return f"{self.kind} with {self.attributes}" if self.attributes else str(self.kind)
+
+    def fits(self, got: Any) -> bool:
+        found = [summary(got), *(summary(state_at(got, path)) for path in self.attributes)]
+        return repr(found) == repr([self.kind, *self.attributes.values()])
+
+
+def require(name: str, got: Any, want: Any, sizes: dict[str, int], why: str = "") -> None:
+    """Raise unless `got` is what was traced. `why` says why no other shape will do."""
     if isinstance(want, Like):
         same = want.fits(got, sizes)
         if same and not want.grad and got.requires_grad and torch.is_grad_enabled():
@@ -39,20 +53,20 @@ def require(name: str, got: Any, want: Any, sizes: dict[str, int]) -> None:
         held: Any = got if isinstance(got, Mapping) else getattr(got, "__dict__", None)
         same = held is not None and set(held) == set(want)
         for key in want if held and same else ():
-            require(f"{name}[{key!r}]", held[key], want[key], sizes)
+            require(f"{name}[{key!r}]", held[key], want[key], sizes, why)
     elif isinstance(want, tuple | list):
         same = isinstance(got, tuple | list) and len(got) == len(want)
         for index in range(len(want) if same else 0):
-            require(f"{name}[{index}]", got[index], want[index], sizes)
-    elif want is ...:
-        same = got is not None
+            require(f"{name}[{index}]", got[index], want[index], sizes, why)
+    elif isinstance(want, Described):
+        same = want.fits(got)
     else:
         same = not isinstance(got, torch.Tensor) and (got == want or repr(got) == repr(want))
     if not same:
         shown = Like(got.dtype, *got.shape) if isinstance(got, torch.Tensor) else got
         raise ValueError(
             f"{name} is {shown!r:.200} on this rank, but this file was made for {want!r:.200}. "
-            "Pass that, or trace and export again."
+            f"{why if isinstance(want, Like) else ''}Pass that, or trace and export again."
         )
 
 
@@ -74,57 +88,15 @@ def same_as_traced(got: Any, want: Any, where: str) -> None:
         )
 
 
-def guarded(
-    forward: Callable[..., Any],
-    traced: dict[str, Any],
-    sizes: Mapping[str, range] | None = None,
-    frozen: Mapping[str, torch.Tensor] | None = None,
-    modes: Mapping[str, tuple[torch.nn.Module, bool]] | None = None,
-) -> Callable[..., Any]:
-    """`forward`, for arguments like `traced` and the others at their defaults.
+class NotComputed:
+    """Stands in a result for an object that the generated code does not make, such as a cache."""
 
-    Named sizes must be in `sizes`, the `frozen` parameters must stay so, and so must the
-    `training` flags in `modes`.
-    """
-    signature = inspect.signature(forward)
+    def __init__(self, kind: str) -> None:
+        self.kind = kind
 
-    @functools.wraps(forward)
-    def call(*args: Any, **kwargs: Any) -> Any:
-        given = signature.bind_partial(*args, **kwargs).arguments
-        seen: dict[str, int] = {}
-        for name in traced | given:
-            parameter = signature.parameters[name]
-            nothing: dict[Any, Any] = {parameter.VAR_POSITIONAL: (), parameter.VAR_KEYWORD: {}}
-            unset = None if parameter.default is parameter.empty else parameter.default
-            default = nothing.get(parameter.kind, unset)
-            require(name, given.get(name, default), traced.get(name, default), seen)
-        for name, allowed in (sizes or {}).items():
-            if seen[name] not in allowed:
-                raise ValueError(
-                    f"The {name} size is {seen[name]} on this rank, but this file is known to be "
-                    f"right only from {allowed[0]} to {allowed[-1]}, in steps of {allowed.step}. "
-                    "Trace and export again at this size."
-                )
-        for name, param in (frozen or {}).items():
-            if param.requires_grad:
-                raise ValueError(
-                    f"{name} was frozen when the model was traced, so the plan does not complete "
-                    "its gradient. Freeze it, or trace and export again."
-                )
-        for name, (module, training) in (modes or {}).items():
-            if module.training != training:
-                raise ValueError(
-                    f"This file was made with {name or 'the model'} in "
-                    f"{'train' if training else 'eval'}() mode, and is not known to be right in "
-                    "the other. Switch back, or trace and export again."
-                )
-        return forward(*args, **kwargs)
+    def __repr__(self) -> str:
+        return f"<a {self.kind} that was not computed>"
 
-    return call
-
-
-def modes_of(
-    model: torch.nn.Module, training: bool, unlike: Container[str] = ()
-) -> dict[str, tuple[torch.nn.Module, bool]]:
-    """Each module with the mode that it must be in: `training`, unless it is among `unlike`."""
-    return {name: (each, training != (name in unlike)) for name, each in model.named_modules()}
+    def __getattr__(self, name: str) -> Any:
+        kind = vars(self).get("kind")
+        raise AttributeError(f"The generated code does not compute the traced {kind}.")

@@ -5,15 +5,35 @@ import dataclasses
 import functools
 import inspect
 import itertools
+import math
 import types
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from hp_explore.codegen.runtime.mesh import MESH, held, indices
+from hp_explore.graph.torch_private import version_of
 
+
+class Stored(NamedTuple):
+    """How this rank holds a weight."""
+
+    shape: tuple[int, ...]
+    largest: int  # The most elements that any rank has.
+    is_here: bool = True  # False where only other pipeline stages use it.
+
+    def require(self, name: str, weight: torch.Tensor) -> None:
+        if self.is_here and weight.shape != self.shape:
+            raise ValueError(
+                f"{name} has shape {list(weight.shape)}, but this rank's shard of it has "
+                f"{list(self.shape)}. Load the whole weights before parallelize(), or shards after."
+            )
+
+
+STORED: dict[str, Stored] = {}
 CONSTANTS: dict[str, torch.Tensor] = {}
+KEPT: dict[str, tuple[torch.Tensor, int]] = {}  # What those were copied from, and its version.
 
 
 def numbered(before: str, numbers: Iterable[int], after: str = "") -> list[str]:
@@ -30,13 +50,9 @@ def found(model: Any, names: Iterable[str]) -> list[torch.Tensor]:
     return [CONSTANTS[name] if name in CONSTANTS else find(model, name) for name in names]
 
 
-def by_name(model: Any, names: list[str]) -> dict[str, torch.Tensor]:
-    return dict(zip(names, found(model, names), strict=True))
-
-
 def shard(model: Any, names: list[str], shape: tuple[int, ...], *cuts: str) -> None:
     """Keep this rank's part of each tensor. It stays the same object, so tied weights stay tied."""
-    for name, tensor in by_name(model, names).items():
+    for name, tensor in zip(names, found(model, names), strict=True):
         if tensor.shape != shape:
             raise ValueError(
                 f"{name} has shape {list(tensor.shape)}, but had {list(shape)} when it was traced. "
@@ -49,7 +65,12 @@ def shard(model: Any, names: list[str], shape: tuple[int, ...], *cuts: str) -> N
                 part = part.index_select(dim, mine)
                 largest[dim] = sum(map(len, held(shape[dim], cut, dict.fromkeys(MESH.shape, 0))))
         tensor.data, tensor.grad = part, None
-        vars(tensor)["largest_shard"] = largest
+        if tensor.requires_grad or isinstance(tensor, torch.nn.Parameter):
+            STORED[name] = Stored(tuple(part.shape), math.prod(largest))
+
+
+def replicate(model: Any, names: list[str], shape: tuple[int, ...]) -> None:
+    shard(model, names, shape)
 
 
 def as_pending(model: Any, names: list[str], hop: Callable[..., torch.Tensor]) -> None:
@@ -98,6 +119,7 @@ def borrowed(owner: Any, path: str, given: Mapping[str, Any] | None, default: An
 def keep(name: str, whole: torch.Tensor, requires_grad: bool = False) -> None:
     """Copy a tensor that the traced code closed over into `CONSTANTS`."""
     CONSTANTS[name] = whole.detach().to(MESH.device, copy=True).requires_grad_(requires_grad)
+    KEPT[name] = whole, version_of(whole)
 
 
 def write_back(tensor: torch.Tensor, last: torch.Tensor) -> None:
@@ -139,6 +161,24 @@ def install(model: Any, names: Iterable[str], forward: Callable[..., Any]) -> No
     for name in names:
         module = find(model, name)
         module.forward = types.MethodType(forward, module)
+
+
+def on_this_device(forward: Callable[..., Any]) -> Callable[..., Any]:
+    """`forward`, with the tensors that it makes without `device=` on this rank's device."""
+
+    @functools.wraps(forward)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        with MESH.device:
+            return forward(*args, **kwargs)
+
+    return forward if MESH.device.type == "cpu" else call
+
+
+def unset(model: Any, names: list[str]) -> None:
+    """Delete attributes that the original forward updates and the printed one does not."""
+    for name in names:
+        owner, _, key = name.rpartition(".")
+        vars(find(model, owner)).pop(key, None)
 
 
 def without_hooks(model: torch.nn.Module) -> None:

@@ -2,7 +2,7 @@
 
 import itertools
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -26,6 +26,7 @@ class Mesh:
     shape: dict[str, int]
     here: dict[str, int]
     device: torch.device
+    grid: torch.Tensor  # Each position's rank in the job.
     groups: dict[str, Group]
 
     def connect(self, device_mesh: DeviceMesh, shape: dict[str, int], groups: list[str]) -> None:
@@ -36,7 +37,11 @@ class Mesh:
         self.shape = shape
         self.here = dict(zip(names, device_mesh.get_coordinate() or (), strict=True))
         self.device = torch.empty(0, device=device_mesh.device_type).device
-        self.groups = {axes: self._join(device_mesh, axes) for axes in groups}
+        self.grid = device_mesh.mesh
+        self.groups = {
+            axes: self.join(axes, device_mesh.get_group(axes) if axes in shape else None)
+            for axes in dict.fromkeys([*shape, *groups])
+        }
 
     def axis(self, text: str) -> tuple[str, int, int]:
         """The name, stride and size of `tp`, or of a part of it such as `tp/2%4`."""
@@ -51,22 +56,38 @@ class Mesh:
             position = position * size + at[name] // stride % size
         return position
 
-    def _join(self, device_mesh: DeviceMesh, axes: str) -> Group:
+    def places(self, axes: str, around: dict[str, int]) -> list[dict[str, int]]:
+        """The coordinates of the ranks that differ from `around` on `axes` alone."""
         parts = [self.axis(text) for text in axes.split("*")]
         places = []
         for positions in itertools.product(*(range(size) for _, _, size in parts)):
-            at = dict(self.here)
+            at = dict(around)
             for (name, stride, size), position in zip(parts, positions, strict=True):
                 at[name] += (position - at[name] // stride % size) * stride
             places.append(at)
-        grid = device_mesh.mesh
-        members = [int(grid[tuple(at.values())]) for at in places]
-        if axes in self.shape:
-            joined = device_mesh.get_group(axes)
-        else:
-            joined = dist.new_group(sorted(members), use_local_synchronization=True)
-        ranks = [dist.get_group_rank(joined, member) for member in members]
-        return Group(axes, places, places.index(self.here), ranks, joined)
+        return places
+
+    def join(self, axes: str, joined: Any = None, only: Sequence[int] = ()) -> Group:
+        """This rank's group along `axes`, or that of the positions in `only`. All ranks call it."""
+
+        def members(around: dict[str, int]) -> dict[int, dict[str, int]]:
+            places = self.places(axes, around)
+            places = [places[position] for position in only] or places
+            return {int(self.grid[tuple(at.values())]): at for at in places}
+
+        own, rank = members(self.here), dist.get_rank()
+        own = own if rank in own else {rank: self.here}
+        if joined is None and self.grid.numel() < dist.get_world_size():
+            # torch names such a group by how many this rank has, so each rank makes one.
+            joined = dist.new_group(sorted(own), use_local_synchronization=True)
+        elif joined is None:
+            # NCCL may split it from the job's group, and then every rank has to take part.
+            for position in itertools.product(*(range(self.shape[name]) for name in self.here)):
+                if not self.position(axes, at := dict(zip(self.here, position, strict=True))):
+                    made = dist.new_group(sorted(others := members(at)))
+                    joined = made if rank in others else joined
+        ranks = [dist.get_group_rank(joined, member) for member in own] if joined else [0]
+        return Group(axes, list(own.values()), list(own).index(rank), ranks, joined)
 
 
 MESH = Mesh()
@@ -79,7 +100,8 @@ def issue(kind: str, group: Group, function: Callable[..., Any], *tensors: Any, 
     else:  # gloo has only some collectives for tensors on a GPU.
         on_host = [tensor.cpu() for tensor in tensors]
         function(*on_host, group=group.process_group, **how)
-        tensors[0].copy_(on_host[0])
+        if kind != "send":  # Autograd may have saved what is sent, and would refuse it if written.
+            tensors[0].copy_(on_host[0])
 
 
 def by_rank(group: Group, items: Iterable[Any]) -> list[Any]:

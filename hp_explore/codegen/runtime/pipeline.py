@@ -1,7 +1,6 @@
 """Pipeline stages: one microbatch by plain sends, or many on `torch.distributed.pipelining`."""
 
 import contextvars
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -9,9 +8,9 @@ import torch
 import torch.distributed as dist
 
 from hp_explore.codegen.runtime.autograd import redistribute
-from hp_explore.codegen.runtime.gradients import GRADIENTS, Many
+from hp_explore.codegen.runtime.gradients import Many
 from hp_explore.codegen.runtime.guards import require
-from hp_explore.codegen.runtime.install import found, tensors_in
+from hp_explore.codegen.runtime.install import STORED, found, tensors_in
 from hp_explore.codegen.runtime.mesh import MESH, Group, issue
 from hp_explore.codegen.runtime.transport import as_bytes
 
@@ -78,9 +77,9 @@ class Anchored(torch.autograd.Function):
         return *grads, *[None] * ctx.anchors
 
 
-def shared_weights(model: torch.nn.Module | None = None) -> list[torch.Tensor]:
+def shared_weights(model: Any = None) -> list[torch.Tensor]:
     """The parameters whose gradients this stage sums with others."""
-    buckets = GRADIENTS[model].buckets if model is not None else []
+    buckets = model.parallel_plan.gradients.buckets if model is not None else []
     return [param for bucket in buckets if bucket.joins_stages for param in bucket.params]
 
 
@@ -112,12 +111,12 @@ def run_stage(
 class Stage(torch.nn.Module):
     """A stage as `PipelineStage` calls it: received tensors by position, inputs by keyword."""
 
-    def __init__(self, model: torch.nn.Module, is_first: bool) -> None:
+    def __init__(self, model: Any, is_first: bool) -> None:
         super().__init__()
         self.model, self.is_first = model, is_first
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        is_deferred = GRADIENTS[self.model].deferred or not torch.is_grad_enabled()
+        is_deferred = self.model.parallel_plan.gradients.deferred or not torch.is_grad_enabled()
         if shared_weights(self.model) and not is_deferred:
             raise RuntimeError(
                 "Stages share a weight, so its gradient can be summed only after all "
@@ -141,22 +140,17 @@ def torch_stage(model: torch.nn.Module, axis: str) -> Any:
     return PipelineStage(stage, group.position, count, MESH.device, group=group.process_group)
 
 
-@functools.cache
-def stage_group(world: Any, axis: str, stages: tuple[int, ...]) -> Group:
-    group = MESH.groups[axis]
-    if group.position not in stages or len(stages) == len(group.ranks):
-        return group
-    members = [dist.get_global_rank(world, group.ranks[stage]) for stage in stages]
-    joined = dist.new_group(sorted(members), use_local_synchronization=True)
-    ranks = [dist.get_group_rank(joined, member) for member in members]
-    return Group(
-        axis, [group.places[s] for s in stages], stages.index(group.position), ranks, joined
-    )
+def stage_group(axis: str, stages: tuple[int, ...]) -> Group:
+    """The group of some pipeline stages. Every rank first asks for it in `parallelize`."""
+    name = axis if len(stages) == MESH.shape[axis] else f"{axis}{list(stages)}"
+    if name not in MESH.groups:
+        MESH.groups[name] = MESH.join(axis, only=stages)
+    return MESH.groups[name]
 
 
 def among_stages(axis: str, stages: tuple[int, ...]) -> Many:
     """Sum the gradients of a weight that several stages use."""
-    group = stage_group(MESH.groups[axis].process_group, axis, stages)
+    group = stage_group(axis, stages)
 
     def run(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
         totals = [x.clone(memory_format=torch.contiguous_format) for x in tensors]
@@ -177,5 +171,7 @@ def sum_gradient_of_stages(x: torch.Tensor, axis: str, stages: tuple[int, ...]) 
 
 def drop(model: Any, names: list[str]) -> None:
     """Free the parameters and buffers that only other stages use. Their names stay."""
-    for tensor in found(model, names):
+    for name, tensor in zip(names, found(model, names), strict=True):
         tensor.requires_grad_(False).data = tensor.new_empty(0)
+        if name in STORED:
+            STORED[name] = STORED[name]._replace(is_here=False)
