@@ -76,7 +76,8 @@ class StateRecorder:
         if (id(holder), key) in self._reads:
             return [read] if (read := self._reads[id(holder), key]) else []
         is_code = inspect.isroutine(value) or isinstance(value, types.ModuleType | type)
-        is_fixed = is_code and not hasattr(holder, "__dict__")  # An import or a definition.
+        # An import or a definition is no state; a function that an object holds is.
+        is_fixed = is_code and isinstance(holder, dict | types.CellType | types.ModuleType | type)
         read = None if is_fixed else StateRead(*place, summary(value), holder, key)
         self._reads[id(holder), key] = read
         return ([read] if read else []) + self._follow(value, place, names)

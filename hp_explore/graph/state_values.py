@@ -77,5 +77,6 @@ def state_at(owner: Any, path: str) -> Any:
         elif isinstance(owner, tuple | list) and key.isdecimal():
             owner = owner[int(key)] if int(key) < len(owner) else UNSET
         else:  # A module's own forward stays on its class, whichever is installed.
-            owner = getattr(type(owner) if key == "forward" else owner, key, UNSET)
+            is_forward = key == "forward" and isinstance(owner, torch.nn.Module)
+            owner = getattr(type(owner) if is_forward else owner, key, UNSET)
     return owner

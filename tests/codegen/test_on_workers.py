@@ -253,6 +253,32 @@ def stages_sum_the_gradients_of_what_they_share():
 
 
 @job
+def different_pairs_of_stages_share_weights_and_send_through_the_host():
+    model = nn.Sequential(
+        *(nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 8), nn.ReLU()) for _ in "abcd")
+    )
+    for stage in (1, 2):
+        model[stage][0].weight = model[stage - 1][1].weight
+    pipeline = {"axis": "pp", "starts": ["1", "2", "3"]}
+    export = Export(inferred(model, (tokens(),), hp.Mesh(pp=4), pipeline=pipeline))
+    # As where ranks share a GPU: gloo gets a copy of each tensor.
+    for old, new in (
+        ('tensors[0].device.type == "cpu" or ', ""),
+        ("tensor.cpu()", "tensor.clone()"),
+    ):
+        assert old in export.text
+        export.text = export.text.replace(old, new)
+
+    def run(rank):
+        whole, model = copy.deepcopy(export.model), export.parallelized()[1]
+        whole(*export.example[0]).sum().backward()
+        model(*export.shards(rank)[0]).sum().backward()
+        export.check_gradients(rank, model, whole)
+
+    return run
+
+
+@job
 def what_a_stage_receives_does_not_hide_an_input_of_the_same_name():
     model, pipeline = forwards.PassesUnderItsInputsName(), {"axis": "dp", "starts": ["last"]}
     export = Export(inferred(model, (tokens(),), MESH, pipeline=pipeline))

@@ -13,6 +13,7 @@ from torch.utils.checkpoint import checkpoint
 import hp_explore as hp
 from hp_explore.graph import interpret
 from hp_explore.graph.walk import regions_in
+from tests.support.fake_cuda import FakeCuda
 from tests.support.models import FAMILIES, tiny, tiny_program
 
 LAYER = nn.Linear(6, 6)
@@ -230,3 +231,18 @@ def test_progress_counts_calls_and_what_it_raises_ends_the_trace():
     with pytest.raises(Stop, match="200"):
         hp.trace(forgiving, torch.ones(1), progress=stop)
     assert (torch.ones(1) + 1).item() == 2
+
+
+def test_tensors_say_that_they_are_where_the_model_is(monkeypatch):
+    def asks(x):
+        return x.relu() if x.is_cuda and x.device.type == "cuda" else x.tanh()
+
+    x = torch.randn(4)
+    assert [call.op.name for call in hp.trace(asks, (x,)).calls] == ["tanh"]
+    with FakeCuda(monkeypatch, 1):
+        assert [call.op.name for call in hp.trace(asks, (x.to("cuda:0"),)).calls] == ["relu"]
+
+
+def test_a_cast_that_changes_nothing_is_recorded_without_renaming_other_calls():
+    program = hp.trace(lambda x: x.to(torch.float32).to(torch.float64), (torch.randn(4),))
+    assert [call.results[0].name for call in program.calls] == [":same_dtype_to", ":to"]
