@@ -83,7 +83,7 @@ class Prediction(Board):
         self._mark = Mark(not hint, hint)
         if not hint and self._run is None:
             try:
-                self._run = self._sharded.run(backward=self._phase == "backward")
+                self._run = self._sharded.run(backward=self._phase == "backward", device="cpu")
             except ExploreError as error:
                 self._run = error
 

@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import enum
+import re
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -24,6 +25,7 @@ from hp_explore.graph.probe import (
     stand_in,
     try_call,
 )
+from hp_explore.graph.process_state import GENERATOR_LOCK
 from hp_explore.graph.program import Op, Operand, TensorType, Value
 from hp_explore.graph.refusal import Refusal
 from hp_explore.graph.torch_private import tree_map_only
@@ -31,6 +33,7 @@ from hp_explore.graph.torch_private import tree_map_only
 _KEPT_REAL = 1 << 18  # Larger results go to meta, until Python asks for their values.
 _LARGEST_REAL_OPERAND = 1 << 22
 _AS_THEY_ARE = frozenset({int, str, type(None), torch.dtype, type(...)})
+_NEEDS_A_GPU = re.compile(r"(?i)'CPU' backend|cuda|\bgpu\b|triton")
 
 
 class Origin(enum.IntEnum):
@@ -103,7 +106,8 @@ class Evaluator:
                 return outcome, operands, _run_again(outcome, operands)
             return outcome, operands, outcome.trial.results
         form = _form(fn, args, kwargs)
-        trial, depends = self._first_try(form, operands, real)
+        with GENERATOR_LOCK:
+            trial, depends = self._first_try(form, operands, real)
         results = [_leaf(result, trial, index) for index, result in enumerate(trial.results)]
         stays_real = real and not any(result.is_meta for result in results)
         shapes = [on_meta(result) for result in results]
@@ -134,7 +138,7 @@ class Evaluator:
                     "make up. Give it a meta kernel with torch.library.register_fake."
                 )
             on_meta_failed = trial is None
-            trial = try_call(form, [stand_in(tensor) for tensor in data], "cpu")
+            trial = _try_on_the_cpu(form, data, trial)
             depends |= opaque and on_meta_failed and trial.dynamic
         if depends and not deciders:
             for state in operands:
@@ -224,6 +228,23 @@ def _try_on_meta(
         raise
 
 
+def _try_on_the_cpu(form: Form, data: Sequence[torch.Tensor], on_meta: Trial | None) -> Trial:
+    """A trial on real tensors. For an operator that runs only on a GPU, the one on meta stands."""
+    try:
+        return try_call(form, [stand_in(tensor) for tensor in data], "cpu")
+    except (NeedsNumbers, Refusal):
+        raise
+    except Exception as error:
+        if not is_users_operator(form.name) or not _NEEDS_A_GPU.search(str(error)):
+            raise
+        if on_meta is None:
+            raise Refusal(
+                f"{form.name} runs neither on the CPU nor on meta tensors, and tracing uses no "
+                "GPU. Make it a torch.library operator, with register_fake for its shapes."
+            ) from error
+        return on_meta
+
+
 def _leaf(result: torch.Tensor, trial: Trial, index: int) -> torch.Tensor:
     """The result without its history. A view made under `no_grad` passes no gradient on."""
     if result.layout != torch.strided or result.is_nested or result.is_quantized:
@@ -246,7 +267,10 @@ def _run_again(outcome: Outcome, operands: Sequence[State]) -> list[torch.Tensor
     data = [state.data for state in operands]
     for index in op.mutates:
         data[index] = copy_with_strides(data[index])
-    with torch.random.fork_rng(devices=[]) if op.random else contextlib.nullcontext():
+    with contextlib.ExitStack() as stack:
+        if op.random:
+            stack.enter_context(GENERATOR_LOCK)
+            stack.enter_context(torch.random.fork_rng(devices=[]))
         results = results_of(outcome.form.call(data, "cpu"), [data[i] for i in op.mutates])
     if [result.shape for result in results] != [kind.shape for kind in op.results]:
         raise Refusal(

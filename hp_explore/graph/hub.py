@@ -15,6 +15,7 @@ from torch import nn
 
 from hp_explore.errors import TraceError
 from hp_explore.graph.probe import MOST_REAL_ELEMENTS
+from hp_explore.graph.snapshot import random_state_kept
 from hp_explore.graph.torch_private import own_tensors
 
 MOST_LAYERS = 4096
@@ -55,7 +56,7 @@ def load_model(
     layers = getattr(config.get_text_config(), "num_hidden_layers", 0)
     if isinstance(layers, int) and layers > MOST_LAYERS:
         raise TraceError(f"{label} has {layers:,} layers, and the limit is {MOST_LAYERS:,}.")
-    with _explained(f"Cannot build {label}"), torch.random.fork_rng(devices=[]):
+    with _explained(f"Cannot build {label}"), random_state_kept():
         model_class, options = _class_for(config, trusted)
         if not pretrained:
             return build_on_meta(model_class, config, **options).eval()

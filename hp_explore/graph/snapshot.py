@@ -10,6 +10,7 @@ import numpy
 import torch
 from torch import nn
 
+from hp_explore.graph.process_state import shared_by_threads
 from hp_explore.graph.trees import ATOMS
 
 _MODULE_PLUMBING = frozenset(vars(nn.Module()))
@@ -27,9 +28,17 @@ def random_state_kept() -> Iterator[Callable[[], bool]]:
         pairs = zip(numpy.random.get_state(), states[1], strict=True)
         return random.getstate() != states[0] or not all(numpy.array_equal(*x) for x in pairs)
 
+    with _generators_put_back():
+        yield has_drawn
+
+
+@shared_by_threads
+@contextlib.contextmanager
+def _generators_put_back() -> Iterator[None]:
+    states = random.getstate(), numpy.random.get_state()
     try:
         with torch.random.fork_rng(devices=[]):
-            yield has_drawn
+            yield
     finally:
         random.setstate(states[0])
         numpy.random.set_state(states[1])

@@ -23,6 +23,7 @@ from hp_explore.graph.narrowing import (
     narrowest_width,
     rebuilt,
 )
+from hp_explore.graph.process_state import GENERATOR_LOCK
 from hp_explore.graph.program import Program, Value
 from hp_explore.graph.resize import input_names, input_sizes, resized, retrace, with_example
 from hp_explore.graph.thinning import leave_out, spare_layers
@@ -54,7 +55,7 @@ class _Draft:
 
 def twin_of(program: Program, plan: Plan, *, seed: int = 0) -> Twin:
     """The smallest twin that makes the original's calls, with random weights."""
-    with torch.random.fork_rng(devices=[]), torch.inference_mode(False):
+    with GENERATOR_LOCK, torch.random.fork_rng(devices=[]), torch.inference_mode(False):
         torch.default_generator.manual_seed(seed)
         draft = _Drafter(program, plan).best()
         callee = draft.program.root.callee

@@ -62,7 +62,8 @@ def _cell(gates: int) -> list[Made]:
 
 
 def _recurrent(gates: int, state: Any) -> Arguments:
-    return call(real(3, 8, 16), state, _cell(gates), True, 1, 0.0, False, False, False)
+    # In training, since cuDNN has no backward pass otherwise.
+    return call(real(3, 8, 16), state, _cell(gates), True, 1, 0.0, True, False, False)
 
 
 _TABLE: dict[str, Arguments] = {

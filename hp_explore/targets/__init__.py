@@ -1,8 +1,7 @@
 """Running a per-rank program on a target, and comparing it with the unsharded answer."""
 
-from hp_explore.targets.ranks import default_device
 from hp_explore.targets.registry import Target, target_registry
 from hp_explore.targets.result import Run
 from hp_explore.targets.runner import run
 
-__all__ = ["Run", "Target", "default_device", "run", "target_registry"]
+__all__ = ["Run", "Target", "run", "target_registry"]

@@ -75,9 +75,10 @@ def difference(
     layout: Layout,
     want: torch.Tensor,
     tolerance: float,
-    slack: torch.Tensor | None = None,
+    slack: float = 0.0,
+    ignored: torch.Tensor | None = None,
 ) -> Difference:
-    """Compare every rank, copies too. `slack` is a further absolute allowance per element."""
+    """Compare every rank, copies too. `slack` is an absolute allowance, and `ignored` a mask."""
     if found := malformed(shards, layout, want):
         return found
     want = want.detach()
@@ -88,6 +89,8 @@ def difference(
         got = got.to(want.device)
         if want.dtype == torch.complex32:  # It has no `equal`.
             got, expected = widened(got), widened(expected)
+        if ignored is not None:
+            got = expected.where(take(ignored, held[place]), got)
         if torch.equal(got, expected):
             continue
         errors = (widened(got) - widened(expected)).abs()
@@ -103,10 +106,9 @@ def difference(
             wrong = (place, got, expected, got != expected)
             continue
         if floor is None:
-            floor = tolerance * typical_of(want) + _smallest_step(want.dtype)
+            floor = tolerance * typical_of(want) + _smallest_step(want.dtype) + slack
         if error > floor:
-            allowed = magnitudes(expected) * tolerance + floor
-            beyond = errors > (allowed if slack is None else allowed + take(slack, held[place]))
+            beyond = errors > magnitudes(expected) * tolerance + floor
             wrong = (place, got, expected, beyond) if beyond.any() else None
     if wrong is None:
         return Difference(largest)
@@ -115,7 +117,8 @@ def difference(
 
 def typical_of(tensor: torch.Tensor) -> float:
     flat = tensor.flatten()
-    return typical(magnitudes(flat[:: flat.numel() // _SAMPLED_ELEMENTS | 1]))
+    sample = flat[:: flat.numel() // _SAMPLED_ELEMENTS | 1]
+    return typical(magnitudes(sample)) or typical(magnitudes(flat))
 
 
 def _smallest_step(dtype: torch.dtype) -> float:

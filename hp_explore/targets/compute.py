@@ -11,7 +11,8 @@ from hp_explore.graph.arguments import call_op, guard_holds, observe, substitute
 from hp_explore.inference.steps import Compute, Local
 from hp_explore.layout.split import Coordinates
 from hp_explore.rules.per_rank import Extent, Positions
-from hp_explore.targets.draws import Recorder, generator_of
+from hp_explore.targets.draws import Recorder, seeded
+from hp_explore.targets.gpu import is_device_error
 from hp_explore.targets.job import Draw, Fault, Job, Mismatch
 from hp_explore.targets.ranks import Shards, coordinates, local_shapes
 from hp_explore.targets.reductions import neutral
@@ -22,7 +23,8 @@ def compute(
 ) -> list[Shards]:
     """The shards of each result. What the ranks draw at random is added to the job."""
     if not step.results:
-        _guard(step, operands, places)
+        if not job.in_float64:  # There Python would read other last places.
+            _guard(step, operands, places)
         return []
     mesh = step.results[0].layout.mesh
     at, varies = coordinates(mesh), _varies(step)
@@ -50,9 +52,9 @@ def compute(
                 made, drawn[place] = _call_on_stream(step, tensors, device, args, kwargs, stream)
             else:
                 made = _call(step, tensors, device, args, kwargs)
-        except torch.OutOfMemoryError:
-            raise
         except Exception as error:
+            if is_device_error(error):
+                raise
             why = f"raised {type(error).__name__}: {str(error).strip().rstrip('.'):.300}"
             raise _fault(step, f"the local {step.call.op.name}", why, rank) from error
         if len(made) != len(results):
@@ -60,9 +62,8 @@ def compute(
             raise _fault(step, f"the local {step.call.op.name}", why, rank)
         for shards, local, size, tensor in zip(results, step.results, sizes, made, strict=True):
             fixed = int(local.ragged)  # A rank's number of routed rows is not promised.
-            if (
-                tensor.shape[fixed:] != size[place][fixed:]
-                or tensor.dtype != local.value.type.dtype
+            if tensor.shape[fixed:] != size[place][fixed:] or (
+                tensor.dtype != local.value.type.dtype and not job.in_float64
             ):
                 raise _malformed(step, local, tensor, size[place], rank)
             shards[place] = tensor
@@ -84,10 +85,9 @@ def _call_on_stream(
     kwargs: Any,
     stream: tuple[int, ...],
 ) -> tuple[list[torch.Tensor], list[torch.Tensor]]:
-    for seeded in {device, torch.device("cpu")}:
-        generator_of(seeded).manual_seed(hash(stream) % (1 << 63))
-    recorder = Recorder([device])
-    with recorder.watching():
+    seed = hash(stream) % (1 << 63)
+    recorder = Recorder(device, seed)
+    with seeded(device, seed + 1), recorder.watching():
         return _call(step, tensors, device, args, kwargs), recorder.drawn
 
 

@@ -1,6 +1,7 @@
 """The `distributed` and `compiled` targets: the generated file on real processes."""
 
 import dataclasses
+import functools
 import os
 import pkgutil
 import sys
@@ -20,7 +21,7 @@ from hp_explore.targets.draws import is_random
 from hp_explore.targets.gpu import gpus_among
 from hp_explore.targets.job import Job, Outcome
 from hp_explore.targets.local import run_locally
-from hp_explore.targets.pool import POOL, WorkerRaised
+from hp_explore.targets.pool import POOL, BadFork, WorkerRaised
 from hp_explore.targets.ranks import local_shapes, places_in
 from hp_explore.targets.reference import with_inputs
 from hp_explore.targets.reports import key_of, outcome_of, record_draws
@@ -53,8 +54,14 @@ def run_distributed(rank_program: RankProgram, options: Options, job: Job) -> Ou
     else:
         # NCCL refuses two ranks on one GPU.
         backend = "nccl" if len(gpus_among(job.devices)) == mesh.size else "gloo"
+        work = functools.partial(
+            _run_on_workers, rank_program, job, options, backend, cargo, shares, modules
+        )
         try:
-            reports = _run_on_workers(rank_program, job, options, backend, cargo, shares, modules)
+            try:
+                reports = work()
+            except BadFork:  # The pool's next workers do their own imports.
+                reports = work()
         except WorkerRaised:
             # If the same calls fail in this process, that is a wrong plan and no broken worker.
             run_locally(rank_program, job)

@@ -3,35 +3,36 @@
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import torch
 
 from hp_explore.graph.program import Call, Value
 from hp_explore.inference.steps import Local, RankProgram
 from hp_explore.layout import Layout
+from hp_explore.targets.case import Case
 from hp_explore.targets.compare import difference, magnitudes, tolerance_of, typical
-from hp_explore.targets.job import Draw, Fault, Job, Mismatch
+from hp_explore.targets.device_faults import is_right_locally
+from hp_explore.targets.draws import is_random
+from hp_explore.targets.job import Draw, Fault, Mismatch
 from hp_explore.targets.local import run_locally
 from hp_explore.targets.ranks import Shards
-from hp_explore.targets.reference import Reference
-from hp_explore.targets.verdict import Verdict, judge
+from hp_explore.targets.rounding import narrowest_dtype
+from hp_explore.targets.verdict import Verdict
 
-# An intermediate value gets no second opinion on its rounding, so it gets more room.
+# This only looks for the call to blame, and measures no rounding, so a value gets more room.
 _LOOSER = 10
 
 
-def blame(
-    verdict: Verdict, rank_program: RankProgram, job: Job, reference: Reference, has_finished: bool
-) -> None:
+def blame(verdict: Verdict, case: Case, has_finished: bool, is_local: bool) -> None:
     """Add to a wrong run's verdict the first call that diverges, or whatever else is at fault."""
     assert verdict.mismatch is not None
-    if has_finished and _is_right_locally(rank_program, job, reference):
-        verdict.notes.append(_beyond_the_calls(rank_program))
+    if has_finished and not is_local and is_right_locally(case):
+        verdict.notes.append(_beyond_the_calls(case.rank_program))
         return
-    found: Mismatch | None = None
-    for backward in (False, True)[: 1 + verdict.in_backward]:
-        found = found or first_divergence(rank_program, job, reference, backward)
+    passes = (False, True)[: 1 + verdict.in_backward]
+    searches = (first_divergence(each, backward) for each in _dtypes(case) for backward in passes)
+    found = next(filter(None, searches), None)
     if found and found.call:
         verdict.mismatch = dataclasses.replace(verdict.mismatch, call=found.call)
         if found.why != verdict.mismatch.why:  # Else it is the same tensor under another name.
@@ -43,13 +44,11 @@ def blame(
         )
 
 
-def _is_right_locally(rank_program: RankProgram, job: Job, reference: Reference) -> bool:
-    again = dataclasses.replace(job, observe=None, progress=None, draws=[])
-    try:
-        outcome = run_locally(rank_program, again)
-    except Fault:
-        return False
-    return judge(rank_program, outcome, reference, again.draws).mismatch is None
+def _dtypes(case: Case) -> Iterator[Case]:
+    """The case as it is, and then in float64, which shows what 16 bits hide."""
+    yield case
+    if case.fits_in_float64 and narrowest_dtype(case.rank_program.program) != torch.float64:
+        yield case.in_float64()
 
 
 def _beyond_the_calls(rank_program: RankProgram) -> str:
@@ -59,17 +58,22 @@ def _beyond_the_calls(rank_program: RankProgram) -> str:
     return "The per-rank program is right on the local target, so this target changes its meaning."
 
 
-def first_divergence(
-    rank_program: RankProgram, job: Job, reference: Reference, backward: bool
-) -> Mismatch | None:
+def first_divergence(case: Case, backward: bool) -> Mismatch | None:
     """Run the shards again beside the recorded calls, unsharded. None if every value agrees."""
+    rank_program, job = case.rank_program, case.job
     job = dataclasses.replace(job, cotangents=job.cotangents if backward else None, progress=None)
     draws: list[Draw] = []
-    if job.draws:  # Another target may have drawn other numbers than the local one will.
+    if is_random(rank_program.program):  # Another target may have drawn other numbers.
         with contextlib.suppress(Fault):
             run_locally(rank_program, dataclasses.replace(job, observe=None, draws=draws))
+    try:
+        truth = case.reference.intermediates(draws, backward)
+    except Exception:
+        if job.in_float64:  # Not every program runs in it.
+            return None
+        raise
     shared = {value for value, source in rank_program.sources.items() if source.stages[1:]}
-    search = _Search(reference.intermediates(draws, backward), backward, shared)
+    search = _Search(truth, backward, shared)
     with contextlib.suppress(Fault):
         run_locally(rank_program, dataclasses.replace(job, observe=search.observe, draws=[]))
     return search.wrong_gradient(rank_program.program.calls) if backward else search.found
@@ -139,6 +143,5 @@ def _compare(
         return None
     # Where operands cancel, the result's rounding follows their size and not its own.
     floor = tolerance * max((typical(magnitudes(tensor)) for tensor in nearby), default=0.0)
-    slack = torch.tensor(floor, dtype=torch.float64, device=want.device).expand(want.shape)
-    found = difference(shards, layout, want, _LOOSER * tolerance, slack)
+    found = difference(shards, layout, want, _LOOSER * tolerance, floor)
     return Mismatch(what, found.why, found.rank, call) if found.why else None

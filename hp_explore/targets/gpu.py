@@ -1,29 +1,51 @@
-"""What a run needs of CUDA beside its tensors: exact float32, and the memory that it took."""
+"""What a run needs of CUDA beside its tensors: knowing its errors, and the memory that it took."""
 
-import contextlib
-from collections.abc import Iterator, Sequence
-from typing import Any
+import re
+from collections.abc import Sequence
 
 import torch
+
+from hp_explore.errors import RunError
+
+# Most are plain RuntimeErrors, so only their text tells them from a call's bad arguments.
+_NO_KERNEL = re.compile(
+    r"(?i)cuda\w*\" not implemented for|with arguments from the '\w+' backend|cudnn RNN"
+)
+_FAILURE = re.compile(
+    r"(?i)\b(CUDA|HIP|NCCL|cuDNN|cuFFT|cusolver)( driver| unknown)? error|\bCU[A-Z]+_STATUS_"
+    r"|NVIDIA driver|Cannot re-initialize CUDA"
+)
+
+
+class UnsupportedCall(RunError):
+    """The device is well, but torch does not make one of the calls there as on another."""
 
 
 def gpus_among(devices: Sequence[torch.device]) -> list[torch.device]:
     return [device for device in dict.fromkeys(devices) if device.type == "cuda"]
 
 
-@contextlib.contextmanager
-def full_float32(devices: Sequence[torch.device]) -> Iterator[None]:
-    """TF32 keeps 10 bits of a float32, an error that would pass for a wrong plan."""
-    cudnn: Any = torch.backends.cudnn
-    backends = [torch.backends.cuda.matmul, cudnn.conv, cudnn.rnn] if gpus_among(devices) else []
-    before = [backend.fp32_precision for backend in backends]
-    try:
-        for backend in backends:
-            backend.fp32_precision = "ieee"
-        yield
-    finally:
-        for backend, precision in zip(backends, before, strict=True):
-            backend.fp32_precision = precision
+def is_device_error(error: BaseException) -> bool:
+    """Whether the device, its driver or a missing kernel is the cause, whatever the plan."""
+    if isinstance(error, torch.OutOfMemoryError | torch.AcceleratorError):
+        return True
+    text = str(error)
+    return isinstance(error, RuntimeError) and bool(
+        _FAILURE.search(text) or _NO_KERNEL.search(text)
+    )
+
+
+def device_failure(error: RuntimeError, where: str) -> RunError:
+    """What to tell the user of an error for which `is_device_error` holds."""
+    reason = str(error).strip().partition("\n")[0].partition(". This could be")[0].rstrip(".")
+    advice = "Use device='cpu'."
+    if "'CPU' backend" in reason:
+        where, advice = "cpu", "Put the model and its inputs on a GPU, and use device='cuda'."
+    if "device-side assert" in reason or "illegal memory access" in reason:
+        advice += " CUDA stays unusable in this process until it is restarted."
+    return (UnsupportedCall if _NO_KERNEL.search(reason) else RunError)(
+        f"The run failed on {where}, which says nothing about the plan: {reason:.300}. {advice}"
+    )
 
 
 class PeakMemory:

@@ -13,6 +13,7 @@ from hp_explore.inference.reasons import listed
 from hp_explore.rules import register_rule
 from hp_explore.rules.dims import letters
 from hp_explore.rules.examples import written_as
+from hp_explore.targets.draws import seeded
 from hp_explore.targets.guess_samples import MOST_ELEMENTS, Sample, samples_for
 from hp_explore.targets.guess_trials import Factor, Trials
 
@@ -50,8 +51,7 @@ def guess_rule(call: Call, *, seed: int = 0) -> Guess:
     """Try splits and pending sums on the operator of `call`, and propose those that held."""
     op = call.op
     _check(op)
-    with torch.random.fork_rng(devices=[]), torch.inference_mode(False), torch.enable_grad():
-        torch.default_generator.manual_seed(seed)
+    with seeded(torch.device("cpu"), seed), torch.inference_mode(False), torch.enable_grad():
         samples = samples_for(call)
         if not samples:
             raise RunError(

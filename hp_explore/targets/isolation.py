@@ -5,21 +5,22 @@ from collections.abc import Iterator, Sequence
 
 import torch
 
-from hp_explore.targets.draws import generator_of
-from hp_explore.targets.gpu import full_float32
+from hp_explore.graph.program import Program
+from hp_explore.graph.snapshot import random_state_kept
+from hp_explore.targets.tf32 import full_float32
+from hp_explore.targets.uninitialised import unset_memory_filled
 
 
 @contextlib.contextmanager
-def isolated(devices: Sequence[torch.device]) -> Iterator[None]:
-    generators = {generator_of(device) for device in {torch.device("cpu"), *devices}}
-    states = [(generator, generator.get_state()) for generator in generators]
+def isolated(program: Program, devices: Sequence[torch.device]) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
-        for generator, state in states:
-            stack.callback(generator.set_state, state)
+        stack.enter_context(random_state_kept())
         stack.enter_context(torch.inference_mode(False))
-        stack.enter_context(full_float32(devices))
+        homes = [value.data.device for value in program.sources if value.data is not None]
+        stack.enter_context(full_float32([*devices, *homes], program))
         for kind in filter(torch.is_autocast_enabled, ("cpu", "cuda")):
             stack.enter_context(torch.autocast(kind, enabled=False))
         if torch.get_default_device().type != "cpu":
             stack.enter_context(torch.device("cpu"))
+        stack.enter_context(unset_memory_filled(program))
         yield

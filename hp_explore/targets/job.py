@@ -76,7 +76,7 @@ class Fault(Exception):
 
 @dataclass(frozen=True, slots=True)
 class Draw:
-    """The random numbers that each rank drew in one operator of `step`."""
+    """The random numbers that each rank drew in one operator of `step`, or what it drew from."""
 
     step: Compute
     shards: Shards
@@ -98,6 +98,7 @@ class Job:
     progress: Progress | None = None
     observe: Callable[[Local, Shards], None] | None = None
     draws: list[Draw] = field(default_factory=list)  # The target adds what the ranks draw.
+    in_float64: bool = False  # Whatever the traced dtypes. Only the local target is asked to.
 
 
 @dataclass

@@ -2,7 +2,8 @@
 
 import contextlib
 import math
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from numbers import Real
 from pathlib import Path
 from typing import NamedTuple
@@ -11,13 +12,15 @@ import psutil
 import torch
 
 from hp_explore.errors import RunError
+from hp_explore.graph.program import Program
 from hp_explore.inference.steps import Compute, Local, Move, RankProgram, all_steps
 from hp_explore.layout import Mesh
 from hp_explore.layout.split import ways
 from hp_explore.targets.gpu import gpus_among
 
 MAX_RANKS = 1024
-CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
+CGROUPS, OWN_CGROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
+_BYTES_OF_A_CUDA_CONTEXT = 500e6  # Each worker has its own.
 _BYTES_TO_DRAW_AN_OPERAND = 64  # An element of a pending input is worked out in several float64s.
 _SHARE_OF_FREE_MEMORY = 0.8
 # Beside what backward keeps, about this many of the largest values are alive at once.
@@ -38,28 +41,80 @@ class MemoryLimit(NamedTuple):
     is_chosen: bool  # By the user, and not from what is free.
 
 
-def memory_limit(given: object, devices: Sequence[torch.device]) -> MemoryLimit:
-    """By default, most of what is free. Shards are dealt on the host, so it must hold them too."""
+def room_for(
+    needed: int, given: object, devices: list[torch.device], on_workers: bool
+) -> tuple[list[torch.device], MemoryLimit]:
+    """The ranks' devices and the limit, which is by default most of what is free.
+
+    Shards are dealt on the host, so it must hold them too. Busy GPUs are left out where the run
+    has more room without them, and needs it.
+    """
     if given is not None:
         if not isinstance(given, Real) or isinstance(given, bool) or not float(given) > 0:
             raise RunError(f"memory_limit is a number of bytes, such as 8e9, not {given!r:.80}.")
-        return MemoryLimit(float(given), True)
-    free = _free_on_host()
-    if gpus := gpus_among(devices):
-        free = min(free, len(gpus) * min(map(_free_on_gpu, gpus)))
-    return MemoryLimit(free * _SHARE_OF_FREE_MEMORY, False)
+        return devices, MemoryLimit(float(given), True)
+    room = float(_free_on_host())
+    if free := _free_on_gpus(gpus_among(devices), on_workers):
+
+        def room_on(dealt: list[torch.device]) -> float:
+            each_rank = min(free[gpu] / ranks for gpu, ranks in Counter(dealt).items())
+            return max(each_rank - _BYTES_OF_A_CUDA_CONTEXT * on_workers, 0) * len(dealt)
+
+        if needed > room_on(devices) * _SHARE_OF_FREE_MEMORY:
+            freest = sorted(free, key=free.__getitem__, reverse=True)
+            counts = range(len(freest), 0, -1)
+            deals = [[freest[place % n] for place in range(len(devices))] for n in counts]
+            devices = max([devices, *deals], key=room_on)
+        room = min(room, room_on(devices))
+    return devices, MemoryLimit(room * _SHARE_OF_FREE_MEMORY, False)
 
 
-def _free_on_gpu(gpu: torch.device) -> int:
-    cached = torch.cuda.memory_reserved(gpu) - torch.cuda.memory_allocated(gpu)
+def _free_on_gpus(gpus: Sequence[torch.device], on_workers: bool) -> dict[torch.device, int]:
+    """A GPU that refuses us has no room. If all do, the last one's error is raised."""
+    free = dict.fromkeys(gpus, 0)
+    for gpu in gpus:
+        try:
+            free[gpu] = _free_on_gpu(gpu, on_workers)
+        except RuntimeError:
+            if gpu == gpus[-1] and not any(free.values()):
+                raise
+    return free
+
+
+def _free_on_gpu(gpu: torch.device, on_workers: bool) -> int:
+    reserved = torch.cuda.memory_reserved(gpu)
+    if on_workers and not reserved:
+        # Asking what is free makes a context, and in exclusive mode the GPU then refuses a worker.
+        return torch.cuda.get_device_properties(gpu).total_memory
+    cached = 0 if on_workers else reserved - torch.cuda.memory_allocated(gpu)
     return torch.cuda.mem_get_info(gpu)[0] + cached
 
 
 def _free_on_host() -> int:
-    free = psutil.virtual_memory().available
-    with contextlib.suppress(OSError, ValueError):  # No container, or one whose limit is "max".
-        free = min(free, int(CONTAINER_LIMIT.read_text()) - psutil.Process().memory_info().rss)
-    return max(free, 0)
+    held = psutil.Process().memory_info().rss
+    return max(min([psutil.virtual_memory().available, *(n - held for n in _cgroup_limits())]), 0)
+
+
+def _cgroup_limits() -> Iterator[int]:
+    """Those of this process's control group and its ancestors, as a container or Slurm sets."""
+    with contextlib.suppress(OSError):  # Only Linux has them.
+        for line in OWN_CGROUPS.read_text().splitlines():
+            _, controllers, path = line.split(":", 2)
+            if controllers and "memory" not in controllers.split(","):
+                continue
+            group = Path(path.lstrip("/"))
+            name = "memory.limit_in_bytes" if controllers else "memory.max"  # Versions 1 and 2.
+            for folder in (group, *group.parents):
+                with contextlib.suppress(OSError, ValueError):  # Not in sight, or "max".
+                    yield int((CGROUPS / controllers / folder / name).read_text())
+
+
+def fits_in_float64(program: Program, needed: int, limit: MemoryLimit) -> bool:
+    """Whether there is room for a run that takes `needed`, and for its repeat in float64."""
+    kinds = [value.type for value in program.sources if value.type.dtype.is_floating_point]
+    size = sum(kind.numel * kind.dtype.itemsize for kind in kinds)
+    growth = 8 * sum(kind.numel for kind in kinds) / size if size else 2
+    return needed * (1 + growth) <= limit.bytes
 
 
 def memory_needed(rank_program: RankProgram, backward: bool) -> int:

@@ -20,16 +20,17 @@ from hp_explore.inference.steps import (
     reads,
 )
 from hp_explore.targets.compute import compute
-from hp_explore.targets.gpu import PeakMemory
+from hp_explore.targets.gpu import PeakMemory, is_device_error
 from hp_explore.targets.job import Fault, Job, Mismatch, Outcome
 from hp_explore.targets.ranks import Shards, places_in
+from hp_explore.targets.rounding import computing_in_float64
 from hp_explore.targets.shards import on_devices
 from hp_explore.targets.travel import Deal, HandOver, Log, Travel, detached
 
 
 def run_locally(rank_program: RankProgram, job: Job) -> Outcome:
     memory = PeakMemory(job.devices)
-    with torch.set_grad_enabled(job.cotangents is not None):
+    with torch.set_grad_enabled(job.cotangents is not None), computing_in_float64(job.in_float64):
         outcome = _Pass(rank_program, job).outcome()
     outcome.peak_memory = memory.peak()
     return outcome
@@ -159,9 +160,9 @@ class _Pass:
         start = self.log.clock.mark()
         try:
             torch.autograd.backward([shard for shard, _ in seeds], [seed for _, seed in seeds])
-        except torch.OutOfMemoryError:
-            raise
         except RuntimeError as error:
+            if is_device_error(error):
+                raise
             raise Fault(Mismatch("the backward pass", f"raised: {error!s:.300}")) from error
         self.log.add("pass", None, None, "backward", start, len(self.job.devices))
         return {

@@ -21,6 +21,7 @@ from typing import Any
 import torch
 
 from hp_explore.errors import RunError
+from hp_explore.inference.reasons import listed
 
 _POLL_SECONDS = 0.1
 _SECONDS_TO_START = 300
@@ -34,6 +35,7 @@ _ENVIRONMENT = {
     "NCCL_SOCKET_IFNAME": _LOOPBACK,
     "NCCL_RAS_ENABLE": "0",  # It would listen on a port of its own.
     "PYTORCH_NVML_BASED_CUDA_CHECK": "1",  # The other check makes CUDA unusable after a fork.
+    "OBJC_DISABLE_INITIALIZE_FORK_SAFETY": "YES",  # macOS may else abort a forked worker.
     "TORCHINDUCTOR_COMPILE_THREADS": "1",  # Its helper processes would outlive a killed worker.
 }
 _START = (
@@ -48,6 +50,10 @@ class WorkerRaised(RunError):
     """A worker is well, but the code that it ran raised."""
 
 
+class BadFork(RunError):
+    """An import has started CUDA in the fork server, so no worker of it can use a GPU."""
+
+
 class Pool:
     """One run at a time uses it, inside `reserved`. Any failure or interrupt ends the workers."""
 
@@ -58,6 +64,7 @@ class Pool:
         self._versions: dict[str, float] = {}
         self._libraries: set[str] = set()
         self._asking = False
+        self._imports_first = True  # Whether the server imports libraries for all workers.
         self.pids: list[int] = []
         atexit.register(self.close)
 
@@ -77,6 +84,10 @@ class Pool:
                 dir=self._folder, ignore_cleanup_errors=True
             ) as folder:
                 yield Path(folder)
+        except BadFork:
+            self._imports_first = False
+            self.close()
+            raise
         except BaseException:
             self._stop_workers()
             raise
@@ -88,6 +99,7 @@ class Pool:
     ) -> None:
         if self._server is None or self._server.poll() is not None:
             self._start_server()
+        libraries = libraries if self._imports_first else set()
         edited = any(self._versions.get(name, now) != now for name, now in versions.items())
         # An idle worker says nothing, so a line that can be read is that of a dead one.
         if edited or not libraries <= self._libraries or wait(self._lines, 0):
@@ -195,6 +207,8 @@ class Pool:
         place, what, text = min(failures, key=lambda failure: failure[1] != "died")
         if what == "out of memory":
             return torch.OutOfMemoryError(f"rank {ranks[place]}: {text}")
+        if "Cannot re-initialize CUDA in forked subprocess" in text:
+            return BadFork(f"Rank {ranks[place]} cannot start CUDA.\n{text}")
         if what == "raised":
             return WorkerRaised(f"Rank {ranks[place]} raised an error.\n{text}")
         log = self._read_log(place)
@@ -211,11 +225,16 @@ class Pool:
                 os.kill(self.pids[place], signal.SIGUSR1)
         time.sleep(5 * _POLL_SECONDS)
         stacks = {place: self._read_log(place) for place in places}
-        # Those inside a collective only wait for the one that is not.
-        place = min(places, key=lambda place: "distributed_c10d.py" in stacks[place])
+        # Those inside a collective only wait for the others. NCCL's calls return at once, so
+        # there a waiting rank may stand anywhere, and all are named.
+        late = [place for place in places if "distributed_c10d.py" not in stacks[place]] or places
+        alike: dict[str, list[int]] = {}
+        for place in late:
+            alike.setdefault(stacks[place], []).append(ranks[place])
+        where = "".join(f"\n{_named(group)}:\n{stack}" for stack, group in alike.items())
         return (
-            f"Rank {ranks[place]} did not finish within {timeout:g} s, so the workers were "
-            f"stopped. If the run is only slow, raise timeout.\n{stacks[place]}"
+            f"{_named([ranks[place] for place in late])} did not finish within {timeout:g} s, so "
+            f"the workers were stopped. If the run is only slow, raise timeout.{where}"
         )
 
     def _log(self, name: int | str) -> Path:
@@ -228,6 +247,10 @@ class Pool:
             kept = [line for line in lines if name == "server" or not _OUR_LINES.match(line)]
             return "\n".join(kept)[-_LOG_CHARACTERS:].strip()
         return ""
+
+
+def _named(ranks: Sequence[int]) -> str:
+    return f"Rank{'s' * (len(ranks) > 1)} {listed(ranks)}"
 
 
 def _answers(busy: dict[Any, int]) -> list[tuple[int, str, str]]:

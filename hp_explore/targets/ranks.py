@@ -6,6 +6,7 @@ import os
 from collections.abc import Sequence
 
 import torch
+import torch.distributed as dist
 
 from hp_explore.errors import RunError
 from hp_explore.layout import Axis, Layout, Mesh
@@ -16,16 +17,22 @@ Shards = list[torch.Tensor | None]
 # Per dimension, the runs of global indices that a rank holds.
 Box = tuple[tuple[range, ...], ...]
 
+# As torchrun, Open MPI, MPICH and Slurm number the processes of a node.
+_LOCAL_RANKS = ("LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_RANK", "MPI_LOCALRANKID", "SLURM_LOCALID")
 
-def default_device() -> str:
-    """The device that a run starts on: the first GPU, or the CPU when there is none."""
-    return "cuda:0" if torch.cuda.is_available() else "cpu"
+
+def device_choices() -> dict[str, str]:
+    """The devices that a run can take, the default first, each with a line for a menu."""
+    count = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    every = {"cuda": f"All {count} GPUs, with the ranks dealt over them"} if count > 1 else {}
+    each = {f"cuda:{index}": "All ranks on this GPU" for index in range(count)}
+    return every | each | {"cpu": "No GPU is used for the ranks"}
 
 
 def deal_devices(mesh: Mesh, device: str | torch.device | None) -> list[torch.device]:
     """A device for each rank. Plain "cuda", the default where there is one, means every GPU."""
     if device is None:
-        device = torch.device(default_device()).type
+        device = "cuda" if torch.cuda.is_available() else "cpu"
     try:
         chosen = torch.device(device)
     except (RuntimeError, TypeError):
@@ -39,11 +46,18 @@ def deal_devices(mesh: Mesh, device: str | torch.device | None) -> list[torch.de
     gpus = torch.cuda.device_count()
     if (chosen.index or 0) >= gpus:
         raise RunError(f"Cannot run on {chosen}: torch sees {gpus} GPUs. Use device='cpu'.")
-    if chosen.index is None and "LOCAL_RANK" in os.environ:  # Under torchrun, only our own GPU.
-        chosen = torch.device("cuda", int(os.environ["LOCAL_RANK"]) % gpus)
+    if chosen.index is None and (dist.is_initialized() or "LOCAL_RANK" in os.environ):
+        chosen = torch.device("cuda", _own_gpu() % gpus)
     if chosen.index is not None:
         return [chosen] * mesh.size
     return [torch.device("cuda", place % gpus) for place in range(mesh.size)]
+
+
+def _own_gpu() -> int:
+    """In a job: the GPU that the script has chosen, or else the one that its launcher implies."""
+    chosen = torch.cuda.current_device() if dist.is_initialized() else 0
+    # The first is also what a script has that never chose.
+    return chosen or next((int(os.environ[name]) for name in _LOCAL_RANKS if name in os.environ), 0)
 
 
 @functools.lru_cache(maxsize=32)

@@ -1,5 +1,6 @@
 """The unsharded answer: the user's own function or module, which is left as it was."""
 
+import collections
 import contextlib
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -19,20 +20,24 @@ from hp_explore.graph.snapshot import Snapshot
 from hp_explore.graph.sources import Sources
 from hp_explore.graph.torch_private import own_tensors
 from hp_explore.graph.trees import map_arguments, map_named
-from hp_explore.graph.walk import regions_in
-from hp_explore.targets.draws import Replayer, generator_of, is_random
+from hp_explore.graph.walk import reads, regions_in
+from hp_explore.targets import rounding
+from hp_explore.targets.draws import Replayer, is_random, seeded
+from hp_explore.targets.gpu import is_device_error
 from hp_explore.targets.job import Draw
-from hp_explore.targets.rounding import Nudged
+from hp_explore.targets.uninitialised import unset_elements
 
 # ("output", index), ("update", source) or ("gradient", source).
 Slot = tuple[str, int | Value]
+Tensors = dict[Value, torch.Tensor]
 
 
 @dataclass
 class Answer:
     tensors: dict[Slot, torch.Tensor]
-    same_draws: bool = True  # Whether it drew the random numbers that the ranks drew.
+    not_replayed: str = ""  # Why it did not draw the random numbers that the ranks drew.
     adopted: set[str] = field(default_factory=set)
+    unset: dict[Slot, torch.Tensor] = field(default_factory=dict)  # Masks of uninitialised memory.
 
 
 @dataclass
@@ -43,54 +48,82 @@ class Reference:
     tensors: Mapping[Value, torch.Tensor]
     cotangents: Sequence[torch.Tensor | None] | None
     device: torch.device
+    in_float64: bool = False
+    _without_draws: Answer | None = field(default=None, init=False)
 
     def answer(self, draws: Sequence[Draw]) -> Answer:
-        with self._drawing(draws) as replayer, _restoring(self.program) as modules:
+        if not draws and self._without_draws:
+            return self._without_draws
+        answer = self._answer(draws)
+        answer.unset = unset_elements(
+            self.program, answer.tensors, lambda: self._answer(draws).tensors
+        )
+        if not is_random(self.program):
+            self._without_draws = answer
+        return answer
+
+    def recorded(
+        self, *, device: torch.device | None = None, in_float64: bool = False, shrink: float = 0.0
+    ) -> "Reference":
+        """The recorded calls, which unlike the user's function run on any device, in any dtype."""
+        device, in_float64 = device or self.device, in_float64 or self.in_float64
+
+        def changed(tensor: torch.Tensor) -> torch.Tensor:
+            tensor = rounding.shrunk(tensor.detach().to(device), shrink)
+            return rounding.in_float64(tensor) if in_float64 else tensor
+
+        tensors = {value: changed(tensor) for value, tensor in self.tensors.items()}
+        cotangents = self.cotangents and [c if c is None else changed(c) for c in self.cotangents]
+        return _Recorded(self.program, tensors, cotangents, device, in_float64)
+
+    def _answer(self, draws: Sequence[Draw]) -> Answer:
+        with self._computing(draws) as replayer, self._forward() as (leaves, outputs, written):
+            tensors: dict[Slot, torch.Tensor] = {
+                **{("output", index): output for index, output in enumerate(outputs)},
+                **{("update", value): tensor for value, tensor in written.items()},
+                **{("gradient", v): grad for v, grad in self._gradients(outputs, leaves).items()},
+            }
+        # A model on Apple's GPU answers there, where nothing can be float64.
+        tensors = {slot: (t.cpu() if t.is_mps else t).detach() for slot, t in tensors.items()}
+        return Answer(tensors, replayer.not_replayed, replayer.adopted)
+
+    @contextlib.contextmanager
+    def _forward(self) -> Iterator[tuple[Tensors, list[torch.Tensor], Tensors]]:
+        """The leaves, the outputs, and the last version of each source that was written to."""
+        with _restoring(self.program) as modules:
             leaves, held = self._copies()
             outputs = self._call(held)
-            written = _written(self.program, held, modules)
-            tensors: dict[Slot, torch.Tensor] = {
-                **{("output", index): output.detach() for index, output in enumerate(outputs)},
-                **{("update", value): tensor.detach() for value, tensor in written.items()},
-            }
-            gradients = self._gradients(outputs, leaves)
-        tensors |= {("gradient", value): gradient for value, gradient in gradients.items()}
-        return Answer(tensors, replayer.complete, replayer.adopted)
-
-    def nudged(self, draws: Sequence[Draw], trials: int) -> Iterator[dict[Slot, torch.Tensor]]:
-        """The answer again under other roundings, as often as the function puts up with them."""
-        for seed in range(trials):
-            try:
-                with Nudged(seed):
-                    answer = self.answer(draws)
-            except (TraceError, RuntimeError):
-                continue
-            yield answer.tensors
+            yield leaves, outputs, _written(self.program, held, modules)
 
     def intermediates(self, draws: Sequence[Draw], backward: bool) -> dict[Value, torch.Tensor]:
         """Every value outside loops and branches, from the recorded calls; `.grad` is kept."""
-        known = {value: _leaf(value, tensor) for value, tensor in self.tensors.items()}
-        with self._drawing(draws) as replayer, torch.set_grad_enabled(backward):
+        known = {value: _leaf(value, t.to(self.device)) for value, t in self.tensors.items()}
+        with self._computing(draws) as replayer, torch.set_grad_enabled(backward):
             for call in self.program.calls:
+                if self.in_float64 and not call.results:
+                    continue
                 inner = dict(known) if call.bodies else known
                 run_call(call, inner, self.device)
                 # A result may be its operand itself; the view gives it a gradient of its own.
                 known.update({value: inner[value].view_as(inner[value]) for value in call.results})
-                if replayer.failed:  # From here on, the values are not those of the ranks.
+                if replayer.failure:  # From here on, the values are not those of the ranks.
                     return {v: tensor for v, tensor in known.items() if v not in call.results}
-        if backward:
-            for tensor in known.values():
-                if tensor.requires_grad:
-                    tensor.retain_grad()
-            outputs, seeds = self._seeds([known[value] for value in self.program.outputs.values()])
-            torch.autograd.backward(outputs, seeds)
+            if backward:
+                for tensor in known.values():
+                    if tensor.requires_grad:
+                        tensor.retain_grad()
+                outputs = [known[value] for value in self.program.outputs.values()]
+                torch.autograd.backward(*self._seeds(outputs))
         return known
 
     @contextlib.contextmanager
-    def _drawing(self, draws: Sequence[Draw]) -> Iterator[Replayer]:
-        replayer = Replayer(draws, [self.device])
-        generator_of(self.device).manual_seed(0)
-        with replayer.watching() if is_random(self.program) else contextlib.nullcontext():
+    def _computing(self, draws: Sequence[Draw]) -> Iterator[Replayer]:
+        replayer = Replayer(draws, self.device)
+        with (
+            seeded(self.device, 0),
+            rounding.computing_in_float64(self.in_float64),
+            replayer.watching() if is_random(self.program) else contextlib.nullcontext(),
+        ):
             yield replayer
 
     def _copies(self) -> tuple[dict[Value, torch.Tensor], dict[Value, torch.Tensor]]:
@@ -123,9 +156,9 @@ class Reference:
         with torch.enable_grad(), plain, swapped:
             try:
                 result = program.root.callee(*args, **kwargs)
-            except torch.OutOfMemoryError:
-                raise
             except Exception as error:
+                if is_device_error(error):
+                    raise
                 raise TraceError(
                     f"The unsharded {program.name} fails on these inputs, so there is nothing to "
                     f"compare with. {type(error).__name__}: {error}"
@@ -157,9 +190,9 @@ class Reference:
         roots, seeds = self._seeds(outputs)
         try:
             found = torch.autograd.grad(roots, list(wanted.values()), seeds, allow_unused=True)
-        except torch.OutOfMemoryError:
-            raise
         except RuntimeError as error:
+            if is_device_error(error):
+                raise
             raise TraceError(
                 f"torch cannot differentiate the unsharded {self.program.name}: {error} "
                 "Run it with backward=False."
@@ -168,6 +201,31 @@ class Reference:
             value: torch.zeros_like(leaf) if gradient is None else gradient.to_dense()
             for (value, leaf), gradient in zip(wanted.items(), found, strict=True)
         }
+
+
+class _Recorded(Reference):
+    @contextlib.contextmanager
+    def _forward(self) -> Iterator[tuple[Tensors, list[torch.Tensor], Tensors]]:
+        program = self.program
+        leaves = {value: _leaf(value, tensor) for value, tensor in self.tensors.items()}
+        # Guards are left out: Python would read other last places.
+        calls, known = [call for call in program.calls if call.results], dict(leaves)
+        uses = collections.Counter(value for call in calls for value in reads(call))
+        uses.update([*program.outputs.values(), *program.updates.values()])
+        for call in calls:
+            try:
+                with torch.set_grad_enabled(self.cotangents is not None):
+                    run_call(call, known, self.device)
+            except Exception as error:
+                if is_device_error(error):
+                    raise
+                raise TraceError(f"The recorded {call.op.name} fails: {error}") from error
+            for value in reads(call):
+                uses[value] -= 1
+                if not uses[value]:
+                    known.pop(value, None)
+        outputs = [known[value] for value in program.outputs.values()]
+        yield leaves, outputs, {value: known[last] for value, last in program.updates.items()}
 
 
 def with_inputs(program: Program, inputs: Sequence[Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:

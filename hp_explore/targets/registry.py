@@ -155,12 +155,18 @@ def _read_too_early(rank_program: RankProgram) -> Local | None:
     return next((local for local in rank_program.outputs if local not in made), None)
 
 
-def _hooks(name: str) -> dict[str, Callable[..., Any]]:
+def lineage(name: str) -> dict[str, Target]:
+    """The target `name`, its base, and so on."""
     line = {name: target_registry.get(name)}
     while (base := line[next(reversed(line))].base) is not None:
         if base in line:
             raise RunError(f"Targets inherit in a circle: {' -> '.join([*line, base])}.")
         line[base] = target_registry.get(base)
+    return line
+
+
+def _hooks(name: str) -> dict[str, Callable[..., Any]]:
+    line = lineage(name)
     hooks = {}
     for phase in _PHASES:
         if found := [hook for target in line.values() if (hook := getattr(target, phase))]:

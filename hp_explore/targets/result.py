@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Literal
 
 import torch
 
@@ -11,9 +11,10 @@ from hp_explore.errors import RunError, suggest
 from hp_explore.graph.program import Value
 from hp_explore.inference.steps import Compute, Control, Local, Move, RankProgram, Send, all_steps
 from hp_explore.layout import Layout
-from hp_explore.targets.job import Mismatch, Outcome, Timing
+from hp_explore.targets.job import Outcome, Timing
 from hp_explore.targets.profile import Profile, profile_of
 from hp_explore.targets.ranks import Shards
+from hp_explore.targets.verdict import Verdict
 
 Key = int | str | Value | Local
 
@@ -21,8 +22,9 @@ Key = int | str | Value | Local
 class Run(Drawn):
     """The verdict of `Sharded.run`, with every rank's tensors.
 
-    `max_error` is the largest absolute difference from the unsharded answer, `mismatch` the first
-    thing that is wrong, and `notes` say what could not be compared and where the run fell short.
+    `outcome` is "matches", "wrong" or "not checked", and `summary` says why. `max_error` is the
+    largest absolute difference from the unsharded answer, `mismatch` the first thing that is
+    wrong, and `notes` say where the run fell short.
     """
 
     def __init__(
@@ -34,20 +36,24 @@ class Run(Drawn):
         target: str,
         device: str,
         backward: bool,
-        max_error: float,
-        mismatch: Mismatch | None,
+        verdict: Verdict,
         notes: Sequence[str],
         seconds: float,
         is_twin: bool,
     ) -> None:
         self._rank_program, self._outcome, self._look_up = rank_program, outcome, look_up
         self.target, self.device, self.backward = target, device, backward
-        self.max_error, self.mismatch, self.notes = max_error, mismatch, tuple(notes)
+        self.max_error, self.mismatch = verdict.max_error, verdict.mismatch
+        self._verdict, self.notes = verdict, tuple(notes)
         self.seconds, self.is_twin = seconds, is_twin
 
     @property
+    def outcome(self) -> Literal["matches", "wrong", "not checked"]:
+        return self._verdict.outcome
+
+    @property
     def ok(self) -> bool:
-        return self.mismatch is None
+        return self.outcome == "matches"
 
     @property
     def peak_memory(self) -> int | None:
@@ -75,6 +81,8 @@ class Run(Drawn):
         twin = "On a scaled-down twin: " if self.is_twin else ""
         if self.mismatch:
             return f"{twin}{self.mismatch}"
+        if not self.ok:
+            return f"{twin}{self._verdict.why_unchecked}"
         count = self._rank_program.mesh.size
         ranks = "1 rank matches" if count == 1 else f"{count} ranks match"
         what = "result and gradients" if self._outcome and self._outcome.gradients else "result"
@@ -155,7 +163,8 @@ class Run(Drawn):
 
     def __repr__(self) -> str:
         notes = "".join(f"\n  {note}" for note in self.notes)
-        return f"<Run {'ok' if self.ok else 'WRONG'} ({self.target}): {self.summary}{notes}>"
+        word = "ok" if self.ok else self.outcome.upper()
+        return f"<Run {word} ({self.target}): {self.summary}{notes}>"
 
 
 def _copies(shards: Shards) -> Shards:

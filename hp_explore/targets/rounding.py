@@ -1,89 +1,66 @@
-"""How far rounding alone moves the unsharded answer.
+"""The means to tell rounding from an error: the same calls in float64, or on other last places."""
 
-A value that is mathematically zero, such as the gradient of a key's bias, is all rounding error,
-so no tolerance relative to itself can hold. Nudging the result of every operator by about its
-last place shows how large that error is, without looking at the shards.
-"""
-
-import re
-from collections.abc import Iterable, Mapping
-from typing import Any, TypeVar
+import contextlib
+from typing import Any
 
 import torch
 
-from hp_explore.graph.torch_private import DispatchMode
-from hp_explore.targets.compare import magnitudes, typical, widened
+from hp_explore.graph.arguments import substitute
+from hp_explore.graph.program import Program
+from hp_explore.graph.torch_private import DispatchMode, tree_map_only, written_arguments
+from hp_explore.graph.walk import calls_in
 from hp_explore.targets.reductions import is_inexact
 
-Key = TypeVar("Key")
 
-TRIALS = 3
-_PERIOD = 65_521  # A prime, so that no row of a tensor repeats another's nudges.
-_MARGIN = 8
-_NARROW = 1e-3  # The tolerances of 16-bit dtypes lie above it.
-# These only pick or copy elements, and their gradients look for the very same numbers.
-_SELECTIONS = ("max", "min", "median", "kthvalue", "mode", "sort", "topk", "clone", "scatter")
-# These subtract a mean. Of equal elements that leaves only rounding, which no result's nudge shows.
-_CENTRING = re.compile(r"native_(batch|layer|group)_norm|cudnn_batch_norm|(var|std)(_mean)?")
+def narrowest_dtype(program: Program) -> torch.dtype:
+    """The float type of the program that rounds most."""
+    made = (value for call in calls_in(program.root, into_bodies=True) for value in call.results)
+    dtypes = {value.type.dtype for value in (*program.sources, *made)} | {torch.float64}
+    return max(filter(is_inexact, dtypes), key=lambda dtype: torch.finfo(dtype).eps).to_real()
 
 
-class Nudged(DispatchMode):
-    def __init__(self, seed: int) -> None:
-        super().__init__()
-        self._generator = torch.Generator().manual_seed(seed)
+def in_float64(item: Any) -> Any:
+    """A float tensor or dtype as float64, or as complex128. Anything else stays as it is."""
+    return _cast(item, torch.float64)
+
+
+def _cast(item: Any, real: torch.dtype) -> Any:
+    if isinstance(item, torch.Tensor):
+        dtype = _cast(item.dtype, real)
+        return item if dtype == item.dtype else item.to(dtype)
+    if isinstance(item, torch.dtype) and is_inexact(item):
+        return real.to_complex() if item.is_complex else real
+    return item
+
+
+def computing_in_float64(wanted: bool) -> contextlib.AbstractContextManager[Any]:
+    return _Float64() if wanted else contextlib.nullcontext()
+
+
+class _Float64(DispatchMode):
+    """Every kernel takes and gives float64, whatever dtype it is asked for."""
 
     def __torch_dispatch__(
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        name = func.overloadpacket.__name__.replace("softmax", "")
-        if _CENTRING.fullmatch(name):
-            args = (args[0].clone(), *args[1:])
-            self._nudge(args[0])
-        result = func(*args, **(kwargs or {}))
-        if func.is_view or torch.Tag.inplace_view in func.tags:
-            return result
-        if "empty" in name or any(word in name for word in _SELECTIONS):
-            return result
-        for tensor in result if isinstance(result, tuple | list) else (result,):
-            if isinstance(tensor, torch.Tensor) and is_inexact(tensor.dtype):
-                self._nudge(tensor)
-        return result
-
-    def _nudge(self, tensor: torch.Tensor) -> None:
-        if tensor.layout != torch.strided or 0 in tensor.stride():
-            return
-        # Drawing a number for each element of a weight would take longer than the model does.
-        count = tensor.numel()
-        steps = torch.randint(-1, 2, (min(count, _PERIOD),), generator=self._generator)
-        factors = (1 + steps.double() * torch.finfo(tensor.dtype).eps).to(
-            tensor.device, tensor.dtype
-        )
-        factors = factors.repeat(count // _PERIOD + 1)[:count].view(tensor.shape)
-        # Whole numbers are masks, counts and positions, which no plan rounds.
-        tensor.mul_(factors.masked_fill_(tensor.real.frac() == 0, 1))
+        args, kwargs = substitute((args, kwargs or {}), in_float64)
+        try:
+            result = func(*args, **kwargs)
+        except RuntimeError:  # Some kernels, such as grouped products, have no float64 form.
+            if func.is_view or written_arguments(func, args, kwargs):
+                raise
+            args, kwargs = substitute((args, kwargs), lambda item: _cast(item, torch.float32))
+            result = func(*args, **kwargs)
+        return tree_map_only(torch.Tensor, in_float64, result)
 
 
-def largest_moves(
-    answer: Mapping[Key, torch.Tensor], nudged: Iterable[Mapping[Key, torch.Tensor]]
-) -> dict[Key, torch.Tensor]:
-    """For each element of the answer, the farthest that it went."""
-    largest: dict[Key, torch.Tensor] = {}
-    for trial in nudged:
-        for key, other in trial.items():
-            if other.shape == answer[key].shape:
-                moved = magnitudes(widened(other) - widened(answer[key]))
-                largest[key] = torch.maximum(largest.get(key, moved), moved, out=moved)
-    return largest
+def shrunk(tensor: torch.Tensor, share: float) -> torch.Tensor:
+    """`tensor`, smaller by `share`, so that all that is computed from it rounds afresh.
 
-
-def slack(moved: torch.Tensor, tolerance: float, size: float) -> torch.Tensor:
-    """The allowance per element, in a tensor of this `size`. No flipped comparison widens it."""
-    # A few trials leave some elements unmoved by chance; wide dtypes can assume the worst.
-    usual = moved.max() if tolerance < _NARROW else typical(moved)
-    return (_MARGIN * (moved + usual)).clamp(max=tolerance * size)
-
-
-def around_zero(dtype: torch.dtype, size: float) -> float:
-    """The allowance where all is exactly 0, as `x - x` is however `x` of this `size` is nudged."""
-    last_place = torch.finfo(dtype).eps
-    return _MARGIN * last_place * size if _MARGIN * last_place < _NARROW else 0
+    One factor keeps ties and probabilities what they are. Whole numbers, which may be masks,
+    counts or positions, stay.
+    """
+    if not share or not is_inexact(tensor.dtype):
+        return tensor
+    exact = in_float64(tensor.detach())
+    return exact.where(exact.real.frac() == 0, exact * (1 - share)).to(tensor.dtype)

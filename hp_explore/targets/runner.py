@@ -12,16 +12,18 @@ import torch
 from hp_explore.errors import RunError
 from hp_explore.inference.steps import RankProgram
 from hp_explore.plan import Plan
-from hp_explore.targets import limits
+from hp_explore.targets import device_faults, limits
+from hp_explore.targets.case import Case
 from hp_explore.targets.divergence import blame
+from hp_explore.targets.gpu import device_failure, is_device_error
 from hp_explore.targets.isolation import isolated
-from hp_explore.targets.job import Fault, Job, Outcome, Progress, Runnable
-from hp_explore.targets.ranks import Shards, deal_devices, places_in
+from hp_explore.targets.job import Fault, Outcome, Progress, Runnable
+from hp_explore.targets.ranks import deal_devices
 from hp_explore.targets.reference import Reference
-from hp_explore.targets.registry import lower, target_registry
+from hp_explore.targets.registry import lineage, lower, target_registry
 from hp_explore.targets.result import Run
-from hp_explore.targets.shards import deal
 from hp_explore.targets.subject import Subject, subject_of
+from hp_explore.targets.untried_rules import notes_on_untried_rules
 from hp_explore.targets.values import Values
 from hp_explore.targets.verdict import Verdict, judge
 
@@ -50,14 +52,22 @@ def run(
     limits.check_ranks(rank_program.mesh)
     _check_imports(rank_program.plan, allow_imports)
     devices = deal_devices(rank_program.mesh, device)
-    limit = limits.memory_limit(memory_limit, devices)
+    on_workers = "distributed" in lineage(target) or bool(rank_program.plan.source_rules)
     try:
-        with isolated(devices):
-            subject = subject_of(rank_program, args, kwargs, backward, limit, seed)
+        needed = limits.memory_needed(rank_program, backward)
+        devices, limit = limits.room_for(needed, memory_limit, devices, on_workers)
+        with isolated(rank_program.program, devices):
+            subject = subject_of(rank_program, args, kwargs, backward, limit, needed, seed)
             runnable = lower(target, subject.rank_program, devices[0].type, options)
-            return _run(subject, runnable, target, devices, backward, seed, progress)
+            return _run(
+                subject, _case(subject, devices, backward, seed, progress), runnable, target
+            )
     except torch.OutOfMemoryError as error:
         reason = str(error).partition(". GPU")[0]
+    except RuntimeError as error:
+        if not is_device_error(error):
+            raise
+        raise device_failure(error, _named(devices)) from error
     # Outside the handler, the traceback no longer holds the run's tensors.
     gc.collect()
     torch.cuda.empty_cache()
@@ -65,6 +75,10 @@ def run(
         f"The run ran out of memory ({reason}), and has freed what it took. Use a smaller batch, "
         "device='cpu', or a lower memory_limit, under which a model runs as a scaled-down twin."
     )
+
+
+def _named(devices: Sequence[torch.device]) -> str:
+    return ", ".join(map(str, dict.fromkeys(devices)))
 
 
 def _check_imports(plan: Plan, allowed: bool) -> None:
@@ -76,82 +90,70 @@ def _check_imports(plan: Plan, allowed: bool) -> None:
         )
 
 
-def _run(
+def _case(
     subject: Subject,
-    runnable: Runnable,
-    target: str,
     devices: Sequence[torch.device],
     backward: bool,
     seed: int,
     progress: Progress | None,
-) -> Run:
-    rank_program = subject.rank_program
-    job, reference = _prepare(subject, devices, backward, seed, progress)
+) -> Case:
+    """With a random gradient for each output, if `backward`."""
+    program = subject.rank_program.program
+    # Under the user's own seed, an output's gradient would be the very numbers of an input.
+    generator = torch.Generator().manual_seed(seed + (1 << 31))
+    cotangents = [
+        torch.randn(kind.shape, dtype=kind.dtype, generator=generator)
+        if kind.requires_grad and backward
+        else None
+        for kind in (value.type for value in program.outputs.values())
+    ]
+    reference = Reference(program, subject.tensors, cotangents if backward else None, subject.home)
+    fits = subject.fits_in_float64
+    return Case.dealt(subject.rank_program, reference, devices, seed, progress, fits)
+
+
+def _run(subject: Subject, case: Case, runnable: Runnable, target: str) -> Run:
+    rank_program, job = case.rank_program, case.job
     values = Values(rank_program, job)
     if limits.intermediate_bytes(rank_program) <= _MOST_BYTES_KEPT:
         job = dataclasses.replace(job, observe=values.keep)
-    started = time.perf_counter()
     outcome: Outcome | None = None
+    started = time.perf_counter()
     try:
+        device_faults.meet_bad_indices_on_the_cpu(case)
+        started = time.perf_counter()
         outcome = runnable(job)
     except Fault as fault:
-        verdict = Verdict(math.inf, fault.mismatch)
+        verdict = Verdict(math.inf, fault.mismatch, differs=True)
     seconds = time.perf_counter() - started
-    if progress:
-        progress(1.0, "comparing with the unsharded answer")
+    case.say("comparing with the unsharded answer")
+    is_local = target == "local" and not rank_program.plan.source_rules
     if outcome is None:
         # Inputs that the function itself rejects, or that break a guard, are no fault of the plan.
-        reference.answer(())
-        reference.intermediates(job.draws, backward=False)
+        case.reference.answer(())
+        case.reference.intermediates(job.draws, backward=False)
     else:
         values.kept.update(zip(rank_program.outputs, outcome.outputs, strict=True))
         values.is_remote = bool(outcome.device)
-        verdict = judge(rank_program, outcome, reference, job.draws)
+        verdict = judge(case, outcome, job.draws, is_local)
+    case, verdict = device_faults.without_the_device(case, outcome, verdict)
+    if outcome is None:
+        values.job = dataclasses.replace(values.job, devices=case.job.devices)
     if verdict.mismatch:
-        blame(verdict, rank_program, job, reference, has_finished=outcome is not None)
-    elif backward and outcome and not outcome.gradients:
-        verdict.notes.append("No input or parameter requires a gradient, so none was compared.")
+        blame(verdict, case, outcome is not None, is_local)
+    else:
+        if job.cotangents is not None and outcome and not outcome.gradients:
+            verdict.notes.append("No input or parameter requires a gradient, so none was compared.")
+        verdict.notes += notes_on_untried_rules(rank_program)
     return Run(
         rank_program,
         outcome,
         values.look_up,
         target=target,
-        device=(outcome and outcome.device) or ", ".join(map(str, dict.fromkeys(devices))),
-        backward=backward,
-        max_error=verdict.max_error,
-        mismatch=verdict.mismatch,
+        device=(outcome and outcome.device) or _named(job.devices),
+        backward=job.cotangents is not None,
+        verdict=verdict,
         notes=[*subject.notes, *(outcome.notes if outcome else ()), *verdict.notes],
         seconds=seconds,
         is_twin=subject.is_twin,
-    )
-
-
-def _prepare(
-    subject: Subject,
-    devices: Sequence[torch.device],
-    backward: bool,
-    seed: int,
-    progress: Progress | None,
-) -> tuple[Job, Reference]:
-    """Deal the sources out, and a random gradient for each output."""
-    rank_program, generator = subject.rank_program, torch.Generator().manual_seed(seed)
-    program, mesh, pipeline = rank_program.program, rank_program.mesh, rank_program.pipeline
-    sources = {}
-    for value, source in rank_program.sources.items():
-        places = places_in(mesh, pipeline, source.stages)
-        sources[value] = deal(subject.tensors[value], source.local.layout, places, generator)
-    cotangents: list[torch.Tensor | None] = []
-    dealt: list[Shards | None] = []
-    for local in rank_program.outputs if backward else ():
-        kind, whole, shards = local.value.type, None, None
-        if kind.requires_grad:
-            whole = torch.randn(kind.shape, dtype=kind.dtype, generator=generator)
-        if whole is not None and local.grad is not None:
-            shards = deal(whole, local.grad, range(mesh.size), generator)
-        cotangents.append(whole)
-        dealt.append(shards)
-    home = next((t.device for t in subject.tensors.values() if t.is_cuda), torch.device("cpu"))
-    return (
-        Job(subject.tensors, sources, dealt if backward else None, devices, seed, progress),
-        Reference(program, subject.tensors, cotangents if backward else None, home),
     )

@@ -25,8 +25,14 @@ _MOST_BYTES_ON_RANDOM_WEIGHTS = 1_000_000_000
 class Subject:
     rank_program: RankProgram
     tensors: dict[Value, torch.Tensor]  # Every source, whole.
+    fits_in_float64: bool
     notes: list[str] = field(default_factory=list)
     is_twin: bool = False
+
+    @property
+    def home(self) -> torch.device:
+        """Where the unsharded call runs."""
+        return next((t.device for t in self.tensors.values() if t.is_cuda), torch.device("cpu"))
 
 
 def subject_of(
@@ -35,6 +41,7 @@ def subject_of(
     kwargs: Mapping[str, Any] | None,
     backward: bool,
     limit: limits.MemoryLimit,
+    needed: int,
     seed: int,
 ) -> Subject:
     program = rank_program.program
@@ -42,7 +49,6 @@ def subject_of(
     has_own_inputs = args is not None or kwargs is not None
     if has_own_inputs:
         tensors |= bind_inputs(program, () if args is None else args, kwargs)
-    needed = limits.memory_needed(rank_program, backward)
     is_empty = any(tensors[value].is_meta for value in program.params.values())
     is_wasteful = is_empty and not limit.is_chosen and needed > _MOST_BYTES_ON_RANDOM_WEIGHTS
     why = "A scaled-down twin could not take your inputs."
@@ -56,7 +62,8 @@ def subject_of(
             f"Running {program.name} would take about {bytes_text(needed)}, and the limit is "
             f"{bytes_text(limit.bytes)}. {why} Trace it with smaller sizes, or raise memory_limit."
         )
-    return _with_values(Subject(rank_program, tensors), seed)
+    fits = limits.fits_in_float64(program, needed, limit)
+    return _with_values(Subject(rank_program, tensors, fits), seed)
 
 
 def _twin(
@@ -74,7 +81,8 @@ def _twin(
             f"values lie otherwise than in the original, the first being {other[0]}."
         )
     tensors = {value: _data(value) for value in twin.program.sources}
-    return _with_values(Subject(small, tensors, notes, is_twin=True), seed)
+    fits = limits.fits_in_float64(twin.program, still, limit)
+    return _with_values(Subject(small, tensors, fits, notes, is_twin=True), seed)
 
 
 def _splits(rank_program: RankProgram) -> dict[str, object]:
@@ -102,16 +110,18 @@ def _with_values(subject: Subject, seed: int) -> Subject:
     """Give random values to the sources on the meta device, which have none."""
     generator = torch.Generator().manual_seed(seed + 1)
     empty = [value for value, tensor in subject.tensors.items() if tensor.is_meta]
+    home = subject.home
     for value in empty:
         shape, dtype = value.type.shape, value.type.dtype
         if not is_inexact(dtype):  # 0 and 1 are masks, and indices into nearly anything.
             data = torch.randint(2, shape, generator=generator).to(dtype)
-        elif value.kind == "buffer":  # Such as a variance.
+        elif value.kind == "buffer" or (value.is_stored and len(shape) < 2):
+            # A variance or a scale has a root or a logarithm, and NaN would hide every error.
             data = torch.rand(shape, generator=generator, dtype=dtype) + 0.5
         else:
             data = torch.randn(shape, generator=generator, dtype=dtype)
             data *= max(shape[1:] or (1,)) ** -0.5 if value.kind == "param" and data.numel() else 1
-        subject.tensors[value] = data
+        subject.tensors[value] = data.to(home)
     if empty:
         names = ", ".join(value.name for value in empty[:3])
         more = f" and {len(empty) - 3} more" if len(empty) > 3 else ""

@@ -2,6 +2,7 @@
 
 import atexit
 import datetime
+import functools
 import io
 import tempfile
 import types
@@ -17,7 +18,7 @@ from hp_explore.layout import Mesh
 from hp_explore.targets import shipping
 from hp_explore.targets.cargo import Cargo, Report, Share
 from hp_explore.targets.compare import magnitudes
-from hp_explore.targets.worker import run_rank
+from hp_explore.targets.worker import Groups, run_rank
 
 
 def is_in_job() -> bool:
@@ -36,17 +37,23 @@ def join(mesh: Mesh, backend: str, device: torch.device, timeout: float) -> str:
             f"This job has {dist.get_world_size()} processes, and {mesh} needs one for each of its "
             f"{mesh.size} ranks, numbered from 0. Start that many, or use target='local'."
         )
+    if device.type == "cpu" and "cpu" not in dist.get_backend_config():
+        raise RunError(
+            f"This job's backend, {dist.get_backend()}, takes no tensors on the CPU. Initialise it "
+            "with backend='cpu:gloo,cuda:nccl', or use target='local' with device='cpu'."
+        )
     return str(dist.get_backend())
 
 
 def _leave() -> None:
+    _groups_of.cache_clear()
     if dist.is_initialized():
         dist.destroy_process_group()
 
 
 def check_same_everywhere(tensors: dict[str, torch.Tensor]) -> None:
     sums = {
-        name: float(magnitudes(tensor).cpu().double().sum()) for name, tensor in tensors.items()
+        name: float(magnitudes(tensor.cpu()).double().sum()) for name, tensor in tensors.items()
     }
     first, *others = _from_everyone(sums)
     for rank, other in enumerate(others, 1):
@@ -70,9 +77,16 @@ def run_in_job(
     copy.seek(0)
     share = shares[cargo.grid.index(dist.get_rank())]
     with tempfile.TemporaryDirectory() as folder:
-        report = run_rank(shipping.load(copy), share, device, Path(folder) / "parallel.py")
+        file, groups = Path(folder) / "parallel.py", _groups_of(dist.group.WORLD)
+        report = run_rank(shipping.load(copy), share, device, file, groups)
     reports = _from_everyone(report)
     return [reports[rank] for rank in cargo.grid]
+
+
+@functools.lru_cache(maxsize=1)
+def _groups_of(world: object) -> Groups:
+    """A job's runs share their groups, since NCCL's hold GPU memory for as long as it lasts."""
+    return Groups()
 
 
 def _from_everyone(item: Any) -> list[Any]:

@@ -38,7 +38,7 @@ class Values:
 
         stopped, again = "", dataclasses.replace(self.job, observe=observe, draws=[])
         try:
-            with isolated(self.job.devices):
+            with isolated(self.rank_program.program, self.job.devices):
                 run_locally(self.rank_program, again)
         except Fault as fault:
             stopped = f" {fault}"

@@ -20,11 +20,12 @@ from torch.distributed.device_mesh import DeviceMesh
 from hp_explore.graph.trees import map_arguments
 from hp_explore.targets import shipping
 from hp_explore.targets.cargo import Cargo, Order, Report, Share
-from hp_explore.targets.draws import Recorder, generator_of
-from hp_explore.targets.gpu import PeakMemory, full_float32
+from hp_explore.targets.draws import Recorder, seeded
+from hp_explore.targets.gpu import PeakMemory
 from hp_explore.targets.job import Timing
 from hp_explore.targets.probes import Probe
 from hp_explore.targets.reference import tensors_in
+from hp_explore.targets.tf32 import full_float32
 
 _MODULE_NAME = "hp_explore_generated"
 
@@ -47,7 +48,8 @@ def do_order(order: Order) -> None:
     cargo = shipping.load(order.folder / "cargo")
     shipping.provide(cargo.names)
     share = shipping.load(order.folder / f"share{order.place}")
-    report = run_rank(cargo, share, order.device, order.folder / f"parallel_{order.place}.py")
+    file = order.folder / f"parallel_{order.place}.py"
+    report = run_rank(cargo, share, order.device, file, Groups())
     torch.save(report, order.folder / f"report{order.place}")
     dist.barrier()
     dist.destroy_process_group()
@@ -57,11 +59,45 @@ def do_order(order: Order) -> None:
         torch.cuda.empty_cache()
 
 
-def run_rank(cargo: Cargo, share: Share, device: torch.device, file: Path) -> Report:
+class Groups:
+    """Meshes and process groups, each made once. It stands in for a file's `torch.distributed`."""
+
+    def __init__(self) -> None:
+        self._made: dict[str, Any] = {}
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(dist, name)
+
+    def new_group(self, *args: Any, **kwargs: Any) -> Any:
+        return self._once(dist.new_group, *args, **kwargs)
+
+    def mesh(self, cargo: Cargo, device: torch.device) -> DeviceMesh:
+        grid = torch.tensor(cargo.grid).reshape(tuple(cargo.mesh.values()))
+        # Left to itself, a mesh on gloo may add NCCL, which refuses two ranks on one GPU.
+        shares_gpu = device.type == "cuda" and dist.get_backend() == "gloo"
+        backends = (("gloo", None),) * grid.ndim if shares_gpu else None
+        options = {"mesh_dim_names": tuple(cargo.mesh), "backend_override": backends}
+        return self._once(DeviceMesh, device.type, grid.tolist(), **options)
+
+    def _once(self, make: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if (key := repr((make.__name__, args, kwargs))) not in self._made:
+            self._made[key] = make(*args, **kwargs)
+        return self._made[key]
+
+
+def run_rank(
+    cargo: Cargo, share: Share, device: torch.device, file: Path, groups: Groups
+) -> Report:
     """One pass to be compared, then one to be timed, which finds everything warm."""
     memory = PeakMemory([device])
-    with _imported(cargo.text, file) as generated, full_float32([device]):
-        rank = _Rank(cargo, share, device, generated)
+    with (
+        _imported(cargo.text, file) as generated,
+        full_float32([device]),
+        seeded(device, cargo.seed),
+    ):
+        vars(generated)["dist"] = groups
+        rank = _Rank(cargo, share, device, generated, groups.mesh(cargo, device))
+        vars(generated)["dist"] = dist
         report = rank.checked_pass()
         report.spans = rank.timed_pass()
         rank.release()
@@ -84,21 +120,14 @@ def _imported(text: str, file: Path) -> Iterator[types.ModuleType]:
 
 
 class _Rank:
-    def __init__(self, cargo: Cargo, share: Share, device: torch.device, generated: Any) -> None:
+    def __init__(
+        self, cargo: Cargo, share: Share, device: torch.device, generated: Any, mesh: DeviceMesh
+    ) -> None:
         self.cargo, self.share, self.device, self.generated = cargo, share, device, generated
         self.probe = Probe(device)
         self.before: dict[tuple[str, str], torch.Tensor] = {}  # The sources that get written to.
         for key, values in cargo.stand_ins.items():
             _fill(cargo.sources[key], values)
-        for seeded in {device, torch.device("cpu")}:
-            generator_of(seeded).manual_seed(cargo.seed)
-        grid = torch.tensor(cargo.grid).reshape(tuple(cargo.mesh.values()))
-        # Left to itself, a mesh on gloo may add NCCL, which refuses two ranks on one GPU.
-        shares_gpu = device.type == "cuda" and dist.get_backend() == "gloo"
-        backends = (("gloo", None),) * grid.ndim if shares_gpu else None
-        mesh = DeviceMesh(
-            device.type, grid, mesh_dim_names=tuple(cargo.mesh), backend_override=backends
-        )
         constants = {name: tensor for (_, name), tensor in cargo.sources.items()}
         self.model = generated.parallelize(
             cargo.callee, mesh, constants=constants, **cargo.parallelize_options
@@ -176,7 +205,7 @@ class _Rank:
         if not self.cargo.is_random or self.cargo.compile_backend:
             yield []
             return
-        recorder = Recorder([self.device])
+        recorder = Recorder(self.device)
         # The seeds of the streams are no part of the model.
         if hasattr(self.generated, "next_seed"):
             self.generated.next_seed = recorder.unseen(self.generated.next_seed)

@@ -12,8 +12,15 @@ from hp_explore.views.words import bytes_text, seconds_text
 if TYPE_CHECKING:
     from hp_explore.targets import Run
 
+_MARKS = {
+    "matches": ("✓", "good"),
+    "wrong": ("✗ Wrong.", "bad"),
+    "not checked": ("Not checked.", "warn"),
+}
+
 
 def verdict_html(run: Run, control: Child = None) -> Markup:
+    mark, tone = _MARKS[run.outcome]
     facts = [run.target, seconds_text(run.seconds)]
     if run.peak_memory:
         facts.append(f"{bytes_text(run.peak_memory)} at the peak")
@@ -21,11 +28,11 @@ def verdict_html(run: Run, control: Child = None) -> Markup:
         "div",
         tag(
             "p",
-            tag("b", "✓" if run.ok else "✗ Wrong."),
+            tag("b", mark),
             tag("span", run.summary),
             control,
             tag("small", ", ".join(facts)),
         ),
         map(note, run.notes),
-        cls="hpx-verdict " + ("good" if run.ok else "bad"),
+        cls=f"hpx-verdict {tone}",
     )

@@ -25,12 +25,15 @@ class Featured:
     tensors: Mapping[str, tuple[str, str]]
     outputs: list[str] = field(default_factory=list)
     spread: int = 3
+    distinct: bool = False  # A GPU's sort orders ties otherwise than the CPU's.
 
     def call(self) -> TypedCall:
         tensors = {
             name: made_up(name, *read_type(name, kind, torch.float32), self.spread)
             for name, (kind, _) in self.tensors.items()
         }
+        if self.distinct:
+            tensors = {name: _without_ties(tensor) for name, tensor in tensors.items()}
         return TypedCall(self.text, tensors)
 
     def plan(self, mesh: Mesh) -> Plan:
@@ -40,6 +43,11 @@ class Featured:
         others = [name for name in ("dp", *mesh.shape) if name in mesh.shape and name != tensor]
         renamed = {"dp": others[0] if others else "", "tp": tensor}
         return on_mesh(Plan(MESH, inputs, self.outputs), mesh, renamed)
+
+
+def _without_ties(tensor: torch.Tensor) -> torch.Tensor:
+    """Each element's place in the order of all."""
+    return tensor.flatten().argsort(stable=True).argsort().to(tensor.dtype).view(tensor.shape)
 
 
 FEATURED = (
@@ -55,6 +63,7 @@ FEATURED = (
         "torch.argsort(x, dim=-1)",
         {"x": ("f32[8, 8]", "[dp, _]")},
         spread=99,
+        distinct=True,
     ),
     Featured(
         "add",

@@ -108,7 +108,7 @@ def check(case, target="local"):
             assert (step.why if isinstance(step, Compute) else step.cause.why).endswith(".")
     options = {} if target == "local" else {"timeout": _SECONDS_FOR_WORKERS, "bucket_bytes": 0}
     run = sharded.run(target=target, backward=True, device="cpu", **options)
-    if not run.ok and any("Rounding alone" in note for note in run.notes):
+    if run.outcome == "not checked" and "a threshold" in run.summary:
         return "ill-conditioned"
     assert run.ok, repr(run)
     if not re.search("dropout|randn_like", case.source):

@@ -57,6 +57,10 @@ def silu_with_a_wrong_gradient(module, x):
     return x * x.sigmoid().detach()
 
 
+def silu_two_percent_off(module, x):
+    return F.silu(x) * 1.02
+
+
 def relu_once_compiled(module, x):
     return x.relu() if torch.compiler.is_compiling() else x * x.sigmoid()
 
@@ -85,6 +89,11 @@ def hangs_on_rank_1(module, x):
     while dist.get_rank() == 1:
         time.sleep(1)
     return F.silu(x)
+
+
+def hangs_outside_collectives(module, x):
+    """As under NCCL, where a rank waits at whatever next reads a result."""
+    time.sleep(1000)
 
 
 def runs_out_of_memory(module, x):

@@ -25,7 +25,7 @@ def faults_of(program, gradients, rng, report):
         except Exception as error:
             faults.append(f"{where} raised {error!r:.300}")
             continue
-        if not run.ok:
+        if run.outcome == "wrong" or (not run.ok and "NaN or inf" not in run.summary):
             faults.append(f"{where}, {_arguments(program)}: {run.summary}")
         for step in rank_program_of(sharded).steps:
             if isinstance(step, Compute) and (step.split or step.passed):

@@ -1,11 +1,14 @@
 """Runs on GPUs: on fake ones everywhere, and on real ones where there are any."""
 
 import gc
+import os
 
 import pytest
 import torch
 
 import hp_explore as hp
+from hp_explore.targets import limits
+from hp_explore.targets.ranks import deal_devices
 from tests.support import fuzz
 from tests.support.fake_cuda import FakeCuda
 from tests.support.models import tiny, tiny_program
@@ -13,11 +16,6 @@ from tests.support.random_plans import plan_of
 from tests.support.runs import MLP, megatron
 
 GPU = torch.device("cuda", 0)
-
-
-@pytest.fixture
-def cuda(monkeypatch):
-    return FakeCuda(monkeypatch, 3)
 
 
 def test_the_fake_gpus_refuse_to_mix_devices(cuda):
@@ -78,12 +76,44 @@ def test_a_model_that_is_on_a_gpu_has_its_unsharded_answer_computed_there(cuda):
     assert cuda.calls["linear"] == {"cuda:0", "cuda:1", "cuda:2"}
 
 
-def test_tf32_is_off_during_a_run_and_as_it_was_afterwards(cuda, mlp):
-    seen = set()
-    convolutions = torch.backends.cudnn.conv
+def test_weights_on_meta_get_their_values_beside_inputs_on_a_gpu(cuda):
+    with torch.device("meta"):
+        model = MLP()
+    sharded = megatron(model, torch.randn(6, 8), hp.Mesh(tp=2))
     with cuda:
-        mlp.run(progress=lambda *_: seen.add(convolutions.fp32_precision))
-    assert seen == {"ieee"} and convolutions.fp32_precision == "tf32"
+        assert sharded.run((torch.randn(6, 8).to(GPU),), backward=True).ok
+
+
+def test_a_busy_gpu_is_left_out_and_does_not_shrink_the_limit_for_all(cuda):
+    sharded = megatron(MLP(), torch.randn(6, 8), hp.Mesh(tp=4))
+    for free in (100, None):
+        cuda.free[torch.device("cuda", 1)] = free
+        with cuda:
+            run = sharded.run()
+        assert run.ok and not run.is_twin and run.device == "cuda:0, cuda:2"
+    with cuda, pytest.raises(hp.RunError, match="busy or unavailable"):
+        sharded.run(device="cuda:1")
+
+
+def test_sizing_a_run_on_workers_counts_their_contexts_and_makes_none(cuda):
+    _, alone = limits.room_for(1, None, [GPU], on_workers=True)
+    assert alone.bytes > 1e6 and not cuda.contexts
+    with cuda:
+        held = torch.ones(2).to(GPU)
+    cuda.free[cuda.device_of(held)] = 1e9
+    assert limits.room_for(1, None, [GPU] * 4, on_workers=False)[1].bytes >= 0.8e9
+    assert limits.room_for(1, None, [GPU] * 4, on_workers=True)[1].bytes == 0
+
+
+@pytest.mark.parametrize(
+    ("chosen", "variables", "index"),
+    [(2, {}, 2), (2, {"LOCAL_RANK": "1"}, 2), (0, {"SLURM_LOCALID": "1"}, 1), (0, {}, 0)],
+)
+def test_in_a_job_a_process_keeps_to_its_own_gpu(cuda, monkeypatch, chosen, variables, index):
+    monkeypatch.setattr(torch.distributed, "is_initialized", lambda: True)
+    monkeypatch.setattr(os, "environ", variables)
+    cuda.current = chosen
+    assert deal_devices(hp.Mesh(dp=2), None) == [torch.device("cuda", index)] * 2
 
 
 def test_out_of_memory_is_a_message_and_frees_what_the_run_took(cuda, mlp):

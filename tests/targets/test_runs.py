@@ -113,11 +113,22 @@ def test_a_run_past_the_memory_limit_is_refused_before_anything_is_allocated():
         sharded.run(memory_limit=1)
 
 
-def test_a_containers_memory_limit_counts(mlp, tmp_path, monkeypatch):
-    monkeypatch.setattr(limits, "CONTAINER_LIMIT", tmp_path / "memory.max")
-    limits.CONTAINER_LIMIT.write_text("max\n")
+@pytest.mark.parametrize(
+    ("own", "file"),
+    [
+        ("0::/", "memory.max"),
+        ("0::/slurm/job_1/step_0", "slurm/job_1/memory.max"),
+        ("5:cpu:/other\n4:memory:/slurm/job_1", "memory/slurm/job_1/memory.limit_in_bytes"),
+    ],
+)
+def test_the_memory_limit_of_a_container_or_a_job_counts(mlp, tmp_path, monkeypatch, own, file):
+    monkeypatch.setattr(limits, "CGROUPS", tmp_path)
+    monkeypatch.setattr(limits, "OWN_CGROUPS", tmp_path / "cgroup")
+    limits.OWN_CGROUPS.write_text(f"{own}\n")
+    (tmp_path / file).parent.mkdir(parents=True, exist_ok=True)
+    (tmp_path / file).write_text("max\n")
     assert mlp.run().ok
-    limits.CONTAINER_LIMIT.write_text("1000000\n")
+    (tmp_path / file).write_text("1000000\n")
     with pytest.raises(hp.RunError, match="the limit is 0 B"):
         mlp.run()
 

@@ -6,6 +6,7 @@ import os
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import psutil
 import pytest
@@ -30,7 +31,13 @@ def main(folder):
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
         run = sharded.run(target="distributed", backward=True, device="cpu")
     names = (event.name for event in profile.events())
+    grid = hp.Plan(hp.Mesh(a=1, b=2), ["[a*b, _]"], ["[_, _]"])
+    groups = []
+    for each in 2 * [sharded, hp.infer(sharded.program, grid)]:
+        assert each.run(target="distributed", backward=True).ok
+        groups.append(dist.get_pg_count())
     found = {
+        "groups": groups,
         "ok": run.ok,
         "device": run.device,
         "children": len(psutil.Process().children()),
@@ -39,6 +46,8 @@ def main(folder):
         "too large": refusal(megatron(MLP(), x, hp.Mesh(tp=4))),
         "unseeded": refusal(megatron(MLP(), x + dist.get_rank(), hp.Mesh(tp=2))),
     }
+    with mock.patch.object(dist, "get_backend_config", return_value="cuda:nccl"):
+        found["only nccl"] = refusal(sharded)
     Path(folder, f"{dist.get_rank()}.json").write_text(json.dumps(found))
 
 
@@ -72,6 +81,15 @@ def test_a_job_of_another_size_or_with_unequal_models_is_refused(ranks):
     for found in ranks:
         assert "This job has 2 processes" in found["too large"]
         assert "Ranks 0 and 1 have different values for x" in found["unseeded"]
+
+
+def test_later_runs_in_a_job_make_no_new_process_groups(ranks):
+    for found in ranks:
+        assert found["groups"][1] == found["groups"][3]
+
+
+def test_a_job_without_a_backend_for_the_cpu_says_so(ranks):
+    assert all("takes no tensors on the CPU" in found["only nccl"] for found in ranks)
 
 
 if __name__ == "__main__":

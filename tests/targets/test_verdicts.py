@@ -5,7 +5,6 @@ import math
 
 import pytest
 import torch
-import torch.nn.functional as F
 from torch import nn
 
 import hp_explore as hp
@@ -72,7 +71,7 @@ def test_one_wrong_step_in_a_model_is_caught_in_every_dtype(fault, dtype, device
     sharded = language_model("gpt2", dtype)
     fault(sharded)
     run = sharded.run(backward=True, device=device)
-    assert not run.ok and not any("Rounding alone" in note for note in run.notes), run
+    assert run.outcome == "wrong" and not run.ok, run
 
 
 def centred(x):
@@ -138,50 +137,7 @@ def test_a_local_call_that_gives_the_wrong_shape_is_a_mismatch_and_no_crash():
 def test_a_model_that_changed_since_it_was_traced_is_named_as_the_cause(mlp):
     mlp.program.root.callee.act = nn.ReLU()
     run = mlp.run()
-    assert not run.ok and "trace it again" in run.notes[-1]
-
-
-def test_a_value_that_is_all_rounding_error_passes():
-    def gradient_is_zero(x, shift):
-        return (x + shift).softmax(-1)
-
-    args = torch.randn(8, 16), torch.randn((), requires_grad=True)
-    plan = hp.Plan(hp.Mesh(a=4), ["[a, _]", "[]"])
-    assert hp.infer(hp.trace(gradient_is_zero, args), plan).run(backward=True).ok
-
-
-@pytest.mark.parametrize("seed", range(4))
-def test_the_tiny_gradients_of_a_saturated_softmax_pass(seed):
-    q, k, v = (9 * torch.randn(2, 2, 4, 8, dtype=torch.float64, requires_grad=True) for _ in "qkv")
-    program = hp.trace(F.scaled_dot_product_attention, (q, k, v), {"is_causal": True})
-    plan = hp.Plan(hp.Mesh(a=2), [None, None, "[_, _, _, _] sum(a)"])
-    assert hp.infer(program, plan).run(backward=True, seed=seed).ok
-
-
-@pytest.mark.parametrize("seed", range(4))
-def test_the_norm_of_equal_elements_is_rounding_alone_and_passes(seed):
-    x = torch.randn(2, dtype=torch.float64, generator=torch.Generator().manual_seed(seed))
-    norm = torch.nn.BatchNorm1d(2, eps=0.1, dtype=torch.float64, affine=False)
-    program = hp.trace(lambda x: norm(x.expand(6, 2)), (x,))
-    plan = hp.Plan(hp.Mesh(a=6), values={":expand": "[a, _]"})
-    assert hp.infer(program, plan).run().ok
-
-
-def test_a_loss_that_is_exactly_zero_passes_with_the_rounding_of_its_terms():
-    def loss(x, w, bias):
-        return F.cross_entropy(F.linear(x, w, bias), torch.zeros(64).long(), reduction="sum")
-
-    torch.manual_seed(0)
-    program = hp.trace(loss, tuple(torch.randn(n).double() for n in ((64, 4), (1, 4), (1,))))
-    plan = hp.Plan(hp.Mesh(a=4, b=2), [None, "[b, a/2] sum(a%2)", None])
-    assert hp.infer(program, plan).run().ok
-
-
-def test_a_mismatch_at_a_threshold_says_that_rounding_may_be_its_cause():
-    x = torch.randn(32, 64)
-    program = hp.trace(lambda x: (x - x.mean(1, keepdim=True)).sum(1).sign(), (x,))
-    run = hp.infer(program, hp.Plan(hp.Mesh(a=4), ["[_, a]"])).run(device="cpu")
-    assert not run.ok and any("Rounding alone" in note for note in run.notes)
+    assert run.outcome == "wrong" and "trace it again" in run.notes[-1]
 
 
 @pytest.mark.parametrize(

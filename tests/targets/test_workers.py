@@ -121,3 +121,40 @@ def test_no_process_and_no_file_outlives_an_owner_that_is_killed(tmp_path, monke
             owner.kill()
     assert_all_end(family)
     assert not list(tmp_path.glob("hp-explore-*"))
+
+
+STARTS_CUDA = """
+import os, torch, torch.distributed as dist
+
+def refuse(*args, **kwargs):
+    raise RuntimeError("Cannot re-initialize CUDA in forked subprocess")
+
+os.register_at_fork(after_in_child=lambda: setattr(dist, "init_process_group", refuse))
+
+class Layer(torch.nn.SiLU):
+    def forward(self, x):
+        return super().forward(x)
+"""
+
+
+def test_a_library_that_starts_cuda_on_import_is_imported_after_the_fork(tmp_path, monkeypatch):
+    (tmp_path / "starts_cuda.py").write_text(STARTS_CUDA)
+    script = (
+        "import torch, starts_cuda, hp_explore as hp; from tests.support.runs import *\n"
+        "model = MLP(); model.act = starts_cuda.Layer()\n"
+        "for each in (model, MLP()):\n"
+        "    assert megatron(each, torch.ones(6, 8), hp.Mesh(tp=2)).run(target='distributed').ok"
+    )
+    installed = tmp_path / "site-packages"
+    installed.symlink_to(tmp_path)
+    monkeypatch.setenv("PYTHONPATH", str(installed))
+    subprocess.run([sys.executable, "-c", script], cwd=ROOT, check=True)
+
+
+def test_where_no_rank_is_seen_to_wait_all_are_named_with_their_stacks(mlp):
+    for timeout in (2, 10, 60):
+        with pytest.raises(hp.RunError, match="Ranks 0 and 1 did not finish") as caught:
+            run_with(mlp, runs.hangs_outside_collectives, timeout=timeout)
+        if "in hangs_outside_collectives" in str(caught.value):
+            return
+    raise AssertionError(caught.value)

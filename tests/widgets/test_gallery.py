@@ -8,6 +8,7 @@ from hp_explore.plan.model_record import ModelRecord
 from hp_explore.rules.examples import example_of, operators
 from hp_explore.widgets import gallery
 from hp_explore.widgets.typed_call import read_type, tensor_names
+from tests.support.fake_cuda import FakeCuda
 
 
 @pytest.mark.parametrize("title", [entry.title for entry in gallery.FEATURED])
@@ -113,3 +114,18 @@ def test_the_call_named_in_a_plan_file_is_never_run(opened, tmp_path):
     with pytest.raises(hp.PlanError, match="runs nothing"):
         hp.explore(plan="plan.yaml")
     assert not (tmp_path / "touched").exists()
+
+
+def test_no_featured_call_meets_what_a_gpu_does_otherwise(monkeypatch):
+    cases = [hp.infer(each.call().trace(), each.plan(gallery.MESH)) for each in gallery.FEATURED]
+    with FakeCuda(monkeypatch, 1):
+        for sharded in cases:
+            run = sharded.run(backward=True)
+            assert run.ok and not any("different unsharded" in note for note in run.notes)
+
+
+def test_an_operator_that_gives_uninitialised_memory_opens_as_not_checked(opened):
+    screen = opened()
+    screen.type("Search operators", "empty_like")
+    screen.click("torch.empty_like")
+    assert "Not checked." in screen.text(".hpx-verdict.warn")

@@ -16,6 +16,7 @@ from hp_explore import targets
 from hp_explore.targets.local import run_locally
 from hp_explore.widgets import kernel
 from hp_explore.widgets.session import MOST_UNDOS
+from tests.support.fake_cuda import FakeCuda
 from tests.support.screens import Headless
 
 PATIENCE = 120
@@ -149,7 +150,7 @@ def test_a_run_that_breaks_off_keeps_the_plan(opened, monkeypatch, failure, said
     plan = screen.explorer.plan
     with monkeypatch.context() as patched:
         patched.setattr(targets, "run", broken)
-        screen.click("Run on " + targets.default_device())
+        screen.click("Run on cpu")
     assert said in screen.text("#status .hpx-problem")
     screen.click("local")
     assert "8 ranks match" in screen.text("#status")
@@ -264,3 +265,14 @@ def test_a_thousand_edits_leave_objects_and_widgets_flat(opened):
     assert later_widgets == widgets
     assert later_objects - objects < 1000  # Less than one object for each edit.
     assert not screen.session.jobs.running
+
+
+def test_an_unasked_check_takes_no_gpu_and_the_menu_chooses_the_device(opened, monkeypatch):
+    cuda = FakeCuda(monkeypatch, 2)
+    cuda.free[torch.device("cuda", 0)] = cuda.free[torch.device("cuda", 1)] = None
+    screen = opened()
+    assert "on cpu" in screen.text(".hpx-verdict")
+    screen.click("Run on cuda")
+    assert "says nothing about the plan" in screen.text(".hpx-problem")
+    screen.click("cpu")
+    assert "on cpu" in screen.text(".hpx-verdict") and "Run on cpu" in screen.text(".hpx-run")

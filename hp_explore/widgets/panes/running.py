@@ -6,7 +6,7 @@ import functools
 from typing import TYPE_CHECKING
 
 from hp_explore.graph.program import Call
-from hp_explore.views.markup import Child, button, do, join, menu, menu_item, tag
+from hp_explore.views.markup import Child, button, do, join, menu, menu_item, note, tag
 from hp_explore.views.verdict import verdict_html
 from hp_explore.widgets.jobs import Progress
 from hp_explore.widgets.problems import Problem
@@ -50,12 +50,19 @@ def _start(session: Session, target: str, *, by_itself: bool = False) -> None:
     backward, allowed = session.phase == "backward", not _imports_to_allow(session)
     results["tried", session.phase] = True
     results.pop("run failure", None)
+    # A check that nobody asked for takes no GPU, which may be full or someone else's.
+    device = "cpu" if by_itself else session.state.get("device")
 
     def work(progress: Progress) -> Run:
         from hp_explore.targets import run
 
         return run(
-            rank_program, target=target, backward=backward, allow_imports=allowed, progress=progress
+            rank_program,
+            target=target,
+            device=device,
+            backward=backward,
+            allow_imports=allowed,
+            progress=progress,
         )
 
     def failed(error: Exception) -> None:
@@ -90,6 +97,12 @@ def choose_target(session: Session, name: str) -> None:
     run_plan(session)
 
 
+@action
+def choose_device(session: Session, name: str) -> None:
+    session.state["device"] = name
+    run_plan(session)
+
+
 @pane("commands", order=80)
 def run_button(session: Session) -> Child:
     last_run(session)
@@ -105,14 +118,24 @@ def run_button(session: Session) -> Child:
 
 
 def _targets(session: Session) -> tuple[str, Child]:
-    from hp_explore.targets import default_device, target_registry
+    from hp_explore.targets import target_registry
+    from hp_explore.targets.ranks import device_choices
 
     target = _target(session)
     items = [
         _target_item(name, target_registry.describe(name), name == target)
         for name in target_registry.names()
     ]
-    return default_device() if target == "local" else target, items
+    devices = device_choices()
+    device = session.state.get("device") or next(iter(devices))
+    if len(devices) == 1:
+        return device if target == "local" else target, items
+    choices = [
+        menu_item(name, description, do("choose_device", name=name), on=name == device)
+        for name, description in devices.items()
+    ]
+    where = device if target == "local" else f"{target}, {device}"
+    return where, (note("Target"), items, note("Device"), choices)
 
 
 @functools.lru_cache(maxsize=64)

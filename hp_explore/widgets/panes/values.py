@@ -42,7 +42,7 @@ def values(session: Session) -> Child:
     html = session.derived(
         f"values {session.edition} {id(run)} {[tensor.name for tensor in tensors]}",
         lambda progress: _tensors(program, run, tensors),
-        now=run.ok
+        now=not run.mismatch
         and session.is_small
         and all(tensor.value.type.numel <= 4096 for tensor in tensors),
     )
@@ -52,7 +52,7 @@ def values(session: Session) -> Child:
 def _tensors(program: Program, run: Run, tensors: list[Shown]) -> Markup:
     if run.is_twin:
         return note("The run was of a scaled-down twin, whose tensors have other shapes.")
-    truth = {} if run.ok else _unsharded(program)
+    truth = _unsharded(program) if run.mismatch else {}
     return join(
         tag(
             "section",
