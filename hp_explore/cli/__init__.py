@@ -4,16 +4,17 @@ import io
 import os
 import pkgutil
 import sys
+import traceback
 import warnings
 from collections.abc import Sequence
 
 from hp_explore.cli.options import parse
-from hp_explore.cli.output import complain, show
+from hp_explore.cli.output import NO_ANSWER, complain, show
 from hp_explore.errors import ExploreError
 
 __all__ = ["main"]
 
-_COULD_NOT, _INTERRUPTED = 2, 130
+_INTERRUPTED = 130
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -28,7 +29,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
             return pkgutil.resolve_name(f"{__name__}.{options.command}:{options.command}")(options)
     except BrokenPipeError:  # As with `| head`. Python would complain again on leaving.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return _COULD_NOT
+        return NO_ANSWER
     except ExploreError as error:
         message = str(error)
     except OSError as error:
@@ -36,7 +37,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         complain("interrupted")
         return _INTERRUPTED
+    except Exception:  # Left to Python, it would exit with 1, which says that the plan is wrong.
+        message = f"an unexpected error. Please report it, with this:\n{traceback.format_exc()}"
     complain(message)
     if getattr(options, "json", False):
         show(options, {"ok": False, "error": message}, "")
-    return _COULD_NOT
+    return NO_ANSWER

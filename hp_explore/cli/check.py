@@ -2,11 +2,12 @@
 
 import argparse
 import math
+import re
 from collections import Counter
 from typing import Any
 
 from hp_explore.cli import subjects
-from hp_explore.cli.output import progress, show
+from hp_explore.cli.output import NO, NO_ANSWER, progress, show
 from hp_explore.errors import RunError
 from hp_explore.inference import RankProgram, list_collectives
 from hp_explore.targets import Run, run
@@ -21,19 +22,23 @@ def check(options: argparse.Namespace) -> int:
     phases = ("forward", "backward")[: 1 + cost.training]
     counts = Counter(each.phase for each in list_collectives(rank_program))
     failures = [
-        *(["it is wrong"] if result and not result.ok else []),
+        *(["it is wrong"] if result and result.mismatch else []),
         *([] if cost.fits else ["it does not fit"]),
     ]
-    verdict = "it is right and fits" if result else "it fits, and was not run"
+    status, verdict = 0, "OK: it is right and fits." if result else "OK: it fits, and was not run."
+    if failures:
+        status, verdict = NO, f"FAILED: {' and '.join(failures)}."
+    elif result and not result.ok:
+        status, verdict = NO_ANSWER, "NOT CHECKED: it fits, but the run could not show it right."
     lines = [
         f"{rank_program.program.name} on {rank_program.mesh}",
         "Collectives: " + ", ".join(f"{counts[phase]:,} {phase}" for phase in phases),
         str(cost),
         *((result.summary, *result.notes) if result else ()),
-        f"FAILED: {' and '.join(failures)}." if failures else f"OK: {verdict}.",
+        verdict,
     ]
     data = {
-        "ok": not failures,
+        "ok": not status,
         "model": rank_program.program.name,
         "mesh": dict(rank_program.mesh.shape),
         "collectives": {phase: counts[phase] for phase in phases},
@@ -41,7 +46,7 @@ def check(options: argparse.Namespace) -> int:
         "run": result and _run_data(result),
     }
     show(options, data, "\n".join(lines))
-    return int(bool(failures))
+    return status
 
 
 def _run(rank_program: RankProgram, options: argparse.Namespace, backward: bool) -> Run:
@@ -58,18 +63,19 @@ def _run(rank_program: RankProgram, options: argparse.Namespace, backward: bool)
                 rank_program,
                 target=options.target or ("distributed" if is_in_job() else "local"),
                 backward=backward,
+                device=options.device,
                 allow_imports=options.allow_imports,
                 progress=lambda fraction, text: say(f"{fraction:.0%}, {text}"),
             )
     except RunError as error:
-        raise RunError(
-            f"{error}\nWith --no-run, the plan is only inferred and estimated."
-        ) from None
+        text = re.sub(r"device='([\w:]+)'", r"--device \1", str(error))
+        raise RunError(f"{text}\nWith --no-run, the plan is only inferred and estimated.") from None
 
 
 def _run_data(result: Run) -> dict[str, Any]:
     return {
         "ok": result.ok,
+        "outcome": result.outcome,
         "target": result.target,
         "device": result.device,
         "max_error": result.max_error if math.isfinite(result.max_error) else None,

@@ -54,6 +54,7 @@ def parse(arguments: Sequence[str]) -> argparse.Namespace:
     check.add_argument(
         "--target", help="where to run (default: local; under torchrun, distributed)"
     )
+    check.add_argument("--device", help="cpu, cuda or cuda:N (default: every GPU, or the CPU)")
     check.add_argument("--no-run", action="store_true", help="only infer and estimate")
     check.add_argument("--allow-imports", action="store_true", help="run the plan's source rules")
 
@@ -77,6 +78,15 @@ def parse(arguments: Sequence[str]) -> argparse.Namespace:
     export.add_argument(
         "-f", "--format", choices=FORMATS, metavar="FORMAT", help=", ".join(FORMATS)
     )
+
+    selftest = command(
+        "selftest",
+        "test this installation on the attached devices, for a bug report",
+        epilog="Takes under five minutes. Exits with 1 if a check fails, and 2 if time runs out.",
+    )
+    selftest.add_argument("--device", help="cpu, cuda or cuda:N (default: the GPUs, then the CPU)")
+    selftest.add_argument("--only", default="", metavar="TEXT", help="checks with it in their name")
+    selftest.add_argument("--json", action="store_true", help="print JSON")
 
     for each in (report, check, search, diff, export):
         _add_model_options(each)

@@ -10,6 +10,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+NO, NO_ANSWER = 1, 2  # Exit statuses.
 # Seconds between reports: a terminal's line is redrawn, and a log gets a line now and then.
 _IN_A_TERMINAL, _IN_A_LOG = 0.2, 5.0
 

@@ -8,9 +8,11 @@ from pathlib import Path
 
 import nbformat
 import pytest
+import torch
 
 import hp_explore as hp
 from hp_explore.cli import main, output
+from tests.support.fake_cuda import FakeCuda
 from tests.support.models import tiny
 
 MODEL = """\
@@ -33,6 +35,11 @@ def broken():
 
 def doubled(module, x):
     return 2 * x
+
+
+def all_nan():
+    layers, (x,) = build()
+    return layers, (x * torch.nan,)
 """
 PLAN = """\
 mesh: {tp: 2}
@@ -227,3 +234,27 @@ def test_diff_loads_no_torch():
     diff = ["diff", "plan.yaml", "plan.yaml"]
     code = f"import sys, hp_explore.cli; hp_explore.cli.main({diff}); print(list(sys.modules))"
     assert "'torch'" not in subprocess.check_output([sys.executable, "-c", code], text=True)
+
+
+def test_a_plan_that_could_not_be_checked_is_neither_ok_nor_wrong(command):
+    status, out, _ = command("check cli_net.py:all_nan plan.yaml")
+    assert status == 2 and "NOT CHECKED: it fits" in out and "NaN" in out
+    data = json.loads(command("check cli_net.py:all_nan plan.yaml --json")[1])
+    assert not data["ok"] and data["run"]["outcome"] == "not checked"
+    assert command("check cli_net.py:all_nan plan.yaml --memory 1kB")[0] == 1
+
+
+def test_check_runs_on_the_device_that_it_is_given(command, monkeypatch):
+    cuda, line = FakeCuda(monkeypatch, 2), "check cli_net.py:build plan.yaml"
+    cuda.free[torch.device("cuda", 0)] = cuda.free[torch.device("cuda", 1)] = None
+    status, _, error = command(line)
+    assert status == 2 and "busy or unavailable. Use --device cpu." in error
+    status, out, _ = command(f"{line} --device cpu")
+    assert status == 0 and "on cpu" in out
+    assert "A run's device is" in command(f"{line} --device tpu")[2]
+
+
+def test_a_bug_gives_a_traceback_and_not_the_status_of_a_wrong_plan(command, monkeypatch):
+    monkeypatch.setattr("hp_explore.cli.subjects.estimated", lambda *_: 1 / 0)
+    status, _, error = command("check cli_net.py:build plan.yaml")
+    assert status == 2 and "Traceback" in error and "ZeroDivisionError" in error
