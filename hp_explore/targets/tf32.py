@@ -50,7 +50,8 @@ def _full_cudnn() -> contextlib.AbstractContextManager[None]:
     cudnn = _BACKENDS.cudnn
 
     def allow(tf32: bool) -> None:
-        cudnn.allow_tf32 = tf32
+        # Plain assignment raises once torch's own testing package has been imported.
+        cudnn.set_flags(_allow_tf32=tf32, _fp32_precision=None)
 
     return _set([cudnn.conv, cudnn.rnn], lambda: cudnn.allow_tf32, allow, False)
 

@@ -36,6 +36,7 @@ from hp_explore.targets.rounding import narrowest_dtype
 FLOAT32_SHARE = tolerance_of(torch.float32)
 # One trial's error may be small by chance, above all in a scalar. They run only while needed.
 _MOST_TRIALS = 8
+_MOST_UNMEASURED = 1e-6  # Of a tensor's largest element.
 
 Tensors = dict[Slot, torch.Tensor]
 
@@ -134,11 +135,16 @@ class Comparison:
 
     def _own_error(self, slot: Slot) -> float:
         measured = self._own_errors.get(slot, 0.0)
-        if not self.share(slot) or self.answer.tensors[slot].any():
+        if not self.share(slot):
             return measured
-        # `x - x` is 0 however it is rounded, so its error is that of its terms.
-        last_place = min(torch.finfo(self.dtype).eps, torch.finfo(torch.float32).eps)
-        return max(measured, last_place * self._scale)
+        of_the_terms = self._scale * min(
+            torch.finfo(self.dtype).eps, torch.finfo(torch.float32).eps
+        )
+        if not self.answer.tensors[slot].any():  # `x - x` is 0 however it is rounded.
+            return max(measured, of_the_terms)
+        if self.is_in_float64:  # `1 + tiny - 1` rounds alike whatever the last places.
+            return max(measured, min(of_the_terms, _MOST_UNMEASURED * self.largest(slot)))
+        return measured
 
     def _measure_once_more(self) -> bool:
         """Run the unsharded calls on other last places, and note how far rounding takes them."""

@@ -31,7 +31,7 @@ def flags():
 def torchs_defaults_afterwards():
     yield
     torch.set_float32_matmul_precision("highest")
-    BACKENDS.cudnn.allow_tf32 = True
+    BACKENDS.cudnn.set_flags(_allow_tf32=True)
     BACKENDS.cuda.matmul.fp32_precision = BACKENDS.mkldnn.matmul.fp32_precision = "none"
 
 

@@ -177,3 +177,14 @@ def test_on_workers_a_cast_upstream_hides_no_error_of_the_generated_code():
     paths = (f"tests.support.runs.{name}" for name in ("own_silu", "silu_two_percent_off"))
     right, wrong = (with_body(sharded, path).run(allow_imports=True) for path in paths)
     assert right.ok and not wrong.ok
+
+
+def test_a_small_term_that_a_large_one_absorbs_passes(twins):
+    def absorbed(off, large, small):
+        return off(torch.cat([large, small], 1).sum(1) - large[:, 0])
+
+    args = torch.randn(8, 1).double(), 1e-10 * torch.randn(8, 5, dtype=torch.float64)
+    plan = hp.Plan(hp.Mesh(a=2, b=3), values={":cat": "[a, b]", ":sub": "[a]"})
+    right, wrong = twins(absorbed, args, plan, lambda x: x * 1.02, 8)
+    assert_told_apart(right, wrong)
+    assert "own rounding" in right.notes[0]
