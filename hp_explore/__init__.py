@@ -20,7 +20,7 @@ _LAZY = {
     "register_rule": "hp_explore.rules",
     "search": "hp_explore.planning.search",
     "target_registry": "hp_explore.targets",
-    "trace": "hp_explore.graph",
+    "trace": "hp_explore.capture",
 }
 
 __all__ = ["Layout", "LayoutError", "Mesh", "PlanError", "RunError", "TraceError", "course", *_LAZY]

@@ -11,7 +11,7 @@ from hp_explore.cli.output import NO, NO_ANSWER, progress, show
 from hp_explore.errors import RunError
 from hp_explore.inference import RankProgram, list_collectives
 from hp_explore.targets import Run, run
-from hp_explore.targets.torchrun import is_in_job
+from hp_explore.targets.distributed.torchrun import is_in_job
 
 
 def check(options: argparse.Namespace) -> int:

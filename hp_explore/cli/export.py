@@ -6,7 +6,7 @@ import sys
 from hp_explore.cli import subjects
 from hp_explore.cli.output import progress, show
 from hp_explore.exporters import FORMATS, export_text
-from hp_explore.exporters.formats import format_for
+from hp_explore.exporters.registry import format_for
 from hp_explore.plan.writing import write_file
 
 

@@ -22,7 +22,7 @@ from hp_explore.cli.selftest_checks import Check, all_checks
 from hp_explore.display import bytes_text
 from hp_explore.errors import BugWarning, RunError
 from hp_explore.layout import Mesh
-from hp_explore.targets.gpu import UnsupportedCall
+from hp_explore.targets.common.gpu import UnsupportedCall
 from hp_explore.targets.ranks import deal_devices
 
 _SECONDS = 270  # Which leaves room for starting, and for the check under way to stop.

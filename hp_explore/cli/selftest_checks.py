@@ -8,8 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+from hp_explore.capture import trace
 from hp_explore.errors import TraceError
-from hp_explore.graph import trace
 from hp_explore.graph.arguments import substitute
 from hp_explore.layout import Layout, Mesh
 from hp_explore.plan import Plan
@@ -44,7 +44,7 @@ class Check(NamedTuple):
         return self.name.startswith("operator ")
 
 
-class Block(nn.Module):
+class TransformerBlock(nn.Module):
     def __init__(self, dropout: float) -> None:
         super().__init__()
         self.first_norm, self.second_norm = nn.LayerNorm(_WIDTH), nn.LayerNorm(_WIDTH)
@@ -64,7 +64,7 @@ class LanguageModel(nn.Module):
     def __init__(self, dropout: float) -> None:
         super().__init__()
         self.embedding = nn.Embedding(_WORDS, _WIDTH)
-        self.layers = nn.Sequential(*(Block(dropout) for _ in range(2)))
+        self.layers = nn.Sequential(*(TransformerBlock(dropout) for _ in range(2)))
         self.head = nn.Linear(_WIDTH, _WORDS)
 
     def forward(self, input_ids: torch.Tensor) -> torch.Tensor:

@@ -12,11 +12,12 @@ from typing import Any
 
 import torch
 
+from hp_explore.capture import trace
+from hp_explore.capture.hub.load import is_hub_model
 from hp_explore.cli.output import progress
 from hp_explore.cost import Cost, Hardware, estimate, hardware_for
 from hp_explore.errors import ExploreError, PlanError, TraceError, suggest
-from hp_explore.graph import Program, trace
-from hp_explore.graph.hub import is_hub_model
+from hp_explore.graph import Program
 from hp_explore.inference import RankProgram, partition
 from hp_explore.plan import Plan
 from hp_explore.plan.document import Document

@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from hp_explore.codegen.listing import Forward, Line
+from hp_explore.codegen.emit.listing import Forward, Line
 
 if TYPE_CHECKING:
     from hp_explore.codegen.generated import Generated

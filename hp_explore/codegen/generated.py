@@ -3,15 +3,15 @@
 import functools
 import threading
 
-from hp_explore.codegen.file import Variant, file_text, variants_of
-from hp_explore.codegen.forms import Forms
-from hp_explore.codegen.frames import Frame
-from hp_explore.codegen.leeway import leeway_of
-from hp_explore.codegen.listing import UNTOUCHED, Forward
-from hp_explore.codegen.namespace import Namespace
-from hp_explore.codegen.original import original_lines
-from hp_explore.codegen.traced import Leeway
-from hp_explore.graph.intercept import patches_kept
+from hp_explore.capture.patches import patches_kept
+from hp_explore.codegen.emit.listing import UNTOUCHED, Forward
+from hp_explore.codegen.emit.namespace import Namespace
+from hp_explore.codegen.file.assemble import Variant, file_text, variants_of
+from hp_explore.codegen.file.traced_record import AcceptedCalls
+from hp_explore.codegen.guards.accepted_calls import accepted_calls
+from hp_explore.codegen.modules.module_call import ModuleCall
+from hp_explore.codegen.patcher.original import original_lines
+from hp_explore.codegen.select import Forms
 from hp_explore.graph.program import Region
 from hp_explore.inference.steps import RankProgram
 
@@ -36,13 +36,13 @@ class Generated:
         # On forms of its own, so that no preview waits for it.
         forms = Forms(self._ranks, Namespace())
         with patches_kept():
-            return file_text(forms, variants_of(forms), leeway_of(forms))
+            return file_text(forms, variants_of(forms), accepted_calls(forms))
 
     @functools.cached_property
     def text_as_traced(self) -> str:
         """The same file, quicker to make, for a run of the traced call."""
         with self._lock:
-            return file_text(self._forms, self._variants, Leeway())
+            return file_text(self._forms, self._variants, AcceptedCalls())
 
     @functools.cached_property
     def forwards(self) -> list[Forward]:
@@ -57,7 +57,7 @@ class Generated:
             inside = f"{region.name} has no forward of its own here; this is its caller's. "
             return self._forward(host, (host.region.name,), inside * (host.region is not region))
 
-    def _forward(self, frame: Frame, modules: tuple[str, ...], note: str = "") -> Forward:
+    def _forward(self, frame: ModuleCall, modules: tuple[str, ...], note: str = "") -> Forward:
         with self._lock:
             rewrite = self._forms.rewrite(frame)
         original = tuple(original_lines(frame))

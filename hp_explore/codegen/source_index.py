@@ -27,7 +27,7 @@ class Parameter:
 class Method:
     """A function at the top of its file, in a class or, if `is_nested`, in another function."""
 
-    source: "Source"
+    source: "SourceFile"
     node: Function
     qualified_name: str
     in_class: bool
@@ -127,7 +127,7 @@ def _shape_of(value: ast.expr | None) -> Shape:
     return "other" if is_none or isinstance(value, _COLLECTIONS) else "value"
 
 
-class Source:
+class SourceFile:
     """One file or notebook cell. Lines count from 1, and columns in UTF-8 bytes, as in `ast`."""
 
     def __init__(self, text: str) -> None:
@@ -167,17 +167,17 @@ class Source:
 
 
 @functools.lru_cache(maxsize=64)
-def _parsed(text: str) -> Source | None:
+def _parsed(text: str) -> SourceFile | None:
     try:
-        return Source(text)
+        return SourceFile(text)
     except (SyntaxError, ValueError):
         return None
 
 
-_read: dict[str, tuple[list[str], Source | None]] = {}
+_read: dict[str, tuple[list[str], SourceFile | None]] = {}
 
 
-def source_of(file: str) -> Source | None:
+def source_of(file: str) -> SourceFile | None:
     """The index of a file or notebook cell, from the text that tracebacks show for it."""
     lines = linecache.getlines(file)
     if not lines:

@@ -4,29 +4,40 @@ import itertools
 from collections import defaultdict
 from typing import NamedTuple
 
-from hp_explore.cost.ledger import Ledger
-from hp_explore.cost.work import shard_bytes
+from hp_explore.cost.roofline import shard_bytes
+from hp_explore.cost.step_costs import StepCosts
 from hp_explore.graph.program import Region
-from hp_explore.inference.steps import Compute, Enter, Leave, Local, Move, Step, makes, reads
+from hp_explore.inference.steps import (
+    Compute,
+    Enter,
+    Leave,
+    Reshard,
+    ShardedValue,
+    Step,
+    makes,
+    reads,
+)
 
 
-class Block(NamedTuple):
+class Allocation(NamedTuple):
     size: int
     step: Step | None  # The first that needs it; None for an input that the caller holds.
-    local: Local | None  # As that step sees it; None for what only its backward sees.
+    local: ShardedValue | None  # As that step sees it; None for what only its backward sees.
     recomputed: bool = False  # It exists for one microbatch at a time.
 
 
-Blocks = dict[Local | Step, Block]
+Blocks = dict[ShardedValue | Step, Allocation]
 
 
-class Storage:
+class SharedMemory:
     """Which locals share memory, and how much each takes."""
 
-    def __init__(self, ledger: Ledger) -> None:
-        self.bases: dict[Local, Local] = {}  # Of views.
-        self.gathered: dict[Local, Move] = {}  # Weights in another layout than the stored one.
-        self._sizes: dict[Local, int] = {}
+    def __init__(self, ledger: StepCosts) -> None:
+        self.bases: dict[ShardedValue, ShardedValue] = {}  # Of views.
+        self.gathered: dict[
+            ShardedValue, Reshard
+        ] = {}  # Weights in another layout than the stored one.
+        self._sizes: dict[ShardedValue, int] = {}
         bases, calls, sizes = self.bases, ledger.calls, self._sizes
         stored = {weight.source.local for weight in ledger.weights}
         for step in ledger.steps:
@@ -38,7 +49,7 @@ class Storage:
                     else:
                         bases[result] = bases.get(step.operands[view], step.operands[view])
                     index += 1
-            elif type(step) is Move:
+            elif type(step) is Reshard:
                 base = bases.get(step.source, step.source)
                 weight = base in stored or base in self.gathered
                 if weight and any(hop.communicates for hop in step.forward):
@@ -49,32 +60,32 @@ class Storage:
         let_go = {local for local, move in self.gathered.items() if move.regather or not training}
         self.not_activations = stored | let_go
 
-    def size(self, local: Local) -> int:
+    def size(self, local: ShardedValue) -> int:
         return self._sizes.get(local) or shard_bytes(local.value.type, local.layout)
 
 
-def activations_by_stage(ledger: Ledger, storage: Storage) -> list[Blocks]:
+def activations_by_stage(ledger: StepCosts, storage: SharedMemory) -> list[Blocks]:
     return _kept(ledger, storage) if ledger.settings.training else _alive(ledger, storage)
 
 
-def _kept(ledger: Ledger, storage: Storage) -> list[Blocks]:
+def _kept(ledger: StepCosts, storage: SharedMemory) -> list[Blocks]:
     """Of recomputed modules, that is their inputs and the inside of the largest one."""
     stages: list[Blocks] = [{} for _ in ledger.stages]
     insides: list[dict[Region, Blocks]] = [defaultdict(dict) for _ in ledger.stages]
-    made_in: dict[Local, Region] = {}
+    made_in: dict[ShardedValue, Region] = {}
     recomputed, bases, elsewhere = (
         ledger.settings.recomputed,
         storage.bases,
         storage.not_activations,
     )
 
-    def keep(local: Local, step: Step, blocks: Blocks) -> None:
+    def keep(local: ShardedValue, step: Step, blocks: Blocks) -> None:
         base = bases.get(local, local)
         if base not in blocks and base not in elsewhere:
-            blocks[base] = Block(storage.size(base), step, local)
+            blocks[base] = Allocation(storage.size(base), step, local)
 
     for step in ledger.steps if recomputed else ledger.differentiated:
-        if not isinstance(step, Compute | Move):
+        if not isinstance(step, Compute | Reshard):
             continue
         blocks = stages[step.stage or 0]
         if outer := recomputed.get(step.region):
@@ -87,7 +98,7 @@ def _kept(ledger: Ledger, storage: Storage) -> list[Blocks]:
             for index in work.behaviour.kept:
                 keep((step.operands + step.results)[index], step, blocks)
             if work.hidden:
-                blocks[step] = Block(work.hidden, step, None)
+                blocks[step] = Allocation(work.hidden, step, None)
     for outside, modules in zip(stages, insides, strict=True):
         extras = [{k: b for k, b in held.items() if k not in outside} for held in modules.values()]
         largest = max(extras, key=lambda held: sum(b.size for b in held.values()), default={})
@@ -95,17 +106,20 @@ def _kept(ledger: Ledger, storage: Storage) -> list[Blocks]:
     return stages
 
 
-def _alive(ledger: Ledger, storage: Storage) -> list[Blocks]:
+def _alive(ledger: StepCosts, storage: SharedMemory) -> list[Blocks]:
     """At the fullest moment of each stage. The caller holds the inputs and gets the outputs."""
     steps = [step for step in ledger.steps if not isinstance(step, Enter | Leave)]
     bases, ranks = storage.bases, ledger.ranks
     inputs = [ranks.sources[value].local for value in ranks.program.inputs.values()]
-    born = {local: (0, Block(storage.size(local), None, local)) for local in inputs}
-    last: dict[Local, int] = {}
+    born = {local: (0, Allocation(storage.size(local), None, local)) for local in inputs}
+    last: dict[ShardedValue, int] = {}
     for index, step in enumerate(steps):
         for local in makes(step):
             if local not in bases and local not in storage.not_activations:
-                born[local], last[local] = (index, Block(storage.size(local), step, local)), index
+                born[local], last[local] = (
+                    (index, Allocation(storage.size(local), step, local)),
+                    index,
+                )
         for local in reads(step):
             last[bases.get(local, local)] = index
     last.update({bases.get(local, local): len(steps) for local in (*inputs, *ranks.outputs)})

@@ -2,16 +2,16 @@
 
 from collections.abc import Iterator
 
-from hp_explore.cost.activations import Blocks, Storage, activations_by_stage
-from hp_explore.cost.ledger import Ledger
+from hp_explore.cost.activations import Blocks, SharedMemory, activations_by_stage
+from hp_explore.cost.step_costs import StepCosts
 
 KINDS = ("params", "grads", "optimizer", "activations", "temporary")
 
 Holding = tuple[float, str, str]  # Bytes, their kind, and their module.
 
 
-def holdings_by_stage(ledger: Ledger) -> list[list[Holding]]:
-    storage = Storage(ledger)
+def memory_by_stage(ledger: StepCosts) -> list[list[Holding]]:
+    storage = SharedMemory(ledger)
     return [
         [
             *_weights(ledger, stage),
@@ -28,7 +28,7 @@ def in_flight(stages_left: int, microbatches: int) -> float:
     return min(stages_left, microbatches) / microbatches
 
 
-def _weights(ledger: Ledger, stage: int) -> Iterator[Holding]:
+def _weights(ledger: StepCosts, stage: int) -> Iterator[Holding]:
     for weight in ledger.weights:
         if stage in weight.stages:
             yield weight.params, "params", weight.module
@@ -36,14 +36,14 @@ def _weights(ledger: Ledger, stage: int) -> Iterator[Holding]:
             yield weight.optimizer, "optimizer", weight.module
 
 
-def _activations(ledger: Ledger, stage: int, blocks: Blocks) -> Iterator[Holding]:
+def _activations(ledger: StepCosts, stage: int, blocks: Blocks) -> Iterator[Holding]:
     left = len(ledger.stages) - stage if ledger.settings.training else 1
     share, one = in_flight(left, ledger.microbatches), 1 / ledger.microbatches
     for size, step, _, recomputed in blocks.values():
         yield size * (one if recomputed else share), "activations", step.region.name if step else ""
 
 
-def _gradients(ledger: Ledger, stage: int) -> Iterator[Holding]:
+def _gradients(ledger: StepCosts, stage: int) -> Iterator[Holding]:
     """Those of one call's operands and results, while backward is at that call."""
     sizes = {
         work.gradients: step
@@ -54,7 +54,9 @@ def _gradients(ledger: Ledger, stage: int) -> Iterator[Holding]:
         yield size / ledger.microbatches, "temporary", step.region.name
 
 
-def _whole_weights(ledger: Ledger, stage: int, storage: Storage, kept: Blocks) -> Iterator[Holding]:
+def _whole_weights(
+    ledger: StepCosts, stage: int, storage: SharedMemory, kept: Blocks
+) -> Iterator[Holding]:
     """A weight while it is gathered, and a weight's gradient before it is scattered."""
     for weight in ledger.weights:
         if 0 < weight.grads < weight.params and stage in weight.stages:

@@ -5,13 +5,13 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from hp_explore.cost.hardware import Hardware
-from hp_explore.cost.ledger import Ledger
-from hp_explore.cost.memory import KINDS, holdings_by_stage
+from hp_explore.cost.memory import KINDS, memory_by_stage
 from hp_explore.cost.settings import settings_for
+from hp_explore.cost.step_costs import StepCosts
 from hp_explore.cost.timing import Event, events_of, step_times
 from hp_explore.display import bytes_text, seconds_text
 from hp_explore.errors import PlanError, suggest
-from hp_explore.graph.collector import collector_paused
+from hp_explore.graph.gc_pause import collector_paused
 from hp_explore.inference.steps import Collective, RankProgram
 
 _GROUPINGS: dict[str, Callable[[Collective], str]] = {
@@ -28,12 +28,12 @@ class Cost:
     `seconds` is `compute + communication + bubble`. `memory` has bytes by kind.
     """
 
-    def __init__(self, ledger: Ledger) -> None:
+    def __init__(self, ledger: StepCosts) -> None:
         self._ledger = ledger
         self.hardware: Hardware = ledger.settings.hardware
         self.training: bool = ledger.settings.training
         self.compute, self.communication, self.bubble = step_times(ledger)
-        self._holdings = max(holdings_by_stage(ledger), key=lambda held: sum([h[0] for h in held]))
+        self._holdings = max(memory_by_stage(ledger), key=lambda held: sum([h[0] for h in held]))
         totals = dict.fromkeys(KINDS, 0.0)
         for size, kind, _ in self._holdings:
             totals[kind] += size
@@ -106,4 +106,4 @@ def estimate(
     settings = settings_for(
         ranks.program, hardware, training=training, recompute=recompute, optimizer=optimizer
     )
-    return Cost(Ledger(ranks, settings))
+    return Cost(StepCosts(ranks, settings))

@@ -10,7 +10,7 @@ import torch
 from hp_explore.cost.hardware import Hardware, hardware_for
 from hp_explore.errors import PlanError, suggest
 from hp_explore.graph.program import Program, Region
-from hp_explore.inference.survey import survey_of
+from hp_explore.inference.analysis.program_facts import facts_of
 from hp_explore.plan.patterns import checked, resolve
 
 # How many running averages each optimizer keeps of a parameter.
@@ -54,7 +54,7 @@ def settings_for(
 
 
 def _recomputed(program: Program, recompute: bool | str | Sequence[str]) -> dict[Region, Region]:
-    modules = survey_of(program).modules
+    modules = facts_of(program).modules
     if recompute is True:
         names = set(filter(_NUMBERED.fullmatch, modules))
     else:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from hp_explore.cost.ledger import Ledger, Transfer
+from hp_explore.cost.step_costs import StepCosts, TimedCollective
 from hp_explore.inference.steps import Collective, Compute, Source, Step
 
 
@@ -32,7 +32,7 @@ class Event:
     collective: Collective | None = field(default=None, repr=False, compare=False)
 
 
-def step_times(ledger: Ledger) -> Times:
+def step_times(ledger: StepCosts) -> Times:
     compute, talk, updates, reductions = ([0.0] * len(ledger.stages) for _ in range(4))
     recomputed = ledger.settings.recomputed
     for step, work in ledger.calls.items():
@@ -59,7 +59,7 @@ def step_times(ledger: Ledger) -> Times:
     )
 
 
-def events_of(ledger: Ledger) -> list[Event]:
+def events_of(ledger: StepCosts) -> list[Event]:
     """A stage starts once the first microbatch has come through the stages before it."""
     entries = list(_in_order(ledger))
     clocks = [0.0] * len(ledger.stages)
@@ -78,8 +78,8 @@ def events_of(ledger: Ledger) -> list[Event]:
 _Entry = tuple[str, str, str, str, int, float, Step | Source | None, Collective | None]
 
 
-def _in_order(ledger: Ledger) -> Iterator[_Entry]:
-    transfers: dict[tuple[object, str], list[Transfer]] = defaultdict(list)
+def _in_order(ledger: StepCosts) -> Iterator[_Entry]:
+    transfers: dict[tuple[object, str], list[TimedCollective]] = defaultdict(list)
     for transfer in ledger.transfers:
         transfers[transfer.collective.step, transfer.collective.phase].append(transfer)
 

@@ -7,9 +7,9 @@ from typing import Any
 import anywidget
 import traitlets
 
-from hp_explore.views.markup import Child, join
+from hp_explore.views.html.markup import Child, join
 from hp_explore.widgets.explorer import Explorer, browser_code
-from hp_explore.widgets.problems import Problem
+from hp_explore.widgets.problems import ErrorMessage
 
 _HERE = Path(__file__).parent
 STYLE = (_HERE / "course.css").read_text(encoding="utf-8")
@@ -39,15 +39,15 @@ class Board(anywidget.AnyWidget):
             if handler := self._actions().get(message["name"]):
                 handler(**message["given"])
         except Exception as error:
-            self._paint(Problem.of(error))
+            self._paint(ErrorMessage.of(error))
         else:
             self._paint()
 
-    def _paint(self, problem: Problem | None = None) -> None:
+    def _paint(self, problem: ErrorMessage | None = None) -> None:
         try:
             html = join(self._draw(), problem and problem.html())
         except Exception as error:
-            html = join(Problem.of(error).html())
+            html = join(ErrorMessage.of(error).html())
         with self.hold_sync():
             self._html = str(html)
             self._paints += 1

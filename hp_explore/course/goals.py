@@ -14,13 +14,13 @@ from hp_explore.layout.split import ways
 from hp_explore.plan import Plan
 from hp_explore.plan.patterns import resolve
 from hp_explore.rules.from_plans import as_traced
-from hp_explore.views.markup import Child, tag
-from hp_explore.views.scene import Scene
-from hp_explore.views.steps import collective_text
+from hp_explore.views.html.markup import Child, tag
+from hp_explore.views.program.index import ProgramIndex
+from hp_explore.views.program.steps import collective_text
 from hp_explore.widgets.explorer import Explorer
 from hp_explore.widgets.registry import pane
 from hp_explore.widgets.session import Session
-from hp_explore.widgets.workbench.bench import is_model
+from hp_explore.widgets.workbench.state import is_model
 
 _KINDS = {"params": "parameters", "grads": "gradients", "optimizer": "optimizer state"}
 
@@ -119,7 +119,7 @@ def _standing(session: Session) -> _Standing:
     return session.results["standing"]
 
 
-def _marked(goal: _Goal, scene: Scene) -> _Standing:
+def _marked(goal: _Goal, scene: ProgramIndex) -> _Standing:
     cost = estimate(scene.rank_program, training=goal.training)
     sent, hints = sum(cost.bytes_by("kind").values()), [_broken_rule(goal, scene)]
     figures: list[tuple[str, float, float]] = []
@@ -132,7 +132,7 @@ def _marked(goal: _Goal, scene: Scene) -> _Standing:
     return _Standing(figures, next(filter(None, hints), ""))
 
 
-def _broken_rule(goal: _Goal, scene: Scene) -> str:
+def _broken_rule(goal: _Goal, scene: ProgramIndex) -> str:
     plan, start = scene.plan, goal.start
     if as_traced(scene.program) is not goal.program:
         return "The goal is for the model and sizes that it began with. Undo to go back to them."
@@ -177,7 +177,7 @@ def _memory_hint(cost: Cost, ranks: RankProgram) -> str:
     return f"{most} That of {name} exists {size_and_copies(name)[1]} times over. Could it be split?"
 
 
-def _traffic_hint(scene: Scene, training: bool) -> str:
+def _traffic_hint(scene: ProgramIndex, training: bool) -> str:
     counted = [each for each in scene.collectives if training or each.phase == "forward"]
     totals: Counter[tuple[str, str]] = Counter()
     for each in counted:

@@ -2,12 +2,12 @@
 
 from collections.abc import Collection, Sequence
 
-from hp_explore.inference.reasons import listed
+from hp_explore.inference.solver.reasons import listed
 from hp_explore.inference.steps import Collective
 from hp_explore.layout import Layout, route
 from hp_explore.layout.split import axes_of
-from hp_explore.views.steps import moved_local
-from hp_explore.views.tensors import Shown
+from hp_explore.views.program.steps import moved_local
+from hp_explore.views.program.tensors import Shown
 
 _DOES = {
     "all_gather": "An all-gather gives every rank the others' pieces, and adds nothing",

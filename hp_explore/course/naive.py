@@ -7,13 +7,13 @@ import torch
 
 from hp_explore.errors import LayoutError, RunError
 from hp_explore.layout import Layout, Mesh
-from hp_explore.targets.compare import difference, tolerance_of
+from hp_explore.targets.common.compare import difference, tolerance_of
+from hp_explore.targets.common.shards import deal
 from hp_explore.targets.ranks import Shards, local_shapes
-from hp_explore.targets.shards import deal
 from hp_explore.views.cell import framed
-from hp_explore.views.facts import layout_html
-from hp_explore.views.markup import tag
-from hp_explore.views.shards import MOST_RANKS, values_html
+from hp_explore.views.html.markup import tag
+from hp_explore.views.layout.layout_summary import layout_html
+from hp_explore.views.layout.shards import MOST_RANKS, values_html
 
 
 class Attempt:

@@ -13,15 +13,15 @@ from hp_explore.layout import Layout, Mesh
 from hp_explore.plan.writing import write_file
 from hp_explore.sharded import Sharded, rank_program_of
 from hp_explore.targets import Run
-from hp_explore.targets.shards import deal
-from hp_explore.views import svg
+from hp_explore.targets.common.shards import deal
 from hp_explore.views.cell import framed
-from hp_explore.views.markup import tag
-from hp_explore.views.mesh import mesh_svg
-from hp_explore.views.scene import Scene
-from hp_explore.views.shards import MOST_RANKS, numbers_svg, shards_svg
-from hp_explore.views.tensor_map import tensor_map_svg
-from hp_explore.views.tensors import tensors_around
+from hp_explore.views.html import svg
+from hp_explore.views.html.markup import tag
+from hp_explore.views.layout.mesh import mesh_svg
+from hp_explore.views.layout.shards import MOST_RANKS, numbers_svg, shards_svg
+from hp_explore.views.layout.tensor_map import tensor_map_svg
+from hp_explore.views.program.index import ProgramIndex
+from hp_explore.views.program.tensors import tensors_around
 
 _ON_SCREEN = 1.25  # Larger than in the explorer, for the back of the room.
 
@@ -52,7 +52,7 @@ def picture(
     if isinstance(subject, Layout) and not isinstance(of, str):
         return Picture(_layout(subject, of))
     if isinstance(subject, Sharded):
-        scene = Scene(rank_program_of(subject))
+        scene = ProgramIndex(rank_program_of(subject))
         before, after = tensors_around(scene, scene.program.root)
         maps = [
             svg.captioned(tensor_map_svg(t.layout, t.shape, on=t.on), t.name, str(t.layout))

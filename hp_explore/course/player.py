@@ -10,9 +10,9 @@ from hp_explore.course.board import Board
 from hp_explore.course.pictures import Picture
 from hp_explore.errors import LayoutError, suggest
 from hp_explore.layout import REDUCTIONS, Mesh
-from hp_explore.views.markup import Child
-from hp_explore.views.player.casting import MOST_RANKS, cut, example_pieces, piece_of
-from hp_explore.views.player.frames import Stage, player_html
+from hp_explore.views.html.markup import Child
+from hp_explore.views.player.frames import RankColumns, player_html
+from hp_explore.views.player.from_collective import MOST_RANKS, cut, example_pieces, piece_of
 from hp_explore.views.player.hops import ring
 
 KINDS = ("all_gather", "reduce_scatter", "all_reduce", "all_to_all")
@@ -20,7 +20,7 @@ _FLOAT32_BYTES = 4
 
 
 class Player(Board):
-    def __init__(self, stage: Stage) -> None:
+    def __init__(self, stage: RankColumns) -> None:
         self._stage = stage
         super().__init__()
 
@@ -58,4 +58,4 @@ def play(kind: str, ranks: int | Sequence[Any] = 4, *, reduction: str = "sum") -
             [piece_of(values, rank)] if kind == "all_gather" else cut(values, rank, count)
             for rank, values in enumerate(held)
         ]
-    return Player(Stage(ring(kind, pieces, reduction), Mesh(ring=count), range(count)))
+    return Player(RankColumns(ring(kind, pieces, reduction), Mesh(ring=count), range(count)))

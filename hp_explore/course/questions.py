@@ -10,19 +10,19 @@ from hp_explore.errors import ExploreError, LayoutError, PlanError, suggest
 from hp_explore.layout import Layout
 from hp_explore.sharded import Sharded, rank_program_of
 from hp_explore.targets import Run
-from hp_explore.views.cards import card_html, equation_html
-from hp_explore.views.code import code_html
-from hp_explore.views.markup import Child, button, do, field, note, tag
-from hp_explore.views.mesh import mesh_svg
-from hp_explore.views.player.casting import collective_player
-from hp_explore.views.scene import Scene
-from hp_explore.views.shards import values_html
-from hp_explore.views.steps import lines_html, lines_of
-from hp_explore.views.svg import fitted
-from hp_explore.views.tensor_map import tensor_map_svg
-from hp_explore.views.tensors import tensors_around
-from hp_explore.views.verdict import verdict_html
-from hp_explore.views.words import type_text
+from hp_explore.views.html.markup import Child, button, do, field, note, tag
+from hp_explore.views.html.svg import fitted
+from hp_explore.views.html.words import type_text
+from hp_explore.views.layout.mesh import mesh_svg
+from hp_explore.views.layout.shards import values_html
+from hp_explore.views.layout.tensor_map import tensor_map_svg
+from hp_explore.views.player.from_collective import collective_player
+from hp_explore.views.program.cards import card_html, equation_html
+from hp_explore.views.program.code import code_html
+from hp_explore.views.program.index import ProgramIndex
+from hp_explore.views.program.steps import lines_html, lines_of
+from hp_explore.views.program.tensors import tensors_around
+from hp_explore.views.program.verdict import verdict_html
 from hp_explore.widgets.edits import toggled
 from hp_explore.widgets.panes.pickers import axis_buttons
 
@@ -46,7 +46,7 @@ class Prediction(Board):
     """The engine marks each answer as it is given; none is stored."""
 
     def __init__(self, sharded: Sharded, question: str, phase: str) -> None:
-        self._sharded, self._scene = sharded, Scene(rank_program_of(sharded))
+        self._sharded, self._scene = sharded, ProgramIndex(rank_program_of(sharded))
         self._question, self._phase = question, phase
         self._given, self._results = tensors_around(self._scene, self._scene.program.root)
         self._collectives = [each for each in sharded.collectives if each.phase == phase]

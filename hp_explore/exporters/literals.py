@@ -6,14 +6,14 @@ from typing import Any
 _WIDTH = 72  # Leaves room for a name in front.
 
 
-class Code(str):
+class RawSource(str):
     """Source text that `literal` passes on as it is."""
 
 
 def literal(value: Any) -> str:
     """Like `repr`, with double quotes. Its strings are valid YAML too."""
     match value:
-        case Code():
+        case RawSource():
             return value
         case str():
             escaped = (each if each.isprintable() else ascii(each)[1:-1] for each in _quoted(value))

@@ -1,8 +1,7 @@
-"""Programs, and how they are recorded, walked and replayed."""
+"""The recorded program, and how it is walked and replayed."""
 
-from hp_explore.graph.entry import trace
-from hp_explore.graph.names import op_name
+from hp_explore.graph.op_names import op_name
 from hp_explore.graph.program import Program
 from hp_explore.graph.replay import interpret
 
-__all__ = ["Program", "interpret", "op_name", "trace"]
+__all__ = ["Program", "interpret", "op_name"]

@@ -13,8 +13,8 @@ from hp_explore.graph.program import Span
 
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 _LAYERS = os.path.join(_TORCH, "nn", "modules") + os.sep
-_CAPTURE = os.path.dirname(__file__) + os.sep
 PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_TRACER = tuple(PACKAGE + part + os.sep for part in ("capture", "graph", "scaled_down"))
 _LIBRARIES = (PACKAGE, *{sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
 
 
@@ -27,7 +27,7 @@ def is_shown(file: str) -> bool:
     """Users' code is, and torch's layers are; the rest of torch and the tracer are plumbing."""
     if file.startswith(_LAYERS):
         return file != f"{_LAYERS}module.py"
-    return not file.startswith((_TORCH, _CAPTURE))
+    return not file.startswith((_TORCH, *_TRACER))
 
 
 class SpanReader:

@@ -9,7 +9,7 @@ from torch.distributed.tensor import DTensor
 
 from hp_explore.errors import LayoutError, PlanError, suggest
 from hp_explore.graph.program import Program, Value
-from hp_explore.importers.pinning import Pinning, parameters_by_name
+from hp_explore.importers.model_axis_pins import ModelAxisPins, parameters_by_name
 from hp_explore.importers.placements import on_axes
 from hp_explore.layout import Blocks, Layout, Mesh, Split
 from hp_explore.layout.split import tidy, ways
@@ -42,7 +42,7 @@ def from_dtensors(program: Program, model: nn.Module, mesh: Mesh | None) -> Plan
             own = 1 + [placement.is_replicate() for placement in tensor.placements].index(False)
             used[value] = on_axes(layout, axes[own:])
     tensor_axes = {axis.name for layout in (stored | used).values() for axis in layout.axes}
-    pins = Pinning(program, mesh, tensor_axes)
+    pins = ModelAxisPins(program, mesh, tensor_axes)
     pins.params = {value: layout for value, layout in stored.items() if layout.axes}
     pins.params_used = {value: layout for value, layout in used.items() if layout != stored[value]}
     outputs = zip(program.outputs, pins.infer().outputs, strict=True)

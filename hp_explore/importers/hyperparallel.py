@@ -9,7 +9,7 @@ from torch import nn
 
 from hp_explore.errors import LayoutError, PlanError, suggest
 from hp_explore.graph.program import Program, Region, Value
-from hp_explore.importers.pinning import Pinning, parameters_by_name
+from hp_explore.importers.model_axis_pins import ModelAxisPins, parameters_by_name
 from hp_explore.layout import Layout, Mesh
 from hp_explore.plan import Plan, SourceRule
 from hp_explore.plan.fields import at, listed, mapping, record, short, text
@@ -48,7 +48,7 @@ def from_plan_overrides(program: Program, entries: Any, mesh: Mesh) -> Plan:
             if targets := {key: given[key] for key in TARGETS["injections"] if key in given}:
                 patterns = list(compress(dict.fromkeys(matched, True), names))
                 injections += _injection({"match": patterns, **targets})
-    pins = Pinning(program, mesh, MODEL_AXES)
+    pins = ModelAxisPins(program, mesh, MODEL_AXES)
     parameters = parameters_by_name(program)
     for name, fields in merged.items():
         inside = {
@@ -93,7 +93,7 @@ def _matched(spec: Any, names: list[str]) -> list[str]:
     return found
 
 
-def _pin_border(pins: Pinning, region: Region, fields: Fields) -> None:
+def _pin_border(pins: ModelAxisPins, region: Region, fields: Fields) -> None:
     def read(key: str, values: Mapping[str, Value]) -> dict[str, Layout]:
         return dict(_layouts(pins.mesh, fields, key, values, region.name))
 

@@ -4,8 +4,8 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
+from hp_explore.capture.hub.load import is_hub_model
 from hp_explore.errors import PlanError
-from hp_explore.graph.hub import is_hub_model
 from hp_explore.graph.program import Program
 from hp_explore.layout import Axis, Blocks, Layout, Mesh, Split
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from hp_explore.errors import PlanError, suggest
 from hp_explore.graph.program import Program, Region, Value
-from hp_explore.importers.pinning import Pinning, parameters_by_name
+from hp_explore.importers.model_axis_pins import ModelAxisPins, parameters_by_name
 from hp_explore.importers.placements import nested, transfers
 from hp_explore.importers.styles import (
     STYLES,
@@ -17,7 +17,7 @@ from hp_explore.importers.styles import (
     transformers_model,
 )
 from hp_explore.inference import list_collectives
-from hp_explore.inference.steps import Move
+from hp_explore.inference.steps import Reshard
 from hp_explore.layout import Axis, Layout, Mesh, Route, Split, route
 from hp_explore.plan import Plan
 from hp_explore.plan.fields import at, bulleted, count, mapping, short, text
@@ -60,7 +60,7 @@ def from_tp_plan(program: Program, rules: Any, mesh: Mesh, tensor: str, fsdp: bo
     """With `fsdp`, parameters are also stored over the innermost data axis."""
     model, axis = transformers_model(program), mesh.axis(tensor)
     styles = _merged(model, rules) if axis.size > 1 else {}
-    pins = Pinning(program, mesh, [tensor])
+    pins = ModelAxisPins(program, mesh, [tensor])
     splits = _pin_parameters(pins, styles, axis)
     routes: list[tuple[Route, Value]] = []
     for name, regions in pins.survey.modules.items():
@@ -104,7 +104,7 @@ def _merged(model: Any, rules: Any) -> dict[str, Style]:
     return styles
 
 
-def _pin_parameters(pins: Pinning, styles: dict[str, Style], axis: Axis) -> dict[str, Split]:
+def _pin_parameters(pins: ModelAxisPins, styles: dict[str, Style], axis: Axis) -> dict[str, Split]:
     """Gives the way in which each styled parameter is split."""
     named, splits = parameters_by_name(pins.program), {}
     for name, value in named.items():
@@ -123,7 +123,7 @@ def _pin_parameters(pins: Pinning, styles: dict[str, Style], axis: Axis) -> dict
 
 
 def _pin_module(
-    pins: Pinning, region: Region, style: Style, split: Split
+    pins: ModelAxisPins, region: Region, style: Style, split: Split
 ) -> Iterator[tuple[Route, Value]]:
     """Yields the route that the style gives the module's output."""
     if style.takes is not None and region.inputs:
@@ -136,18 +136,20 @@ def _pin_module(
         yield route(made, given, value.type.shape), value
 
 
-def _require_no_other_moves(pins: Pinning, axis: Axis, routes: list[tuple[Route, Value]]) -> None:
+def _require_no_other_moves(
+    pins: ModelAxisPins, axis: Axis, routes: list[tuple[Route, Value]]
+) -> None:
     """Inference mends a broken plan with more collectives; transformers would just run it."""
     allowed, faults = transfers(routes), []
     rank_program = pins.infer()
     for each in list_collectives(rank_program):
-        if each.phase == "forward" and each.hop and isinstance(each.step, Move):
+        if each.phase == "forward" and each.hop and isinstance(each.step, Reshard):
             sent = transfers([((each.hop,), each.step.source.value)])
             if sent - allowed and any(moved.name == axis.name for moved in each.hop.axes):
                 faults.append(f"{each.module}: {each.why}")
             allowed -= sent
     for step in rank_program.steps:
-        if isinstance(step, Move) and step.source.value.kind == "param" and _cuts(step, axis):
+        if isinstance(step, Reshard) and step.source.value.kind == "param" and _cuts(step, axis):
             faults.append(f"{step.source.value.name} is whole, and meets data that is split.")
     if faults:
         raise PlanError(
@@ -157,7 +159,7 @@ def _require_no_other_moves(pins: Pinning, axis: Axis, routes: list[tuple[Route,
         )
 
 
-def _cuts(move: Move, axis: Axis) -> bool:
+def _cuts(move: Reshard, axis: Axis) -> bool:
     def on_axis(layout: Layout) -> bool:
         return any(each.name == axis.name for each in layout.split_axes)
 

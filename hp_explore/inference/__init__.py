@@ -1,8 +1,8 @@
 """The solver, propagation through a program, gradients, and the per-rank program."""
 
 from hp_explore.inference.collectives import list_collectives
-from hp_explore.inference.free import free_layouts
 from hp_explore.inference.partition import partition
 from hp_explore.inference.steps import Collective, RankProgram
+from hp_explore.inference.zero_comm_layouts import free_layouts
 
 __all__ = ["Collective", "RankProgram", "free_layouts", "list_collectives", "partition"]

@@ -4,18 +4,18 @@ import functools
 import math
 
 from hp_explore.graph.program import Value
-from hp_explore.inference.reasons import listed
-from hp_explore.inference.steps import Collective, Move, RankProgram, Send, Source, all_steps
+from hp_explore.inference.solver.reasons import listed
+from hp_explore.inference.steps import Collective, RankProgram, Reshard, Send, Source, all_steps
 from hp_explore.layout import Hop, Layout, Route
-from hp_explore.layout.layout import Pending
+from hp_explore.layout.layout import Partial
 
 Traffic = list[tuple[str, tuple[str, ...], int, Hop]]  # Kind, axes and bytes of each hop.
 
 
 def list_collectives(ranks: RankProgram) -> list[Collective]:
     """Those of the forward pass in order, then those of the backward pass."""
-    listing = Listing(ranks)
-    steps = [step for step in all_steps(ranks.steps) if type(step) is Move or type(step) is Send]
+    listing = CollectiveList(ranks)
+    steps = [step for step in all_steps(ranks.steps) if type(step) is Reshard or type(step) is Send]
     for step in steps:
         listing.forward(step)
     for step in reversed(steps):
@@ -35,7 +35,7 @@ def _traffic(hops: Route, value: Value) -> Traffic:
 
 
 @functools.lru_cache(maxsize=256)
-def _summand_axes(pending: Pending) -> str:
+def _summand_axes(pending: Partial) -> str:
     return listed(axis for axis, _ in pending)
 
 
@@ -51,13 +51,13 @@ def _shard_bytes(value: Value, layout: Layout) -> int:
     return math.prod(layout.local_shape(value.type.shape)) * value.type.dtype.itemsize
 
 
-class Listing:
+class CollectiveList:
     def __init__(self, ranks: RankProgram) -> None:
         self.pipeline = str(ranks.pipeline)
         self.found: list[Collective] = []
         self._traffic: dict[object, Traffic] = {}
 
-    def of(self, step: Move | Send | Source) -> list[Collective]:
+    def of(self, step: Reshard | Send | Source) -> list[Collective]:
         """One step's collectives alone."""
         self.found = []
         if isinstance(step, Source):
@@ -72,7 +72,7 @@ class Listing:
         hops: Route,
         value: Value,
         phase: str,
-        step: Move | Source,
+        step: Reshard | Source,
         why: str,
         remedy: str = "",
         of_gradient: bool = False,
@@ -81,7 +81,7 @@ class Listing:
         key = (id(hops), value.type.shape, value.type.dtype)
         if (traffic := self._traffic.get(key)) is None:
             traffic = self._traffic[key] = _traffic(hops, value)
-        module = step.region.name if type(step) is Move else value.name.rpartition(".")[0]
+        module = step.region.name if type(step) is Reshard else value.name.rpartition(".")[0]
         for kind, axes, sent, hop in traffic:
             self.found.append(
                 Collective(kind, axes, sent, phase, module, why, remedy, step, hop, of_gradient)
@@ -93,7 +93,7 @@ class Listing:
         facts = ("send", (self.pipeline,), sent, phase, step.region.name, why, remedy, step)
         self.found.append(Collective(*facts, of_gradient=phase == "backward"))
 
-    def forward(self, step: Move | Send) -> None:
+    def forward(self, step: Reshard | Send) -> None:
         value = step.source.value
         if isinstance(step, Send):
             why = f"{value.name} is needed in stage {step.target.stage} or later."
@@ -101,7 +101,7 @@ class Listing:
         elif step.forward:
             self._along(step.forward, value, "forward", step, step.cause.why, step.cause.remedy)
 
-    def backward(self, step: Move | Send) -> None:
+    def backward(self, step: Reshard | Send) -> None:
         source, target, value = step.source, step.target, step.source.value
         if isinstance(step, Send):
             if target.grad is not None:

@@ -6,18 +6,18 @@ from collections.abc import Callable
 from pathlib import Path
 
 from hp_explore.errors import LayoutError, PlanError
-from hp_explore.graph.collector import collector_paused
+from hp_explore.graph.gc_pause import collector_paused
 from hp_explore.graph.program import Program
-from hp_explore.inference.backward import derive_gradients
-from hp_explore.inference.forward import ForwardPass, Policy
-from hp_explore.inference.lookahead import wanted_layouts
-from hp_explore.inference.pins import Pin, Pins, resolve_pins
-from hp_explore.inference.placement import place
-from hp_explore.inference.sinking import sink_slices
-from hp_explore.inference.stamping import Sketch
-from hp_explore.inference.steps import Move, RankProgram, Send, Source, Step, all_steps
-from hp_explore.inference.stretches import skips_in, stretches_of
-from hp_explore.inference.survey import Survey, survey_of
+from hp_explore.inference.analysis.pins import Pin, ResolvedPins, resolve_pins
+from hp_explore.inference.analysis.program_facts import ProgramFacts, facts_of
+from hp_explore.inference.passes.backward import derive_gradients
+from hp_explore.inference.passes.hoist import place
+from hp_explore.inference.passes.propagate import ForwardPass, Policy
+from hp_explore.inference.passes.propagate_back import wanted_layouts
+from hp_explore.inference.passes.slice_pushdown import sink_slices
+from hp_explore.inference.repeats.runs import skips_in, uniform_runs
+from hp_explore.inference.repeats.unroll import Sketch
+from hp_explore.inference.steps import RankProgram, Reshard, Send, Source, Step, all_steps
 from hp_explore.layout.route import price, route
 from hp_explore.plan import Plan
 from hp_explore.rules.from_plans import with_rules
@@ -38,7 +38,7 @@ def partition(
     if not isinstance(program, Program) or not isinstance(plan, Plan):
         raise TypeError("infer takes a Program from hp.trace, and an hp.Plan.")
     program = with_rules(program, plan.rules)  # Held here, since its survey does not hold it.
-    survey = survey_of(program)
+    survey = facts_of(program)
     pins = _pins(survey, plan)
     if strict:
         return _without_communication(survey, plan, pins)
@@ -52,23 +52,23 @@ def partition(
     return sketch.stamped()
 
 
-def _without_communication(survey: Survey, plan: Plan, pins: Pins) -> RankProgram:
+def _without_communication(survey: ProgramFacts, plan: Plan, pins: ResolvedPins) -> RankProgram:
     # Without lookahead, the first move stands at the very call that cannot do without it.
     forward = ForwardPass(survey, plan, pins, Policy({}, looks_ahead=False))
     _refuse_communication(forward.held.steps)
     return _finished(forward, plan)
 
 
-def _sketch(survey: Survey, plan: Plan, pins: Pins, policy: Policy) -> Sketch | None:
+def _sketch(survey: ProgramFacts, plan: Plan, pins: ResolvedPins, policy: Policy) -> Sketch | None:
     """None if there are no repeated layers that come out alike."""
-    if not (stretches := stretches_of(survey, pins, policy.wanted)):
+    if not (stretches := uniform_runs(survey, pins, policy.wanted)):
         return None
     skipping = dataclasses.replace(policy, skips=skips_in(stretches))
     sketch = Sketch(_finished(ForwardPass(survey, plan, pins, skipping), plan), stretches)
     return sketch if sketch.is_sound else None
 
 
-def _cheapest(survey: Survey, plan: Plan, pins: Pins, policy: Policy) -> RankProgram:
+def _cheapest(survey: ProgramFacts, plan: Plan, pins: ResolvedPins, policy: Policy) -> RankProgram:
     forward = ForwardPass(survey, plan, pins, policy)
     if len(survey.calls) > 1 and _price(forward):
         others = [dataclasses.replace(policy, bold=True), Policy({}, looks_ahead=False)]
@@ -105,7 +105,7 @@ def _plan_update(source: Source, pin: Pin | None) -> None:
         source.cut, source.uncut = route(stored, state, shape), route(state, stored, shape)
 
 
-def _pins(survey: Survey, plan: Plan) -> Pins:
+def _pins(survey: ProgramFacts, plan: Plan) -> ResolvedPins:
     differences = plan.model.differences(survey.program) if plan.model else []
     note = f" The plan was made for something else: {' '.join(differences)}" if differences else ""
     try:
@@ -118,7 +118,7 @@ def _pins(survey: Survey, plan: Plan) -> Pins:
 
 
 def _price(forward: ForwardPass) -> float:
-    moves = [step for step in all_steps(forward.held.steps) if isinstance(step, Move)]
+    moves = [step for step in all_steps(forward.held.steps) if isinstance(step, Reshard)]
     return sum(
         price(move.forward, move.source.value.type.shape, move.source.value.type.dtype.itemsize)
         for move in moves
@@ -129,7 +129,7 @@ def _refuse_communication(steps: list[Step]) -> None:
     for step in all_steps(steps):
         if isinstance(step, Send):
             raise LayoutError("Pipeline stages send values to each other, which strict forbids.")
-        if isinstance(step, Move) and any(hop.communicates for hop in step.forward):
+        if isinstance(step, Reshard) and any(hop.communicates for hop in step.forward):
             cause, where = step.cause, step.region.name
             if cause.call and cause.call.spans:
                 span = cause.call.spans[-1]

@@ -2,9 +2,9 @@
 
 Pictures, cost, runs and code all read this, and decide nothing themselves.
 
-Gradients. The backward pass runs the steps in reverse. A `Compute` is differentiated by autograd
-on each rank alone; a `Move` sends its gradient along `backward`. `Local.grad` says how what a
-rank then holds relates to the true gradient of the whole value.
+The backward pass runs the steps in reverse. Autograd differentiates a `Compute` on each rank
+alone, and a `Reshard` sends its gradient along `backward`. `ShardedValue.grad` is the layout of
+the gradient that the ranks then hold.
 """
 
 from __future__ import annotations
@@ -23,7 +23,7 @@ SUBJECT = "\0"
 
 
 @dataclass(eq=False, slots=True)
-class Local:
+class ShardedValue:
     """A value as the ranks hold it. One value may be held in several layouts."""
 
     value: Value
@@ -60,8 +60,8 @@ class Compute:
 
     call: Call
     local: LocalCall
-    operands: tuple[Local, ...]
-    results: tuple[Local, ...]
+    operands: tuple[ShardedValue, ...]
+    results: tuple[ShardedValue, ...]
     region: Region
     reason: str | Later[str]
     split: tuple[Axis, ...] = ()  # The axes over which the work is divided.
@@ -77,7 +77,7 @@ class Compute:
 
 
 @dataclass(eq=False, slots=True)
-class Move:
+class Reshard:
     """The same value in another layout, or with its gradient in another. A route may be empty.
 
     With `regather`, the target is a gathered parameter that is not kept for the backward pass:
@@ -88,15 +88,15 @@ class Move:
     The gradient goes the other way.
     """
 
-    source: Local
-    target: Local
+    source: ShardedValue
+    target: ShardedValue
     forward: Route
     region: Region
     reason: Cause | Later[Cause]
     backward: Route = ()
     regather: bool = False
     stage: int | None = None
-    offsets: Local | None = None
+    offsets: ShardedValue | None = None
 
     @property
     def cause(self) -> Cause:
@@ -110,8 +110,8 @@ class Send:
     The gradient, if `target.grad` is set, comes back the same way.
     """
 
-    source: Local
-    target: Local
+    source: ShardedValue
+    target: ShardedValue
     region: Region
 
 
@@ -119,9 +119,9 @@ class Send:
 class Block:
     """The per-rank program of a `Body`. It may read locals that were made before it."""
 
-    arguments: tuple[Local, ...]
+    arguments: tuple[ShardedValue, ...]
     steps: list[Step]
-    results: tuple[Local, ...]
+    results: tuple[ShardedValue, ...]
 
 
 @dataclass(eq=False, slots=True)
@@ -129,8 +129,8 @@ class Control:
     """A `cond` or `while_loop`, with operands and blocks as in `Call`. Conditions are whole."""
 
     call: Call
-    operands: tuple[Local, ...]
-    results: tuple[Local, ...]
+    operands: tuple[ShardedValue, ...]
+    results: tuple[ShardedValue, ...]
     blocks: tuple[Block, ...]
     region: Region
     stage: int | None = None
@@ -141,7 +141,7 @@ class Enter:
     """A module's steps begin. `layouts` are those of `region.inputs`, once pins are applied.
 
     A move that several modules share stands in the nearest region around all of them, so a
-    module may read another `Local` of an input value than the one that its caller first had.
+    module may read another `ShardedValue` of an input value than the one that its caller first had.
     """
 
     region: Region
@@ -156,7 +156,9 @@ class Leave:
     layouts: dict[str, Layout]
 
 
-Step = Compute | Move | Send | Control | Enter | Leave
+Move, Local = Reshard, ShardedValue  # The names that release 1 gave them.
+
+Step = Compute | Reshard | Send | Control | Enter | Leave
 
 
 @dataclass(eq=False, slots=True)
@@ -167,7 +169,7 @@ class Source:
     A source that several `stages` use also has its gradient summed over those stages.
     """
 
-    local: Local
+    local: ShardedValue
     stages: tuple[int, ...] = ()
     grad: Layout | None = None
     reduction: Route = ()
@@ -188,7 +190,7 @@ class Collective:
     module: str
     why: str
     remedy: str = field(default="", repr=False)
-    step: Move | Send | Source | None = field(default=None, repr=False, compare=False)
+    step: Reshard | Send | Source | None = field(default=None, repr=False, compare=False)
     hop: Hop | None = field(default=None, repr=False, compare=False)
     # Backward moves weights too: to gather them again, and around the optimizer's step.
     of_gradient: bool = field(default=False, repr=False, compare=False)
@@ -202,8 +204,8 @@ class RankProgram:
     plan: Plan
     sources: dict[Value, Source]
     steps: list[Step]
-    outputs: tuple[Local, ...]  # One for each of `program.outputs`.
-    updates: dict[Value, Local]  # Written source -> its last version, in the stored layout.
+    outputs: tuple[ShardedValue, ...]  # One for each of `program.outputs`.
+    updates: dict[Value, ShardedValue]  # Written source -> its last version, in the stored layout.
     pipeline: Axis | None = None  # No layout uses it; stage `s` is position `s` on it.
 
     @property
@@ -224,13 +226,13 @@ def _with_blocks(steps: Sequence[Step]) -> Iterator[Step]:
                 yield from all_steps(block.steps)
 
 
-def reads(step: Step) -> Sequence[Local]:
+def reads(step: Step) -> Sequence[ShardedValue]:
     """The locals that a step reads; for a `Control`, also all that its blocks read."""
     if isinstance(step, Compute):
         return step.operands
-    if isinstance(step, Move) and step.offsets:
+    if isinstance(step, Reshard) and step.offsets:
         return (step.source, step.offsets)
-    if isinstance(step, Move | Send):
+    if isinstance(step, Reshard | Send):
         return (step.source,)
     if isinstance(step, Control):
         inside = [local for block in step.blocks for inner in block.steps for local in reads(inner)]
@@ -238,7 +240,7 @@ def reads(step: Step) -> Sequence[Local]:
     return ()
 
 
-def makes(step: Step) -> Sequence[Local]:
+def makes(step: Step) -> Sequence[ShardedValue]:
     if isinstance(step, Compute | Control):
         return step.results
-    return (step.target,) if isinstance(step, Move | Send) else ()
+    return (step.target,) if isinstance(step, Reshard | Send) else ()

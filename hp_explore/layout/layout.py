@@ -21,10 +21,10 @@ from hp_explore.layout.split import (
 )
 
 REDUCTIONS = ("sum", "avg", "max", "min", "prod")
-Pending = tuple[tuple[Axis, str], ...]
+Partial = tuple[tuple[Axis, str], ...]
 
 
-def reduction_runs(pending: Pending) -> list[tuple[str, tuple[Axis, ...]]]:
+def reduction_runs(pending: Partial) -> list[tuple[str, tuple[Axis, ...]]]:
     """Pending reductions in the order in which they apply, like neighbours together."""
     runs = itertools.groupby(pending, key=lambda entry: entry[1])
     return [(reduction, tuple(axis for axis, _ in run)) for reduction, run in runs]
@@ -39,7 +39,7 @@ class Layout(Drawn):
 
     __slots__ = ("_hash", "_key", "_plain", "_relatives", "_text", "dims", "mesh", "pending")
 
-    def __init__(self, mesh: Mesh, dims: tuple[Split, ...], pending: Pending = ()) -> None:
+    def __init__(self, mesh: Mesh, dims: tuple[Split, ...], pending: Partial = ()) -> None:
         self.mesh, self.dims, self.pending = mesh, dims, pending
         self._key: tuple[Any, ...] = dims
         if len(pending) > 1:
@@ -47,7 +47,7 @@ class Layout(Drawn):
         elif pending:
             self._key = (dims, (pending[0][1], (pending[0][0],)))
         self._hash = hash(self._key)
-        self._relatives: dict[Pending, Layout] = {}
+        self._relatives: dict[Partial, Layout] = {}
         self._text = ""
         self._plain: bool | None = None
 

@@ -9,7 +9,7 @@ import torch
 
 from hp_explore.errors import LayoutError, suggest
 from hp_explore.graph.arguments import substitute
-from hp_explore.graph.names import op_name
+from hp_explore.graph.op_names import op_name
 from hp_explore.graph.properties import AS_FUNCTIONS
 from hp_explore.graph.torch_private import is_removed
 from hp_explore.rules.example_calls import ARGUMENTS, ONE_MATRIX, Made

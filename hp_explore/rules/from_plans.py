@@ -13,7 +13,7 @@ from typing import Any
 
 from hp_explore.errors import PlanError, suggest
 from hp_explore.graph.program import Body, Call, Op, Program, Region, Span, TensorType, Value
-from hp_explore.graph.trees import ATOMS, entries
+from hp_explore.graph.pytree import ATOMS, entries
 from hp_explore.plan.fields import at, saying_where, short
 from hp_explore.rules.signature import Signature, read_signature
 

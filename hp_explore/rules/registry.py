@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 from hp_explore.errors import warn_of_bug
-from hp_explore.graph.names import is_users_operator
+from hp_explore.graph.op_names import is_users_operator
 from hp_explore.graph.program import Op, Operand
 from hp_explore.graph.torch_private import tree_leaves
 from hp_explore.rules.binding import Bound, NoRule

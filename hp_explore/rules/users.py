@@ -4,10 +4,10 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
+from hp_explore.capture.leaf_functions import set_opaque
+from hp_explore.capture.record import is_operator
 from hp_explore.errors import LayoutError
-from hp_explore.graph.capture import is_operator
-from hp_explore.graph.names import is_users_operator, op_name
-from hp_explore.graph.opaque import set_opaque
+from hp_explore.graph.op_names import is_users_operator, op_name
 from hp_explore.rules.registry import set_rule
 from hp_explore.rules.signature import read_signature
 

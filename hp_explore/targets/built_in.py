@@ -7,7 +7,7 @@ from typing import Any
 from hp_explore.errors import RunError, suggest
 from hp_explore.inference.steps import RankProgram
 from hp_explore.targets.job import Job, Outcome, Runnable
-from hp_explore.targets.local import run_locally
+from hp_explore.targets.local.interpreter import run_locally
 from hp_explore.targets.registry import Target
 
 
@@ -36,7 +36,7 @@ def _compile_compiled(rank_program: RankProgram, options: dict[str, Any]) -> Run
 def _on_workers(
     rank_program: RankProgram, options: dict[str, Any], known: tuple[str, ...]
 ) -> Runnable:
-    from hp_explore.targets.distributed import Options, run_distributed
+    from hp_explore.targets.distributed.launch import WorkerOptions, run_distributed
 
     for name, given in options.items():
         if name not in known:
@@ -46,7 +46,7 @@ def _on_workers(
             )
         if name != "compile_backend" and not (isinstance(given, Real) and 0 <= float(given) < 1e12):
             raise RunError(f"{name} is a number of at least 0, not {given!r:.80}.")
-    return functools.partial(run_distributed, rank_program, Options(**options))
+    return functools.partial(run_distributed, rank_program, WorkerOptions(**options))
 
 
 BUILT_IN = {

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import torch
 
 from hp_explore.graph.program import Call, Value
-from hp_explore.inference.steps import Collective, Compute, Local, Move, Send, Source
+from hp_explore.inference.steps import Collective, Compute, Reshard, Send, ShardedValue, Source
 from hp_explore.layout import Hop, Layout
 from hp_explore.targets.ranks import Shards
 
@@ -24,7 +24,7 @@ class Timing:
     seconds: float
     axes: tuple[str, ...] = ()
     bytes: int = 0
-    step: Compute | Move | Send | Source | None = field(default=None, repr=False)
+    step: Compute | Reshard | Send | Source | None = field(default=None, repr=False)
     hop: Hop | None = field(default=None, repr=False)
     estimate: float | None = None  # Seconds, in the rows of `Run.profile`.
 
@@ -96,7 +96,7 @@ class Job:
     devices: Sequence[torch.device]
     seed: int
     progress: Progress | None = None
-    observe: Callable[[Local, Shards], None] | None = None
+    observe: Callable[[ShardedValue, Shards], None] | None = None
     draws: list[Draw] = field(default_factory=list)  # The target adds what the ranks draw.
     in_float64: bool = False  # Whatever the traced dtypes. Only the local target is asked to.
 

@@ -8,7 +8,7 @@ from importlib import metadata
 from typing import Any
 
 from hp_explore.errors import RunError, suggest
-from hp_explore.inference.steps import Control, Local, RankProgram, all_steps, makes, reads
+from hp_explore.inference.steps import Control, RankProgram, ShardedValue, all_steps, makes, reads
 from hp_explore.targets.job import Runnable
 
 ENTRY_POINTS = "hp_explore.targets"
@@ -143,7 +143,7 @@ def lower(
     return result
 
 
-def _read_too_early(rank_program: RankProgram) -> Local | None:
+def _read_too_early(rank_program: RankProgram) -> ShardedValue | None:
     made = {source.local for source in rank_program.sources.values()}
     for step in rank_program.steps:
         for control in (each for each in all_steps([step]) if isinstance(each, Control)):

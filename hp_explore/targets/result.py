@@ -9,14 +9,22 @@ import torch
 from hp_explore.display import Drawn
 from hp_explore.errors import RunError, suggest
 from hp_explore.graph.program import Value
-from hp_explore.inference.steps import Compute, Control, Local, Move, RankProgram, Send, all_steps
+from hp_explore.inference.steps import (
+    Compute,
+    Control,
+    RankProgram,
+    Reshard,
+    Send,
+    ShardedValue,
+    all_steps,
+)
 from hp_explore.layout import Layout
+from hp_explore.targets.check.verdict import Verdict
+from hp_explore.targets.common.profile import Profile, profile_of
 from hp_explore.targets.job import Outcome, Timing
-from hp_explore.targets.profile import Profile, profile_of
 from hp_explore.targets.ranks import Shards
-from hp_explore.targets.verdict import Verdict
 
-Key = int | str | Value | Local
+Key = int | str | Value | ShardedValue
 
 
 class Run(Drawn):
@@ -31,7 +39,7 @@ class Run(Drawn):
         self,
         rank_program: RankProgram,
         outcome: Outcome | None,
-        look_up: Callable[[Local], Shards],
+        look_up: Callable[[ShardedValue], Shards],
         *,
         target: str,
         device: str,
@@ -123,13 +131,13 @@ class Run(Drawn):
             )
         return self._outcome, value
 
-    def _local(self, key: Key) -> Local:
+    def _local(self, key: Key) -> ShardedValue:
         program, outputs = self._rank_program.program, self._rank_program.outputs
         if isinstance(key, int):
             if not -len(outputs) <= key < len(outputs):
                 raise RunError(f"There is no output {key}: {program.name} has {len(outputs)}.")
             return outputs[key]
-        if not isinstance(key, str | Value | Local):
+        if not isinstance(key, str | Value | ShardedValue):
             raise RunError(f"Fetch an output's index, a name or a value, not {key!r:.80}.")
         if key in self._locals:
             return self._locals[key]
@@ -143,15 +151,15 @@ class Run(Drawn):
         )
 
     @functools.cached_property
-    def _locals(self) -> dict[Key, Local]:
+    def _locals(self) -> dict[Key, ShardedValue]:
         rank_program = self._rank_program
         made = [source.local for source in rank_program.sources.values()]
         for step in all_steps(rank_program.steps):
             if isinstance(step, Compute | Control):
                 made += step.results
-            elif isinstance(step, Move | Send):
+            elif isinstance(step, Reshard | Send):
                 made.append(step.target)
-        found: dict[Key, Local] = dict(
+        found: dict[Key, ShardedValue] = dict(
             zip(rank_program.program.outputs, rank_program.outputs, strict=True)
         )
         for local in made:

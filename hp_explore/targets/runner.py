@@ -12,20 +12,21 @@ import torch
 from hp_explore.errors import RunError
 from hp_explore.inference.steps import RankProgram
 from hp_explore.plan import Plan
-from hp_explore.targets import device_faults, limits
-from hp_explore.targets.case import Case
-from hp_explore.targets.divergence import blame
-from hp_explore.targets.gpu import device_failure, is_device_error
-from hp_explore.targets.isolation import isolated
+from hp_explore.targets.check import device_faults
+from hp_explore.targets.check.case import Case
+from hp_explore.targets.check.first_mismatch import blame
+from hp_explore.targets.check.reference import Reference
+from hp_explore.targets.check.untried_rules import notes_on_untried_rules
+from hp_explore.targets.check.verdict import Verdict, judge
+from hp_explore.targets.common import limits
+from hp_explore.targets.common.gpu import device_failure, is_device_error
+from hp_explore.targets.common.isolation import isolated
 from hp_explore.targets.job import Fault, Outcome, Progress, Runnable
+from hp_explore.targets.local.values import Values
+from hp_explore.targets.prepare import PreparedModel, subject_of
 from hp_explore.targets.ranks import deal_devices
-from hp_explore.targets.reference import Reference
 from hp_explore.targets.registry import lineage, lower, target_registry
 from hp_explore.targets.result import Run
-from hp_explore.targets.subject import Subject, subject_of
-from hp_explore.targets.untried_rules import notes_on_untried_rules
-from hp_explore.targets.values import Values
-from hp_explore.targets.verdict import Verdict, judge
 
 # Up to this many bytes of intermediate values stay with a run. Past it, `fetch` runs again.
 _MOST_BYTES_KEPT = 64 << 20
@@ -91,7 +92,7 @@ def _check_imports(plan: Plan, allowed: bool) -> None:
 
 
 def _case(
-    subject: Subject,
+    subject: PreparedModel,
     devices: Sequence[torch.device],
     backward: bool,
     seed: int,
@@ -112,7 +113,7 @@ def _case(
     return Case.dealt(subject.rank_program, reference, devices, seed, progress, fits)
 
 
-def _run(subject: Subject, case: Case, runnable: Runnable, target: str) -> Run:
+def _run(subject: PreparedModel, case: Case, runnable: Runnable, target: str) -> Run:
     rank_program, job = case.rank_program, case.job
     values = Values(rank_program, job)
     if limits.intermediate_bytes(rank_program) <= _MOST_BYTES_KEPT:

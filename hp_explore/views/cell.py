@@ -14,15 +14,15 @@ from markupsafe import Markup
 from hp_explore.layout import Layout, Mesh
 from hp_explore.plan import Plan
 from hp_explore.plan.plan import pinned_layouts
-from hp_explore.views.facts import facts_html, layout_html
-from hp_explore.views.markup import Child, join, note, table, tag
-from hp_explore.views.mesh import mesh_svg
-from hp_explore.views.pieces import nominal_shape
-from hp_explore.views.tensor_map import tensor_map_svg
-from hp_explore.views.words import counted
+from hp_explore.views.html.markup import Child, join, note, table, tag
+from hp_explore.views.html.words import counted
+from hp_explore.views.layout.layout_summary import facts_html, layout_html
+from hp_explore.views.layout.mesh import mesh_svg
+from hp_explore.views.layout.pieces import nominal_shape
+from hp_explore.views.layout.tensor_map import tensor_map_svg
 
 if TYPE_CHECKING:
-    from hp_explore.views.scene import Focus, Scene
+    from hp_explore.views.program.index import Focus, ProgramIndex
 
 _MOST_CARDS = 6  # On each side of the arrow.
 _MOST_PINS = 40
@@ -47,29 +47,31 @@ def mimebundle(value: Any) -> dict[str, str]:
     if isinstance(value, Plan):
         return {"text/html": framed(_plan(value), "cards")}
     if hasattr(value, "summary"):
-        from hp_explore.views.verdict import verdict_html
+        from hp_explore.views.program.verdict import verdict_html
 
         return {"text/html": framed(verdict_html(value), "steps")}
     if hasattr(value, "_rank_program"):
-        from hp_explore.views.scene import Scene
+        from hp_explore.views.program.index import ProgramIndex
 
-        scene = Scene(value._rank_program)
+        scene = ProgramIndex(value._rank_program)
         return {"text/html": still_html(scene, scene.program.root)}
     return {}
 
 
-def still_html(scene: Scene, focus: Focus, phase: str = "forward", name: str | None = None) -> str:
+def still_html(
+    scene: ProgramIndex, focus: Focus, phase: str = "forward", name: str | None = None
+) -> str:
     """An explorer called `name` hides this picture while it is alive."""
     body = tag("div", overview_html(scene, focus, phase), cls="hpx-still")
     return framed(body, "cards", "steps", data_still=name)
 
 
-def overview_html(scene: Scene, focus: Focus, phase: str = "forward") -> Markup:
+def overview_html(scene: ProgramIndex, focus: Focus, phase: str = "forward") -> Markup:
     """The mesh, the tensors around `focus`, and what the ranks do there."""
     from hp_explore.graph.program import Call
-    from hp_explore.views.cards import card_html, equation_html
-    from hp_explore.views.steps import lines_html, lines_of, traffic_html
-    from hp_explore.views.tensors import tensors_around
+    from hp_explore.views.program.cards import card_html, equation_html
+    from hp_explore.views.program.steps import lines_html, lines_of, traffic_html
+    from hp_explore.views.program.tensors import tensors_around
 
     sides = tensors_around(scene, focus, phase)
     cards = [[card_html(tensor) for tensor in side[:_MOST_CARDS]] for side in sides]

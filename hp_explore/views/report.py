@@ -14,13 +14,13 @@ from hp_explore.inference import RankProgram
 from hp_explore.plan.fields import listed
 from hp_explore.plan.files import plan_to_text
 from hp_explore.views.cell import overview_html, style_sheet
-from hp_explore.views.code import forward_html
-from hp_explore.views.markup import Child, chart, classes, note, table, tag
-from hp_explore.views.scene import Scene
-from hp_explore.views.steps import collective_text
-from hp_explore.views.words import bytes_text, counted, seconds_text, type_text
+from hp_explore.views.html.markup import Child, chart, classes, note, table, tag
+from hp_explore.views.html.words import bytes_text, counted, seconds_text, type_text
+from hp_explore.views.program.code import forward_html
+from hp_explore.views.program.index import ProgramIndex
+from hp_explore.views.program.steps import collective_text
 from hp_explore.views.workbench import charts
-from hp_explore.views.workbench.outline import outline_of
+from hp_explore.views.workbench.module_index import outline_of
 
 _MOST_MODULES = 60
 _ROWS_IN_VIEW = 8
@@ -30,7 +30,7 @@ _POLICY = "default-src 'none'; style-src 'unsafe-inline'; script-src 'unsafe-inl
 
 def report_html(rank_program: RankProgram, hardware: Any = "h100", **step: Any) -> str:
     """`hardware` and `step` are the arguments of `estimate`."""
-    scene, cost = Scene(rank_program), estimate(rank_program, hardware, **step)
+    scene, cost = ProgramIndex(rank_program), estimate(rank_program, hardware, **step)
     program, has_charts = scene.program, importlib.util.find_spec("plotly") is not None
     is_model = bool(outline_of(program).root.children)
     title = f"{program.name} on {scene.mesh}"
@@ -98,7 +98,7 @@ def _scripts() -> Child:
     return [tag("script", Markup(source)) for source in (get_plotlyjs(), _own_file("report.js"))]
 
 
-def _subject(scene: Scene) -> Markup:
+def _subject(scene: ProgramIndex) -> Markup:
     program = scene.program
     parameters = sum(value.type.numel for value in program.params.values())
     inputs = [
@@ -142,7 +142,7 @@ def _headlines(cost: Cost) -> Markup:
     )
 
 
-def _charts(scene: Scene, cost: Cost) -> Iterator[Markup]:
+def _charts(scene: ProgramIndex, cost: Cost) -> Iterator[Markup]:
     outline = outline_of(scene.program)
     figures = {"Memory by kind": charts.memory_figure({"this plan": cost})}
     if cost.bytes_by("axis"):
@@ -166,7 +166,7 @@ def _legend() -> Markup:
     )
 
 
-def _collectives(scene: Scene, training: bool) -> Child:
+def _collectives(scene: ProgramIndex, training: bool) -> Child:
     outline, kinds = outline_of(scene.program), defaultdict(list)
     for each in scene.collectives:
         if training or each.phase == "forward":
@@ -197,7 +197,7 @@ def _collectives(scene: Scene, training: bool) -> Child:
     )
 
 
-def _modules(scene: Scene) -> Iterator[Child]:
+def _modules(scene: ProgramIndex) -> Iterator[Child]:
     outline, forwards = outline_of(scene.program), generate(scene.rank_program).forwards
     for forward in forwards[:_MOST_MODULES]:
         module = outline.owner(forward.modules[0])

@@ -7,15 +7,15 @@ from typing import Any
 
 from hp_explore.errors import LayoutError, PlanError
 from hp_explore.graph.program import Program
-from hp_explore.inference.pins import resolve_pins
-from hp_explore.inference.survey import survey_of
+from hp_explore.inference.analysis.pins import resolve_pins
+from hp_explore.inference.analysis.program_facts import facts_of
 from hp_explore.layout import Axis, Layout, Mesh, Split
 from hp_explore.layout.split import tidy
 from hp_explore.plan import Pins, Plan
 from hp_explore.plan.patterns import compress, escape, matching
 from hp_explore.plan.plan import pinned_layouts
 from hp_explore.rules.from_plans import with_rules
-from hp_explore.views.tensors import PARAMETER_SECTIONS, Site, names_of, port_keys
+from hp_explore.views.program.tensors import PARAMETER_SECTIONS, PinSite, names_of, port_keys
 
 _RULE_SECTIONS = ("rules", "module_overrides", "injections")
 
@@ -44,7 +44,7 @@ def toggled(layout: Layout, name: str | None, dim: int | None) -> Layout:
 
 
 def pinned(
-    plan: Plan, program: Program, site: Site, layout: Layout | None, names: Sequence[str] = ()
+    plan: Plan, program: Program, site: PinSite, layout: Layout | None, names: Sequence[str] = ()
 ) -> Plan:
     """`layout` pinned at `site`, or with None the pin removed; for all of `names`, if given."""
     names, pins = list(names or [site.name]), getattr(plan, site.section)
@@ -95,7 +95,7 @@ def _universe(program: Program, section: str) -> list[str]:
     if section in PARAMETER_SECTIONS:
         stored = (*program.params.values(), *program.buffers.values())
         return [name for value in stored for name in (value.name, *value.other_names)]
-    survey = survey_of(program)
+    survey = facts_of(program)
     return list(survey.values if section == "values" else survey.modules)
 
 
@@ -139,12 +139,12 @@ def with_rules_of(old: Plan, plan: Plan) -> Plan:
 
 def on_program(plan: Plan, old: Program, new: Program) -> tuple[Plan, list[str]]:
     """As much of a plan for `old` as fits `new`, and the reasons why the rest does not."""
-    survey, reasons = survey_of(new), []
+    survey, reasons = facts_of(new), []
 
     def fits(**section: Any) -> bool:
         try:
             part = Plan(plan.mesh, **section)
-            resolve_pins(survey_of(with_rules(new, part.rules)), part)
+            resolve_pins(facts_of(with_rules(new, part.rules)), part)
         except LayoutError as error:
             reasons.append(re.sub(r"^\w+: [^ ]+: ", "", str(error)))
         except PlanError:  # What it names is gone, which needs no explaining.

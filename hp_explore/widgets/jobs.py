@@ -20,7 +20,7 @@ class Cancelled(BaseException):
 
 
 @dataclass(eq=False)
-class Job:
+class BackgroundJob:
     name: str
     label: str  # Without one, the job shows no progress.
     follows_plan: bool
@@ -32,7 +32,7 @@ class Job:
 
 
 @contextlib.contextmanager
-def _turn(job: Job, progress: Progress) -> Iterator[None]:
+def _turn(job: BackgroundJob, progress: Progress) -> Iterator[None]:
     while kernel.cell_is_running() or not kernel.TORCH.acquire(timeout=0.05):
         progress(None, "waiting for the kernel")
         job.cancelled.wait(0.02)
@@ -59,7 +59,7 @@ class Jobs:
             finished,
             failed,
         )
-        self.running: dict[str, Job] = {}
+        self.running: dict[str, BackgroundJob] = {}
         self._held: list[threading.Thread] | None = None
 
     @contextlib.contextmanager
@@ -98,7 +98,7 @@ class Jobs:
         of its name or, with `follows_plan`, by an edit. `exclusive` jobs wait for each other and
         for the running cell: tracing and running change state that all threads share.
         """
-        job = Job(name, label, follows_plan)
+        job = BackgroundJob(name, label, follows_plan)
         progress = self._reporter(job)
 
         def live() -> None:
@@ -123,7 +123,7 @@ class Jobs:
             job.thread = threading.Thread(target=live, name=f"hp_explore {name}", daemon=True)
             self._launch(job.thread)
 
-    def _reporter(self, job: Job) -> Progress:
+    def _reporter(self, job: BackgroundJob) -> Progress:
         reported = time.monotonic()
 
         def progress(fraction: float | None = None, text: str = "") -> None:
@@ -137,7 +137,7 @@ class Jobs:
 
         return progress
 
-    def _settle(self, job: Job, callback: Callable[[Any], None], outcome: Any) -> None:
+    def _settle(self, job: BackgroundJob, callback: Callable[[Any], None], outcome: Any) -> None:
         with self._lock:
             if job.cancelled.is_set():
                 return
@@ -154,7 +154,7 @@ class Jobs:
                 job.cancelled.set()
                 job.due.set()
 
-    def cancel_all(self, *, stale_only: bool = False) -> list[Job]:
+    def cancel_all(self, *, stale_only: bool = False) -> list[BackgroundJob]:
         """Gives the jobs that it has cancelled."""
         with self._lock:
             jobs = [job for job in self.running.values() if job.follows_plan or not stale_only]

@@ -8,8 +8,9 @@ from typing import Any
 
 from IPython.display import DisplayHandle, display
 
+from hp_explore.capture import trace
 from hp_explore.errors import LayoutError, PlanError, TraceError
-from hp_explore.graph import Program, trace
+from hp_explore.graph import Program
 from hp_explore.layout import Mesh
 from hp_explore.plan import Plan
 from hp_explore.plan.fields import listed

@@ -6,12 +6,12 @@ import traceback
 from typing import NamedTuple
 
 from hp_explore.errors import ExploreError
-from hp_explore.views.markup import Child, tag
+from hp_explore.views.html.markup import Child, tag
 
 _PACKAGES = ("hp-explore", "torch", "transformers", "anywidget", "jupyterlab")
 
 
-class Problem(NamedTuple):
+class ErrorMessage(NamedTuple):
     """A message, and the `data-place` of the element that it belongs in; "" for the top."""
 
     text: str
@@ -19,7 +19,7 @@ class Problem(NamedTuple):
     report: str = ""  # Of an internal error: its traceback and the versions, to be copied.
 
     @classmethod
-    def of(cls, error: BaseException, place: str = "") -> "Problem":
+    def of(cls, error: BaseException, place: str = "") -> "ErrorMessage":
         if isinstance(error, ExploreError):
             return cls(str(error), place)
         if isinstance(error, OSError) and error.strerror:

@@ -6,8 +6,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, TypeVar
 
-from hp_explore.views.markup import Child, button, do, join, tag
-from hp_explore.widgets.problems import Problem
+from hp_explore.views.html.markup import Child, button, do, join, tag
+from hp_explore.widgets.problems import ErrorMessage
 
 if TYPE_CHECKING:
     from hp_explore.widgets.session import Session
@@ -86,4 +86,4 @@ def drawn(pane: Pane, session: Session) -> Child:
             "p", "Cancelled. ", button("Try again", do("retry", job=str(stop))), cls="hpx-note"
         )
     except Exception as error:
-        return Problem.of(error).html()
+        return ErrorMessage.of(error).html()

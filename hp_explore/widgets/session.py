@@ -8,22 +8,22 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, TypeVar
 
 from hp_explore.errors import PlanError
-from hp_explore.graph.collector import collector_paused
+from hp_explore.graph.gc_pause import collector_paused
 from hp_explore.graph.program import Call, Program, Region, Value
 from hp_explore.graph.walk import is_leaf
 from hp_explore.inference import partition
-from hp_explore.inference.stamping import Sketch
+from hp_explore.inference.analysis.program_facts import facts_of
+from hp_explore.inference.repeats.unroll import Sketch
 from hp_explore.inference.steps import Collective
-from hp_explore.inference.survey import survey_of
 from hp_explore.plan import Plan
 from hp_explore.rules.registry import registered
-from hp_explore.views.markup import join
-from hp_explore.views.scene import Focus, Scene
-from hp_explore.views.tensors import Shown, Site, tensors_around
+from hp_explore.views.html.markup import join
+from hp_explore.views.program.index import Focus, ProgramIndex
+from hp_explore.views.program.tensors import PinSite, Shown, tensors_around
 from hp_explore.widgets import kernel
 from hp_explore.widgets.jobs import Jobs, Progress
-from hp_explore.widgets.losses import Decisions, decisions_of, has_tensor, losses
-from hp_explore.widgets.problems import Problem
+from hp_explore.widgets.lost_pins import Decisions, decisions_of, has_tensor, losses
+from hp_explore.widgets.problems import ErrorMessage
 from hp_explore.widgets.registry import (
     ACTIONS,
     BEHIND_A_PAGE,
@@ -46,7 +46,7 @@ _SECONDS_TO_SEND = 0.002
 _SECONDS_TO_DRAW = 0.04
 
 
-class Edit(NamedTuple):
+class UndoPoint(NamedTuple):
     """What undo goes back to."""
 
     program: Program  # As traced, without the plan's rules.
@@ -74,11 +74,11 @@ class Session:
         is_ready_made: bool = False,
     ) -> None:
         self.lock = threading.RLock()
-        self.scene, self._rules = Scene(partition(program, plan)), registered()
+        self.scene, self._rules = ProgramIndex(partition(program, plan)), registered()
         ready_made = decisions_of(self.scene) if is_ready_made else {}
-        self.now = Edit(program, plan, origin, cost_options or {}, ready_made)
-        self.past: deque[Edit] = deque(maxlen=MOST_UNDOS)
-        self.future: list[Edit] = []
+        self.now = UndoPoint(program, plan, origin, cost_options or {}, ready_made)
+        self.past: deque[UndoPoint] = deque(maxlen=MOST_UNDOS)
+        self.future: list[UndoPoint] = []
         self.jobs = Jobs(self.lock, lambda: self.refresh("status"), self.refresh, self.complain)
 
         self.focus: Focus = self.program.root
@@ -86,7 +86,7 @@ class Session:
         self.page = ""
         self.tab = ""
         self.collective: Collective | None = None  # The one whose panel is open.
-        self.problem: Problem | None = None
+        self.problem: ErrorMessage | None = None
         self.message = ""  # What the last action has to say, such as where it saved a file.
         self.notice: list[str] = []  # What the last edit took away, until the next edit.
         self.state: dict[str, Any] = {}  # For panes to keep what they like.
@@ -94,7 +94,7 @@ class Session:
         self.watched = False  # Whether a browser shows it. No job starts by itself until then.
 
         # A pane may replace these: the names that an edit applies to, and what to call dimensions.
-        self.edit_scope: Callable[[Site], list[str]] = lambda site: [site.name]
+        self.edit_scope: Callable[[PinSite], list[str]] = lambda site: [site.name]
         self.dimension_names: Callable[[Value], tuple[str, ...]] = lambda value: ()
         # The widget replaces these.
         self.on_paint: Callable[[dict[str, str]], None] = lambda slots: None
@@ -160,7 +160,7 @@ class Session:
 
     def call_making(self, value: str) -> Call:
         """Controls name a call by one of its results."""
-        result = survey_of(self.program).values.get(value)
+        result = facts_of(self.program).values.get(value)
         if result is None or result.producer is None:
             raise PlanError(f"No call in {self.program.name} makes {value!r}.")
         return result.producer
@@ -195,14 +195,14 @@ class Session:
 
     def _take_another(
         self, plan: Plan, program: Program | None, origin: Any
-    ) -> tuple[Decisions, Edit]:
+    ) -> tuple[Decisions, UndoPoint]:
         """Gives what was on screen before."""
         last, before = self.now, decisions_of(self.scene)
         edit = last._replace(plan=plan)
         self._take(edit._replace(program=program, origin=origin) if program else edit)
         return before, last
 
-    def _take(self, edit: Edit) -> None:
+    def _take(self, edit: UndoPoint) -> None:
         if edit != (last := self.now):
             self._show(edit)
             self.past.append(last)
@@ -226,18 +226,18 @@ class Session:
         """The browser paints the tensors while the other layers and panes are worked out."""
         if self._is_acting and not self.page and sketch.is_final(self.region):
             ahead = copy.copy(self)
-            ahead.scene, ahead.results, ahead.collective = Scene(sketch.ranks), {}, None
+            ahead.scene, ahead.results, ahead.collective = ProgramIndex(sketch.ranks), {}, None
             self.on_paint({"stage": ahead.html("stage")})
             kernel.give_way(_SECONDS_TO_SEND)
 
-    def _show(self, edit: Edit) -> None:
+    def _show(self, edit: UndoPoint) -> None:
         is_same_program = edit.program is self.now.program
         if is_same_program and edit.plan == self.plan and not self.rules_changed:
             self.now, self.notice = edit, []
             return
         is_same_copy = is_same_program and edit.plan.rules == self.plan.rules
         preview = self._paint_ahead if is_same_copy else None
-        scene = Scene(partition(edit.program, edit.plan, preview=preview))
+        scene = ProgramIndex(partition(edit.program, edit.plan, preview=preview))
         if scene.program is not self.program:
             self.focus = _counterpart(self.focus, scene.program, is_same_program)
         self.notice = [
@@ -303,7 +303,7 @@ class Session:
             del before
 
     def complain(self, error: Exception, place: str = "") -> None:
-        self.problem = Problem.of(error, place)
+        self.problem = ErrorMessage.of(error, place)
 
     def html(self, slot: str) -> str:
         if self.page and slot in BEHIND_A_PAGE:
@@ -311,7 +311,7 @@ class Session:
         try:
             return str(join([drawn(pane, self) for pane in panes_in(slot, self)]))
         except Exception as error:
-            return str(Problem.of(error).html())
+            return str(ErrorMessage.of(error).html())
 
     def refresh(self, *slots: str) -> None:
         with self.lock:
@@ -340,10 +340,10 @@ def _counterpart(focus: Focus, program: Program, has_the_same_calls: bool) -> Fo
     if not isinstance(focus, Call):
         return region_named(program, focus.name) or program.root
     if has_the_same_calls and focus.results:
-        return survey_of(program).values[focus.results[0].name].producer or program.root
+        return facts_of(program).values[focus.results[0].name].producer or program.root
     return _counterpart(focus.region, program, has_the_same_calls)
 
 
 def region_named(program: Program, name: str) -> Region | None:
     """The first call of the module of this name."""
-    return survey_of(program).modules.get(name, [None])[0] if name else program.root
+    return facts_of(program).modules.get(name, [None])[0] if name else program.root

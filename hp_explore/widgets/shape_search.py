@@ -16,7 +16,7 @@ import torch
 
 from hp_explore.errors import TraceError
 from hp_explore.graph import Program
-from hp_explore.inference.reasons import listed
+from hp_explore.inference.solver.reasons import listed
 from hp_explore.rules.examples import example_of, operators
 from hp_explore.widgets.typed_call import (
     Tensors,
@@ -46,7 +46,7 @@ def working(
     """
     if not untyped:
         return _as_it_is_or_like_the_example(call, earlier[-1], progress)
-    search = _Search(call, progress)
+    search = _ShapeSearch(call, progress)
     spare = tuple(name for name in call.tensors if name in untyped or name not in call.resized_from)
     for names in dict.fromkeys([tuple(untyped), spare]):
         if found := search.solve(list(names), _suggestions(call, list(names), earlier)):
@@ -118,7 +118,7 @@ def _called(text: str) -> set[str]:
     return {ast.unparse(node.func).rpartition(".")[2] for node in calls}
 
 
-class _Search:
+class _ShapeSearch:
     def __init__(self, call: TypedCall, progress: Callable[[int], Any]) -> None:
         self._call, self._progress = call, progress
         self._deadline, self._trials_left = time.monotonic() + _MOST_SECONDS, 0

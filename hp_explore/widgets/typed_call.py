@@ -16,9 +16,10 @@ from typing import Any
 
 import torch
 
+from hp_explore.capture import trace
 from hp_explore.errors import TraceError, suggest
-from hp_explore.graph import Program, trace
-from hp_explore.views.words import dtype_text, type_text
+from hp_explore.graph import Program
+from hp_explore.views.html.words import dtype_text, type_text
 from hp_explore.widgets import kernel
 
 Tensors = Mapping[str, torch.Tensor]

@@ -4,8 +4,8 @@ import random
 
 import pytest
 
-from hp_explore.views import svg
-from hp_explore.views.markup import join, tag
+from hp_explore.views.html import svg
+from hp_explore.views.html.markup import join, tag
 from hp_explore.widgets.explorer import browser_code
 
 pytestmark = pytest.mark.browser

@@ -10,7 +10,7 @@ import torch
 import hp_explore as hp
 from hp_explore.cli import main, selftest
 from hp_explore.cli.selftest_checks import all_checks
-from hp_explore.targets.pool import POOL
+from hp_explore.targets.distributed.pool import POOL
 from tests.support.fake_cuda import FakeCuda
 
 

@@ -10,8 +10,9 @@ import pytest
 import torch
 
 import hp_explore as hp
-from hp_explore.codegen import placing, plainest
-from hp_explore.codegen.library import library
+from hp_explore.codegen import attempts
+from hp_explore.codegen.emit.link_runtime import library
+from hp_explore.codegen.patcher import insert_collectives
 from tests.support import forwards
 from tests.support.exported import code_of, forms_of, inferred
 from tests.support.forwards import BATCH, CASES, MEGATRON, MESH, case, tokens
@@ -77,16 +78,16 @@ def test_a_size_read_from_a_shard_is_made_whole_where_the_call_needs_that():
 
 def test_a_patch_that_does_not_trace_back_steps_down(monkeypatch):
     assert forms_of(fresh_mlp())[""] == 2
-    monkeypatch.setattr(placing.Placing, "edits", [])
+    monkeypatch.setattr(insert_collectives.CollectiveInserter, "edits", [])
     assert forms_of(fresh_mlp())[""] == 3
-    monkeypatch.setattr(plainest.Boundary, "_passed", lambda self: ["-x"])
+    monkeypatch.setattr(attempts.Boundary, "_passed", lambda self: ["-x"])
     assert forms_of(fresh_mlp())[""] == 4
 
 
 def test_a_preview_traces_back_one_module_and_an_edit_elsewhere_none(monkeypatch):
-    traced, choose = [], plainest.plainest
+    traced, choose = [], attempts.simplest_form
     monkeypatch.setattr(
-        "hp_explore.codegen.forms.plainest",
+        "hp_explore.codegen.select.simplest_form",
         lambda outline, frame: traced.append(frame.region.name) or choose(outline, frame),
     )
     program = hp.trace(Stack(depth=3), (tokens(),))

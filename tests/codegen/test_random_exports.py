@@ -1,6 +1,6 @@
 """Random layers as exported files. More seeds run with `python -m tests.support.fuzz_exports`."""
 
-from hp_explore.codegen import size_ranges, state_guards
+from hp_explore.codegen.guards import size_ranges, state_guards
 from tests.support.fuzz_exports import endings_of
 
 

@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from hp_explore.codegen.source_index import Parameter, Source, method_of
+from hp_explore.codegen.source_index import Parameter, SourceFile, method_of
 
 TEXT = '''\
 import functools
@@ -40,7 +40,7 @@ SPELLINGS = {
 
 @pytest.fixture(params=SPELLINGS)
 def source(request):
-    return Source(SPELLINGS[request.param])
+    return SourceFile(SPELLINGS[request.param])
 
 
 def method(source, name):

@@ -7,9 +7,9 @@ import torch
 
 import hp_explore as hp
 from hp_explore import course
-from hp_explore.views.player.casting import collective_player, cut, piece_of
+from hp_explore.views.html.words import number_text
+from hp_explore.views.player.from_collective import collective_player, cut, piece_of
 from hp_explore.views.player.hops import ring
-from hp_explore.views.words import number_text
 
 REDUCE = {"sum": torch.sum, "avg": torch.mean, "max": torch.amax, "prod": torch.prod}
 

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 import hp_explore as hp
-from hp_explore.exporters.rebuilding import IMPORTS
+from hp_explore.exporters.notebook.reproduce import IMPORTS
 from tests.support.models import tiny
 from tests.support.small_models import HOSTILE, Stack, hostile_model
 

@@ -5,9 +5,9 @@ import torch
 from torch import nn
 
 import hp_explore as hp
-from hp_explore.graph.dimensions import dimension_names
+from hp_explore.capture.resize import input_sizes, retrace
+from hp_explore.graph.dimension_names import dimension_names
 from hp_explore.graph.repeats import repeats_of
-from hp_explore.graph.resize import input_sizes, retrace
 from tests.support.models import BATCH, FAMILIES, TOKENS, llama3_program, tiny, tiny_program
 
 

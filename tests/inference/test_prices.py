@@ -6,9 +6,9 @@ import pytest
 import torch
 
 import hp_explore as hp
-from hp_explore.inference.choice import realise
-from hp_explore.inference.move_prices import plain_price
-from hp_explore.inference.solver import Outlook, solve
+from hp_explore.inference.solver.reshard_cost import plain_price
+from hp_explore.inference.solver.solve import Outlook, solve
+from hp_explore.inference.solver.strategy import realise
 from hp_explore.layout.layout import is_plain
 from hp_explore.layout.route import price, route
 from hp_explore.rules import rule_for

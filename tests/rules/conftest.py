@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from hp_explore.graph.opaque import set_opaque
+from hp_explore.capture.leaf_functions import set_opaque
 from hp_explore.rules.registry import registered, set_rule
 
 

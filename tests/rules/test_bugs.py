@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import hp_explore as hp
-from hp_explore.cost import kept
+from hp_explore.cost import saved_tensors
 from hp_explore.errors import BugWarning
 from hp_explore.rules.registry import built_in
 
@@ -44,6 +44,6 @@ def test_a_form_that_a_rule_does_not_cover_is_named():
 
 
 def test_a_bug_in_the_memory_estimate_gives_its_traceback(monkeypatch):
-    monkeypatch.setattr(kept, "_as_on_a_gpu", divides_by_zero)
+    monkeypatch.setattr(saved_tensors, "_as_on_a_gpu", divides_by_zero)
     with pytest.warns(BugWarning, match="(?s)what cumsum keeps.*in divides_by_zero"):
         split_cumsum().cost()

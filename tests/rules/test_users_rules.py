@@ -8,9 +8,9 @@ import torch
 import torch.nn.functional as F
 
 import hp_explore as hp
+from hp_explore.rule_guessing.guess import guess_rule
 from hp_explore.rules import rule_for, rule_text
 from hp_explore.rules.examples import example_of
-from hp_explore.targets.guess import guess_rule
 from tests.support.calls import checked, free, leaf, moves, rand
 
 MATMUL, ROWS_AND_INNER = "i k, k j -> i j", ["[dp, tp]", "[tp, _]"]

@@ -14,7 +14,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from hp_explore.graph.torch_private import tree_leaves
-from hp_explore.targets import travel
+from hp_explore.targets.local import autograd
 
 CPU = torch.device("cpu")
 _MAY_MIX = ("copy_", "__getitem__", "__setitem__", "backward", "grad")
@@ -76,7 +76,7 @@ class FakeCuda(TorchFunctionMode):
         }
         for name, stand_in in stand_ins.items():
             monkeypatch.setattr(torch.cuda, name, stand_in)
-        for function in (travel.Travel, travel.HandOver, travel.Deal):
+        for function in (autograd.ReshardFunction, autograd.StageSend, autograd.ExpertDispatch):
             self._follow_gradients(monkeypatch, function)
 
     def _memory_info(self, gpu):

@@ -20,9 +20,9 @@ from pathlib import Path
 import torch
 
 import hp_explore as hp
-from hp_explore.graph.intercept import plain_control_flow
-from hp_explore.graph.trees import map_named
-from hp_explore.inference.steps import Compute, Move, all_steps
+from hp_explore.capture.patches import plain_control_flow
+from hp_explore.graph.pytree import map_named
+from hp_explore.inference.steps import Compute, Reshard, all_steps
 from hp_explore.sharded import rank_program_of
 from tests.support.random_layouts import random_mesh
 from tests.support.random_plans import plan_of, random_pins, random_roles
@@ -104,7 +104,7 @@ def check(case, target="local"):
         reason = re.sub(r"[^ ]*[0-9][^ ]*", "N", str(error))
         return f"refused with a {type(error).__name__}: {reason:.70}"
     for step in all_steps(rank_program_of(sharded).steps):  # Reasons are worded when first read.
-        if isinstance(step, Compute | Move):
+        if isinstance(step, Compute | Reshard):
             assert (step.why if isinstance(step, Compute) else step.cause.why).endswith(".")
     options = {} if target == "local" else {"timeout": _SECONDS_FOR_WORKERS, "bucket_bytes": 0}
     run = sharded.run(target=target, backward=True, device="cpu", **options)

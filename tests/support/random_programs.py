@@ -5,7 +5,7 @@ import math
 
 import torch
 
-from hp_explore.graph.intercept import plain_control_flow
+from hp_explore.capture.patches import plain_control_flow
 from tests.support.random_statements import KINDS
 
 SIZES = (1, 2, 2, 3, 4, 4, 4, 5, 6, 6, 8, 12)

@@ -3,7 +3,7 @@
 import itertools
 
 import hp_explore as hp
-from hp_explore.inference.choice import can_be_pending, may_pass, realise
+from hp_explore.inference.solver.strategy import can_be_pending, may_pass, realise
 from hp_explore.inference.steps import Compute
 from hp_explore.layout import REDUCTIONS
 from hp_explore.layout.split import Blocks, blocks_of

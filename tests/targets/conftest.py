@@ -2,7 +2,7 @@ import pytest
 import torch
 
 import hp_explore as hp
-from hp_explore.targets.pool import POOL
+from hp_explore.targets.distributed.pool import POOL
 from tests.support.fake_cuda import FakeCuda
 from tests.support.runs import MLP, megatron
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import hp_explore as hp
-from hp_explore.targets import limits
+from hp_explore.targets.common import limits
 from hp_explore.targets.ranks import deal_devices
 from tests.support import fuzz
 from tests.support.fake_cuda import FakeCuda

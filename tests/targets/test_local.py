@@ -9,7 +9,7 @@ from torch import nn
 
 import hp_explore as hp
 from hp_explore.layout import REDUCTIONS
-from hp_explore.targets.shards import deal
+from hp_explore.targets.common.shards import deal
 from tests.support.runs import MLP, megatron
 from tests.support.shards import assert_holds, seen_and_listed, true_part
 

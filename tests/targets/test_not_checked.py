@@ -9,7 +9,7 @@ from torch import nn
 
 import hp_explore as hp
 from hp_explore.sharded import rank_program_of
-from hp_explore.views.verdict import verdict_html
+from hp_explore.views.program.verdict import verdict_html
 from tests.support.runs import MLP, megatron
 
 ROWS, COLUMNS = (hp.Plan(hp.Mesh(a=2), [layout]) for layout in ("[a, _]", "[_, a]"))

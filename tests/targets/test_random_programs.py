@@ -4,7 +4,7 @@ import collections
 
 import pytest
 
-from hp_explore.inference import backward
+from hp_explore.inference.passes import backward
 from tests.support import fuzz
 
 pytestmark = pytest.mark.filterwarnings("ignore:Use of .* on expanded tensors")

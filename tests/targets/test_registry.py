@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import hp_explore as hp
-from hp_explore.inference.steps import Move
+from hp_explore.inference.steps import Reshard
 from hp_explore.layout import route
 
 
@@ -72,7 +72,7 @@ def test_a_target_that_builds_on_workers_has_options_of_its_own(registry, mlp):
 
 def without_all_to_all(program):
     for index, step in enumerate(program.steps):
-        if isinstance(step, Move) and any(hop.kind == "all_to_all" for hop in step.forward):
+        if isinstance(step, Reshard) and any(hop.kind == "all_to_all" for hop in step.forward):
             shape = step.source.value.type.shape
             whole = program.mesh.layout([None] * len(shape))
             detour = route(step.source.layout, whole, shape) + route(
@@ -95,7 +95,7 @@ def test_expand_rewrites_a_collective_that_the_target_lacks(registry, base):
 def test_a_target_that_changes_the_meaning_is_caught_and_blamed(registry, mlp):
     def drop_collectives(program):
         program.steps = [
-            dataclasses.replace(step, forward=()) if isinstance(step, Move) else step
+            dataclasses.replace(step, forward=()) if isinstance(step, Reshard) else step
             for step in program.steps
         ]
         return program

@@ -9,8 +9,8 @@ import torch
 
 from hp_explore.layout import route
 from hp_explore.layout.split import is_even
-from hp_explore.targets.movement import perform, transfers
-from hp_explore.targets.shards import deal
+from hp_explore.targets.common.shards import deal
+from hp_explore.targets.local.collectives import perform, transfers
 from tests.support.random_layouts import random_layout, random_mesh
 from tests.support.shards import assert_holds
 

@@ -5,7 +5,8 @@ import torch
 from torch import nn
 
 import hp_explore as hp
-from hp_explore.targets import limits, runner
+from hp_explore.targets import runner
+from hp_explore.targets.common import limits
 from tests.support.models import llama3_program
 from tests.support.runs import MLP, megatron
 from tests.support.shards import assert_holds

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import hp_explore as hp
-from hp_explore.targets import limits
+from hp_explore.targets.common import limits
 from tests.support.runs import MLP, megatron, with_body
 
 DTYPES = [torch.float64, torch.float32, torch.bfloat16, torch.float16]

@@ -8,9 +8,9 @@ import torch
 from torch import nn
 
 import hp_explore as hp
-from hp_explore.inference.steps import Move
+from hp_explore.inference.steps import Reshard
 from hp_explore.sharded import rank_program_of
-from hp_explore.targets.compare import difference
+from hp_explore.targets.common.compare import difference
 from tests.support.models import tiny
 from tests.support.runs import MLP, megatron
 
@@ -25,7 +25,7 @@ def language_model(family, dtype):
 
 
 def moves(sharded):
-    return [step for step in rank_program_of(sharded).steps if isinstance(step, Move)]
+    return [step for step in rank_program_of(sharded).steps if isinstance(step, Reshard)]
 
 
 def forget_a_backward_all_reduce(sharded):

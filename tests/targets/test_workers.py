@@ -11,7 +11,7 @@ import pytest
 import torch
 
 import hp_explore as hp
-from hp_explore.targets.pool import POOL
+from hp_explore.targets.distributed.pool import POOL
 from tests.support import runs
 from tests.support.runs import with_body
 

@@ -11,13 +11,13 @@ import pytest
 import torch
 
 import hp_explore as hp
-from hp_explore.views.code import highlighted
-from hp_explore.views.markup import tag
-from hp_explore.views.mesh import mesh_svg
-from hp_explore.views.mesh_figure import mesh_figure
-from hp_explore.views.palette import device_colour
-from hp_explore.views.tensor_map import tensor_map_svg
-from hp_explore.views.words import number_text
+from hp_explore.views.html.markup import tag
+from hp_explore.views.html.palette import device_colour
+from hp_explore.views.html.words import number_text
+from hp_explore.views.layout.mesh import mesh_svg
+from hp_explore.views.layout.mesh_figure import mesh_figure
+from hp_explore.views.layout.tensor_map import tensor_map_svg
+from hp_explore.views.program.code import highlighted
 from tests.support.random_layouts import random_layout, random_mesh
 
 MESH = hp.Mesh(dp=2, tp=4)

@@ -13,7 +13,7 @@ import torch
 
 import hp_explore as hp
 from hp_explore import targets
-from hp_explore.targets.local import run_locally
+from hp_explore.targets.local.interpreter import run_locally
 from hp_explore.widgets import kernel
 from hp_explore.widgets.session import MOST_UNDOS
 from tests.support.fake_cuda import FakeCuda

@@ -11,14 +11,14 @@ from torch import nn
 import hp_explore as hp
 from hp_explore.inference import partition
 from hp_explore.inference.steps import Source
-from hp_explore.views.collective import collective_html
-from hp_explore.views.scene import Scene
-from hp_explore.views.steps import lines_of
+from hp_explore.views.program.collective import collective_html
+from hp_explore.views.program.index import ProgramIndex
+from hp_explore.views.program.steps import lines_of
 from hp_explore.views.workbench.diagram import Diagram, value_text
 from hp_explore.views.workbench.flow import MOST_PIECES, flow_of
-from hp_explore.views.workbench.layers import Link, arrange
-from hp_explore.views.workbench.outline import outline_of
-from hp_explore.views.workbench.pinning import Pinned
+from hp_explore.views.workbench.graph_layout import Link, arrange
+from hp_explore.views.workbench.module_index import outline_of
+from hp_explore.views.workbench.pinned_layouts import PinnedLayouts
 from tests.support.models import tiny_program
 
 MEGATRON = {"data": "dp", "tensor": "tp"}
@@ -26,7 +26,9 @@ MEGATRON = {"data": "dp", "tensor": "tp"}
 
 def scene_of(family, mesh=None, **roles):
     program = tiny_program(family)
-    return Scene(partition(program, hp.preset(program, mesh or hp.Mesh(dp=2, tp=2), **roles)))
+    return ProgramIndex(
+        partition(program, hp.preset(program, mesh or hp.Mesh(dp=2, tp=2), **roles))
+    )
 
 
 def flow(scene, name, phase="forward"):
@@ -90,7 +92,7 @@ def test_repeated_layers_are_one_node_that_counts_their_collectives():
 @pytest.mark.parametrize("phase", ["forward", "backward"])
 def test_every_collective_of_a_module_is_in_its_diagram_once(family, mesh, roles, phase):
     scene = scene_of(family, mesh, **roles)
-    pinned = Pinned(scene)
+    pinned = PinnedLayouts(scene)
     assert Counter(scene.numbered().values()) == Counter(scene.collectives)
     for module in outline_of(scene.program).modules.values():
         nodes = flow_of(scene, module.region, phase)
@@ -114,7 +116,7 @@ def test_every_collective_of_a_module_is_in_its_diagram_once(family, mesh, roles
 
 def linear_scene(**pins):
     program = hp.trace(nn.Linear(4, 4, bias=False), torch.ones(4, 4, requires_grad=True))
-    return Scene(partition(program, hp.Plan(hp.Mesh(dp=2), inputs=["[dp, _]"], **pins)))
+    return ProgramIndex(partition(program, hp.Plan(hp.Mesh(dp=2), inputs=["[dp, _]"], **pins)))
 
 
 @pytest.mark.parametrize("section", ["grads", "params"], ids=["zero 2", "zero 3"])
@@ -147,8 +149,8 @@ def test_under_zero_2_no_wire_shows_the_gradient_as_whole():
 def test_a_pinned_layout_is_marked_and_an_inferred_one_is_not():
     model = nn.Sequential(nn.Linear(4, 4), nn.ReLU())
     program = hp.trace(model, (torch.ones(2, 4),))
-    scene = Scene(partition(program, hp.Plan(hp.Mesh(dp=2), inputs=["[dp, _]"])))
-    diagram = Diagram(scene, flow(scene, ""), "forward", Pinned(scene), value_text)
+    scene = ProgramIndex(partition(program, hp.Plan(hp.Mesh(dp=2), inputs=["[dp, _]"])))
+    diagram = Diagram(scene, flow(scene, ""), "forward", PinnedLayouts(scene), value_text)
     drawn = diagram.html(lambda node: False, "")
     assert drawn.count('"hpx-wb-tag pinned"') == 1
     assert drawn.count('"hpx-wb-tag"') == 2
@@ -166,7 +168,7 @@ class Branching(nn.Module):
 
 def test_a_condition_is_one_node_that_counts_the_collectives_of_its_branches():
     program = hp.trace(Branching(), (torch.ones(4, 4),))
-    scene = Scene(partition(program, hp.Plan(hp.Mesh(dp=2), inputs=["[dp, _]"])))
+    scene = ProgramIndex(partition(program, hp.Plan(hp.Mesh(dp=2), inputs=["[dp, _]"])))
     nodes = flow(scene, "")
     (cond,) = [node for node in nodes if node.title == "cond"]
     forward = [n for n, each in scene.numbered().items() if each.phase == "forward"]
@@ -177,7 +179,7 @@ def test_a_condition_is_one_node_that_counts_the_collectives_of_its_branches():
 
 def test_a_module_of_very_many_steps_says_how_many_are_left_out():
     model = nn.Sequential(*(nn.Linear(n + 1, n + 2) for n in range(MOST_PIECES + 10)))
-    scene = Scene(partition(hp.trace(model, (torch.ones(2, 1),)), hp.Plan(hp.Mesh(dp=2))))
+    scene = ProgramIndex(partition(hp.trace(model, (torch.ones(2, 1),)), hp.Plan(hp.Mesh(dp=2))))
     assert [node.title for node in flow(scene, "")][-2:] == ["10 more steps", "result"]
 
 

@@ -5,8 +5,8 @@ import torch
 from torch import nn
 
 import hp_explore as hp
-from hp_explore.views.words import bytes_text
-from hp_explore.views.workbench.outline import outline_of
+from hp_explore.views.html.words import bytes_text
+from hp_explore.views.workbench.module_index import outline_of
 from hp_explore.views.workbench.tree import MOST_ROWS
 from tests.support.models import tiny
 

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 import hp_explore as hp
-from hp_explore.widgets.workbench.bench import MOST_KEPT
+from hp_explore.widgets.workbench.state import MOST_KEPT
 from tests.support.models import tiny_program
 
 DOWN = "model.layers.0.mlp.down_proj"

@@ -31,7 +31,7 @@ def overlap(had: tuple[range, ...], wanted: tuple[range, ...]) -> tuple[int, Any
     return len(found), places[0], places[1]
 
 
-class Piece:
+class Overlap:
     """What the rank at `sender` has of the shard that the rank at `receiver` is to get."""
 
     def __init__(
@@ -86,7 +86,7 @@ def padded(x: torch.Tensor, count: int) -> torch.Tensor:
 def irregular_part(x: torch.Tensor, recut: Recut) -> torch.Tensor:
     """This rank's piece of `x`. Nothing is sent."""
     shape_after(x, recut)
-    mine = Piece(x, recut, MESH.here, MESH.here).take(x)
+    mine = Overlap(x, recut, MESH.here, MESH.here).take(x)
     return mine.clone(memory_format=torch.contiguous_format)
 
 
@@ -94,7 +94,7 @@ def irregular_part(x: torch.Tensor, recut: Recut) -> torch.Tensor:
 def fill_out(x: torch.Tensor, recut: Recut, op: str = "sum") -> torch.Tensor:
     """`x` in its place in a larger shard, neutral elsewhere. Nothing is sent."""
     out = x.new_full(shape_after(x, recut), neutral(op, x.dtype))
-    piece = Piece(x, recut, MESH.here, MESH.here)
+    piece = Overlap(x, recut, MESH.here, MESH.here)
     piece.put(out, piece.take(x))
     return out
 
@@ -102,7 +102,7 @@ def fill_out(x: torch.Tensor, recut: Recut, op: str = "sum") -> torch.Tensor:
 @differentiable
 def irregular_all_gather(x: torch.Tensor, group: str, recut: Recut) -> torch.Tensor:
     members, out = MESH.groups[group], x.new_empty(shape_after(x, recut))
-    pieces = [Piece(x, recut, place, MESH.here) for place in members.places]
+    pieces = [Overlap(x, recut, place, MESH.here) for place in members.places]
     rows = gather_rows(padded(x, max(piece.count for piece in pieces)), members)
     for piece, row in zip(pieces, rows, strict=True):
         piece.put(out, row)
@@ -114,7 +114,7 @@ def irregular_reduce_scatter(
     x: torch.Tensor, group: str, recut: Recut, op: str = "sum"
 ) -> torch.Tensor:
     members, shape = MESH.groups[group], shape_after(x, recut)
-    pieces = [Piece(x, recut, MESH.here, place) for place in members.places]
+    pieces = [Overlap(x, recut, MESH.here, place) for place in members.places]
     longest = max(piece.count for piece in pieces)
     rows = torch.stack([padded(piece.take(x), longest) for piece in pieces])
     return reduce_rows(rows, op, members)[: math.prod(shape)].view(shape)
@@ -123,8 +123,8 @@ def irregular_reduce_scatter(
 @differentiable
 def irregular_all_to_all(x: torch.Tensor, group: str, recut: Recut) -> torch.Tensor:
     members, out = MESH.groups[group], x.new_empty(shape_after(x, recut))
-    sent = [Piece(x, recut, MESH.here, place).take(x) for place in members.places]
-    pieces = [Piece(x, recut, place, MESH.here) for place in members.places]
+    sent = [Overlap(x, recut, MESH.here, place).take(x) for place in members.places]
+    pieces = [Overlap(x, recut, place, MESH.here) for place in members.places]
     got = exchange("all_to_all", sent, [piece.count for piece in pieces], members)
     for piece, data in zip(pieces, got, strict=True):
         piece.put(out, data)

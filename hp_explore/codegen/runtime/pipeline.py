@@ -7,14 +7,16 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from hp_explore.codegen.runtime.argument_checks import require
 from hp_explore.codegen.runtime.autograd import redistribute
 from hp_explore.codegen.runtime.gradients import Many
-from hp_explore.codegen.runtime.guards import require
 from hp_explore.codegen.runtime.install import STORED, found, tensors_in
 from hp_explore.codegen.runtime.mesh import MESH, Group, issue
 from hp_explore.codegen.runtime.transport import as_bytes
 
-Parcel = tuple[tuple[int, ...], torch.dtype, bool]  # Shape, dtype, and whether a gradient returns.
+TensorMeta = tuple[
+    tuple[int, ...], torch.dtype, bool
+]  # Shape, dtype, and whether a gradient returns.
 SCHEDULED: contextvars.ContextVar[Any] = contextvars.ContextVar("received", default=None)
 
 
@@ -24,7 +26,7 @@ def send_all(tensors: Sequence[torch.Tensor], axis: str, step: int) -> None:
         issue("send", group, dist.send, as_bytes(x), group_dst=group.ranks[group.position + step])
 
 
-def receive_all(parcels: Sequence[Parcel], axis: str, step: int) -> list[torch.Tensor]:
+def receive_all(parcels: Sequence[TensorMeta], axis: str, step: int) -> list[torch.Tensor]:
     group, got = MESH.groups[axis], blanks(parcels)
     for x in got:
         source = group.ranks[group.position + step]
@@ -32,13 +34,13 @@ def receive_all(parcels: Sequence[Parcel], axis: str, step: int) -> list[torch.T
     return got
 
 
-def blanks(parcels: Sequence[Parcel]) -> list[torch.Tensor]:
+def blanks(parcels: Sequence[TensorMeta]) -> list[torch.Tensor]:
     return [torch.empty(shape, dtype=dtype, device=MESH.device) for shape, dtype, _ in parcels]
 
 
 class ToNextStage(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, axis: str, parcels: Sequence[Parcel], *tensors: torch.Tensor) -> Any:
+    def forward(ctx: Any, axis: str, parcels: Sequence[TensorMeta], *tensors: torch.Tensor) -> Any:
         ctx.axis, ctx.parcels, ctx.anchors = axis, parcels, len(tensors) - len(parcels)
         send_all(tensors[: len(parcels)], axis, 1)
         return torch.zeros((), device=MESH.device)
@@ -52,7 +54,7 @@ class ToNextStage(torch.autograd.Function):
 
 class FromLastStage(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, axis: str, parcels: Sequence[Parcel], *anchors: torch.Tensor) -> Any:
+    def forward(ctx: Any, axis: str, parcels: Sequence[TensorMeta], *anchors: torch.Tensor) -> Any:
         ctx.axis, ctx.parcels, ctx.anchors = axis, parcels, len(anchors)
         got = receive_all(parcels, axis, -1)
         ctx.mark_non_differentiable(*(x for x, p in zip(got, parcels, strict=True) if not p[2]))
@@ -85,7 +87,7 @@ def shared_weights(model: Any = None) -> list[torch.Tensor]:
 
 def run_stage(
     stages: Sequence[Callable[..., Any]],
-    borders: Sequence[Sequence[Parcel]],
+    borders: Sequence[Sequence[TensorMeta]],
     axis: str,
     traced: dict[str, Any],
     /,

@@ -11,7 +11,7 @@ from hp_explore.codegen.runtime.autograd import Hop, along, redistribute
 from hp_explore.codegen.runtime.collectives import all_gather
 
 
-class Again:
+class Regathered:
     """A gathered parameter that is let go, and is gathered once more when it is needed."""
 
     def __init__(self, part: torch.Tensor, hops: Sequence[Hop]) -> None:
@@ -29,14 +29,14 @@ class Again:
         return grad
 
 
-GATHERED: weakref.WeakKeyDictionary[torch.UntypedStorage, Again] = weakref.WeakKeyDictionary()
+GATHERED: weakref.WeakKeyDictionary[torch.UntypedStorage, Regathered] = weakref.WeakKeyDictionary()
 
 
 def redistribute_twice(
     part: torch.Tensor, *hops: Hop, backward: Sequence[Hop] = ()
 ) -> torch.Tensor:
     """Autograd does not keep the result: `hops` run again in the backward pass."""
-    again = Again(part, hops)
+    again = Regathered(part, hops)
     whole = redistribute(part, *hops, backward=[again.release, *backward])
     if whole.numel():
         GATHERED[whole.untyped_storage()] = again

@@ -1,14 +1,14 @@
 """The standard ways to parallelise a model, read off its graph and never off its names."""
 
 from hp_explore.errors import PlanError
-from hp_explore.graph.collector import collector_paused
+from hp_explore.graph.gc_pause import collector_paused
 from hp_explore.graph.program import Program
 from hp_explore.layout import Axis, Layout, Mesh
 from hp_explore.plan import Plan
 from hp_explore.planning.presets.borders import pin_block_borders
 from hp_explore.planning.presets.context import split_context
 from hp_explore.planning.presets.draft import Draft
-from hp_explore.planning.presets.experts import deal_experts
+from hp_explore.planning.presets.experts import shard_experts
 from hp_explore.planning.presets.inputs import batch_dims, divides, split_batch
 from hp_explore.planning.presets.stages import cut_into_stages
 from hp_explore.planning.presets.tensor import split_weights
@@ -51,7 +51,7 @@ def preset(
     if "data" in axes:
         split_batch(draft, batch, axes["data"])
     if "expert" in axes:
-        deal_experts(draft, axes["expert"])
+        shard_experts(draft, axes["expert"])
         # Outside the experts, an axis with no other role holds more replicas.
         if list(axes.values()).count(axes["expert"]) == 1 and divides(draft, batch, axes["expert"]):
             split_batch(draft, batch, axes["expert"])

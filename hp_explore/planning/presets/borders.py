@@ -4,11 +4,11 @@ import functools
 from collections import defaultdict
 
 from hp_explore.graph.program import Call, Region, Value
-from hp_explore.inference.placement import common_region
-from hp_explore.inference.steps import Compute, Local, Move, all_steps
+from hp_explore.inference.passes.hoist import common_region
+from hp_explore.inference.steps import Compute, Reshard, ShardedValue, all_steps
 from hp_explore.layout import Axis, Layout
-from hp_explore.planning.presets.anatomy import Anatomy, anatomy_of
 from hp_explore.planning.presets.draft import Draft
+from hp_explore.planning.presets.projections import Projections, anatomy_of
 from hp_explore.planning.presets.sizes import divisors, does_not_divide
 from hp_explore.rules import rule_for
 from hp_explore.rules.rule import ANY_REDUCTION
@@ -22,7 +22,7 @@ def pin_block_borders(draft: Draft, axis: Axis, columns: list[Call], sequence: b
     for step in all_steps(ranks.steps):
         if isinstance(step, Compute):
             layouts.update({local.value: local.layout.with_pending() for local in step.results})
-        elif isinstance(step, Move) and (axis, "sum") not in step.target.layout.pending:
+        elif isinstance(step, Reshard) and (axis, "sum") not in step.target.layout.pending:
             unfinished.append(step.source)
     sums = {at.value: at.layout.with_pending() for at in unfinished if _ends_block(draft, at, axis)}
     pinned = {value: _by_tokens(value, at, axis) if sequence else at for value, at in sums.items()}
@@ -60,7 +60,7 @@ def _gather_tokens(draft: Draft, columns: list[Call], layouts: dict[Value, Layou
                 draft.values[value] = layout
 
 
-def _ends_block(draft: Draft, local: Local, axis: Axis) -> bool:
+def _ends_block(draft: Draft, local: ShardedValue, axis: Axis) -> bool:
     value, is_sum = local.value, (axis, "sum") in local.layout.pending
     is_statistic = value.type.ndim < 2 or value.type.shape[-1] == 1
     return is_sum and not is_statistic and draft.survey.values.get(value.name) is value
@@ -76,7 +76,7 @@ def _by_tokens(value: Value, layout: Layout, axis: Axis) -> Layout:
     return layout.with_dim(dim, (*layout.dims[dim], axis))
 
 
-def _rearranged_from(anatomy: Anatomy, value: Value) -> list[Value]:
+def _rearranged_from(anatomy: Projections, value: Value) -> list[Value]:
     """The values of which `value` only picks or rearranges elements, the earliest first."""
     chain = [value]
     while (call := chain[0].producer) is not None:

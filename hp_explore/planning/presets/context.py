@@ -2,13 +2,13 @@
 
 from hp_explore.errors import PlanError
 from hp_explore.graph.program import Call, Value
-from hp_explore.inference.choice import producing
+from hp_explore.inference.solver.strategy import producing
 from hp_explore.inference.steps import Compute, all_steps
 from hp_explore.layout import Axis, Layout
 from hp_explore.layout.split import is_even, longest
-from hp_explore.planning.presets.anatomy import Anatomy, anatomy_of
 from hp_explore.planning.presets.draft import Draft
 from hp_explore.planning.presets.inputs import Dims, sequence_dims, split_inputs
+from hp_explore.planning.presets.projections import Projections, anatomy_of
 from hp_explore.planning.presets.sizes import divisors, does_not_divide
 from hp_explore.rules import rule_for
 
@@ -65,7 +65,7 @@ def _by_heads(call: Call, result: Layout, axis: Axis) -> dict[Value, Layout]:
     return {value: at for value, at in pairs if value.type.ndim == result.ndim and at.dims[dim]}
 
 
-def _scores_for(anatomy: Anatomy, call: Call) -> tuple[Call, Value] | None:
+def _scores_for(anatomy: Projections, call: Call) -> tuple[Call, Value] | None:
     """In attention that is written out: the product of queries and keys, and the weights of it."""
     for operand in call.operands:
         stack, seen = [operand], {operand}

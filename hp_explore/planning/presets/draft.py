@@ -6,7 +6,7 @@ from typing import TypeVar
 
 from hp_explore.graph.program import Program, Region, Value
 from hp_explore.inference import RankProgram, partition
-from hp_explore.inference.survey import survey_of
+from hp_explore.inference.analysis.program_facts import facts_of
 from hp_explore.layout import Layout, Mesh
 from hp_explore.plan import Plan
 from hp_explore.plan.patterns import compress, escape
@@ -19,7 +19,7 @@ Ports = dict[str, dict[str, Layout]]
 
 class Draft:
     def __init__(self, program: Program, mesh: Mesh) -> None:
-        self.program, self.mesh, self.survey = program, mesh, survey_of(program)
+        self.program, self.mesh, self.survey = program, mesh, facts_of(program)
         self.inputs: dict[Value, Layout] = {}
         self.outputs: dict[str, Layout] = {}
         self.params: dict[Value, Layout] = {}

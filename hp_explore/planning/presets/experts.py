@@ -1,13 +1,13 @@
 """Expert parallelism: each rank has some of the experts, and tokens travel to them."""
 
 from hp_explore.errors import PlanError
-from hp_explore.inference.experts import stack_of
+from hp_explore.inference.passes.experts import stack_of
 from hp_explore.layout import Axis
 from hp_explore.planning.presets.draft import Draft
 from hp_explore.planning.presets.sizes import divisors, does_not_divide
 
 
-def deal_experts(draft: Draft, axis: Axis) -> None:
+def shard_experts(draft: Draft, axis: Axis) -> None:
     routings = dict.fromkeys(draft.survey.routings.values())
     if not routings:
         raise PlanError(

@@ -4,7 +4,7 @@ import math
 
 from hp_explore.errors import PlanError
 from hp_explore.graph.program import Value
-from hp_explore.inference.steps import Move, RankProgram, all_steps
+from hp_explore.inference.steps import RankProgram, Reshard, all_steps
 from hp_explore.layout import Axis, Layout, Mesh
 from hp_explore.layout.split import is_even, ways
 from hp_explore.planning.presets.draft import Draft
@@ -98,7 +98,7 @@ def _exchanged(ranks: RankProgram) -> float:
     return sum(
         hop.elements(step.source.value.type.shape, exact=False)
         for step in all_steps(ranks.steps)
-        if isinstance(step, Move)
+        if isinstance(step, Reshard)
         for hop in step.forward
         if hop.kind != "all_reduce" or _is_large(step.source.value, step.source.layout)
     )

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from hp_explore.errors import LayoutError
 from hp_explore.graph.program import Call
-from hp_explore.inference.reasons import listed
+from hp_explore.inference.solver.reasons import listed
 from hp_explore.layout import Axis
 
 _LARGEST_OFFERED = 256

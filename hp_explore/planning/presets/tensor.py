@@ -4,9 +4,9 @@ from hp_explore.errors import PlanError
 from hp_explore.graph.program import Call, Value
 from hp_explore.layout import Axis, Layout, Mesh
 from hp_explore.layout.split import Blocks
-from hp_explore.planning.presets.anatomy import Anatomy, Projection, anatomy_of
-from hp_explore.planning.presets.demand import Blocked, Cone, cone_of
 from hp_explore.planning.presets.draft import Draft
+from hp_explore.planning.presets.projections import Projection, Projections, anatomy_of
+from hp_explore.planning.presets.propagate_back import Blocked, Cone, cone_of
 from hp_explore.planning.presets.sizes import divisors, does_not_divide
 from hp_explore.rules import rule_for
 from hp_explore.rules.binding import Bound
@@ -58,7 +58,7 @@ def split_weights(draft: Draft, axis: Axis) -> list[Call]:
     return list(columns)
 
 
-def _as_row(anatomy: Anatomy, projection: Projection, axis: Axis, draft: Draft) -> Cone | None:
+def _as_row(anatomy: Projections, projection: Projection, axis: Axis, draft: Draft) -> Cone | None:
     call = projection.call
     sizes_of = rule_for(call.op).sizes
     features = sizes_of[projection.inner]
@@ -77,7 +77,7 @@ def _as_row(anatomy: Anatomy, projection: Projection, axis: Axis, draft: Draft) 
     return cone if cone.columns and features >= axis.size else None
 
 
-def _pairs_at(anatomy: Anatomy, projection: Projection, size: int) -> bool:
+def _pairs_at(anatomy: Projections, projection: Projection, size: int) -> bool:
     mesh = Mesh(probe=size)
     try:
         cone = cone_of(anatomy, mesh, projection.call, {projection.inner: (mesh.axis("probe"),)})
@@ -119,7 +119,9 @@ def _by_heads(call: Call, axis: Axis, draft: Draft) -> Cone | None:
     return cone if all(value.kind == "param" for value in cone.stored) else None
 
 
-def _as_column(anatomy: Anatomy, projection: Projection, axis: Axis, draft: Draft) -> Cone | None:
+def _as_column(
+    anatomy: Projections, projection: Projection, axis: Axis, draft: Draft
+) -> Cone | None:
     outer = projection.outer
     if outer is None or rule_for(projection.call.op).sizes[outer] < axis.size:
         return None
@@ -142,7 +144,7 @@ def _tables(draft: Draft, axis: Axis) -> list[Value]:
     return [table for table in tables if table.type.shape[0] >= max(axis.size, most / 2)]
 
 
-def _is_head(anatomy: Anatomy, projection: Projection, stored: dict[Value, Layout]) -> bool:
+def _is_head(anatomy: Projections, projection: Projection, stored: dict[Value, Layout]) -> bool:
     """Whether it is tied to a split embedding, or widens the features with no projection after."""
     call = projection.call
     sizes = rule_for(call.op).sizes

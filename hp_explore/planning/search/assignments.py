@@ -5,11 +5,11 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from hp_explore.cost.links import tariff
+from hp_explore.cost.network import alpha_beta
 from hp_explore.cost.settings import Settings
 from hp_explore.graph.program import Program
 from hp_explore.graph.repeats import numbered_modules
-from hp_explore.inference.survey import survey_of
+from hp_explore.inference.analysis.program_facts import facts_of
 from hp_explore.layout import Mesh
 from hp_explore.layout.split import ways
 from hp_explore.rules import rule_for
@@ -26,11 +26,11 @@ class Assignment(NamedTuple):
     rough_seconds: float
 
 
-class Outline:
+class ProgramTotals:
     """A few totals of a program, by which assignments are ordered before any is tried."""
 
     def __init__(self, program: Program, settings: Settings) -> None:
-        self.settings, survey = settings, survey_of(program)
+        self.settings, survey = settings, facts_of(program)
         self.flops = sum(rule_for(call.op).flops for call in survey.calls)
         self.weights = sum(v.type.numel * v.type.dtype.itemsize for v in program.params.values())
         layers = max(numbered_modules(program).values(), key=len, default=[])
@@ -66,7 +66,7 @@ class Outline:
         pairs = itertools.combinations_with_replacement(map(mesh.axis, roles.values()), 2)
         groups = [tuple(dict.fromkeys(pair)) for pair in pairs]
         hardware = self.settings.hardware
-        return *roles, *((ways(at), tariff("all_gather", at, mesh, hardware)) for at in groups)
+        return *roles, *((ways(at), alpha_beta("all_gather", at, mesh, hardware)) for at in groups)
 
     def on_devices(self, count: int) -> list[Assignment]:
         found: list[Assignment] = []
@@ -91,7 +91,7 @@ class Outline:
         def sending(kind: str, whole: float, *among: str) -> float:
             axes = tuple(dict.fromkeys(mesh.axis(roles[r]) for r in among if r in roles))
             members = math.prod(axis.size for axis in axes)
-            return whole * (1 - 1 / members) * tariff(kind, axes, mesh, hardware)[1]
+            return whole * (1 - 1 / members) * alpha_beta(kind, axes, mesh, hardware)[1]
 
         stream = self.stream * (1 + training) / working
         passing = self.flops * (1 + 2 * training) / (working * hardware.flops * hardware.efficiency)

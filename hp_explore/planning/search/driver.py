@@ -10,12 +10,12 @@ from hp_explore.errors import PlanError
 from hp_explore.graph.program import Program
 from hp_explore.layout import Mesh
 from hp_explore.plan import Pins, Plan
-from hp_explore.planning.search.assignments import Outline, factorisations
+from hp_explore.planning.search.assignments import ProgramTotals, factorisations
+from hp_explore.planning.search.candidates import Candidates, Progress
 from hp_explore.planning.search.optimise import FEW_CALLS, Optimiser
 from hp_explore.planning.search.problem import Needs, splitting_axes
 from hp_explore.planning.search.results import Plans, chosen, nothing_fits
 from hp_explore.planning.search.standard import SMALL_PROGRAM, try_presets
-from hp_explore.planning.search.trials import Progress, Trials
 from hp_explore.rules.from_plans import with_rules
 
 _PRESETS_ON_A_MESH, _PRESETS_ON_DEVICES = 3, 12
@@ -50,11 +50,11 @@ def search(
     settings = settings_for(
         program, hardware, training=training, recompute=recompute, optimizer=optimizer
     )
-    trials = Trials(program, settings, memory or settings.hardware.memory, time_limit, progress)
+    trials = Candidates(program, settings, memory or settings.hardware.memory, time_limit, progress)
     trials.report(0, "Trying presets")
     if pins:
         trials.add(pins, "as pinned")
-    outline = Outline(program, settings)
+    outline = ProgramTotals(program, settings)
     if isinstance(mesh, Mesh):
         bases = _on_mesh(trials, outline, pins or Plan(mesh))
     else:
@@ -83,7 +83,7 @@ def search(
     return plans
 
 
-def _on_mesh(trials: Trials, outline: Outline, pins: Plan) -> Iterator[Plan]:
+def _on_mesh(trials: Candidates, outline: ProgramTotals, pins: Plan) -> Iterator[Plan]:
     """The integer program cuts no stages, so pipelines that might beat it come from presets."""
     assignments = outline.on_mesh(pins.mesh, pinned=pins != Plan(pins.mesh))
     stages = pins.pipeline and pins.pipeline.axis
@@ -102,7 +102,7 @@ def _on_mesh(trials: Trials, outline: Outline, pins: Plan) -> Iterator[Plan]:
         yield pins.replace(pipeline=best.plan.pipeline)
 
 
-def _on_devices(trials: Trials, outline: Outline, count: int) -> Iterator[Plan]:
+def _on_devices(trials: Candidates, outline: ProgramTotals, count: int) -> Iterator[Plan]:
     """The meshes of the best presets; for a program too small to have roles, also plain grids."""
 
     def promise(index: int) -> tuple[float, float]:

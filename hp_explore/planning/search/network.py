@@ -8,7 +8,7 @@ from typing import NamedTuple
 from hp_explore.graph.program import Call, Program, Region, Value
 from hp_explore.graph.repeats import repeats_of
 from hp_explore.graph.walk import calls_in, regions_in
-from hp_explore.inference.pins import Pins
+from hp_explore.inference.analysis.pins import ResolvedPins
 from hp_explore.layout import Layout
 
 # Layers with fewer calls may need to alternate, as column and row splits of one product each do.
@@ -53,7 +53,7 @@ class Net:
 
 
 class Network:
-    def __init__(self, program: Program, pins: Pins, fold: bool) -> None:
+    def __init__(self, program: Program, pins: ResolvedPins, fold: bool) -> None:
         self.program, self.pins = program, pins
         self.node_of: dict[Call, Node] = {}
         self.outputs: dict[str, Node] = {}
@@ -124,12 +124,12 @@ class Network:
         return Port(node, 0)
 
 
-def _pinned(value: Value, pins: Pins) -> Hashable:
+def _pinned(value: Value, pins: ResolvedPins) -> Hashable:
     sections = (pins.stored, pins.used, pins.grads, pins.optimizer, pins.values)
     return tuple([section[value].layout if value in section else None for section in sections])
 
 
-def _first_copies(program: Program, pins: Pins) -> dict[Call, Call]:
+def _first_copies(program: Program, pins: ResolvedPins) -> dict[Call, Call]:
     """For each call in a repeated layer, the same call in the first layer that is pinned alike."""
     first: dict[Call, Call] = {}
     for repeat in reversed(repeats_of(program)):
@@ -143,8 +143,8 @@ def _first_copies(program: Program, pins: Pins) -> dict[Call, Call]:
     return first
 
 
-def _pins_in(region: Region, calls: list[Call], pins: Pins) -> Hashable:
-    if pins == Pins():
+def _pins_in(region: Region, calls: list[Call], pins: ResolvedPins) -> Hashable:
+    if pins == ResolvedPins():
         return ()
     values = [v for call in calls for v in (*call.operands, *call.results) if v.kind != "result"]
     values += [value for call in calls for value in call.results]

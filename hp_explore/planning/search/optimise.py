@@ -4,19 +4,19 @@ import heapq
 import itertools
 from collections.abc import Sequence
 
-from hp_explore.graph.collector import collector_paused
+from hp_explore.graph.gc_pause import collector_paused
 from hp_explore.inference import RankProgram, partition
-from hp_explore.inference.pins import resolve_pins
-from hp_explore.inference.survey import survey_of
+from hp_explore.inference.analysis.pins import resolve_pins
+from hp_explore.inference.analysis.program_facts import facts_of
 from hp_explore.layout import Axis
 from hp_explore.plan import Plan
-from hp_explore.planning.search.model import Model, Solution
-from hp_explore.planning.search.moves import is_landmark
+from hp_explore.planning.search.candidates import Candidate, Candidates
+from hp_explore.planning.search.integer_program import IntegerProgram, Solution
 from hp_explore.planning.search.network import Network
-from hp_explore.planning.search.pinning import Pinning, each_split, every_plan
 from hp_explore.planning.search.problem import Needs, Problem, splitting_axes
+from hp_explore.planning.search.reshards import is_landmark
+from hp_explore.planning.search.solution_pins import SolutionPins, each_split, every_plan
 from hp_explore.planning.search.solving import Solver
-from hp_explore.planning.search.trials import Trial, Trials
 
 FEW_CALLS = 24  # Up to here nothing is folded, and every layout of every value is considered.
 _MOST_PAIRS = 60_000  # Of layouts, in one integer program; two axes are worth more patience.
@@ -34,10 +34,10 @@ class Optimiser:
     """`base` has the mesh, the user's pins and the pipeline, none of which it changes."""
 
     @collector_paused()
-    def __init__(self, trials: Trials, base: Plan, needs: Needs) -> None:
+    def __init__(self, trials: Candidates, base: Plan, needs: Needs) -> None:
         self.trials, self.base, self.needs = trials, base, needs
         program, self.axes = trials.program, splitting_axes(base)
-        pins, few = resolve_pins(survey_of(program), base), len(program.calls) <= FEW_CALLS
+        pins, few = resolve_pins(facts_of(program), base), len(program.calls) <= FEW_CALLS
         self.network = Network(program, pins, fold=not few)
         self.exhaustive = few and self._pairs(len(self.axes), everywhere=True) <= _MOST_PAIRS
         self.bound: float | None = None  # Seconds, once a program has decided all axes together.
@@ -71,11 +71,11 @@ class Optimiser:
             if self._best() is before:
                 return
 
-    def _own_trials(self) -> list[Trial]:
+    def _own_trials(self) -> list[Candidate]:
         place = (self.base.mesh, self.base.pipeline)
         return [each for each in self.trials if (each.plan.mesh, each.plan.pipeline) == place]
 
-    def _best(self) -> Trial:
+    def _best(self) -> Candidate:
         own = self._own_trials() or [self.trials.add(self.base, "as pinned")]
         return min(own, key=self.trials.rank)
 
@@ -94,7 +94,7 @@ class Optimiser:
         problem = Problem(
             self.network, self.needs, trials.settings, self.base, free, examples, self.exhaustive
         )
-        self._solver = solver = Solver(Model(problem, trials.pulse), trials)
+        self._solver = solver = Solver(IntegerProgram(problem, trials.pulse), trials)
         if self.exhaustive and self._complete:
             self._prove(solver)
         else:
@@ -151,9 +151,9 @@ class Optimiser:
                 self._realise(self._solver.model.problem, solution, "searched, less memory")
 
     @collector_paused()
-    def _realise(self, problem: Problem, solution: Solution, label: str) -> Trial:
+    def _realise(self, problem: Problem, solution: Solution, label: str) -> Candidate:
         """The plan that comes nearest to the solution; of those that reach it, the shortest."""
-        pinning, trials = Pinning(problem, solution), self.trials
+        pinning, trials = SolutionPins(problem, solution), self.trials
         if len(trials.program.calls) > FEW_CALLS:
             pinning.pin_moves()
         slack, missed = (_SAME, _SAME) if self.exhaustive else (1e-3, 0.05)

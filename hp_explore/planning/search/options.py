@@ -6,23 +6,23 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from hp_explore.cost.kept import behaviours_of
-from hp_explore.cost.ledger import Ledger, update_seconds, weights_among
 from hp_explore.cost.result import Cost
-from hp_explore.cost.work import Work, shard_bytes, work_of
+from hp_explore.cost.roofline import Work, shard_bytes, work_of
+from hp_explore.cost.saved_tensors import saved_by_call
+from hp_explore.cost.step_costs import StepCosts, update_seconds, weights_among
 from hp_explore.graph.program import Call, Program, Value
 from hp_explore.inference import partition
-from hp_explore.inference.backward import differentiable_operands, passes_summands, summands
-from hp_explore.inference.localise import expansion_of
+from hp_explore.inference.analysis.program_facts import facts_of
+from hp_explore.inference.passes.backward import differentiable_operands, passes_summands, summands
+from hp_explore.inference.solver.localise import expansion_of
 from hp_explore.inference.steps import Compute
-from hp_explore.inference.survey import survey_of
 from hp_explore.layout import Axis, Layout
-from hp_explore.layout.layout import Pending, cut_further
+from hp_explore.layout.layout import Partial, cut_further
 from hp_explore.layout.split import ways, without
 from hp_explore.plan import Plan
 from hp_explore.planning.search.choices import Way, plain_layouts, way_of, ways_of
 from hp_explore.planning.search.network import Node, Port
-from hp_explore.planning.search.problem import Problem, State
+from hp_explore.planning.search.problem import LayoutPair, Problem
 from hp_explore.rules import rule_for
 
 # Below this, splitting a buffer saves nothing worth a line in the plan.
@@ -30,8 +30,8 @@ _SMALL_BUFFER = 1 << 20
 
 
 class Option(NamedTuple):
-    uses: tuple[State, ...]
-    offers: tuple[State, ...]
+    uses: tuple[LayoutPair, ...]
+    offers: tuple[LayoutPair, ...]
     seconds: float = 0
     memory: float = 0
     passing: float = 0  # Bytes that pass: only the largest among the nodes counts.
@@ -42,7 +42,7 @@ class Option(NamedTuple):
 class Options(dict[Node, list[Option]]):
     def __init__(self, problem: Problem) -> None:
         self.problem, network = problem, problem.network
-        self._survey, self._behaviours = survey_of(network.program), behaviours_of(network.program)
+        self._survey, self._behaviours = facts_of(network.program), saved_by_call(network.program)
         self._ways: dict[object, list[Way]] = {}
         self._expansions: dict[object, Program] = {}
         self._seen: dict[Node, list[Compute]] = defaultdict(list)
@@ -71,15 +71,15 @@ class Options(dict[Node, list[Option]]):
                 maker, at = origins[node]
                 self[node] = self._of_output(node, [o.offers[at].layout for o in self[maker]])
 
-    def _state(self, value: Value, layout: Layout, pending: Pending = ()) -> State:
+    def _state(self, value: Value, layout: Layout, pending: Partial = ()) -> LayoutPair:
         has_gradient = value in self.problem.needs.with_gradient
-        return State(layout, layout.with_pending(pending) if has_gradient else None)
+        return LayoutPair(layout, layout.with_pending(pending) if has_gradient else None)
 
     def _of_call(self, node: Node) -> Iterator[Option]:
         problem, call = self.problem, node.calls[0]
         op, rule = call.op, rule_for(call.op)
         if call.bodies or not call.results:
-            whole = (State(problem.whole(value), None) for value in call.operands)
+            whole = (LayoutPair(problem.whole(value), None) for value in call.operands)
             made = (self._state(value, problem.whole(value)) for value in call.results)
             yield Option(tuple(whole), tuple(made))
             return
@@ -112,9 +112,9 @@ class Options(dict[Node, list[Option]]):
                 memory, passing = 0, self._alive(call, work)
             for pending in self._passing(node, way) if backward else [()]:
                 uses = tuple(
-                    State(at, at.with_pending(summands(at, way.split, way.passed + pending)))
+                    LayoutPair(at, at.with_pending(summands(at, way.split, way.passed + pending)))
                     if index in given
-                    else State(at, None)
+                    else LayoutPair(at, None)
                     for index, at in enumerate(way.operands)
                 )
                 offers = tuple(
@@ -136,7 +136,7 @@ class Options(dict[Node, list[Option]]):
                 kept[tensor] += times * share  # type: ignore[assignment]
         return dict(kept)
 
-    def _passing(self, node: Node, way: Way) -> Iterable[Pending]:
+    def _passing(self, node: Node, way: Way) -> Iterable[Partial]:
         """What may be pending in the gradient that the call is given."""
         call = node.calls[0]
         on_weights = self._survey.from_inputs.isdisjoint(call.operands)
@@ -148,7 +148,7 @@ class Options(dict[Node, list[Option]]):
         pendings = (at.grad.pending for at in seen if at.grad and at.layout == way.results[0])
         return dict.fromkeys([(), *pendings])
 
-    def _pendings(self, layout: Layout) -> Iterable[Pending]:
+    def _pendings(self, layout: Layout) -> Iterable[Partial]:
         return dict.fromkeys(summands(layout, axes, ()) for axes in _subsets(self.problem.axes))
 
     def _expanded(self, node: Node, way: Way, copies: float) -> Option:
@@ -157,7 +157,7 @@ class Options(dict[Node, list[Option]]):
         if call.op not in self._expansions:
             self._expansions[call.op] = expansion_of(rule_for(call.op))
         ranks = partition(self._expansions[call.op], Plan(problem.mesh, list(way.operands)))
-        cost = Cost(Ledger(ranks, dataclasses.replace(problem.settings, recomputed={})))
+        cost = Cost(StepCosts(ranks, dataclasses.replace(problem.settings, recomputed={})))
         return Option(
             tuple(map(self._state, call.operands, way.operands)),
             tuple(map(self._state, call.results, (local.layout for local in ranks.outputs))),
@@ -213,7 +213,7 @@ class Options(dict[Node, list[Option]]):
         tensor, copies = value.type, len(node.values) / problem.stages
         size = shard_bytes(tensor, layout)
         if value not in problem.needs.with_gradient:
-            return Option((), (State(layout, None),), 0, size * copies, used_as=used_as)
+            return Option((), (LayoutPair(layout, None),), 0, size * copies, used_as=used_as)
         grad = pins.grads[value].layout if value in pins.grads else grad.with_pending()
         updated = pins.optimizer[value].layout if value in pins.optimizer else grad
         grads, part = shard_bytes(tensor, grad), shard_bytes(tensor, updated)
@@ -222,7 +222,7 @@ class Options(dict[Node, list[Option]]):
         seconds += sum(problem.move(grad, updated, tensor))
         seconds += sum(problem.move(updated, layout.with_pending(), tensor))
         memory, whole = (size + grads + state) * copies, size * (grads < size)
-        return Option((), (State(layout, grad),), seconds * copies, memory, 0, whole, used_as)
+        return Option((), (LayoutPair(layout, grad),), seconds * copies, memory, 0, whole, used_as)
 
 
 def _subsets(axes: Sequence[Axis]) -> Iterator[tuple[Axis, ...]]:

@@ -6,13 +6,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from hp_explore.cost.activations import Storage, activations_by_stage
-from hp_explore.cost.ledger import Ledger
-from hp_explore.cost.links import tariff
+from hp_explore.cost.activations import SharedMemory, activations_by_stage
 from hp_explore.cost.memory import in_flight
+from hp_explore.cost.network import alpha_beta
+from hp_explore.cost.roofline import shard_bytes
 from hp_explore.cost.settings import Settings
-from hp_explore.cost.work import shard_bytes
-from hp_explore.graph.dimensions import dimension_names
+from hp_explore.cost.step_costs import StepCosts
+from hp_explore.graph.dimension_names import dimension_names
 from hp_explore.graph.program import Call, Program, TensorType, Value
 from hp_explore.inference import RankProgram, partition
 from hp_explore.inference.steps import Compute, makes
@@ -22,7 +22,7 @@ from hp_explore.plan import Plan
 from hp_explore.planning.search.network import Network
 
 
-class State(NamedTuple):
+class LayoutPair(NamedTuple):
     """A value's layout at one place, and that of its gradient if it has one."""
 
     layout: Layout
@@ -41,12 +41,12 @@ class Needs:
     """What the unsharded step shows: which values have gradients, and what each call keeps."""
 
     def __init__(self, program: Program, settings: Settings) -> None:
-        ledger = Ledger(partition(program, Plan(Mesh(whole=1))), settings)
+        ledger = StepCosts(partition(program, Plan(Mesh(whole=1))), settings)
         held = [source.local for source in ledger.ranks.sources.values()]
         held += [local for step in ledger.steps for local in makes(step)]
         self.with_gradient = {local.value for local in held if local.grad and settings.training}
         self.keeps: dict[Call, list[Keeps]] = defaultdict(list)
-        (blocks,) = activations_by_stage(ledger, Storage(ledger))
+        (blocks,) = activations_by_stage(ledger, SharedMemory(ledger))
         for size, step, local, recomputed in blocks.values():
             if isinstance(step, Compute) and size:
                 index = (step.operands + step.results).index(local) if local else None
@@ -97,7 +97,9 @@ class Problem:
             exact = self.exhaustive and all(isinstance(term, Axis) for term in terms)
             for hop in route(source, target, shape):
                 if hop.communicates:
-                    start, per_byte = tariff(hop.kind, hop.axes, self.mesh, self.settings.hardware)
+                    start, per_byte = alpha_beta(
+                        hop.kind, hop.axes, self.mesh, self.settings.hardware
+                    )
                     starting += start
                     sending += per_byte * hop.elements(shape, exact=exact)
             rate = self._rates[key] = (starting, sending / max(1, tensor.numel))

@@ -5,12 +5,12 @@ import math
 from collections.abc import Iterator
 
 from hp_explore.cost import HARDWARE, Cost
-from hp_explore.cost.ledger import Ledger
 from hp_explore.cost.settings import settings_for
+from hp_explore.cost.step_costs import StepCosts
 from hp_explore.display import bytes_text, seconds_text
 from hp_explore.errors import PlanError
 from hp_explore.plan import Plan
-from hp_explore.planning.search.trials import Trial, Trials
+from hp_explore.planning.search.candidates import Candidate, Candidates
 
 _MOST_PLANS = 12
 
@@ -22,7 +22,7 @@ class Plans(list[Plan]):
     None where the search proved no bound. `timed_out` says that the time limit cut it short.
     """
 
-    def __init__(self, trials: list[Trial], gap: float | None, timed_out: bool) -> None:
+    def __init__(self, trials: list[Candidate], gap: float | None, timed_out: bool) -> None:
         super().__init__(trial.plan for trial in trials)
         self.costs: list[Cost] = [trial.cost for trial in trials]
         self.labels: list[str] = [trial.label for trial in trials]
@@ -47,21 +47,21 @@ class NothingFits(PlanError):
         self.closest = closest
 
 
-def chosen(trials: Trials) -> list[Trial]:
+def chosen(trials: Candidates) -> list[Candidate]:
     """Those that no other beats in both time and memory, and then the quickest of the rest."""
-    distinct: dict[object, Trial] = {}
+    distinct: dict[object, Candidate] = {}
     for trial in sorted(filter(trials.fits, trials), key=trials.rank):
         # Plans whose figures read the same are no choice.
         figures = seconds_text(trial.cost.seconds), bytes_text(trial.cost.total_memory)
         distinct.setdefault(figures, trial)
-    front, rest, least = list[Trial](), list[Trial](), math.inf
+    front, rest, least = list[Candidate](), list[Candidate](), math.inf
     for trial in distinct.values():
         (front if trial.cost.total_memory < least else rest).append(trial)
         least = min(least, trial.cost.total_memory)
     return sorted((front + rest)[:_MOST_PLANS], key=trials.rank)
 
 
-def nothing_fits(trials: Trials, pinned: bool) -> NothingFits:
+def nothing_fits(trials: Candidates, pinned: bool) -> NothingFits:
     closest, limit = trials.best, trials.limit
     cost, total = closest.cost, closest.cost.total_memory
     kinds = ", ".join(f"{kind} {bytes_text(size)}" for kind, size in cost.memory.items() if size)
@@ -80,12 +80,12 @@ def nothing_fits(trials: Trials, pinned: bool) -> NothingFits:
     return NothingFits("\n".join(lines), closest.plan)
 
 
-def _ways_out(trials: Trials, closest: Trial) -> Iterator[str]:
+def _ways_out(trials: Candidates, closest: Candidate) -> Iterator[str]:
     settings, cost, limit = trials.settings, closest.cost, trials.limit
     total = cost.total_memory
     if settings.training:
         recomputed = settings_for(trials.program, recompute=True).recomputed
-        lean = Cost(Ledger(closest.ranks, dataclasses.replace(settings, recomputed=recomputed)))
+        lean = Cost(StepCosts(closest.ranks, dataclasses.replace(settings, recomputed=recomputed)))
         if lean.total_memory <= limit:
             yield f"recompute=True, with which it needs {bytes_text(lean.total_memory)}"
     room = limit - (total - cost.memory["activations"])

@@ -9,8 +9,8 @@ import numpy as np
 from scipy.optimize import Bounds, LinearConstraint, linprog, milp
 from scipy.sparse import csr_array, vstack
 
-from hp_explore.planning.search.model import Model, Solution, Vector
-from hp_explore.planning.search.trials import Trials
+from hp_explore.planning.search.candidates import Candidates
+from hp_explore.planning.search.integer_program import IntegerProgram, Solution, Vector
 
 # Closer than this to the bound, a better plan would be lost in the estimate's own error.
 _GOOD_ENOUGH = 0.01
@@ -21,7 +21,7 @@ _SECONDS_BETWEEN_PULSES = 0.05
 
 
 class Solver:
-    def __init__(self, model: Model, trials: Trials) -> None:
+    def __init__(self, model: IntegerProgram, trials: Candidates) -> None:
         self.model, self.trials = model, trials
         count = len(model.seconds)
         self._equal, self._at_most = model.equal.matrix(count), model.at_most.matrix(count)

@@ -7,8 +7,8 @@ from hp_explore.errors import ExploreError
 from hp_explore.plan import Plan
 from hp_explore.planning.presets import preset
 from hp_explore.planning.search.assignments import Assignment
-from hp_explore.planning.search.pinning import overlaid
-from hp_explore.planning.search.trials import Trial, Trials
+from hp_explore.planning.search.candidates import Candidate, Candidates
+from hp_explore.planning.search.solution_pins import overlaid
 
 # Up to this many calls, presets are quick enough to try every one.
 SMALL_PROGRAM = 600
@@ -16,7 +16,7 @@ _SHARE_OF_TIME = 0.6
 
 
 def try_presets(
-    trials: Trials, assignments: Sequence[Assignment], pins: Plan | None, most: int
+    trials: Candidates, assignments: Sequence[Assignment], pins: Plan | None, most: int
 ) -> None:
     """Of a large program, only the `most` likeliest assignments are tried."""
     trier = _Trier(trials, pins)
@@ -27,7 +27,7 @@ def try_presets(
 
 
 class _Trier:
-    def __init__(self, trials: Trials, pins: Plan | None) -> None:
+    def __init__(self, trials: Candidates, pins: Plan | None) -> None:
         self.trials, self.pins = trials, pins
 
     def every_one(self, assignments: Sequence[Assignment]) -> None:
@@ -68,7 +68,7 @@ class _Trier:
                 tried += 1
                 unseen -= each.roles.keys() if instructive else set()
 
-    def _try(self, assignment: Assignment, sequence: bool, zero: int = 0) -> Trial | None:
+    def _try(self, assignment: Assignment, sequence: bool, zero: int = 0) -> Candidate | None:
         options: dict[str, Any] = {**assignment.roles, "sequence": sequence, "zero": zero}
         program, pins = self.trials.program, self.pins
         if pins and pins.pipeline:

@@ -7,21 +7,21 @@ from markupsafe import Markup
 
 from hp_explore.display import bytes_text
 from hp_explore.layout import Mesh
-from hp_explore.views import svg
-from hp_explore.views.markup import Child, note, tag
-from hp_explore.views.palette import NEUTRAL, device_colour
-from hp_explore.views.player.hops import Film, Flight, Frame, Piece, Slot
-from hp_explore.views.words import number_text
+from hp_explore.views.html import svg
+from hp_explore.views.html.markup import Child, note, tag
+from hp_explore.views.html.palette import NEUTRAL, device_colour
+from hp_explore.views.html.words import number_text
+from hp_explore.views.player.hops import Animation, Chunk, Flight, Frame, Slot
 
 SHOWN_VALUES = 2
 _LEFT, _TOP, _HEIGHT, _ROW, _GAP = 84, 34, 32, 38, 38
 _SIGNS = {"sum": "+", "avg": "+", "prod": "×"}
 
 
-class Stage:
+class RankColumns:
     """Ranks side by side, and each rank's pieces one under another."""
 
-    def __init__(self, film: Film, mesh: Mesh, places: Sequence[int]) -> None:
+    def __init__(self, film: Animation, mesh: Mesh, places: Sequence[int]) -> None:
         self.film, self.mesh, self.places = film, mesh, places
         texts = (_text(piece) for frame in film.frames for piece in frame.held.values())
         self.width = max(76, *(svg.text_width(text, 13) + 12 for text in texts))
@@ -63,7 +63,7 @@ class Stage:
                 y = self.at((rank, row))[1]
                 yield svg.box(x, y, self.width, _HEIGHT, "none", rx=4, stroke=NEUTRAL, **dashes)
 
-    def _piece(self, slot: Slot, piece: Piece, strong: bool = False, **more: object) -> Markup:
+    def _piece(self, slot: Slot, piece: Chunk, strong: bool = False, **more: object) -> Markup:
         """Tinted by its one source, or with a stripe for each rank that has gone into it."""
         colours = {rank: device_colour(self.mesh, self.places[rank]) for rank in piece.sources}
         colour = next(iter(colours.values())) if len(colours) == 1 else NEUTRAL
@@ -109,12 +109,12 @@ class Stage:
         )
 
 
-def _text(piece: Piece) -> str:
+def _text(piece: Chunk) -> str:
     more = " …" * (len(piece.values) > SHOWN_VALUES)
     return ", ".join(map(number_text, piece.values[:SHOWN_VALUES])) + more or "empty"
 
 
-def player_html(stage: Stage, *notes: str) -> Markup:
+def player_html(stage: RankColumns, *notes: str) -> Markup:
     """All frames; the browser shows one at a time."""
     frames, hops = stage.film.frames, len(stage.film.frames) - 1
     figures = [

@@ -17,7 +17,7 @@ _COMBINE: dict[str, Callable[[float, float], float]] = {
 
 
 @dataclass(frozen=True, slots=True)
-class Piece:
+class Chunk:
     values: tuple[float, ...]  # Its first few elements.
     bytes: float
     sources: frozenset[int]  # The ranks whose data is in it.
@@ -26,19 +26,19 @@ class Piece:
 class Flight(NamedTuple):
     start: Slot
     end: Slot
-    piece: Piece
+    piece: Chunk
 
 
 @dataclass(frozen=True)
 class Frame:
-    held: dict[Slot, Piece]
+    held: dict[Slot, Chunk]
     caption: str
     flights: tuple[Flight, ...] = ()  # What has just arrived.
     sent: tuple[float, ...] = ()  # Bytes that each rank has sent so far.
 
 
 @dataclass(frozen=True)
-class Film:
+class Animation:
     kind: str
     reduction: str | None
     rows: tuple[str, ...]
@@ -50,7 +50,7 @@ class Film:
 
 
 class _Reel:
-    def __init__(self, held: dict[Slot, Piece], ranks: int, caption: str) -> None:
+    def __init__(self, held: dict[Slot, Chunk], ranks: int, caption: str) -> None:
         self.ranks, self.frames = ranks, [Frame(held, caption, sent=(0,) * ranks)]
 
     def hop(
@@ -67,7 +67,7 @@ class _Reel:
             held[end] = self._combined(piece, held[end], reduction) if reduction else piece
         self.frames.append(Frame(held, caption, flights, tuple(sent)))
 
-    def _combined(self, one: Piece, other: Piece, reduction: str) -> Piece:
+    def _combined(self, one: Chunk, other: Chunk, reduction: str) -> Chunk:
         sources = one.sources | other.sources
         values = tuple(map(_COMBINE[reduction], one.values, other.values))
         if reduction == "avg" and len(sources) == self.ranks:
@@ -97,7 +97,7 @@ class _Reel:
             self.hop(self.around(lag), caption, None, copy=True)
 
 
-def ring(kind: str, pieces: Sequence[Sequence[Piece]], reduction: str = "sum") -> Film:
+def ring(kind: str, pieces: Sequence[Sequence[Chunk]], reduction: str = "sum") -> Animation:
     """`pieces[r][p]` is rank r's piece number p; for an all-gather, its only one."""
     ranks = len(pieces)
     rows = tuple(f"piece {row}" for row in range(ranks))
@@ -105,7 +105,7 @@ def ring(kind: str, pieces: Sequence[Sequence[Piece]], reduction: str = "sum") -
         held = {(rank, rank): own[0] for rank, own in enumerate(pieces)}
         reel = _Reel(held, ranks, "Each rank has one piece of the tensor.")
         reel.gather()
-        return Film(kind, None, rows, tuple(reel.frames))
+        return Animation(kind, None, rows, tuple(reel.frames))
     held = {(rank, row): piece for rank, own in enumerate(pieces) for row, piece in enumerate(own)}
     if kind == "all_to_all":
         return _all_to_all(held, ranks)
@@ -113,10 +113,10 @@ def ring(kind: str, pieces: Sequence[Sequence[Piece]], reduction: str = "sum") -
     reel.scatter(reduction)
     if kind == "all_reduce":
         reel.gather()
-    return Film(kind, reduction, rows, tuple(reel.frames))
+    return Animation(kind, reduction, rows, tuple(reel.frames))
 
 
-def _all_to_all(held: dict[Slot, Piece], ranks: int) -> Film:
+def _all_to_all(held: dict[Slot, Chunk], ranks: int) -> Animation:
     reel = _Reel(held, ranks, "Each rank has a piece for every rank, itself included.")
     for ahead in range(1, ranks):
         moves = [
@@ -127,13 +127,13 @@ def _all_to_all(held: dict[Slot, Piece], ranks: int) -> Film:
         whom = "the next rank, and keeps its own" if ahead == 1 else f"the rank {ahead} ahead"
         reel.hop(moves, f"Each rank sends a piece straight to {whom}.", None, copy=False)
     rows = [f"{way} {rank}" for way in ("for", "from") for rank in range(ranks)]
-    return Film("all_to_all", None, tuple(rows), tuple(reel.frames))
+    return Animation("all_to_all", None, tuple(rows), tuple(reel.frames))
 
 
-def direct(kind: str, shards: Sequence[Piece | None], receivers: Sequence[int]) -> Film:
+def direct(kind: str, shards: Sequence[Chunk | None], receivers: Sequence[int]) -> Animation:
     """Each rank that has a shard gives it whole to its receiver, in one hop."""
     held = {(rank, 0): shard for rank, shard in enumerate(shards) if shard is not None}
     reel = _Reel(held, len(shards), "Each shard has one rank to go to.")
     moves = [((rank, 0), (receivers[rank], 1)) for rank, _ in held]
     reel.hop(moves, "One hop takes every shard there.", None, copy=False)
-    return Film(kind, None, ("before", "after"), tuple(reel.frames))
+    return Animation(kind, None, ("before", "after"), tuple(reel.frames))

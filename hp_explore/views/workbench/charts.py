@@ -7,9 +7,9 @@ from typing import Any
 
 from hp_explore.cost import Cost
 from hp_explore.layout import Mesh
-from hp_explore.views.palette import HUES, WRONG
-from hp_explore.views.words import bytes_text
-from hp_explore.views.workbench.outline import Outline
+from hp_explore.views.html.palette import HUES, WRONG
+from hp_explore.views.html.words import bytes_text
+from hp_explore.views.workbench.module_index import ModuleIndex
 
 Figure = dict[str, Any]
 # Bars by their label, each with its parts by theirs.
@@ -148,7 +148,7 @@ def memory_figure(costs: Mapping[str, Cost]) -> Figure:
 
 
 def _by_module(
-    outline: Outline,
+    outline: ModuleIndex,
     amounts: Iterable[tuple[str, str, float]],
     parts: Mapping[str, tuple[str, str]],
 ) -> Figure:
@@ -168,7 +168,7 @@ def _by_module(
     return _stacked(bars, parts, {label: picks.get(label, "") for label in bars})
 
 
-def memory_by_module_figure(outline: Outline, cost: Cost) -> Figure:
+def memory_by_module_figure(outline: ModuleIndex, cost: Cost) -> Figure:
     held = cost.memory_by_module().items()
     amounts = [(name, kind, size) for name, kinds in held for kind, size in kinds.items() if size]
     chart = _by_module(outline, amounts, MEMORY_KINDS)
@@ -177,7 +177,7 @@ def memory_by_module_figure(outline: Outline, cost: Cost) -> Figure:
     return chart
 
 
-def bytes_by_module_figure(outline: Outline, mesh: Mesh, cost: Cost) -> Figure:
+def bytes_by_module_figure(outline: ModuleIndex, mesh: Mesh, cost: Cost) -> Figure:
     parts = {axes: (axes, axis_colour(mesh, axes)) for axes in cost.bytes_by("axis")}
     sent = cost.bytes_by("module", "axis").items()
     return _by_module(outline, [(name, axes, size) for (name, axes), size in sent], parts)

@@ -9,10 +9,10 @@ import numpy as np
 from markupsafe import Markup
 
 from hp_explore.layout import Mesh
-from hp_explore.views import svg
-from hp_explore.views.devices import digits, sample
-from hp_explore.views.markup import Child, classes, do, tag
-from hp_explore.views.words import counted
+from hp_explore.views.html import svg
+from hp_explore.views.html.markup import Child, classes, do, tag
+from hp_explore.views.html.words import counted
+from hp_explore.views.layout.devices import digits, sample
 
 # Up to this many devices, each is drawn. Past it a cell is a node, or several.
 MOST_DEVICES_DRAWN = 128

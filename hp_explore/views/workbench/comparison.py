@@ -10,14 +10,14 @@ from hp_explore.codegen import Forward, generate
 from hp_explore.cost import Cost
 from hp_explore.inference.steps import Collective
 from hp_explore.plan.difference import differences
-from hp_explore.views.code import diff_html
-from hp_explore.views.markup import Child, classes, join, note, tag
-from hp_explore.views.scene import Scene
-from hp_explore.views.steps import collective_text
-from hp_explore.views.words import bytes_text, counted, seconds_text
+from hp_explore.views.html.markup import Child, classes, join, note, tag
+from hp_explore.views.html.words import bytes_text, counted, seconds_text
+from hp_explore.views.program.code import diff_html
+from hp_explore.views.program.index import ProgramIndex
+from hp_explore.views.program.steps import collective_text
 from hp_explore.views.workbench.charts import MEMORY_KINDS
-from hp_explore.views.workbench.outline import Outline, outline_of
-from hp_explore.views.workbench.pinning import Pinned
+from hp_explore.views.workbench.module_index import ModuleIndex, outline_of
+from hp_explore.views.workbench.pinned_layouts import PinnedLayouts
 
 _MOST_ROWS = 40
 _MOST_LISTINGS = 8
@@ -26,11 +26,11 @@ _NOT_LAYOUTS = ("mesh", "pipeline", "module_overrides", "injections", "rules")
 
 class Side(NamedTuple):
     name: str
-    scene: Scene
+    scene: ProgramIndex
     cost: Cost
 
 
-class Kind(NamedTuple):
+class CollectiveGroup(NamedTuple):
     """Collectives that differ only in the number of their layer."""
 
     module: str
@@ -38,19 +38,19 @@ class Kind(NamedTuple):
     phase: str
 
 
-class Row(NamedTuple):
+class ComparisonRow(NamedTuple):
     heading: Child
     left: Child
     right: Child
     differs: bool
 
 
-def kind_of(outline: Outline, collective: Collective) -> Kind:
+def kind_of(outline: ModuleIndex, collective: Collective) -> CollectiveGroup:
     module = outline.folded_name(collective.module)
-    return Kind(module, collective_text(collective), collective.phase)
+    return CollectiveGroup(module, collective_text(collective), collective.phase)
 
 
-def _collectives_by_kind(side: Side) -> dict[Kind, list[Collective]]:
+def _collectives_by_kind(side: Side) -> dict[CollectiveGroup, list[Collective]]:
     outline, found = outline_of(side.scene.program), defaultdict(list)
     for each in side.scene.collectives:
         if side.cost.training or each.phase == "forward":
@@ -71,10 +71,12 @@ def change_html(before: float, after: float, text: Callable[[float], str]) -> Ch
     )
 
 
-def _table(title: str, names: Sequence[str], rows: Iterable[Row], same: str = "") -> Markup:
+def _table(
+    title: str, names: Sequence[str], rows: Iterable[ComparisonRow], same: str = ""
+) -> Markup:
     """With `same`, a noun, the rows that agree are folded away under their count."""
 
-    def drawn(some: Sequence[Row]) -> Markup:
+    def drawn(some: Sequence[ComparisonRow]) -> Markup:
         lines = [
             tag(
                 "div",
@@ -108,10 +110,10 @@ def _table(title: str, names: Sequence[str], rows: Iterable[Row], same: str = ""
     )
 
 
-def cost_rows(left: Cost, right: Cost) -> list[Row]:
+def cost_rows(left: Cost, right: Cost) -> list[ComparisonRow]:
     def rows(
         total: str, parts: Callable[[Cost], Mapping[str, float]], text: Callable[[float], str]
-    ) -> Iterator[Row]:
+    ) -> Iterator[ComparisonRow]:
         ours, theirs = parts(left), parts(right)
         pairs: list[tuple[Child, float, float]] = [
             (total, sum(ours.values()), sum(theirs.values()))
@@ -123,7 +125,7 @@ def cost_rows(left: Cost, right: Cost) -> list[Row]:
         ]
         for heading, before, after in pairs:
             change = change_html(before, after, text)
-            yield Row(heading, text(before), (text(after), change), change is not None)
+            yield ComparisonRow(heading, text(before), (text(after), change), change is not None)
 
     def verdict(cost: Cost) -> Child:
         return "yes" if cost.fits else tag("span", "no", cls="hpx-badge bad")
@@ -132,7 +134,7 @@ def cost_rows(left: Cost, right: Cost) -> list[Row]:
     return [
         *rows("step", time_parts, seconds_text),
         *rows("memory", lambda c: {MEMORY_KINDS[k][0]: n for k, n in c.memory.items()}, bytes_text),
-        Row(fits, verdict(left), verdict(right), left.fits != right.fits),
+        ComparisonRow(fits, verdict(left), verdict(right), left.fits != right.fits),
         *rows(
             "sent", lambda c: {f"over {a}": n for a, n in c.bytes_by("axis").items()}, bytes_text
         ),
@@ -144,16 +146,16 @@ def time_parts(cost: Cost) -> dict[str, float]:
     return parts | {"pipeline bubble": cost.bubble}
 
 
-def _pins_by_tensor(scene: Scene) -> dict[tuple[str, str], dict[str, list[str]]]:
+def _pins_by_tensor(scene: ProgramIndex) -> dict[tuple[str, str], dict[str, list[str]]]:
     """For a section and a tensor of all repeats: each pinned layout, and the names that have it."""
     outline = outline_of(scene.program)
     found: dict[tuple[str, str], dict[str, list[str]]] = defaultdict(dict)
-    for section, name, layout in Pinned(scene).by_name():
+    for section, name, layout in PinnedLayouts(scene).by_name():
         found[section, outline.folded_name(name)].setdefault(str(layout), []).append(name)
     return found
 
 
-def pin_rows(left: Scene, right: Scene) -> list[Row]:
+def pin_rows(left: ProgramIndex, right: ProgramIndex) -> list[ComparisonRow]:
     """Tensor by tensor, since two plans may spell the same pin with other patterns."""
     outline, sides = outline_of(left.program), (_pins_by_tensor(left), _pins_by_tensor(right))
 
@@ -171,19 +173,23 @@ def pin_rows(left: Scene, right: Scene) -> list[Row]:
         ]
 
     rows = [
-        Row((tag("small", change.section), " ", change.key), change.before, change.after, True)
+        ComparisonRow(
+            (tag("small", change.section), " ", change.key), change.before, change.after, True
+        )
         for change in differences(left.plan, right.plan)
         if change.section in _NOT_LAYOUTS
     ]
     for section, name in sides[0] | sides[1]:
         ours, theirs = (side.get((section, name), {}) for side in sides)
         rows.append(
-            Row((tag("small", section), " ", name), cell(ours), cell(theirs), ours != theirs)
+            ComparisonRow(
+                (tag("small", section), " ", name), cell(ours), cell(theirs), ours != theirs
+            )
         )
     return rows
 
 
-def collective_rows(left: Side, right: Side) -> list[Row]:
+def collective_rows(left: Side, right: Side) -> list[ComparisonRow]:
     sides = [_collectives_by_kind(side) for side in (left, right)]
     rows = []
     for kind in sides[0] | sides[1]:
@@ -196,7 +202,9 @@ def collective_rows(left: Side, right: Side) -> list[Row]:
         heading = tag("b", kind.what), " ", tag("small", kind.phase), tag("br"), kind.module
         differs = (counts[0], sent[0]) != (counts[1], sent[1])
         rows.append(
-            Row(heading, cells[0], (cells[1], change_html(sent[0], sent[1], bytes_text)), differs)
+            ComparisonRow(
+                heading, cells[0], (cells[1], change_html(sent[0], sent[1], bytes_text)), differs
+            )
         )
     return rows
 

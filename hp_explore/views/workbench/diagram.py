@@ -9,13 +9,13 @@ from markupsafe import Markup
 
 from hp_explore.graph.program import Value
 from hp_explore.layout import Layout
-from hp_explore.views import svg
-from hp_explore.views.markup import Child, classes, do, join, tag
-from hp_explore.views.scene import Scene
-from hp_explore.views.words import counted, type_text
-from hp_explore.views.workbench.flow import Node, Wire
-from hp_explore.views.workbench.layers import Arrangement, Link, arrange
-from hp_explore.views.workbench.pinning import Pinned
+from hp_explore.views.html import svg
+from hp_explore.views.html.markup import Child, classes, do, join, tag
+from hp_explore.views.html.words import counted, type_text
+from hp_explore.views.program.index import ProgramIndex
+from hp_explore.views.workbench.flow import FlowNode, FlowWire
+from hp_explore.views.workbench.graph_layout import Arrangement, Link, arrange
+from hp_explore.views.workbench.pinned_layouts import PinnedLayouts
 
 Describe = Callable[[Value], str]
 
@@ -33,18 +33,23 @@ class _Box:
     lines: tuple[tuple[str, str], ...]  # Text, and its CSS class.
     width: float
     height: float
-    tags: dict[Layout, tuple[float, list[Wire]]]
+    tags: dict[Layout, tuple[float, list[FlowWire]]]
 
 
 class Diagram:
     """The geometry is worked out once; `html` only marks what is chosen."""
 
     def __init__(
-        self, scene: Scene, nodes: Sequence[Node], phase: str, pinned: Pinned, describe: Describe
+        self,
+        scene: ProgramIndex,
+        nodes: Sequence[FlowNode],
+        phase: str,
+        pinned: PinnedLayouts,
+        describe: Describe,
     ) -> None:
         self.scene, self.nodes, self.phase = scene, nodes, phase
         self._pinned, self._describe = pinned, describe
-        used: dict[Node, dict[Layout, list[Wire]]] = defaultdict(dict)
+        used: dict[FlowNode, dict[Layout, list[FlowWire]]] = defaultdict(dict)
         for wire in dict.fromkeys(wire for node in nodes for wire in node.given):
             used[wire.node].setdefault(wire.layout, []).append(wire)
         boxes = {node: self._measure(node, used[node]) for node in nodes}
@@ -62,7 +67,7 @@ class Diagram:
             for (node, box), slot in zip(boxes.items(), placed.boxes, strict=True)
         ]
 
-    def html(self, is_chosen: Callable[[Node], bool], label: str) -> Markup:
+    def html(self, is_chosen: Callable[[FlowNode], bool], label: str) -> Markup:
         marks: list[Child] = [self._edges]
         for node, (slot, body, tags) in zip(self.nodes, self._drawn, strict=True):
             action, chosen = _action(node), is_chosen(node)
@@ -89,7 +94,7 @@ class Diagram:
             cls="hpx-wb-diagram",
         )
 
-    def _measure(self, node: Node, wires: dict[Layout, list[Wire]]) -> _Box:
+    def _measure(self, node: FlowNode, wires: dict[Layout, list[FlowWire]]) -> _Box:
         lines = [(line, "title") for line in _wrapped(node.title, _TITLE_WIDTHS.get(node.kind, 13))]
         if node.kind == "collective":
             lines.append((node.detail, "amount"))
@@ -107,7 +112,7 @@ class Diagram:
             left += _tag_width(layout) + 4
         return _Box(tuple(lines), max(width + 10, 56), _LINE * len(lines) + 9, tags)
 
-    def _body(self, node: Node, box: _Box) -> Markup:
+    def _body(self, node: FlowNode, box: _Box) -> Markup:
         left = -box.width / 2
         radius = min(box.height / 2, 14) if node.kind in ("collective", "local") else 5
         sheets = (6, 3, 0) if len(node.modules) > 1 else (0,)
@@ -123,7 +128,7 @@ class Diagram:
             ],
         )
 
-    def _tip(self, node: Node) -> str:
+    def _tip(self, node: FlowNode) -> str:
         if node.collective is not None:
             return self.scene.collective(node.collective).why
         if node.kind == "local":
@@ -178,7 +183,7 @@ def _extent(box: _Box) -> tuple[float, float]:
     return max(box.width, tags), box.height + (_STEM + _TAG_HEIGHT if box.tags else 0)
 
 
-def _action(node: Node) -> str | None:
+def _action(node: FlowNode) -> str | None:
     if node.collective is not None:
         return do("show_collective", number=node.collective, in_diagram=True)
     if node.modules:

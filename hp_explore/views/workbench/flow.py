@@ -6,27 +6,27 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from hp_explore.graph.program import Call, Region, Value
-from hp_explore.inference.steps import Compute, Local, Move, Send, Source, makes, reads
+from hp_explore.inference.steps import Compute, Reshard, Send, ShardedValue, Source, makes, reads
 from hp_explore.layout import Hop, Layout
-from hp_explore.views.scene import Scene
-from hp_explore.views.tensors import short_name
-from hp_explore.views.words import bytes_text
-from hp_explore.views.workbench.outline import outline_of
-from hp_explore.views.workbench.pieces import Piece, pieces_of
+from hp_explore.views.html.words import bytes_text
+from hp_explore.views.program.index import ProgramIndex
+from hp_explore.views.program.tensors import short_name
+from hp_explore.views.workbench.module_index import outline_of
+from hp_explore.views.workbench.step_groups import StepGroup, pieces_of
 
 MOST_PIECES = 60
 _MOST_CALLS_NAMED = 3
 
 
 @dataclass(eq=False, slots=True)
-class Node:
+class FlowNode:
     """`kind` is input, stored, call, module, collective, local (a move that sends nothing),
     output or rest. `inside` lists the collectives that have no node of their own."""
 
     kind: str
     title: str
     detail: str = ""
-    given: list[Wire] = field(default_factory=list)
+    given: list[FlowWire] = field(default_factory=list)
     calls: Sequence[Call] = ()
     modules: tuple[Region, ...] = ()
     collective: int | None = None
@@ -36,15 +36,15 @@ class Node:
 
 
 @dataclass(frozen=True, eq=False, slots=True)
-class Wire:
+class FlowWire:
     """What a node makes. Backwards, `layout` is that of the gradient that comes to the node."""
 
-    node: Node
+    node: FlowNode
     value: Value
     layout: Layout
 
 
-def flow_of(scene: Scene, region: Region, phase: str = "forward") -> list[Node]:
+def flow_of(scene: ProgramIndex, region: Region, phase: str = "forward") -> list[FlowNode]:
     """The nodes, each after those that feed it."""
     builder = _Builder(scene, region, phase)
     pieces = pieces_of(scene, region)
@@ -52,7 +52,7 @@ def flow_of(scene: Scene, region: Region, phase: str = "forward") -> list[Node]:
         builder.add(piece)
     if rest := pieces[MOST_PIECES:]:
         steps = [step for piece in rest for step in piece.steps]
-        builder.place(Node("rest", f"{len(rest):,} more steps"), Piece(steps))
+        builder.place(FlowNode("rest", f"{len(rest):,} more steps"), StepGroup(steps))
     builder.finish()
     feeding = {wire.node for node in builder.nodes for wire in node.given}
     return [
@@ -63,15 +63,15 @@ def flow_of(scene: Scene, region: Region, phase: str = "forward") -> list[Node]:
 
 
 class _Builder:
-    def __init__(self, scene: Scene, region: Region, phase: str) -> None:
+    def __init__(self, scene: ProgramIndex, region: Region, phase: str) -> None:
         self.scene, self.region, self.phase = scene, region, phase
-        self.nodes: list[Node] = []
-        self._made_by: dict[Local, Node] = {}
-        self._wires: dict[Local, Wire | None] = {}
-        self._origins: dict[tuple[str, str], Node] = {}
+        self.nodes: list[FlowNode] = []
+        self._made_by: dict[ShardedValue, FlowNode] = {}
+        self._wires: dict[ShardedValue, FlowWire | None] = {}
+        self._origins: dict[tuple[str, str], FlowNode] = {}
         self._names = {value: name for name, value in reversed(region.inputs.items())}
 
-    def add(self, piece: Piece) -> None:
+    def add(self, piece: StepGroup) -> None:
         if piece.move:
             self._move(piece.move)
         elif piece.modules:
@@ -80,13 +80,13 @@ class _Builder:
             title = module.name.removeprefix(self.region.name).removeprefix(".") or module.label
             if many:
                 title = f"{module.folded_label} ×{len(piece.modules)}"
-            self.place(Node("module", title, module.kind, modules=piece.modules), piece)
+            self.place(FlowNode("module", title, module.kind, modules=piece.modules), piece)
         else:
             has_rule = all(step.has_rule for step in piece.steps if isinstance(step, Compute))
-            node = Node("call", _title(piece.calls), calls=piece.calls, has_rule=has_rule)
+            node = FlowNode("call", _title(piece.calls), calls=piece.calls, has_rule=has_rule)
             self.place(node, piece)
 
-    def place(self, node: Node, piece: Piece) -> None:
+    def place(self, node: FlowNode, piece: StepGroup) -> None:
         made = {local: node for step in piece.steps for local in makes(step)}
         read = dict.fromkeys(at for step in piece.steps for at in reads(step) if at not in made)
         held: list[object] = list(piece.steps)
@@ -103,7 +103,7 @@ class _Builder:
         self._made_by |= made
         self.nodes.append(node)
 
-    def _is_moved(self, local: Local, piece: Piece) -> bool:
+    def _is_moved(self, local: ShardedValue, piece: StepGroup) -> bool:
         """Whether a parameter comes by a node that is drawn, not straight from its module."""
         reduced = piece.is_leaf and self._collectives(self.scene.rank_program.sources[local.value])
         return local in self._wires or bool(reduced)
@@ -111,24 +111,24 @@ class _Builder:
     def _collectives(self, step: object) -> list[int]:
         return [n for n, each in self.scene.sent_by(step).items() if each.phase == self.phase]
 
-    def _layout(self, local: Local) -> Layout | None:
+    def _layout(self, local: ShardedValue) -> Layout | None:
         return local.layout if self.phase == "forward" else local.grad
 
-    def _wire(self, local: Local) -> Wire | None:
+    def _wire(self, local: ShardedValue) -> FlowWire | None:
         if local not in self._wires:
             layout = self._layout(local)
             node = layout and (self._made_by.get(local) or self._origin(local))
-            self._wires[local] = Wire(node, local.value, layout) if node and layout else None
+            self._wires[local] = FlowWire(node, local.value, layout) if node and layout else None
         return self._wires[local]
 
-    def _origin(self, local: Local) -> Node:
+    def _origin(self, local: ShardedValue) -> FlowNode:
         """Where a value from outside comes in; backwards, also what becomes of its gradient."""
         value = local.value
         name = self._names.get(value) or short_name(value, self.region)
         kind = "stored" if value.is_stored else "input"
         if kind == "input" and value in self._names:
             name = name.partition(".")[0]  # The tensors of one argument come in together.
-        node = self._origins.setdefault((kind, name), Node(kind, name))
+        node = self._origins.setdefault((kind, name), FlowNode(kind, name))
         if node not in self.nodes:
             self.nodes.append(node)
         source = self.scene.rank_program.sources.get(value)
@@ -136,47 +136,49 @@ class _Builder:
             node = self._gradient_chain(node, source)
         return node
 
-    def _gradient_chain(self, node: Node, source: Source) -> Node:
+    def _gradient_chain(self, node: FlowNode, source: Source) -> FlowNode:
         listed = self._collectives(source)
         # The wires carry gradients, so the optimizer's moves of the weight get none.
         node.inside += [n for n in listed if not self.scene.collective(n).of_gradient]
         for number in reversed([n for n in listed if n not in node.inside]):
             hop = self.scene.collective(number).hop
-            wire = Wire(
+            wire = FlowWire(
                 node, source.local.value, hop.target if hop else source.grad or source.local.layout
             )
             node = self._hop(wire, hop, number)
         return node
 
-    def _move(self, move: Move | Send) -> None:
+    def _move(self, move: Reshard | Send) -> None:
         listed = self._collectives(move)
         wire, forward = self._wire(move.source), self.phase == "forward"
         value, layout = move.source.value, self._layout(move.target)
         if isinstance(move, Send):
             for number in listed:
-                wire = Wire(self._hop(wire, None, number), value, layout or move.target.layout)
+                wire = FlowWire(self._hop(wire, None, number), value, layout or move.target.layout)
         else:
             hops = move.forward if forward else move.backward[::-1]
             at_hop = {id(self.scene.collective(number).hop): number for number in listed}
             for hop in hops:
                 node = self._hop(wire, hop, at_hop.pop(id(hop), None))
-                wire = Wire(node, value, hop.target if forward else hop.source)
+                wire = FlowWire(node, value, hop.target if forward else hop.source)
             for number in at_hop.values():  # A weight that is gathered again: no gradient's way.
                 self._hop(None, None, number).title += " again"
                 if wire:
                     self.nodes[-1].given.append(wire)
         self._wires[move.target] = wire if layout else None
 
-    def _hop(self, wire: Wire | None, hop: Hop | None, number: int | None) -> Node:
+    def _hop(self, wire: FlowWire | None, hop: Hop | None, number: int | None) -> FlowNode:
         given = [wire] if wire else []
         if number is None:
             assert hop is not None
             title = "slice" if hop.kind == "slice" else "share out"
-            node = Node("local", f"{title} {', '.join(map(str, hop.axes))}", given=given)
+            node = FlowNode("local", f"{title} {', '.join(map(str, hop.axes))}", given=given)
         else:
             collective = self.scene.collective(number)
             title = f"{collective.kind.replace('_', '-')} {', '.join(collective.axes)}"
-            node = Node("collective", title, bytes_text(collective.bytes), given, collective=number)
+            node = FlowNode(
+                "collective", title, bytes_text(collective.bytes), given, collective=number
+            )
         self.nodes.append(node)
         return node
 
@@ -188,7 +190,7 @@ class _Builder:
             if wire := local and self._wire(local):
                 lone = len(self.region.outputs) == 1
                 title = name if not name.isdigit() else "result" if lone else f"result {name}"
-                self.nodes.append(Node("output", title, given=[wire]))
+                self.nodes.append(FlowNode("output", title, given=[wire]))
 
 
 def _title(calls: Sequence[Call]) -> str:

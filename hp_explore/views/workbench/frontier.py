@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from hp_explore.views.palette import HUES, NEUTRAL
-from hp_explore.views.words import bytes_text, seconds_text
+from hp_explore.views.html.palette import HUES, NEUTRAL
+from hp_explore.views.html.words import bytes_text, seconds_text
 from hp_explore.views.workbench.charts import Figure, figure, mark_limit, plain, unit_for
 
 _FAR = 3

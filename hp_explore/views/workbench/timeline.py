@@ -9,9 +9,9 @@ from markupsafe import Markup
 
 from hp_explore.cost import Event
 from hp_explore.layout import Mesh
-from hp_explore.views.markup import table
-from hp_explore.views.palette import HUES, NEUTRAL
-from hp_explore.views.words import counted, seconds_text
+from hp_explore.views.html.markup import table
+from hp_explore.views.html.palette import HUES, NEUTRAL
+from hp_explore.views.html.words import counted, seconds_text
 from hp_explore.views.workbench.charts import Figure, axis_colour, figure, plain, unit_for
 
 if TYPE_CHECKING:
@@ -21,7 +21,7 @@ _PHASE_COLOURS = {"forward": HUES[4], "backward": HUES[0], "optimizer": NEUTRAL}
 _LANE_HEIGHT = 30
 
 
-class Span(NamedTuple):
+class TimeSpan(NamedTuple):
     """A stretch of a stage's time. Without `axes` it is computation."""
 
     name: str
@@ -38,9 +38,9 @@ class Span(NamedTuple):
         return f"{self.name} over {self.axes}" if self.axes else f"{self.phase} compute"
 
 
-def estimated_spans(events: Iterable[Event]) -> list[Span]:
+def estimated_spans(events: Iterable[Event]) -> list[TimeSpan]:
     return [
-        Span(
+        TimeSpan(
             event.kind.replace("_", "-") if event.collective else event.name,
             event.phase,
             ", ".join(event.collective.axes) if event.collective else "",
@@ -53,7 +53,7 @@ def estimated_spans(events: Iterable[Event]) -> list[Span]:
     ]
 
 
-def measured_spans(timings: Sequence["Timing"]) -> list[Span]:
+def measured_spans(timings: Sequence["Timing"]) -> list[TimeSpan]:
     """One after the other. Where only a whole pass was timed, its calls are what is left of it."""
     by_call = {timing.phase for timing in timings if timing.kind == "call"}
     spans = []
@@ -67,19 +67,19 @@ def measured_spans(timings: Sequence["Timing"]) -> list[Span]:
             estimate = max(0, estimate - sum(each.estimate or 0 for each in within))
         name = timing.kind.replace("_", "-") if timing.axes else timing.name
         axes = ", ".join(timing.axes)
-        spans.append(Span(name, timing.phase, axes, timing.module, 0, 0, seconds, estimate))
+        spans.append(TimeSpan(name, timing.phase, axes, timing.module, 0, 0, seconds, estimate))
     return end_to_end(sorted(spans, key=lambda span: span.phase != "forward"))
 
 
-def end_to_end(spans: Sequence[Span]) -> list[Span]:
+def end_to_end(spans: Sequence[TimeSpan]) -> list[TimeSpan]:
     starts = itertools.accumulate((span.seconds for span in spans), initial=0.0)
     return [span._replace(start=start, stage=0) for span, start in zip(spans, starts, strict=False)]
 
 
-def _merged(spans: Sequence[Span], by_module: bool) -> Iterator[Span]:
+def _merged(spans: Sequence[TimeSpan], by_module: bool) -> Iterator[TimeSpan]:
     """Calls that follow each other are one bar: a model has too many to draw."""
 
-    def kind(span: Span) -> object:
+    def kind(span: TimeSpan) -> object:
         return span if span.axes else (span.stage, span.phase, by_module and span.module)
 
     for _, group in itertools.groupby(sorted(spans, key=lambda span: span.stage), kind):
@@ -89,19 +89,19 @@ def _merged(spans: Sequence[Span], by_module: bool) -> Iterator[Span]:
         yield longest._replace(name=name, start=run[0].start, seconds=sum(s.seconds for s in run))
 
 
-def timeline_figure(spans: Sequence[Span], mesh: Mesh, *, by_module: bool = False) -> Figure:
+def timeline_figure(spans: Sequence[TimeSpan], mesh: Mesh, *, by_module: bool = False) -> Figure:
     """A lane for computation and one for each axis; in a pipeline, one for each stage."""
     staged = any(span.stage for span in spans)
     end = max(span.start + span.seconds for span in spans)
     unit, suffix = unit_for(end, seconds_text)
 
-    def at(span: Span, share: float) -> float:
+    def at(span: TimeSpan, share: float) -> float:
         return round((span.start + share * span.seconds) / unit, 5)
 
-    def lane(span: Span) -> str:
+    def lane(span: TimeSpan) -> str:
         return f"stage {span.stage}" if staged else span.axes or "compute"
 
-    kinds: dict[tuple[str, str], list[Span]] = defaultdict(list)
+    kinds: dict[tuple[str, str], list[TimeSpan]] = defaultdict(list)
     for span in _merged(spans, by_module):
         kinds[span.axes, "" if span.axes else span.phase].append(span)
     ordered = sorted(kinds, key=lambda kind: kind[0])
@@ -156,9 +156,9 @@ def timeline_figure(spans: Sequence[Span], mesh: Mesh, *, by_module: bool = Fals
     )
 
 
-def beside_html(measured: Sequence[Span], device: str, hardware: str) -> Markup:
+def beside_html(measured: Sequence[TimeSpan], device: str, hardware: str) -> Markup:
     """Each kind of work, with its estimate for the very sizes that ran."""
-    kinds: dict[str, list[Span]] = defaultdict(list)
+    kinds: dict[str, list[TimeSpan]] = defaultdict(list)
     for span in measured:
         kinds[span.heading].append(span)
     rows = [

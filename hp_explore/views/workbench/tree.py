@@ -13,11 +13,11 @@ from hp_explore.errors import PlanError
 from hp_explore.graph.program import Value
 from hp_explore.layout import Layout
 from hp_explore.plan.patterns import matching
-from hp_explore.views.markup import Child, classes, do, join, note, tag
-from hp_explore.views.scene import Scene
-from hp_explore.views.words import bytes_text, counted
-from hp_explore.views.workbench.outline import Module, Outline
-from hp_explore.views.workbench.pinning import Pinned
+from hp_explore.views.html.markup import Child, classes, do, join, note, tag
+from hp_explore.views.html.words import bytes_text, counted
+from hp_explore.views.program.index import ProgramIndex
+from hp_explore.views.workbench.module_index import Module, ModuleIndex
+from hp_explore.views.workbench.pinned_layouts import PinnedLayouts
 
 MOST_ROWS = 150
 _ROWS_AT_FIRST = 14
@@ -37,7 +37,7 @@ class Row:
     is_open: bool
 
 
-def first_open(outline: Outline) -> set[str]:
+def first_open(outline: ModuleIndex) -> set[str]:
     """The keys of the rows that start open: level by level, while they fit a screen."""
     keys: set[str] = set()
     level, shown = [outline.root], 1
@@ -56,7 +56,7 @@ def _leaders(module: Module) -> list[Module]:
 
 
 def visible_rows(
-    outline: Outline, chosen: Module, opened: Container[str], query: str = ""
+    outline: ModuleIndex, chosen: Module, opened: Container[str], query: str = ""
 ) -> list[Row]:
     """A query leaves the modules whose name or class has all its patterns, and their parents."""
     preferred, wanted = set(chosen.lineage()), None
@@ -80,7 +80,7 @@ def visible_rows(
     return list(under(outline.root, (outline.root,), 0))
 
 
-def _matches(outline: Outline, words: Sequence[str]) -> set[Module]:
+def _matches(outline: ModuleIndex, words: Sequence[str]) -> set[Module]:
     left = {f"{each.name} {each.kind}".lower(): each for each in outline.modules.values()}
     for word in words:
         try:
@@ -93,7 +93,7 @@ def _matches(outline: Outline, words: Sequence[str]) -> set[Module]:
 class RowLayouts:
     """The layouts that the rows show under one plan, each looked up when it comes into view."""
 
-    def __init__(self, scene: Scene, pinned: Pinned) -> None:
+    def __init__(self, scene: ProgramIndex, pinned: PinnedLayouts) -> None:
         self._scene, self._pinned = scene, pinned
         self._drawn: dict[Module, Markup] = {}
 
@@ -124,12 +124,12 @@ class RowLayouts:
         return self._drawn[module]
 
 
-def amounts_of(outline: Outline, cost: Cost) -> Amounts:
+def amounts_of(outline: ModuleIndex, cost: Cost) -> Amounts:
     memory = {name: sum(kinds.values()) for name, kinds in cost.memory_by_module().items()}
     return _rolled_up(outline, memory), _rolled_up(outline, cost.bytes_by("module"))
 
 
-def _rolled_up(outline: Outline, own: Mapping[str, int]) -> Counter[Module]:
+def _rolled_up(outline: ModuleIndex, own: Mapping[str, int]) -> Counter[Module]:
     totals: Counter[Module] = Counter()
     for name, amount in own.items():
         for module in outline.owner(name).lineage() if amount else ():

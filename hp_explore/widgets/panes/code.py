@@ -5,8 +5,8 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 from hp_explore.graph.program import Call
-from hp_explore.views.code import forward_html
-from hp_explore.views.markup import Child, do, tag, waiting
+from hp_explore.views.html.markup import Child, do, tag, waiting
+from hp_explore.views.program.code import forward_html
 from hp_explore.widgets.jobs import Progress
 from hp_explore.widgets.registry import tab
 from hp_explore.widgets.session import Session

@@ -13,12 +13,12 @@ from typing import NamedTuple
 from hp_explore.errors import PlanError
 from hp_explore.graph.program import Program
 from hp_explore.plan import Plan
-from hp_explore.views.markup import Child, button, do, field, join, menu, menu_item, note, tag
-from hp_explore.widgets.panes.subject import is_gallery, trace_beside
-from hp_explore.widgets.problems import Problem
+from hp_explore.views.html.markup import Child, button, do, field, join, menu, menu_item, note, tag
+from hp_explore.widgets.panes.call_editor import is_gallery, trace_beside
+from hp_explore.widgets.problems import ErrorMessage
 from hp_explore.widgets.registry import action, pane, tab
 from hp_explore.widgets.saved_calls import harmless_call, is_call, saved_call
-from hp_explore.widgets.session import Edit, Session
+from hp_explore.widgets.session import Session, UndoPoint
 from hp_explore.widgets.typed_call import TypedCall
 
 
@@ -26,7 +26,7 @@ from hp_explore.widgets.typed_call import TypedCall
 class Exported:
     """Text that is ready. It can be downloaded whether or not it could be saved."""
 
-    edit: Edit
+    edit: UndoPoint
     path: Path
     text: str
     may_replace: bool = False
@@ -34,7 +34,7 @@ class Exported:
     failure: str = ""
 
 
-class Draft(NamedTuple):
+class UnappliedText(NamedTuple):
     """Text in the Plan tab that has not been applied, and the plan that it started from."""
 
     text: str
@@ -129,7 +129,7 @@ def save_export(session: Session, replace: bool = False) -> None:
             write_file(path, exported.text)
         exported.is_saved = True
     except OSError as error:
-        exported.failure = Problem.of(error).text
+        exported.failure = ErrorMessage.of(error).text
 
 
 @action
@@ -260,7 +260,7 @@ def allow_call(session: Session, text: str) -> None:
 
 @tab("Plan", order=90)
 def plan_text(session: Session) -> Child:
-    draft: Draft | None = session.state.get("draft")
+    draft: UnappliedText | None = session.state.get("draft")
     text = draft.text if draft else _text_of(session.plan)
     rows = min(max(text.count("\n") + 1, 6), 20)
     says: Child = note("What you have pinned, as a plan file holds it.")
@@ -297,9 +297,9 @@ def _text_of(plan: Plan) -> str:
 @action
 def keep_draft(session: Session, value: str) -> None:
     """Typed text outlasts a click elsewhere, which would otherwise draw the plan over it."""
-    begun_on = session.state.pop("draft", Draft("", session.plan)).plan
+    begun_on = session.state.pop("draft", UnappliedText("", session.plan)).plan
     if value != _text_of(session.plan):
-        session.state["draft"] = Draft(value, begun_on)
+        session.state["draft"] = UnappliedText(value, begun_on)
 
 
 @action
@@ -312,6 +312,6 @@ def type_plan(session: Session, text: str) -> None:
     from hp_explore.plan.files import plan_from_text
 
     keep_draft(session, text)
-    is_stale = session.state.get("draft", Draft("", session.plan)).plan != session.plan
+    is_stale = session.state.get("draft", UnappliedText("", session.plan)).plan != session.plan
     (session.adapt if is_stale else session.set_plan)(plan_from_text(text))
     discard_draft(session)

@@ -1,7 +1,7 @@
 """What holds the other panes together: undo and redo, the tabs, the focus and the jobs."""
 
 from hp_explore.errors import PlanError
-from hp_explore.views.markup import Child, button, do, tag
+from hp_explore.views.html.markup import Child, button, do, tag
 from hp_explore.widgets.registry import action, drawn, pane, panes_in
 from hp_explore.widgets.session import Session, region_named
 

@@ -7,10 +7,10 @@ from collections.abc import Sequence
 
 from hp_explore.errors import LayoutError
 from hp_explore.layout import Mesh
-from hp_explore.views.markup import Child, button, chart, classes, do, field, menu, note, tag
-from hp_explore.views.mesh import mesh_grids
-from hp_explore.views.mesh_figure import mesh_figure
-from hp_explore.views.words import counted
+from hp_explore.views.html.markup import Child, button, chart, classes, do, field, menu, note, tag
+from hp_explore.views.html.words import counted
+from hp_explore.views.layout.mesh import mesh_grids
+from hp_explore.views.layout.mesh_figure import mesh_figure
 from hp_explore.widgets.edits import on_mesh
 from hp_explore.widgets.registry import action, pane
 from hp_explore.widgets.session import Session

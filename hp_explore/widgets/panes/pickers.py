@@ -9,10 +9,10 @@ from markupsafe import Markup
 from hp_explore.errors import LayoutError, PlanError
 from hp_explore.layout import Layout
 from hp_explore.layout.split import axes_of
-from hp_explore.views.cards import card_html
-from hp_explore.views.facts import layout_html
-from hp_explore.views.markup import Child, button, classes, do, field, note, tag
-from hp_explore.views.tensors import Shown, Site, pin_at
+from hp_explore.views.html.markup import Child, button, classes, do, field, note, tag
+from hp_explore.views.layout.layout_summary import layout_html
+from hp_explore.views.program.cards import card_html
+from hp_explore.views.program.tensors import PinSite, Shown, pin_at
 from hp_explore.widgets import edits
 from hp_explore.widgets.registry import action
 from hp_explore.widgets.session import Session
@@ -61,7 +61,7 @@ def _pickers(session: Session, tensor: Shown) -> Child:
 
 @functools.lru_cache(maxsize=256)
 def _site_buttons(
-    site: Site,
+    site: PinSite,
     layout: Layout,
     axes: tuple[str, ...],
     subject: str,
@@ -125,7 +125,7 @@ def _tensor_at(session: Session, site: list[str]) -> Shown:
 
 
 def _pin(session: Session, site: list[str], layout: Layout | None) -> None:
-    where = Site(*site)
+    where = PinSite(*site)
     session.set_plan(
         edits.pinned(session.plan, session.program, where, layout, session.edit_scope(where))
     )

@@ -1,6 +1,6 @@
 """The player, in the panel of an open collective."""
 
-from hp_explore.views.markup import Child, button, do, tag
+from hp_explore.views.html.markup import Child, button, do, tag
 from hp_explore.widgets.panes.running import last_run
 from hp_explore.widgets.registry import action, pane
 from hp_explore.widgets.session import Session
@@ -15,7 +15,7 @@ def player(session: Session) -> Child:
         return tag("div", button("Watch it hop by hop", do("open_player")))
     key = ("player", collective.step, collective.hop, collective.phase, id(run))
     if key not in session.results:
-        from hp_explore.views.player.casting import collective_player
+        from hp_explore.views.player.from_collective import collective_player
 
         session.results[key] = collective_player(collective, session.plan.mesh, run)
     return tag("div", session.results[key], data_key=f"player {hash(key)}")

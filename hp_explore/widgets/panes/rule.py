@@ -5,14 +5,14 @@ from typing import Any
 
 from hp_explore.errors import PlanError
 from hp_explore.graph.program import Call
-from hp_explore.inference.choice import factor_splits
-from hp_explore.inference.reasons import listed
+from hp_explore.inference.solver.reasons import listed
+from hp_explore.inference.solver.strategy import factor_splits
 from hp_explore.inference.steps import Compute, all_steps
 from hp_explore.layout.split import ways
 from hp_explore.rules import rule_for, rule_text
 from hp_explore.rules.registry import built_in, users_rule
 from hp_explore.rules.signature import read_signature
-from hp_explore.views.markup import Child, button, do, field, note, tag
+from hp_explore.views.html.markup import Child, button, do, field, note, tag
 from hp_explore.widgets.registry import action, tab
 from hp_explore.widgets.session import Session
 
@@ -130,7 +130,7 @@ def _guess(result: str, guess: Any) -> Child:
 @action
 def guess_rule(session: Session, value: str) -> None:
     """`value` names one of the call's results."""
-    from hp_explore.targets import guess
+    from hp_explore.rule_guessing import guess
 
     call, results = session.call_making(value), session.results
     session.tab, name = "Rules", call.op.name

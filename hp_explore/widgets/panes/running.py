@@ -6,10 +6,10 @@ import functools
 from typing import TYPE_CHECKING
 
 from hp_explore.graph.program import Call
-from hp_explore.views.markup import Child, button, do, join, menu, menu_item, note, tag
-from hp_explore.views.verdict import verdict_html
+from hp_explore.views.html.markup import Child, button, do, join, menu, menu_item, note, tag
+from hp_explore.views.program.verdict import verdict_html
 from hp_explore.widgets.jobs import Progress
-from hp_explore.widgets.problems import Problem
+from hp_explore.widgets.problems import ErrorMessage
 from hp_explore.widgets.registry import action, pane
 from hp_explore.widgets.session import SECONDS_FOR_A_PAINT, Session
 
@@ -67,7 +67,7 @@ def _start(session: Session, target: str, *, by_itself: bool = False) -> None:
 
     def failed(error: Exception) -> None:
         results.pop("run", None)
-        results["run failure"] = Problem.of(error)
+        results["run failure"] = ErrorMessage.of(error)
 
     session.jobs.start(
         "run",

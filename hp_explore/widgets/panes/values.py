@@ -10,11 +10,11 @@ from markupsafe import Markup
 from hp_explore.errors import RunError
 from hp_explore.graph import interpret
 from hp_explore.graph.program import Program, Value
-from hp_explore.views.facts import layout_html
-from hp_explore.views.markup import Child, button, do, join, note, tag, waiting
-from hp_explore.views.tensors import Shown
+from hp_explore.views.html.markup import Child, button, do, join, note, tag, waiting
+from hp_explore.views.layout.layout_summary import layout_html
+from hp_explore.views.program.tensors import Shown
 from hp_explore.widgets.panes.running import last_run
-from hp_explore.widgets.panes.stage import on_stage
+from hp_explore.widgets.panes.tensors import on_stage
 from hp_explore.widgets.registry import tab
 from hp_explore.widgets.session import Session
 
@@ -73,7 +73,7 @@ def _unsharded(program: Program) -> dict[Value, torch.Tensor]:
 
 
 def _numbers(run: Run, tensor: Shown, truth: torch.Tensor | None) -> Child:
-    from hp_explore.views.shards import values_html
+    from hp_explore.views.layout.shards import values_html
 
     if tensor.value.type.numel > _MOST_ELEMENTS:
         return note("Too large to show. In a cell, explorer.sharded.run().fetch(name) gives it.")

@@ -1,8 +1,8 @@
 """What the ranks do and why, and the panel that a click on a collective opens."""
 
-from hp_explore.views.collective import collective_html
-from hp_explore.views.markup import Child, button, do, tag
-from hp_explore.views.steps import (
+from hp_explore.views.html.markup import Child, button, do, tag
+from hp_explore.views.program.collective import collective_html
+from hp_explore.views.program.steps import (
     FEW_CALLS,
     MOST_CALLS,
     collective_text,

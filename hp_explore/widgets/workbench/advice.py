@@ -7,11 +7,11 @@ from hp_explore.errors import PlanError
 from hp_explore.graph.program import Call
 from hp_explore.plan import Plan
 from hp_explore.plan.plan import pinned_layouts
-from hp_explore.views.markup import Child, button, do, tag
-from hp_explore.views.words import seconds_text
+from hp_explore.views.html.markup import Child, button, do, tag
+from hp_explore.views.html.words import seconds_text
 from hp_explore.widgets.registry import action, pane
 from hp_explore.widgets.session import Session
-from hp_explore.widgets.workbench.bench import estimated, page, setting_of, waiting
+from hp_explore.widgets.workbench.state import estimated, page, setting_of, waiting
 
 _CHECKED = (
     "It fits the device's memory.",

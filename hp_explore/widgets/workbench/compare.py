@@ -6,17 +6,17 @@ from hp_explore.cost import estimate
 from hp_explore.errors import PlanError
 from hp_explore.inference import partition
 from hp_explore.plan import Plan
-from hp_explore.views import markup
-from hp_explore.views.markup import Child, button, do, note, tag
-from hp_explore.views.scene import Scene
+from hp_explore.views.html import markup
+from hp_explore.views.html.markup import Child, button, do, note, tag
+from hp_explore.views.program.index import ProgramIndex
 from hp_explore.views.workbench.charts import memory_figure
 from hp_explore.views.workbench.comparison import Side, code_html, figures_html
 from hp_explore.widgets.jobs import Progress
 from hp_explore.widgets.registry import action
 from hp_explore.widgets.session import Session
-from hp_explore.widgets.workbench.bench import (
+from hp_explore.widgets.workbench.costs import plotted
+from hp_explore.widgets.workbench.state import (
     apart,
-    bench_of,
     card,
     estimated,
     mesh_text,
@@ -26,8 +26,8 @@ from hp_explore.widgets.workbench.bench import (
     setting_of,
     state_of,
     waiting,
+    workbench_of,
 )
-from hp_explore.widgets.workbench.costs import plotted
 
 ON_SCREEN = "On screen"
 _LONGEST_NAME = 60
@@ -41,7 +41,7 @@ class Compared:
 
 
 def _plans(session: Session) -> dict[str, Plan]:
-    return bench_of(session).kept | ({} if name_of(session) else {ON_SCREEN: session.plan})
+    return workbench_of(session).kept | ({} if name_of(session) else {ON_SCREEN: session.plan})
 
 
 def _pair(session: Session, plans: dict[str, Plan]) -> tuple[str, str]:
@@ -70,7 +70,7 @@ def compare(session: Session) -> Child:
 
 
 def _plan_row(session: Session, name: str, plan: Plan, pair: tuple[str, str]) -> Child:
-    is_kept = name in bench_of(session).kept
+    is_kept = name in workbench_of(session).kept
     sides = [
         button(
             side,
@@ -111,7 +111,7 @@ def _comparison(session: Session, plans: dict[str, Plan]) -> Child:
         sides: list[Side] = []
         for name, plan in plans.items():
             progress(len(sides) / 2, name)
-            ours = scene if plan == scene.plan else Scene(partition(traced, plan))
+            ours = scene if plan == scene.plan else ProgramIndex(partition(traced, plan))
             sides.append(Side(name, ours, estimate(ours.rank_program, **options)))
         return sides
 
@@ -147,17 +147,17 @@ def compare_plan(session: Session, name: str, side: int) -> None:
 
 @action
 def open_kept(session: Session, name: str) -> None:
-    session.replace(bench_of(session).kept[name])
+    session.replace(workbench_of(session).kept[name])
 
 
 @action
 def forget_plan(session: Session, name: str) -> None:
-    bench_of(session).kept.pop(name, None)
+    workbench_of(session).kept.pop(name, None)
 
 
 @action
 def rename_plan(session: Session, name: str, value: str) -> None:
-    bench, new = bench_of(session), " ".join(value.split())
+    bench, new = workbench_of(session), " ".join(value.split())
     if not new or len(new) > _LONGEST_NAME:
         raise PlanError(f"A plan's name has from 1 to {_LONGEST_NAME} characters.")
     if new != name and new in (*bench.kept, ON_SCREEN):

@@ -3,15 +3,15 @@
 from collections.abc import Callable
 
 from hp_explore.cost import Cost
-from hp_explore.views.markup import Child, button, chart, do, note, tag
-from hp_explore.views.words import bytes_text, seconds_text
+from hp_explore.views.html.markup import Child, button, chart, do, note, tag
+from hp_explore.views.html.words import bytes_text, seconds_text
 from hp_explore.views.workbench import charts, timeline
 from hp_explore.views.workbench.charts import Figure
 from hp_explore.views.workbench.comparison import time_parts
-from hp_explore.views.workbench.outline import Module, outline_of
+from hp_explore.views.workbench.module_index import Module, outline_of
 from hp_explore.widgets.registry import action
 from hp_explore.widgets.session import Session
-from hp_explore.widgets.workbench.bench import (
+from hp_explore.widgets.workbench.state import (
     card,
     cost_of,
     page,
@@ -74,7 +74,7 @@ def _timeline(session: Session, cost: Cost) -> Child:
     outline, mesh, layer = outline_of(session.program), session.plan.mesh, _layer(session)
     narrow = bool(layer and session.state.get("one layer"))
 
-    def in_view(spans: list[timeline.Span]) -> list[timeline.Span]:
+    def in_view(spans: list[timeline.TimeSpan]) -> list[timeline.TimeSpan]:
         return (
             timeline.end_to_end(
                 [s for s in spans if layer in set(outline.owner(s.module).lineage())]
@@ -83,7 +83,7 @@ def _timeline(session: Session, cost: Cost) -> Child:
             else spans
         )
 
-    def drawn(spans: list[timeline.Span], label: str) -> Child:
+    def drawn(spans: list[timeline.TimeSpan], label: str) -> Child:
         figure = bool(spans) and timeline.timeline_figure(spans, mesh, by_module=narrow)
         return (
             plotted(figure, label, do("pick_module"))

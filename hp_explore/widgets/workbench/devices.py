@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from hp_explore.views.markup import Child, button, do, note, tag
-from hp_explore.views.words import bytes_text, counted
+from hp_explore.views.html.markup import Child, button, do, note, tag
+from hp_explore.views.html.words import bytes_text, counted
 from hp_explore.views.workbench.cluster import (
     Groups,
     cluster_svg,
@@ -13,7 +13,7 @@ from hp_explore.views.workbench.cluster import (
 )
 from hp_explore.widgets.registry import action
 from hp_explore.widgets.session import Session
-from hp_explore.widgets.workbench.bench import card, page, setting_of, state_of
+from hp_explore.widgets.workbench.state import card, page, setting_of, state_of
 
 
 @dataclass

@@ -3,15 +3,15 @@
 from dataclasses import dataclass
 from typing import Any
 
-from hp_explore.graph.dimensions import dimension_names
+from hp_explore.graph.dimension_names import dimension_names
 from hp_explore.graph.program import Call, Region, Value
 from hp_explore.graph.walk import is_leaf
 from hp_explore.inference.steps import Source
-from hp_explore.views.markup import Child, button, choice, do, field, note, tag
-from hp_explore.views.tensors import Site
+from hp_explore.views.html.markup import Child, button, choice, do, field, note, tag
+from hp_explore.views.program.tensors import PinSite
 from hp_explore.views.workbench.diagram import Diagram, value_text
-from hp_explore.views.workbench.flow import Node, flow_of
-from hp_explore.views.workbench.outline import Module, outline_of
+from hp_explore.views.workbench.flow import FlowNode, flow_of
+from hp_explore.views.workbench.module_index import Module, outline_of
 from hp_explore.views.workbench.tree import (
     RowLayouts,
     amounts_of,
@@ -21,13 +21,13 @@ from hp_explore.views.workbench.tree import (
 )
 from hp_explore.widgets.registry import action, on_open, pane
 from hp_explore.widgets.session import Session
-from hp_explore.widgets.workbench.bench import (
-    bench_of,
+from hp_explore.widgets.workbench.state import (
     cost_if_any,
     is_model,
     per_plan,
     pinned_of,
     state_of,
+    workbench_of,
 )
 
 # A module of this few calls is shown in the diagram of the module around it.
@@ -43,8 +43,8 @@ class TreeState:
 
 @on_open
 def _teach_the_cards(session: Session) -> None:
-    def scope(site: Site) -> list[str]:
-        if not bench_of(session).all_repeats or site.section in ("inputs", "outputs"):
+    def scope(site: PinSite) -> list[str]:
+        if not workbench_of(session).all_repeats or site.section in ("inputs", "outputs"):
             return [site.name]
         return outline_of(session.program).counterparts(site.name)
 
@@ -144,7 +144,7 @@ def _crumb(session: Session, module: Module) -> Child:
 def _scope(session: Session, chosen: Module) -> Child:
     count, everywhere = (
         len(outline_of(session.program).counterparts(chosen.name)),
-        bench_of(session).all_repeats,
+        workbench_of(session).all_repeats,
     )
     return count > 1 and tag(
         "div",
@@ -161,7 +161,7 @@ def _scope(session: Session, chosen: Module) -> Child:
 
 @action
 def edit_repeats(session: Session, everywhere: bool) -> None:
-    bench_of(session).all_repeats = everywhere
+    workbench_of(session).all_repeats = everywhere
 
 
 @action
@@ -216,7 +216,7 @@ def flow(session: Session) -> Child:
     )
 
 
-def _is_chosen(session: Session, node: Node) -> bool:
+def _is_chosen(session: Session, node: FlowNode) -> bool:
     if session.collective:
         held = node.inside if node.collective is None else [node.collective]
         return any(session.scene.collective(number) is session.collective for number in held)

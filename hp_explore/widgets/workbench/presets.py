@@ -6,11 +6,11 @@ from typing import Any
 
 from hp_explore.layout import Mesh
 from hp_explore.plan import Plan
-from hp_explore.views.markup import Child, button, do, menu, tag
+from hp_explore.views.html.markup import Child, button, do, menu, tag
 from hp_explore.widgets.edits import with_rules_of
 from hp_explore.widgets.registry import action, pane
 from hp_explore.widgets.session import Session
-from hp_explore.widgets.workbench.bench import is_model, labelled, open_and_keep, state_of
+from hp_explore.widgets.workbench.state import is_model, labelled, open_and_keep, state_of
 
 # Each role, with the names by which its axis usually goes.
 _ROLES = {

@@ -7,16 +7,18 @@ from hp_explore.errors import PlanError
 from hp_explore.graph.program import Program
 from hp_explore.layout import Mesh
 from hp_explore.plan import Plan
-from hp_explore.views.markup import Child, button, do, note, table, tag
-from hp_explore.views.words import bytes_text, seconds_text
+from hp_explore.views.html.markup import Child, button, do, note, table, tag
+from hp_explore.views.html.words import bytes_text, seconds_text
 from hp_explore.views.workbench.frontier import Point, frontier_figure
 from hp_explore.widgets.edits import with_rules_of
 from hp_explore.widgets.jobs import Progress
-from hp_explore.widgets.problems import Problem
+from hp_explore.widgets.problems import ErrorMessage
 from hp_explore.widgets.registry import action
 from hp_explore.widgets.session import Session
-from hp_explore.widgets.workbench.bench import (
-    Setting,
+from hp_explore.widgets.workbench.costs import plotted
+from hp_explore.widgets.workbench.setting import positive_number
+from hp_explore.widgets.workbench.state import (
+    EstimateOptions,
     card,
     cost_if_any,
     labelled,
@@ -27,8 +29,6 @@ from hp_explore.widgets.workbench.bench import (
     state_of,
     waiting,
 )
-from hp_explore.widgets.workbench.costs import plotted
-from hp_explore.widgets.workbench.setting import positive_number
 
 
 class Found(NamedTuple):
@@ -41,7 +41,7 @@ class Found(NamedTuple):
 
 
 class Failure(NamedTuple):
-    problem: Problem
+    problem: ErrorMessage
     closest: Plan | None
 
 
@@ -53,7 +53,7 @@ class SearchState:
     memory: str = ""
     seconds: str = "30"
     keep_pins: bool = False
-    about: tuple[Program, Setting] | None = None
+    about: tuple[Program, EstimateOptions] | None = None
     outcome: Found | Failure | None = None
 
 
@@ -172,7 +172,9 @@ def start_search(
         work,
         settle,
         label="Searching",
-        failed=lambda error: settle(Failure(Problem.of(error), getattr(error, "closest", None))),
+        failed=lambda error: settle(
+            Failure(ErrorMessage.of(error), getattr(error, "closest", None))
+        ),
         follows_plan=keep_pins,
         exclusive=False,
     )

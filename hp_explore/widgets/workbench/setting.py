@@ -4,15 +4,15 @@ import dataclasses
 import math
 from typing import Any
 
+from hp_explore.capture.resize import input_sizes, retrace
 from hp_explore.cost import HARDWARE, Hardware
 from hp_explore.errors import PlanError
 from hp_explore.graph.program import Program
-from hp_explore.graph.resize import input_sizes, retrace
-from hp_explore.views.markup import Child, choice, do, field, menu, tag
+from hp_explore.views.html.markup import Child, choice, do, field, menu, tag
 from hp_explore.widgets.jobs import Progress
 from hp_explore.widgets.registry import action, pane
 from hp_explore.widgets.session import Session
-from hp_explore.widgets.workbench.bench import is_model, labelled, per_plan, setting_of
+from hp_explore.widgets.workbench.state import is_model, labelled, per_plan, setting_of
 
 _STEPS: dict[str, dict[str, Any]] = {
     "training": {"training": True, "recompute": False},

@@ -8,18 +8,18 @@ from typing import NamedTuple
 from hp_explore.cost import Cost
 from hp_explore.inference.steps import Collective
 from hp_explore.plan import Plan
-from hp_explore.views.markup import Child, button, classes, do, tag
-from hp_explore.views.words import bytes_text, seconds_text
-from hp_explore.views.workbench.comparison import Kind, change_html, kind_of
-from hp_explore.views.workbench.outline import Module, outline_of
+from hp_explore.views.html.markup import Child, button, classes, do, tag
+from hp_explore.views.html.words import bytes_text, seconds_text
+from hp_explore.views.workbench.comparison import CollectiveGroup, change_html, kind_of
+from hp_explore.views.workbench.module_index import Module, outline_of
 from hp_explore.widgets.edits import with_rules_of
-from hp_explore.widgets.problems import Problem
+from hp_explore.widgets.problems import ErrorMessage
 from hp_explore.widgets.registry import action, pane
 from hp_explore.widgets.session import Session
-from hp_explore.widgets.workbench.bench import (
+from hp_explore.widgets.workbench.presets import preset_name, usual_roles
+from hp_explore.widgets.workbench.state import (
     PAGES,
-    Setting,
-    bench_of,
+    EstimateOptions,
     cost_or_problem,
     is_model,
     keep,
@@ -28,8 +28,8 @@ from hp_explore.widgets.workbench.bench import (
     sent_text,
     setting_of,
     state_of,
+    workbench_of,
 )
-from hp_explore.widgets.workbench.presets import preset_name, usual_roles
 
 _MOST_NEWS = 3
 
@@ -38,7 +38,9 @@ class Figures(NamedTuple):
     """As much of a plan's cost as the next plan is measured against."""
 
     plan: Plan
-    about: tuple[int, Setting]  # The program and setting: figures compare only if these agree.
+    about: tuple[
+        int, EstimateOptions
+    ]  # The program and setting: figures compare only if these agree.
     seconds: float
     memory: int
     sent: int
@@ -80,7 +82,7 @@ def summary(session: Session) -> Child:
     figures = _figures_html(session, now, before)
     return (
         tag("div", figures, _kept(session), cls="hpx-wb-summary", data_key="summary"),
-        isinstance(found, Problem) and session.page != "Cost" and found.html("no estimate"),
+        isinstance(found, ErrorMessage) and session.page != "Cost" and found.html("no estimate"),
         tag("div", tabs, news, cls="hpx-wb-pages", data_key="pages"),
     )
 
@@ -132,7 +134,7 @@ def _first_step(session: Session) -> Child:
     return mesh.size > 1 and tag("div", start, cls="hpx-wb-news")
 
 
-def _added(session: Session, now: Figures, before: Figures) -> dict[Kind, list[int]]:
+def _added(session: Session, now: Figures, before: Figures) -> dict[CollectiveGroup, list[int]]:
     """Numbers of the collectives that an edit has added, repeats together."""
     outline, added = outline_of(session.program), now.collectives - before.collectives
     training, kinds = setting_of(session).training, defaultdict(list)
@@ -170,4 +172,4 @@ def open_page(session: Session, title: str) -> None:
 
 @action
 def keep_plan(session: Session) -> None:
-    keep(session, session.plan, f"Plan {len(bench_of(session).kept) + 1}")
+    keep(session, session.plan, f"Plan {len(workbench_of(session).kept) + 1}")

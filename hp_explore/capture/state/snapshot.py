@@ -1,0 +1,102 @@
+"""Undoing what traced code did to the user's modules, containers and closures."""
+
+import contextlib
+import inspect
+import random
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy
+import torch
+from torch import nn
+
+from hp_explore.graph.process_state import shared_by_threads
+from hp_explore.graph.pytree import ATOMS
+
+_MODULE_PLUMBING = frozenset(vars(nn.Module()))
+
+
+@contextlib.contextmanager
+def random_state_kept() -> Iterator[Callable[[], bool]]:
+    """Traced code may seed torch, or draw from Python's and numpy's generators.
+
+    Gives a function that tells whether it has drawn from those two.
+    """
+    states: Any = random.getstate(), numpy.random.get_state()
+
+    def has_drawn() -> bool:
+        pairs = zip(numpy.random.get_state(), states[1], strict=True)
+        return random.getstate() != states[0] or not all(numpy.array_equal(*x) for x in pairs)
+
+    with _generators_put_back():
+        yield has_drawn
+
+
+@shared_by_threads
+@contextlib.contextmanager
+def _generators_put_back() -> Iterator[None]:
+    states = random.getstate(), numpy.random.get_state()
+    try:
+        with torch.random.fork_rng(devices=[]):
+            yield
+    finally:
+        random.setstate(states[0])
+        numpy.random.set_state(states[1])
+
+
+class Snapshot:
+    """Shallow copies of mutable objects. Tensors need none: tracing never writes to them."""
+
+    def __init__(self) -> None:
+        self._containers: dict[int, tuple[Any, Any]] = {}
+        self._empty: list[Any] = []
+        self._cells: list[tuple[Any, Any]] = []
+
+    def add(self, item: Any) -> None:
+        if isinstance(item, list | dict | set):
+            if item:
+                self._containers.setdefault(id(item), (item, _shallow_copy(item)))
+            else:
+                self._empty.append(item)
+        elif inspect.isfunction(item):
+            for cell in item.__closure__ or ():
+                with contextlib.suppress(ValueError):  # A variable that is not bound yet.
+                    self._cells.append((cell, cell.cell_contents))
+        elif not (inspect.ismodule(item) or isinstance(item, type)) and hasattr(item, "__dict__"):
+            self.add(vars(item))
+
+    def add_module(self, module: nn.Module) -> list[tuple[str, Any]]:
+        """Gives the attributes that are the module's own, and not plain numbers or text."""
+        attributes = vars(module)
+        self.add(attributes)
+        own = []
+        for name, item in attributes.items():
+            if type(item) not in ATOMS:
+                self.add(item)
+                if name not in _MODULE_PLUMBING:
+                    own.append((name, item))
+        return own
+
+    def restore(self) -> None:
+        for item in self._empty:
+            item.clear()
+        for item, before in self._containers.values():
+            if isinstance(item, list):
+                item[:] = before
+            elif not _same_entries(item, before):
+                item.clear()
+                item.update(before)
+        for cell, before in self._cells:
+            cell.cell_contents = before
+
+
+def _shallow_copy(item: Any) -> Any:
+    if isinstance(item, dict):
+        return dict(item)
+    return list(item) if isinstance(item, list) else set(item)
+
+
+def _same_entries(item: Any, before: Any) -> bool:
+    if isinstance(item, set):
+        return item == before
+    return len(item) == len(before) and all(item.get(k, before) is v for k, v in before.items())

@@ -1,0 +1,1 @@
+"""Values, calls, reshards and imports as Python source."""

@@ -1,0 +1,184 @@
+"""A route between layouts, spelled as calls of the runtime."""
+
+import functools
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from hp_explore.codegen.emit.expressions import literal, quoted
+from hp_explore.inference.steps import Reshard
+from hp_explore.layout import Axis, Hop, Route
+from hp_explore.layout.split import Split, axes_of, is_even, split_text, without
+
+Shape = tuple[int, ...]
+
+
+class RuntimeCall(NamedTuple):
+    """A call of the runtime on one tensor."""
+
+    function: str
+    options: dict[str, object]
+
+    def arguments(self) -> list[str]:
+        return [f"{name}={_text(value)}" for name, value in self.options.items()]
+
+    def on(self, operand: str, *more: str) -> str:
+        return f"{self.function}({', '.join([operand, *self.arguments(), *more])})"
+
+
+def _text(value: object) -> str:
+    if isinstance(value, dict):
+        return "{" + ", ".join(f"{key}: {_text(item)}" for key, item in value.items()) + "}"
+    if isinstance(value, tuple):
+        return f"({', '.join(map(_text, value))})"
+    return quoted(value) if isinstance(value, str) else repr(value)
+
+
+def group_text(axes: Sequence[Axis]) -> str:
+    return "*".join(map(str, axes))
+
+
+@functools.lru_cache(maxsize=4096)
+def spell_route(hops: Route, shape: Shape) -> tuple[RuntimeCall, ...]:
+    return tuple(call for hop in hops for call in _spell_hop(hop, shape))
+
+
+def groups_of(hops: Route, shape: Shape) -> list[str]:
+    """The groups that the spelt route names."""
+    options = [call.options for call in spell_route(hops, shape)]
+    return [str(each["group"]) for each in options if "group" in each]
+
+
+def _spell_hop(hop: Hop, shape: Shape) -> list[RuntimeCall]:
+    dims = enumerate(zip(shape, hop.source.dims, hop.target.dims, strict=True))
+    changed = {dim: (size, old, new) for dim, (size, old, new) in dims if old != new}
+    recut = {dim: (n, split_text(old), split_text(new)) for dim, (n, old, new) in changed.items()}
+    op: dict[str, object] = {"op": hop.reduction} if hop.reduction not in (None, "sum") else {}
+    group: dict[str, object] = {"group": group_text(hop.axes)}
+    if hop.kind == "all_reduce":
+        return [RuntimeCall("all_reduce", group | op)]
+    if hop.kind == "permute":
+        members = hop.source.mesh.group(hop.source.mesh.ranks[0], hop.axes)
+        senders = tuple(members.index(hop.sender(member)) for member in members)
+        return [RuntimeCall("permute", group | {"senders": senders})]
+    if hop.kind == "pend":
+        calls = [RuntimeCall("fill_out", {"recut": recut, **op})] if recut else []
+        copied = without(hop.axes, hop.source.split_axes)
+        if copied and hop.reduction != "avg":
+            calls.insert(0, RuntimeCall("on_first_rank", {"group": group_text(copied), **op}))
+        return calls
+
+    grown = {dim: _added(n, old, new) for dim, (n, old, new) in changed.items()}
+    shrunk = {dim: _added(n, new, old) for dim, (n, old, new) in changed.items()}
+    if hop.kind == "slice":
+        if all(grown.values()):
+            return [
+                RuntimeCall("own_part", {"dim": dim, "group": group_text(axes)})
+                for dim, axes in grown.items()
+            ]
+        return [RuntimeCall("irregular_part", {"recut": recut})]
+    splits = [dim for dim, axes in grown.items() if set(axes) == set(hop.axes)]
+    gathers = [dim for dim, axes in shrunk.items() if set(axes) == set(hop.axes)]
+    if len(changed) == 1 and splits + gathers and hop.kind != "all_to_all":
+        (dim,) = changed
+        return [
+            RuntimeCall(hop.kind, {"dim": dim, "group": group_text(grown[dim] or shrunk[dim])} | op)
+        ]
+    if len(changed) == 2 and splits and gathers and grown[splits[0]] == shrunk[gathers[0]]:
+        options = {"gather": gathers[0], "split": splits[0], "group": group_text(grown[splits[0]])}
+        return [RuntimeCall("all_to_all", options)]
+    return [RuntimeCall(f"irregular_{hop.kind}", {**group, "recut": recut, **op})]
+
+
+def _added(size: int, coarse: Split, fine: Split) -> tuple[Axis, ...]:
+    """The axes by which `fine` cuts each shard of `coarse` into equal runs, if that is all."""
+    extra = fine[len(coarse) :]
+    plain = fine[: len(coarse)] == coarse and axes_of(fine) == fine
+    return axes_of(extra) if plain and is_even(size, fine) else ()
+
+
+def _short_backward(there: RuntimeCall, back: RuntimeCall) -> str | None:
+    """The name that, with the forward call's own options, is the backward call."""
+    if there.options == back.options:
+        return back.function
+    swapped = there.options | {"gather": there.options.get("split")}
+    swapped["split"] = there.options.get("gather")
+    return "reverse_all_to_all" if back == RuntimeCall("all_to_all", swapped) else None
+
+
+def _lambda(call: RuntimeCall, name: str) -> str:
+    return f"lambda {name}: {call.on(name)}"
+
+
+def layouts_note(step: Reshard) -> str:
+    if step.offsets:
+        return "rows go to their experts" if step.target.ragged else "and back to their tokens"
+    if not step.forward and step.backward:
+        return f"gradient: {step.backward[0].source} -> {step.backward[-1].target}"
+    return f"{step.source.layout} -> {step.target.layout}"
+
+
+class ReshardText(NamedTuple):
+    """A move as text to put around its operand: `function(operand, *arguments)`."""
+
+    function: str
+    arguments: tuple[str, ...]
+
+    def on(self, operand: str) -> str:
+        return f"{self.function}({', '.join([operand, *self.arguments])})"
+
+
+def moved(wrapping: ReshardText | None, operand: str, path: Sequence[object]) -> str:
+    """The move of the tensor that the indices and keys in `path` lead to."""
+    assert wrapping is not None
+    if not path:
+        return wrapping.on(operand)
+    return f"changed_at({operand}, {literal(tuple(path), str)}, lambda x: {wrapping.on('x')})"
+
+
+def reshard_text(step: Reshard, offsets: str = "") -> ReshardText | None:
+    """None where neither the value nor its gradient changes on any rank."""
+    shape = step.source.value.type.shape
+    if step.offsets:
+        function = "all_to_all_to_experts" if step.target.ragged else "all_to_all_from_experts"
+        arguments = [offsets, f"group={quoted(group_text(step.forward[0].axes))}"]
+        if back := spell_route(step.backward[1:], shape):
+            arguments.append(f"backward=[{', '.join(_lambda(call, 'grad') for call in back)}]")
+        return ReshardText(function, tuple(arguments))
+    there, back = spell_route(step.forward, shape), spell_route(step.backward, shape)
+    if not there and not back:
+        return None
+    if step.target.grad is None and step.target.value.type.requires_grad:
+        # Autograd may still come by, with zeros for a tensor whose shape alone was read.
+        back = (RuntimeCall("no_gradient", there[0].options if len(there) == 1 else {}),)
+    if not there and len(back) == 1 and back[0] == ("all_reduce", _only_group(back[0])):
+        return ReshardText("sum_gradient", tuple(back[0].arguments()))
+    again = step.regather and step.target.grad is not None
+    alike = len(there) == len(back) == 1 and there[0].options == back[0].options
+    if again and alike and there[0].function == "all_gather":
+        return ReshardText(
+            "all_gather_twice", (*there[0].arguments(), f"backward={back[0].function}")
+        )
+    if len(there) == 1 and len(back) <= 1 and not again:
+        if not back:
+            return ReshardText(there[0].function, tuple(there[0].arguments()))
+        if short := _short_backward(there[0], back[0]):
+            return ReshardText(there[0].function, (*there[0].arguments(), f"backward={short}"))
+    arguments = [_lambda(call, "t") for call in there]
+    if back:
+        arguments.append(f"backward=[{', '.join(_lambda(call, 'grad') for call in back)}]")
+    return ReshardText("redistribute_twice" if again else "redistribute", tuple(arguments))
+
+
+def _only_group(call: RuntimeCall) -> dict[str, object]:
+    return {"group": call.options.get("group")}
+
+
+def spell_for_many(hops: Route, shape: Shape) -> list[str]:
+    """The route for a list of tensors, merged into one collective wherever shards are equal."""
+    mergeable = ("all_reduce", "all_gather", "reduce_scatter")
+    return [
+        RuntimeCall("merged" if call.function in mergeable else "singly", call.options).on(
+            call.function
+        )
+        for call in spell_route(hops, shape)
+    ]

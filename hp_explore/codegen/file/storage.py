@@ -1,0 +1,127 @@
+"""The lines of `parallelize` that cut the stored tensors and arrange for their gradients."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import Any
+
+from hp_explore.codegen.emit.expressions import as_tuple, literal, quoted
+from hp_explore.codegen.emit.name_lists import names_text
+from hp_explore.codegen.emit.reshard_calls import groups_of, spell_for_many, spell_route
+from hp_explore.codegen.modules.module_calls import ModuleCalls
+from hp_explore.graph.program import Value
+from hp_explore.inference.steps import Reshard, Source, all_steps, reads
+from hp_explore.layout import Route, route
+from hp_explore.layout.split import split_text
+
+_MOST_EMBEDDED_ELEMENTS = 256
+
+
+class StorageLines:
+    def __init__(self, outline: ModuleCalls) -> None:
+        self.ranks = ranks = outline.ranks
+        used = {local.value for step in all_steps(ranks.steps) for local in reads(step)}
+        used.update(local.value for frame in outline.frames.values() for local in frame.kept)
+        used.update(value for frame in outline.frames.values() for value in frame.arguments)
+        self.closed_over = [v for v in ranks.sources if v in used and outline.is_closed_over(v)]
+        self.sources = {
+            value: source
+            for value, source in ranks.sources.items()
+            if outline.root.attribute(value) or (value in used and value.kind != "input")
+        }
+
+    def groups(self) -> list[str]:
+        """The process groups that the file needs besides those of the mesh's axes."""
+        routes: list[tuple[Route, Value]] = []
+        for step in all_steps(self.ranks.steps):
+            if isinstance(step, Reshard):
+                routes += [(hops, step.source.value) for hops in (step.forward, step.backward)]
+        for value, source in self.sources.items():
+            routes += [(hops, value) for hops in (_to_pending(source), *_routes(source).values())]
+        found = {group for hops, value in routes for group in groups_of(hops, value.type.shape)}
+        return sorted(found - self.ranks.mesh.shape.keys())
+
+    def stage_groups(self) -> list[str]:
+        """The lines that make a group for each set of stages that sums an input's gradient."""
+        inputs = [self.ranks.sources[value] for value in self.ranks.program.inputs.values()]
+        shared = {tuple(sorted(x.stages)) for x in inputs if x.grad is not None and x.stages[1:]}
+        return [f"stage_group({quoted(str(self.ranks.pipeline))}, {x})" for x in sorted(shared)]
+
+    def cutting(self) -> Iterator[str]:
+        for value in self.closed_over:
+            yield _keeping(value)
+        cut, pending, dropped = defaultdict(list), defaultdict(list), defaultdict(list)
+        whole = defaultdict(list)
+        for value, source in self.sources.items():
+            layout, shape = source.local.layout, value.type.shape
+            if any(layout.dims):
+                cuts = [quoted(split_text(split)) for split in layout.dims]
+                cut[", ".join([as_tuple([*map(str, shape)]), *cuts])].append(value.name)
+            elif value.kind == "param" or value.type.requires_grad:
+                whole[as_tuple([*map(str, shape)])].append(value.name)
+            for order, call in enumerate(spell_route(_to_pending(source), shape)):
+                pending[order, call.on("x")].append(value.name)
+            if self.ranks.pipeline and 0 < len(source.stages) < self.ranks.pipeline.size:
+                dropped[tuple(sorted(source.stages))].append(value.name)
+        for how, names in cut.items():
+            yield f"shard(model, {names_text(names)}, {how})"
+        for how, names in whole.items():
+            yield f"replicate(model, {names_text(names)}, {how})"
+        for (_, hop), names in sorted(pending.items()):
+            yield f"as_pending(model, {names_text(names)}, lambda x: {hop})"
+        for stages, names in dropped.items():
+            test = f"!= {stages[0]}" if len(stages) == 1 else f"not in {stages}"
+            yield f"if MESH.here[{quoted(str(self.ranks.pipeline))}] {test}:"
+            yield f"    drop(model, {names_text(names)})"
+
+    def plain_attributes(self) -> list[str]:
+        """The model's tensors that are neither parameters nor buffers."""
+        own = [value for value in self.sources if value.kind == "constant"]
+        return [value.name for value in own if value not in self.closed_over]
+
+    def frozen(self) -> list[str]:
+        params = [value for value in self.sources if value.kind == "param"]
+        return [value.name for value in params if not value.type.requires_grad]
+
+    def tied(self) -> list[list[str]]:
+        params = [value for value in self.sources if value.kind == "param"]
+        shared = [v for v in params if v.other_names and v not in self.closed_over]
+        return [[value.name, *value.other_names] for value in shared]
+
+    def reductions(self) -> list[str]:
+        alike = defaultdict(list)
+        for value, source in self.sources.items():
+            hops = {key: spell_for_many(r, value.type.shape) for key, r in _routes(source).items()}
+            is_shared = source.grad is not None and len(source.stages) > 1
+            if is_shared:
+                axis, stages = quoted(str(self.ranks.pipeline)), tuple(sorted(source.stages))
+                hops["reduce"].append(f"among_stages({axis}, {stages})")
+            options = [f"{key}=[{', '.join(calls)}]" for key, calls in hops.items() if calls]
+            if options:
+                alike[", ".join(options + ["joins_stages=True"] * is_shared)].append(value.name)
+        return [f"Reduction({names_text(n)}, {how})" for how, n in alike.items()]
+
+
+def _to_pending(source: Source) -> Route:
+    layout = source.local.layout
+    return route(layout.with_pending(), layout, source.local.value.type.shape)
+
+
+def _routes(source: Source) -> dict[str, Route]:
+    """The routes of a `Reduction`, by their names there."""
+    if source.grad is None:
+        return {}
+    shape, stored = source.local.value.type.shape, source.local.layout.with_pending()
+    routes = {"reduce": source.reduction, "to_param": route(source.grad, stored, shape)}
+    if source.optimizer not in (None, stored):
+        routes |= {"to_optimizer": source.to_optimizer, "cut": source.cut, "uncut": source.uncut}
+    return routes
+
+
+def _keeping(value: Value) -> str:
+    """A small tensor is also written out, for when it cannot be found by its name."""
+    data: Any = value.data
+    name, default = quoted(value.name), ""
+    if not data.is_meta and 0 < data.numel() <= _MOST_EMBEDDED_ELEMENTS:
+        default = f", torch.tensor({literal(data.tolist(), str)}, dtype={data.dtype})"
+    tracked = ", requires_grad=True" if value.type.requires_grad else ""
+    return f"keep({name}, borrowed(model, {name}, constants{default}){tracked})"

@@ -1,0 +1,1 @@
+"""Which sizes, dtypes, modes and Python state the generated code is right for."""

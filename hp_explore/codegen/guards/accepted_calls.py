@@ -1,0 +1,54 @@
+"""What an exported file accepts besides the traced call, and which models it cannot be made for."""
+
+from hp_explore.capture.record import is_operator
+from hp_explore.codegen.file.traced_record import AcceptedCalls
+from hp_explore.codegen.guards.conditions import unchecked_conditions
+from hp_explore.codegen.guards.equal_shards import axes_needing_equal_shards
+from hp_explore.codegen.guards.other_sizes import OtherSizes
+from hp_explore.codegen.guards.size_ranges import SizeRanges
+from hp_explore.codegen.guards.state_guards import StateGuards
+from hp_explore.codegen.modules.containers import holds_tensors, is_plain, leaves
+from hp_explore.codegen.select import Forms
+from hp_explore.errors import PlanError
+from hp_explore.graph.program import Program, Value
+
+
+def accepted_calls(forms: Forms) -> AcceptedCalls:
+    program = forms.ranks.program
+    if is_operator(program.root.callee):
+        return AcceptedCalls()
+    _refuse_tensors_in_objects(program)
+    probes = OtherSizes(forms)
+    state = StateGuards(forms, probes)
+    ranges = SizeRanges(probes.traced, probes.sample, forms.ranks.mesh.size)
+    sizes = ranges.widest()
+    names = {
+        value: {dim: name for dim, name in enumerate(named) if name and name in sizes}
+        for value, named in probes.names.items()
+    }
+    any_mode = probes.other_mode_holds()
+    return AcceptedCalls(
+        names,
+        sizes,
+        ranges.why_fixed(sizes),
+        axes_needing_equal_shards(forms, names),
+        any_mode,
+        state.settings(probes.served),
+        state.caches(),
+        state.unset(),
+        unchecked_conditions(forms),
+    )
+
+
+def _refuse_tensors_in_objects(program: Program) -> None:
+    """Those that an object brings would be constants, and those that it is given would be lost."""
+    root = program.root
+    returned = {id(leaf) for _, leaf in leaves(root.result) if not is_plain(leaf)}
+    for _, leaf in leaves((root.args, root.kwargs)):
+        if not isinstance(leaf, Value) and (holds_tensors(leaf) or id(leaf) in returned):
+            raise PlanError(
+                f"Cannot export {program.name}: it takes a {type(leaf).__name__} with tensors in "
+                "it, which the generated code would neither read nor update. Pass tensors in "
+                "tuples, lists, dicts or dataclasses; for a KV cache, trace with use_cache=False "
+                "and no past_key_values."
+            )

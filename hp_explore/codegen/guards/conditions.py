@@ -1,0 +1,121 @@
+"""The dtypes, devices and grad mode under which some forward would do other than was traced.
+
+Each distinct forward is traced alone under each of them, at the unsharded shapes.
+"""
+
+import contextlib
+import functools
+import inspect
+from collections.abc import Callable, Hashable, Iterator
+from typing import Any
+
+import torch
+
+from hp_explore.capture.calls.materialize import compute
+from hp_explore.capture.calls.refusal import Refusal
+from hp_explore.codegen.emit.listing import EDITED
+from hp_explore.codegen.modules.containers import holds_tensors, leaves
+from hp_explore.codegen.modules.module_call import ModuleCall
+from hp_explore.codegen.patcher.function_source import unbound_forward
+from hp_explore.codegen.select import Forms
+from hp_explore.codegen.validate.compare import flat
+from hp_explore.codegen.validate.retrace import Retrace, Unproved
+from hp_explore.graph.program import Call, Operand, Value
+from hp_explore.graph.spans import is_in_library
+from hp_explore.inference.steps import ShardedValue
+
+_DTYPES = (torch.float64, torch.float32, torch.bfloat16, torch.float16)
+_CASTS = frozenset({"to", "type", "type_as", "float", "double", "half", "bfloat16", "int", "long"})
+
+
+def unchecked_conditions(forms: Forms) -> dict[str, str]:
+    """Each such condition, as the runtime names it, with the first module that minds it."""
+    program, found = forms.ranks.program, dict[str, str]()
+    traced = {value.type.dtype for value in program.params.values()}
+    distinct: dict[Hashable, ModuleCall] = {}
+    for frame in forms.outline.frames.values():
+        distinct.setdefault((forms.key(frame), forms.host(frame) is frame), frame)
+    for frame in distinct.values():
+        for condition in _minded_by(forms, frame, traced):
+            found.setdefault(condition, frame.region.name or program.name)
+    return found
+
+
+def _minded_by(forms: Forms, frame: ModuleCall, traced: set[torch.dtype]) -> Iterator[str]:
+    is_printed, region = forms.is_printed(frame), frame.region
+    dtypes = [dtype for dtype in _DTYPES if dtype not in traced]
+    if is_printed and _passes_a_dtype(frame):
+        yield from map(str, dtypes)
+    as_traced = functools.cache(lambda: _calls(forms, frame))
+    for dtype in dtypes if region.reads_dtype else ():
+        calls = _calls(forms, frame, dtype)
+        # Printed lines have the dtypes that were read, and the limits of those, written in.
+        described = _in_full if is_printed else _names
+        is_known = None not in (calls, as_traced())
+        if described(calls) != described(as_traced()) if is_known else is_printed:
+            yield str(dtype)
+    code = getattr(inspect.unwrap(unbound_forward(frame)), "__code__", None)
+    is_library = code is None or is_in_library(code.co_filename)
+    if is_library and (is_printed or forms.verdict(frame).form != EDITED):
+        return  # A library's other ways are kernels for the same result, so they suit shards too.
+    trials: dict[str, dict[str, Any]] = {"no_grad": {"grad": False}}
+    others = {"cpu", "cuda"} - {forms.ranks.program.device_type} if region.reads_device else ()
+    for condition, options in (trials | {kind: {"device_type": kind} for kind in others}).items():
+        both = [_calls(forms, frame, **options), as_traced()]
+        if code and is_library:  # But an edit may stand on a line that is then left out.
+            both = [x and [c for c in x if c.spans[-1].function == code.co_name] for x in both]
+        if None not in both and _names(both[0]) != _names(both[1]):
+            yield condition
+
+
+def _passes_a_dtype(frame: ModuleCall) -> bool:
+    """Whether a float's dtype, which may have been read from a tensor, is an argument."""
+    calls = [frame] * (frame.parent is not None) + frame.children * frame.region.reads_dtype
+    given = leaves([(each.region.args, each.region.kwargs) for each in calls])
+    return any(isinstance(leaf, torch.dtype) and leaf.is_floating_point for _, leaf in given)
+
+
+class _Unsharded(Retrace):
+    def __init__(self, forms: Forms, frame: ModuleCall, dtype: torch.dtype | None) -> None:
+        super().__init__(forms.outline, frame, lambda local: local.value.type.shape)
+        self.dtype = dtype
+
+    def _empty(self, local: ShardedValue) -> torch.Tensor:
+        kind = local.value.type
+        if kind.dtype.is_floating_point:
+            made = torch.empty(kind.shape, dtype=self.dtype or kind.dtype, device="meta")
+            return made.requires_grad_(kind.requires_grad)
+        if any(isinstance(node, Call) and not node.results for node in self.frame.region.nodes):
+            with contextlib.suppress(Refusal):  # Python reads a value, as of a padding mask.
+                return compute(local.value, "")
+        return super()._empty(local)
+
+
+def _calls(
+    forms: Forms,
+    frame: ModuleCall,
+    dtype: torch.dtype | None = None,
+    grad: bool = True,
+    **options: Any,
+) -> list[Call] | None:
+    """None if the forward cannot be traced on its own."""
+    given = leaves((frame.region.args, frame.region.kwargs))
+    if any(not isinstance(leaf, Value) and holds_tensors(leaf) for _, leaf in given):
+        return None
+    forward: Callable[..., Any] = unbound_forward(frame)
+    try:
+        events = _Unsharded(forms, frame, dtype).run(
+            forward if grad else torch.no_grad()(forward), **options
+        )
+    except Unproved:
+        return None
+    return [event for event in events if isinstance(event, Call) and not event.implicit]
+
+
+def _names(calls: Any) -> list[str]:
+    return [call.op.name for call in calls if call.op.name not in (*_CASTS, "contiguous")]
+
+
+def _in_full(calls: Any) -> list[Any]:
+    given = (flat((call.op.name, call.op.args, [*call.op.kwargs.values()])) for call in calls)
+    return [[repr(leaf) for leaf in each if not isinstance(leaf, Operand)] for each in given]

@@ -1,0 +1,116 @@
+"""The same layouts for the same calls at other sizes, where inference might prefer others."""
+
+import dataclasses
+from typing import Any
+
+from hp_explore.codegen.validate.retrace import Unproved
+from hp_explore.graph.program import Program
+from hp_explore.graph.walk import regions_in
+from hp_explore.inference.solver.localise import compute_step, needs_expansion
+from hp_explore.inference.solver.strategy import Strategy, factor_splits, may_pass, realise
+from hp_explore.inference.steps import (
+    Compute,
+    Enter,
+    Leave,
+    RankProgram,
+    Reshard,
+    ShardedValue,
+    Step,
+)
+from hp_explore.layout import Mesh, Route, Split, route
+from hp_explore.rules import rule_for
+from hp_explore.rules.from_plans import with_rules
+from hp_explore.rules.rule import Rule
+
+
+def carried_over(ranks: RankProgram, program: Program) -> RankProgram:
+    """`ranks` for a program that makes the same calls. Each call's rule must allow that."""
+    return _Carrier(ranks, with_rules(program, ranks.plan.rules)).carried()
+
+
+class _Carrier:
+    def __init__(self, ranks: RankProgram, program: Program) -> None:
+        self.ranks, self.program, old = ranks, program, ranks.program
+        before, after = (_parts(each) for each in (old, program))
+        if [getattr(x, "op", x).name for x in before] != [getattr(x, "op", x).name for x in after]:
+            raise Unproved("it makes other calls")
+        self.twins: dict[Any, Any] = dict(zip(before, after, strict=True))
+        for call in old.calls:
+            if [x.ndim for x in call.op.results] != [x.ndim for x in self.twins[call].op.results]:
+                raise Unproved("its results have other dimensions")
+            if [self.twins.get(value) for value in call.operands] != [*self.twins[call].operands]:
+                raise Unproved("its calls take other operands")
+
+    def carried(self) -> RankProgram:
+        ranks = self.ranks
+        sources = {
+            self.twin(value): dataclasses.replace(source, local=self.local(source.local))
+            for value, source in ranks.sources.items()
+        }
+        outputs = tuple(map(self.local, ranks.outputs))
+        if [local.value for local in outputs] != list(self.program.outputs.values()):
+            raise Unproved("it returns other values")
+        updates = {self.twin(value): self.local(last) for value, last in ranks.updates.items()}
+        steps = [self.step(step) for step in ranks.steps]
+        return RankProgram(self.program, ranks.plan, sources, steps, outputs, updates)
+
+    def twin(self, part: Any) -> Any:
+        if part not in self.twins:
+            raise Unproved("it has steps that are not calls of the program")
+        return self.twins[part]
+
+    def local(self, local: ShardedValue) -> ShardedValue:
+        if local not in self.twins:
+            self.twins[local] = dataclasses.replace(local, value=self.twin(local.value))
+            local.layout.check(self.twins[local].value.type.shape)
+        return self.twins[local]
+
+    def step(self, step: Step) -> Step:
+        region = self.twin(step.region)
+        if isinstance(step, Enter | Leave):
+            return type(step)(region, step.layouts)
+        if isinstance(step, Compute) and step.results:
+            return self.compute(step)
+        if not isinstance(step, Reshard):
+            raise Unproved("it has guards, branches or stages")
+        source, target = self.local(step.source), self.local(step.target)
+
+        def again(hops: Route) -> Route:
+            return hops and route(hops[0].source, hops[-1].target, source.value.type.shape)
+
+        there, back = again(step.forward), again(step.backward)
+        return Reshard(source, target, there, region, step.cause, back, step.regather)
+
+    def compute(self, step: Compute) -> Compute:
+        call = self.twin(step.call)
+        if (choice := _same_choice(rule_for(call.op), step, self.ranks.mesh)) is None:
+            raise Unproved(f"the layouts do not suit {call.op.name} at this size")
+        operands, results = (tuple(map(self.local, x)) for x in (step.operands, step.results))
+        return compute_step(call, choice, operands, results, self.twin(step.region), None)
+
+
+def _same_choice(rule: Rule, step: Compute, mesh: Mesh) -> Strategy | None:
+    given, made = (tuple(local.layout for local in each) for each in (step.operands, step.results))
+    tensors = (*rule.op.operands, *rule.op.results)
+    splits: dict[str, Split] = {}
+    for index, each in enumerate(
+        zip(rule.operands + rule.results, tensors, given + made, strict=True)
+    ):
+        splits |= factor_splits(*each) if index not in rule.shape_only else {}
+    passes = {
+        axis: (reduction, group)
+        for axis, reduction in step.passed
+        for group in rule.linear_in
+        if may_pass(rule, reduction, group)
+        if all((axis, reduction) in given[index].pending for index in group.operands)
+    }
+    if needs_expansion(rule, given) or not all(factor in rule.splittable for factor in splits):
+        return None
+    choice = realise(rule, mesh, splits, passes, given)
+    is_same = choice and (choice.operands, choice.results) == (given, made)
+    return choice if choice and is_same and set(choice.split_axes) == set(step.split) else None
+
+
+def _parts(program: Program) -> list[Any]:
+    made = [value for call in program.calls for value in call.results]
+    return [*regions_in(program.root), *program.sources, *program.calls, *made]

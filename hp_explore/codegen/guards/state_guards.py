@@ -1,0 +1,127 @@
+"""Which Python state an exported file must find as it was traced.
+
+A number may change if the code only passes it to torch calls, in source that the file keeps, and
+their layouts do not depend on it. All else that was read is compared on each call.
+"""
+
+from collections.abc import Iterable
+from typing import Any
+
+from hp_explore.capture.watch import ArgumentUse
+from hp_explore.codegen.file.traced_record import StateValue
+from hp_explore.codegen.guards.other_sizes import OtherSizes
+from hp_explore.codegen.select import Forms
+from hp_explore.errors import PlanError
+from hp_explore.graph.program import Call, Program, StateRead
+from hp_explore.graph.state_values import UNSET
+from hp_explore.inference.steps import Compute, all_steps
+
+_ARITHMETIC = frozenset({"mul", "div", "rdiv", "add", "sub", "rsub", "pow"})
+_SIZED_BY_FLOATS = ("interpolate", "upsample", "arange", "range", "fractional_max_pool")
+
+
+class StateGuards:
+    def __init__(self, forms: Forms, probes: OtherSizes) -> None:
+        self.forms, self.program = forms, forms.ranks.program
+        frames = forms.outline.frames.values()
+        self.printed = {frame.region.name for frame in frames if forms.is_printed(frame)}
+        self.printed |= {region.name for region in forms.outline.in_control}
+        self.reads = [read for read in self.program.state.reads if not self._is_replaced(read)]
+        self.free: set[StateRead] = set()
+        self.keys: dict[StateRead, set[Any]] = {}
+        self._watch(probes)
+        self._refuse_changes()
+
+    def _is_replaced(self, read: StateRead) -> bool:
+        """A source rule's factory may give a module that has other attributes."""
+        names = (name for name, ruling in self.forms.rulings.items() if ruling.replacement)
+        return any(not name or f"{read.module}.".startswith(f"{name}.") for name in names)
+
+    def _watch(self, probes: OtherSizes) -> None:
+        again = probes.with_state_tracked([read for read in self.reads if not read.is_cache])
+        if self.program.state.draws and (again is None or again.program.state.draws):
+            raise PlanError(
+                f"Cannot export {self.program.name}: it draws random numbers from Python or "
+                "numpy, so it may do something else on each call and on each rank. Draw them "
+                "with torch, and use them as tensors, as in torch.where(torch.rand(()) < p, a, b)."
+            )
+        if again is None:
+            if not probes.is_repeatable():
+                raise PlanError(
+                    f"Cannot export {self.program.name}: it makes other calls each time that it "
+                    "is traced, as code does that reads a clock or a new random generator. Pass "
+                    "what varies as a tensor."
+                )
+            return
+        log = again.watch.log
+        steps = [x for x in all_steps(self.forms.ranks.steps) if isinstance(x, Compute)]
+        by_call = {step.part_of or step.call: step for step in steps}
+        twins = dict(zip(again.program.calls, self.program.calls, strict=True))
+        held = {use.read for use in again.watch.uses if not self._may_vary(use, twins, by_call)}
+        held |= self._copied_by_edits()
+        unread = again.tracked - log.decided_by - held
+        self.free = unread - log.keys.keys()
+        self.keys = {read: keys for read, keys in log.keys.items() if read in unread}
+
+    def _copied_by_edits(self) -> set[StateRead]:
+        """An edited forward sees globals and closures as they were when it was installed."""
+        frames = (x for x in self.forms.outline.frames.values() if self.forms.verdict(x).subject)
+        reads = (read for frame in frames for read in frame.region.state)
+        numbers = (read for read in reads if type(read.value) in (int, float))
+        return {read for read in numbers if not hasattr(read.holder, "__dict__")}
+
+    def _may_vary(
+        self, use: ArgumentUse, twins: dict[Call, Call], steps: dict[Call, Compute]
+    ) -> bool:
+        if use.module in self.printed:
+            return False
+        if use.call is None:  # Such as dropout in eval(), which draws in train() unless p is 0.
+            return bool(use.value)
+        if (step := steps.get(twins.get(use.call, use.call))) is None:
+            return False
+        name = step.call.op.name
+        if name in _ARITHMETIC:
+            is_scaled = name in ("mul", "div") and all(how == "sum" for _, how in step.passed)
+            return is_scaled or not step.passed
+        is_partial = step.passed or any(local.layout.pending for local in step.results)
+        if type(use.value) is not float or not use.value or name.startswith(_SIZED_BY_FLOATS):
+            return False
+        return name == "dropout" or not is_partial
+
+    def _refuse_changes(self) -> None:
+        for read in self.reads:
+            if read.changed and not read.is_cache and read not in self.free:
+                name = ".".join(filter(None, (read.module, read.path)))
+                raise PlanError(
+                    f"Cannot export {self.program.name}: its forward changes {name} and depends "
+                    "on it, so a later call may do what was never traced. Keep it in a buffer, "
+                    "and compute with it as a tensor. If it is a cache, call the model once "
+                    "before tracing it."
+                )
+
+    def settings(self, others: Iterable[Program]) -> list[StateValue]:
+        """`others` were traced at other sizes or in the other mode, and may have read more."""
+        found = {(read.module, read.path): read for read in self.reads}
+        for read in (read for program in others for read in program.state.reads):
+            if not (read.changed or self._is_replaced(read)):
+                found.setdefault((read.module, read.path), read)
+        guarded = [read for read in found.values() if not (read.is_cache or read in self.free)]
+        return [setting for read in guarded for setting in self._settings_of(read)]
+
+    def _settings_of(self, read: StateRead) -> list[StateValue]:
+        """Of a dict in which only some names were looked up, the other entries may change."""
+        keys = self.keys.get(read, {None})
+        if isinstance(read.value, dict) and all(type(k) is str and k.isidentifier() for k in keys):
+            paths = {f"{read.path}.{key}": read.value.get(key, UNSET) for key in sorted(keys)}
+            return [StateValue(read.module, path, value) for path, value in paths.items()]
+        return [StateValue(read.module, read.path, read.value)]
+
+    def caches(self) -> list[StateValue]:
+        return [StateValue(x.module, x.path, x.value) for x in self.reads if x.is_cache]
+
+    def unset(self) -> list[str]:
+        """The attributes that a printed module's own code would update."""
+        caches = {(read.module, read.path) for read in self.reads if read.is_cache}
+        written = [place for place in self.program.state.writes if place not in caches]
+        own = [place for place in written if place[0] in self.printed and "." not in place[1]]
+        return [".".join(filter(None, place)) for place in own]

@@ -1,0 +1,1 @@
+"""The per-rank program, cut into calls of modules."""

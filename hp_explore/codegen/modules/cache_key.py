@@ -1,0 +1,73 @@
+"""A key that is equal for calls of modules which do the same to the same layouts."""
+
+from collections.abc import Callable, Hashable
+from typing import Any
+
+from hp_explore.capture.state.reads import value_of
+from hp_explore.codegen.modules.containers import is_plain, leaves
+from hp_explore.codegen.modules.module_call import Item, ModuleCall
+from hp_explore.codegen.modules.signature import function_of
+from hp_explore.graph.program import StateRead, Value
+from hp_explore.graph.state_values import summary
+from hp_explore.inference.steps import Compute, Reshard, ShardedValue
+
+
+def likeness(frame: ModuleCall, is_called: Callable[[ModuleCall], bool]) -> Hashable:
+    """It holds no step, so it also matches across plans. Modules not `is_called` count in full."""
+    numbers: dict[ShardedValue, int] = {}
+
+    def held(local: ShardedValue) -> Hashable:
+        if local in numbers:
+            return numbers[local]
+        numbers[local] = len(numbers)
+        value = local.value
+        is_passed = value.data is None or value in frame.arguments
+        where = None if is_passed else frame.attribute(value) or value
+        return where, value.type, local.layout, local.grad is None
+
+    def tree(given: Any, locals_: dict[Value, ShardedValue]) -> Hashable:
+        def leaf(item: Any) -> Hashable:
+            if isinstance(item, Value):
+                return held(locals_[item]) if item in locals_ else None
+            return repr(item) if is_plain(item) else id(item)
+
+        return id(type(given)), *[(path, leaf(item)) for path, item in leaves(given)]
+
+    def call(each: ModuleCall) -> Hashable:
+        region = each.region
+        return tree((region.args, region.kwargs), each.arguments), *map(id, region.spans[:1])
+
+    def step(item: Item) -> Hashable:
+        if isinstance(item, Compute):
+            made = (*map(held, item.operands), *map(held, item.results))
+            return item.call.op, item.local, item.split, *made, *map(id, item.call.spans)
+        if isinstance(item, Reshard):
+            return item.forward, item.backward, item.regather, held(item.source), held(item.target)
+        if not isinstance(item, ModuleCall):
+            return item
+        start: tuple[Any, ...] = frame.path_of(item), call(item)
+        inside = None if is_called(item) else (*map(step, item.items), updated(item))
+        start += (type(item.module),)
+        return *start, inside, tree(item.region.result, item.results)
+
+    def updated(each: ModuleCall) -> Hashable:
+        return (*[(frame.attribute(v) or v, held(last)) for v, last in each.updates.items()],)
+
+    function, region = function_of(frame), frame.region
+    return (
+        id(type(region.callee)),
+        id(getattr(function, "__func__", function)),
+        tree((region.args, region.kwargs), frame.arguments),
+        *map(step, frame.items),
+        tree(frame.result, frame.results),
+        updated(frame),
+        region.training,
+        *map(_state, region.state),
+    )
+
+
+def _state(read: StateRead) -> Hashable:
+    """The same calls may come of other code, as of `x / (self.width or x.shape[1])`."""
+    value = value_of(read)
+    is_opaque = read.value == summary(object()) or callable(value)
+    return read.key, repr(read.value), is_opaque and id(getattr(value, "__func__", value))

@@ -1,0 +1,79 @@
+"""What arguments and results hold, with the path that Python code would take to each leaf."""
+
+import dataclasses
+import inspect
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import torch
+
+from hp_explore.codegen.emit.expressions import Refer, Unprintable, literal
+from hp_explore.graph import pytree
+from hp_explore.graph.program import Operand, Value
+
+_DEEPEST_STATE = 4
+
+
+class Field(str):
+    """A step of a path that is an attribute, not an index or key."""
+
+
+Path = tuple[Any, ...]
+
+
+def entries(tree: Any) -> list[tuple[Any, Any]] | None:
+    """What a container holds, each with its index, key or field. None for anything else."""
+    if isinstance(tree, Mapping):
+        return list(tree.items())
+    if isinstance(tree, tuple | list):
+        return list(enumerate(tree))
+    if dataclasses.is_dataclass(tree) and not isinstance(tree, type | Value | Operand):
+        return [(Field(f.name), getattr(tree, f.name, None)) for f in dataclasses.fields(tree)]
+    return None
+
+
+def leaves(tree: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
+    if (inside := entries(tree)) is None:
+        yield path, tree
+    for key, item in inside or ():
+        yield from leaves(item, (*path, key))
+
+
+def values_in(tree: Any) -> list[tuple[Path, Value]]:
+    return [(path, leaf) for path, leaf in leaves(tree) if isinstance(leaf, Value)]
+
+
+def path_text(path: Path, refer: Refer) -> str:
+    return "".join(
+        f".{key}" if isinstance(key, Field) else f"[{literal(key, refer)}]" for key in path
+    )
+
+
+def is_plain(leaf: Any) -> bool:
+    """Whether a literal can stand for it."""
+    try:
+        literal(leaf, lambda _: "")
+    except Unprintable:
+        return False
+    return True
+
+
+def holds_tensors(item: Any, depth: int = 0) -> bool:
+    """Whether an object that the tracer did not look into, such as a cache, has tensors in it."""
+    if isinstance(item, torch.Tensor | Value):
+        return True
+    if depth > _DEEPEST_STATE or callable(item) or inspect.ismodule(item):
+        return False
+    node = pytree.entries(item)
+    inside = entries(item) or (node[0] if node else getattr(item, "__dict__", {})).items()
+    return any(holds_tensors(each, depth + 1) for _, each in inside)
+
+
+def substituted(tree: Any, kind: type, change: Callable[[Any], Any]) -> Any:
+    """`tree` with `change(leaf)` for each leaf of that kind, in the tracer's order."""
+    if isinstance(tree, kind):
+        return change(tree)
+    if (node := pytree.entries(tree)) is None:
+        return tree
+    children, rebuild = node
+    return rebuild([substituted(child, kind, change) for child in children.values()])

@@ -1,0 +1,119 @@
+"""One call of a module in the per-rank program, and what crosses its boundary."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from hp_explore.codegen.modules.attribute_paths import AttributePaths
+from hp_explore.graph.program import Region, Value
+from hp_explore.inference.steps import (
+    Block,
+    Compute,
+    Control,
+    Reshard,
+    Send,
+    ShardedValue,
+    Step,
+    makes,
+    reads,
+)
+
+
+@dataclass(eq=False)
+class ModuleCall:
+    """One call of a module. `items` are its own steps, and a frame for each module it calls."""
+
+    region: Region
+    parent: ModuleCall | None
+    whereabouts: AttributePaths
+    entering: Mapping[str, Any]
+    leaving: Mapping[str, Any] = field(default_factory=dict)
+    items: list[Item] = field(default_factory=list)
+    reads: dict[ShardedValue, None] = field(default_factory=dict)  # Made outside and used inside.
+    gives: dict[ShardedValue, None] = field(default_factory=dict)  # Made inside and used outside.
+    arguments: dict[Value, ShardedValue] = field(default_factory=dict)  # What its caller passes,
+    results: dict[Value, ShardedValue] = field(default_factory=dict)  # and what it returns.
+    updates: dict[Value, ShardedValue] = field(
+        default_factory=dict
+    )  # The sources that it writes back.
+    result: Any = None  # As `region.result`, with the keys of `results` in it.
+    stages: set[int] = field(default_factory=set)
+    depth: int = 0
+    leak: str = ""  # Why it cannot be a function of its arguments alone, if it cannot.
+
+    @property
+    def module(self) -> torch.nn.Module | None:
+        callee = self.region.callee
+        return callee if isinstance(callee, torch.nn.Module) else None
+
+    def attribute(self, value: Value) -> str | None:
+        """Where the module keeps a parameter, buffer or other tensor."""
+        return self.whereabouts.path(self.region, value) if value.is_stored else None
+
+    def path_of(self, child: ModuleCall) -> str | None:
+        return self.whereabouts.path(self.region, child.region)
+
+    @functools.cached_property
+    def children(self) -> list[ModuleCall]:
+        return [item for item in self.items if isinstance(item, ModuleCall)]
+
+    @property
+    def kept(self) -> list[ShardedValue]:
+        """What must exist when it returns."""
+        return [*self.results.values(), *self.updates.values(), *self.gives]
+
+
+Item = Compute | Reshard | Send | Control | ModuleCall
+
+
+def uses(step: Step | ModuleCall) -> Sequence[ShardedValue]:
+    """The locals that a step reads and does not make itself."""
+    if isinstance(step, Compute):
+        return step.operands
+    if isinstance(step, Control):
+        return [*step.operands, *(local for block in step.blocks for local in _free_in(block))]
+    return list(step.arguments.values()) if isinstance(step, ModuleCall) else reads(step)
+
+
+def traced_value(local: ShardedValue) -> Value:
+    """The program's value that it stands for. A rank that sorts its own tokens has its own."""
+    value = local.value
+    made = value.producer.results if value.producer else ()
+    if not made or value in made:
+        return value
+    return next((each for each in made if value.name.startswith(f"{each.name}/")), value)
+
+
+def made_by(item: Step | ModuleCall) -> Sequence[ShardedValue]:
+    if not isinstance(item, ModuleCall):
+        return makes(item)
+    return [local for local in item.results.values() if local not in item.arguments.values()]
+
+
+def communicates(move: Reshard) -> bool:
+    return any(hop.communicates for hop in move.forward)
+
+
+def needed_items(items: Sequence[Item], kept: Iterable[ShardedValue]) -> list[Item]:
+    """`items` without the calls and slices whose results nothing uses."""
+    live, found = set(kept), []
+    for item in reversed(items):
+        if isinstance(item, Compute):
+            is_pure = bool(item.results) and item.has_rule and not item.call.op.random
+        else:
+            is_pure = isinstance(item, Reshard) and not communicates(item)
+        if not is_pure or not live.isdisjoint(made_by(item)):
+            live.update(uses(item))
+            found.append(item)
+    return found[::-1]
+
+
+def _free_in(block: Block) -> list[ShardedValue]:
+    made = {*block.arguments, *(local for step in block.steps for local in makes(step))}
+    used = [*(local for step in block.steps for local in uses(step)), *block.results]
+    return [local for local in used if local not in made]

@@ -1,0 +1,127 @@
+"""A traced call's arguments: the signature that takes them, and how a guard describes them."""
+
+import dataclasses
+import inspect
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import torch
+
+from hp_explore.capture.record import is_operator
+from hp_explore.codegen.emit.expressions import (
+    Code,
+    Refer,
+    as_tuple,
+    identifier,
+    is_name,
+    keywords,
+    literal,
+    unused,
+)
+from hp_explore.codegen.modules.containers import entries, is_plain, values_in
+from hp_explore.codegen.modules.module_call import ModuleCall
+from hp_explore.graph.op_names import positional_names
+from hp_explore.graph.program import Region, Value
+from hp_explore.graph.state_values import summary
+from hp_explore.inference.steps import ShardedValue
+from hp_explore.rules.per_rank import extent
+
+Parameter = inspect.Parameter
+
+
+def local_sizes(local: ShardedValue) -> list[Any]:
+    """Its local shape, with an `Extent` where ranks differ."""
+    return list(map(extent, local.value.type.shape, local.layout.dims))
+
+
+def like(local: ShardedValue, refer: Refer, named: Mapping[int, str] | None = None) -> str:
+    """The runtime's description of an input, with a name for each size that may vary."""
+    kind, named = local.value.type, named or {}
+    sizes = [literal(named.get(dim, size), refer) for dim, size in enumerate(local_sizes(local))]
+    could_be_tracked = kind.dtype.is_floating_point or kind.dtype.is_complex
+    untracked = ["grad=False"] if could_be_tracked and not kind.requires_grad else []
+    return f"Like({', '.join([str(kind.dtype), *sizes, *untracked])})"
+
+
+def pattern(tree: Any, tensor: Callable[[Value], str], refer: Refer) -> str:
+    """What a guard compares an argument with."""
+    if isinstance(tree, Value):
+        return tensor(tree)
+    if isinstance(tree, Mapping):
+        return literal({k: Code(pattern(v, tensor, refer)) for k, v in tree.items()}, refer)
+    if isinstance(tree, tuple | list):
+        return as_tuple([pattern(item, tensor, refer) for item in tree])
+    if dataclasses.is_dataclass(tree) and values_in(tree):
+        fields = {str(key): item for key, item in entries(tree) or ()}
+        return pattern(fields, tensor, refer)
+    if is_plain(tree) and not isinstance(tree, torch.device):
+        return literal(tree, refer)
+    own = {} if callable(tree) else getattr(tree, "__dict__", {})
+    described = {name: literal(summary(item), refer) for name, item in own.items()}
+    return f"Described({', '.join([literal(summary(tree), refer), *keywords(described)])})"
+
+
+class ForwardSignature(NamedTuple):
+    """The parameters of a module's forward, without `self`, and what each was given."""
+
+    parameters: list[Parameter]
+    given: dict[str, Any]
+
+    def text(self, refer: Refer, *first: str) -> str:
+        def shown(parameter: Parameter) -> Parameter:
+            default = parameter.default
+            if default is not Parameter.empty:
+                default = _AsIs(literal(default, refer) if is_plain(default) else "None")
+            return Parameter(parameter.name, parameter.kind, default=default)
+
+        listed = str(inspect.Signature([*map(shown, self.parameters)]))[1:-1]
+        return ", ".join([*first, listed] if listed else first)
+
+
+class _AsIs(str):
+    def __repr__(self) -> str:
+        return str(self)
+
+
+def function_of(frame: ModuleCall) -> Any:
+    return frame.module.forward if frame.module is not None else frame.region.callee
+
+
+def signature_of(frame: ModuleCall) -> ForwardSignature:
+    return _as_declared(frame) or _as_called(function_of(frame), frame.region)
+
+
+def binds(frame: ModuleCall) -> bool:
+    """Whether the forward's own signature takes the traced arguments."""
+    return _as_declared(frame) is not None
+
+
+def _as_declared(frame: ModuleCall) -> ForwardSignature | None:
+    region = frame.region
+    if is_operator(region.callee):
+        return None
+    try:
+        found = inspect.signature(function_of(frame))
+        bound = found.bind(*region.args, **region.kwargs)
+    except (TypeError, ValueError):  # A decorator or hook takes other arguments.
+        return None
+    return ForwardSignature(list(found.parameters.values()), dict(bound.arguments))
+
+
+def _as_called(function: Any, region: Region) -> ForwardSignature:
+    given: dict[str, Any] = {}
+    for name, argument in zip(
+        positional_names(function, len(region.args)), region.args, strict=True
+    ):
+        given[unused(identifier(name), given, region.kwargs)] = argument
+    parameters = [Parameter(name, Parameter.POSITIONAL_OR_KEYWORD) for name in given]
+    for name, argument in region.kwargs.items():
+        if is_name(name):
+            fixed = is_plain(argument) and not isinstance(argument, list | dict | torch.device)
+            default = argument if fixed else Parameter.empty
+            parameters.append(Parameter(name, Parameter.KEYWORD_ONLY, default=default))
+            given[name] = argument
+    if others := {key: value for key, value in region.kwargs.items() if not is_name(key)}:
+        parameters.append(Parameter(unused("others", given), Parameter.VAR_KEYWORD))
+        given[parameters[-1].name] = others
+    return ForwardSignature(parameters, given)

@@ -1,0 +1,1 @@
+"""The patcher edits the user's own `forward`: it inserts collectives and localises sizes."""

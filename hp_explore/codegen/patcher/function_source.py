@@ -1,0 +1,122 @@
+"""A forward that is to be edited: its source, the names that it sees, and changed copies of it."""
+
+import ast
+import builtins
+import contextlib
+import copy
+import inspect
+import textwrap
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+from hp_explore.codegen.emit.expressions import names_in
+from hp_explore.codegen.emit.link_runtime import global_names
+from hp_explore.codegen.emit.namespace import Namespace, can_import
+from hp_explore.codegen.modules.module_call import ModuleCall
+from hp_explore.codegen.patcher.splice import Edit, Replace
+from hp_explore.codegen.runtime.install import redecorated
+from hp_explore.codegen.source_index import method_of, own_nodes
+from hp_explore.codegen.validate.retrace import Unproved
+
+
+def unbound_forward(frame: ModuleCall) -> Any:
+    return frame.region.callee if frame.module is None else type(frame.module).forward
+
+
+class FunctionSource:
+    def __init__(self, frame: ModuleCall) -> None:
+        self.decorated = unbound_forward(frame)
+        self.function = inspect.unwrap(self.decorated)
+        method = method_of(self.function)
+        if method is None or not inspect.isfunction(self.decorated):
+            raise Unproved("its source cannot be found")
+        self.method = method
+        nodes = list(ast.walk(method.node))
+        if any(isinstance(node, ast.Global | ast.Nonlocal) for node in nodes):
+            raise Unproved("it has a global or nonlocal statement")
+        self.sees = dict(self.function.__globals__)
+        cells = zip(
+            self.function.__code__.co_freevars, self.function.__closure__ or (), strict=True
+        )
+        for name, cell in cells:
+            with contextlib.suppress(ValueError):  # A variable that is not bound yet.
+                self.sees[name] = cell.cell_contents
+        stored = [x for x in nodes if isinstance(x, ast.Name) and not isinstance(x.ctx, ast.Load)]
+        self.variables = {node.id for node in stored} | set(self.function.__code__.co_varnames)
+        self.taken = self.variables | names_in(method.node)
+
+    def compiled(self, tree: Any, names: Mapping[str, Any]) -> Callable[..., Any]:
+        """A changed copy of the function, inside the original's decorators."""
+        if not self.variables.isdisjoint(names):
+            raise Unproved("one of its variables has the name of a collective")
+        tree = copy.copy(tree)
+        tree.decorator_list, tree.returns, tree.args = [], None, _bare(tree.args)
+        # In a class, the copy gets a `__class__` cell for `super()`.
+        holder = ast.parse("def holder(__class__): return forward")
+        holder.body[0].body.insert(0, tree)  # type: ignore[attr-defined]
+        tree.name, scope = "forward", self.sees | dict(names)
+        exec(compile(ast.fix_missing_locations(holder), "<generated>", "exec"), scope)
+        return redecorated(self.decorated, scope["holder"](self.sees.get("__class__")))
+
+    def parsed(self, text: str) -> ast.stmt:
+        try:
+            return ast.parse(textwrap.dedent(text)).body[0]
+        except SyntaxError:
+            raise Unproved("its layout on the page leaves no room for an edit") from None
+
+    def standing_alone(self, namespace: Namespace, owner: str) -> Iterator[Edit]:
+        """Edits that let the function stand in another file, whose names it then uses."""
+        node, home = self.method.node, self.function.__module__
+        dropped: set[ast.AST] = set()
+        for edit, part in self._signature_edits(home):
+            dropped.update(ast.walk(part))
+            yield edit
+        kept = [x for part in (node.args, node.returns, *node.body) if part for x in ast.walk(part)]
+        outer = global_names(ast.unparse(node)) | set(self.function.__code__.co_freevars)
+        for each in kept:
+            if each in dropped or not isinstance(each, ast.Name):
+                continue
+            if each.id in self.sees and (each.id in outer or each.id not in self.variables):
+                name = namespace.global_of(each.id, self.sees[each.id], home, owner)
+                if name != each.id:
+                    if self.variables & {name, each.id}:
+                        raise Unproved(f"the name {each.id} means two things")
+                    yield Replace(each, name)
+        for each in own_nodes(node):
+            if isinstance(each, ast.Call) and ast.unparse(each) == "super()":
+                kind = self.sees["__class__"]
+                name = namespace.global_of(kind.__name__, kind, None, owner, "__class__")
+                yield Replace(each, f"super({name}, {self.method.parameters[0].name})")
+
+    def _signature_edits(self, home: str) -> Iterator[tuple[Edit, ast.AST]]:
+        """Drop annotations and defaults that need more than an import. Defaults are put back."""
+        node = self.method.node
+
+        def stands(part: ast.AST) -> bool:
+            found = [x for x in ast.walk(part) if isinstance(x, ast.Name | ast.Constant)]
+            return all(
+                not isinstance(x.value, str)
+                if isinstance(x, ast.Constant)
+                else can_import(x.id, self.sees[x.id], home)
+                if x.id in self.sees
+                else hasattr(builtins, x.id)
+                for x in found
+            )
+
+        for each in ast.walk(node):
+            note = getattr(each, "annotation", None) or getattr(each, "returns", None)
+            if note and not stands(note):
+                yield Replace(note, "Any"), note
+        for default in (*node.args.defaults, *node.args.kw_defaults):
+            if default and names_in(default) and not stands(default):
+                yield Replace(default, "..."), default
+
+
+def _bare(arguments: ast.arguments) -> ast.arguments:
+    """Without annotations and defaults, which may use names that only the class body saw."""
+    bare = copy.deepcopy(arguments)
+    bare.defaults, bare.kw_defaults = [], [None] * len(bare.kwonlyargs)
+    for node in ast.walk(bare):
+        if isinstance(node, ast.arg):
+            node.annotation = None
+    return bare

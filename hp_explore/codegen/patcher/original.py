@@ -1,0 +1,75 @@
+"""The left pane: a module's own source, each line with the calls that were traced on it."""
+
+import inspect
+import linecache
+from collections import defaultdict
+from typing import Any
+
+from hp_explore.capture.record import is_operator
+from hp_explore.codegen.emit.expressions import Unprintable, call_text, literal, wrapped
+from hp_explore.codegen.emit.listing import Line
+from hp_explore.codegen.emit.namespace import Namespace
+from hp_explore.codegen.modules.containers import path_text, values_in
+from hp_explore.codegen.modules.module_call import ModuleCall
+from hp_explore.codegen.modules.signature import function_of, signature_of
+from hp_explore.codegen.printer.function import header
+from hp_explore.codegen.source_index import Method, method_of
+from hp_explore.graph.program import Call, Region, Value
+
+
+def calls_by_line(region: Region, file: str) -> dict[int, tuple[Call | Region, ...]]:
+    found: dict[int, list[Call | Region]] = defaultdict(list)
+    for node in region.nodes:
+        if node.spans and node.spans[0].file == file:
+            found[node.spans[0].line].append(node)
+    return {line: tuple(nodes) for line, nodes in found.items()}
+
+
+def file_of(function: Any) -> str:
+    code = getattr(inspect.unwrap(getattr(function, "__func__", function)), "__code__", None)
+    return code.co_filename if code else ""
+
+
+def dedented(line: str, method: Method) -> str:
+    """A line of a method as it would stand at the top of a file, with spaces for tabs."""
+    first = method.source.lines[method.node.lineno - 1]
+    line = line.removeprefix(first[: len(first) - len(first.lstrip())])
+    text = line.lstrip()
+    return (line[: len(line) - len(text)].replace("\t", "    ") + text).rstrip()
+
+
+def original_lines(frame: ModuleCall) -> list[Line]:
+    function = function_of(frame)
+    if is_operator(frame.region.callee):
+        return _operator_call(frame)
+    file = file_of(function)
+    calls = calls_by_line(frame.region, file)
+    if method := method_of(function):
+        numbers = range(method.first_line, method.last_line + 1)
+        texts = [dedented(method.source.lines[number - 1], method) for number in numbers]
+    else:  # A lambda, perhaps.
+        numbers = range(min(calls, default=0), max(calls, default=-1) + 1)
+        texts = [linecache.getline(file, number).strip() for number in numbers]
+    if not any(texts):
+        return [Line("# Its source cannot be found.", calls=tuple(frame.region.nodes))]
+    return [Line(text, calls=calls.get(n, ())) for n, text in zip(numbers, texts, strict=True)]
+
+
+def _operator_call(frame: ModuleCall) -> list[Line]:
+    """An operator has no Python source, so this is the function that would call it."""
+    region, signature, refer = frame.region, signature_of(frame), Namespace().refer
+    names = {
+        value: name + path_text(path, refer)
+        for name, given in signature.given.items()
+        for path, value in values_in(given)
+    }
+
+    def spell(argument: Any) -> str:
+        try:
+            return literal(argument, refer, lambda x: names[x] if isinstance(x, Value) else None)
+        except Unprintable:
+            return refer(argument)
+
+    text = call_text(region.callee, region.args, region.kwargs, spell, refer)
+    body = [Line(line, calls=tuple(region.nodes)) for line in wrapped(f"    return {text}")]
+    return [*header("forward", signature.text(refer)), *body]

@@ -1,0 +1,1 @@
+"""The printer writes a new function from the steps, where the user's source cannot be kept."""

@@ -1,0 +1,80 @@
+"""The call that a rank makes in one step, as source text."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from hp_explore.codegen.emit.expressions import (
+    Code,
+    Refer,
+    call_text,
+    is_method,
+    quoted,
+)
+from hp_explore.codegen.emit.reshard_calls import group_text
+from hp_explore.codegen.modules.signature import local_sizes
+from hp_explore.graph.arguments import READS_MEMORY
+from hp_explore.inference.steps import Compute
+
+_BUILT_IN = {"__bool__": bool, "__int__": int, "__float__": float}
+
+
+def stream_of(step: Compute) -> str:
+    """The axes whose positions draw their own random numbers; "" if all ranks draw the same."""
+    return group_text([axis for axis in step.split if axis.size > 1]) if step.call.op.random else ""
+
+
+def is_adapted(step: Compute) -> bool:
+    op, local = step.call.op, step.local
+    same = local.fn is op.fn and local.args == op.args and local.kwargs == op.kwargs
+    return step.part_of is not None or not same
+
+
+def local_call_text(
+    step: Compute, operands: list[str], spell: Callable[..., str], refer: Refer, open_sizes: bool
+) -> str:
+    """With `open_sizes`, a reshape is written so that it may hold at other sizes too."""
+    op, fn, args = step.call.op, step.local.fn, step.local.args
+    operands = list(operands)
+    # A shard's strides need not be those of the traced tensor.
+    if op.name in READS_MEMORY or op.name == "view_as_complex":
+        operands[0] += ".clone(memory_format=torch.contiguous_format)"
+    elif fn is op.fn and op.name in ("view", "view_as", "_unsafe_view"):
+        keeps_dtype = op.operands[0].dtype == op.results[0].dtype
+        if (
+            is_method(fn)
+            and keeps_dtype
+            and not step.local.kwargs
+            and torch.dtype not in map(type, args)
+        ):
+            fn = getattr(torch.Tensor, op.name.replace("view", "reshape"))
+        else:
+            operands[0] += ".contiguous()"
+    if fn is torch.Tensor.reshape and open_sizes and not step.local.kwargs:
+        args = (args[0], *_open_sizes(step, operands[0]))
+    if builtin := _BUILT_IN.get(getattr(fn, "__name__", "")):
+        return f"{builtin.__name__}({operands[0]})"
+    axes = stream_of(step)
+    return call_text(
+        fn,
+        args,
+        {name: value for name, value in step.local.kwargs.items() if name != "_stacklevel"},
+        lambda value: spell(value, operands),
+        refer,
+        (lambda function: f"own_stream({quoted(axes)}, {function})") if axes else None,
+    )
+
+
+def _open_sizes(step: Compute, operand: str) -> list[Any]:
+    """The sizes of a reshape, with those left open that follow from the batch and the sequence."""
+    _, *sizes = step.local.args
+    sizes = list(sizes[0]) if len(sizes) == 1 and isinstance(sizes[0], tuple | list) else sizes
+    if not sizes or not all(type(size) is int and size for size in sizes):
+        return list(step.local.args[1:])
+    before, kept = local_sizes(step.operands[0]), 0
+    while kept < min(len(before), len(sizes) - 1) and before[kept] == sizes[kept]:
+        kept += 1
+    if kept:
+        return [Code(f"*{operand}.shape[:{kept}]"), *sizes[kept:]]
+    return sizes if -1 in sizes else [-1, *sizes[1:]]

@@ -1,0 +1,255 @@
+"""The check before each call: the model and its arguments are what the file is right for."""
+
+import functools
+import inspect
+import itertools
+import types
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple, Self
+
+import torch
+import torch.distributed as dist
+
+from hp_explore.codegen.runtime.argument_checks import require
+from hp_explore.codegen.runtime.gradients import Gradients, Reduction
+from hp_explore.codegen.runtime.install import CONSTANTS, KEPT, STORED
+from hp_explore.codegen.runtime.mesh import MESH
+from hp_explore.graph.state_values import UNSET, state_at, summary
+from hp_explore.graph.torch_private import version_of
+
+AGAIN = "or trace and export again."
+NONE: Mapping[str, Any] = types.MappingProxyType({})
+
+
+class Traced(NamedTuple):
+    """What was so when the model was traced, and how far a call may differ from that."""
+
+    arguments: dict[str, Any]  # Any other must be at its default.
+    modules: Mapping[str, Sequence[str]] = NONE  # By kind.
+    sizes: Mapping[str, range] = NONE  # On a rank.
+    why_fixed: str = ""
+    equal_on: Sequence[str] = ()  # The axes along which all ranks need the same sizes.
+    frozen: Sequence[str] = ()
+    tied: Sequence[Sequence[str]] = ()
+    training: bool | None = None  # The mode of all modules but those in `other_mode`.
+    other_mode: Container[str] = ()
+    state: Sequence[tuple[Sequence[str], str, Any]] = ()  # Modules, a path in each, its value.
+    caches: Sequence[tuple[Sequence[str], str, Any]] = ()  # These are emptied before each call.
+    unchecked: Mapping[str, str] = NONE  # Condition: module.
+
+
+def require_model(model: Any, traced: Traced) -> None:
+    """Raise unless `model` has the traced modules, and parameters that are tied as they were."""
+    if "parallel_plan" in getattr(model, "__dict__", ()):
+        raise ValueError("This model is parallelized already. Pass a whole, unsharded one.")
+    if not isinstance(model, torch.nn.Module):
+        return
+    modules = dict(model.named_modules(remove_duplicate=False))
+    for kind, names in traced.modules.items():
+        for name in names:
+            if (got := summary(modules.get(name, UNSET))) != kind:
+                raise ValueError(
+                    f"{name or 'The model'} is {got}, but was {kind} when it was traced. "
+                    f"Pass the model that this file was made for, {AGAIN}"
+                )
+    require_ties(dict(model.named_parameters(remove_duplicate=False)), traced.tied)
+
+
+def require_ties(params: Mapping[str, torch.Tensor], tied: Sequence[Sequence[str]]) -> None:
+    firsts = {name: names[0] for names in tied for name in names}
+    names: dict[int, str] = {}
+    for name, param in params.items():
+        first = firsts.get(name, name)
+        if params.get(first) is not param:
+            raise ValueError(
+                f"{name} and {first} were one tensor when traced, and are now two. to_empty() and "
+                f"load_state_dict(assign=True) undo ties: tie them again, {AGAIN}"
+            )
+        if names.setdefault(id(param), first) != first:
+            raise ValueError(
+                f"{name} is tied to {names[id(param)]}, but was not when traced. Untie it, {AGAIN}"
+            )
+
+
+class Parallel:
+    """What `parallelize` keeps on a model. It knows modules by name, so a copy gets its own."""
+
+    def __init__(self, model: Any, traced: Traced, gradients: Gradients) -> None:
+        self.traced, self.gradients, self.grid = traced, gradients, MESH.grid
+        self.constants, self.kept, self.frozen = dict(CONSTANTS), dict(KEPT), set(traced.frozen)
+        self.function = None if isinstance(model, torch.nn.Module) else model
+        modules = () if self.function else model.named_modules(remove_duplicate=False)
+        names: dict[str, int] = {}
+        for name, module in modules:
+            vars(module).setdefault("traced_as", []).append(name)
+            names[name] = len(names)
+        own = [name for name in STORED if name not in CONSTANTS]
+        self.weights = sorted(own, key=lambda name: names.get(name.rpartition(".")[0], 0))
+        self.needed = [name for each in traced.modules.values() for name in each if name in names]
+
+    def __deepcopy__(self, memo: Any) -> Self:
+        made = object.__new__(type(self))
+        vars(made).update(vars(self), gradients=self.gradients.unattached())
+        return made
+
+    def __reduce__(self) -> Any:
+        raise TypeError("A parallelized model cannot be pickled. Save its state_dict() instead.")
+
+    def modules(self, model: Any) -> dict[str, Any]:
+        """By the names that they were traced under, whatever has been wrapped around them since."""
+        if self.function:
+            return {"": self.function}
+        found = {name: each for each in model.modules() for name in vars(each).get("traced_as", ())}
+        if gone := next((name for name in self.needed if name not in found), None):
+            raise ValueError(f"{gone} was replaced after parallelize(). Put it back, {AGAIN}")
+        return found
+
+    def follow_weights(self, model: Any, modules: Mapping[str, Any]) -> None:
+        """Have the gradients of the weights that the model has now reduced."""
+
+        def current(names: Iterable[str]) -> dict[str, torch.Tensor]:
+            places = ((name, name.rpartition(".")) for name in names)
+            return {n: getattr(modules[at], key) for n, (at, _, key) in places if at in modules}
+
+        weights = {name: x for name, x in self.constants.items() if name in STORED}
+        weights |= current(self.weights)
+        for name, weight in weights.items():
+            STORED[name].require(name, weight)
+            if weight.requires_grad and STORED[name].is_here and name in self.frozen:
+                raise ValueError(
+                    f"{name} was frozen when the model was traced, so the plan does not complete "
+                    f"its gradient. Freeze it, {AGAIN}"
+                )
+        require_ties(weights | current(itertools.chain(*self.traced.tied)), self.traced.tied)
+        known = set(weights.values())
+        for name, param in () if self.function else model.named_parameters():
+            if param.requires_grad and param not in known:
+                raise ValueError(
+                    f"{name} is no parameter of the traced model, so the plan does not "
+                    f"complete its gradient. Remove or freeze it, {AGAIN}"
+                )
+        self.gradients.attach(weights)
+
+    def before_call(self, model: Any, given: dict[str, tuple[Any, Any]]) -> None:
+        """`given` has each argument, beside what it should be."""
+        if not torch.equal(MESH.grid, self.grid):
+            raise ValueError(
+                "parallelize() has since been called with other ranks, and a file serves one "
+                "mesh. Import a copy of the file for each mesh."
+            )
+        CONSTANTS.update(self.constants)
+        require_arguments(given, self.traced)
+        modules = self.modules(model)
+        self.follow_weights(model, modules)
+        require_state(modules, self.traced)
+        require_conditions(model, self.traced)
+        for name, (whole, version) in self.kept.items():
+            if version_of(whole) != version:
+                raise ValueError(
+                    f"{name} was changed after parallelize() had copied it. Change "
+                    f"CONSTANTS[{name!r}] instead, or make it a buffer of the model."
+                )
+
+
+def require_arguments(given: dict[str, tuple[Any, Any]], traced: Traced) -> None:
+    seen: dict[str, int] = {}
+    for name, (got, want) in given.items():
+        require(name, got, want, seen, traced.why_fixed)
+    if traced.equal_on:
+        own = [seen[name] for name in traced.sizes]
+        ends = torch.tensor([own, [-size for size in own]], device=MESH.device)
+        for axis in traced.equal_on:
+            dist.all_reduce(ends, dist.ReduceOp.MAX, MESH.groups[axis].process_group)
+        for name, most, least in zip(traced.sizes, *ends.tolist(), strict=True):
+            if most != -least:
+                raise ValueError(
+                    f"The {name} size is {-least} on one rank and {most} on another, but this "
+                    "plan needs equal shards. Pad the batch, or drop an uneven last one."
+                )
+    for name, allowed in traced.sizes.items():
+        if seen[name] not in allowed:
+            raise ValueError(
+                f"The {name} size is {seen[name]} on this rank, but this file is known to be "
+                f"right only from {allowed[0]} to {allowed[-1]}, in steps of {allowed.step}. "
+                "Trace and export again at this size."
+            )
+
+
+def require_state(modules: Mapping[str, Any], traced: Traced) -> None:
+    for name, module in modules.items() if traced.training is not None else ():
+        if module.training != (training := traced.training != (name in traced.other_mode)):
+            raise ValueError(
+                f"This file was made with {name or 'the model'} in "
+                f"{'train' if training else 'eval'}() mode, and is not known to be right in "
+                f"the other. Switch back, {AGAIN}"
+            )
+    for names, path, empty in traced.caches:
+        for name in filter(modules.__contains__, names):
+            inside, _, key = path.rpartition(".")
+            owner = state_at(modules[name], inside)
+            if empty == {}:
+                state_at(owner, key).clear()
+            elif empty is None:
+                setattr(owner, key, None)
+            else:
+                vars(owner).pop(key, None)
+    for names, path, want in traced.state:
+        for name in filter(modules.__contains__, names):
+            got = summary(state_at(modules[name], path))
+            if got != want and repr(got) != repr(want):
+                raise ValueError(
+                    f"{name}{'.' * bool(name)}{path} is {got!r:.200}, but the traced code read "
+                    f"{want!r:.200} there. Set it back, {AGAIN} A number that is to change "
+                    "belongs in a buffer."
+                )
+
+
+def require_conditions(model: Any, traced: Traced) -> None:
+    """Under each of these, some module's code does what the plan has not been checked for."""
+    if not traced.unchecked:
+        return
+    weights = model.parameters() if isinstance(model, torch.nn.Module) else ()
+    now = {MESH.device.type, *map(str, {weight.dtype for weight in weights})}
+    if torch.is_autocast_enabled(MESH.device.type):
+        now.add(str(torch.get_autocast_dtype(MESH.device.type)))
+    if not torch.is_grad_enabled():
+        now.add("no_grad")
+    for condition in now & traced.unchecked.keys():
+        raise ValueError(
+            f"With {condition}, {traced.unchecked[condition]} makes other calls than it did when "
+            "it was traced. Run it as it was traced, or trace and export again like this."
+        )
+
+
+def guarded(
+    model: Any, forward: Any, traced: Traced, reductions: list[Reduction], bucket_bytes: int
+) -> Any:
+    """The model, or the traced function's `forward`, with the check before each call."""
+    plan = Parallel(model, traced, Gradients(reductions, bucket_bytes))
+    signature = inspect.signature(forward)
+
+    def check(owner: Any, args: Any, kwargs: Any) -> None:
+        given, pairs = signature.bind_partial(*args, **kwargs).arguments, {}
+        for name in traced.arguments | given:
+            parameter = signature.parameters[name]
+            nothing: dict[Any, Any] = {parameter.VAR_POSITIONAL: (), parameter.VAR_KEYWORD: {}}
+            unset = None if parameter.default is parameter.empty else parameter.default
+            default = nothing.get(parameter.kind, unset)
+            pairs[name] = given.get(name, default), traced.arguments.get(name, default)
+        owner.parallel_plan.before_call(owner, pairs)
+
+    body: Callable[..., Any] = forward if plan.function else forward.__func__
+
+    @functools.wraps(body)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        eager = torch.compiler.disable(check) if torch.compiler.is_compiling() else check
+        owner, given = (call, args) if plan.function else (args[0], args[1:])
+        eager(owner, given, kwargs)
+        return body(*args, **kwargs)
+
+    result = call if plan.function else model
+    vars(result)["parallel_plan"] = plan
+    if not plan.function:
+        model.forward = types.MethodType(call, model)
+    plan.follow_weights(result, plan.modules(result))
+    return result

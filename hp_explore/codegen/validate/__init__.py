@@ -1,0 +1,1 @@
+"""Validation retraces a generated `forward` on shards and compares it with the steps."""

@@ -1,0 +1,247 @@
+"""The proof of forms 1 to 3: traced on shards, the code gives the per-rank program's data flow.
+
+Calls are compared as expressions, so that their order and unused results do not matter.
+"""
+
+import functools
+import itertools
+import math
+import types
+from collections import Counter, defaultdict
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from hp_explore.codegen.emit.expressions import quoted
+from hp_explore.codegen.emit.reshard_calls import ReshardText, reshard_text
+from hp_explore.codegen.modules.containers import is_plain, leaves
+from hp_explore.codegen.modules.module_call import ModuleCall, made_by, needed_items, uses
+from hp_explore.codegen.modules.module_calls import ModuleCalls
+from hp_explore.codegen.printer.local_calls import stream_of
+from hp_explore.codegen.runtime.install import changed_at, divided, multiplied
+from hp_explore.codegen.validate.retrace import Retrace, SetAside, TensorSlot, Unproved
+from hp_explore.graph.program import Op, Operand, Value
+from hp_explore.graph.spans import place
+from hp_explore.inference.steps import Compute, Reshard, ShardedValue
+from hp_explore.layout.split import Coordinates, axes_of, is_even, segments
+from hp_explore.rules.per_rank import Extent, LocalCall
+
+Maker = Callable[[dict[str, Any]], Callable[..., Any]]  # From the names that edits use, a forward.
+
+# The shape of the result says all that these do, however it was asked for.
+_BY_SHAPE = {
+    **dict.fromkeys(("view", "reshape", "view_as", "reshape_as", "flatten"), "reshape"),
+    **dict.fromkeys(("unflatten", "squeeze", "unsqueeze", "contiguous"), "reshape"),
+    **dict.fromkeys(("expand", "expand_as", "broadcast_to"), "expand"),
+}
+_MOST_PLACES = 1 << 14
+
+
+def rehearsed(move: Reshard) -> ReshardText:
+    """What stands for a move while code is traced back."""
+    return ReshardText("rehearse_move", (quoted(_text(move)),))
+
+
+def _text(move: Reshard) -> str:
+    wrapping = reshard_text(move)
+    return wrapping.on("x") if wrapping else ""
+
+
+def check(outline: ModuleCalls, frame: ModuleCall, make: Maker, **options: Any) -> None:
+    """Raise `Unproved` unless the forward does the frame's steps, on every kind of rank."""
+    for at in kinds_of_rank(outline, frame):
+        run = RetraceOnShards(outline, frame, at)
+        _Comparison(run).compare(run.run(make(run.names), **options))
+
+
+def kinds_of_rank(outline: ModuleCalls, frame: ModuleCall) -> list[Coordinates]:
+    """One rank for each set of local sizes that occurs."""
+    locals_ = [*frame.arguments.values(), *outline.stored_in(frame)]
+    locals_ += [local for item in frame.items for local in (*uses(item), *made_by(item))]
+    cuts = {cut for x in locals_ for cut in zip(x.value.type.shape, x.layout.dims, strict=True)}
+    uneven = [(size, split) for size, split in cuts if not is_even(size, split)]
+    axes = {axis.name: axis.full_size for _, split in uneven for axis in axes_of(split)}
+    if math.prod(axes.values()) > _MOST_PLACES:
+        raise Unproved("its shards are uneven over too many ranks to check them all")
+    origin = dict.fromkeys(outline.ranks.mesh.shape, 0)
+    found: dict[tuple[int, ...], Coordinates] = {}
+    for position in itertools.product(*map(range, axes.values())):
+        at = origin | dict(zip(axes, position, strict=True))
+        found.setdefault(tuple(Extent(*cut).at(at) for cut in uneven), at)
+    return list(found.values())
+
+
+def _shape_at(at: Coordinates, local: ShardedValue) -> tuple[int, ...]:
+    cuts = zip(local.value.type.shape, local.layout.dims, strict=True)
+    return tuple(sum(map(len, segments(size, cut, at))) if cut else size for size, cut in cuts)
+
+
+class RetraceOnShards(Retrace):
+    """A rehearsal with the shapes of the rank at `at`. `names` stand in for the runtime."""
+
+    def __init__(self, outline: ModuleCalls, frame: ModuleCall, at: Coordinates) -> None:
+        super().__init__(outline, frame, functools.partial(_shape_at, at))
+        self.at, self.items = at, needed_items(frame.items, frame.kept)
+        self._moves: dict[Hashable, list[Reshard]] = defaultdict(list)
+        for move in (item for item in self.items if isinstance(item, Reshard)):
+            kind = move.source.value.type
+            self._moves[_text(move), self.shape_of(move.source), kind.dtype].append(move)
+        self.names: dict[str, Any] = {"rehearse_move": self._move, "own_stream": self._stream}
+        self.names["MESH"] = types.SimpleNamespace(device=torch.device("cpu"))
+        self.names |= {each.__name__: each for each in (changed_at, divided, multiplied)}
+
+    def _move(self, x: torch.Tensor, text: str) -> torch.Tensor:
+        if not (moves := self._moves[text, tuple(x.shape), x.dtype]):
+            raise Unproved("a collective would run more often than planned, or on another tensor")
+        self.note(move := moves.pop(0), x)
+        return self.handles[move.target]
+
+    def _stream(self, axes: str, function: Callable[..., Any]) -> Callable[..., Any]:
+        def call(*args: Any, **kwargs: Any) -> Any:
+            self.note(axes)
+            result = function(*args, **kwargs)
+            self.note("")
+            return result
+
+        return call
+
+
+class _Side:
+    """One of the two programs, with a number for each of its tensors: equal for equal ones."""
+
+    def __init__(self, numbers: dict[Hashable, int], at: Coordinates) -> None:
+        self.numbers, self.at = numbers, at
+        self.of: dict[Any, int] = {}
+        self.moves: Counter[int] = Counter()
+        self.draws: list[int] = []
+
+    def number(self, *expression: Hashable) -> int:
+        return self.numbers.setdefault(expression, len(self.numbers))
+
+    def get(self, tensor: Any) -> int:
+        return self.of[tensor] if tensor in self.of else self.number(tensor)
+
+    def move(self, text: str, source: Any, target: Any) -> None:
+        self.of[target] = self.number(text, self.get(source)) if text else self.get(source)
+        self.moves[self.of[target]] += bool(text)
+
+    def call(
+        self,
+        op: Op,
+        how: Op | LocalCall,
+        operands: Sequence[Any],
+        results: Mapping[Any, tuple[int, ...]],
+        first_shape: tuple[int, ...] | None,
+        stream: str,
+    ) -> None:
+        numbers = [*map(self.get, operands)]
+        kind = _BY_SHAPE.get(op.name) if how.fn in (op.fn, torch.reshape) else None
+        if kind and op.results[0].dtype == op.operands[0].dtype:
+            if op.grad_enabled and [*results.values()] == [first_shape]:
+                self.of.update(dict.fromkeys(results, numbers[0]))
+                return
+            call = self.number(kind, numbers[0], op.grad_enabled)
+        else:
+            arguments = self._flat((how.args, sorted(how.kwargs.items())), numbers)
+            call = self.number(how.fn, op.grad_enabled, *arguments)
+        if op.random:
+            self.draws.append(call := self.number(call, stream, len(self.draws)))
+        for index, (result, shape) in enumerate(results.items()):
+            self.of[result] = self.number(call, index, shape)
+
+    def _flat(self, tree: Any, operands: Sequence[int]) -> Iterator[Hashable]:
+        for leaf in flat(tree):
+            if isinstance(leaf, Operand):
+                yield operands[leaf.index]
+            else:
+                yield repr(leaf.at(self.at) if isinstance(leaf, Extent) else leaf)
+
+    def tree(self, tree: Any, locals_: Mapping[Value, ShardedValue] | None = None) -> list[Any]:
+        def shown(leaf: Any) -> Any:
+            if isinstance(leaf, Value | TensorSlot):
+                return self.get(locals_[leaf] if locals_ else leaf)  # type: ignore[index]
+            return repr(leaf) if is_plain(leaf) else type(leaf).__name__
+
+        return sorted([(repr(path), str(shown(leaf))) for path, leaf in leaves(tree)])
+
+
+def flat(tree: Any) -> Iterator[Any]:
+    """The leaves of a call's arguments, with the ends of slices."""
+    if isinstance(tree, slice):
+        tree = (tree.start, tree.stop, tree.step)
+    if isinstance(tree, tuple | list):
+        for item in tree:
+            yield from flat(item)
+    else:
+        yield tree
+
+
+class _Comparison:
+    def __init__(self, run: RetraceOnShards) -> None:
+        self.run, numbers = run, dict[Hashable, int]()
+        self.planned, self.traced = _Side(numbers, run.at), _Side(numbers, run.at)
+
+    def compare(self, events: Iterator[Any]) -> None:
+        run, planned, traced = self.run, self.planned, self.traced
+        self._read_plan()
+        self._read_trace(events)
+        same = +planned.moves == +traced.moves and planned.draws == traced.draws
+        for crossing in run.crossings:
+            if child := crossing.child:
+                wanted = planned.tree((child.region.args, child.region.kwargs), child.arguments)
+            else:
+                wanted = planned.tree(run.frame.result, run.frame.results)
+            same &= wanted == traced.tree(crossing.tree)
+        written = {
+            local.value: traced.get(last)
+            for source, last in run.updates.items()
+            if (local := run.locals.get(source)) and self._is_kept(local)
+        }
+        if not same or written != {v: planned.get(last) for v, last in run.frame.updates.items()}:
+            raise Unproved(self._first_difference())
+
+    def _is_kept(self, local: ShardedValue) -> bool:
+        """Whether a write to it is this frame's to make, and lasts beyond the model's call."""
+        source, frame = self.run.outline.ranks.sources.get(local.value), self.run.frame
+        is_passed = frame.parent is not None and local.value in frame.arguments
+        return source is not None and source.local is local and not is_passed
+
+    def _read_plan(self) -> None:
+        shape_of = self.run.shape_of
+        for step in self.run.items:
+            if isinstance(step, Reshard):
+                self.planned.move(_text(step), step.source, step.target)
+            elif isinstance(step, Compute):
+                results = {local: shape_of(local) for local in step.results}
+                first = shape_of(step.operands[0]) if step.operands else None
+                op = step.call.op
+                self.planned.call(op, step.local, step.operands, results, first, stream_of(step))
+
+    def _read_trace(self, events: Iterator[Any]) -> None:
+        traced, stream = self.traced, ""
+        values = {local: value for value, local in self.run.locals.items()}
+        traced.of |= {value: traced.number(local) for local, value in values.items()}
+        for event in events:
+            if not isinstance(event, SetAside):
+                if not event.results or event.bodies:
+                    raise Unproved("on shards it reads a tensor's value")
+                results = {value: value.type.shape for value in event.results}
+                first = event.operands[0].type.shape if event.operands else None
+                traced.call(event.op, event.op, event.operands, results, first, stream)
+            elif isinstance(event.subject, Reshard):
+                traced.move(_text(event.subject), event.value, values[event.subject.target])
+            elif isinstance(event.subject, str):
+                stream = event.subject
+            else:
+                traced.of[event.subject] = traced.get(event.value)
+
+    def _first_difference(self) -> str:
+        planned, seen = self.planned, set(self.traced.of.values())
+        for step in self.run.items:
+            if isinstance(step, Compute) and not seen.issuperset(map(planned.get, step.results)):
+                where = place("", step.call.spans).removesuffix(": ")
+                return f"as written, it would not make the planned {step.call.op.name} at {where}"
+            if isinstance(step, Reshard) and planned.get(step.target) not in seen:
+                return f"{step.source.value.name} would not be moved as planned"
+        return "on shards it passes on or returns other values than the plan has"

@@ -1,0 +1,1 @@
+"""Advice finds what causes a collective, and which change to the plan would remove it."""

@@ -1,0 +1,37 @@
+"""For any collective: which pins and operator cause it, and what would remove it."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from hp_explore.cost.advice.remedies import Remedies
+from hp_explore.cost.settings import settings_for
+from hp_explore.graph.program import Call
+from hp_explore.inference.steps import Collective, RankProgram
+from hp_explore.plan import Plan
+
+
+@dataclass(frozen=True)
+class Explanation:
+    why: str
+    remedy: str
+    pins: list[tuple[str, str]]  # The plan's sections and keys, the nearest first.
+    call: Call | None
+    plan: Plan | None  # Inferred, and seen to do without the collective.
+    change: str  # How `plan` differs, and what that does to time and memory.
+
+
+def explain(
+    ranks: RankProgram, collective: Collective, hardware: Any = "h100", **options: Any
+) -> Explanation:
+    """`options` are those of `estimate`."""
+    remedies = Remedies(ranks, settings_for(ranks.program, hardware, **options))
+    best = remedies.removal(collective, remedies.small_edits(collective))
+    best = best or remedies.removal(collective, remedies.last_resort(collective))
+    return Explanation(
+        collective.why,
+        collective.remedy,
+        list(dict.fromkeys((pin.section, pin.key) for pin in remedies.origins.behind(collective))),
+        remedies.origins.operator(collective),
+        best.plan if best else None,
+        remedies.effect(best) if best else "",
+    )

@@ -1,0 +1,197 @@
+"""Changes to a plan that remove a collective. None is offered before it has been inferred."""
+
+import functools
+import itertools
+from collections.abc import Callable, Iterable, Iterator
+from typing import NamedTuple
+
+from hp_explore.cost.advice.causing_pins import CausingPins
+from hp_explore.cost.advice.plan_edits import PlanEdit, relaid, repinned, with_weights, without_axes
+from hp_explore.cost.result import Cost
+from hp_explore.cost.settings import Settings
+from hp_explore.cost.step_costs import StepCosts
+from hp_explore.display import bytes_text, seconds_text
+from hp_explore.errors import ExploreError
+from hp_explore.graph.program import Value
+from hp_explore.inference import partition
+from hp_explore.inference.analysis.pins import Pin
+from hp_explore.inference.solver.reasons import listed
+from hp_explore.inference.steps import Collective, RankProgram, Reshard, Source
+from hp_explore.layout import Blocks, Layout
+from hp_explore.layout.split import axes_of, blocks_of, ways
+from hp_explore.plan import Plan
+from hp_explore.rules import rule_for
+from hp_explore.rules.rule import Product, Sections
+
+_MOST_TRIED = 10
+_MOST_FUSED = 4  # More groups than this are heads, not projections.
+
+
+class EditResult(NamedTuple):
+    words: str
+    plan: Plan
+    cost: Cost
+    collectives: list[Collective]
+
+
+class Remedies:
+    def __init__(
+        self, ranks: RankProgram, settings: Settings, pulse: Callable[[], object] = lambda: None
+    ) -> None:
+        self.ranks, self.settings, self.pulse = ranks, settings, pulse
+        self.origins, self.ledger = CausingPins(ranks), StepCosts(ranks, settings)
+        self.cost = Cost(self.ledger)
+        self._tried: dict[Plan, EditResult] = {}
+
+    def outcomes(self, edits: Iterable[PlanEdit]) -> Iterator[EditResult]:
+        """Of those edits that change the plan and leave it valid."""
+        for words, make in edits:
+            self.pulse()
+            try:
+                if (plan := make()) != self.ranks.plan:
+                    yield (self._tried.get(plan) or self._infer(plan))._replace(words=words)
+            except ExploreError:
+                continue
+
+    def _infer(self, plan: Plan) -> EditResult:
+        # Without its note on what it was made for, which would warn again.
+        ledger = StepCosts(partition(self.ranks.program, plan.replace(model=None)), self.settings)
+        self._tried[plan] = outcome = EditResult("", plan, Cost(ledger), ledger.collectives)
+        return outcome
+
+    def without(self, collective: Collective, edits: Iterable[PlanEdit]) -> Iterator[EditResult]:
+        outcomes, unwanted = (
+            self.outcomes(itertools.islice(edits, _MOST_TRIED)),
+            _identity(collective),
+        )
+        return (each for each in outcomes if unwanted not in map(_identity, each.collectives))
+
+    def removal(self, collective: Collective, edits: Iterable[PlanEdit]) -> EditResult | None:
+        """The best of the edits after which the collective is gone, and not just elsewhere."""
+
+        def load(collectives: list[Collective]) -> tuple[int, int]:
+            return len(collectives), sum(each.bytes for each in collectives)
+
+        before = load(self.ledger.collectives)
+        removing = [
+            outcome
+            for outcome in self.without(collective, edits)
+            if any(now < then for now, then in zip(load(outcome.collectives), before, strict=True))
+        ]
+        return min(
+            removing, key=lambda each: (self.overfills(each), each.cost.seconds), default=None
+        )
+
+    def overfills(self, outcome: EditResult) -> bool:
+        return not outcome.cost.fits and outcome.cost.total_memory > self.cost.total_memory
+
+    def effect(self, outcome: EditResult) -> str:
+        new, old = outcome.cost, self.cost
+        return (
+            f"{outcome.words} A step then takes about {seconds_text(new.seconds)} (now "
+            f"{seconds_text(old.seconds)}) and {bytes_text(new.total_memory)} a device (now "
+            f"{bytes_text(old.total_memory)}){'' if new.fits else ', which does not fit'}."
+        )
+
+    def small_edits(self, collective: Collective) -> Iterator[PlanEdit]:
+        """The likeliest first."""
+        step, pins = collective.step, self.origins.behind(collective)
+        names = [axis.name for axis in collective.hop.axes] if collective.hop else []
+        yield from self.in_blocks(collective)
+        for pin, value in pins.items():
+            if isinstance(step, Reshard) and value is step.source.value:
+                # It may be pinned as it is needed, or be needed as it is pinned.
+                arrives = (pin.section, pin.key) == step.cause.pin
+                layout = (step.source if arrives else step.target).layout
+                if not layout.pending:
+                    yield self._pinning({pin: layout})
+            yield self._pinning({pin: None})
+        whole = {pin: without_axes(pin.layout, names) for pin in pins}
+        whole = {pin: layout for pin, layout in whole.items() if layout != pin.layout}
+        for pin, layout in whole.items():
+            moved = [axis for axis in pin.layout.split_axes if axis.name in names]
+            for dim, size in enumerate(pins[pin].type.shape):
+                if moved and layout.dims[dim] == pin.layout.dims[dim] and size >= ways(moved):
+                    yield self._pinning({pin: layout.with_dim(dim, (*layout.dims[dim], *moved))})
+        if whole:
+            yield self._pinning(dict(whole))
+
+    def last_resort(self, collective: Collective) -> Iterator[PlanEdit]:
+        plan = self.ranks.plan
+        if collective.hop is None:
+            yield PlanEdit("Use no pipeline.", lambda: plan.replace(pipeline=None))
+            return
+        names = list(dict.fromkeys(axis.name for axis in collective.hop.axes))
+        change = functools.partial(without_axes, names=names)
+        yield PlanEdit(f"Split nothing over {listed(names)}.", lambda: relaid(plan, change))
+
+    def _pinning(self, changes: dict[Pin, Layout | None]) -> PlanEdit:
+        parts = [
+            f"pin {_name(pin)} to {layout}" if layout else f"remove the pin on {_name(pin)}"
+            for pin, layout in changes.items()
+        ]
+        make = functools.partial(repinned, self.ranks.plan, self.ranks.program, changes)
+        return PlanEdit(f"{listed(parts)[0].upper()}{listed(parts)[1:]}.", make)
+
+    def in_blocks(self, collective: Collective) -> Iterator[PlanEdit]:
+        """If a fused weight's shards lie across its blocks: the edit that splits each block."""
+        step = collective.step
+        if not isinstance(step, Reshard) or collective.hop not in step.forward:
+            return
+        plan, program, pins = self.ranks.plan, self.ranks.program, self.origins.pins
+        for dim, split in enumerate(step.source.layout.dims):
+            blocks = self._blocks(step, dim) if split and split == axes_of(split) else None
+            if blocks is None or blocks.number < 2:
+                continue
+            size, fixed = step.source.value.type.shape[dim], dict[Value, Layout]()
+            for weight in self.origins.weights_behind(step.source, split):
+                layout = pins.stored[weight].layout
+                for at, length in enumerate(weight.type.shape):
+                    if length == size and layout.dims[at][: len(split)] == split:
+                        fixed[weight] = layout.with_dim(at, (blocks, *layout.dims[at]))
+            if fixed:
+                used = {
+                    weight: _in_blocks(pins.used[weight].layout, layout)
+                    for weight, layout in fixed.items()
+                    if weight in pins.used
+                }
+                words = listed(f"{weight.name} to {layout}" for weight, layout in fixed.items())
+                make = functools.partial(
+                    with_weights, plan, program, params=fixed, params_used=used
+                )
+                yield PlanEdit(f"Split each block on its own: pin {words}.", make)
+
+    def _blocks(self, move: Reshard, dim: int) -> Blocks | None:
+        """The blocks into which the value's readers cut this dimension."""
+        value = move.source.value
+        edges = {0, value.type.shape[dim]}
+        for user in self.origins.users(move.source):
+            read = [local.value for local in user.operands]
+            if value not in read:  # Tokens that are sent to their experts arrive as a new value.
+                continue
+            index = read.index(value)
+            factors = rule_for(user.call.op).operands[index][dim]
+            if isinstance(factors, Sections):
+                edges.update(itertools.chain(*factors.spans))
+            elif isinstance(factors, Product) and factors.factors[0][1] <= _MOST_FUSED:
+                return Blocks(factors.factors[0][1]) if factors.factors[2:] else None
+        return blocks_of(stop - start for start, stop in itertools.pairwise(sorted(edges)))
+
+
+def _in_blocks(layout: Layout, like: Layout) -> Layout:
+    dims = zip(layout.dims, like.dims, strict=True)
+    cuts = (
+        (new[0], *old) if old and new and isinstance(new[0], Blocks) else old for old, new in dims
+    )
+    return Layout(layout.mesh, tuple(cuts))
+
+
+def _name(pin: Pin) -> str:
+    return pin.key if pin.section in ("params", "values") else f"{pin.key} ({pin.section})"
+
+
+def _identity(collective: Collective) -> tuple[object, ...]:
+    """What tells that a collective of another plan is this one."""
+    step = collective.step
+    local = step and (step.local if isinstance(step, Source) else step.source)
+    return local and local.value.name, collective.kind, collective.axes, collective.phase

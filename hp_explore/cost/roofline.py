@@ -1,0 +1,97 @@
+"""The time and the bytes of one local call, on the rank with the largest shards."""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from hp_explore.cost.hardware import Hardware
+from hp_explore.cost.saved_tensors import SavedTensors, is_fused_attention
+from hp_explore.graph.program import Op, TensorType
+from hp_explore.layout import Layout
+from hp_explore.layout.split import ways
+from hp_explore.rules import rule_for
+from hp_explore.rules.binding import Bound
+
+# These read no more of a tensor than they give.
+_LOOKUPS = frozenset({"embedding", "gather", "getitem", "index", "index_select", "take"})
+
+
+class Work(NamedTuple):
+    behaviour: SavedTensors
+    forward: float  # Seconds, for all microbatches together.
+    backward: float
+    sizes: tuple[int, ...]  # Bytes of each operand and result.
+    hidden: int  # Bytes that backward keeps beside those.
+    gradients: int  # Bytes of the gradients that backward holds at this call, but for weights'.
+
+
+@functools.lru_cache(maxsize=4096)
+def _elements(shape: tuple[int, ...], layout: Layout) -> int:
+    return math.prod(layout.local_shape(shape))
+
+
+def shard_bytes(tensor: TensorType, layout: Layout) -> int:
+    return _elements(tensor.shape, layout) * tensor.dtype.itemsize
+
+
+def work_of(
+    behaviour: SavedTensors,
+    layouts: Sequence[Layout],
+    pieces: int,
+    hardware: Hardware,
+    microbatches: int = 1,
+    weights: Sequence[int] = (),
+) -> Work:
+    """`layouts` are the operands' and results', with the work cut into `pieces`.
+
+    The operands numbered in `weights` are read again for each microbatch.
+    """
+    op, rule = behaviour.op, rule_for(behaviour.op)
+    tensors, count = op.operands + op.results, len(op.operands)
+    sizes = tuple(map(shard_bytes, tensors, layouts))
+    shares = [
+        size / (tensor.numel * tensor.dtype.itemsize) if size else 0
+        for size, tensor in zip(sizes, tensors, strict=True)
+    ]
+    # Uneven shards leave the first rank more than its part.
+    excess = [share * ways(at.split_axes) for share, at in zip(shares, layouts, strict=True)]
+    share = max(excess) / pieces
+    hidden = sum(size * (share if at is None else shares[at]) for size, at in behaviour.hidden)
+    if None not in behaviour.views and not behaviour.kept and not hidden:
+        return Work(behaviour, 0, 0, sizes, 0, 0)
+
+    flops = rule.flops * share
+    if is_fused_attention(op) and Bound(op).get("is_causal"):
+        if ways(layouts[0].dims[2]) == 1:
+            flops /= 2
+        else:
+            # Split queries need a mask that says where they stand, and nothing is skipped.
+            rows = layouts[0].local_shape(op.operands[0].shape)[2]
+            hidden += rows * op.operands[1].shape[2] * op.operands[0].dtype.itemsize
+    made = sum(sizes[count:])
+    read = [0 if index in rule.shape_only else size for index, size in enumerate(sizes[:count])]
+    if op.name in _LOOKUPS:
+        read = [min(size, made) for size in read]
+    else:
+        read = [size * (microbatches if i in weights else 1) for i, size in enumerate(read)]
+    arithmetic = flops / _rate(op, hardware)
+    launches = hardware.launch_seconds * microbatches
+    forward = launches + max(arithmetic, (sum(read) + made) / hardware.memory_bandwidth)
+
+    differentiable = [each.index for each in op.operands if each.requires_grad]
+    traffic = made + hidden + sum(max(sizes[index], read[index]) for index in differentiable)
+    traffic += sum(read[index] if index < count else sizes[index] for index in behaviour.kept)
+    # Each factor's gradient is one more product of the same size; a bias's is none.
+    products = min(2, sum(index not in rule.addends for index in differentiable))
+    backward = launches + max(products * arithmetic, traffic / hardware.memory_bandwidth)
+    gradients = sum(
+        sizes[i] for i, each in enumerate(tensors) if each.requires_grad and i not in weights
+    )
+    return Work(behaviour, forward, backward, sizes, math.ceil(hidden), gradients)
+
+
+def _rate(op: Op, hardware: Hardware) -> float:
+    """Tensor cores do half as much on values twice as wide."""
+    width = max((each.dtype.itemsize for each in op.operands[:2]), default=2)
+    return hardware.flops * hardware.efficiency * 2 / width

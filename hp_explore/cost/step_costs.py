@@ -1,0 +1,136 @@
+"""The per-rank program with a price on each step: what memory and time are both added up from."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from hp_explore.cost.network import alpha_beta
+from hp_explore.cost.roofline import Work, shard_bytes, work_of
+from hp_explore.cost.saved_tensors import saved_by_call
+from hp_explore.cost.settings import Settings
+from hp_explore.graph.program import Value
+from hp_explore.inference.collectives import list_collectives
+from hp_explore.inference.steps import Collective, Compute, RankProgram, Send, Source, all_steps
+from hp_explore.layout.split import ways
+from hp_explore.rules import Rule, rule_for
+
+
+@functools.lru_cache(maxsize=1024)
+def _work_under(rule: Rule, *given: Any) -> Work:
+    """An edit leaves most calls as they were. `rule` is in the key, since users can replace it."""
+    return work_of(*given)
+
+
+class TimedCollective(NamedTuple):
+    collective: Collective
+    stages: Sequence[int]
+    bytes: int  # In the whole step: for all microbatches, and again where it is recomputed.
+    seconds: float
+    again: float  # Seconds that recomputing it adds to the backward pass.
+
+
+class Weight(NamedTuple):
+    """The bytes that a parameter or buffer takes on a device of each of its stages."""
+
+    source: Source
+    module: str
+    stages: Sequence[int]
+    params: int
+    grads: int
+    optimizer: int
+    seconds: float  # Of its update.
+
+
+class StepCosts:
+    def __init__(self, ranks: RankProgram, settings: Settings) -> None:
+        self.ranks, self.settings = ranks, settings
+        self.steps = list(all_steps(ranks.steps))
+        self.stages = range(ranks.pipeline.size if ranks.pipeline else 1)
+        self.microbatches = ranks.plan.pipeline.microbatches if ranks.plan.pipeline else 1
+        self.calls = self._calls()
+        self.differentiated = {
+            step: work
+            for step, work in (self.calls.items() if settings.training else ())
+            if step.results[0].grad or any(result.grad for result in step.results)
+        }
+        self.collectives = list_collectives(ranks)
+        self._tariffs: dict[object, tuple[float, float]] = {}
+        self._weight_sizes: dict[object, tuple[int, int, int, float]] = {}
+        self.transfers = [
+            self._transfer(collective)
+            for collective in self.collectives
+            if settings.training or collective.phase == "forward"
+        ]
+        self.weights = [
+            self._weight(source) for value, source in ranks.sources.items() if value.kind != "input"
+        ]
+
+    def _calls(self) -> dict[Compute, Work]:
+        behaviours, hardware = saved_by_call(self.ranks.program), self.settings.hardware
+        known: dict[object, Work] = {}
+        calls = {}
+        for step in self.steps:
+            if type(step) is Compute and step.results:
+                # Calls that inference solved alike share their `local`.
+                key = (behaviours[step.call], step.local, step.split)
+                work = known.get(key)
+                if work is None:
+                    layouts = tuple([local.layout for local in step.operands + step.results])
+                    weights = weights_among(step.call.operands)
+                    rule, pieces = rule_for(key[0].op), ways(step.split)
+                    work = known[key] = _work_under(
+                        rule, key[0], layouts, pieces, hardware, self.microbatches, weights
+                    )
+                calls[step] = work
+        return calls
+
+    def _transfer(self, collective: Collective) -> TimedCollective:
+        step, hop, ranks = collective.step, collective.hop, self.ranks
+        # By names, since the key of `alpha_beta`'s own cache is slow to hash for each collective.
+        if (kind := (collective.kind, collective.axes)) not in self._tariffs:
+            axes = hop.axes if hop else (ranks.pipeline,)
+            self._tariffs[kind] = alpha_beta(
+                collective.kind, axes, ranks.mesh, self.settings.hardware
+            )
+        start, per_byte = self._tariffs[kind]
+        sent, forward = collective.bytes, collective.phase == "forward"
+        if step is None or isinstance(step, Source):
+            stages = (step and step.stages) or self.stages
+            return TimedCollective(collective, stages, sent, start + sent * per_byte, 0)
+        if step.source.value.kind == "param":
+            sent *= self.microbatches
+        seconds = start * self.microbatches + sent * per_byte
+        if isinstance(step, Send):
+            sender = step.source if forward else step.target
+            return TimedCollective(collective, (sender.stage or 0,), sent, seconds, 0)
+        # A weight that backward gathers anyway serves the recomputation too.
+        again = forward and step.region in self.settings.recomputed and not step.regather
+        return TimedCollective(
+            collective, (step.stage or 0,), sent * (1 + again), seconds, seconds * again
+        )
+
+    def _weight(self, source: Source) -> Weight:
+        value, held = source.local.value, (source.local.layout, source.grad, source.optimizer)
+        kind = (value.type.shape, value.type.dtype, *map(id, held))
+        if kind not in self._weight_sizes:
+            self._weight_sizes[kind] = self._sizes_of(source)
+        module = value.name.rpartition(".")[0]
+        return Weight(source, module, source.stages or self.stages, *self._weight_sizes[kind])
+
+    def _sizes_of(self, source: Source) -> tuple[int, int, int, float]:
+        tensor = source.local.value.type
+        params = shard_bytes(tensor, source.local.layout)
+        if not self.settings.training or source.grad is None or source.optimizer is None:
+            return params, 0, 0, 0
+        grads, updated = shard_bytes(tensor, source.grad), shard_bytes(tensor, source.optimizer)
+        state = updated // tensor.dtype.itemsize * self.settings.state_bytes(tensor.dtype)
+        return params, grads, state, update_seconds(updated, state, self.settings)
+
+
+def weights_among(operands: Sequence[Value]) -> tuple[int, ...]:
+    return tuple([index for index, value in enumerate(operands) if value.kind == "param"])
+
+
+def update_seconds(updated: int, state: int, settings: Settings) -> float:
+    """The optimizer reads a gradient, and reads and writes the weight and its state."""
+    return (3 * updated + 2 * state) / settings.hardware.memory_bandwidth

@@ -1,0 +1,177 @@
+"""HyperParallel's `plan_overrides`: each module's parameters and borders, as placements."""
+
+from collections.abc import Iterator
+
+from hp_explore.errors import LayoutError
+from hp_explore.exporters.globs import as_globs
+from hp_explore.exporters.hooks.check import Hooked, hooked, tensor_axes
+from hp_explore.exporters.hooks.extract import BorderTensor, Hook
+from hp_explore.exporters.hooks.fsdp import data_parallel
+from hp_explore.exporters.hooks.parallel_modules import ModuleKind, stored
+from hp_explore.exporters.literals import literal
+from hp_explore.exporters.refusal import refuse
+from hp_explore.graph.program import Region
+from hp_explore.importers.hyperparallel import MODEL_AXES
+from hp_explore.importers.model_axis_pins import parameters_by_name
+from hp_explore.importers.placements import live_axes
+from hp_explore.inference import RankProgram
+from hp_explore.layout import Layout
+from hp_explore.layout.peers import placement_specs
+from hp_explore.layout.split import is_even
+from hp_explore.plan.patterns import matching
+
+FORM = "HyperParallel's plan_overrides"
+
+_HEADER = """\
+# Written by hp-explore for {mesh}, and not tested against HyperParallel itself.
+# Every parameter is declared, so turn its templates off (derive=False): merged with them, these
+# entries would mean something else.
+"""
+
+
+def plan_overrides(rank_program: RankProgram) -> str:
+    mesh, model = rank_program.mesh, rank_program.program.root.callee
+    refuse(
+        FORM,
+        (
+            f"Weights are split over {name}, and its axes are called {', '.join(MODEL_AXES)}."
+            for name in tensor_axes(rank_program)
+            if name not in MODEL_AXES
+        ),
+    )
+    axes = [name for name in live_axes(mesh) if name in MODEL_AXES]
+    found = hooked(rank_program, axes, FORM, injections=True)
+    data = data_parallel(found)
+    borders = _borders(found)
+    owned: dict[str, list[str]] = {name: [] for name in borders}
+    for name in parameters_by_name(rank_program.program):
+        owned.setdefault(_owner(name, borders), []).append(name)
+    entries, reasons = {}, []
+    for module, names in owned.items():
+        try:
+            entries[module] = "".join(_lines(found, module, names, borders.get(module)))
+        except LayoutError as error:
+            reasons.append(f"{module or 'The model'}: {error}")
+    refuse(FORM, reasons)
+    found.rehearse()
+
+    text = _HEADER.format(mesh=mesh)
+    for over, what in ((data.replicas, "copied"), (data.shards, "sharded")):
+        if over:
+            text += (
+                f"# Set in the trainer: data parallel over {', '.join(over)}, parameters {what}.\n"
+            )
+    entries = {name: lines for name, lines in entries.items() if lines}
+    globs = as_globs(entries, [name for name, _ in model.named_modules()], spans_dots=True)
+    listed = "".join(f"\n  - match: {literal(glob)}{lines}" for glob, lines in globs.items())
+    return f"{text}plan_overrides:{listed or ' []'}\n"
+
+
+def _borders(found: Hooked) -> dict[str, Hook]:
+    """The modules that get a contract. A block of split Linears gets one for all of them."""
+    borders: dict[Region, Hook] = {}
+    for region, hook in reversed(found.hooks.items()):
+        inner = {node: borders[node] for node in region.nodes if node in borders}  # type: ignore[index]
+        if region.parent and (block := _as_block(region, hook, inner)):
+            borders = {each: border for each, border in borders.items() if each not in inner}
+            borders[region] = block
+        elif hook.kind or hook.moves:
+            borders[region] = hook
+    return {region.name: hook for region, hook in reversed(borders.items())}
+
+
+def _as_block(region: Region, hook: Hook, inner: dict[Region, Hook]) -> Hook | None:
+    """The module's border, if it can take over the one move inside: that of its own result."""
+    kinds = {border.kind for border in inner.values()}
+    moving = [each for each, border in inner.items() if border.moves]
+    if (
+        not {ModuleKind.COLUMNS, ModuleKind.ROWS}
+        <= kinds
+        <= {ModuleKind.COLUMNS, ModuleKind.ROWS, ModuleKind.SHARED}
+    ):
+        return None
+    if (
+        len(moving) != 1
+        or moving[0].result is not region.outputs.get("0")
+        or "0" not in hook.outputs
+    ):
+        return None
+    last = inner[moving[0]]
+    if any(port.given != port.wanted for port in (*last.inputs.values(), *hook.outputs.values())):
+        return None
+    return Hook(None, hook.inputs, {"0": last.outputs["0"]})
+
+
+def _owner(parameter: str, borders: dict[str, Hook]) -> str:
+    """The parameter's module, or the block that took that module over."""
+    module = parameter.rpartition(".")[0]
+    block = module.rpartition(".")[0]
+    is_block = (
+        block in borders
+        and "0" in borders[block].outputs
+        and borders[block].outputs["0"].given.pending
+    )
+    return block if module not in borders and is_block else module
+
+
+def _lines(found: Hooked, module: str, names: list[str], border: Hook | None) -> Iterator[str]:
+    rank_program = found.rank_program
+    values = parameters_by_name(rank_program.program)
+    held = {name: stored(rank_program, values[name], found.axes) for name in names}
+    if not module:
+        if border:
+            raise LayoutError("No entry can match the model itself. Put it inside another module.")
+        return
+    for name, layout in held.items():
+        if not all(map(is_even, values[name].type.shape, layout.dims)):
+            raise LayoutError(
+                f"{layout} cuts {name} unevenly, and HyperParallel needs equal shards."
+            )
+    inputs: dict[str, BorderTensor] = border.inputs if border else {}
+    outputs = dict(border.outputs) if border else {}
+    first = {"output": outputs.pop("0")} if "0" in outputs else {}
+    if any(port.given != port.wanted for port in outputs.values()):
+        raise LayoutError("Only a module's first output can be moved.")
+    fields = {
+        "params": {name.removeprefix(f"{module}."): layout for name, layout in held.items()},
+        "in_src": {name: port.given for name, port in inputs.items()},
+        "in_dst": {name: port.wanted for name, port in inputs.items()},
+        "out_src": {name: port.given for name, port in first.items()},
+        "out_dst": {name: port.wanted for name, port in first.items()},
+    }
+    for field, layouts in fields.items():
+        if layouts or border:
+            yield f"\n    {field}:{'' if layouts else ' {}'}"
+        for name, layout in layouts.items():
+            yield f"\n      {literal(name)}: {_placements(layout, found.axes)}"
+    yield from _injections(rank_program, module)
+
+
+def _injections(rank_program: RankProgram, module: str) -> Iterator[str]:
+    kind = type(rank_program.program.root.callee.get_submodule(module))
+    targets: dict[str, str] = {}
+    for rule in rank_program.plan.injections:
+        if rule.applies_to(kind) and any(matching(pattern, [module]) for pattern in rule.match):
+            if targets.keys() & rule.targets.keys():
+                raise LayoutError("Several rules give it the same kind of injection.")
+            targets |= rule.targets
+    for key, path in targets.items():
+        yield f"\n    {key}: {{_target_: {literal(path)}}}"
+    if "inner_wrapper" in targets:
+        yield "\n    inner_target: self"
+    if targets:
+        yield "\n    region_dispatch: false"
+
+
+def _placements(layout: Layout, axes: tuple[str, ...]) -> str:
+    try:
+        specs = dict(zip(layout.mesh.shape, placement_specs(layout), strict=True))
+    except LayoutError:
+        raise LayoutError(f"replicate, partial and shard(N) cannot say {layout}.") from None
+    words = []
+    for name in axes:
+        kind, arguments = specs[name]
+        if kind == "Partial" and arguments != ("sum",):
+            raise LayoutError(f"partial is a sum, so it cannot say {layout}.")
+        words.append(f"{name}: {f'shard({arguments[0]})' if kind == 'Shard' else kind.lower()}")
+    return f"{{{', '.join(words)}}}"

@@ -1,0 +1,212 @@
+"""A per-rank program as an unmodified model with hooks on its modules.
+
+That is all that DTensor's styles, a tp_plan and plan_overrides can say: each module's code runs
+as it is on local tensors, and data moves only as a tensor enters or leaves a module.
+"""
+
+import functools
+from collections import defaultdict
+from collections.abc import Collection
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from hp_explore.exporters.hooks.parallel_modules import ModuleKind
+from hp_explore.graph.program import Region, Value
+from hp_explore.importers.placements import live_axes, nested, on_axes
+from hp_explore.inference import RankProgram
+from hp_explore.inference.passes.hoist import common_region
+from hp_explore.inference.steps import Compute, Enter, Leave, Reshard, ShardedValue
+from hp_explore.layout import Layout, Route, route
+from hp_explore.layout.split import is_even
+from hp_explore.rules import rule_for
+
+
+class BorderTensor(NamedTuple):
+    """A tensor at a module's border: as it comes and as it goes on, on the hooked axes."""
+
+    given: Layout
+    wanted: Layout
+
+
+@dataclass
+class Hook:
+    """The ports of one module call, by the names in `Region.inputs` and `Region.outputs`."""
+
+    kind: ModuleKind | None
+    inputs: dict[str, BorderTensor] = field(default_factory=dict)
+    outputs: dict[str, BorderTensor] = field(default_factory=dict)
+
+    @property
+    def moves(self) -> bool:
+        ports = (*self.inputs.values(), *self.outputs.values())
+        return any(port.given != port.wanted for port in ports)
+
+
+class Read(NamedTuple):
+    position: int
+    layout: Layout
+    region: Region
+
+
+def direct_inputs(region: Region) -> dict[str, int | str]:
+    """The position or keyword of each input that is an argument itself, and is passed once."""
+    arguments: list[tuple[int | str, object]] = [*enumerate(region.args), *region.kwargs.items()]
+    places = {value: place for place, value in arguments if isinstance(value, Value)}
+    passed = list(region.inputs.values())
+    named = region.inputs.items()
+    return {name: places[v] for name, v in named if v in places and passed.count(v) == 1}
+
+
+def direct_outputs(region: Region) -> dict[str, int]:
+    """The position of each output that is the result itself, or stands once in a plain tuple."""
+    result = region.result
+    items = result if type(result) is tuple and len(result) > 1 else (result,)
+    returned = list(region.outputs.values())
+    return {
+        str(index): index
+        for index, item in enumerate(items)
+        if isinstance(item, Value) and returned.count(item) == 1
+    }
+
+
+class HookReader:
+    """Walks the steps, and keeps track of the layout in which the model's own code has each value.
+
+    `hooks` has every module call. `reasons` names each move that no hook can make.
+    """
+
+    def __init__(
+        self,
+        rank_program: RankProgram,
+        axes: Collection[str],
+        weighted: dict[Region, ModuleKind],
+        side: set[Value],
+    ) -> None:
+        self.hooks: dict[Region, Hook] = {}
+        self.routes: list[tuple[Route, Value]] = []
+        self.reasons: list[str] = []
+        self.reads: dict[Value, list[Read]] = defaultdict(list)
+        self._axes, self._weighted, self._side = axes, weighted, side
+        live = live_axes(rank_program.mesh)
+        self._others = [name for name in live if name not in axes]
+        self._live = functools.cache(lambda layout: on_axes(layout, live))
+        self._index(rank_program)
+        self._held = {
+            value: self._live(source.local.layout)
+            if value.kind == "input"
+            else on_axes(source.local.layout, axes)  # Data parallelism gathers it first.
+            for value, source in rank_program.sources.items()
+        }
+        self._walk(rank_program)
+
+    def _index(self, rank_program: RankProgram) -> None:
+        self._ends: dict[Region, int] = {}
+        self._made_by: dict[ShardedValue, Reshard] = {}
+        for position, step in enumerate(rank_program.steps):
+            if isinstance(step, Leave):
+                self._ends[step.region] = position
+            elif isinstance(step, Reshard):
+                self._made_by[step.target] = step
+            elif isinstance(step, Compute):
+                for local in self._operands(step):
+                    read = Read(position, self._live(local.layout), step.region)
+                    self.reads[local.value].append(read)
+        for local in rank_program.outputs:
+            last = Read(
+                len(rank_program.steps), self._live(local.layout), rank_program.program.root
+            )
+            self.reads[local.value].append(last)
+
+    def _operands(self, step: Compute) -> list[ShardedValue]:
+        ignored = rule_for(step.call.op).shape_only
+        operands = (local for index, local in enumerate(step.operands) if index not in ignored)
+        return [local for local in operands if local.value not in self._side]
+
+    def _walk(self, rank_program: RankProgram) -> None:
+        outside: list[dict[Value, Layout]] = []
+        injected: Region | None = None
+        for position, step in enumerate(rank_program.steps):
+            if isinstance(step, Enter) and injected is None:
+                outside.append(self._enter(step.region, position))
+                injected = (
+                    step.region if self.hooks[step.region].kind is ModuleKind.INJECTED else None
+                )
+            elif isinstance(step, Leave) and injected in (None, step.region):
+                injected = None
+                self._held |= outside.pop()
+                self._leave(step.region, position)
+            elif isinstance(step, Compute):
+                for local in self._operands(step):
+                    self._require(local, step.region)
+                self._held |= {local.value: self._live(local.layout) for local in step.results}
+        for local in rank_program.outputs:
+            if local.value not in self._side:
+                self._require(local, rank_program.program.root)
+
+    def _enter(self, region: Region, position: int) -> dict[Value, Layout]:
+        """Gives the caller's own layouts of the inputs, which hold again after the call."""
+        hook = self.hooks[region] = Hook(self._weighted.get(region))
+        callers = {}
+        for name in direct_inputs(region):
+            value = region.inputs[name]
+            if value not in self._held or value in self._side or value in region.outputs.values():
+                continue
+            reads = [r for r in self.reads[value] if position < r.position < self._ends[region]]
+            callers[value] = self._held[value]
+            # The root's own hook is a last resort: it would hide where the tensor is needed.
+            leave_it = region.parent is None and not hook.kind and self._one_module(value, reads)
+            hook.inputs[name] = self._port(value, [] if leave_it else reads)
+        return callers
+
+    def _leave(self, region: Region, position: int) -> None:
+        hook = self.hooks[region]
+        for name in direct_outputs(region):
+            value = region.outputs[name]
+            is_new = value.producer is not None and value not in region.inputs.values()
+            if value in self._side or value not in self._held or not is_new:
+                continue
+            reads = [read for read in self.reads[value] if read.position > position]
+            own = hook.kind not in (None, ModuleKind.SHARED)
+            # A gather at the reader lets its backward pass be a reduce-scatter.
+            leave_it = not own and not self._held[value].pending and self._one_module(value, reads)
+            hook.outputs[name] = self._port(value, [] if leave_it else reads, knows_shape=own)
+
+    def _one_module(self, value: Value, reads: list[Read]) -> bool:
+        """Whether one module, other than the root, takes `value` and makes all these reads."""
+        regions = [read.region for read in reads]
+        around = functools.reduce(common_region, regions) if regions else None
+        while around is not None and around.parent is not None:
+            if any(around.inputs[name] is value for name in direct_inputs(around)):
+                return True
+            around = around.parent
+        return False
+
+    def _port(self, value: Value, reads: list[Read], knows_shape: bool = False) -> BorderTensor:
+        """Move `value` here, if all of `reads` want it in one layout that a hook can give."""
+        held, wanted = self._held[value], {read.layout for read in reads}
+        given = on_axes(held, self._axes)
+        # A hook works out the whole shape from a shard's; only a weight's own style knows better.
+        even = knows_shape or all(map(is_even, value.type.shape, given.dims))
+        if len(wanted) == 1 and held not in wanted and even:
+            (target,) = wanted
+            rest, port = (
+                on_axes(held, self._others),
+                BorderTensor(given, on_axes(target, self._axes)),
+            )
+            if (held, target) == (nested(rest, port.given), nested(rest, port.wanted)):
+                self.routes.append((route(held, target, value.type.shape), value))
+                self._held[value] = target
+                return port
+        return BorderTensor(given, given)
+
+    def _require(self, local: ShardedValue, region: Region) -> None:
+        held, needed = self._held[local.value], self._live(local.layout)
+        if self._weighted.get(region) is ModuleKind.ROWS and local.value.kind == "param":
+            needed = needed.with_pending()  # The style sees to it that the bias is added once.
+        if held != needed:
+            move = self._made_by.get(local)
+            self.reasons.append(
+                f"{local.value.name.lstrip(':')} goes from {held} to {needed} inside "
+                f"{region.name or 'the model'}, where no hook on a module can move it."
+                + (f" {move.cause.why}" if move and move.forward else "")
+            )

@@ -1,0 +1,100 @@
+"""A copy of a model in which hooks and the modules that a library runs only change shapes."""
+
+import copy
+import functools
+import itertools
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import nn
+
+from hp_explore.exporters.hooks.extract import Hook, direct_inputs, direct_outputs
+from hp_explore.graph.arguments import substitute
+from hp_explore.graph.program import Region, Value
+from hp_explore.graph.pytree import map_named
+from hp_explore.inference import RankProgram
+from hp_explore.inference.steps import Compute
+from hp_explore.layout import Layout
+from hp_explore.layout.split import longest
+
+
+class CollectiveStub(torch.autograd.Function):
+    """Stands for a hook's collective."""
+
+    @staticmethod
+    def forward(ctx: Any, tensor: torch.Tensor, shape: tuple[int, ...]) -> torch.Tensor:
+        return tensor.new_empty(shape)
+
+
+class ModuleStub(torch.autograd.Function):
+    """Stands for a module that the library runs."""
+
+    @staticmethod
+    def forward(ctx: Any, types: Any, *inputs: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        return tuple(inputs[0].new_empty(shape, dtype=dtype) for shape, dtype in types)
+
+
+def with_stand_ins(rank_program: RankProgram, hooks: dict[Region, Hook]) -> nn.Module:
+    """A copy of the model, on the same weights, whose hooks change nothing but shapes."""
+    model = rank_program.program.root.callee
+    memo: dict[int, Any] = {id(each): each for each in (*model.parameters(), *model.buffers())}
+    copied = copy.deepcopy(model, memo)
+    made = {
+        local.value: local.layout.local_shape(local.value.type.shape)
+        for step in rank_program.steps
+        if isinstance(step, Compute)
+        for local in step.results
+    }
+    calls: dict[nn.Module, list[Region]] = {}
+    for region in hooks:
+        if module := memo.get(id(region.callee)):
+            module.training = region.training
+            calls.setdefault(module, []).append(region)
+    for module, regions in calls.items():
+        if hooks[regions[0]].kind or hooks[regions[0]].moves:
+            turns = itertools.cycle(regions)
+            module.forward = functools.partial(_stand_in, module.forward, turns, hooks, made)
+    return copied
+
+
+def _stand_in(
+    forward: Any,
+    turns: Iterator[Region],
+    hooks: dict[Region, Hook],
+    made: dict[Value, tuple[int, ...]],
+    /,
+    *args: Any,
+    **kwargs: Any,
+) -> Any:
+    region = next(turns)
+    hook, given = hooks[region], dict(enumerate(args)) | kwargs
+    for name, where in direct_inputs(region).items():
+        if name in hook.inputs:
+            given[where] = _moved(given[where], region.inputs[name], *hook.inputs[name])
+    args, kwargs = tuple(given[n] for n in range(len(args))), {key: given[key] for key in kwargs}
+    if hook.kind:
+        tensors: list[torch.Tensor] = []
+        map_named((args, kwargs), "", lambda path, tensor: tensors.append(tensor))
+        values = list(region.outputs.values())
+        types = tuple((made.get(value, value.type.shape), value.type.dtype) for value in values)
+        results = dict(zip(values, ModuleStub.apply(types, *tensors), strict=True))
+        result = substitute(region.result, lambda v: results[v] if isinstance(v, Value) else v)
+    else:
+        result = forward(*args, **kwargs)
+    lone = isinstance(region.result, Value)
+    if not any(port.given != port.wanted for port in hook.outputs.values()):
+        return result
+    items = [result] if lone else list(result)
+    for name, index in direct_outputs(region).items():
+        if name in hook.outputs:
+            items[index] = _moved(items[index], region.outputs[name], *hook.outputs[name])
+    return items[0] if lone else tuple(items)
+
+
+def _moved(tensor: torch.Tensor, value: Value, given: Layout, wanted: Layout) -> torch.Tensor:
+    if given == wanted:
+        return tensor
+    cuts = zip(tensor.shape, value.type.shape, given.dims, wanted.dims, strict=True)
+    shape = tuple(now * longest(n, new) // max(longest(n, old), 1) for now, n, old, new in cuts)
+    return CollectiveStub.apply(tensor, shape)

@@ -1,0 +1,215 @@
+"""Trace the unmodified model on one rank's shapes, and compare it with the per-rank program.
+
+Hooks alone fail in silence where the code inside a module knows the unsharded sizes: a stored head
+count, positions from a split sequence, a mean that divides by the local batch.
+"""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from hp_explore.capture import trace
+from hp_explore.errors import TraceError
+from hp_explore.exporters.hooks import stubs
+from hp_explore.exporters.hooks.extract import Hook
+from hp_explore.exporters.hooks.masks import evaluate, side_values
+from hp_explore.exporters.hooks.stubs import CollectiveStub, ModuleStub, with_stand_ins
+from hp_explore.graph import op_name
+from hp_explore.graph.arguments import fill, results_of, substitute
+from hp_explore.graph.program import Call, Operand, Program, Region, Value
+from hp_explore.graph.pytree import map_named
+from hp_explore.graph.spans import place
+from hp_explore.graph.walk import ancestors, calls_in
+from hp_explore.inference import RankProgram
+from hp_explore.inference.steps import Compute, Enter, Leave, ShardedValue
+from hp_explore.layout import Layout
+from hp_explore.layout.split import is_even
+from hp_explore.rules import rule_for
+
+_MOST_ELEMENTS = 1 << 30
+
+
+class _Sealed(NamedTuple):
+    """A call of a module that the library runs, and how the plan reads its inputs."""
+
+    region: Region
+    operands: dict[Value, ShardedValue]
+
+
+def differences_on_shards(
+    rank_program: RankProgram, hooks: dict[Region, Hook], side: set[Value]
+) -> Iterator[str]:
+    program, mesh = rank_program.program, rank_program.mesh
+    expected = list(_expected(rank_program, hooks, side))
+    if uneven := next(_uneven(expected), None):
+        yield uneven
+        return
+    shards = iter(_input_shards(rank_program, mesh.ranks[0]))
+    args, kwargs = map_named(program.example, "", lambda path, tensor: next(shards))
+    try:
+        model = with_stand_ins(rank_program, hooks)
+    except (TypeError, RuntimeError) as error:
+        yield f"The model cannot be copied, so its code cannot be tried on shards: {error}"
+        return
+    try:
+        local = trace(model, args, kwargs)
+    except TraceError as error:
+        yield f"The model's own code fails on shards: {error}"
+        return
+    local_side = side_values(local, opaque=(op_name(CollectiveStub), op_name(ModuleStub)))
+    calls = [
+        call
+        for call in _live_calls(local)
+        if not local_side.issuperset(call.results) and call.op.name != op_name(CollectiveStub)
+    ]
+    pairs: list[tuple[ShardedValue, Value, str]] = []
+    for step, call in itertools.zip_longest(expected, calls):
+        spans = [span for span in call.spans if span.file != stubs.__file__] if call else []
+        where = place(call.region.name, spans) if call else ""
+        if step is None or call is None or not _is_same(step, call):
+            yield f"{where}on shards, the model's code {_words(call)}; the plan {_needs(step)}."
+            return
+        ignored = rule_for(step.call.op).shape_only if isinstance(step, Compute) else ()
+        for index, (planned, value) in enumerate(zip(_operands(step), call.operands, strict=True)):
+            if planned is not None and planned.value in side and index not in ignored:
+                pairs.append((planned, value, where))
+    for planned, value in zip(rank_program.outputs, local.outputs.values(), strict=True):
+        if planned.value in side:
+            pairs.append((planned, value, ""))
+    yield from _unequal(rank_program, local, local_side, pairs)
+
+
+def _expected(
+    rank_program: RankProgram, hooks: dict[Region, Hook], side: set[Value]
+) -> Iterator[Compute | _Sealed]:
+    inside: _Sealed | None = None
+    live = {call for call in _live_calls(rank_program.program) if not side.issuperset(call.results)}
+    for step in rank_program.steps:
+        if inside is None and isinstance(step, Enter) and hooks[step.region].kind:
+            inside = _Sealed(step.region, {})
+            if not live.isdisjoint(calls_in(step.region)):
+                yield inside
+        elif inside is not None and isinstance(step, Leave) and step.region is inside.region:
+            inside = None
+        elif isinstance(step, Compute) and inside is not None:
+            inside.operands.update({local.value: local for local in step.operands})
+        elif isinstance(step, Compute) and (step.part_of or step.call) in live:
+            yield step
+
+
+def _live_calls(program: Program) -> list[Call]:
+    """Those that the outputs depend on. The plan has no step for some of the others."""
+    live = set(ancestors([*program.outputs.values(), *program.updates.values()]))
+    return [call for call in program.calls if call in live]
+
+
+def _operands(step: Compute | _Sealed) -> Sequence[ShardedValue | None]:
+    if isinstance(step, Compute):
+        return step.operands
+    return [step.operands.get(value) for value in step.region.inputs.values()]
+
+
+def _uneven(expected: list[Compute | _Sealed]) -> Iterator[str]:
+    for step in expected:
+        for local in filter(None, _operands(step)):
+            shape = local.value.type.shape
+            if not all(map(is_even, shape, local.layout.dims)):
+                yield (
+                    f"{local.layout} cuts {local.value.name.lstrip(':')}, of shape {list(shape)}, "
+                    "unevenly. Between modules, these libraries take all shards to be equal."
+                )
+
+
+def _shard(tensor: torch.Tensor, layout: Layout, rank: int) -> torch.Tensor:
+    for dim, held in enumerate(layout.indices(tensor.shape, rank)):
+        if layout.dims[dim]:
+            tensor = tensor.index_select(
+                dim, torch.tensor(held, dtype=torch.long, device=tensor.device)
+            )
+    return tensor
+
+
+def _input_shards(rank_program: RankProgram, rank: int) -> list[torch.Tensor]:
+    return [
+        _shard(value.data, rank_program.sources[value].local.layout, rank)
+        for value in rank_program.program.inputs.values()
+        if value.data is not None
+    ]
+
+
+def _local_shapes(locals_: Sequence[ShardedValue]) -> list[tuple[int, ...]]:
+    return [local.layout.local_shape(local.value.type.shape) for local in locals_]
+
+
+def _is_same(step: Compute | _Sealed, call: Call) -> bool:
+    if isinstance(step, _Sealed):
+        return call.op.name == op_name(ModuleStub) and len(call.operands) == len(step.region.inputs)
+    op = call.op
+    if step.part_of or op.name != step.call.op.name or len(call.operands) != len(step.operands):
+        return False
+    if _local_shapes(step.results) != [result.shape for result in op.results]:
+        return False
+    planned = (step.local.fn, _plain(step.local.args), _plain(dict(step.local.kwargs)))
+    if planned == (op.fn, _plain(op.args), _plain(dict(op.kwargs))):
+        return True
+    return op.aliases is not None and _views(step.local, op.operands) == _views(op, op.operands)
+
+
+def _plain(arguments: Any) -> str:
+    return repr(substitute(arguments, lambda a: {a.index} if isinstance(a, Operand) else a))
+
+
+def _views(call: Any, operands: Sequence[Operand]) -> Any:
+    """Which elements a view picks: two spellings that agree on this are one call."""
+    tensors = [torch.empty(each.shape, dtype=each.dtype, device="meta") for each in operands]
+    args, kwargs = fill((call.args, dict(call.kwargs)), tensors, "meta")
+    try:
+        views = results_of(call.fn(*args, **kwargs))
+    except (RuntimeError, TypeError, IndexError):  # An argument that differs from rank to rank.
+        return call
+    steps = [[s if n > 1 else 0 for n, s in zip(v.shape, v.stride(), strict=True)] for v in views]
+    return [(view.shape, view.storage_offset()) for view in views], steps
+
+
+def _words(call: Call | None) -> str:
+    if call is None or call.op.name == op_name(ModuleStub):
+        return "goes another way"
+    numbers = [arg for arg in call.op.args if isinstance(arg, int | float)]
+    with_numbers = f" with {', '.join(map(str, numbers))}" if numbers else ""
+    return f"makes {list(call.op.results[0].shape)} by {call.op.name}{with_numbers}"
+
+
+def _needs(step: Compute | _Sealed | None) -> str:
+    if not isinstance(step, Compute):
+        return f"calls {step.region.name}" if step else "ends there"
+    name, result = (step.part_of or step.call).op.name, step.results[0]
+    return f"needs {name} to make the {result.layout} shard of {list(result.value.type.shape)}"
+
+
+def _unequal(
+    rank_program: RankProgram,
+    local: Program,
+    local_side: set[Value],
+    pairs: list[tuple[ShardedValue, Value, str]],
+) -> Iterator[str]:
+    """Compare side values on the first and the last rank, which differ on every axis."""
+    compared = {planned.value for planned, _, _ in pairs}
+    if sum(v.type.numel for call in ancestors(compared) for v in call.results) > _MOST_ELEMENTS:
+        yield "Its masks are too large to compare. Export a trace with a smaller batch or sequence."
+        return
+    whole = evaluate(compared, {})
+    for rank in (rank_program.mesh.ranks[0], rank_program.mesh.ranks[-1]):
+        shards = zip(local.inputs.values(), _input_shards(rank_program, rank), strict=True)
+        given = {value: shard.cpu() for value, shard in shards if value in local_side}
+        own = evaluate({value for _, value, _ in pairs if value in local_side}, given)
+        for planned, value, where in {pair[:2]: pair for pair in reversed(pairs)}.values():
+            wanted = _shard(whole[planned.value], planned.layout, rank)
+            if planned.layout.pending or value not in own or not torch.equal(own[value], wanted):
+                yield (
+                    f"{where}the plan needs the {planned.layout} shard of "
+                    f"{planned.value.name.lstrip(':')}, and on rank {rank} the model's own code "
+                    "makes something else of its local sizes."
+                )
+                return

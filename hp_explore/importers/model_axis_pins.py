@@ -1,0 +1,56 @@
+"""Pins from a tool that speaks only of the model's axes, and leaves the batch to the others."""
+
+from collections.abc import Collection
+
+from hp_explore.graph.program import Program, Region, Value
+from hp_explore.importers.placements import live_axes, nested
+from hp_explore.inference.steps import Enter, Leave
+from hp_explore.layout import Layout, Mesh
+from hp_explore.planning.presets.draft import Draft
+from hp_explore.planning.presets.inputs import batch_dims, split_batch
+
+
+class ModelAxisPins(Draft):
+    """Every axis outside `axes` splits the batch. Layouts are given on `axes` alone."""
+
+    def __init__(self, program: Program, mesh: Mesh, axes: Collection[str]) -> None:
+        super().__init__(program, mesh)
+        self.data_axes = [mesh.axis(name) for name in live_axes(mesh) if name not in axes]
+        batch = batch_dims(self) if self.data_axes else {}
+        for axis in self.data_axes:
+            split_batch(self, batch, axis)
+        self._batched = {
+            (type(step), step.region, name): layout.with_pending()
+            for step in self.infer().steps
+            if isinstance(step, Enter | Leave)
+            for name, layout in step.layouts.items()
+        }
+
+    def enters(self, region: Region, name: str, layout: Layout) -> Layout:
+        whole = self.whole(region.inputs[name])
+        pinned = nested(self._batched.get((Enter, region, name), whole), layout)
+        if region.parent is None:
+            self.inputs[region.inputs[name]] = pinned
+        else:
+            self.module_inputs[region.name][name] = pinned
+        return pinned
+
+    def leaves(self, region: Region, name: str, made: Layout, given: Layout) -> list[Layout]:
+        """The module makes an output as `made`, and hands it on as `given`."""
+        value = region.outputs[name]
+        batched = self._batched.get((Leave, region, name), self.whole(value))
+        made, given = nested(batched, made), nested(batched, given)
+        if region.parent is None:
+            self.outputs[name] = given
+        else:
+            self.module_outputs[region.name][name] = given
+        # Without this, inference might gather a small weight where the tool moves the result.
+        if made != given and value.producer is not None:
+            self.values[value] = made
+        return [made, given]
+
+
+def parameters_by_name(program: Program) -> dict[str, Value]:
+    """A tied weight stands under each of its names."""
+    values = program.params.values()
+    return {name: value for value in values for name in (value.name, *value.other_names)}

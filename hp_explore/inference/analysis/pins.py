@@ -1,0 +1,194 @@
+"""A plan's patterns, resolved against one program."""
+
+import weakref
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from hp_explore.errors import LayoutError, PlanError, suggest
+from hp_explore.graph.program import Region, Value
+from hp_explore.inference.analysis.program_facts import ProgramFacts
+from hp_explore.inference.solver.strategy import can_be_pending
+from hp_explore.layout import Layout
+from hp_explore.plan import Plan
+from hp_explore.plan.patterns import escape, resolve
+from hp_explore.plan.plan import Boundary
+
+
+class Pin(NamedTuple):
+    layout: Layout
+    section: str
+    key: str
+
+
+@dataclass
+class ResolvedPins:
+    stored: dict[Value, Pin] = field(default_factory=dict)  # Inputs, parameters and buffers.
+    used: dict[Value, Pin] = field(default_factory=dict)
+    grads: dict[Value, Pin] = field(default_factory=dict)
+    optimizer: dict[Value, Pin] = field(default_factory=dict)
+    values: dict[Value, Pin] = field(default_factory=dict)
+    outputs: dict[str, Pin] = field(default_factory=dict)
+    entering: dict[Region, dict[Value, Pin]] = field(default_factory=dict)
+    leaving: dict[Region, dict[Value, Pin]] = field(default_factory=dict)
+    stage_starts: dict[Region, int] = field(default_factory=dict)
+
+
+_last: weakref.WeakKeyDictionary[ProgramFacts, tuple[Plan, ResolvedPins]] = (
+    weakref.WeakKeyDictionary()
+)
+
+
+def resolve_pins(survey: ProgramFacts, plan: Plan) -> ResolvedPins:
+    """The screen and the advice ask again for those that inference has just had."""
+    last = _last.get(survey)
+    if last is None or last[0] is not plan:
+        last = _last[survey] = plan, _resolved(survey, plan)
+    return last[1]
+
+
+def _resolved(survey: ProgramFacts, plan: Plan) -> ResolvedPins:
+    program, pins = survey.program, ResolvedPins()
+    inputs = program.inputs
+    for name, pin in _boundary(plan.inputs, inputs, "inputs").items():
+        pins.stored[inputs[name]] = pin
+    if plan.values:
+        for name, pin in _named(plan.values, survey.values, "values").items():
+            pins.values[survey.values[name]] = pin
+    if plan.params or plan.params_used or plan.grads or plan.optimizer:
+        held = [*program.params.values(), *program.buffers.values(), *program.constants.values()]
+        pins.stored |= _tied(plan.params, held, "params")
+        pins.used = _tied(plan.params_used, held, "params_used")
+        pins.grads = _tied(plan.grads, program.params.values(), "grads")
+        pins.optimizer = _tied(plan.optimizer, program.params.values(), "optimizer")
+    if plan.outputs:
+        pins.outputs = _boundary(plan.outputs, program.outputs, "outputs")
+    if plan.module_inputs or plan.module_outputs:
+        pins.entering = _modules(plan.module_inputs, survey, "module_inputs")
+        pins.leaving = _modules(plan.module_outputs, survey, "module_outputs")
+    pins.stage_starts = _stage_starts(plan, survey)
+    return pins
+
+
+def _checked(layout: Layout, section: str, key: str, name: str, value: Value) -> Pin:
+    try:
+        layout.check(value.type.shape)
+        for axis, reduction in layout.pending:
+            if not can_be_pending(reduction, value.type.dtype):
+                raise LayoutError(f"A {value.type.dtype} tensor cannot be {reduction}({axis}).")
+    except LayoutError as error:
+        matched = "" if key == name else f" (pinned by {key!r})"
+        raise LayoutError(f"{section}: {name}{matched}: {error}") from None
+    return Pin(layout, section, key)
+
+
+def _named(
+    patterns: Mapping[str, Layout], values: Mapping[str, Value], section: str
+) -> dict[str, Pin]:
+    return {
+        name: _checked(patterns[pattern], section, pattern, name, values[name])
+        for name, pattern in resolve(patterns, values, section).items()
+    }
+
+
+def _boundary(given: Boundary, values: Mapping[str, Value], section: str) -> dict[str, Pin]:
+    if not isinstance(given, tuple):
+        return _named(given, values, section)
+    if len(given) != len(values):
+        raise PlanError(
+            f"{section} lists {len(given)} layouts, but the program has {len(values)} "
+            f"({', '.join(values) or 'none'}). Give one for each, None to leave it open, or pin "
+            "them by name."
+        )
+    return {
+        name: _checked(layout, section, name, name, value)
+        for layout, (name, value) in zip(given, values.items(), strict=True)
+        if layout is not None
+    }
+
+
+def _tied(
+    patterns: Mapping[str, Layout], values: Iterable[Value], section: str
+) -> dict[Value, Pin]:
+    """Pins on parameters. The last pattern that matches any name of a tied weight wins."""
+    if not patterns:
+        return {}
+    named = {name: value for value in values for name in (value.name, *value.other_names)}
+    order = {pattern: index for index, pattern in enumerate(patterns)}
+    winners: dict[Value, tuple[str, str]] = {}
+    for name, pattern in resolve(patterns, named, section).items():
+        rival, rivals_pattern = winners.setdefault(named[name], (name, pattern))
+        if rival is name:
+            continue
+        spelt_out = pattern == escape(name) and rivals_pattern == escape(rival)
+        if spelt_out and patterns[pattern] != patterns[rivals_pattern]:
+            raise PlanError(
+                f"{section}: {rival} and {name} are one tied weight, so they have one layout, but "
+                f"the plan gives {patterns[rivals_pattern]} and {patterns[pattern]}. Pin only one."
+            )
+        if order[pattern] > order[rivals_pattern]:
+            winners[named[name]] = (name, pattern)
+    pins: dict[Value, Pin] = {}
+    checked: dict[object, Pin] = {}
+    for value, (name, pattern) in winners.items():
+        kind = pattern, value.type.shape, value.type.dtype
+        if kind not in checked:
+            checked[kind] = _checked(patterns[pattern], section, pattern, name, value)
+        pins[value] = checked[kind]
+    return pins
+
+
+def _modules(
+    patterns: Mapping[str, Mapping[str | int, Layout]], survey: ProgramFacts, section: str
+) -> dict[Region, dict[Value, Pin]]:
+    pins: dict[Region, dict[Value, Pin]] = {}
+    # One pattern at a time: a later one overrides only the tensors that it names.
+    for pattern, layouts in patterns.items():
+        names = resolve([pattern], survey.modules, section)
+        regions = [region for name in names for region in survey.modules[name]]
+        for key, layout in layouts.items():
+            found = [(region, _boundary_value(region, key, section)) for region in regions]
+            if not any(value for _, value in found):
+                known = list(_boundary_of(regions[0], section))
+                raise PlanError(
+                    f"{section}: {pattern!r} has no tensor {key!r}; those of {regions[0].name} are "
+                    f"{', '.join(known) or 'none'}.{suggest(str(key), known)}"
+                )
+            for region, value in found:
+                if value is not None:
+                    pin = _checked(layout, section, pattern, f"{key} of {region.name}", value)
+                    pins.setdefault(region, {})[value] = pin
+    return pins
+
+
+def _boundary_of(region: Region, section: str) -> dict[str, Value]:
+    return region.inputs if section == "module_inputs" else region.outputs
+
+
+def _boundary_value(region: Region, key: str | int, section: str) -> Value | None:
+    values = _boundary_of(region, section)
+    if isinstance(key, str) or str(key) in values:
+        return values.get(str(key))
+    if section == "module_outputs" and all(name.split(".")[0].isdigit() for name in values):
+        return None
+    # A position counts the module's tensors, however the caller passed or named them.
+    return list(values.values())[key] if -len(values) <= key < len(values) else None
+
+
+def _stage_starts(plan: Plan, survey: ProgramFacts) -> dict[Region, int]:
+    if plan.pipeline is None:
+        return {}
+    for name in plan.pipeline.starts:
+        if name not in survey.modules:
+            raise PlanError(f"pipeline: no module is {name!r}.{suggest(name, survey.modules)}")
+    order = [name for name in survey.modules if name in plan.pipeline.starts]
+    if order != list(plan.pipeline.starts):
+        raise PlanError(
+            f"pipeline: stages must start in the order in which modules run: {', '.join(order)}."
+        )
+    starts = {survey.modules[name][0]: stage for stage, name in enumerate(order, 1)}
+    for region in starts.keys() & survey.conditional:
+        raise PlanError(
+            f"pipeline: {region.name} is in a branch or loop, so no stage starts there."
+        )
+    return starts

@@ -1,0 +1,145 @@
+"""Facts about a program that hold under every plan, worked out once."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import weakref
+from collections import Counter
+from collections.abc import Iterable, Sequence
+
+from hp_explore.graph.program import Call, Program, Region, Value
+from hp_explore.inference.analysis.moe_match import Routing, find_routings
+from hp_explore.inference.solver.solve import PricingContext
+from hp_explore.inference.solver.strategy import may_pass
+from hp_explore.rules.registry import registered, rule_for
+
+
+class ProgramFacts:
+    def __init__(self, program: Program) -> None:
+        self._program = weakref.ref(program)
+        self.rules = registered()
+        self.calls: list[Call] = []  # With those in branches and loops.
+        self.modules: dict[str, list[Region]] = {}  # Each module's calls, in order of the first.
+        self.conditional: set[Region] = set()  # Modules that are called in a branch or loop.
+        self.from_inputs: set[Value] = set(program.inputs.values())
+        self.uses: dict[Value, int] = {}  # By how many calls, of the values that any reads.
+        self._visit(program.root.nodes, conditional=False)
+        self.unused = self._unused(program)
+        if self.unused:
+            idle = Counter(value for call in self.unused for value in set(call.operands))
+            self.uses = dict(Counter(self.uses) - idle)
+        is_lone = len(self.calls) == 1  # Both of these are about how calls follow each other.
+        self.settling = set() if is_lone else self._settling()
+        self.routings = {} if is_lone else self._routings()
+
+    @property
+    def program(self) -> Program:
+        program = self._program()
+        assert program is not None
+        return program
+
+    @functools.cached_property
+    def values(self) -> dict[str, Value]:
+        return {value.name: value for call in self.calls for value in call.results}
+
+    def outlook(self, call: Call) -> PricingContext:
+        """What the rest of the program means for a call, whatever the plan."""
+        stored, shared = [], []
+        for index, value in enumerate(call.operands):
+            if value.is_stored:
+                stored.append(index)
+            elif self.uses.get(value, 0) > 1 and value in self.settling:
+                shared.append(index)
+        settles = not self.settling.isdisjoint(call.results)
+        is_last = self.uses.keys().isdisjoint(call.results)
+        return PricingContext((), settles, is_last, frozenset(stored), frozenset(shared))
+
+    @functools.cached_property
+    def situations(self) -> dict[Call, int]:
+        """A number for each ordinary call, shared by those with the same `Op` and outlook."""
+        numbers: dict[object, int] = {}
+        return {
+            call: numbers.setdefault((call.op, self.outlook(call)), len(numbers))
+            for call in self.calls
+            if call.results and not (call.bodies or call in self.unused or call in self.routings)
+        }
+
+    def _visit(self, nodes: list[Call | Region], conditional: bool) -> None:
+        for node in nodes:
+            if isinstance(node, Region):
+                self.modules.setdefault(node.name, []).append(node)
+                if conditional:
+                    self.conditional.add(node)
+                self._visit(node.nodes, conditional)
+                continue
+            for body in node.bodies:
+                self.from_inputs.update(body.arguments)
+                self._visit(body.nodes, conditional=True)
+                self._count(body.results)
+            self.calls.append(node)
+            self._count(set(node.operands))
+            if node.bodies or not self.from_inputs.isdisjoint(_read_by(node)):
+                self.from_inputs.update(node.results)
+
+    def _count(self, used: Iterable[Value]) -> None:
+        for value in used:
+            self.uses[value] = self.uses.get(value, 0) + 1
+
+    def _unused(self, program: Program) -> set[Call]:
+        """Calls whose results nothing reads, such as `rows[0]` in `rows[0].numel()`."""
+        needed = {*self.uses, *program.updates.values()}
+        for region in itertools.chain([program.root], *self.modules.values()):
+            needed.update(region.inputs.values(), region.outputs.values())
+        return {
+            call
+            for call in self.calls
+            if needed.isdisjoint(call.results)
+            if call.results and not call.op.random and not call.op.mutates
+        }
+
+    def _routings(self) -> dict[Call, Routing]:
+        if not any("grouped_mm" in call.op.name for call in self.calls):
+            return {}
+        users: dict[Value, list[Call]] = {}
+        seen_outside = {*self.program.outputs.values(), *self.program.updates.values()}
+        for call in self.calls:
+            seen_outside.update(value for body in call.bodies for value in body.results)
+            for value in call.operands:
+                users.setdefault(value, []).append(call)
+        found = list(find_routings(self.calls, users, seen_outside))
+        # Two proofs that meet in one call say nothing of each other's order.
+        claims = Counter(call for routing in found for call in routing.parts)
+        sure = [routing for routing in found if all(claims[call] == 1 for call in routing.parts)]
+        return {call: routing for routing in sure for call in routing.parts}
+
+    def _settling(self) -> set[Value]:
+        """The values in which a pending sum could not stay pending to the end."""
+        settling: set[Value] = set()
+        for call in reversed(self.calls):
+            if call in self.unused:
+                continue
+            rule = rule_for(call.op)
+            passing = set(rule.shape_only)
+            if settling.isdisjoint(call.results):
+                for group in rule.linear_in:
+                    if may_pass(rule, "sum", group):
+                        passing |= group.operands
+            settling.update(v for index, v in enumerate(call.operands) if index not in passing)
+        return settling
+
+
+def _read_by(call: Call) -> Sequence[Value]:
+    if not (ignored := rule_for(call.op).shape_only):
+        return call.operands
+    return [value for index, value in enumerate(call.operands) if index not in ignored]
+
+
+_surveys: weakref.WeakKeyDictionary[Program, ProgramFacts] = weakref.WeakKeyDictionary()
+
+
+def facts_of(program: Program) -> ProgramFacts:
+    survey = _surveys.get(program)
+    if survey is None or survey.rules != registered():
+        survey = _surveys[program] = ProgramFacts(program)
+    return survey

@@ -1,0 +1,48 @@
+"""Carrying pins backwards, so that a call can choose with them in mind."""
+
+import functools
+
+from hp_explore.graph.program import Value
+from hp_explore.inference.analysis.pins import ResolvedPins
+from hp_explore.inference.analysis.program_facts import ProgramFacts
+from hp_explore.inference.solver.strategy import producing
+from hp_explore.layout import Layout
+from hp_explore.rules import Rule, rule_for
+
+
+def wanted_layouts(survey: ProgramFacts, pins: ResolvedPins) -> dict[Value, Layout]:
+    """For the values that lead straight to a pin, the layout that would meet it for free."""
+    if not (pins.outputs or pins.entering or pins.leaving or pins.values):
+        return {}
+    wanted = {survey.program.outputs[name]: pin.layout for name, pin in pins.outputs.items()}
+    for pinned in (*pins.entering.values(), *reversed(pins.leaving.values()), pins.values):
+        wanted.update({value: pin.layout for value, pin in pinned.items()})
+    queue = list(wanted)
+    while queue:
+        value = queue.pop()
+        call = value.producer
+        if call is None or len(call.results) != 1:
+            continue
+        for index, layout in _through(rule_for(call.op), wanted[value]):
+            operand = call.operands[index]
+            if operand not in wanted and survey.uses.get(operand) == 1:
+                wanted[operand] = layout
+                queue.append(operand)
+    return wanted
+
+
+@functools.lru_cache(maxsize=4096)
+def _through(rule: Rule, wanted: Layout) -> tuple[tuple[int, Layout], ...]:
+    """The operands that the call only reshapes or maps element by element, and their layouts."""
+    if not rule.known or rule.reductions or wanted.pending:
+        return ()
+    op = rule.op
+    whole = [Layout.replicated(wanted.mesh, operand.ndim) for operand in op.operands]
+    choice = producing(rule, 0, wanted, whole)
+    if choice is None or choice.results[0] != wanted:
+        return ()
+    return tuple(
+        (operand.index, layout)
+        for operand, layout in zip(op.operands, choice.operands, strict=True)
+        if operand.numel == op.results[0].numel and operand.index not in rule.shape_only
+    )

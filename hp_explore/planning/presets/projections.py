@@ -1,0 +1,69 @@
+"""What presets read off a graph: who uses each value, and which calls multiply by a weight."""
+
+import weakref
+from collections import defaultdict
+from typing import NamedTuple
+
+from hp_explore.graph.program import Call, Program, Value
+from hp_explore.inference.analysis.program_facts import ProgramFacts, facts_of
+from hp_explore.rules import rule_for
+from hp_explore.rules.rule import factors_in
+
+
+class Projection(NamedTuple):
+    """A call that multiplies an activation by a weight; both are places among its operands."""
+
+    call: Call
+    activation: int
+    weight: int
+    inner: str  # The factor that it sums over.
+    outer: str | None  # The factor of its output features.
+
+
+class Projections:
+    def __init__(self, survey: ProgramFacts) -> None:
+        program = survey.program
+        self.order = {call: index for index, call in enumerate(survey.calls)}
+        self.activations = survey.from_inputs
+        self.users: dict[Value, list[Call]] = defaultdict(list)
+        self.weights: set[Value] = {*program.params.values(), *program.constants.values()}
+        self.projections: dict[Call, Projection] = {}
+        self.attention: list[Call] = []  # Products of activations with each other.
+        for call in survey.calls:
+            rule = rule_for(call.op)
+            read = [v for index, v in enumerate(call.operands) if index not in rule.shape_only]
+            for value in dict.fromkeys(read):
+                self.users[value].append(call)
+            if self.activations.isdisjoint(read):
+                if not self.weights.isdisjoint(read):
+                    self.weights.update(call.results)
+            elif rule.expansion:
+                continue
+            elif rule.flops and (projection := self._projection(call)):
+                self.projections[call] = projection
+            elif rule.flops and sum(value in self.activations for value in read) > 1:
+                self.attention.append(call)
+
+    def _projection(self, call: Call) -> Projection | None:
+        rule = rule_for(call.op)
+        factors = [factors_in(dims) for dims in rule.operands]
+        for inner in reversed(list(rule.reductions)):
+            summed = [index for index, found in enumerate(factors) if inner in found]
+            weights = [index for index in summed if call.operands[index] in self.weights]
+            activations = [index for index in summed if call.operands[index] in self.activations]
+            if len(weights) == len(activations) == 1 and inner in rule.splittable:
+                made = factors_in(rule.results[0])
+                own = [f for f in factors[weights[0]] if f not in factors[activations[0]]]
+                outer = next((f for f in own if f in made and f in rule.splittable), None)
+                return Projection(call, activations[0], weights[0], inner, outer)
+        return None
+
+
+_anatomies: weakref.WeakKeyDictionary[ProgramFacts, Projections] = weakref.WeakKeyDictionary()
+
+
+def anatomy_of(program: Program) -> Projections:
+    survey = facts_of(program)
+    if survey not in _anatomies:
+        _anatomies[survey] = Projections(survey)
+    return _anatomies[survey]

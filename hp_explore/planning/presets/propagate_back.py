@@ -1,0 +1,151 @@
+"""Carry a wanted split backwards from one call to the weights that would make it for free."""
+
+import heapq
+import itertools
+from dataclasses import dataclass, field
+
+from hp_explore.graph.program import Call, Value
+from hp_explore.inference.solver.strategy import Strategy, factor_splits, realise
+from hp_explore.layout import Axis, Layout, Mesh, Split
+from hp_explore.layout.split import Blocks, axes_of, blocks_of, cut_axes, join_axes, tidy
+from hp_explore.planning.presets.projections import Projections
+from hp_explore.rules import rule_for
+
+
+class Blocked(Exception):
+    """The split cannot be had for free, because of `call`."""
+
+    def __init__(self, call: Call | None, wanted: Layout | None = None) -> None:
+        self.call, self.wanted = call, wanted
+
+
+@dataclass
+class Cone:
+    """Everything before a call that has to be split for it, back to the first projections."""
+
+    last: Call
+    stored: dict[Value, Layout] = field(default_factory=dict)
+    columns: list[Call] = field(default_factory=list)
+
+
+def cone_of(anatomy: Projections, mesh: Mesh, call: Call, splits: dict[str, Split]) -> Cone:
+    """Raises `Blocked` if an activation would have to move to give `call` these splits."""
+    return _BackwardWalk(anatomy, mesh, call).run(splits)
+
+
+class _BackwardWalk:
+    def __init__(self, anatomy: Projections, mesh: Mesh, last: Call) -> None:
+        self.anatomy, self.mesh, self.cone = anatomy, mesh, Cone(last)
+        self.wanted: dict[Value, Layout] = {}
+        self.inside = {last}
+        self.queue: list[tuple[int, Call]] = []
+
+    def run(self, splits: dict[str, Split]) -> Cone:
+        last = self.cone.last
+        if (choice := self._realised(last, splits)) is None:
+            raise Blocked(last)
+        self._want_operands(last, choice)
+        while self.queue:
+            call = heapq.heappop(self.queue)[1]
+            if self.anatomy.activations.isdisjoint(call.results):
+                # What does not depend on the inputs can be made whole and sliced instead.
+                if choice := self._making(call):
+                    self._want_operands(call, choice)
+                continue
+            for value in call.results:
+                if value in self.wanted and self._escapes(value):
+                    raise Blocked(None)
+            if (choice := self._making(call)) is None:
+                raise Blocked(call, next(filter(None, map(self.wanted.get, call.results))))
+            self._want_operands(call, choice)
+            self._note_start(call, choice)
+        return self.cone
+
+    def _realised(self, call: Call, splits: dict[str, Split]) -> Strategy | None:
+        rule = rule_for(call.op)
+        costly = rule.expansion.factors if rule.expansion else ()
+        if any(factor not in rule.splittable or factor in costly for factor in splits):
+            return None
+        whole = [Layout.replicated(self.mesh, value.type.ndim) for value in call.operands]
+        return realise(rule, self.mesh, splits, {}, whole)
+
+    def _making(self, call: Call) -> Strategy | None:
+        """The way to run `call` that splits its results as wanted, or on a part of those axes."""
+        rule, splits = rule_for(call.op), dict[str, Split]()
+        shapes = [value.type.shape for value in call.operands + call.results]
+        if not rule.known and len(call.operands) == len(call.results) == 1:
+            # Likely a custom activation. The weights are split; inference gathers around it.
+            wanted = (self.wanted[call.results[0]],)
+            return Strategy(rule, {}, {}, wanted, wanted) if shapes[0] == shapes[1] else None
+        asked = [index for index, value in enumerate(call.results) if value in self.wanted]
+        for index in asked:
+            value = call.results[index]
+            found = factor_splits(rule.results[index], value.type, self.wanted[value])
+            for factor, split in found.items():
+                size = rule.sizes.get(factor, 0)
+                splits[factor] = _shared(splits.get(factor, split), split, size)
+        choice = self._realised(call, splits) if splits and all(splits.values()) else None
+        if choice is None or len(asked) > 1:
+            return choice
+        return choice if choice.results[asked[0]] == self.wanted[call.results[asked[0]]] else None
+
+    def _want_operands(self, call: Call, choice: Strategy) -> None:
+        for index, (value, layout) in enumerate(zip(call.operands, choice.operands, strict=True)):
+            if not layout.split_axes or index in choice.rule.shape_only:
+                continue
+            before = self.wanted.get(value, layout)
+            dims = tuple(map(_shared, before.dims, layout.dims, value.type.shape))
+            self.wanted[value] = layout = Layout(self.mesh, dims)
+            if value.kind in ("param", "buffer", "constant"):
+                self.cone.stored[value] = layout
+            elif value.producer is None:
+                raise Blocked(None)
+            elif value.producer not in self.inside:
+                self.inside.add(value.producer)
+                heapq.heappush(self.queue, (-self.anatomy.order[value.producer], value.producer))
+
+    def _note_start(self, call: Call, choice: Strategy) -> None:
+        """A split starts at a projection. One that starts at a lookup is the model's own width."""
+        split = [v for v, at in zip(call.operands, choice.operands, strict=True) if at.split_axes]
+        if self.anatomy.activations.isdisjoint(split):
+            if call in self.anatomy.projections:
+                self.cone.columns.append(call)
+            elif call.op.name == "embedding":
+                raise Blocked(None)
+
+    def _escapes(self, value: Value) -> bool:
+        """Whether a path outside the cone leads from `value` to a projection, as a residual's does.
+
+        A second projection that reads it directly, such as an adapter, can be split alike.
+        """
+        users, projections = self.anatomy.users, self.anatomy.projections
+        stack = [c for c in users[value] if c not in self.inside and c not in projections]
+        seen = set(stack)
+        while stack:
+            for result in stack.pop().results:
+                for call in users[result]:
+                    if call in projections and call is not self.cone.last:
+                        return True
+                    if call not in self.inside and call not in seen:
+                        seen.add(call)
+                        stack.append(call)
+        return False
+
+
+def _shared(one: Split, other: Split, size: int) -> Split:
+    """A split from which both can be had by slicing: the blocks of both, and their common axes."""
+    if one == other or not one or not other:
+        return one if one == other else ()
+    edges = {0, size}
+    rests = []
+    for split in (one, other):
+        if isinstance(split[0], Blocks):
+            edges.update(itertools.accumulate(split[0].lengths(size)))
+            split = split[1:]
+        rests.append(cut_axes(split, axes_of(one + other)))
+    pairs = itertools.takewhile(lambda pair: pair[0] == pair[1], zip(*rests, strict=False))
+    common = [term for term, _ in pairs]
+    if not any(isinstance(term, Axis) for term in common):
+        return ()
+    blocks = blocks_of(stop - start for start, stop in itertools.pairwise(sorted(edges)))
+    return join_axes(tidy((blocks, *common)))

@@ -1,0 +1,83 @@
+"""The plans that a search has tried. Each is judged by the estimate itself, never by the model."""
+
+import time
+from collections.abc import Callable
+from typing import NamedTuple
+
+from hp_explore.cost.result import Cost
+from hp_explore.cost.settings import Settings
+from hp_explore.cost.step_costs import StepCosts
+from hp_explore.graph.program import Program
+from hp_explore.inference import RankProgram, partition
+from hp_explore.plan import Plan
+
+Progress = Callable[[float, str], object]
+
+
+class Candidate(NamedTuple):
+    ranks: RankProgram
+    cost: Cost
+    label: str
+
+    @property
+    def plan(self) -> Plan:
+        return self.ranks.plan
+
+
+class Candidates(list[Candidate]):
+    def __init__(
+        self,
+        program: Program,
+        settings: Settings,
+        limit: float,
+        time_limit: float,
+        progress: Progress | None,
+    ) -> None:
+        self.program, self.settings, self.limit = program, settings, limit
+        self.time_limit, self.timed_out = time_limit, False
+        self._progress, self._started = progress, time.monotonic()
+        self._fraction, self._doing = 0.0, ""
+
+    def judge(self, plan: Plan, label: str) -> Candidate:
+        self.pulse()
+        ranks = partition(self.program, plan)
+        return Candidate(ranks, Cost(StepCosts(ranks, self.settings)), label)
+
+    def add(self, plan: Plan, label: str) -> Candidate:
+        self.append(self.judge(plan, label))
+        return self[-1]
+
+    def fits(self, trial: Candidate) -> bool:
+        return trial.cost.total_memory <= self.limit
+
+    def rank(self, trial: Candidate) -> tuple[float, float, int]:
+        """Least for the best: what fits, then what is quick. Rounding errors decide nothing."""
+        memory = trial.cost.total_memory
+        return max(0, memory - self.limit), float(f"{trial.cost.seconds:.10e}"), memory
+
+    @property
+    def best(self) -> Candidate:
+        return min(self, key=self.rank)
+
+    @property
+    def seconds_to_beat(self) -> float:
+        return min((each.cost.seconds for each in self if self.fits(each)), default=float("inf"))
+
+    def report(self, fraction: float, doing: str) -> None:
+        self._fraction, self._doing = max(fraction, self._fraction), doing
+        self.pulse()
+
+    def pulse(self) -> None:
+        """Give the caller its chance to cancel."""
+        if self._progress:
+            self._progress(self._fraction, self._doing)
+
+    def seconds_left(self, share: float = 1) -> float:
+        self.pulse()
+        return self._started + share * self.time_limit - time.monotonic()
+
+    def has_time(self, share: float = 1) -> bool:
+        """Ask before optional work: a no is remembered as having run out of time."""
+        left = self.seconds_left(share) > 0
+        self.timed_out |= not left
+        return left

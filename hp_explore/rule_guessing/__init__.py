@@ -1,0 +1,1 @@
+"""A rule for an operator that has none, guessed from experiments on the real operator."""

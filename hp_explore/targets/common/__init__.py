@@ -1,0 +1,1 @@
+"""What every target needs: shards, reductions, clocks, random numbers and limits."""

@@ -1,0 +1,26 @@
+"""A run neither takes the caller's modes, nor leaves a trace in them."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+
+import torch
+
+from hp_explore.capture.state.snapshot import random_state_kept
+from hp_explore.graph.program import Program
+from hp_explore.targets.common.tf32 import full_float32
+from hp_explore.targets.common.uninitialised import unset_memory_filled
+
+
+@contextlib.contextmanager
+def isolated(program: Program, devices: Sequence[torch.device]) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(random_state_kept())
+        stack.enter_context(torch.inference_mode(False))
+        homes = [value.data.device for value in program.sources if value.data is not None]
+        stack.enter_context(full_float32([*devices, *homes], program))
+        for kind in filter(torch.is_autocast_enabled, ("cpu", "cuda")):
+            stack.enter_context(torch.autocast(kind, enabled=False))
+        if torch.get_default_device().type != "cpu":
+            stack.enter_context(torch.device("cpu"))
+        stack.enter_context(unset_memory_filled(program))
+        yield

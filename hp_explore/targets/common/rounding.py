@@ -1,0 +1,66 @@
+"""The means to tell rounding from an error: the same calls in float64, or on other last places."""
+
+import contextlib
+from typing import Any
+
+import torch
+
+from hp_explore.graph.arguments import substitute
+from hp_explore.graph.program import Program
+from hp_explore.graph.torch_private import DispatchMode, tree_map_only, written_arguments
+from hp_explore.graph.walk import calls_in
+from hp_explore.targets.common.reductions import is_inexact
+
+
+def narrowest_dtype(program: Program) -> torch.dtype:
+    """The float type of the program that rounds most."""
+    made = (value for call in calls_in(program.root, into_bodies=True) for value in call.results)
+    dtypes = {value.type.dtype for value in (*program.sources, *made)} | {torch.float64}
+    return max(filter(is_inexact, dtypes), key=lambda dtype: torch.finfo(dtype).eps).to_real()
+
+
+def in_float64(item: Any) -> Any:
+    """A float tensor or dtype as float64, or as complex128. Anything else stays as it is."""
+    return _cast(item, torch.float64)
+
+
+def _cast(item: Any, real: torch.dtype) -> Any:
+    if isinstance(item, torch.Tensor):
+        dtype = _cast(item.dtype, real)
+        return item if dtype == item.dtype else item.to(dtype)
+    if isinstance(item, torch.dtype) and is_inexact(item):
+        return real.to_complex() if item.is_complex else real
+    return item
+
+
+def computing_in_float64(wanted: bool) -> contextlib.AbstractContextManager[Any]:
+    return _Float64() if wanted else contextlib.nullcontext()
+
+
+class _Float64(DispatchMode):
+    """Every kernel takes and gives float64, whatever dtype it is asked for."""
+
+    def __torch_dispatch__(
+        self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        args, kwargs = substitute((args, kwargs or {}), in_float64)
+        try:
+            result = func(*args, **kwargs)
+        except RuntimeError:  # Some kernels, such as grouped products, have no float64 form.
+            if func.is_view or written_arguments(func, args, kwargs):
+                raise
+            args, kwargs = substitute((args, kwargs), lambda item: _cast(item, torch.float32))
+            result = func(*args, **kwargs)
+        return tree_map_only(torch.Tensor, in_float64, result)
+
+
+def shrunk(tensor: torch.Tensor, share: float) -> torch.Tensor:
+    """`tensor`, smaller by `share`, so that all that is computed from it rounds afresh.
+
+    One factor keeps ties and probabilities what they are. Whole numbers, which may be masks,
+    counts or positions, stay.
+    """
+    if not share or not is_inexact(tensor.dtype):
+        return tensor
+    exact = in_float64(tensor.detach())
+    return exact.where(exact.real.frac() == 0, exact * (1 - share)).to(tensor.dtype)

@@ -1,0 +1,1 @@
+"""The `local` target, which runs every rank in this process."""

@@ -1,0 +1,131 @@
+"""What a run is about: the program as traced, on real tensors, or else its scaled-down twin."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from hp_explore.capture.check_inputs import bind_inputs
+from hp_explore.display import bytes_text
+from hp_explore.errors import LayoutError, PlanError, RunError, TraceError
+from hp_explore.graph.program import Value
+from hp_explore.inference import partition
+from hp_explore.inference.steps import Compute, RankProgram, all_steps
+from hp_explore.layout.split import axes_of
+from hp_explore.scaled_down.build import scale_down
+from hp_explore.targets.common import limits
+from hp_explore.targets.common.reductions import is_inexact
+
+# Weights on meta have no values to check, and past this a twin shows as much in far less time.
+_MOST_BYTES_ON_RANDOM_WEIGHTS = 1_000_000_000
+
+
+@dataclass
+class PreparedModel:
+    rank_program: RankProgram
+    tensors: dict[Value, torch.Tensor]  # Every source, whole.
+    fits_in_float64: bool
+    notes: list[str] = field(default_factory=list)
+    is_twin: bool = False
+
+    @property
+    def home(self) -> torch.device:
+        """Where the unsharded call runs."""
+        return next((t.device for t in self.tensors.values() if t.is_cuda), torch.device("cpu"))
+
+
+def subject_of(
+    rank_program: RankProgram,
+    args: Any,
+    kwargs: Mapping[str, Any] | None,
+    backward: bool,
+    limit: limits.MemoryLimit,
+    needed: int,
+    seed: int,
+) -> PreparedModel:
+    program = rank_program.program
+    tensors = {value: _data(value) for value in program.sources}
+    has_own_inputs = args is not None or kwargs is not None
+    if has_own_inputs:
+        tensors |= bind_inputs(program, () if args is None else args, kwargs)
+    is_empty = any(tensors[value].is_meta for value in program.params.values())
+    is_wasteful = is_empty and not limit.is_chosen and needed > _MOST_BYTES_ON_RANDOM_WEIGHTS
+    why = "A scaled-down twin could not take your inputs."
+    if (needed > limit.bytes or is_wasteful) and not has_own_inputs:
+        try:
+            return _twin(rank_program, backward, limit, needed, seed)
+        except (LayoutError, PlanError, RunError, TraceError) as error:
+            why = str(error)
+    if needed > limit.bytes:
+        raise RunError(
+            f"Running {program.name} would take about {bytes_text(needed)}, and the limit is "
+            f"{bytes_text(limit.bytes)}. {why} Trace it with smaller sizes, or raise memory_limit."
+        )
+    fits = limits.fits_in_float64(program, needed, limit)
+    return _with_values(PreparedModel(rank_program, tensors, fits), seed)
+
+
+def _twin(
+    original: RankProgram, backward: bool, limit: limits.MemoryLimit, needed: int, seed: int
+) -> PreparedModel:
+    twin = scale_down(original.program, original.plan, seed=seed)
+    small = partition(twin.program, twin.plan)
+    if (still := limits.memory_needed(small, backward)) > limit.bytes:
+        raise RunError(f"Even its scaled-down twin would take {bytes_text(still)}.")
+    notes = [f"At full size the run would take about {bytes_text(needed)}. {twin.note}"]
+    ours, theirs = _splits(small), _splits(original)
+    if other := [name for name in ours if name in theirs and ours[name] != theirs[name]]:
+        notes.append(
+            f"At the twin's sizes other moves are cheapest, so {len(other)} of its {len(ours)} "
+            f"values lie otherwise than in the original, the first being {other[0]}."
+        )
+    tensors = {value: _data(value) for value in twin.program.sources}
+    fits = limits.fits_in_float64(twin.program, still, limit)
+    return _with_values(PreparedModel(small, tensors, fits, notes, is_twin=True), seed)
+
+
+def _splits(rank_program: RankProgram) -> dict[str, object]:
+    """Each value's layout without the sizes of its blocks, which a twin changes."""
+    steps = (step for step in all_steps(rank_program.steps) if isinstance(step, Compute))
+    return {
+        local.value.name: ([axes_of(split) for split in local.layout.dims], local.layout.partial)
+        for step in steps
+        for local in step.results
+    }
+
+
+def _data(value: Value) -> torch.Tensor:
+    data, kind = value.data, value.type
+    assert data is not None
+    if (tuple(data.shape), data.dtype) != (kind.shape, kind.dtype):
+        raise TraceError(
+            f"{value.name} is now {data.dtype}{list(data.shape)}, and was "
+            f"{kind.dtype}{list(kind.shape)} when it was traced. Trace the model again."
+        )
+    return data
+
+
+def _with_values(subject: PreparedModel, seed: int) -> PreparedModel:
+    """Give random values to the sources on the meta device, which have none."""
+    generator = torch.Generator().manual_seed(seed + 1)
+    empty = [value for value, tensor in subject.tensors.items() if tensor.is_meta]
+    home = subject.home
+    for value in empty:
+        shape, dtype = value.type.shape, value.type.dtype
+        if not is_inexact(dtype):  # 0 and 1 are masks, and indices into nearly anything.
+            data = torch.randint(2, shape, generator=generator).to(dtype)
+        elif value.kind == "buffer" or (value.is_stored and len(shape) < 2):
+            # A variance or a scale has a root or a logarithm, and NaN would hide every error.
+            data = torch.rand(shape, generator=generator, dtype=dtype) + 0.5
+        else:
+            data = torch.randn(shape, generator=generator, dtype=dtype)
+            data *= max(shape[1:] or (1,)) ** -0.5 if value.kind == "param" and data.numel() else 1
+        subject.tensors[value] = data.to(home)
+    if empty:
+        names = ", ".join(value.name for value in empty[:3])
+        more = f" and {len(empty) - 3} more" if len(empty) > 3 else ""
+        subject.notes.append(
+            f"Random values stand in for what is on the meta device: {names}{more}."
+        )
+    return subject

@@ -1,0 +1,1 @@
+"""HTML and SVG elements, colours, and wording of numbers."""

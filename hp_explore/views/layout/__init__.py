@@ -1,0 +1,1 @@
+"""Pictures of meshes and layouts. They load no torch."""

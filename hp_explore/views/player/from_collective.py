@@ -1,0 +1,145 @@
+"""From one of a plan's collectives to a film: with a run's own numbers where there are any."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from markupsafe import Markup
+
+from hp_explore.errors import RunError
+from hp_explore.inference.steps import Collective, Reshard, Send
+from hp_explore.layout import Mesh
+from hp_explore.layout.split import ways
+from hp_explore.targets.local.collectives import perform, transfers
+from hp_explore.targets.ranks import Shards, take
+from hp_explore.views.layout.devices import first_place, nth_positions
+from hp_explore.views.player.frames import SHOWN_VALUES, RankColumns, player_html
+from hp_explore.views.player.hops import Animation, Chunk, direct, ring
+
+MOST_RANKS = 8
+_MOST_ELEMENTS = 1 << 20
+_RANKS_IN_A_SKETCH = 4
+
+
+def piece_of(tensor: Any, rank: int) -> Chunk:
+    first = tensor.flatten()[: SHOWN_VALUES + 1].tolist()
+    return Chunk(tuple(first), tensor.numel() * tensor.element_size(), frozenset({rank}))
+
+
+def cut(tensor: Any, rank: int, count: int) -> list[Chunk]:
+    return [piece_of(part, rank) for part in tensor.flatten().tensor_split(count)]
+
+
+def example_pieces(kind: str, ranks: int, size: float) -> list[list[Chunk]]:
+    """Small numbers for a sum; otherwise ones that say where they come from, as 21 does."""
+
+    def number(rank: int, row: int) -> int:
+        if kind in ("all_reduce", "reduce_scatter"):
+            return (3 * rank + 2 * row + rank * row * 2) % 9 + 1
+        return 10 * (rank + 1) + row
+
+    return [
+        [Chunk((number(rank, row),), size, frozenset({rank})) for row in range(ranks)]
+        for rank in range(ranks)
+    ]
+
+
+def collective_player(collective: Collective, mesh: Mesh, run: Any = None) -> Markup:
+    """It shows the group that has the mesh's first device."""
+    hop, step = collective.hop, collective.step
+    if isinstance(step, Send):
+        axis = mesh.axis(collective.axes[0])
+        stages = [step.source.stage or 0, step.target.stage or 0]
+        places = [first_place(mesh, ((axis, stage),)) for stage in stages]
+        shards = _sent(collective, run)
+        shard = piece_of(shards[places[0]], 0) if shards else _stand_in(collective.bytes, 0)
+        places = places if collective.phase == "forward" else places[::-1]
+        return _framed(direct("send", [shard, None], [1]), mesh, places, bool(shards))
+    axes = hop.axes if hop else (mesh.axis(collective.axes[0]),)
+    count = ways(axes) if hop else len(getattr(step, "stages", ()))
+    if count > MOST_RANKS:
+        return _sketch(collective, count)
+    start = 0
+    if hop and isinstance(step, Reshard) and (shards := _sent(collective, run)):
+        start = next(place for place, shard in enumerate(shards) if shard is not None)
+    else:
+        shards = None
+    places = [start + first_place(mesh, nth_positions(axes, n)) for n in range(count)]
+    if hop and hop.kind == "permute":
+        ranks = [mesh.ranks[place] for place in places]
+        receivers = {hop.sender(rank): position for position, rank in enumerate(ranks)}
+        whole = [
+            piece_of(shards[place], n) if shards else _stand_in(collective.bytes, n)
+            for n, place in enumerate(places)
+        ]
+        film = direct("permute", whole, [receivers[rank] for rank in ranks])
+    else:
+        pieces = _real(collective, shards, places) if shards else _examples(collective, count)
+        film = ring(collective.kind, pieces, (hop and hop.reduction) or "sum")
+    return _framed(film, mesh, places, bool(shards))
+
+
+def _framed(film: Animation, mesh: Mesh, places: Sequence[int], real: bool) -> Markup:
+    numbers = (
+        "The numbers are those of the run: the first of each piece."
+        if real
+        else "The numbers are examples. After a run, a small forward collective shows its own."
+    )
+    return player_html(RankColumns(film, mesh, places), numbers)
+
+
+def _stand_in(size: float, rank: int) -> Chunk:
+    return Chunk((10 * (rank + 1),), size, frozenset({rank}))
+
+
+def _examples(collective: Collective, count: int) -> list[list[Chunk]]:
+    hops = (count - 1) * (2 if collective.kind == "all_reduce" else 1)
+    return example_pieces(collective.kind, count, collective.bytes / hops)
+
+
+def _sketch(collective: Collective, count: int) -> Markup:
+    ranks = _RANKS_IN_A_SKETCH
+    if collective.kind == "permute":
+        shards = [_stand_in(4, rank) for rank in range(ranks)]
+        film = direct("permute", shards, [(rank + 1) % ranks for rank in range(ranks)])
+    else:
+        reduction = (collective.hop and collective.hop.reduction) or "sum"
+        film = ring(collective.kind, example_pieces(collective.kind, ranks, 4), reduction)
+    why = f"A group of {count:,} is too wide to draw, so this is a small one with example numbers."
+    return player_html(RankColumns(film, Mesh(group=ranks), range(ranks)), why)
+
+
+def _sent(collective: Collective, run: Any) -> Shards | None:
+    """What the ranks hold just before a forward collective."""
+    step = collective.step
+    if run is None or run.is_twin or collective.phase != "forward":
+        return None
+    if not isinstance(step, Reshard | Send) or getattr(step, "offsets", None):
+        return None
+    kind = step.source.value.type
+    if kind.numel > _MOST_ELEMENTS or kind.dtype.is_complex:
+        return None
+    try:
+        shards = run.fetch(step.source)
+    except RunError:
+        return None
+    for hop in step.forward if isinstance(step, Reshard) else ():
+        if hop is collective.hop:
+            break
+        shards = perform(hop, shards, kind.shape)
+    return shards
+
+
+def _real(collective: Collective, shards: Shards, places: Sequence[int]) -> list[list[Chunk]]:
+    held: list[Any] = [shards[place] for place in places]
+    if collective.kind == "all_gather":
+        return [[piece_of(shard, rank)] for rank, shard in enumerate(held)]
+    if collective.kind == "all_reduce":
+        return [cut(shard, rank, len(held)) for rank, shard in enumerate(held)]
+    assert collective.hop is not None and isinstance(collective.step, Reshard)
+    incoming = transfers(collective.hop, collective.step.source.value.type.shape)
+
+    def part(rank: int, receiver: int) -> Chunk:
+        boxes = [each.read for each in incoming[receiver] if each.sender == places[rank]]
+        return piece_of(take(held[rank], boxes[0]) if boxes else held[rank].new_empty(0), rank)
+
+    return [[part(rank, receiver) for receiver in places] for rank in range(len(held))]

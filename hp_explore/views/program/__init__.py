@@ -1,0 +1,1 @@
+"""Pictures of a per-rank program: its tensors, steps, code and verdict."""

@@ -1,0 +1,132 @@
+"""A per-rank program, with the look-ups that pictures need. Each is built on first use."""
+
+import itertools
+from collections.abc import Sequence
+from functools import cached_property
+
+from hp_explore.graph.program import Call, Region, Value
+from hp_explore.inference.collectives import CollectiveList, list_collectives
+from hp_explore.inference.steps import (
+    Collective,
+    Compute,
+    Control,
+    Enter,
+    Leave,
+    RankProgram,
+    Reshard,
+    Send,
+    ShardedValue,
+    Source,
+    Step,
+    all_steps,
+)
+from hp_explore.layout import Layout
+
+Focus = Region | Call
+
+
+class ProgramIndex:
+    def __init__(self, rank_program: RankProgram) -> None:
+        self.rank_program = rank_program
+        self.program, self.plan, self.mesh = (
+            rank_program.program,
+            rank_program.plan,
+            rank_program.mesh,
+        )
+        self._listing = CollectiveList(rank_program)
+        self._sent: dict[object, dict[int, Collective]] = {}
+
+    @cached_property
+    def steps(self) -> list[Step]:
+        return list(all_steps(self.rank_program.steps))
+
+    @cached_property
+    def collectives(self) -> list[Collective]:
+        return list_collectives(self.rank_program)
+
+    @cached_property
+    def _holders(self) -> list[Step | Source]:
+        return [*self.steps, *self.rank_program.sources.values()]
+
+    @cached_property
+    def _positions(self) -> dict[object, int]:
+        return dict(zip(self._holders, itertools.count(), strict=False))
+
+    def sent_by(self, step: object) -> dict[int, Collective]:
+        """A step's or source's collectives, by the numbers with which controls name them.
+
+        A number does not count other steps' collectives, so that a paint need not list those.
+        """
+        if not isinstance(step, Reshard | Send | Source) or step not in self._positions:
+            return {}
+        if step not in self._sent:
+            numbers = itertools.count(self._positions[step], len(self._holders))
+            self._sent[step] = dict(zip(numbers, self._listing.of(step), strict=False))
+        return self._sent[step]
+
+    def numbered(self) -> dict[int, Collective]:
+        return {n: each for step in self._holders for n, each in self.sent_by(step).items()}
+
+    def find(self, number: int) -> Collective | None:
+        """A click may arrive just after an edit has removed its collective."""
+        return self.sent_by(self._holders[number % len(self._holders)]).get(number)
+
+    def collective(self, number: int) -> Collective:
+        return self.sent_by(self._holders[number % len(self._holders)])[number]
+
+    @cached_property
+    def _enters(self) -> dict[Region, Enter]:
+        return {step.region: step for step in self.steps if type(step) is Enter}
+
+    @cached_property
+    def _leaves(self) -> dict[Region, Leave]:
+        return {step.region: step for step in self.steps if type(step) is Leave}
+
+    def leaving(self, region: Region) -> dict[str, Layout]:
+        """The layouts of a module's results."""
+        return self._leaves[region].layouts
+
+    @property
+    def has_gradients(self) -> bool:
+        return any(source.grad is not None for source in self.rank_program.sources.values())
+
+    def steps_of(self, focus: Focus) -> Sequence[Step]:
+        """A module's steps from `Enter` to `Leave`, or a call's and the moves that feed it."""
+        if isinstance(focus, Region):
+            if not focus.parent:
+                return self.steps
+            first, last = self._enters[focus], self._leaves[focus]
+            return self.steps[self._positions[first] : self._positions[last] + 1]
+        own: list[Step] = [
+            step
+            for step in self.steps
+            if (isinstance(step, Compute | Control) and step.call is focus)
+            or (isinstance(step, Compute) and step.part_of is focus)
+        ]
+        wanted = {local for step in own for local in getattr(step, "operands", ())}
+        for step in reversed(self.steps):
+            if isinstance(step, Reshard | Send) and step.target in wanted:
+                wanted.add(step.source)
+                own.append(step)
+        chosen = set(own)
+        return [step for step in self.steps if step in chosen]
+
+    def local_of(self, value: Value, layout: Layout, near: Focus) -> ShardedValue:
+        """How the ranks hold `value` in `layout`, preferably in the steps of `near`."""
+        for steps in (self.steps_of(near), self.steps):
+            for step in steps:
+                for local in _locals_in(step):
+                    if local.value is value and local.layout == layout:
+                        return local
+        source = self.rank_program.sources.get(value)
+        return (
+            source.local
+            if source and source.local.layout == layout
+            else ShardedValue(value, layout)
+        )
+
+
+def _locals_in(step: Step) -> Sequence[ShardedValue]:
+    if isinstance(step, Compute | Control):
+        return step.operands + step.results
+    return (step.target, step.source) if isinstance(step, Reshard | Send) else ()

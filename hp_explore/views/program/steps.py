@@ -1,0 +1,263 @@
+"""What the ranks do and why, as a short list: calls, collectives, and their reasons."""
+
+import re
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from markupsafe import Markup
+
+from hp_explore.graph.program import Call, Region
+from hp_explore.inference.steps import (
+    Collective,
+    Compute,
+    Reshard,
+    Send,
+    ShardedValue,
+    Source,
+    Step,
+)
+from hp_explore.layout import Layout
+from hp_explore.views.html.markup import Child, button, classes, do, join, note, tag
+from hp_explore.views.html.words import bytes_text, counted
+from hp_explore.views.layout.layout_summary import layout_html
+from hp_explore.views.program.index import Focus, ProgramIndex
+from hp_explore.views.program.tensors import short_name
+
+# Past this many calls, those that need nothing are left out.
+FEW_CALLS = 5
+# Past this many lines, like ones are folded.
+MOST_STEPS = 24
+# Up to this many calls can be listed in full.
+MOST_CALLS = 200
+
+
+@dataclass(frozen=True, slots=True)
+class StepLine:
+    """One thing that the ranks do. `collective` is its number in the scene."""
+
+    title: str
+    subject: str
+    before: tuple[Layout, ...]
+    after: tuple[Layout, ...]
+    why: str = ""
+    remedy: str = ""
+    call: Call | None = None
+    collective: int | None = None
+    has_rule: bool = True
+
+
+def collective_text(collective: Collective) -> str:
+    return f"{collective.kind.replace('_', '-')} over {', '.join(collective.axes)}"
+
+
+def moved_local(collective: Collective) -> ShardedValue:
+    """What a collective carries, or carries the gradient of."""
+    assert collective.step is not None
+    return collective.step.local if isinstance(collective.step, Source) else collective.step.source
+
+
+def lines_of(
+    scene: ProgramIndex,
+    focus: Focus,
+    phase: str = "forward",
+    wrong: Call | None = None,
+    *,
+    every: bool = False,
+) -> list[StepLine]:
+    """Of many calls, unless `every` is asked for, only those that tell something."""
+    region = focus.region if isinstance(focus, Call) else focus
+    steps = scene.steps_of(focus)
+    count = count_calls(scene, focus)
+    brief = count > (MOST_CALLS if every else FEW_CALLS)
+    lines: list[StepLine] = []
+    for step in steps if phase == "forward" else reversed(steps):
+        if isinstance(step, Compute):
+            is_wrong = wrong is not None and wrong in (step.call, step.part_of)
+            if (
+                not brief
+                or not step.has_rule
+                or is_wrong
+                or (count <= MOST_CALLS and _leaves_pending(step, phase))
+            ):
+                lines += _call_lines(step, region, phase)
+        elif scene.sent_by(step) or (not brief and isinstance(step, Reshard)):
+            lines += _move_lines(scene, step, region, phase, brief)
+    if phase == "backward":
+        used = {local.value for step in steps for local in getattr(step, "operands", ())}
+        for value, source in scene.rank_program.sources.items():
+            if value in used or region.parent is None:
+                lines += _move_lines(scene, source, region, phase, brief)
+    return lines
+
+
+def count_calls(scene: ProgramIndex, focus: Focus) -> int:
+    return sum(type(step) is Compute for step in scene.steps_of(focus))
+
+
+def _leaves_pending(step: Compute, phase: str) -> bool:
+    return phase == "forward" and any(
+        len(local.layout.pending) > len(step.passed) for local in step.results
+    )
+
+
+def _call_lines(step: Compute, region: Region, phase: str) -> Iterator[StepLine]:
+    name, call = step.call.op.name, step.part_of or step.call
+    inside = step.region.name.removeprefix(region.name).lstrip(".")
+    if phase == "forward":
+        before = tuple(local.layout for local in step.operands)
+        after = tuple(local.layout for local in step.results)
+        yield StepLine(name, inside, before, after, step.why, call=call, has_rule=step.has_rule)
+        return
+    before = tuple(local.grad for local in step.results if local.grad)
+    after = tuple(local.grad for local in step.operands if local.grad)
+    if before and after:
+        partial = [
+            short_name(local.value, region)
+            for local in step.operands
+            if local.grad and local.grad.pending
+        ]
+        why = "Each rank differentiates its own call."
+        if partial:
+            why += f" That gives it only a summand of the gradient of {' and '.join(partial)}."
+        yield StepLine(name, inside, before, after, why, call=call, has_rule=step.has_rule)
+
+
+def _move_lines(
+    scene: ProgramIndex, step: Step | Source, region: Region, phase: str, brief: bool
+) -> Iterator[StepLine]:
+    listed = [n for n, each in scene.sent_by(step).items() if each.phase == phase]
+    if isinstance(step, Reshard) and phase == "forward" and not brief:
+        name = short_name(step.source.value, region)
+        for hop in step.forward:
+            if hop.communicates:
+                yield _collective_line(scene, listed.pop(0), region)
+            else:
+                kept = (
+                    "keeps its own part"
+                    if hop.kind == "slice"
+                    else f"takes a share of the {hop.reduction}"
+                )
+                title = "slice" if hop.kind == "slice" else "share out"
+                yield StepLine(
+                    title, name, (hop.source,), (hop.target,), f"Each rank {kept}; nothing is sent."
+                )
+    yield from (_collective_line(scene, number, region) for number in listed)
+
+
+def _collective_line(scene: ProgramIndex, number: int, region: Region) -> StepLine:
+    collective = scene.collective(number)
+    local, hop = moved_local(collective), collective.hop
+    name = short_name(local.value, region) + ".grad" * collective.of_gradient
+    if isinstance(collective.step, Send):
+        name += f", stage {collective.step.source.stage} and {collective.step.target.stage}"
+    before, after = ((hop.source,), (hop.target,)) if hop else ((), ())
+    return StepLine(
+        collective_text(collective),
+        name,
+        before,
+        after,
+        collective.why,
+        collective.remedy,
+        collective=number,
+    )
+
+
+def traffic_text(scene: ProgramIndex, lines: Sequence[StepLine]) -> str:
+    sent = [
+        scene.collective(line.collective).bytes for line in lines if line.collective is not None
+    ]
+    if not sent:
+        return "no communication"
+    return f"{counted(len(sent), 'collective')}, {bytes_text(sum(sent))} sent by a device"
+
+
+def traffic_html(scene: ProgramIndex, lines: Sequence[StepLine]) -> Markup:
+    sends = any(line.collective is not None for line in lines)
+    return tag(
+        "span", traffic_text(scene, lines), cls=classes("hpx-badge", sends=sends, good=not sends)
+    )
+
+
+def _folded(lines: Sequence[StepLine]) -> list[tuple[StepLine, int]]:
+    """Lines that differ only in a layer's number, once each, with how many there are."""
+    if sum(line.collective is not None or not line.has_rule for line in lines) <= MOST_STEPS // 2:
+        return [(line, 1) for line in lines]
+    first: dict[object, StepLine] = {}
+    counts: Counter[object] = Counter()
+    for line in lines:
+        key = (line.title, re.sub(r"\b\d+\b", "*", line.subject), line.before, line.after)
+        first.setdefault(key, line)
+        counts[key] += 1
+    return [(line, counts[key]) for key, line in first.items()]
+
+
+def lines_html(
+    scene: ProgramIndex,
+    lines: Sequence[StepLine],
+    *,
+    live: bool = False,
+    wrong: Call | None = None,
+    chosen: Collective | None = None,
+) -> Markup:
+    """With `live`, collectives and calls are buttons. `wrong` is the call that a run refuted."""
+    if not lines:
+        return note("Each rank works on its own shards, and nothing is sent.")
+    folded = _folded(lines)
+    rows = [
+        _row(scene, line, count, live, wrong, chosen)
+        for line, count in folded[: MOST_CALLS + MOST_STEPS]
+    ]
+    left_out = len(folded) - len(rows)
+    return join(tag("ol", rows, cls="hpx-steps"), left_out > 0 and note(f"And {left_out:,} more."))
+
+
+def _row(
+    scene: ProgramIndex,
+    line: StepLine,
+    count: int,
+    live: bool,
+    wrong: Call | None,
+    chosen: Collective | None,
+) -> Markup:
+    is_open = line.collective is not None and scene.collective(line.collective) is chosen
+    label: Child = line.title
+    action = None
+    if line.collective is not None:
+        label = line.title, tag("small", bytes_text(scene.collective(line.collective).bytes))
+        action = (
+            do("close_collective") if is_open else do("open_collective", number=line.collective)
+        )
+    elif live and line.call and line.call.results and len(scene.program.calls) > 1:
+        action = do("focus_call", value=line.call.results[0].name)
+    head = (
+        button(label, action, on=is_open or None, cls="hpx-what")
+        if live and action
+        else tag("span", label, cls="hpx-what")
+    )
+    made = line.call.results if live and line.call and not line.has_rule else ()
+    refuted = wrong is not None and line.call is wrong
+    flow = [
+        map(layout_html, line.before),
+        bool(line.after) and tag("span", "→"),
+        map(layout_html, line.after),
+    ]
+    return tag(
+        "li",
+        tag("div", head),
+        tag(
+            "div",
+            tag(
+                "div",
+                line.subject and tag("span", line.subject, cls="hpx-subject"),
+                count > 1 and tag("span", f"×{count}", cls="hpx-badge"),
+                flow,
+                not line.has_rule and tag("span", "no rule", cls="hpx-badge warn"),
+                [button("Guess a rule", do("guess_rule", value=value.name)) for value in made[:1]],
+                refuted and tag("span", "first wrong result", cls="hpx-badge bad"),
+                cls="hpx-flow",
+            ),
+            tag("p", line.why, line.remedy and tag("span", f" {line.remedy}", cls="hpx-remedy")),
+        ),
+        cls=classes("hpx-step", sends=line.collective is not None, wrong=refuted),
+    )

@@ -1,0 +1,229 @@
+"""What is being explored: its name, or the gallery's menu and the call that can be edited."""
+
+import functools
+import itertools
+from collections.abc import Callable
+from typing import Any, cast
+
+from hp_explore.errors import TraceError
+from hp_explore.graph.program import Program
+from hp_explore.plan import Pins, Plan
+from hp_explore.views.html.markup import Child, do, field, join, menu, menu_item, note, tag
+from hp_explore.views.html.words import counted
+from hp_explore.views.program.tensors import PinSite, pin_at
+from hp_explore.widgets import gallery
+from hp_explore.widgets.edits import on_program
+from hp_explore.widgets.registry import action, pane
+from hp_explore.widgets.session import Session
+from hp_explore.widgets.typed_call import TypedCall, tensor_names
+
+_MOST_FOUND = 30
+
+
+def is_gallery(session: Session) -> bool:
+    return isinstance(session.origin, TypedCall)
+
+
+@pane("toolbar", order=10)
+def subject(session: Session) -> Child:
+    program = session.program
+    if not is_gallery(session):
+        return tag("b", program.name, cls="hpx-title", title=program.name)
+    titles = [entry.title for entry in gallery.FEATURED if entry.text == program.name]
+    label = titles[0] if titles else program.calls[-1].op.name if program.calls else "gallery"
+    text = session.state.get("operator search", "")
+    search = field(
+        text,
+        do("search_operators"),
+        "Search operators",
+        data_live=True,
+        data_enter=do("open_first_found"),
+        placeholder="Search all operators",
+    )
+    found = tag("div", _found(text) if text.strip() else _featured(), cls="hpx-items")
+    return menu(tag("b", label, cls="hpx-title"), search, found, name="gallery")
+
+
+@functools.cache
+def _featured() -> Child:
+    return join(
+        menu_item(entry.title, entry.lesson, do("open_featured", title=entry.title))
+        for entry in gallery.FEATURED
+    )
+
+
+def _found(text: str) -> Child:
+    from hp_explore.rules.examples import search_operators
+
+    found = search_operators(text)
+    items = [
+        menu_item(one.title, one.description, do("open_operator", name=one.name))
+        for one in found[:_MOST_FOUND]
+    ]
+    if not items:
+        return note("No operator with a rule matches. You can still type any call below.")
+    return items, len(found) > _MOST_FOUND and note(
+        f"And {counted(len(found) - _MOST_FOUND, 'other')}."
+    )
+
+
+@action
+def search_operators(session: Session, value: str) -> None:
+    session.state["operator search"] = value
+
+
+def trace_beside(
+    session: Session,
+    work: Callable[[Callable[[int], Any]], tuple[TypedCall, Program]],
+    done: Callable[[TypedCall, Program], None],
+    place: str = "call",
+) -> None:
+    """In a job, since the user's own function may take its time. `work` is given a counter."""
+
+    def settle(traced: tuple[TypedCall, Program]) -> None:
+        try:
+            done(*traced)
+        except Exception as error:
+            session.complain(error, place)
+
+    session.jobs.start(
+        "trace",
+        lambda progress: work(lambda calls: progress(None, counted(calls, "call") * bool(calls))),
+        settle,
+        failed=lambda error: session.complain(error, place),
+        label="Tracing",
+    )
+
+
+@action
+def open_featured(session: Session, title: str) -> None:
+    entry = next(entry for entry in gallery.FEATURED if entry.title == title)
+
+    def done(call: TypedCall, program: Program) -> None:
+        plan, reasons = on_program(entry.plan(session.plan.mesh), program, program)
+        session.replace(plan, program, call)
+        if reasons:
+            session.notice += ["Some of the example's pins do not fit this mesh.", *reasons]
+
+    trace_beside(session, entry.call().traced, done)
+
+
+@action
+def open_operator(session: Session, name: str) -> None:
+    def done(call: TypedCall, program: Program) -> None:
+        session.replace(Plan(session.plan.mesh), program, call)
+
+    trace_beside(session, gallery.call_of(name).traced, done)
+    session.state["operator search"] = ""
+
+
+@action
+def open_first_found(session: Session, value: str) -> None:
+    """Enter in the search. The list on screen may still be that of an earlier keystroke."""
+    from hp_explore.rules.examples import search_operators
+
+    if not value.strip():
+        return
+    if not (found := search_operators(value)):
+        raise TraceError(f"No operator with a rule matches {value!r:.60}. You can type any call.")
+    open_operator(session, found[0].name)
+
+
+@pane("banner", order=10, when=is_gallery)
+def call_editor(session: Session) -> Child:
+    call = session.origin
+    # A refused call may bring new tensors, whose fields stay for as long as its message does.
+    is_refused = session.problem is not None and session.problem.place == "call"
+    if not is_refused and "trace" not in session.jobs.running:
+        session.results.pop("new names", None)
+    names = session.results.get("new names", call.tensors)
+    types = {name: call.types.get(name, "") for name in names}
+    plain = {"spellcheck": "false", "autocomplete": "off"}
+    fields = [
+        tag(
+            "label",
+            name,
+            tag(
+                "input",
+                name=f"type {name}",
+                value=kind,
+                aria_label=f"Type of {name}",
+                placeholder="automatic",
+                title="Leave it empty to have a type chosen",
+                style=f"width:{len(kind or 'automatic') + 3}ch",
+                **plain,
+            ),
+            data_key=name,
+        )
+        for name, kind in types.items()
+    ]
+    text = tag(
+        "input",
+        name="text",
+        value=call.text,
+        aria_label="Call",
+        cls="hpx-call",
+        style=f"--length:{len(call.text)}",
+        **plain,
+    )
+    apply = tag("button", "Apply", type="submit")
+    return tag(
+        "form",
+        text,
+        fields,
+        apply,
+        data_do=do("edit_call"),
+        cls="hpx-call-editor",
+        data_place="call",
+    )
+
+
+@action
+def edit_call(session: Session, text: str, **fields: str) -> None:
+    """Shapes and arguments change together, since one alone is often a call that torch rejects."""
+    session.results["new names"] = tensor_names(text)
+    typed = {name.removeprefix("type "): kind for name, kind in fields.items() if kind.strip()}
+    old, call = session.origin, session.origin.edited(text, typed)
+    untyped = [name for name in call.tensors if name not in typed]
+    earlier = [*(edit.origin for edit in session.past), old]
+
+    def work(count: Callable[[int], Any]) -> tuple[TypedCall, Program]:
+        from hp_explore.widgets.shape_search import working
+
+        return working(call, untyped, earlier, count)
+
+    def done(found: TypedCall, program: Program) -> None:
+        resized = [name for name in typed if found.types.get(name) != call.types.get(name)]
+        plan, reasons = on_program(session.plan, session.traced, program)
+        plan = _with_something_split(session, plan, found, program, {*untyped, *resized})
+        why = reasons[0] if reasons else "The new call has no place for that."
+        session.adapt(plan, program, found, why=why)
+        session.notice[:0] = [
+            f"{name} is now {found.types[name]}, since {call.types[name]} does not suit this call."
+            for name in resized
+        ]
+
+    trace_beside(session, work, done)
+
+
+def _with_something_split(
+    session: Session, plan: Plan, call: TypedCall, program: Program, chosen: set[str]
+) -> Plan:
+    """A tensor that comes back, under any name, brings its pin. Failing that, one is split."""
+    inputs, history = dict(cast(Pins, plan.inputs)), [*session.past, session.now]
+    unpinned = [
+        name
+        for name in call.tensors
+        if name in chosen and not pin_at(plan, program, PinSite("inputs", name))
+    ]
+    for name, edit in itertools.product(unpinned, history):
+        for old_name, tensor in edit.origin.tensors.items():
+            if tensor is call.tensors[name] and edit.plan.mesh == plan.mesh:
+                inputs[name] = pin_at(edit.plan, edit.program, PinSite("inputs", old_name))
+    inputs = {name: layout for name, layout in inputs.items() if layout}
+    axes = [name for name in plan.mesh.shape if not plan.pipeline or name != plan.pipeline.axis]
+    first = next((name for name in unpinned if call.tensors[name].ndim), None)
+    if first and axes and not any(layout.axes for layout in inputs.values()):
+        ndim = call.tensors[first].ndim
+        inputs[first] = [*axes[:2], *[None] * ndim][:ndim]
+    return plan.replace(inputs=inputs)

@@ -1,0 +1,133 @@
+"""The tensors around the focus, forward or backward."""
+
+from hp_explore.graph.program import Call
+from hp_explore.graph.walk import is_leaf
+from hp_explore.views.html.markup import Child, button, classes, do, note, tag
+from hp_explore.views.program.cards import MOST_CARDS, equation_html, legend_html
+from hp_explore.views.program.tensors import Shown
+from hp_explore.widgets.panes.pickers import card, is_pinned
+from hp_explore.widgets.registry import action, pane
+from hp_explore.widgets.session import Session
+
+_MOST_CHIPS = 120
+
+
+def on_stage(session: Session) -> tuple[list[Shown], list[Shown]]:
+    """The tensors that get a card. Of many: one input, one parameter and one result."""
+    before, after = session.tensors()
+    if len(before) + len(after) <= MOST_CARDS or session.state.get("every card"):
+        return before[:_MOST_CHIPS], after[:_MOST_CHIPS]
+    chosen = session.state.get("chosen tensors", [])
+    stored = [tensor for tensor in before if tensor.value.kind == "param"]
+    given = [tensor for tensor in before if tensor.value.kind != "param"]
+
+    def latest(group: list[Shown], count: int) -> list[Shown]:
+        def age(tensor: Shown) -> int:
+            return chosen.index(tensor.name) if tensor.name in chosen else len(chosen)
+
+        kept = sorted(group, key=age)[:count]
+        return [tensor for tensor in group if tensor in kept]
+
+    count = 1 if stored and given else 2
+    return latest(given, count) + latest(stored, count), latest(after, 1)
+
+
+def _gives_way(session: Session) -> bool:
+    """In a model, an open collective takes the tensors' place."""
+    return session.collective is not None and not is_leaf(session.program.root)
+
+
+@pane("stage", when=lambda session: not _gives_way(session))
+def tensors(session: Session) -> Child:
+    before, after = on_stage(session)
+    cards = [[card(session, tensor) for tensor in side] for side in (before, after)]
+    equation = equation_html(session.focus, cards[0], cards[1], session.phase)
+    if not before and not after:
+        equation = note("No gradient passes through here.")
+    # A card is wide enough for a row of pickers.
+    least = min(max(200, 124 + sum(18 + 7 * len(name) for name in session.plan.mesh.shape)), 340)
+    head = _way_back(session), legend_html([*before, *after]), _phases(session)
+    return (
+        tag("div", head, cls="hpx-stage-head"),
+        tag(
+            "div",
+            _chips(session, [*before, *after]),
+            equation,
+            cls="hpx-cards",
+            style=f"--least:{least}px",
+        ),
+    )
+
+
+def _chips(session: Session, drawn: list[Shown]) -> Child:
+    """Every tensor's layout at a glance, where there are too many for cards."""
+    every = [tensor for side in session.tensors() for tensor in side[:_MOST_CHIPS]]
+    if len(every) <= MOST_CARDS:
+        return None
+    chips = [
+        button(
+            (
+                tag("span", tensor.name),
+                tag(
+                    "code",
+                    str(tensor.layout),
+                    cls=classes("hpx-layout", pinned=is_pinned(session, tensor)),
+                ),
+            ),
+            do("choose_tensor", name=tensor.name),
+            on=tensor in drawn,
+        )
+        for tensor in every
+    ]
+    is_all = bool(session.state.get("every card"))
+    more = button(
+        "Fewer cards" if is_all else "All cards",
+        do("show_every_card", every=not is_all),
+        cls="quiet",
+    )
+    return tag("div", chips, more, cls="hpx-chips", data_key="chips")
+
+
+@action
+def choose_tensor(session: Session, name: str) -> None:
+    earlier = [other for other in session.state.get("chosen tensors", []) if other != name]
+    session.state["chosen tensors"] = [name, *earlier[:15]]
+
+
+@action
+def show_every_card(session: Session, every: bool) -> None:
+    session.state["every card"] = every
+
+
+def _way_back(session: Session) -> Child:
+    """A model has its tree for this."""
+    root, focus = session.program.root, session.focus
+    if not isinstance(focus, Call) or not is_leaf(root):
+        return None
+    return tag(
+        "span",
+        button("← All calls", do("focus_module", name="")),
+        tag("b", focus.op.name),
+        cls="hpx-row",
+    )
+
+
+def _phases(session: Session) -> Child:
+    learns = session.scene.has_gradients
+    return tag(
+        "div",
+        button("Forward", do("choose_phase", phase="forward"), on=session.phase == "forward"),
+        button(
+            "Backward",
+            do("choose_phase", phase="backward") if learns else None,
+            on=session.phase == "backward",
+            title="The gradients' layouts" if learns else "No input or parameter gets a gradient",
+        ),
+        cls="hpx-segmented",
+        data_key="phases",
+    )
+
+
+@action
+def choose_phase(session: Session, phase: str) -> None:
+    session.phase, session.collective = phase, None

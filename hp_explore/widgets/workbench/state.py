@@ -1,0 +1,168 @@
+"""What the workbench keeps for a session, and the work that its panes share."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, TypeVar
+
+from hp_explore.cost import HARDWARE, Cost, Hardware, estimate
+from hp_explore.errors import PlanError
+from hp_explore.graph.walk import is_leaf
+from hp_explore.layout import Mesh
+from hp_explore.plan import Plan
+from hp_explore.views.html.markup import Child, tag
+from hp_explore.views.workbench.pinned_layouts import PinnedLayouts
+from hp_explore.widgets.edits import with_rules_of
+from hp_explore.widgets.jobs import Progress
+from hp_explore.widgets.problems import ErrorMessage
+from hp_explore.widgets.registry import Draw, Pane, Stopped, drawn, pane
+from hp_explore.widgets.session import Session
+
+T = TypeVar("T")
+
+PAGES = ("Cost", "Devices", "Advice", "Compare", "Search")
+MOST_KEPT = 12
+# Up to this many calls the estimate is part of the paint; past it, the paint does not wait.
+_CALLS_ESTIMATED_AT_ONCE = 400
+
+
+class EstimateOptions(NamedTuple):
+    """What estimates are made for. The fields are the options of `estimate`."""
+
+    hardware: Hardware = HARDWARE["h100"]
+    training: bool = True
+    recompute: bool | tuple[str, ...] = False
+    optimizer: str = "adam"
+
+
+@dataclass
+class WorkbenchState:
+    kept: dict[str, Plan] = field(default_factory=dict)
+    all_repeats: bool = True
+
+
+def workbench_of(session: Session) -> WorkbenchState:
+    return state_of(session, WorkbenchState)
+
+
+def setting_of(session: Session) -> EstimateOptions:
+    return EstimateOptions(**session.cost_options)
+
+
+def state_of(session: Session, kind: type[T]) -> T:
+    """A pane's own state, made on first use."""
+    if kind.__qualname__ not in session.state:
+        session.state[kind.__qualname__] = kind()
+    return session.state[kind.__qualname__]
+
+
+def is_model(session: Session) -> bool:
+    return not is_leaf(session.program.root)
+
+
+def page(title: str) -> Callable[[Draw], Draw]:
+    return pane("page", when=lambda session: session.page == title)
+
+
+def per_plan(session: Session, key: object, make: Callable[[], T]) -> T:
+    if key not in session.results:
+        session.results[key] = make()
+    return session.results[key]
+
+
+def pinned_of(session: Session) -> PinnedLayouts:
+    return per_plan(session, "pinned", lambda: PinnedLayouts(session.scene))
+
+
+def estimated(session: Session, name: str, work: Callable[[Progress], T], **how: Any) -> T | None:
+    """`Session.derived`, once for each setting too. It need not wait for a run or a trace."""
+    how = {"exclusive": False} | how
+    return session.derived(f"{name} {hash(setting_of(session))}", work, **how)
+
+
+def cost_of(session: Session) -> Cost | None:
+    """None while it is being estimated."""
+    ranks, options = session.scene.rank_program, setting_of(session)._asdict()
+    at_once = len(session.program.calls) <= _CALLS_ESTIMATED_AT_ONCE
+    return estimated(session, "cost", lambda progress: estimate(ranks, **options), now=at_once)
+
+
+def cost_or_problem(session: Session) -> Cost | ErrorMessage | None:
+    try:
+        return cost_of(session)
+    except Stopped:
+        return None
+    except Exception as error:
+        return ErrorMessage.of(error)
+
+
+def cost_if_any(session: Session) -> Cost | None:
+    """For panes that are of use without it. The strip above them says why there is none."""
+    return found if isinstance(found := cost_or_problem(session), Cost) else None
+
+
+def apart(session: Session, draw: Draw) -> Child:
+    """A part of a page that may fail, or be cancelled, without taking the rest along."""
+    return drawn(Pane("", draw, 0, None), session)
+
+
+def keep(session: Session, plan: Plan, name: str) -> None:
+    """Under a name of its own: a number is added to one that another plan has."""
+    kept = workbench_of(session).kept
+    if plan in kept.values():
+        return
+    if len(kept) >= MOST_KEPT:
+        raise PlanError(
+            f"{MOST_KEPT} plans are kept, which is the limit. Remove one under Compare."
+        )
+    names = (name, *(f"{name} ({number})" for number in range(2, MOST_KEPT + 2)))
+    kept[next(each for each in names if each not in kept)] = plan
+
+
+def open_and_keep(session: Session, plan: Plan, name: str) -> None:
+    """Open what a preset or a search has made. The user's rules stay."""
+    session.replace(with_rules_of(session.plan, plan))
+    try:
+        keep(session, session.plan, name)
+    except PlanError as error:
+        session.notice.append(f"This plan is not kept for Compare. {error}")
+
+
+def name_of(session: Session) -> str | None:
+    """The name under which the plan on screen is kept."""
+    return next(
+        (name for name, plan in workbench_of(session).kept.items() if plan == session.plan), None
+    )
+
+
+def mesh_text(mesh: Mesh) -> str:
+    return " × ".join(f"{axis} {size}" for axis, size in mesh.shape.items())
+
+
+def sent_text(plan: Plan) -> str:
+    """A pipeline's bytes are added up over its stages, so no one device sends them all."""
+    return "sent, all stages" if plan.pipeline else "sent by a device"
+
+
+def waiting(what: str) -> Child:
+    return tag("p", f"{what}…", cls="hpx-note hpx-wb-waiting", role="status")
+
+
+def waiting_page(key: str) -> Child:
+    """The page with this key stays, faded and out of reach, until its new figures are ready."""
+    return tag("div", waiting("Estimating"), data_waiting=True, data_key=key)
+
+
+def card(
+    title: Child, *body: Child, more: Child = None, wide: bool = False, key: str = ""
+) -> Child:
+    return tag(
+        "section",
+        tag("header", tag("span", title, cls="hpx-heading"), more),
+        body,
+        cls="hpx-wb-card wide" if wide else "hpx-wb-card",
+        data_key=key or str(title),
+    )
+
+
+def labelled(label: str, control: Child) -> Child:
+    return tag("label", tag("span", label), control)
