@@ -50,7 +50,7 @@ class Explorer(anywidget.AnyWidget):
 
     def __init__(self, session: Session) -> None:
         self._session, self._paints = session, 0
-        self._asked = self._answered = ""
+        self._answered = ""  # The id of the browser's last action.
         self._stills: list[DisplayHandle] = []
         self._still_edition = session.edition
         with session.lock:
@@ -94,8 +94,6 @@ class Explorer(anywidget.AnyWidget):
         }
 
     def _paint(self, slots: dict[str, str]) -> None:
-        if len(slots) == len(SLOTS):
-            self._answered = self._asked
         with self.hold_sync():
             for slot, html in slots.items():
                 setattr(self, f"_{slot}", html)
@@ -111,7 +109,7 @@ class Explorer(anywidget.AnyWidget):
             return
         with self._session.lock:
             if message["kind"] == "act":
-                self._asked = message["id"]
+                self._answered = message["id"]
                 upload = {"content": bytes(buffers[0])} if buffers else {}
                 given = message["given"] | upload
                 self._session.act(message["name"], place=message["place"], **given)

@@ -13,6 +13,7 @@ from hp_explore.widgets import kernel
 Progress = Callable[..., None]
 
 _SECONDS_BETWEEN_REPORTS = 0.15
+_DEBOUNCE_SECONDS = 0.06
 
 
 class Cancelled(BaseException):
@@ -60,25 +61,6 @@ class Jobs:
             failed,
         )
         self.running: dict[str, BackgroundJob] = {}
-        self._held: list[threading.Thread] | None = None
-
-    @contextlib.contextmanager
-    def held(self) -> Iterator[None]:
-        """Threads start on leaving, since starting one can take longer than a whole paint."""
-        with self._lock:
-            outer, self._held = self._held, []
-            try:
-                yield
-            finally:
-                threads, self._held = self._held, outer
-                for thread in threads:
-                    self._launch(thread)
-
-    def _launch(self, thread: threading.Thread) -> None:
-        if self._held is None:
-            thread.start()
-        else:
-            self._held.append(thread)
 
     def start(
         self,
@@ -90,19 +72,23 @@ class Jobs:
         failed: Callable[[Exception], None] | None = None,
         follows_plan: bool = True,
         exclusive: bool = True,
-        delay: float = 0,
+        debounced: bool = False,
     ) -> None:
         """Call `work(progress)` in a thread, then `done(result)` unless it was cancelled.
 
         `progress(fraction, text)` raises once the job is cancelled: by the user, by a newer job
         of its name or, with `follows_plan`, by an edit. `exclusive` jobs wait for each other and
-        for the running cell: tracing and running change state that all threads share.
+        for the running cell: tracing and running change state that all threads share. A
+        `debounced` job starts a moment after the paint, so that a quick second click cancels it.
         """
         job = BackgroundJob(name, label, follows_plan)
         progress = self._reporter(job)
 
         def live() -> None:
-            job.due.wait(delay)
+            with self._lock:  # Waits for the paint under way, with which it would share the GIL.
+                pass
+            if debounced:
+                job.due.wait(_DEBOUNCE_SECONDS)
             if job.cancelled.is_set():
                 return
             try:
@@ -121,7 +107,7 @@ class Jobs:
             self.cancel(name)
             self.running[name] = job
             job.thread = threading.Thread(target=live, name=f"hp_explore {name}", daemon=True)
-            self._launch(job.thread)
+            job.thread.start()
 
     def _reporter(self, job: BackgroundJob) -> Progress:
         reported = time.monotonic()

@@ -7,7 +7,6 @@ waits for the cell that is running, and a new cell gives such work a moment to f
 from __future__ import annotations
 
 import threading
-import time
 import weakref
 from typing import TYPE_CHECKING, Any
 
@@ -26,12 +25,6 @@ _sessions: weakref.WeakSet[Session] = weakref.WeakSet()
 def cell_is_running() -> bool:
     shell = get_ipython()
     return shell is not None and shell.displayhook.exec_result is not None
-
-
-def give_way(seconds: float) -> None:
-    """Leave the interpreter to the thread that sends, and the processor to the browser."""
-    if hasattr(get_ipython(), "kernel"):
-        time.sleep(seconds)
 
 
 def notebook_names() -> dict[str, Any]:

@@ -1,6 +1,5 @@
 """What one explorer holds: a program, one plan with its history, and what is chosen on screen."""
 
-import copy
 import importlib
 import threading
 from collections import deque
@@ -13,14 +12,12 @@ from hp_explore.graph.program import Call, Program, Region, Value
 from hp_explore.graph.walk import is_leaf
 from hp_explore.inference import partition
 from hp_explore.inference.analysis.program_facts import facts_of
-from hp_explore.inference.repeats.unroll import Sketch
 from hp_explore.inference.steps import Collective
 from hp_explore.plan import Plan
 from hp_explore.rules.registry import registered
 from hp_explore.views.html.markup import join
 from hp_explore.views.program.index import Focus, ProgramIndex
 from hp_explore.views.program.tensors import PinSite, Shown, tensors_around
-from hp_explore.widgets import kernel
 from hp_explore.widgets.jobs import Jobs, Progress
 from hp_explore.widgets.lost_pins import Decisions, decisions_of, has_tensor, losses
 from hp_explore.widgets.problems import ErrorMessage
@@ -39,11 +36,6 @@ T = TypeVar("T")
 MOST_UNDOS = 200
 # Up to this many calls, a pane's work is done before painting instead of in a job.
 FEW_CALLS = 30
-# Work that starts by itself lets the paint go first, and a quick second click saves it.
-SECONDS_FOR_A_PAINT = 0.06
-_SECONDS_TO_SEND = 0.002
-# Freeing the last plan, starting jobs and JupyterLab's own redraw on "idle" wait for our frame.
-_SECONDS_TO_DRAW = 0.04
 
 
 class UndoPoint(NamedTuple):
@@ -99,7 +91,7 @@ class Session:
         # The widget replaces these.
         self.on_paint: Callable[[dict[str, str]], None] = lambda slots: None
         self.on_download: Callable[[str, str], None] = lambda filename, text: None
-        self._edits, self._is_acting = 0, False
+        self._edits = 0
         self._has_workbench = False
         if not is_leaf(program.root):
             self._open_workbench()
@@ -222,22 +214,12 @@ class Session:
             self.future.pop()
             self.past.append(last)
 
-    def _paint_ahead(self, sketch: Sketch) -> None:
-        """The browser paints the tensors while the other layers and panes are worked out."""
-        if self._is_acting and not self.page and sketch.is_final(self.region):
-            ahead = copy.copy(self)
-            ahead.scene, ahead.results, ahead.collective = ProgramIndex(sketch.ranks), {}, None
-            self.on_paint({"stage": ahead.html("stage")})
-            kernel.give_way(_SECONDS_TO_SEND)
-
     def _show(self, edit: UndoPoint) -> None:
         is_same_program = edit.program is self.now.program
         if is_same_program and edit.plan == self.plan and not self.rules_changed:
             self.now, self.notice = edit, []
             return
-        is_same_copy = is_same_program and edit.plan.rules == self.plan.rules
-        preview = self._paint_ahead if is_same_copy else None
-        scene = ProgramIndex(partition(edit.program, edit.plan, preview=preview))
+        scene = ProgramIndex(partition(edit.program, edit.plan))
         if scene.program is not self.program:
             self.focus = _counterpart(self.focus, scene.program, is_same_program)
         self.notice = [
@@ -273,7 +255,7 @@ class Session:
                 failed=lambda error: results.update({name: _Failure(error)}),
                 label=label,
                 exclusive=exclusive,
-                delay=SECONDS_FOR_A_PAINT,
+                debounced=True,
             )
         if isinstance(result := results.get(name), _Failure):
             raise result.error
@@ -287,20 +269,14 @@ class Session:
 
     def act(self, action: str, /, *, place: str = "", **arguments: Any) -> None:
         """Do what a control asks for, and redraw."""
-        with self.lock, collector_paused(), self.jobs.held():
+        with self.lock, collector_paused():
             self._open_workbench()
             self.problem, self.message = None, ""
-            before = self.scene  # Freeing a large one takes a while, so it is held past the paint.
-            self._is_acting = True
             try:
                 ACTIONS[action](self, **arguments)
             except Exception as error:
                 self.complain(error, place)
-            finally:
-                self._is_acting = False
             self.refresh()
-            kernel.give_way(_SECONDS_TO_DRAW)
-            del before
 
     def complain(self, error: Exception, place: str = "") -> None:
         self.problem = ErrorMessage.of(error, place)

@@ -8,7 +8,6 @@ import hp_explore as hp
 from hp_explore.views.html.words import bytes_text
 from hp_explore.views.workbench.module_index import outline_of
 from hp_explore.views.workbench.tree import MOST_ROWS
-from tests.support.models import tiny
 
 NAMES = ".hpx-wb-name"
 CHOSEN_ROW = "[role=treeitem][aria-selected=true]"
@@ -152,17 +151,3 @@ def test_only_so_many_rows_are_drawn(open_desk):
 def test_a_lone_operator_has_no_workbench(open_desk):
     desk = open_desk(hp.trace(torch.relu, (torch.ones(4),)), hp.Plan(hp.Mesh(dp=2)))
     assert not desk.texts(".hpx-wb-tree, .hpx-wb-summary, .hpx-wb-flow")
-
-
-@pytest.mark.parametrize(("layer", "is_early"), [(0, True), (4, False), (8, True)])
-def test_tensors_that_are_painted_ahead_are_the_final_ones(open_desk, layer, is_early):
-    model, inputs = tiny("llama", num_hidden_layers=9)
-    program = hp.trace(model, (), inputs)
-    desk = open_desk(program, hp.preset(program, hp.Mesh(dp=2, tp=2), data="dp", tensor="tp"))
-    desk.choose(UP.format(layer))
-    stale, paints = desk.session.html("stage"), []
-    desk.session.on_paint = paints.append
-    site = ["params", f"{UP.format(layer)}.weight", ""]
-    desk.session.act("pick_axis", site=site, dim=1, axis="dp")
-    assert (list(paints[0]) == ["stage"]) == is_early
-    assert paints[0]["stage"] == desk.session.html("stage") != stale

@@ -11,7 +11,7 @@ from hp_explore.views.program.verdict import verdict_html
 from hp_explore.widgets.jobs import Progress
 from hp_explore.widgets.problems import ErrorMessage
 from hp_explore.widgets.registry import action, pane
-from hp_explore.widgets.session import SECONDS_FOR_A_PAINT, Session
+from hp_explore.widgets.session import Session
 
 if TYPE_CHECKING:
     from hp_explore.targets import Run
@@ -75,7 +75,7 @@ def _start(session: Session, target: str, *, by_itself: bool = False) -> None:
         lambda run: results.update(run=run),
         failed=failed,
         label="" if by_itself else f"Running on {target}",
-        delay=SECONDS_FOR_A_PAINT if by_itself else 0,
+        debounced=by_itself,
     )
 
 
