@@ -8,10 +8,11 @@ import torch.nn.functional as F
 
 from hp_explore.capture.calls.proxies import Proxies
 from hp_explore.capture.calls.refusal import Refusal
-from hp_explore.graph.arguments import READS_MEMORY, substitute
+from hp_explore.graph.arguments import READS_MEMORY
 from hp_explore.graph.op_names import op_name
 from hp_explore.graph.program import Placeholder
 from hp_explore.graph.properties import AS_FUNCTIONS
+from hp_explore.graph.pytree import substitute
 from hp_explore.graph.torch_private import HigherOrderOperator
 
 Kwargs = dict[str, Any]

@@ -7,8 +7,8 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from hp_explore.graph.arguments import substitute
 from hp_explore.graph.program import Call, Op, Operand, Program, Value
+from hp_explore.graph.pytree import substitute
 from hp_explore.graph.walk import readers, regions_in
 
 _BINARY = frozenset({"add", "sub", "mul", "div"})

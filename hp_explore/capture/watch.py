@@ -23,10 +23,9 @@ from hp_explore.capture.state.tracked import (
     tracked_container,
 )
 from hp_explore.capture.tracer import Tracer
-from hp_explore.graph.arguments import substitute
 from hp_explore.graph.op_names import op_name
 from hp_explore.graph.program import Call, Region, StateRead
-from hp_explore.graph.pytree import map_named
+from hp_explore.graph.pytree import map_named, substitute
 from hp_explore.graph.spans import PACKAGE
 
 _SIZES = frozenset({"size", "numel", "nelement", "stride", "storage_offset"})

@@ -10,7 +10,7 @@ from torch import nn
 
 from hp_explore.capture import trace
 from hp_explore.errors import TraceError
-from hp_explore.graph.arguments import substitute
+from hp_explore.graph.pytree import substitute
 from hp_explore.layout import Layout, Mesh
 from hp_explore.plan import Plan
 from hp_explore.planning.presets import preset

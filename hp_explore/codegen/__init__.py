@@ -3,6 +3,7 @@
 from typing import TYPE_CHECKING
 
 from hp_explore.codegen.emit.listing import Forward, Line
+from hp_explore.graph.analysis_cache import cached_analysis
 
 if TYPE_CHECKING:
     from hp_explore.codegen.generated import Generated
@@ -11,11 +12,10 @@ if TYPE_CHECKING:
 __all__ = ["Forward", "Line", "generate"]
 
 
+@cached_analysis
 def generate(rank_program: "RankProgram") -> "Generated":
     """Its code, made as far as it is asked for, and kept for as long as the program is."""
     # Imported here, so that the source index can be used without torch.
     from hp_explore.codegen.generated import Generated
 
-    if "_generated" not in vars(rank_program):
-        vars(rank_program)["_generated"] = Generated(rank_program)
-    return vars(rank_program)["_generated"]
+    return Generated(rank_program)

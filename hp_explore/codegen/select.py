@@ -2,7 +2,6 @@
 
 import functools
 import inspect
-import weakref
 from collections import defaultdict
 from collections.abc import Hashable, Iterator
 from typing import Any
@@ -29,15 +28,18 @@ from hp_explore.codegen.patcher.source_rules import (
 )
 from hp_explore.codegen.printer.function import print_forward
 from hp_explore.codegen.printer.stages import print_stages
+from hp_explore.graph.analysis_cache import cached_analysis
 from hp_explore.graph.program import Program, Value
 from hp_explore.graph.torch_private import has_forward_hooks
 from hp_explore.inference.steps import Compute, Control, RankProgram, Reshard, ShardedValue
 
-_MOST_VERDICTS = 512
-# An edit of a plan leaves most modules as they were, and then they are not traced back again.
-_VERDICTS: weakref.WeakKeyDictionary[Program, dict[Hashable, Selection]] = (
-    weakref.WeakKeyDictionary()
-)
+_MOST_SELECTIONS = 512
+
+
+@cached_analysis
+def _selections_of(program: Program) -> dict[Hashable, Selection]:
+    """Selections outlive a plan: an edit leaves most modules as they were, already validated."""
+    return {}
 
 
 class Forms:
@@ -128,9 +130,9 @@ class Forms:
     def verdict(self, frame: ModuleCall) -> Selection:
         if why := self.why_only_printed(frame):
             return Selection(PRINTED, why)
-        known, key = _VERDICTS.setdefault(self.ranks.program, {}), self.key(frame)
+        known, key = _selections_of(self.ranks.program), self.key(frame)
         if (verdict := known.get(key)) is None:
-            if len(known) >= _MOST_VERDICTS:
+            if len(known) >= _MOST_SELECTIONS:
                 known.clear()
             verdict = known[key] = simplest_form(self.outline, frame)
         return verdict

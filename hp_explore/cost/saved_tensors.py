@@ -5,7 +5,6 @@ to call, because they decide whether an operator keeps its operand or a copy of 
 """
 
 import traceback
-import weakref
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -13,6 +12,7 @@ from typing import Any
 import torch
 
 from hp_explore.errors import warn_of_bug
+from hp_explore.graph.analysis_cache import cached_analysis
 from hp_explore.graph.arguments import call_op
 from hp_explore.graph.op_names import is_users_operator
 from hp_explore.graph.program import Call, Op, Program, Value
@@ -55,13 +55,9 @@ class SavedByCall(dict[Call, SavedTensors]):
         return self._known[key]
 
 
-_behaviours: weakref.WeakKeyDictionary[Program, SavedByCall] = weakref.WeakKeyDictionary()
-
-
+@cached_analysis
 def saved_by_call(program: Program) -> SavedByCall:
-    if program not in _behaviours:
-        _behaviours[program] = SavedByCall(program)
-    return _behaviours[program]
+    return SavedByCall(program)
 
 
 def is_fused_attention(op: Op) -> bool:

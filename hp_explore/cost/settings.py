@@ -1,6 +1,5 @@
 """What kind of step is estimated."""
 
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -10,12 +9,12 @@ import torch
 from hp_explore.cost.hardware import Hardware, hardware_for
 from hp_explore.errors import PlanError, suggest
 from hp_explore.graph.program import Program, Region
+from hp_explore.graph.repeats import container_of
 from hp_explore.inference.analysis.program_facts import facts_of
 from hp_explore.plan.patterns import checked, resolve
 
 # How many running averages each optimizer keeps of a parameter.
 _MOMENTS = {"adam": 2, "momentum": 1, "sgd": 0}
-_NUMBERED = re.compile(r"(.*\.)?\d+")
 
 
 @dataclass(frozen=True, eq=False)
@@ -56,7 +55,7 @@ def settings_for(
 def _recomputed(program: Program, recompute: bool | str | Sequence[str]) -> dict[Region, Region]:
     modules = facts_of(program).modules
     if recompute is True:
-        names = set(filter(_NUMBERED.fullmatch, modules))
+        names = {name for name, calls in modules.items() if container_of(calls[0]) is not None}
     else:
         patterns = recompute if isinstance(recompute, list | tuple) else [recompute]
         names = set(resolve(map(checked, patterns), modules, "recompute"))

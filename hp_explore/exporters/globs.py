@@ -5,6 +5,8 @@ import glob
 from collections.abc import Collection, Mapping
 from typing import TypeVar
 
+from hp_explore.plan.layer_numbers import fold_layers
+
 T = TypeVar("T")
 
 
@@ -15,8 +17,7 @@ def as_globs(
     globs: dict[str, T] = {}
     exact: dict[str, bool] = {}
     for name, value in named.items():
-        parts = name.split(".")
-        starred = ".".join("*" if part.isdigit() else glob.escape(part) for part in parts)
+        starred = fold_layers(glob.escape(name), leading=True)
         if starred not in exact:
             found = [
                 other

@@ -6,24 +6,11 @@ from typing import Any
 import torch
 
 from hp_explore.graph.program import Call, Op, Operand, Placeholder
+from hp_explore.graph.pytree import substitute
 from hp_explore.graph.torch_private import tree_leaves
 
 # These address memory, so they were recorded only on contiguous tensors.
 READS_MEMORY = frozenset({"as_strided", "as_strided_copy", "as_strided_scatter"})
-
-
-def substitute(tree: Any, fn: Callable[[Any], Any]) -> Any:
-    """`tree` with `fn(leaf)` for each leaf, through tuples, lists, dicts and slices."""
-    if isinstance(tree, tuple):
-        items = [substitute(item, fn) for item in tree]
-        return type(tree)(*items) if hasattr(tree, "_fields") else tuple(items)
-    if isinstance(tree, list):
-        return [substitute(item, fn) for item in tree]
-    if isinstance(tree, dict):
-        return {key: substitute(item, fn) for key, item in tree.items()}
-    if isinstance(tree, slice):
-        return slice(*(substitute(end, fn) for end in (tree.start, tree.stop, tree.step)))
-    return fn(tree)
 
 
 def fill(tree: Any, tensors: Sequence[Any], device: torch.device | str) -> Any:

@@ -10,6 +10,8 @@ from typing import Any
 
 import torch
 
+from hp_explore.graph.analysis_cache import Analyses
+
 
 class Placeholder(enum.Enum):
     DEVICE = "the device of the rank that runs the call"
@@ -200,6 +202,7 @@ class Program:
     origin: str | None = None  # The id or path of a Hugging Face model that was opened by one.
     state: PythonState = field(default_factory=PythonState)
     device_type: str = "cpu"  # Where its tensors said that they were.
+    analyses: Analyses = field(default_factory=dict, init=False)
 
     @property
     def inputs(self) -> dict[str, Value]:

@@ -1,4 +1,8 @@
-"""The tensors inside arguments and results, by name and in pytree order."""
+"""Walking the arguments and results of calls.
+
+A module's may be any pytree of torch's, or a dataclass: see `entries`. An operator's are plain
+containers and slices, which `substitute` and `flat` walk without torch's registry of types.
+"""
 
 import copy
 import dataclasses
@@ -71,6 +75,37 @@ def map_arguments(
         tuple(map_named(arg, name, visit, other) for name, arg in zip(names, args, strict=True)),
         {name: map_named(arg, name, visit, other) for name, arg in kwargs.items()},
     )
+
+
+def map_only(tree: Any, kind: type, change: Callable[[Any], Any]) -> Any:
+    """`tree` with `change(leaf)` for each leaf of that kind, in the tracer's order."""
+    if isinstance(tree, kind):
+        return change(tree)
+    if (node := entries(tree)) is None:
+        return tree
+    children, rebuild = node
+    return rebuild([map_only(child, kind, change) for child in children.values()])
+
+
+def substitute(tree: Any, fn: Callable[[Any], Any]) -> Any:
+    """`tree` with `fn(leaf)` for each leaf, through tuples, lists, dicts and slices."""
+    if isinstance(tree, tuple):
+        items = [substitute(item, fn) for item in tree]
+        return type(tree)(*items) if hasattr(tree, "_fields") else tuple(items)
+    if isinstance(tree, list):
+        return [substitute(item, fn) for item in tree]
+    if isinstance(tree, dict):
+        return {key: substitute(item, fn) for key, item in tree.items()}
+    if isinstance(tree, slice):
+        return slice(*(substitute(end, fn) for end in (tree.start, tree.stop, tree.step)))
+    return fn(tree)
+
+
+def flat(tree: Any) -> list[Any]:
+    """The leaves that `substitute` visits, in its order."""
+    leaves: list[Any] = []
+    substitute(tree, leaves.append)
+    return leaves
 
 
 def unique(name: str, taken: Mapping[str, Any]) -> str:

@@ -1,11 +1,11 @@
 """Repeated layers: numbered sibling modules that make the same calls on the same data flow."""
 
 import collections
-import weakref
 from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import Any
 
+from hp_explore.graph.analysis_cache import cached_analysis
 from hp_explore.graph.program import Call, Program, Region, Value
 from hp_explore.graph.walk import children, preorder, regions_in
 
@@ -25,33 +25,30 @@ class Repeat:
         return [name]
 
 
-_found: weakref.WeakKeyDictionary[Program, tuple[Repeat, ...]] = weakref.WeakKeyDictionary()
-
-
-def repeats_of(program: Program) -> tuple[Repeat, ...]:
-    """Every set of repeats, each before those that lie inside it."""
-    if program not in _found:
-        _found[program] = _find(program)
-    return _found[program]
-
-
 def relative_name(name: str, module: str) -> str | None:
     """What follows `module` in a name that lies inside it: `.mlp`, `:add`, or nothing."""
     rest = name[len(module) :]
     return rest if name.startswith(module) and rest[:1] in ".:" else None
 
 
+def container_of(module: Region) -> str | None:
+    """The list that holds a layer. A layer is a numbered module: `layers` holds `layers.3`."""
+    container, _, number = module.name.rpartition(".")
+    return container if number.isdigit() else None
+
+
 def numbered_modules(program: Program) -> dict[str, list[Region]]:
-    """The calls of `container.N` by container, outer containers first."""
+    """The calls of layers by container, outer containers first."""
     found = collections.defaultdict(list)
     for region in regions_in(program.root):
-        container, _, number = region.name.rpartition(".")
-        if number.isdigit():
+        if (container := container_of(region)) is not None:
             found[container].append(region)
     return dict(found)
 
 
-def _find(program: Program) -> tuple[Repeat, ...]:
+@cached_analysis
+def repeats_of(program: Program) -> tuple[Repeat, ...]:
+    """Every set of repeats, each before those that lie inside it."""
     repeats = []
     for container, regions in numbered_modules(program).items():
         uses = collections.Counter(region.name for region in regions)

@@ -37,7 +37,7 @@ def partition(
     """Where repeated layers are copied, `preview` gets all the rest just before that."""
     if not isinstance(program, Program) or not isinstance(plan, Plan):
         raise TypeError("infer takes a Program from hp.trace, and an hp.Plan.")
-    program = with_rules(program, plan.rules)  # Held here, since its survey does not hold it.
+    program = with_rules(program, plan.rules)
     survey = facts_of(program)
     pins = _pins(survey, plan)
     if strict:

@@ -13,6 +13,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from hp_explore.graph.analysis_cache import Analyses
 from hp_explore.graph.program import Call, Program, Region, Value
 from hp_explore.inference.later import Later, now
 from hp_explore.layout import Axis, Hop, Layout, Mesh, Route
@@ -207,6 +208,7 @@ class RankProgram:
     outputs: tuple[ShardedValue, ...]  # One for each of `program.outputs`.
     updates: dict[Value, ShardedValue]  # Written source -> its last version, in the stored layout.
     pipeline: Axis | None = None  # No layout uses it; stage `s` is position `s` on it.
+    analyses: Analyses = field(default_factory=dict, init=False)
 
     @property
     def mesh(self) -> Mesh:

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Mapping
 from itertools import takewhile
 from typing import TypeVar
 
+from hp_explore.plan.layer_numbers import fold_layers
 from hp_explore.plan.patterns import escape, matching
 
 T = TypeVar("T")
@@ -29,23 +30,22 @@ def shortest_patterns(pins: Mapping[str, T], universe: Iterable[str]) -> dict[st
         if pins[name] not in values:
             values.append(pins[name])
         pinned[name] = values.index(pins[name])
-        repeats[_row(name, numbers="*")].append(name)
+        repeats[_row(fold_layers(escape(name), leading=True))].append(name)
 
     general: list[tuple[Row, int]] = []
     exceptions: list[tuple[Row, int]] = []
     for starred, members in repeats.items():
         usual, uses = Counter(pinned[name] for name in members).most_common(1)[0]
         if len(members) == 1 or (uses > 1 and matching(_spelt(starred), names) == members):
-            general.append((starred if uses > 1 else _row(members[0]), usual))
+            general.append((starred if uses > 1 else _row(escape(members[0])), usual))
             members = [name for name in members if pinned[name] != usual]
-        exceptions += [(_row(name), pinned[name]) for name in members]
+        exceptions += [(_row(escape(name)), pinned[name]) for name in members]
     rows = _merged(general) + _merged(exceptions)
     return {_spelt(row): values[value] for row, value in rows}
 
 
-def _row(name: str, numbers: str | None = None) -> Row:
-    parts = _SEPARATOR.split(escape(name))
-    return tuple([(numbers if numbers and part.isdigit() else part,) for part in parts])
+def _row(pattern: str) -> Row:
+    return tuple([(part,) for part in _SEPARATOR.split(pattern)])
 
 
 def _merged(rows: list[tuple[Row, int]]) -> list[tuple[Row, int]]:

@@ -8,6 +8,7 @@ from numbers import Integral
 from typing import Any
 
 from hp_explore.errors import ExploreError, PlanError, suggest
+from hp_explore.plan.layer_numbers import fold_layers
 
 Path = tuple[str | int, ...]
 
@@ -91,7 +92,7 @@ def bulleted(sentences: Iterable[str], most: int = 12) -> str:
     """A line for each sentence. Those that differ only in a layer's number stand once."""
     alike: dict[str, list[str]] = {}
     for sentence in dict.fromkeys(sentences):
-        alike.setdefault(re.sub(r"(?<=\.)[0-9]+\b", "*", sentence), []).append(sentence)
+        alike.setdefault(fold_layers(sentence), []).append(sentence)
     lines = [
         f"- {first}" + (f" (and {len(others)} more like it)" if others else "")
         for first, *others in alike.values()

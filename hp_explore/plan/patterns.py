@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 
 from hp_explore.errors import PlanError, suggest
 from hp_explore.plan.fields import short, text
+from hp_explore.plan.layer_numbers import fold_layers
 
 T = TypeVar("T")
 
@@ -116,7 +117,7 @@ def _has_middle(name: str, glob: Glob) -> bool:
 def _nearest(pattern: str, names: Sequence[str]) -> str:
     if not names:
         return " The model has nothing of this kind."
-    folded = dict.fromkeys(re.sub(r"(?<=\.)[0-9]+(?=[.:]|$)", "*", name) for name in names)
+    folded = dict.fromkeys(fold_layers(name) for name in names)
     # A name's tail is what a pattern with a leading star, or a forgotten prefix, is close to.
     typed = pattern.strip("*.").count(".") + 1
     tails = dict.fromkeys(

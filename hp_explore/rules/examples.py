@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 import torch
 
 from hp_explore.errors import LayoutError, suggest
-from hp_explore.graph.arguments import substitute
 from hp_explore.graph.op_names import op_name
 from hp_explore.graph.properties import AS_FUNCTIONS
+from hp_explore.graph.pytree import substitute
 from hp_explore.graph.torch_private import is_removed
 from hp_explore.rules.example_calls import ARGUMENTS, ONE_MATRIX, Made
 from hp_explore.rules.registry import FAMILY_TITLES, Family, built_in

@@ -75,7 +75,7 @@ def _with_rules(traced: Program, rules: Mapping[str, str]) -> Program:
 
 
 def _fields(record: Any) -> dict[str, Any]:
-    return {each.name: getattr(record, each.name) for each in dataclasses.fields(record)}
+    return {f.name: getattr(record, f.name) for f in dataclasses.fields(record) if f.init}
 
 
 def _copied(tree: Any, new_op: Callable[[Op], Op]) -> Any:

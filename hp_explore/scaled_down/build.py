@@ -9,12 +9,13 @@ from typing import Any
 import torch
 from torch import nn
 
+from hp_explore.capture.example_inputs import resized, with_example
 from hp_explore.capture.record import record
-from hp_explore.capture.resize import input_names, input_sizes, resized, retrace, with_example
 from hp_explore.errors import TraceError
-from hp_explore.graph.dimension_names import dimension_names
 from hp_explore.graph.process_state import GENERATOR_LOCK
 from hp_explore.graph.program import Program, Value
+from hp_explore.inference.analysis.dimension_names import dimension_names
+from hp_explore.inference.analysis.input_dims import input_names, input_sizes
 from hp_explore.layout.split import ways
 from hp_explore.plan import Plan
 from hp_explore.scaled_down.drop_layers import leave_out, spare_layers
@@ -26,6 +27,7 @@ from hp_explore.scaled_down.init_weights import (
     widened,
 )
 from hp_explore.scaled_down.map_plan import carry, pinned_tensors, treatments
+from hp_explore.scaled_down.resize import trace_at_size
 from hp_explore.scaled_down.shrink_widths import (
     SMALLEST_CHANGED,
     Scale,
@@ -152,7 +154,7 @@ class _Drafter:
     def _on_short_inputs(self) -> Program:
         sizes = zip(_SHORTEST, input_sizes(self.program), strict=True)
         batch, tokens = (size and self._shortened(name, size) for name, size in sizes)
-        return retrace(self.program, batch=batch, tokens=tokens)
+        return trace_at_size(self.program, batch=batch, tokens=tokens)
 
     def _draft(self, build: Any, scale: Scale, spare: dict[str, Any], widen: bool) -> _Draft | None:
         model = build(self.model, scale)

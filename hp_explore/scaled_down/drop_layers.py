@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from hp_explore.graph.arguments import fill, substitute
+from hp_explore.graph.arguments import fill
 from hp_explore.graph.program import Operand, Program, Region, Value
-from hp_explore.graph.pytree import ATOMS
+from hp_explore.graph.pytree import ATOMS, substitute
 from hp_explore.graph.repeats import numbered_modules, relative_name, repeats_of
 from hp_explore.graph.torch_private import tree_leaves
 

@@ -13,8 +13,8 @@ from typing import Any
 import torch
 from torch import nn
 
+from hp_explore.capture.example_inputs import resized
 from hp_explore.capture.hub.load import build_on_meta, is_config, is_hub_model
-from hp_explore.capture.resize import resized
 from hp_explore.graph.torch_private import own_tensors
 
 SMALLEST_CHANGED = 32

@@ -111,7 +111,7 @@ def is_stamped_rightly(program, plan, monkeypatch):
 
     quick = passes.partition(program, plan, preview=preview)
     with monkeypatch.context() as patch:
-        patch.setattr(passes, "stretches_of", lambda *given: [])
+        patch.setattr(passes, "uniform_runs", lambda *given: [])
         slow = passes.partition(program, plan)
     assert everything(quick) == everything(slow)
     for shown in previews:

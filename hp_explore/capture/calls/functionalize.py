@@ -11,9 +11,10 @@ from hp_explore.capture.calls.recorder import Recorder
 from hp_explore.capture.calls.refusal import Refusal
 from hp_explore.capture.calls.shape_prop import CallEffects, Evaluated
 from hp_explore.capture.calls.trial_call import copy_with_strides, on_meta
-from hp_explore.graph.arguments import fill, substitute
+from hp_explore.graph.arguments import fill
 from hp_explore.graph.op_names import RESHAPES
 from hp_explore.graph.program import Operand, Placeholder
+from hp_explore.graph.pytree import substitute
 
 _SELF_INVERSE = frozenset(
     {"t", "T", "mT", "H", "mH", "adjoint", "conj", "transpose", "swapaxes", "swapdims"}

@@ -16,9 +16,8 @@ from hp_explore.capture.calls.shape_prop import CallEffects, Evaluated, Origin
 from hp_explore.capture.calls.sources import Sources
 from hp_explore.capture.calls.trial_call import MOST_REAL_ELEMENTS, copy_with_strides, on_meta
 from hp_explore.errors import TraceError
-from hp_explore.graph.arguments import substitute
 from hp_explore.graph.program import Operand, Placeholder, TensorType, Value
-from hp_explore.graph.pytree import ATOMS
+from hp_explore.graph.pytree import ATOMS, substitute
 from hp_explore.graph.torch_private import tree_map_only
 
 

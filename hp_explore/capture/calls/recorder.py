@@ -13,9 +13,10 @@ from hp_explore.capture.calls.materialize import compute
 from hp_explore.capture.calls.refusal import Refusal
 from hp_explore.capture.calls.shape_prop import CallEffects, Evaluated, Evaluator, Origin
 from hp_explore.capture.calls.trial_call import NeedsNumbers
-from hp_explore.graph.arguments import observe, substitute
+from hp_explore.graph.arguments import observe
 from hp_explore.graph.op_names import op_name
 from hp_explore.graph.program import Call, Op, Operand, Region, Span, TensorType, Value
+from hp_explore.graph.pytree import substitute
 from hp_explore.graph.spans import SpanReader, place
 
 MOST_CALLS = 1_000_000

@@ -24,10 +24,11 @@ from hp_explore.capture.calls.trial_call import (
     stand_in,
     try_call,
 )
-from hp_explore.graph.arguments import results_of, substitute
+from hp_explore.graph.arguments import results_of
 from hp_explore.graph.op_names import is_users_operator, op_name
 from hp_explore.graph.process_state import GENERATOR_LOCK
 from hp_explore.graph.program import Op, Operand, TensorType, Value
+from hp_explore.graph.pytree import flat, substitute
 from hp_explore.graph.torch_private import tree_map_only
 
 _KEPT_REAL = 1 << 18  # Larger results go to meta, until Python asks for their values.
@@ -158,8 +159,7 @@ class Evaluator:
     def _intern(
         self, form: CallTemplate, trial: TrialResult, results: list[torch.Tensor], depends: bool
     ) -> Op:
-        leaves: list[Any] = []
-        substitute((form.args, form.kwargs), leaves.append)
+        leaves = flat((form.args, form.kwargs))
         operands = [leaf for leaf in leaves if isinstance(leaf, Operand)]
         bases = {base for base in trial.shared if base is not None and base not in trial.mutates}
         facts = (

@@ -9,9 +9,10 @@ import torch
 
 from hp_explore.capture.calls.effects import Watcher, sharing_memory
 from hp_explore.capture.calls.refusal import Refusal
-from hp_explore.graph.arguments import fill, results_of, substitute
+from hp_explore.graph.arguments import fill, results_of
 from hp_explore.graph.op_names import is_users_operator
 from hp_explore.graph.program import Operand
+from hp_explore.graph.pytree import substitute
 
 MOST_REAL_ELEMENTS = 1 << 26  # In one tensor that tracing makes, when it cannot do without.
 

@@ -1,19 +1,17 @@
 """Lists of qualified names as short expressions, with repeated layers folded."""
 
-import re
 from collections.abc import Iterable
 
 from hp_explore.codegen.emit.expressions import quoted
-
-_NUMBERED = re.compile(r"(|.*?\.)(0|[1-9][0-9]{0,8})(|\..*)", re.DOTALL)
+from hp_explore.plan.layer_numbers import around_layer
 
 
 def _folded(names: Iterable[str]) -> dict[tuple[str, str | None], list[int]]:
     """The text before and after each name's first number, with the numbers that stand there."""
     groups: dict[tuple[str, str | None], list[int]] = {}
     for name in dict.fromkeys(names):
-        if found := _NUMBERED.fullmatch(name):
-            groups.setdefault((found[1], found[3]), []).append(int(found[2]))
+        if found := around_layer(name):
+            groups.setdefault((found[0], found[2]), []).append(found[1])
         else:
             groups[name, None] = []
     return groups

@@ -18,9 +18,9 @@ from hp_explore.codegen.modules.containers import holds_tensors, leaves
 from hp_explore.codegen.modules.module_call import ModuleCall
 from hp_explore.codegen.patcher.function_source import unbound_forward
 from hp_explore.codegen.select import Forms
-from hp_explore.codegen.validate.compare import flat
 from hp_explore.codegen.validate.retrace import Retrace, Unproved
 from hp_explore.graph.program import Call, Operand, Value
+from hp_explore.graph.pytree import flat
 from hp_explore.graph.spans import is_in_library
 from hp_explore.inference.steps import ShardedValue
 

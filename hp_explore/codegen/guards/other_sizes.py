@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 
 import torch
 
+from hp_explore.capture.example_inputs import resized, with_example
 from hp_explore.capture.record import record
-from hp_explore.capture.resize import input_names, resized, with_example
 from hp_explore.capture.state.tracked import Decision
 from hp_explore.capture.watch import Watch
 from hp_explore.codegen.emit.listing import PRINTED, Rewrite
@@ -23,11 +23,13 @@ from hp_explore.codegen.guards.size_ranges import ENDS, Sizes
 from hp_explore.codegen.modules.containers import leaves
 from hp_explore.codegen.modules.module_call import ModuleCall
 from hp_explore.codegen.select import Forms
-from hp_explore.codegen.validate.compare import check, flat
+from hp_explore.codegen.validate.compare import check
 from hp_explore.codegen.validate.retrace import Unproved, copy_of
 from hp_explore.errors import ExploreError
 from hp_explore.graph.program import Operand, Program, StateRead, Value
+from hp_explore.graph.pytree import flat
 from hp_explore.inference import partition
+from hp_explore.inference.analysis.input_dims import input_names
 from hp_explore.inference.steps import Compute, RankProgram, Reshard
 from hp_explore.layout.split import Split, axes_of, is_even, ways
 
@@ -191,8 +193,8 @@ def _steps_of(frame: ModuleCall) -> list[Any]:
             return item.local.fn, [x for x in given if not isinstance(x, Operand)], layouts
         if isinstance(item, Reshard):
             return reshard_text(item), item.source.layout, item.target.layout
-        given = leaves((item.region.args, item.region.kwargs, item.region.result))
-        return [(path, x) for path, x in given if not isinstance(x, Value)]
+        passed = leaves((item.region.args, item.region.kwargs, item.region.result))
+        return [(path, x) for path, x in passed if not isinstance(x, Value)]
 
     return [*map(described, (frame, *frame.items))]
 

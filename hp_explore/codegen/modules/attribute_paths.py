@@ -1,10 +1,10 @@
 """Where modules keep their tensors and submodules. No plan changes that, so it is remembered."""
 
-import weakref
 from typing import Any
 
 import torch
 
+from hp_explore.graph.analysis_cache import cached_analysis
 from hp_explore.graph.program import Program, Region, Value
 
 
@@ -33,11 +33,9 @@ class AttributePaths:
         return self._inside[region]
 
 
-_KNOWN: weakref.WeakKeyDictionary[Program, AttributePaths] = weakref.WeakKeyDictionary()
-
-
+@cached_analysis
 def attribute_paths_of(program: Program) -> AttributePaths:
-    return _KNOWN.get(program) or _KNOWN.setdefault(program, AttributePaths(program))
+    return AttributePaths(program)
 
 
 def _path(owner: Region, wanted: Region | Value) -> str | None:

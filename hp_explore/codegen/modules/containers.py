@@ -2,7 +2,7 @@
 
 import dataclasses
 import inspect
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
@@ -67,13 +67,3 @@ def holds_tensors(item: Any, depth: int = 0) -> bool:
     node = pytree.entries(item)
     inside = entries(item) or (node[0] if node else getattr(item, "__dict__", {})).items()
     return any(holds_tensors(each, depth + 1) for _, each in inside)
-
-
-def substituted(tree: Any, kind: type, change: Callable[[Any], Any]) -> Any:
-    """`tree` with `change(leaf)` for each leaf of that kind, in the tracer's order."""
-    if isinstance(tree, kind):
-        return change(tree)
-    if (node := pytree.entries(tree)) is None:
-        return tree
-    children, rebuild = node
-    return rebuild([substituted(child, kind, change) for child in children.values()])

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 
 from hp_explore.codegen.modules.attribute_paths import attribute_paths_of
-from hp_explore.codegen.modules.containers import substituted
 from hp_explore.codegen.modules.module_call import ModuleCall, traced_value, uses
 from hp_explore.graph.program import Region, Value
+from hp_explore.graph.pytree import map_only
 from hp_explore.inference.steps import (
     Control,
     Enter,
@@ -45,7 +45,7 @@ class ModuleCalls:
         self.root.arguments = {value: ranks.sources[value].local for value in inputs}
         self._bind(self.root)
         # One value may be returned twice, in two layouts.
-        self.root.result = substituted(self.root.region.result, Value, self._next_output)
+        self.root.result = map_only(self.root.region.result, Value, self._next_output)
 
     def _next_output(self, value: Value) -> Value:
         self.root.results[own := copy.copy(value)] = self.ranks.outputs[len(self.root.results)]

@@ -11,9 +11,9 @@ from hp_explore.codegen.patcher.splice import Edit, Replace, Surround
 from hp_explore.codegen.patcher.value_map import ValueMap, operands_of
 from hp_explore.codegen.printer.local_calls import stream_of
 from hp_explore.codegen.source_index import Method
-from hp_explore.codegen.validate.compare import flat
 from hp_explore.codegen.validate.retrace import Unproved
 from hp_explore.graph.program import Region
+from hp_explore.graph.pytree import flat
 from hp_explore.inference.steps import Compute
 from hp_explore.layout import Axis
 from hp_explore.layout.split import Split, axes_of, ways

@@ -22,6 +22,7 @@ from hp_explore.codegen.printer.local_calls import stream_of
 from hp_explore.codegen.runtime.install import changed_at, divided, multiplied
 from hp_explore.codegen.validate.retrace import Retrace, SetAside, TensorSlot, Unproved
 from hp_explore.graph.program import Op, Operand, Value
+from hp_explore.graph.pytree import flat
 from hp_explore.graph.spans import place
 from hp_explore.inference.steps import Compute, Reshard, ShardedValue
 from hp_explore.layout.split import Coordinates, axes_of, is_even, segments
@@ -164,17 +165,6 @@ class _Side:
             return repr(leaf) if is_plain(leaf) else type(leaf).__name__
 
         return sorted([(repr(path), str(shown(leaf))) for path, leaf in leaves(tree)])
-
-
-def flat(tree: Any) -> Iterator[Any]:
-    """The leaves of a call's arguments, with the ends of slices."""
-    if isinstance(tree, slice):
-        tree = (tree.start, tree.stop, tree.step)
-    if isinstance(tree, tuple | list):
-        for item in tree:
-            yield from flat(item)
-    else:
-        yield tree
 
 
 class _Comparison:

@@ -8,11 +8,12 @@ import torch
 from torch import nn
 
 from hp_explore.capture.record import record
-from hp_explore.codegen.modules.containers import substituted, values_in
+from hp_explore.codegen.modules.containers import values_in
 from hp_explore.codegen.modules.module_call import ModuleCall, made_by
 from hp_explore.codegen.modules.module_calls import ModuleCalls
 from hp_explore.errors import TraceError
 from hp_explore.graph.program import Call, Value
+from hp_explore.graph.pytree import map_only
 from hp_explore.inference.steps import Reshard, ShardedValue
 
 Shapes = Callable[[ShardedValue], tuple[int, ...]]
@@ -147,7 +148,7 @@ class Retrace:
             self.note(mark := TensorSlot(), tensor)
             return mark
 
-        self.crossings.append(BorderTensors(child, substituted(tree, torch.Tensor, marked)))
+        self.crossings.append(BorderTensors(child, map_only(tree, torch.Tensor, marked)))
 
     def _perform(self, forward: Callable[..., Any], module: Any, *tensors: torch.Tensor) -> Any:
         region, self._moment = self.frame.region, tensors[0]
@@ -177,7 +178,7 @@ class _Stage(nn.Module):
 def _filled(
     tree: Any, locals_: Mapping[Value, ShardedValue], handles: Mapping[ShardedValue, Any]
 ) -> Any:
-    return substituted(tree, Value, lambda value: handles[locals_[value]])
+    return map_only(tree, Value, lambda value: handles[locals_[value]])
 
 
 def _at(tree: Any, path: tuple[Any, ...]) -> Any:

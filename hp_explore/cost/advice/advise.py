@@ -2,7 +2,6 @@
 
 import functools
 import math
-import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
@@ -20,6 +19,7 @@ from hp_explore.layout import Layout, Mesh
 from hp_explore.layout.layout import cut_further
 from hp_explore.layout.split import without
 from hp_explore.plan import Plan
+from hp_explore.plan.layer_numbers import fold_layers
 from hp_explore.rules import rule_for
 
 _WORTH_SAYING = 0.02  # Of the step's time.
@@ -68,7 +68,9 @@ class _Adviser:
         for transfer in remedies.ledger.transfers:
             made = transfer.collective
             if isinstance(made.step, Reshard) and made.phase == "forward":
-                alike[_folded(made.step.source.value.name), made.kind, made.axes].append(transfer)
+                alike[fold_layers(made.step.source.value.name), made.kind, made.axes].append(
+                    transfer
+                )
         self.moves = sorted(alike.values(), key=_seconds, reverse=True)
 
     def _advice(
@@ -181,7 +183,7 @@ class _Adviser:
             made = group[0].collective
             if fix := next(self.remedies.without(made, self.remedies.in_blocks(made)), None):
                 self.moves.remove(group)
-                module = _folded(_move(group).source.value.name.partition(":")[0])
+                module = fold_layers(_move(group).source.value.name.partition(":")[0])
                 title = f"The fused weight of {module or 'the program'} is cut across its blocks"
                 yield self._advice("fused", title, _sentence(group), made.module, fix)
 
@@ -220,17 +222,13 @@ class _Adviser:
             if fix and fix.plan not in offered:
                 offered.add(fix.plan)
                 kind = made.kind.replace("_", "-")
-                moved = _folded(_move(group).source.value.name)
+                moved = fold_layers(_move(group).source.value.name)
                 title = f"A small change removes the {kind} of {moved}"
                 yield self._advice("gather", title, _sentence(group), made.module, fix)
 
     def _removal(self, group: list[TimedCollective]) -> EditResult | None:
         made = group[0].collective
         return self.remedies.removal(made, self.remedies.small_edits(made))
-
-
-def _folded(name: str) -> str:
-    return re.sub(r"(?<=\.)\d+(?=\.)", "*", name)
 
 
 def _seconds(group: list[TimedCollective]) -> float:

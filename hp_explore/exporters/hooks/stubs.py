@@ -10,9 +10,8 @@ import torch
 from torch import nn
 
 from hp_explore.exporters.hooks.extract import Hook, direct_inputs, direct_outputs
-from hp_explore.graph.arguments import substitute
 from hp_explore.graph.program import Region, Value
-from hp_explore.graph.pytree import map_named
+from hp_explore.graph.pytree import map_named, substitute
 from hp_explore.inference import RankProgram
 from hp_explore.inference.steps import Compute
 from hp_explore.layout import Layout

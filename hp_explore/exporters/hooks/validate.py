@@ -17,9 +17,9 @@ from hp_explore.exporters.hooks.extract import Hook
 from hp_explore.exporters.hooks.masks import evaluate, side_values
 from hp_explore.exporters.hooks.stubs import CollectiveStub, ModuleStub, with_stand_ins
 from hp_explore.graph import op_name
-from hp_explore.graph.arguments import fill, results_of, substitute
+from hp_explore.graph.arguments import fill, results_of
 from hp_explore.graph.program import Call, Operand, Program, Region, Value
-from hp_explore.graph.pytree import map_named
+from hp_explore.graph.pytree import map_named, substitute
 from hp_explore.graph.spans import place
 from hp_explore.graph.walk import ancestors, calls_in
 from hp_explore.inference import RankProgram

@@ -17,12 +17,12 @@ import torch
 from torch import nn
 
 from hp_explore.capture.hub.load import is_hub_model
-from hp_explore.capture.resize import input_sizes
 from hp_explore.errors import RunError
 from hp_explore.exporters.literals import RawSource, block, literal
 from hp_explore.exporters.refusal import ExportError
-from hp_explore.graph.arguments import substitute
 from hp_explore.graph.program import Program
+from hp_explore.graph.pytree import substitute
+from hp_explore.inference.analysis.input_dims import input_sizes
 from hp_explore.targets.distributed import serialize
 
 IMPORTS = "import torch\nimport torch.nn.functional as F\n\nimport hp_explore as hp"

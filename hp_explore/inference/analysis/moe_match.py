@@ -11,8 +11,8 @@ from dataclasses import dataclass, field
 
 import torch
 
-from hp_explore.graph.arguments import substitute
 from hp_explore.graph.program import Call, Operand, Value
+from hp_explore.graph.pytree import flat
 from hp_explore.inference.solver.localise import local_call
 from hp_explore.inference.solver.strategy import realise
 from hp_explore.layout import Layout, Mesh
@@ -216,9 +216,8 @@ class _Proof:
         choice = realise(rule, _PROBE, {factor: (_PROBE.axis("probe"),)}, {}, whole)
         if choice is None:
             raise NoRule("rows cannot be split")
-        local, leaves = local_call(choice), list[object]()
-        substitute((local.args, dict(local.kwargs)), leaves.append)
-        if any(isinstance(leaf, Positions) for leaf in leaves):
+        local = local_call(choice)
+        if any(isinstance(leaf, Positions) for leaf in flat((local.args, dict(local.kwargs)))):
             raise NoRule("a row's place matters")
         sized = (local.args, dict(local.kwargs)) != (call.op.args, dict(call.op.kwargs))
         part = RoutedCall("each", carrying, factor, sized)

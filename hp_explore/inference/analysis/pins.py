@@ -1,11 +1,11 @@
 """A plan's patterns, resolved against one program."""
 
-import weakref
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from hp_explore.errors import LayoutError, PlanError, suggest
+from hp_explore.graph.analysis_cache import cached_analysis
 from hp_explore.graph.program import Region, Value
 from hp_explore.inference.analysis.program_facts import ProgramFacts
 from hp_explore.inference.solver.strategy import can_be_pending
@@ -34,20 +34,8 @@ class ResolvedPins:
     stage_starts: dict[Region, int] = field(default_factory=dict)
 
 
-_last: weakref.WeakKeyDictionary[ProgramFacts, tuple[Plan, ResolvedPins]] = (
-    weakref.WeakKeyDictionary()
-)
-
-
+@cached_analysis
 def resolve_pins(survey: ProgramFacts, plan: Plan) -> ResolvedPins:
-    """The screen and the advice ask again for those that inference has just had."""
-    last = _last.get(survey)
-    if last is None or last[0] is not plan:
-        last = _last[survey] = plan, _resolved(survey, plan)
-    return last[1]
-
-
-def _resolved(survey: ProgramFacts, plan: Plan) -> ResolvedPins:
     program, pins = survey.program, ResolvedPins()
     inputs = program.inputs
     for name, pin in _boundary(plan.inputs, inputs, "inputs").items():

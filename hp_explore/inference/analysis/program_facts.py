@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import functools
 import itertools
-import weakref
 from collections import Counter
 from collections.abc import Iterable, Sequence
 
+from hp_explore.graph.analysis_cache import Analyses, cached_analysis
 from hp_explore.graph.program import Call, Program, Region, Value
 from hp_explore.inference.analysis.moe_match import Routing, find_routings
 from hp_explore.inference.solver.solve import PricingContext
@@ -17,8 +17,8 @@ from hp_explore.rules.registry import registered, rule_for
 
 class ProgramFacts:
     def __init__(self, program: Program) -> None:
-        self._program = weakref.ref(program)
-        self.rules = registered()
+        self.program = program
+        self.analyses: Analyses = {}  # Of what depends on the rules.
         self.calls: list[Call] = []  # With those in branches and loops.
         self.modules: dict[str, list[Region]] = {}  # Each module's calls, in order of the first.
         self.conditional: set[Region] = set()  # Modules that are called in a branch or loop.
@@ -32,12 +32,6 @@ class ProgramFacts:
         is_lone = len(self.calls) == 1  # Both of these are about how calls follow each other.
         self.settling = set() if is_lone else self._settling()
         self.routings = {} if is_lone else self._routings()
-
-    @property
-    def program(self) -> Program:
-        program = self._program()
-        assert program is not None
-        return program
 
     @functools.cached_property
     def values(self) -> dict[str, Value]:
@@ -135,11 +129,11 @@ def _read_by(call: Call) -> Sequence[Value]:
     return [value for index, value in enumerate(call.operands) if index not in ignored]
 
 
-_surveys: weakref.WeakKeyDictionary[Program, ProgramFacts] = weakref.WeakKeyDictionary()
-
-
 def facts_of(program: Program) -> ProgramFacts:
-    survey = _surveys.get(program)
-    if survey is None or survey.rules != registered():
-        survey = _surveys[program] = ProgramFacts(program)
-    return survey
+    return _facts_under(program, registered())
+
+
+@cached_analysis
+def _facts_under(program: Program, registered_rules: object) -> ProgramFacts:
+    """The facts follow from the rules, so they are found again when a user registers one."""
+    return ProgramFacts(program)

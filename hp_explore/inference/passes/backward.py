@@ -6,9 +6,9 @@ pending for as long as all users agree, and is then reduced once per value.
 """
 
 import functools
-import weakref
 from typing import NamedTuple
 
+from hp_explore.graph.analysis_cache import cached_analysis
 from hp_explore.graph.op_names import is_users_operator
 from hp_explore.graph.program import Op, Region, Value
 from hp_explore.inference.analysis.pins import ResolvedPins
@@ -33,8 +33,6 @@ from hp_explore.layout import Axis, Layout, route
 from hp_explore.layout.layout import Partial
 from hp_explore.layout.split import as_group, without
 from hp_explore.rules import rule_for
-
-_CUT_OFF: weakref.WeakKeyDictionary[ProgramFacts, set[Value]] = weakref.WeakKeyDictionary()
 
 
 def derive_gradients(
@@ -85,15 +83,15 @@ def passes_summands(op: Op, on_weights: bool) -> bool:
     return len(given) == 1 and op.operands[given[0]].numel <= op.results[0].numel
 
 
+@cached_analysis
 def _cut_off(survey: ProgramFacts) -> set[Value]:
     """Values that require a gradient which could go nowhere, as after `x.zero_()`."""
-    if survey not in _CUT_OFF:
-        found = _CUT_OFF[survey] = set()
-        for call in survey.calls:
-            read = (call.operands[index] for index in differentiable_operands(call.op))
-            if not call.bodies and found.issuperset(read):
-                found.update(value for value in call.results if value.type.requires_grad)
-    return _CUT_OFF[survey]
+    found: set[Value] = set()
+    for call in survey.calls:
+        read = (call.operands[index] for index in differentiable_operands(call.op))
+        if not call.bodies and found.issuperset(read):
+            found.update(value for value in call.results if value.type.requires_grad)
+    return found
 
 
 class _Derivative(NamedTuple):

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from itertools import groupby
 
 from hp_explore.graph.program import Call, Region, Value
+from hp_explore.graph.repeats import container_of
 from hp_explore.inference.analysis.program_facts import ProgramFacts
 
 Part = Value | Call | Region
@@ -47,11 +48,11 @@ class RepeatedLayers:
 
 
 def _siblings(region: Region) -> Iterator[list[Region]]:
-    """The outermost modules of one class that are called one straight after another."""
-    kinds = groupby(region.nodes, key=lambda node: type(node) is Region and type(node.callee))
-    for _, group in kinds:
+    """The outermost layers of one container that are called one straight after another."""
+    containers = groupby(region.nodes, lambda n: container_of(n) if type(n) is Region else None)
+    for container, group in containers:
         regions = [node for node in group if type(node) is Region]
-        if len(regions) >= SHORTEST_STRETCH + 2:
+        if container is not None and len(regions) >= SHORTEST_STRETCH + 2:
             yield regions
         else:
             for inner in regions:

@@ -1,10 +1,10 @@
 """Stretches of repeated layers that a plan treats alike. Only their ends need to be inferred."""
 
-import weakref
 from collections import defaultdict
 from itertools import groupby
 from typing import Any
 
+from hp_explore.graph.analysis_cache import cached_analysis
 from hp_explore.graph.program import Region, Value
 from hp_explore.inference.analysis.pins import Pin, ResolvedPins
 from hp_explore.inference.analysis.program_facts import ProgramFacts
@@ -15,15 +15,16 @@ Stretch = list[Layer]
 # A layer that is passed over, and pairs of values: one that stands in for the other from there on.
 Skips = dict[Region, list[tuple[Value, Value]]]
 
-_rows: weakref.WeakKeyDictionary[ProgramFacts, RepeatedLayers] = weakref.WeakKeyDictionary()
+
+@cached_analysis
+def _repeated_layers(survey: ProgramFacts) -> RepeatedLayers:
+    return RepeatedLayers(survey)
 
 
 def uniform_runs(
     survey: ProgramFacts, pins: ResolvedPins, wanted: dict[Value, Layout]
 ) -> list[Stretch]:
-    if survey not in _rows:
-        _rows[survey] = RepeatedLayers(survey)
-    rows = _rows[survey]
+    rows = _repeated_layers(survey)
     if not rows.rows:
         return []
     said = _said_of_each(rows, pins, wanted)

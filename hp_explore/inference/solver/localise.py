@@ -6,8 +6,8 @@ from collections.abc import Sequence
 import torch
 
 from hp_explore.capture import trace
-from hp_explore.graph.arguments import substitute
 from hp_explore.graph.program import Call, Operand, Program, Region
+from hp_explore.graph.pytree import substitute
 from hp_explore.inference.later import Later
 from hp_explore.inference.solver.reasons import call_reason
 from hp_explore.inference.solver.strategy import Strategy, factor_splits

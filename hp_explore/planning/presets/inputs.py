@@ -1,9 +1,10 @@
-"""Which dimension of each input is the batch, and which the sequence."""
+"""Sharding the inputs by batch or by sequence."""
 
 import math
 
 from hp_explore.errors import PlanError
 from hp_explore.graph.program import Value
+from hp_explore.inference.analysis.input_dims import input_names
 from hp_explore.inference.steps import RankProgram, Reshard, all_steps
 from hp_explore.layout import Axis, Layout, Mesh
 from hp_explore.layout.split import is_even, ways
@@ -14,13 +15,15 @@ Dims = dict[Value, int]
 
 
 def batch_dims(draft: Draft) -> Dims:
-    """The first dimension of the inputs, unless the graph mixes its entries and not another's."""
+    """The batch dimension as the graph names it, unless inference shows another to shard better."""
     inputs = [value for value in draft.program.inputs.values() if value.type.ndim]
     if not inputs:
         raise PlanError(f"{draft.program.name} has no input with a dimension to split.")
     first = max(inputs, key=lambda value: value.type.ndim > 1)
-    dims = {first: 0} | _with_size(inputs, first.type.shape[0], {})
-    if first.type.shape[0] == 1 or not (moved := _moved(draft, dims)):
+    names = input_names(draft.program)[first]
+    named = names.index("batch") if "batch" in names else 0
+    dims = _like(first, named, inputs)
+    if first.type.shape[named] == 1 or not (moved := _moved(draft, dims)):
         return dims
     # Another input may have had the batch's size by chance.
     for value in [value for value in dims if value is not first]:
@@ -29,10 +32,9 @@ def batch_dims(draft: Draft) -> Dims:
         for trial in (rest, rest | _with_size([value], size, {value: dims[value]})):
             if (less := _moved(draft, trial)) < moved:
                 dims, moved = trial, less
-    for dim, size in enumerate(first.type.shape[1:-1], 1):
-        other = {first: dim} | _with_size([v for v in inputs if v is not first], size, {})
-        if moved and size > 1 and not _moved(draft, other):
-            return other
+    for dim, size in enumerate(first.type.shape[:-1]):
+        if moved and size > 1 and dim != named and not _moved(draft, _like(first, dim, inputs)):
+            return _like(first, dim, inputs)
     return dims
 
 
@@ -74,6 +76,11 @@ def split_inputs(draft: Draft, dims: Dims, axis: Axis) -> None:
     for value, dim in dims.items():
         layout = draft.inputs.get(value, draft.whole(value))
         draft.inputs[value] = layout.with_dim(dim, (*layout.dims[dim], axis))
+
+
+def _like(first: Value, dim: int, inputs: list[Value]) -> Dims:
+    others = [value for value in inputs if value is not first]
+    return {first: dim} | _with_size(others, first.type.shape[dim], {})
 
 
 def _with_size(inputs: list[Value], size: int, taken: Dims) -> Dims:

@@ -1,9 +1,9 @@
 """What presets read off a graph: who uses each value, and which calls multiply by a weight."""
 
-import weakref
 from collections import defaultdict
 from typing import NamedTuple
 
+from hp_explore.graph.analysis_cache import cached_analysis
 from hp_explore.graph.program import Call, Program, Value
 from hp_explore.inference.analysis.program_facts import ProgramFacts, facts_of
 from hp_explore.rules import rule_for
@@ -59,11 +59,10 @@ class Projections:
         return None
 
 
-_anatomies: weakref.WeakKeyDictionary[ProgramFacts, Projections] = weakref.WeakKeyDictionary()
+@cached_analysis
+def _projections(survey: ProgramFacts) -> Projections:
+    return Projections(survey)
 
 
 def anatomy_of(program: Program) -> Projections:
-    survey = facts_of(program)
-    if survey not in _anatomies:
-        _anatomies[survey] = Projections(survey)
-    return _anatomies[survey]
+    return _projections(facts_of(program))

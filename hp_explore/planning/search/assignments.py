@@ -9,6 +9,7 @@ from hp_explore.cost.network import alpha_beta
 from hp_explore.cost.settings import Settings
 from hp_explore.graph.program import Program
 from hp_explore.graph.repeats import numbered_modules
+from hp_explore.inference.analysis.input_dims import input_sizes
 from hp_explore.inference.analysis.program_facts import facts_of
 from hp_explore.layout import Mesh
 from hp_explore.layout.split import ways
@@ -37,7 +38,7 @@ class ProgramTotals:
         given = [value.type for layer in layers for value in list(layer.outputs.values())[:1]]
         self.stream = sum(each.numel * each.dtype.itemsize for each in given)
         leading = [size for value in program.inputs.values() for size in value.type.shape[:2]]
-        self.batch = next(iter(leading), 1)
+        self.batch = input_sizes(program)[0] or next(iter(leading), 1)
         self.most = dict.fromkeys(AXIS_NAMES, math.inf) | {
             "data": max(leading, default=1),
             "pipeline": len(survey.modules),

@@ -12,9 +12,9 @@ from hp_explore.cost.network import alpha_beta
 from hp_explore.cost.roofline import shard_bytes
 from hp_explore.cost.settings import Settings
 from hp_explore.cost.step_costs import StepCosts
-from hp_explore.graph.dimension_names import dimension_names
 from hp_explore.graph.program import Call, Program, TensorType, Value
 from hp_explore.inference import RankProgram, partition
+from hp_explore.inference.analysis.dimension_names import dimension_names
 from hp_explore.inference.steps import Compute, makes
 from hp_explore.layout import Axis, Layout, Mesh, route
 from hp_explore.layout.split import is_even, ways

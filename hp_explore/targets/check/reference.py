@@ -15,9 +15,8 @@ from hp_explore.capture.calls.trial_call import copy_with_strides
 from hp_explore.capture.patches import plain_control_flow
 from hp_explore.capture.state.snapshot import Snapshot
 from hp_explore.errors import TraceError
-from hp_explore.graph.arguments import substitute
 from hp_explore.graph.program import Program, Value
-from hp_explore.graph.pytree import map_arguments, map_named
+from hp_explore.graph.pytree import map_arguments, map_named, substitute
 from hp_explore.graph.replay import run_call
 from hp_explore.graph.torch_private import own_tensors
 from hp_explore.graph.walk import reads, regions_in

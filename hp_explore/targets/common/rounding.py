@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 
-from hp_explore.graph.arguments import substitute
 from hp_explore.graph.program import Program
+from hp_explore.graph.pytree import substitute
 from hp_explore.graph.torch_private import DispatchMode, tree_map_only, written_arguments
 from hp_explore.graph.walk import calls_in
 from hp_explore.targets.common.reductions import is_inexact

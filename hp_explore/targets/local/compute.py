@@ -7,7 +7,8 @@ from typing import Any
 
 import torch
 
-from hp_explore.graph.arguments import call_op, guard_holds, observe, substitute
+from hp_explore.graph.arguments import call_op, guard_holds, observe
+from hp_explore.graph.pytree import flat, substitute
 from hp_explore.inference.steps import Compute, ShardedValue
 from hp_explore.layout.split import Coordinates
 from hp_explore.rules.per_rank import Extent, Positions
@@ -92,8 +93,7 @@ def _call_on_stream(
 
 
 def _varies(step: Compute) -> bool:
-    leaves: list[Any] = []
-    substitute((step.local.args, dict(step.local.kwargs)), leaves.append)
+    leaves = flat((step.local.args, dict(step.local.kwargs)))
     return any(isinstance(leaf, Extent | Positions) for leaf in leaves)
 
 

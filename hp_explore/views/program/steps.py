@@ -1,6 +1,5 @@
 """What the ranks do and why, as a short list: calls, collectives, and their reasons."""
 
-import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -18,6 +17,7 @@ from hp_explore.inference.steps import (
     Step,
 )
 from hp_explore.layout import Layout
+from hp_explore.plan.layer_numbers import fold_layers
 from hp_explore.views.html.markup import Child, button, classes, do, join, note, tag
 from hp_explore.views.html.words import bytes_text, counted
 from hp_explore.views.layout.layout_summary import layout_html
@@ -186,7 +186,7 @@ def _folded(lines: Sequence[StepLine]) -> list[tuple[StepLine, int]]:
     first: dict[object, StepLine] = {}
     counts: Counter[object] = Counter()
     for line in lines:
-        key = (line.title, re.sub(r"\b\d+\b", "*", line.subject), line.before, line.after)
+        key = (line.title, fold_layers(line.subject, leading=True), line.before, line.after)
         first.setdefault(key, line)
         counts[key] += 1
     return [(line, counts[key]) for key, line in first.items()]

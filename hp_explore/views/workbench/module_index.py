@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import functools
-import weakref
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
+from hp_explore.graph.analysis_cache import cached_analysis
 from hp_explore.graph.program import Program, Region, Value
 from hp_explore.graph.repeats import repeats_of
 from hp_explore.inference.analysis.program_facts import facts_of
@@ -105,10 +105,6 @@ class ModuleIndex:
         return ".".join(reversed(labels)) + name[len(owner.name) :]
 
 
-_outlines: weakref.WeakKeyDictionary[Program, ModuleIndex] = weakref.WeakKeyDictionary()
-
-
+@cached_analysis
 def outline_of(program: Program) -> ModuleIndex:
-    if program not in _outlines:
-        _outlines[program] = ModuleIndex(program)
-    return _outlines[program]
+    return ModuleIndex(program)

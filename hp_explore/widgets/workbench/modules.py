@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 from typing import Any
 
-from hp_explore.graph.dimension_names import dimension_names
 from hp_explore.graph.program import Call, Region, Value
 from hp_explore.graph.walk import is_leaf
+from hp_explore.inference.analysis.dimension_names import dimension_names
 from hp_explore.inference.steps import Source
 from hp_explore.views.html.markup import Child, button, choice, do, field, note, tag
 from hp_explore.views.program.tensors import PinSite

@@ -4,10 +4,11 @@ import dataclasses
 import math
 from typing import Any
 
-from hp_explore.capture.resize import input_sizes, retrace
 from hp_explore.cost import HARDWARE, Hardware
 from hp_explore.errors import PlanError
 from hp_explore.graph.program import Program
+from hp_explore.inference.analysis.input_dims import input_sizes
+from hp_explore.scaled_down.resize import trace_at_size
 from hp_explore.views.html.markup import Child, choice, do, field, menu, tag
 from hp_explore.widgets.jobs import Progress
 from hp_explore.widgets.registry import action, pane
@@ -163,7 +164,7 @@ def resize_inputs(session: Session, what: str, value: str) -> None:
         def counted(calls: int) -> None:
             progress(min(calls / max(len(program.calls), 1), 1), "")
 
-        return retrace(program, progress=counted, **sizes)
+        return trace_at_size(program, progress=counted, **sizes)
 
     def done(resized: Program) -> None:
         if session.traced is not program:

@@ -1,20 +1,22 @@
 """Names for dimensions: attention, embeddings and norms show some, and calls pass them on."""
 
 import functools
-import weakref
 from collections.abc import Iterator, Sequence
 
-from hp_explore.graph.dimension_links import links_of
-from hp_explore.graph.program import Call, Program, Value
-from hp_explore.graph.walk import calls_in
+from hp_explore.graph.analysis_cache import cached_analysis
+from hp_explore.graph.op_names import RESHAPES
+from hp_explore.graph.program import Call, Op, Program, Value
+from hp_explore.inference.analysis.program_facts import ProgramFacts, facts_of
+from hp_explore.rules import rule_for
+from hp_explore.rules.rule import Product
 
 Names = tuple[str | None, ...]
 Dim = tuple[Value, int]
+Place = tuple[int, int]  # A tensor's index among a call's operands and results, and a dimension.
 
 _ATTENTION = (None, "heads", "sequence", "head size")
 _AFTER_SOFTMAX = frozenset({"to", "type", "type_as", "dropout"})
 _BEFORE_WEIGHTS = _AFTER_SOFTMAX | {"softmax", "add", "mul", "div", "masked_fill"}
-_found: weakref.WeakKeyDictionary[Program, dict[Value, Names]] = weakref.WeakKeyDictionary()
 
 
 def dimension_names(program: Program) -> dict[Value, Names]:
@@ -23,9 +25,7 @@ def dimension_names(program: Program) -> dict[Value, Names]:
     The names are batch, sequence, heads, head size, hidden and vocabulary, and products of those
     for merged dimensions, as in `batch×sequence`. A dimension that would have two has none.
     """
-    if program not in _found:
-        _found[program] = _name(program)
-    return _found[program]
+    return _name(facts_of(program))
 
 
 class _Classes:
@@ -61,12 +61,31 @@ def _size(dim: Dim) -> int:
     return dim[0].type.shape[dim[1]]
 
 
-def _name(program: Program) -> dict[Value, Names]:
-    calls = list(calls_in(program.root, into_bodies=True))
-    classes, links = _Classes(), functools.cache(links_of)
+def _links(op: Op) -> list[tuple[Place, list[Place]]]:
+    """Each dimension of a call with those that it equals or merges, as the call's rule says."""
+    rule, shapes = rule_for(op), [each.shape for each in op.operands + op.results]
+    first: dict[tuple[object, int], Place] = {}
+    links = []
+    for tensor, dims in enumerate(rule.operands + rule.results):
+        for dim, (factor, size) in enumerate(zip(dims, shapes[tensor], strict=True)):
+            # A 1 is there for broadcasting, unless it is a batch of one or a view moves it.
+            if factor and (size > 1 or dim == 0 or op.aliases is not None):
+                links.append(((tensor, dim), [first.setdefault((factor, size), (tensor, dim))]))
+    for (merged, _), place in first.items():
+        if isinstance(merged, Product) and all(part in first for part in merged.factors):
+            links.append((place, [first[part] for part in merged.factors]))
+    if op.name in RESHAPES and shapes[0][:1] == shapes[-1][:1] == (1,):
+        links.append(((0, 0), [(len(shapes) - 1, 0)]))
+    return links
+
+
+@cached_analysis
+def _name(facts: ProgramFacts) -> dict[Value, Names]:
+    program, calls = facts.program, facts.calls
+    classes, links = _Classes(), functools.cache(_links)
     for call in calls:
         values = (*call.operands, *call.results)
-        for (place, dim), parts in links(call.op):
+        for (place, dim), parts in () if call.bodies or not call.results else links(call.op):
             whole, dims = (values[place], dim), [(values[at], d) for at, d in parts]
             if len(dims) == 1:
                 classes.join(whole, dims[0])

@@ -5,9 +5,10 @@ import torch
 from torch import nn
 
 import hp_explore as hp
-from hp_explore.capture.resize import input_sizes, retrace
-from hp_explore.graph.dimension_names import dimension_names
 from hp_explore.graph.repeats import repeats_of
+from hp_explore.inference.analysis.dimension_names import dimension_names
+from hp_explore.inference.analysis.input_dims import input_sizes
+from hp_explore.scaled_down.resize import trace_at_size
 from tests.support.models import BATCH, FAMILIES, TOKENS, llama3_program, tiny, tiny_program
 
 
@@ -68,7 +69,7 @@ def test_named_dimensions_are_those_that_change_with_the_inputs(family):
     assert input_sizes(program) == (BATCH, tokens and TOKENS)
     again = {
         v.name: v.type.shape
-        for call in retrace(program, batch=7, tokens=tokens).calls
+        for call in trace_at_size(program, batch=7, tokens=tokens).calls
         for v in call.results
     }
     named = [(v, names) for v, names in dimension_names(program).items() if v.name in again]
@@ -89,7 +90,7 @@ def test_masks_labels_and_positions_follow_the_new_sizes():
     ids = inputs["input_ids"]
     inputs |= {"attention_mask": torch.ones_like(ids), "labels": ids}
     program = hp.trace(model, (), inputs | {"position_ids": torch.arange(TOKENS)[None]})
-    again = retrace(program, batch=6, tokens=20).example[1]
+    again = trace_at_size(program, batch=6, tokens=20).example[1]
     assert {again[name].shape for name in ("input_ids", "attention_mask", "labels")} == {(6, 20)}
     assert again["position_ids"].tolist() == [list(range(20))]
 
@@ -98,4 +99,4 @@ def test_an_operator_has_no_batch_to_change():
     program = hp.trace(torch.matmul, (torch.ones(2, 3), torch.ones(3, 4)))
     assert input_sizes(program) == (None, None) and not dimension_names(program)
     with pytest.raises(hp.TraceError, match="show no batch dimension"):
-        retrace(program, batch=4)
+        trace_at_size(program, batch=4)
