@@ -15,7 +15,7 @@ from hp_explore.codegen.emit.namespace import Namespace
 from hp_explore.codegen.modules.cache_key import likeness
 from hp_explore.codegen.modules.containers import holds_tensors, is_plain, leaves
 from hp_explore.codegen.modules.dead_calls import failing_dead_call
-from hp_explore.codegen.modules.module_call import Item, ModuleCall, needed_items, uses
+from hp_explore.codegen.modules.module_call import Item, ModuleCall, needed_items
 from hp_explore.codegen.modules.module_calls import ModuleCalls
 from hp_explore.codegen.modules.signature import binds
 from hp_explore.codegen.patcher.function_source import unbound_forward
@@ -209,12 +209,12 @@ class Forms:
             return "it has a torch.cond or torch.while_loop"
         if isinstance(item, Reshard) and item.offsets:
             return "it sends each token to the rank that has its expert"
-        for local in uses(item):
+        for local in item.reads:
             if local.value.data is not None and self.outline.is_closed_over(local.value):
                 return f"it uses {local.value.name}, which belongs to no module of the model"
         if not isinstance(item, Compute):
             return ""
-        op = (item.part_of or item.call).op
+        op = item.recorded_call.op
         if not item.results or op.shapes_depend_on_data:
             return "it depends on a tensor's values, which must be checked on every call"
         if item.part_of or item.local.fn not in (op.fn, torch.reshape):

@@ -14,8 +14,6 @@ from hp_explore.inference.steps import (
     Reshard,
     ShardedValue,
     Step,
-    makes,
-    reads,
 )
 
 
@@ -52,7 +50,7 @@ class SharedMemory:
             elif type(step) is Reshard:
                 base = bases.get(step.source, step.source)
                 weight = base in stored or base in self.gathered
-                if weight and any(hop.communicates for hop in step.forward):
+                if weight and step.communicates:
                     self.gathered[step.target] = step
                 elif weight or not step.forward:
                     bases[step.target] = base
@@ -89,8 +87,8 @@ def _kept(ledger: StepCosts, storage: SharedMemory) -> list[Blocks]:
             continue
         blocks = stages[step.stage or 0]
         if outer := recomputed.get(step.region):
-            made_in.update(dict.fromkeys(makes(step), outer))
-            for local in reads(step):
+            made_in.update(dict.fromkeys(step.makes, outer))
+            for local in step.reads:
                 if made_in.get(bases.get(local, local)) is not outer:
                     keep(local, step, blocks)
             blocks = insides[step.stage or 0][outer]
@@ -114,13 +112,13 @@ def _alive(ledger: StepCosts, storage: SharedMemory) -> list[Blocks]:
     born = {local: (0, Allocation(storage.size(local), None, local)) for local in inputs}
     last: dict[ShardedValue, int] = {}
     for index, step in enumerate(steps):
-        for local in makes(step):
+        for local in step.makes:
             if local not in bases and local not in storage.not_activations:
                 born[local], last[local] = (
                     (index, Allocation(storage.size(local), step, local)),
                     index,
                 )
-        for local in reads(step):
+        for local in step.reads:
             last[bases.get(local, local)] = index
     last.update({bases.get(local, local): len(steps) for local in (*inputs, *ranks.outputs)})
     stages: list[Blocks] = []

@@ -17,7 +17,15 @@ from hp_explore.inference.passes.propagate_back import wanted_layouts
 from hp_explore.inference.passes.slice_pushdown import sink_slices
 from hp_explore.inference.repeats.runs import skips_in, uniform_runs
 from hp_explore.inference.repeats.unroll import Sketch
-from hp_explore.inference.steps import RankProgram, Reshard, Send, Source, Step, all_steps
+from hp_explore.inference.steps import (
+    RankProgram,
+    Reshard,
+    Send,
+    Source,
+    Step,
+    all_steps,
+    steps_of_kind,
+)
 from hp_explore.layout.route import price, route
 from hp_explore.plan import Plan
 from hp_explore.rules.from_plans import with_rules
@@ -118,7 +126,7 @@ def _pins(survey: ProgramFacts, plan: Plan) -> ResolvedPins:
 
 
 def _price(forward: ForwardPass) -> float:
-    moves = [step for step in all_steps(forward.held.steps) if isinstance(step, Reshard)]
+    moves = steps_of_kind(Reshard, forward.held.steps)
     return sum(
         price(move.forward, move.source.value.type.shape, move.source.value.type.dtype.itemsize)
         for move in moves
@@ -129,7 +137,7 @@ def _refuse_communication(steps: list[Step]) -> None:
     for step in all_steps(steps):
         if isinstance(step, Send):
             raise LayoutError("Pipeline stages send values to each other, which strict forbids.")
-        if isinstance(step, Reshard) and any(hop.communicates for hop in step.forward):
+        if isinstance(step, Reshard) and step.communicates:
             cause, where = step.cause, step.region.name
             if cause.call and cause.call.spans:
                 span = cause.call.spans[-1]

@@ -11,7 +11,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from hp_explore.graph.analysis_cache import Analyses
 from hp_explore.graph.program import Call, Program, Region, Value
@@ -21,6 +21,7 @@ from hp_explore.plan import Plan
 from hp_explore.rules.per_rank import Extent, LocalCall
 
 SUBJECT = "\0"
+S = TypeVar("S", bound="BaseStep")
 
 
 @dataclass(eq=False, slots=True)
@@ -48,8 +49,37 @@ class Cause(NamedTuple):
         return self.text.replace(SUBJECT, self.subject.name) if self.subject else self.text
 
 
+class BaseStep:
+    """What every kind of step can be asked. Code that needs no more than this tests no kinds."""
+
+    __slots__ = ()
+
+    @property
+    def reads(self) -> Sequence[ShardedValue]:
+        """The values that it takes from earlier steps or from the sources."""
+        return ()
+
+    @property
+    def makes(self) -> Sequence[ShardedValue]:
+        return ()
+
+    @property
+    def communicates(self) -> bool:
+        """Whether it sends data to another rank in the forward pass."""
+        return False
+
+    @property
+    def recorded_call(self) -> Call | None:
+        """The call of the traced program that it carries out, or is a part of."""
+        return None
+
+    @property
+    def inner_blocks(self) -> Sequence[Block]:
+        return ()
+
+
 @dataclass(eq=False, slots=True)
-class Compute:
+class Compute(BaseStep):
     """Each rank calls `local` on its own `operands`. A step without results is a guard.
 
     If one of the `idle` extents is 0 on a rank, that rank has no work and the operator may not
@@ -76,9 +106,21 @@ class Compute:
     def why(self) -> str:
         return now(self.reason)
 
+    @property
+    def reads(self) -> Sequence[ShardedValue]:
+        return self.operands
+
+    @property
+    def makes(self) -> Sequence[ShardedValue]:
+        return self.results
+
+    @property
+    def recorded_call(self) -> Call:
+        return self.part_of or self.call
+
 
 @dataclass(eq=False, slots=True)
-class Reshard:
+class Reshard(BaseStep):
     """The same value in another layout, or with its gradient in another. A route may be empty.
 
     With `regather`, the target is a gathered parameter that is not kept for the backward pass:
@@ -103,9 +145,21 @@ class Reshard:
     def cause(self) -> Cause:
         return now(self.reason)
 
+    @property
+    def reads(self) -> Sequence[ShardedValue]:
+        return (self.source, self.offsets) if self.offsets else (self.source,)
+
+    @property
+    def makes(self) -> Sequence[ShardedValue]:
+        return (self.target,)
+
+    @property
+    def communicates(self) -> bool:
+        return any(hop.communicates for hop in self.forward)
+
 
 @dataclass(eq=False, slots=True)
-class Send:
+class Send(BaseStep):
     """Each rank of `source.stage` sends its shard to its peer in `target.stage`.
 
     The gradient, if `target.grad` is set, comes back the same way.
@@ -114,6 +168,18 @@ class Send:
     source: ShardedValue
     target: ShardedValue
     region: Region
+
+    @property
+    def reads(self) -> Sequence[ShardedValue]:
+        return (self.source,)
+
+    @property
+    def makes(self) -> Sequence[ShardedValue]:
+        return (self.target,)
+
+    @property
+    def communicates(self) -> bool:
+        return True
 
 
 @dataclass(eq=False, slots=True)
@@ -124,9 +190,16 @@ class Block:
     steps: list[Step]
     results: tuple[ShardedValue, ...]
 
+    @property
+    def reads(self) -> list[ShardedValue]:
+        """The values that it takes from outside itself."""
+        made = {*self.arguments, *(value for step in self.steps for value in step.makes)}
+        used = [*(value for step in self.steps for value in step.reads), *self.results]
+        return [value for value in used if value not in made]
+
 
 @dataclass(eq=False, slots=True)
-class Control:
+class Control(BaseStep):
     """A `cond` or `while_loop`, with operands and blocks as in `Call`. Conditions are whole."""
 
     call: Call
@@ -136,9 +209,29 @@ class Control:
     region: Region
     stage: int | None = None
 
+    @property
+    def reads(self) -> Sequence[ShardedValue]:
+        return [*self.operands, *(value for block in self.blocks for value in block.reads)]
+
+    @property
+    def makes(self) -> Sequence[ShardedValue]:
+        return self.results
+
+    @property
+    def communicates(self) -> bool:
+        return any(step.communicates for block in self.blocks for step in block.steps)
+
+    @property
+    def recorded_call(self) -> Call:
+        return self.call
+
+    @property
+    def inner_blocks(self) -> Sequence[Block]:
+        return self.blocks
+
 
 @dataclass(eq=False, slots=True)
-class Enter:
+class Enter(BaseStep):
     """A module's steps begin. `layouts` are those of `region.inputs`, once pins are applied.
 
     A move that several modules share stands in the nearest region around all of them, so a
@@ -150,7 +243,7 @@ class Enter:
 
 
 @dataclass(eq=False, slots=True)
-class Leave:
+class Leave(BaseStep):
     """A module's steps end. `layouts` are those of `region.outputs`."""
 
     region: Region
@@ -216,33 +309,13 @@ class RankProgram:
 
 
 def all_steps(steps: Sequence[Step]) -> Iterator[Step]:
-    """The steps in order, each `Control` followed by the steps of its blocks."""
-    return _with_blocks(steps) if Control in map(type, steps) else iter(steps)
-
-
-def _with_blocks(steps: Sequence[Step]) -> Iterator[Step]:
+    """The steps in order, each followed by those of its inner blocks."""
     for step in steps:
         yield step
-        if isinstance(step, Control):
-            for block in step.blocks:
-                yield from all_steps(block.steps)
+        for block in step.inner_blocks:
+            yield from all_steps(block.steps)
 
 
-def reads(step: Step) -> Sequence[ShardedValue]:
-    """The locals that a step reads; for a `Control`, also all that its blocks read."""
-    if isinstance(step, Compute):
-        return step.operands
-    if isinstance(step, Reshard) and step.offsets:
-        return (step.source, step.offsets)
-    if isinstance(step, Reshard | Send):
-        return (step.source,)
-    if isinstance(step, Control):
-        inside = [local for block in step.blocks for inner in block.steps for local in reads(inner)]
-        return [*step.operands, *inside, *(local for b in step.blocks for local in b.results)]
-    return ()
-
-
-def makes(step: Step) -> Sequence[ShardedValue]:
-    if isinstance(step, Compute | Control):
-        return step.results
-    return (step.target,) if isinstance(step, Reshard | Send) else ()
+def steps_of_kind(kind: type[S], steps: Sequence[Step]) -> list[S]:
+    """The steps of one kind, with those in inner blocks."""
+    return [step for step in all_steps(steps) if isinstance(step, kind)]

@@ -11,7 +11,7 @@ from hp_explore.display import bytes_text
 from hp_explore.errors import LayoutError, PlanError, RunError, TraceError
 from hp_explore.graph.program import Value
 from hp_explore.inference import partition
-from hp_explore.inference.steps import Compute, RankProgram, all_steps
+from hp_explore.inference.steps import Compute, RankProgram, steps_of_kind
 from hp_explore.layout.split import axes_of
 from hp_explore.scaled_down.build import scale_down
 from hp_explore.targets.common import limits
@@ -87,7 +87,7 @@ def _twin(
 
 def _splits(rank_program: RankProgram) -> dict[str, object]:
     """Each value's layout without the sizes of its blocks, which a twin changes."""
-    steps = (step for step in all_steps(rank_program.steps) if isinstance(step, Compute))
+    steps = steps_of_kind(Compute, rank_program.steps)
     return {
         local.value.name: ([axes_of(split) for split in local.layout.dims], local.layout.partial)
         for step in steps

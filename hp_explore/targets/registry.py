@@ -8,7 +8,10 @@ from importlib import metadata
 from typing import Any
 
 from hp_explore.errors import RunError, suggest
-from hp_explore.inference.steps import Control, RankProgram, ShardedValue, all_steps, makes, reads
+from hp_explore.inference.steps import (
+    RankProgram,
+    ShardedValue,
+)
 from hp_explore.targets.job import Runnable
 
 ENTRY_POINTS = "hp_explore.targets"
@@ -146,12 +149,9 @@ def lower(
 def _read_too_early(rank_program: RankProgram) -> ShardedValue | None:
     made = {source.local for source in rank_program.sources.values()}
     for step in rank_program.steps:
-        for control in (each for each in all_steps([step]) if isinstance(each, Control)):
-            for block in control.blocks:
-                made.update(block.arguments, *map(makes, block.steps))
-        if missing := [local for local in reads(step) if local not in made]:
+        if missing := [local for local in step.reads if local not in made]:
             return missing[0]
-        made.update(makes(step))
+        made.update(step.makes)
     return next((local for local in rank_program.outputs if local not in made), None)
 
 

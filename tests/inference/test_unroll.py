@@ -12,7 +12,7 @@ from torch import nn
 import hp_explore as hp
 from hp_explore.graph.walk import calls_in, regions_in
 from hp_explore.inference import list_collectives
-from hp_explore.inference.steps import Compute, Reshard, Send, all_steps, makes, reads
+from hp_explore.inference.steps import Compute, Reshard, Send, all_steps
 from hp_explore.views.program.index import ProgramIndex
 from hp_explore.views.program.tensors import tensors_around
 from tests.support.models import tiny
@@ -75,9 +75,9 @@ def everything(ranks):
         for s in ranks.sources.values()
     ]
     for step in all_steps(ranks.steps):
-        found.append((type(step), step.region, *map(held, (*reads(step), *makes(step)))))
+        found.append((type(step), step.region, *map(held, (*step.reads, *step.makes))))
         if isinstance(step, Compute):
-            found.append((step.part_of or step.call, step.why, step.split, step.passed, step.stage))
+            found.append((step.recorded_call, step.why, step.split, step.passed, step.stage))
         elif isinstance(step, Reshard):
             found.append((step.forward, step.backward, step.regather, step.stage))
             cause = step.cause

@@ -29,8 +29,8 @@ def faults_of(program, gradients, rng, report):
             faults.append(f"{where}, {_arguments(program)}: {run.summary}")
         for step in rank_program_of(sharded).steps:
             if isinstance(step, Compute) and (step.split or step.passed):
-                report.split[(step.part_of or step.call).op.name] += 1
-                report.differentiated[(step.part_of or step.call).op.name] += gradients
+                report.split[step.recorded_call.op.name] += 1
+                report.differentiated[step.recorded_call.op.name] += gradients
     return faults
 
 

@@ -9,7 +9,7 @@ from hp_explore.codegen.emit.name_lists import names_text
 from hp_explore.codegen.emit.reshard_calls import groups_of, spell_for_many, spell_route
 from hp_explore.codegen.modules.module_calls import ModuleCalls
 from hp_explore.graph.program import Value
-from hp_explore.inference.steps import Reshard, Source, all_steps, reads
+from hp_explore.inference.steps import Reshard, Source, all_steps
 from hp_explore.layout import Route, route
 from hp_explore.layout.split import split_text
 
@@ -19,7 +19,7 @@ _MOST_EMBEDDED_ELEMENTS = 256
 class StorageLines:
     def __init__(self, outline: ModuleCalls) -> None:
         self.ranks = ranks = outline.ranks
-        used = {local.value for step in all_steps(ranks.steps) for local in reads(step)}
+        used = {local.value for step in all_steps(ranks.steps) for local in step.reads}
         used.update(local.value for frame in outline.frames.values() for local in frame.kept)
         used.update(value for frame in outline.frames.values() for value in frame.arguments)
         self.closed_over = [v for v in ranks.sources if v in used and outline.is_closed_over(v)]

@@ -14,7 +14,7 @@ from hp_explore.codegen.select import Forms
 from hp_explore.errors import PlanError
 from hp_explore.graph.program import Call, Program, StateRead
 from hp_explore.graph.state_values import UNSET
-from hp_explore.inference.steps import Compute, all_steps
+from hp_explore.inference.steps import Compute, steps_of_kind
 
 _ARITHMETIC = frozenset({"mul", "div", "rdiv", "add", "sub", "rsub", "pow"})
 _SIZED_BY_FLOATS = ("interpolate", "upsample", "arange", "range", "fractional_max_pool")
@@ -54,8 +54,8 @@ class StateGuards:
                 )
             return
         log = again.watch.log
-        steps = [x for x in all_steps(self.forms.ranks.steps) if isinstance(x, Compute)]
-        by_call = {step.part_of or step.call: step for step in steps}
+        steps = steps_of_kind(Compute, self.forms.ranks.steps)
+        by_call = {step.recorded_call: step for step in steps}
         twins = dict(zip(again.program.calls, self.program.calls, strict=True))
         held = {use.read for use in again.watch.uses if not self._may_vary(use, twins, by_call)}
         held |= self._copied_by_edits()

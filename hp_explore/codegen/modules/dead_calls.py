@@ -7,7 +7,7 @@ from collections.abc import Iterable
 
 import torch
 
-from hp_explore.codegen.modules.module_call import ModuleCall, made_by, needed_items
+from hp_explore.codegen.modules.module_call import ModuleCall, needed_items
 from hp_explore.graph.program import Call, Op
 from hp_explore.inference.solver.strategy import leaves_empty
 from hp_explore.inference.steps import Compute, ShardedValue
@@ -20,11 +20,11 @@ _ON_ANY_INTEGERS = {"add", "sub", "mul", "diff", "cat", "where", "eq", "ne", "lt
 
 def failing_dead_call(frame: ModuleCall, stored: Iterable[ShardedValue]) -> Call | None:
     """One that might raise on shards, such as an index into a dimension that is split."""
-    locals_ = [*frame.arguments.values(), *stored, *(x for i in frame.items for x in made_by(i))]
+    locals_ = [*frame.arguments.values(), *stored, *(x for i in frame.items for x in i.makes)]
     if not any(local.layout.pending or any(local.layout.dims) for local in locals_):
         return None
     steps = [item for item in needed_items(frame.items, frame.kept) if isinstance(item, Compute)]
-    needed = {step.part_of or step.call for step in steps}
+    needed = {step.recorded_call for step in steps}
     dead = (node for node in frame.region.nodes if isinstance(node, Call) and node not in needed)
     if any(any(map(leaves_empty, x.value.type.shape, x.layout.dims)) for x in locals_):
         return next(dead, None)  # Many operators refuse an empty shard.

@@ -12,15 +12,11 @@ import torch
 from hp_explore.codegen.modules.attribute_paths import AttributePaths
 from hp_explore.graph.program import Region, Value
 from hp_explore.inference.steps import (
-    Block,
     Compute,
     Control,
     Reshard,
     Send,
     ShardedValue,
-    Step,
-    makes,
-    reads,
 )
 
 
@@ -34,7 +30,7 @@ class ModuleCall:
     entering: Mapping[str, Any]
     leaving: Mapping[str, Any] = field(default_factory=dict)
     items: list[Item] = field(default_factory=list)
-    reads: dict[ShardedValue, None] = field(default_factory=dict)  # Made outside and used inside.
+    takes: dict[ShardedValue, None] = field(default_factory=dict)  # Made outside and used inside.
     gives: dict[ShardedValue, None] = field(default_factory=dict)  # Made inside and used outside.
     arguments: dict[Value, ShardedValue] = field(default_factory=dict)  # What its caller passes,
     results: dict[Value, ShardedValue] = field(default_factory=dict)  # and what it returns.
@@ -63,21 +59,20 @@ class ModuleCall:
         return [item for item in self.items if isinstance(item, ModuleCall)]
 
     @property
+    def reads(self) -> Sequence[ShardedValue]:
+        return list(self.arguments.values())
+
+    @property
+    def makes(self) -> Sequence[ShardedValue]:
+        return [local for local in self.results.values() if local not in self.arguments.values()]
+
+    @property
     def kept(self) -> list[ShardedValue]:
         """What must exist when it returns."""
         return [*self.results.values(), *self.updates.values(), *self.gives]
 
 
 Item = Compute | Reshard | Send | Control | ModuleCall
-
-
-def uses(step: Step | ModuleCall) -> Sequence[ShardedValue]:
-    """The locals that a step reads and does not make itself."""
-    if isinstance(step, Compute):
-        return step.operands
-    if isinstance(step, Control):
-        return [*step.operands, *(local for block in step.blocks for local in _free_in(block))]
-    return list(step.arguments.values()) if isinstance(step, ModuleCall) else reads(step)
 
 
 def traced_value(local: ShardedValue) -> Value:
@@ -89,16 +84,6 @@ def traced_value(local: ShardedValue) -> Value:
     return next((each for each in made if value.name.startswith(f"{each.name}/")), value)
 
 
-def made_by(item: Step | ModuleCall) -> Sequence[ShardedValue]:
-    if not isinstance(item, ModuleCall):
-        return makes(item)
-    return [local for local in item.results.values() if local not in item.arguments.values()]
-
-
-def communicates(move: Reshard) -> bool:
-    return any(hop.communicates for hop in move.forward)
-
-
 def needed_items(items: Sequence[Item], kept: Iterable[ShardedValue]) -> list[Item]:
     """`items` without the calls and slices whose results nothing uses."""
     live, found = set(kept), []
@@ -106,14 +91,8 @@ def needed_items(items: Sequence[Item], kept: Iterable[ShardedValue]) -> list[It
         if isinstance(item, Compute):
             is_pure = bool(item.results) and item.has_rule and not item.call.op.random
         else:
-            is_pure = isinstance(item, Reshard) and not communicates(item)
-        if not is_pure or not live.isdisjoint(made_by(item)):
-            live.update(uses(item))
+            is_pure = isinstance(item, Reshard) and not item.communicates
+        if not is_pure or not live.isdisjoint(item.makes):
+            live.update(item.reads)
             found.append(item)
     return found[::-1]
-
-
-def _free_in(block: Block) -> list[ShardedValue]:
-    made = {*block.arguments, *(local for step in block.steps for local in makes(step))}
-    used = [*(local for step in block.steps for local in uses(step)), *block.results]
-    return [local for local in used if local not in made]

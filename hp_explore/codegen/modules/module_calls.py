@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from hp_explore.codegen.modules.attribute_paths import attribute_paths_of
-from hp_explore.codegen.modules.module_call import ModuleCall, traced_value, uses
+from hp_explore.codegen.modules.module_call import ModuleCall, traced_value
 from hp_explore.graph.program import Region, Value
 from hp_explore.graph.pytree import map_only
 from hp_explore.inference.steps import (
@@ -18,8 +18,7 @@ from hp_explore.inference.steps import (
     Send,
     ShardedValue,
     Step,
-    all_steps,
-    makes,
+    steps_of_kind,
 )
 
 
@@ -84,11 +83,11 @@ class ModuleCalls:
             else:
                 frame.items.append(step)
                 if isinstance(step, Control):
-                    inside = (each for each in all_steps([step]) if isinstance(each, Enter))
+                    inside = steps_of_kind(Enter, [step])
                     self.in_control.update({each.region: frame for each in inside})
-                for local in uses(step):
+                for local in step.reads:
                     self._use(local, frame)
-                for local in makes(step):
+                for local in step.makes:
                     self._made_in[local] = frame
                     if local.stage is not None:
                         frame.stages.add(local.stage)
@@ -113,13 +112,13 @@ class ModuleCalls:
             value = local.value
             self._source_users.setdefault(value, []).append(user)
             while user.parent and not self._holds(user, value):
-                user.reads[local] = None
+                user.takes[local] = None
                 user = user.parent
             return
         while user is not maker:
             assert user.parent is not None or maker.parent is not None
             if user.depth >= maker.depth and user.parent:
-                user.reads[local] = None
+                user.takes[local] = None
                 user = user.parent
             elif maker.parent:
                 maker.gives[local] = None
@@ -156,7 +155,7 @@ class ModuleCalls:
         for item in frame.items:
             if isinstance(item, ModuleCall):
                 inputs = item.region.inputs
-                item.arguments = self._crossing(item, item.reads, inputs, "reads")
+                item.arguments = self._crossing(item, item.takes, inputs, "reads")
                 for name, value in inputs.items():
                     if value not in item.arguments:
                         if local := nearest(value, item.entering.get(name)):
@@ -166,7 +165,7 @@ class ModuleCalls:
                 if {local.stage for local in item.arguments.values()} - {None, *item.stages}:
                     item.leak = "one of its arguments stays in an earlier pipeline stage"
                 self._bind(item)
-            for local in item.results.values() if isinstance(item, ModuleCall) else makes(item):
+            for local in item.results.values() if isinstance(item, ModuleCall) else item.makes:
                 seen.setdefault(traced_value(local), []).append(local)
         if frame.parent is None:
             return

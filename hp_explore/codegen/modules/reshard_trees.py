@@ -4,7 +4,7 @@ from collections import defaultdict
 from typing import NamedTuple
 
 from hp_explore.codegen.emit.reshard_calls import reshard_text
-from hp_explore.codegen.modules.module_call import ModuleCall, made_by, needed_items, uses
+from hp_explore.codegen.modules.module_call import ModuleCall, needed_items
 from hp_explore.inference.steps import Compute, Reshard, ShardedValue
 
 
@@ -28,8 +28,8 @@ class ReshardTrees:
         self._readers: dict[ShardedValue, list[Reshard | Use]] = defaultdict(list)
         for item in self.items:
             if isinstance(item, Compute | ModuleCall):
-                self._read(item, list(uses(item)))
-                self.makers.update(dict.fromkeys(made_by(item), item))
+                self._read(item, list(item.reads))
+                self.makers.update(dict.fromkeys(item.makes, item))
             elif isinstance(item, Reshard) and reshard_text(item):
                 self.moves.append(item)
                 self._into[item.target] = item

@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from hp_explore.codegen.emit.expressions import quoted
-from hp_explore.codegen.modules.module_call import made_by, uses
 from hp_explore.codegen.modules.reshard_trees import ReshardTrees
 from hp_explore.codegen.patcher.splice import Edit, Replace, Surround
 from hp_explore.codegen.patcher.value_map import ValueMap, operands_of
@@ -138,7 +137,7 @@ class LocalSizeMode:
         found = found or {
             axes_of(split)
             for item in self._flow.items
-            for local in (*uses(item), *made_by(item))
+            for local in (*item.reads, *item.makes)
             for size, split in zip(local.value.type.shape, local.layout.dims, strict=True)
             if size == large == small * ways(split)
         }

@@ -20,7 +20,7 @@ from hp_explore.codegen.emit.expressions import (
 )
 from hp_explore.codegen.emit.listing import Line
 from hp_explore.codegen.emit.namespace import Namespace
-from hp_explore.codegen.modules.module_call import Item, ModuleCall, uses
+from hp_explore.codegen.modules.module_call import Item, ModuleCall
 from hp_explore.codegen.printer.local_calls import is_adapted
 from hp_explore.codegen.source_index import source_of
 from hp_explore.graph.program import Call, Operand, Region, Span
@@ -63,7 +63,7 @@ class FunctionBody:
         self._busy_until: dict[str, int] = {}
         self._indent, self._now, self._source_line = 1, -1, ""  # Before the first item.
         self._last_assignment: tuple[int, str, str, str, Item] | None = None
-        self._last_use = {local: index for index, item in enumerate(items) for local in uses(item)}
+        self._last_use = {local: index for index, item in enumerate(items) for local in item.reads}
         self._last_use.update(dict.fromkeys(kept, NEVER))
 
     def reserve(self, name: str, local: ShardedValue | None = None) -> None:

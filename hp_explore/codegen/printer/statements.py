@@ -17,7 +17,7 @@ from hp_explore.codegen.emit.expressions import (
 )
 from hp_explore.codegen.emit.reshard_calls import layouts_note, reshard_text
 from hp_explore.codegen.modules.containers import entries, path_text, values_in
-from hp_explore.codegen.modules.module_call import Item, ModuleCall, uses
+from hp_explore.codegen.modules.module_call import Item, ModuleCall
 from hp_explore.codegen.modules.signature import local_sizes
 from hp_explore.codegen.printer.body import NEVER, FunctionBody
 from hp_explore.codegen.printer.local_calls import local_call_text
@@ -196,7 +196,7 @@ class Printer(FunctionBody):
 
     def _anchor(self, step: Control) -> None:
         """In a pipeline stage, keep in the autograd graph what the path taken has not read."""
-        anchors = ", ".join(dict.fromkeys(self.name(local) for local in uses(step) if local.grad))
+        anchors = ", ".join(dict.fromkeys(self.name(local) for local in step.reads if local.grad))
         if step.stage is not None and anchors:
             for name in (self.name(local) for local in step.results if local.grad):
                 self.emit(f"{name} = Anchored.apply({name}, {anchors})", step)

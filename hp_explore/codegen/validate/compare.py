@@ -16,7 +16,7 @@ import torch
 from hp_explore.codegen.emit.expressions import quoted
 from hp_explore.codegen.emit.reshard_calls import ReshardText, reshard_text
 from hp_explore.codegen.modules.containers import is_plain, leaves
-from hp_explore.codegen.modules.module_call import ModuleCall, made_by, needed_items, uses
+from hp_explore.codegen.modules.module_call import ModuleCall, needed_items
 from hp_explore.codegen.modules.module_calls import ModuleCalls
 from hp_explore.codegen.printer.local_calls import stream_of
 from hp_explore.codegen.runtime.install import changed_at, divided, multiplied
@@ -59,7 +59,7 @@ def check(outline: ModuleCalls, frame: ModuleCall, make: Maker, **options: Any) 
 def kinds_of_rank(outline: ModuleCalls, frame: ModuleCall) -> list[Coordinates]:
     """One rank for each set of local sizes that occurs."""
     locals_ = [*frame.arguments.values(), *outline.stored_in(frame)]
-    locals_ += [local for item in frame.items for local in (*uses(item), *made_by(item))]
+    locals_ += [local for item in frame.items for local in (*item.reads, *item.makes)]
     cuts = {cut for x in locals_ for cut in zip(x.value.type.shape, x.layout.dims, strict=True)}
     uneven = [(size, split) for size, split in cuts if not is_even(size, split)]
     axes = {axis.name: axis.full_size for _, split in uneven for axis in axes_of(split)}

@@ -9,7 +9,7 @@ from torch import nn
 
 from hp_explore.capture.record import record
 from hp_explore.codegen.modules.containers import values_in
-from hp_explore.codegen.modules.module_call import ModuleCall, made_by
+from hp_explore.codegen.modules.module_call import ModuleCall
 from hp_explore.codegen.modules.module_calls import ModuleCalls
 from hp_explore.errors import TraceError
 from hp_explore.graph.program import Call, Value
@@ -68,7 +68,7 @@ class Retrace:
         self.outline, self.frame, self.shape_of = outline, frame, shape_of
         self.given = list(frame.arguments.values())
         self.given += [
-            x for i in frame.items if isinstance(i, ModuleCall | Reshard) for x in made_by(i)
+            x for i in frame.items if isinstance(i, ModuleCall | Reshard) for x in i.makes
         ]
         self.handles: dict[ShardedValue, torch.Tensor] = {}
         self.locals: dict[Value, ShardedValue] = {}  # Of the trace's sources.

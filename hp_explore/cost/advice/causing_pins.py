@@ -14,8 +14,6 @@ from hp_explore.inference.steps import (
     Source,
     Step,
     all_steps,
-    makes,
-    reads,
 )
 from hp_explore.layout import Split
 
@@ -28,8 +26,8 @@ class CausingPins:
         self.makers: dict[ShardedValue, Step] = {}
         self.readers: dict[ShardedValue, list[Step]] = defaultdict(list)
         for step in all_steps(ranks.steps):
-            self.makers.update(dict.fromkeys(makes(step), step))
-            for local in reads(step):
+            self.makers.update(dict.fromkeys(step.makes, step))
+            for local in step.reads:
                 self.readers[local].append(step)
 
     def users(self, local: ShardedValue) -> list[Compute]:
@@ -46,7 +44,7 @@ class CausingPins:
         """The call that needs the data moved, or whose split work leaves a gradient to add up."""
         step = collective.step
         if isinstance(step, Source) and collective.hop in step.reduction:
-            return next((user.part_of or user.call for user in self.users(step.local)), None)
+            return next((user.recorded_call for user in self.users(step.local)), None)
         return step.cause.call if isinstance(step, Reshard) else None
 
     def behind(self, collective: Collective) -> dict[Pin, Value]:
@@ -62,7 +60,7 @@ class CausingPins:
             return dict.fromkeys(filter(None, state), local.value)
         users = self.users(step.target if isinstance(step, Reshard) else local)
         maker = self.makers.get(local)
-        near = [local, *(at for each in (*users, maker) if each for at in reads(each))]
+        near = [local, *(at for each in (*users, maker) if each for at in each.reads)]
         # An operand beside it counts even if it is whole: that may be just what does not fit.
         for each in near:
             if each.value.kind == "param" or each is local:
@@ -74,9 +72,9 @@ class CausingPins:
         """The pinned weights of the nearest call with any, back along the values cut by `split`."""
         maker = self.makers.get(local)
         while maker is not None:
-            if weights := [at.value for at in reads(maker) if at.value.kind == "param"]:
+            if weights := [at.value for at in maker.reads if at.value.kind == "param"]:
                 return [weight for weight in weights if weight in self.pins.stored]
-            carrying = (at for at in reads(maker) if split in at.layout.dims)
+            carrying = (at for at in maker.reads if split in at.layout.dims)
             maker = next(filter(None, map(self.makers.get, carrying)), None)
         return []
 
@@ -92,8 +90,8 @@ class CausingPins:
             elif isinstance(maker, Reshard) and maker.cause.pin:
                 self._note(Pin(local.layout, *maker.cause.pin), local.value, found)
             else:
-                queue += [each for each in reads(maker) if each not in seen]
-                seen.update(reads(maker))
+                queue += [each for each in maker.reads if each not in seen]
+                seen.update(maker.reads)
 
     @staticmethod
     def _note(pin: Pin | None, value: Value, found: dict[Pin, Value]) -> None:

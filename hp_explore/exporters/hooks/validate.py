@@ -95,7 +95,7 @@ def _expected(
             inside = None
         elif isinstance(step, Compute) and inside is not None:
             inside.operands.update({local.value: local for local in step.operands})
-        elif isinstance(step, Compute) and (step.part_of or step.call) in live:
+        elif isinstance(step, Compute) and step.recorded_call in live:
             yield step
 
 
@@ -184,7 +184,7 @@ def _words(call: Call | None) -> str:
 def _needs(step: Compute | _Sealed | None) -> str:
     if not isinstance(step, Compute):
         return f"calls {step.region.name}" if step else "ends there"
-    name, result = (step.part_of or step.call).op.name, step.results[0]
+    name, result = step.recorded_call.op.name, step.results[0]
     return f"needs {name} to make the {result.layout} shard of {list(result.value.type.shape)}"
 
 

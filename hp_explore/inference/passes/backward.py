@@ -27,7 +27,6 @@ from hp_explore.inference.steps import (
     ShardedValue,
     Source,
     Step,
-    makes,
 )
 from hp_explore.layout import Axis, Layout, route
 from hp_explore.layout.layout import Partial
@@ -220,7 +219,7 @@ class _Backward:
                 for local in step.results:
                     self.made_in[local] = step.region
             elif type(step) is not Enter and type(step) is not Leave:
-                self.made_in.update(dict.fromkeys(makes(step), step.region))
+                self.made_in.update(dict.fromkeys(step.makes, step.region))
         return result
 
     def _reducing(
@@ -251,7 +250,7 @@ class _Backward:
                 f"Every rank along {axes} uses the same {SUBJECT} for its own part of "
                 f"{user.call.op.name}, so each gets only a summand of its gradient.",
                 f"Do not split that call over {axes}.",
-                call=user.part_of or user.call,
+                call=user.recorded_call,
                 subject=local.value,
             )
             hops = route(grad, local.grad, local.value.type.shape)

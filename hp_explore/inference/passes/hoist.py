@@ -13,7 +13,6 @@ from hp_explore.inference.steps import (
     Send,
     ShardedValue,
     Step,
-    reads,
 )
 
 
@@ -38,7 +37,7 @@ def place(steps: list[Step], stage_starts: dict[Region, int]) -> list[Step]:
     entered = {step.region: index for index, step in enumerate(steps) if type(step) is Enter}
     starts = {stage: region for region, stage in stage_starts.items()}
     borders = {stage: entered[region] for stage, region in starts.items()}
-    available = _available(steps, {local for move in moves for local in reads(move)}, borders)
+    available = _available(steps, {local for move in moves for local in move.reads}, borders)
 
     users: dict[ShardedValue, list[Region]] = {move.target: [] for move in moves}
     moved = users.keys()
@@ -60,7 +59,7 @@ def place(steps: list[Step], stage_starts: dict[Region, int]) -> list[Step]:
             earliest = available[step.target]
             while step.region is not goal and entered.get(step.region, -1) >= earliest:
                 before, step.region = entered[step.region], step.region.parent or goal
-        for local in step.operands if type(step) is Compute else reads(step):
+        for local in step.reads:
             if local in moved:
                 users[local].append(step.region)
         (kept if before == index else lifted[before]).append(step)
@@ -78,7 +77,7 @@ def _available(
                 available.update(dict.fromkeys(step.results, index))
         elif type(step) is Reshard:
             border = borders[step.stage] if step.stage else 0
-            available[step.target] = max(border, *(available.get(at, 0) for at in reads(step)))
+            available[step.target] = max(border, *(available.get(at, 0) for at in step.reads))
         elif type(step) is Send:
             available[step.target] = borders[step.target.stage or 0]
     return available

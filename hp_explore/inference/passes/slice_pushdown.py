@@ -8,7 +8,7 @@ from collections import defaultdict
 
 from hp_explore.inference.solver.localise import compute_step
 from hp_explore.inference.solver.strategy import Strategy, producing
-from hp_explore.inference.steps import Cause, Compute, Reshard, ShardedValue, Step, reads
+from hp_explore.inference.steps import Cause, Compute, Reshard, ShardedValue, Step
 from hp_explore.layout import Layout, route
 from hp_explore.rules import rule_for
 
@@ -40,7 +40,7 @@ def sink_slices(steps: list[Step], pinned: set[ShardedValue]) -> list[Step]:
                 merged.update({move.target: result for move in moves})
         for each in reversed(added):
             kept.append(each)
-            for local in reads(each):
+            for local in each.reads:
                 users[local].append(each)
     for local, replacement in merged.items():
         for user in users[local]:

@@ -23,7 +23,6 @@ from hp_explore.inference.steps import (
     ShardedValue,
     Source,
     Step,
-    makes,
 )
 
 Column = Sequence[Any]
@@ -88,7 +87,7 @@ class _Inferred:
         self.places: dict[Part, int] = {stand_in.parts[at]: at for at in layer.carried}
         self.places.update(zip(layer.parts, range(len(layer.parts)), strict=True))
         self.stored = [at for at in layer.own if layer.parts[at] in sources]
-        self.made = [local for step in steps for local in makes(step)]
+        self.made = [local for step in steps for local in step.makes]
         own = [*self.made, *(source.local for source in self._sources_of(layer))]
         self.numbers = dict(zip(own, range(len(own)), strict=True))
         self.carried: dict[ShardedValue, None] = {}

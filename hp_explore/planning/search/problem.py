@@ -15,7 +15,7 @@ from hp_explore.cost.step_costs import StepCosts
 from hp_explore.graph.program import Call, Program, TensorType, Value
 from hp_explore.inference import RankProgram, partition
 from hp_explore.inference.analysis.dimension_names import dimension_names
-from hp_explore.inference.steps import Compute, makes
+from hp_explore.inference.steps import Compute
 from hp_explore.layout import Axis, Layout, Mesh, route
 from hp_explore.layout.split import is_even, ways
 from hp_explore.plan import Plan
@@ -43,7 +43,7 @@ class Needs:
     def __init__(self, program: Program, settings: Settings) -> None:
         ledger = StepCosts(partition(program, Plan(Mesh(whole=1))), settings)
         held = [source.local for source in ledger.ranks.sources.values()]
-        held += [local for step in ledger.steps for local in makes(step)]
+        held += [local for step in ledger.steps for local in step.makes]
         self.with_gradient = {local.value for local in held if local.grad and settings.training}
         self.keeps: dict[Call, list[Keeps]] = defaultdict(list)
         (blocks,) = activations_by_stage(ledger, SharedMemory(ledger))

@@ -33,7 +33,7 @@ class Reshards:
             moved = set()
             for step in ranks.steps:
                 if isinstance(step, Reshard):
-                    if step.source in moved or any(hop.communicates for hop in step.forward):
+                    if step.source in moved or step.communicates:
                         moved.add(step.target)
                 elif isinstance(step, Compute) and step.call in node_of:
                     at = (i for i, local in enumerate(step.operands) if local in moved)

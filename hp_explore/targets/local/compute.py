@@ -132,4 +132,4 @@ def _malformed(
 
 
 def _fault(step: Compute, what: str, why: str, rank: int) -> Fault:
-    return Fault(Mismatch(what, why, rank, step.part_of or step.call))
+    return Fault(Mismatch(what, why, rank, step.recorded_call))

@@ -17,7 +17,6 @@ from hp_explore.inference.steps import (
     Source,
     Step,
     all_steps,
-    reads,
 )
 from hp_explore.targets.common.gpu import PeakMemory, is_device_error
 from hp_explore.targets.common.rounding import computing_in_float64
@@ -210,13 +209,9 @@ def _last_reads(rank_program: RankProgram) -> dict[int, list[ShardedValue]]:
     last: dict[ShardedValue, int] = {}
     for index, outer in enumerate(rank_program.steps):
         for step in all_steps([outer]):
-            if isinstance(step, Reshard | Send):
-                last.update(dict.fromkeys([*reads(step), step.target], index))
-            elif isinstance(step, Compute | Control):
-                last.update(dict.fromkeys(step.operands + step.results, index))
-            if isinstance(step, Control):
-                for block in step.blocks:
-                    last.update(dict.fromkeys(block.arguments + block.results, index))
+            last.update(dict.fromkeys([*step.reads, *step.makes], index))
+            for block in step.inner_blocks:
+                last.update(dict.fromkeys(block.arguments + block.results, index))
     for local in (*rank_program.outputs, *rank_program.updates.values()):
         last.pop(local, None)
     ends: dict[int, list[ShardedValue]] = {}

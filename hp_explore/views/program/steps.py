@@ -102,7 +102,7 @@ def _leaves_pending(step: Compute, phase: str) -> bool:
 
 
 def _call_lines(step: Compute, region: Region, phase: str) -> Iterator[StepLine]:
-    name, call = step.call.op.name, step.part_of or step.call
+    name, call = step.call.op.name, step.recorded_call
     inside = step.region.name.removeprefix(region.name).lstrip(".")
     if phase == "forward":
         before = tuple(local.layout for local in step.operands)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from hp_explore.graph.program import Call, Region, Value
-from hp_explore.inference.steps import Compute, Reshard, Send, ShardedValue, Source, makes, reads
+from hp_explore.inference.steps import Compute, Reshard, Send, ShardedValue, Source
 from hp_explore.layout import Hop, Layout
 from hp_explore.views.html.words import bytes_text
 from hp_explore.views.program.index import ProgramIndex
@@ -87,8 +87,8 @@ class _Builder:
             self.place(node, piece)
 
     def place(self, node: FlowNode, piece: StepGroup) -> None:
-        made = {local: node for step in piece.steps for local in makes(step)}
-        read = dict.fromkeys(at for step in piece.steps for at in reads(step) if at not in made)
+        made = {local: node for step in piece.steps for local in step.makes}
+        read = dict.fromkeys(at for step in piece.steps for at in step.reads if at not in made)
         held: list[object] = list(piece.steps)
         sources = self.scene.rank_program.sources
         for local in read:

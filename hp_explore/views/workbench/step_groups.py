@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from hp_explore.graph.program import Call, Region
 from hp_explore.graph.walk import is_leaf
-from hp_explore.inference.steps import Compute, Control, Enter, Reshard, Send, Step, makes, reads
+from hp_explore.inference.steps import Compute, Control, Enter, Reshard, Send, Step
 from hp_explore.views.program.index import ProgramIndex
 from hp_explore.views.workbench.module_index import outline_of
 
@@ -33,7 +33,7 @@ class StepGroup:
 
 
 def call_of(step: Compute | Control) -> Call:
-    return step.part_of or step.call if isinstance(step, Compute) else step.call
+    return step.recorded_call if isinstance(step, Compute) else step.call
 
 
 def pieces_of(scene: ProgramIndex, region: Region) -> list[StepGroup]:
@@ -89,15 +89,15 @@ def _folded(scene: ProgramIndex, pieces: Iterator[StepGroup]) -> list[StepGroup]
 
 def _with_moves_outside(module: StepGroup) -> list[StepGroup]:
     """What a module does to its inputs first and to its results last stands before and after."""
-    controls = [step for step in module.steps if isinstance(step, Control)]
-    needed = {local for control in controls for local in reads(control)}
-    made = {local for control in controls for block in control.blocks for local in block.arguments}
+    blocks = [block for step in module.steps for block in step.inner_blocks]
+    needed = {local for block in blocks for local in (*block.reads, *block.results)}
+    made = {local for block in blocks for local in block.arguments}
     last: list[Step] = []
     for step in reversed(module.steps):
         if isinstance(step, Reshard) and step.target not in needed:
             last.insert(0, step)
         else:
-            needed.update(reads(step))
+            needed.update(step.reads)
     first: list[Step] = []
     kept: list[Step] = []
     shows_parameters = module.is_leaf
@@ -105,11 +105,11 @@ def _with_moves_outside(module: StepGroup) -> list[StepGroup]:
         if step in last:
             continue
         given = isinstance(step, Reshard) and step.source not in made
-        if given and (shows_parameters or not reads(step)[0].value.is_stored):
+        if given and (shows_parameters or not step.reads[0].value.is_stored):
             first.append(step)
         else:
             kept.append(step)
-            made.update(makes(step))
+            made.update(step.makes)
     inner = StepGroup(kept or [Enter(module.modules[0], {})], module.modules)
     return [*(StepGroup([step]) for step in first), inner, *(StepGroup([step]) for step in last)]
 

@@ -24,7 +24,7 @@ def rules(session: Session) -> Child:
     steps = [step for step in session.scene.steps_of(session.focus) if isinstance(step, Compute)]
     calls: dict[str, Call] = {}
     for step in sorted(steps, key=lambda step: step.has_rule):
-        if (call := step.part_of or step.call).results:
+        if (call := step.recorded_call).results:
             calls.setdefault(call.op.name, call)
     rows = [_row(session, call) for call in list(calls.values())[:_MOST_RULES]]
     return (
