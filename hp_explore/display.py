@@ -1,6 +1,7 @@
-"""The one hook by which values draw themselves in a notebook, and figures as text."""
+"""The one hook by which values draw themselves in a notebook, and figures and lists as text."""
 
 import importlib
+from collections.abc import Iterable
 from typing import Any
 
 
@@ -11,6 +12,12 @@ class Drawn:
 
     def _repr_mimebundle_(self, include: Any = None, exclude: Any = None) -> dict[str, Any]:
         return importlib.import_module("hp_explore.views.cell").mimebundle(self)
+
+
+def listed(items: Iterable[object], word: str = "and") -> str:
+    """The items as in a sentence: `a, b and c`."""
+    *others, last = map(str, items)
+    return f"{', '.join(others)} {word} {last}" if others else last
 
 
 def bytes_text(count: float) -> str:

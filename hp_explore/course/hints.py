@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Sequence
 
-from hp_explore.inference.solver.reasons import listed
+from hp_explore.display import listed
 from hp_explore.inference.steps import Collective
 from hp_explore.layout import Layout, route
 from hp_explore.layout.split import axes_of
@@ -48,7 +48,7 @@ def _role(layout: Layout, name: str) -> int | str | None:
     for dim, split in enumerate(layout.dims):
         if any(axis.name == name for axis in axes_of(split)):
             return dim
-    return next((reduction for axis, reduction in layout.pending if axis.name == name), None)
+    return next((reduction for axis, reduction in layout.partials if axis.name == name), None)
 
 
 def _few(indices: Sequence[int]) -> str:

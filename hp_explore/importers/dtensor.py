@@ -46,7 +46,7 @@ def from_dtensors(program: Program, model: nn.Module, mesh: Mesh | None) -> Plan
     pins.params = {value: layout for value, layout in stored.items() if layout.axes}
     pins.params_used = {value: layout for value, layout in used.items() if layout != stored[value]}
     outputs = zip(program.outputs, pins.infer().outputs, strict=True)
-    pins.outputs = {name: local.layout.with_pending() for name, local in outputs}
+    pins.outputs = {name: local.layout.with_partials() for name, local in outputs}
     return pins.plan()
 
 

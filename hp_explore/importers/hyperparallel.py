@@ -142,7 +142,7 @@ def _layout(mesh: Mesh, spec: Any, ndim: int) -> Layout:
     layout = Layout.replicated(mesh, ndim)
     for name in filter(given.__contains__, mesh.shape):
         if given[name] == "partial":
-            layout = layout.with_pending((*layout.pending, (mesh.axis(name), "sum")))
+            layout = layout.with_partials((*layout.partials, (mesh.axis(name), "sum")))
         else:
             dim = int(given[name][6:-1]) % ndim
             layout = layout.with_dim(dim, (*layout.dims[dim], mesh.axis(name)))

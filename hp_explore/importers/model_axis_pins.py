@@ -20,7 +20,7 @@ class ModelAxisPins(Draft):
         for axis in self.data_axes:
             split_batch(self, batch, axis)
         self._batched = {
-            (type(step), step.region, name): layout.with_pending()
+            (type(step), step.region, name): layout.with_partials()
             for step in self.infer().steps
             if isinstance(step, Enter | Leave)
             for name, layout in step.layouts.items()

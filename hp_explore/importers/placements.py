@@ -23,14 +23,14 @@ def on_axes(layout: Layout, names: Collection[str]) -> Layout:
         tidy(term for term in split if not isinstance(term, Axis) or term.name in names)
         for split in layout.dims
     )
-    pending = tuple(entry for entry in layout.pending if entry[0].name in names)
+    pending = tuple(entry for entry in layout.partials if entry[0].name in names)
     return Layout(layout.mesh, tuple(dims), pending)
 
 
 def nested(outer: Layout, inner: Layout) -> Layout:
     """Each shard of `outer`, laid out again by `inner`."""
     dims = tuple(first + then for first, then in zip(outer.dims, inner.dims, strict=True))
-    return Layout(outer.mesh, dims, inner.pending + outer.pending)
+    return Layout(outer.mesh, dims, inner.partials + outer.partials)
 
 
 def transfers(routes: Iterable[tuple[Route, Value]]) -> Counter[Transfer]:

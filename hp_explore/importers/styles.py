@@ -72,7 +72,7 @@ STYLES = {
 def placed(mesh: Mesh, place: Place, split: Split, ndim: int) -> Layout:
     whole = Layout.replicated(mesh, ndim)
     if place == SUMMANDS:
-        return whole.with_pending((term, "sum") for term in split if isinstance(term, Axis))
+        return whole.with_partials((term, "sum") for term in split if isinstance(term, Axis))
     return whole.with_dim(place % ndim, split) if isinstance(place, int) else whole
 
 

@@ -3,11 +3,11 @@
 import functools
 import math
 
+from hp_explore.display import listed
 from hp_explore.graph.program import Value
-from hp_explore.inference.solver.reasons import listed
 from hp_explore.inference.steps import Collective, RankProgram, Reshard, Send, Source, all_steps
 from hp_explore.layout import Hop, Layout, Route
-from hp_explore.layout.layout import Partial
+from hp_explore.layout.layout import Partials
 
 Traffic = list[tuple[str, tuple[str, ...], int, Hop]]  # Kind, axes and bytes of each hop.
 
@@ -35,7 +35,7 @@ def _traffic(hops: Route, value: Value) -> Traffic:
 
 
 @functools.lru_cache(maxsize=256)
-def _summand_axes(pending: Partial) -> str:
+def _summand_axes(pending: Partials) -> str:
     return listed(axis for axis, _ in pending)
 
 
@@ -125,9 +125,9 @@ class CollectiveList:
         if source.grad is None or arrives is None:
             return
         if source.reduction:
-            if arrives.pending:
+            if arrives.partials:
                 why = (
-                    f"The ranks along {_summand_axes(arrives.pending)} use the same {value.name} "
+                    f"The ranks along {_summand_axes(arrives.partials)} use the same {value.name} "
                     "on different data, so each has only a summand of its gradient."
                 )
             else:

@@ -106,7 +106,7 @@ def _finished(forward: ForwardPass, plan: Plan) -> RankProgram:
 
 
 def _plan_update(source: Source, pin: Pin | None) -> None:
-    stored, shape = source.local.layout.with_pending(), source.local.value.type.shape
+    stored, shape = source.local.layout.with_partials(), source.local.value.type.shape
     source.optimizer = state = pin.layout if pin else source.grad or stored
     if source.grad is not None and not source.grad is state is stored:
         source.to_optimizer = route(source.grad, state, shape)

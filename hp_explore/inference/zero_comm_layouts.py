@@ -55,7 +55,7 @@ def _candidates(program: Program, mesh: Mesh) -> Iterator[tuple[Layout, ...]]:
         for splits in _placements(mesh, list(factors)):
             if choice := realise(rule, mesh, {str(f): s for f, s in splits.items()}, {}, like):
                 needed = dict(zip(call.operands, choice.operands, strict=True))
-                yield tuple(needed.get(value, whole[value]).with_pending() for value in values)
+                yield tuple(needed.get(value, whole[value]).with_partials() for value in values)
         return
     dims = [[(i, dim) for dim, n in enumerate(v.type.shape) if n > 1] for i, v in enumerate(values)]
     each = [list(itertools.islice(_placements(mesh, list(own)), 64)) for own in dims]

@@ -21,10 +21,10 @@ from hp_explore.layout.split import (
 )
 
 REDUCTIONS = ("sum", "avg", "max", "min", "prod")
-Partial = tuple[tuple[Axis, str], ...]
+Partials = tuple[tuple[Axis, str], ...]
 
 
-def reduction_runs(pending: Partial) -> list[tuple[str, tuple[Axis, ...]]]:
+def reduction_runs(pending: Partials) -> list[tuple[str, tuple[Axis, ...]]]:
     """Pending reductions in the order in which they apply, like neighbours together."""
     runs = itertools.groupby(pending, key=lambda entry: entry[1])
     return [(reduction, tuple(axis for axis, _ in run)) for reduction, run in runs]
@@ -37,17 +37,17 @@ class Layout(Drawn):
     that turn the ranks' tensors into the true one, the first to apply first.
     """
 
-    __slots__ = ("_hash", "_key", "_plain", "_relatives", "_text", "dims", "mesh", "pending")
+    __slots__ = ("_hash", "_key", "_plain", "_relatives", "_text", "dims", "mesh", "partials")
 
-    def __init__(self, mesh: Mesh, dims: tuple[Split, ...], pending: Partial = ()) -> None:
-        self.mesh, self.dims, self.pending = mesh, dims, pending
+    def __init__(self, mesh: Mesh, dims: tuple[Split, ...], pending: Partials = ()) -> None:
+        self.mesh, self.dims, self.partials = mesh, dims, pending
         self._key: tuple[Any, ...] = dims
         if len(pending) > 1:
             self._key = (dims, *[(op, as_group(axes)) for op, axes in reduction_runs(pending)])
         elif pending:
             self._key = (dims, (pending[0][1], (pending[0][0],)))
         self._hash = hash(self._key)
-        self._relatives: dict[Partial, Layout] = {}
+        self._relatives: dict[Partials, Layout] = {}
         self._text = ""
         self._plain: bool | None = None
 
@@ -62,7 +62,7 @@ class Layout(Drawn):
     @property
     def partial(self) -> dict[str, str]:
         """Axis name to the reduction that is pending on it."""
-        return {str(axis): reduction for axis, reduction in self.pending}
+        return {str(axis): reduction for axis, reduction in self.partials}
 
     @property
     def split_axes(self) -> tuple[Axis, ...]:
@@ -73,7 +73,7 @@ class Layout(Drawn):
     def axes(self) -> tuple[Axis, ...]:
         """Every axis on which ranks hold different things."""
         split = self.split_axes
-        return (*split, *[axis for axis, _ in self.pending]) if self.pending else split
+        return (*split, *[axis for axis, _ in self.partials]) if self.partials else split
 
     @property
     def tensor_map(self) -> tuple[int | tuple[int, ...], ...]:
@@ -84,17 +84,17 @@ class Layout(Drawn):
 
     @property
     def placements(self) -> tuple[Any, ...]:
-        """DTensor's form: one `Shard`, `Replicate` or `Partial` per mesh axis."""
+        """DTensor's form: one `Shard`, `Replicate` or `Partials` per mesh axis."""
         from hp_explore.layout.peers import to_placements
 
         return to_placements(self)
 
     def with_dim(self, dim: int, split: Split) -> Layout:
-        return Layout(self.mesh, (*self.dims[:dim], split, *self.dims[dim + 1 :]), self.pending)
+        return Layout(self.mesh, (*self.dims[:dim], split, *self.dims[dim + 1 :]), self.partials)
 
-    def with_pending(self, pending: Iterable[tuple[Axis, str]] = ()) -> Layout:
+    def with_partials(self, pending: Iterable[tuple[Axis, str]] = ()) -> Layout:
         pending = tuple(pending)
-        if pending == self.pending:
+        if pending == self.partials:
             return self
         if (relative := self._relatives.get(pending)) is None:
             relative = self._relatives[pending] = Layout(self.mesh, self.dims, pending)
@@ -150,12 +150,12 @@ class Layout(Drawn):
         return self._hash
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Layout, (self.mesh, self.dims, self.pending)
+        return Layout, (self.mesh, self.dims, self.partials)
 
     def __repr__(self) -> str:
         if not self._text:
             text = f"[{', '.join(map(split_text, self.dims))}]"
-            for op, axes in reduction_runs(self.pending) if self.pending else ():
+            for op, axes in reduction_runs(self.partials) if self.partials else ():
                 text += f" {op}({', '.join(map(str, axes))})"
             self._text = text
         return self._text
@@ -164,7 +164,7 @@ class Layout(Drawn):
 def is_plain(layout: Layout) -> bool:
     """Whether it has nothing pending, no blocks, and only entire axes of several ranks."""
     if (plain := layout._plain) is None:
-        plain = not layout.pending
+        plain = not layout.partials
         for term in sum(layout.dims, ()):
             if type(term) is not Axis or not 1 < term.size == term.full_size:
                 plain = False
@@ -172,7 +172,7 @@ def is_plain(layout: Layout) -> bool:
     return plain
 
 
-def cut_further(layout: Layout, shape: Sequence[int], axis: Axis) -> Layout:
+def shard_further(layout: Layout, shape: Sequence[int], axis: Axis) -> Layout:
     """Along the first dimension, as `fully_shard` does, unless that would leave ranks empty."""
     local = layout.local_shape(shape)
     dim = 0 if local[0] >= axis.size else local.index(max(local))

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from hp_explore.errors import LayoutError, suggest
-from hp_explore.layout.layout import REDUCTIONS, Layout, Partial
+from hp_explore.layout.layout import REDUCTIONS, Layout, Partials
 from hp_explore.layout.mesh import Mesh
 from hp_explore.layout.split import Axis, Blocks, Split, Term, tidy
 
@@ -115,7 +115,7 @@ def _axis(mesh: Mesh, text: str) -> Axis:
     return axis._replace(size=size, stride=stride)
 
 
-def _pending(mesh: Mesh, text: str) -> Partial:
+def _pending(mesh: Mesh, text: str) -> Partials:
     pending: list[tuple[Axis, str]] = []
     while text.strip():
         match = _REDUCTION.match(text)

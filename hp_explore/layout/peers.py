@@ -64,7 +64,7 @@ def placement_specs(layout: Layout) -> list[tuple[str, tuple[int | str, ...]]]:
             )
         specs.update(dict.fromkeys(names, ("Shard", (dim,))))
     _require_commuting(layout)
-    for axis, reduction in layout.pending:
+    for axis, reduction in layout.partials:
         name = _axis_name(axis, layout, "DTensor")
         specs[name] = ("Partial", (_TORCH_REDUCTIONS.get(reduction, reduction),))
     return list(specs.values())
@@ -106,7 +106,7 @@ def from_placements(mesh: Mesh, placements: Sequence[Any], ndim: int) -> Layout:
 
 
 def _require_commuting(layout: Layout) -> None:
-    reductions = {reduction for _, reduction in layout.pending}
+    reductions = {reduction for _, reduction in layout.partials}
     if len(reductions) > 1 and reductions != {"sum", "avg"}:
         raise LayoutError(
             f"DTensor cannot say {layout}: placements do not fix the order of unlike reductions."

@@ -67,7 +67,7 @@ def _comparable(layout: Layout, shape: tuple[int, ...], parts: list[Axis]) -> La
         dims.append(split)
     pending = tuple(
         (part, reduction)
-        for axis, reduction in layout.pending
+        for axis, reduction in layout.partials
         if axis.size > 1
         for part in axes_of(cut_axes((axis,), parts))
     )
@@ -83,11 +83,11 @@ class _Walk:
 
     def hops(self) -> Route:
         self._slice()
-        if self.here.pending:
+        if self.here.partials:
             self._reduce()
         self._exchange()
         self._slice()
-        if self.goal.pending:
+        if self.goal.partials:
             self._pend()
         return tuple(self.taken)
 
@@ -102,13 +102,13 @@ class _Walk:
 
     def _with_dims(self, dims: Sequence[Split]) -> Layout:
         here, goal, cuts = self.here, self.goal, tuple(dims)
-        is_goal = cuts == goal.dims and here.pending == goal.pending
-        return goal if is_goal else Layout(here.mesh, cuts, here.pending)
+        is_goal = cuts == goal.dims and here.partials == goal.partials
+        return goal if is_goal else Layout(here.mesh, cuts, here.partials)
 
     def _spelt(self, layout: Layout) -> Layout:
         dims = zip(self.shape, layout.dims, strict=True)
         joined = tuple(join_axes(cut) if is_even(size, cut) else cut for size, cut in dims)
-        return Layout(layout.mesh, joined, layout.pending)
+        return Layout(layout.mesh, joined, layout.partials)
 
     def _grown(self, busy: Sequence[Axis]) -> tuple[list[Split], list[Axis]]:
         """Each dimension cut further towards the goal, as far as no `busy` axis is needed."""
@@ -133,8 +133,8 @@ class _Walk:
             self._go("slice", added, self._with_dims(dims))
 
     def _reduce(self) -> None:
-        pending, wanted = self.here.pending, self.goal.pending
-        if self.here.with_pending(wanted) == self.here:
+        pending, wanted = self.here.partials, self.goal.partials
+        if self.here.with_partials(wanted) == self.here:
             return
         reductions = {reduction for _, reduction in pending + wanted}
         commute = len(reductions) == 1 or reductions == {"sum", "avg"}
@@ -144,7 +144,7 @@ class _Walk:
 
     def _reduce_over(self, axes: tuple[Axis, ...], reduction: str) -> None:
         def remaining(done: Sequence[Axis]) -> tuple[tuple[Axis, str], ...]:
-            return tuple(entry for entry in self.here.pending if entry[0] not in done)
+            return tuple(entry for entry in self.here.partials if entry[0] not in done)
 
         mesh = self.here.mesh
         goal_dim = {term: dim for dim, split in enumerate(self.goal.dims) for term in split}
@@ -159,7 +159,7 @@ class _Walk:
             in_order = [axis for split in dims for axis in split if axis in scattered]
             self._go("reduce_scatter", in_order, to, reduction)
         if others := [axis for axis in axes if axis not in scattered]:
-            self._go("all_reduce", others, self.here.with_pending(remaining(others)), reduction)
+            self._go("all_reduce", others, self.here.with_partials(remaining(others)), reduction)
         self._slice()
 
     def _exchange(self) -> None:
@@ -168,8 +168,8 @@ class _Walk:
             return
         # Axes that become pending need no data: their ranks pad what they hold.
         padded: set[Axis] = set()
-        if goal.pending and not here.pending and len(reduction_runs(goal.pending)) == 1:
-            padded = {axis for axis, reduction in goal.pending if reduction != "avg"}
+        if goal.partials and not here.partials and len(reduction_runs(goal.partials)) == 1:
+            padded = {axis for axis, reduction in goal.partials if reduction != "avg"}
         leaving: list[Axis] = []
         arriving: list[Axis] = []
         dims = list(goal.dims)
@@ -205,10 +205,10 @@ class _Walk:
         )
 
     def _pend(self) -> None:
-        new = tuple(entry for entry in self.goal.pending if entry not in self.here.pending)
+        new = tuple(entry for entry in self.goal.partials if entry not in self.here.partials)
         # The reduction that applies last is introduced first.
         for reduction, axes in reversed(reduction_runs(new)):
-            pending = (*((axis, reduction) for axis in axes), *self.here.pending)
+            pending = (*((axis, reduction) for axis in axes), *self.here.partials)
             self._go("pend", axes, Layout(self.here.mesh, self.goal.dims, pending), reduction)
 
 

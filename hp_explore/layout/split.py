@@ -23,6 +23,10 @@ class Axis(NamedTuple):
         wrapped = f"%{self.size}" if self.stride * self.size < self.full_size else ""
         return self.name + divided + wrapped
 
+    @property
+    def is_part(self) -> bool:
+        return self.size < self.full_size
+
     def position(self, at: Coordinates) -> int:
         return at[self.name] // self.stride % self.size
 

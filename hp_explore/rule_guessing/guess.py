@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 
+from hp_explore.display import listed
 from hp_explore.errors import RunError
 from hp_explore.graph.program import Call, Op
-from hp_explore.inference.solver.reasons import listed
 from hp_explore.rule_guessing.experiments import Experiments, Factor
 from hp_explore.rule_guessing.samples import MOST_ELEMENTS, Sample, samples_for
 from hp_explore.rules import register_rule

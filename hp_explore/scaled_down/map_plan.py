@@ -104,7 +104,7 @@ def carry(plan: Plan, program: Program, twin: Program, left_out: set[str]) -> tu
                 is_even(new, scaled) or not is_even(old, split)
                 for scaled, (split, old, new) in zip(splits, dims, strict=True)
             )
-            layout = Layout(plan.mesh, splits, layout.pending)
+            layout = Layout(plan.mesh, splits, layout.partials)
         pins = sections[pin.section]
         pins = pins if pin.port is None else pins.setdefault(pin.key, {})
         key = pin.key if pin.port is None else pin.port

@@ -24,7 +24,7 @@ def _without_axis(layout: Layout, name: str) -> Layout:
     def kept(split: Split) -> Split:
         return tidy(term for term in split if not (isinstance(term, Axis) and term.name == name))
 
-    pending = tuple(entry for entry in layout.pending if entry[0].name != name)
+    pending = tuple(entry for entry in layout.partials if entry[0].name != name)
     return Layout(layout.mesh, tuple(map(kept, layout.dims)), pending)
 
 
@@ -34,11 +34,11 @@ def toggled(layout: Layout, name: str | None, dim: int | None) -> Layout:
     No `dim` means a pending sum.
     """
     if name is None:
-        return layout.with_pending() if dim is None else layout.with_dim(dim, ())
+        return layout.with_partials() if dim is None else layout.with_dim(dim, ())
     axis, free = layout.mesh.axis(name), _without_axis(layout, name)
     if dim is None:
-        was_there = free.pending != layout.pending
-        return free if was_there else free.with_pending((*free.pending, (axis, "sum")))
+        was_there = free.partials != layout.partials
+        return free if was_there else free.with_partials((*free.partials, (axis, "sum")))
     was_there = free.dims[dim] != layout.dims[dim]
     return free if was_there else free.with_dim(dim, (*free.dims[dim], axis))
 
@@ -111,7 +111,7 @@ def on_mesh(plan: Plan, mesh: Mesh, renamed: Mapping[str, str] | None = None) ->
             tuple(t._replace(name=names[t.name]) if isinstance(t, Axis) else t for t in split)
             for split in layout.dims
         )
-        pending = tuple((axis._replace(name=names[axis.name]), op) for axis, op in layout.pending)
+        pending = tuple((axis._replace(name=names[axis.name]), op) for axis, op in layout.partials)
         return str(Layout(mesh, dims, pending))
 
     sections = {str(keys[0]) for keys, _ in pinned_layouts(plan)}

@@ -14,9 +14,9 @@ from typing import Any
 
 import torch
 
+from hp_explore.display import listed
 from hp_explore.errors import TraceError
 from hp_explore.graph import Program
-from hp_explore.inference.solver.reasons import listed
 from hp_explore.rules.examples import example_of, operators
 from hp_explore.widgets.typed_call import (
     Tensors,

@@ -10,10 +10,10 @@ TOLERANCES = {torch.float64: 1e-9, torch.float32: 1e-3}
 
 def true_part(shards, layout, rank):
     mesh = layout.mesh
-    members = mesh.group(rank, [axis for axis, _ in layout.pending])
+    members = mesh.group(rank, [axis for axis, _ in layout.partials])
     parts = torch.stack([shards[mesh.ranks.index(member)] for member in members])
-    parts = parts.reshape([axis.size for axis, _ in layout.pending] + list(parts.shape[1:]))
-    for _, reduction in layout.pending:
+    parts = parts.reshape([axis.size for axis, _ in layout.partials] + list(parts.shape[1:]))
+    for _, reduction in layout.partials:
         parts = REDUCE.get(reduction, torch.prod)(parts, 0)
     return parts
 

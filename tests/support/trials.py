@@ -3,7 +3,7 @@
 import itertools
 
 import hp_explore as hp
-from hp_explore.inference.solver.strategy import can_be_pending, may_pass, realise
+from hp_explore.inference.solver.strategy import can_be_partial, may_pass, realise
 from hp_explore.inference.steps import Compute
 from hp_explore.layout import REDUCTIONS
 from hp_explore.layout.split import Blocks, blocks_of
@@ -43,7 +43,7 @@ def _arguments(program):
 def _at_random(program, mesh, rng):
     layouts = []
     for value in program.inputs.values():
-        reductions = [r for r in ("sum", *REDUCTIONS) if can_be_pending(r, value.type.dtype)]
+        reductions = [r for r in ("sum", *REDUCTIONS) if can_be_partial(r, value.type.dtype)]
         layouts.append(random_layout(rng, mesh, value.type.shape, reductions))
     return layouts
 

@@ -39,12 +39,12 @@ def forget_a_weights_all_reduce(sharded):
 
 def add_a_bias_on_every_rank(sharded):
     next(
-        move for move in moves(sharded) if move.forward[0:1] and move.target.layout.pending
+        move for move in moves(sharded) if move.forward[0:1] and move.target.layout.partials
     ).forward = ()
 
 
 def average_where_a_sum_is_due(sharded):
-    move = [move for move in moves(sharded) if move.source.layout.pending][-1]
+    move = [move for move in moves(sharded) if move.source.layout.partials][-1]
     move.forward = tuple(dataclasses.replace(hop, reduction="avg") for hop in move.forward)
 
 

@@ -103,14 +103,14 @@ class StorageLines:
 
 def _to_pending(source: Source) -> Route:
     layout = source.local.layout
-    return route(layout.with_pending(), layout, source.local.value.type.shape)
+    return route(layout.with_partials(), layout, source.local.value.type.shape)
 
 
 def _routes(source: Source) -> dict[str, Route]:
     """The routes of a `Reduction`, by their names there."""
     if source.grad is None:
         return {}
-    shape, stored = source.local.value.type.shape, source.local.layout.with_pending()
+    shape, stored = source.local.value.type.shape, source.local.layout.with_partials()
     routes = {"reduce": source.reduction, "to_param": route(source.grad, stored, shape)}
     if source.optimizer not in (None, stored):
         routes |= {"to_optimizer": source.to_optimizer, "cut": source.cut, "uncut": source.uncut}

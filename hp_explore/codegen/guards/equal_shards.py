@@ -29,7 +29,7 @@ def axes_needing_equal_shards(forms: Forms, names: Mapping[Value, Mapping[int, s
 def _assumes(step: Step, axes: set[str]) -> bool:
     if isinstance(step, Compute):
         # Any other call that has a size in it is right at that size only, which is then fixed.
-        partial = {axis.name for local in step.results for axis, _ in local.layout.pending}
+        partial = {axis.name for local in step.results for axis, _ in local.layout.partials}
         return step.local.fn is mean_part and not axes.isdisjoint(partial)
     if not isinstance(step, Reshard) or step.source.value.is_stored or step.offsets:
         return False

@@ -102,7 +102,7 @@ def _same_choice(rule: Rule, step: Compute, mesh: Mesh) -> Strategy | None:
         for axis, reduction in step.passed
         for group in rule.linear_in
         if may_pass(rule, reduction, group)
-        if all((axis, reduction) in given[index].pending for index in group.operands)
+        if all((axis, reduction) in given[index].partials for index in group.operands)
     }
     if needs_expansion(rule, given) or not all(factor in rule.splittable for factor in splits):
         return None

@@ -83,7 +83,7 @@ class StateGuards:
         if name in _ARITHMETIC:
             is_scaled = name in ("mul", "div") and all(how == "sum" for _, how in step.passed)
             return is_scaled or not step.passed
-        is_partial = step.passed or any(local.layout.pending for local in step.results)
+        is_partial = step.passed or any(local.layout.partials for local in step.results)
         if type(use.value) is not float or not use.value or name.startswith(_SIZED_BY_FLOATS):
             return False
         return name == "dropout" or not is_partial

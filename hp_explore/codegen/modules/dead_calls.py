@@ -21,7 +21,7 @@ _ON_ANY_INTEGERS = {"add", "sub", "mul", "diff", "cat", "where", "eq", "ne", "lt
 def failing_dead_call(frame: ModuleCall, stored: Iterable[ShardedValue]) -> Call | None:
     """One that might raise on shards, such as an index into a dimension that is split."""
     locals_ = [*frame.arguments.values(), *stored, *(x for i in frame.items for x in i.makes)]
-    if not any(local.layout.pending or any(local.layout.dims) for local in locals_):
+    if not any(local.layout.partials or any(local.layout.dims) for local in locals_):
         return None
     steps = [item for item in needed_items(frame.items, frame.kept) if isinstance(item, Compute)]
     needed = {step.recorded_call for step in steps}

@@ -95,7 +95,7 @@ class Printer(FunctionBody):
         empty = [axis for each in step.idle for axis in axes_of(each.split)]
         results = []
         for local in step.results:
-            pending = [op for axis, op in local.layout.pending if any(map(axis.overlaps, empty))]
+            pending = [op for axis, op in local.layout.partials if any(map(axis.overlaps, empty))]
             dtype = local.value.type.dtype
             fill = f"neutral({quoted(pending[0])}, {dtype})" if pending else "0"
             shape = self.spell(tuple(local_sizes(local)))

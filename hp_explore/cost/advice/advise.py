@@ -16,7 +16,7 @@ from hp_explore.display import bytes_text, seconds_text
 from hp_explore.graph.program import Value
 from hp_explore.inference.steps import Compute, RankProgram, Reshard
 from hp_explore.layout import Layout, Mesh
-from hp_explore.layout.layout import cut_further
+from hp_explore.layout.layout import shard_further
 from hp_explore.layout.split import without
 from hp_explore.plan import Plan
 from hp_explore.plan.layer_numbers import fold_layers
@@ -119,8 +119,8 @@ class _Adviser:
             layout = stored = self.ranks.sources[value].local.layout
             for axis in without(axes, stored.axes) if value.type.ndim else ():
                 if axis != self.ranks.pipeline:
-                    layout = cut_further(layout, value.type.shape, axis)
-            if layout != stored and not stored.pending:
+                    layout = shard_further(layout, value.type.shape, axis)
+            if layout != stored and not stored.partials:
                 pin = self.remedies.origins.pins.used.get(value)
                 used[value], smaller[value] = pin.layout if pin else stored, layout
         trained = {value: layout for value, layout in smaller.items() if value.type.requires_grad}

@@ -27,7 +27,7 @@ def without_axes(layout: Layout, names: Iterable[str]) -> Layout:
         tidy(t for t in cut if not (isinstance(t, Axis) and t.name in gone)) for cut in layout.dims
     )
     return Layout(
-        layout.mesh, tuple(dims), tuple(p for p in layout.pending if p[0].name not in gone)
+        layout.mesh, tuple(dims), tuple(p for p in layout.partials if p[0].name not in gone)
     )
 
 

@@ -10,12 +10,11 @@ from hp_explore.cost.advice.plan_edits import PlanEdit, relaid, repinned, with_w
 from hp_explore.cost.result import Cost
 from hp_explore.cost.settings import Settings
 from hp_explore.cost.step_costs import StepCosts
-from hp_explore.display import bytes_text, seconds_text
+from hp_explore.display import bytes_text, listed, seconds_text
 from hp_explore.errors import ExploreError
 from hp_explore.graph.program import Value
 from hp_explore.inference import partition
 from hp_explore.inference.analysis.pins import Pin
-from hp_explore.inference.solver.reasons import listed
 from hp_explore.inference.steps import Collective, RankProgram, Reshard, Source
 from hp_explore.layout import Blocks, Layout
 from hp_explore.layout.split import axes_of, blocks_of, ways
@@ -103,7 +102,7 @@ class Remedies:
                 # It may be pinned as it is needed, or be needed as it is pinned.
                 arrives = (pin.section, pin.key) == step.cause.pin
                 layout = (step.source if arrives else step.target).layout
-                if not layout.pending:
+                if not layout.partials:
                     yield self._pinning({pin: layout})
             yield self._pinning({pin: None})
         whole = {pin: without_axes(pin.layout, names) for pin in pins}

@@ -109,7 +109,7 @@ def _owner(parameter: str, borders: dict[str, Hook]) -> str:
     is_block = (
         block in borders
         and "0" in borders[block].outputs
-        and borders[block].outputs["0"].given.pending
+        and borders[block].outputs["0"].given.partials
     )
     return block if module not in borders and is_block else module
 

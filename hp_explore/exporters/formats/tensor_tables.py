@@ -67,16 +67,16 @@ def partition_specs(rank_program: RankProgram) -> str:
 
 def _tensor_map(local: ShardedValue) -> dict[str, Any]:
     layout = local.layout
-    if any(axis.size < axis.full_size for axis, _ in layout.pending):
+    if any(axis.size < axis.full_size for axis, _ in layout.partials):
         raise LayoutError(f"A tensor map cannot say {layout}: it is pending on a part of an axis.")
     return {"tensor_map": layout.tensor_map} | (
-        {"partial": layout.partial} if layout.pending else {}
+        {"partial": layout.partial} if layout.partials else {}
     )
 
 
 def _spec(local: ShardedValue) -> RawSource:
     layout, shape = local.layout, local.value.type.shape
-    if layout.pending:
+    if layout.partials:
         raise LayoutError(f"{layout} has a pending reduction.")
     names = axis_names(layout, "A PartitionSpec")
     if not all(map(is_even, shape, layout.dims)):

@@ -147,7 +147,7 @@ def _is_within(region: Region | None, outer: Region) -> bool:
 
 
 def _placement(layout: Layout) -> RawSource:
-    if layout.pending:
+    if layout.partials:
         raise LayoutError(f"A tensor is left as {layout}, and only a split weight's style adds up.")
     dims = [dim for dim, names in enumerate(axis_names(layout, "DTensor")) if names]
     if not dims:

@@ -100,13 +100,13 @@ def _with_sums_finished(
         if isinstance(step, Compute):
             passed = [region for local in step.operands for region in makers.get(local, ())]
             for local in step.results:
-                if on_axes(local.layout, axes).pending:
+                if on_axes(local.layout, axes).partials:
                     makers[local] = [made[local.value]] if local.value in made else passed
                     if local.value in made:
-                        goals[made[local.value]] = local.layout.with_pending()
+                        goals[made[local.value]] = local.layout.with_partials()
             left.update(passed)
         elif isinstance(step, Reshard) and step.source in makers:
-            if step.target.layout.pending:
+            if step.target.layout.partials:
                 makers[step.target] = makers[step.source]
                 continue
             for region in makers[step.source]:

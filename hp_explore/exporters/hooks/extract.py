@@ -168,7 +168,7 @@ class HookReader:
             reads = [read for read in self.reads[value] if read.position > position]
             own = hook.kind not in (None, ModuleKind.SHARED)
             # A gather at the reader lets its backward pass be a reduce-scatter.
-            leave_it = not own and not self._held[value].pending and self._one_module(value, reads)
+            leave_it = not own and not self._held[value].partials and self._one_module(value, reads)
             hook.outputs[name] = self._port(value, [] if leave_it else reads, knows_shape=own)
 
     def _one_module(self, value: Value, reads: list[Read]) -> bool:
@@ -202,7 +202,7 @@ class HookReader:
     def _require(self, local: ShardedValue, region: Region) -> None:
         held, needed = self._held[local.value], self._live(local.layout)
         if self._weighted.get(region) is ModuleKind.ROWS and local.value.kind == "param":
-            needed = needed.with_pending()  # The style sees to it that the bias is added once.
+            needed = needed.with_partials()  # The style sees to it that the bias is added once.
         if held != needed:
             move = self._made_by.get(local)
             self.reasons.append(

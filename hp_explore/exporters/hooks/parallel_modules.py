@@ -91,7 +91,11 @@ def _kind(rank_program: RankProgram, region: Region, axes: Collection[str]) -> M
     call, weight = calls[0], layouts[0]
     if not isinstance(call, Call) or not _only_scales(call, region):
         return None
-    if weight.pending or sum(map(bool, weight.dims)) != 1 or call.operands[0] is not region.args[0]:
+    if (
+        weight.partials
+        or sum(map(bool, weight.dims)) != 1
+        or call.operands[0] is not region.args[0]
+    ):
         return None
     for (module_class, operator), kinds in _BY_SPLIT_DIMENSION.items():
         if isinstance(region.callee, module_class) and call.op.name == operator:
@@ -124,5 +128,5 @@ def _is_shared(rank_program: RankProgram, region: Region, axes: Collection[str])
     if not all(call.operands and known.issuperset(call.operands) for call in calls):
         return False
     arriving = (rank_program.sources[value].local.grad for value in parameters)
-    pending: list[Axis] = [axis for grad in arriving if grad for axis, _ in grad.pending]
+    pending: list[Axis] = [axis for grad in arriving if grad for axis, _ in grad.partials]
     return len(calls) == len(region.nodes) and any(axis.name in axes for axis in pending)

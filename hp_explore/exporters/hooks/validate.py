@@ -206,7 +206,7 @@ def _unequal(
         own = evaluate({value for _, value, _ in pairs if value in local_side}, given)
         for planned, value, where in {pair[:2]: pair for pair in reversed(pairs)}.values():
             wanted = _shard(whole[planned.value], planned.layout, rank)
-            if planned.layout.pending or value not in own or not torch.equal(own[value], wanted):
+            if planned.layout.partials or value not in own or not torch.equal(own[value], wanted):
                 yield (
                     f"{where}the plan needs the {planned.layout} shard of "
                     f"{planned.value.name.lstrip(':')}, and on rank {rank} the model's own code "

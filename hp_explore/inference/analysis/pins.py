@@ -8,7 +8,7 @@ from hp_explore.errors import LayoutError, PlanError, suggest
 from hp_explore.graph.analysis_cache import cached_analysis
 from hp_explore.graph.program import Region, Value
 from hp_explore.inference.analysis.program_facts import ProgramFacts
-from hp_explore.inference.solver.strategy import can_be_pending
+from hp_explore.inference.solver.strategy import can_be_partial
 from hp_explore.layout import Layout
 from hp_explore.plan import Plan
 from hp_explore.plan.patterns import escape, resolve
@@ -61,8 +61,8 @@ def resolve_pins(survey: ProgramFacts, plan: Plan) -> ResolvedPins:
 def _checked(layout: Layout, section: str, key: str, name: str, value: Value) -> Pin:
     try:
         layout.check(value.type.shape)
-        for axis, reduction in layout.pending:
-            if not can_be_pending(reduction, value.type.dtype):
+        for axis, reduction in layout.partials:
+            if not can_be_partial(reduction, value.type.dtype):
                 raise LayoutError(f"A {value.type.dtype} tensor cannot be {reduction}({axis}).")
     except LayoutError as error:
         matched = "" if key == name else f" (pinned by {key!r})"

@@ -8,13 +8,13 @@ pending for as long as all users agree, and is then reduced once per value.
 import functools
 from typing import NamedTuple
 
+from hp_explore.display import listed
 from hp_explore.graph.analysis_cache import cached_analysis
 from hp_explore.graph.op_names import is_users_operator
 from hp_explore.graph.program import Op, Region, Value
 from hp_explore.inference.analysis.pins import ResolvedPins
 from hp_explore.inference.analysis.program_facts import ProgramFacts
 from hp_explore.inference.passes.hoist import common_region
-from hp_explore.inference.solver.reasons import listed
 from hp_explore.inference.steps import (
     SUBJECT,
     Cause,
@@ -29,7 +29,7 @@ from hp_explore.inference.steps import (
     Step,
 )
 from hp_explore.layout import Axis, Layout, route
-from hp_explore.layout.layout import Partial
+from hp_explore.layout.layout import Partials
 from hp_explore.layout.split import as_group, without
 from hp_explore.rules import rule_for
 
@@ -50,13 +50,13 @@ def derive_gradients(
         backward.settle(source.local, accepts_pending=value.kind == "param")
         if source.local.grad is not None:
             pin = pins.grads.get(value)
-            source.grad = pin.layout if pin else source.local.layout.with_pending()
+            source.grad = pin.layout if pin else source.local.layout.with_partials()
             source.reduction = route(source.local.grad, source.grad, value.type.shape)
     return backward.with_moves(steps, {})
 
 
 @functools.lru_cache(maxsize=4096)
-def summands(layout: Layout, split: tuple[Axis, ...], pending: Partial) -> Partial:
+def gradient_partials(layout: Layout, split: tuple[Axis, ...], pending: Partials) -> Partials:
     """What is pending in the gradient of an operand in `layout`, after work divided like this."""
     work = [(axis, "sum") for axis in split] + list(pending)
     return tuple(
@@ -71,7 +71,7 @@ def differentiable_operands(op: Op) -> list[int]:
     return [each.index for each in op.operands if each.requires_grad and each.index not in unread]
 
 
-def passes_summands(op: Op, on_weights: bool) -> bool:
+def passes_partials(op: Op, on_weights: bool) -> bool:
     """Backward is linear, so a summand can go through it. That pays on the way to a parameter,
     whose gradient is reduced anyway, and wherever the tensor only gets smaller."""
     if is_users_operator(op.name):  # Its own backward may clip or round, which is not linear.
@@ -98,7 +98,7 @@ class _Derivative(NamedTuple):
 
     differentiable: list[int]
     reads: list[int]  # The operands that it reads again, were they parameters.
-    passes_summands: tuple[bool, bool]  # Among activations, and on the way to a parameter.
+    passes_partials: tuple[bool, bool]  # Among activations, and on the way to a parameter.
 
 
 def _derivative_of(op: Op) -> _Derivative:
@@ -110,32 +110,32 @@ def _derivative_of(op: Op) -> _Derivative:
 
     reads = list(filter(is_read, range(len(op.operands))))
     return _Derivative(
-        differentiable, reads, (passes_summands(op, False), passes_summands(op, True))
+        differentiable, reads, (passes_partials(op, False), passes_partials(op, True))
     )
 
 
 class _Backward:
     def __init__(self, survey: ProgramFacts) -> None:
         self.survey, self.cut_off = survey, _cut_off(survey)
-        self.offers: dict[ShardedValue, Partial] = {}  # What is pending in every user's gradient.
-        self.given: dict[Compute, dict[int, Partial]] = {}  # Only where something is.
+        self.offers: dict[ShardedValue, Partials] = {}  # What is pending in every user's gradient.
+        self.given: dict[Compute, dict[int, Partials]] = {}  # Only where something is.
         self.derivative_of = functools.cache(_derivative_of)
-        self.summands: dict[tuple[int, int, int, Partial], Partial] = {}
+        self.summands: dict[tuple[int, int, int, Partials], Partials] = {}
         self.read_in_backward: set[ShardedValue] = set()
         self.made_in: dict[ShardedValue, Region] = {}
 
-    def offer(self, local: ShardedValue, pending: Partial) -> None:
+    def offer(self, local: ShardedValue, pending: Partials) -> None:
         """A user of `local` gives it a gradient in which this much is pending."""
         if local.value.type.requires_grad and local.value not in self.cut_off:
             earlier = self.offers.setdefault(local, pending)
             if earlier != pending:
                 self.offers[local] = tuple(entry for entry in earlier if entry in pending)
 
-    def settle(self, local: ShardedValue, accepts_pending: bool) -> Partial:
+    def settle(self, local: ShardedValue, accepts_pending: bool) -> Partials:
         if (pending := self.offers.get(local)) is None:
             return ()
         pending, layout = pending if accepts_pending else (), local.layout
-        local.grad = layout.with_pending(pending) if pending or layout.pending else layout
+        local.grad = layout.with_partials(pending) if pending or layout.partials else layout
         return pending
 
     def assign(self, steps: list[Step]) -> None:
@@ -151,12 +151,12 @@ class _Backward:
             elif isinstance(step, Control):
                 self._control(step)
 
-    def _moved(self, step: Reshard | Send, pending: Partial) -> None:
+    def _moved(self, step: Reshard | Send, pending: Partials) -> None:
         if isinstance(step, Reshard) and step.target in self.read_in_backward:
             self.read_in_backward.add(step.source)
             gathers = any(hop.kind == "all_gather" for hop in step.forward)
             step.regather = gathers and step.source.value.kind == "param"
-        self.offer(step.source, summands(step.source.layout, (), pending))
+        self.offer(step.source, gradient_partials(step.source.layout, (), pending))
 
     def _compute(self, step: Compute) -> None:
         results, operands = step.results, step.operands
@@ -164,7 +164,7 @@ class _Backward:
             return
         differentiable, reads, passes = self.derivative_of(step.call.op)
         on_weights = self.survey.from_inputs.isdisjoint(step.call.operands) and not step.part_of
-        pending: Partial = ()
+        pending: Partials = ()
         for result in results:
             pending = self.settle(result, passes[on_weights])
         for index in differentiable:
@@ -172,7 +172,7 @@ class _Backward:
             # Repeated layers share these objects, and the steps keep them alive.
             key = (id(local.layout), id(step.split), id(step.passed), pending)
             if (given := self.summands.get(key)) is None:
-                given = summands(local.layout, step.split, step.passed + pending)
+                given = gradient_partials(local.layout, step.split, step.passed + pending)
                 self.summands[key] = given
             if given:
                 self.given.setdefault(step, {})[index] = given
@@ -202,7 +202,7 @@ class _Backward:
                 operands = list(step.operands)
                 for index, pending in self.given[step].items():
                     local = operands[index]
-                    if local.grad is not None and local.grad.pending != pending:
+                    if local.grad is not None and local.grad.partials != pending:
                         operands[index] = self._reducing(local, pending, step, shared, result)
                 step.operands = tuple(operands)
             elif isinstance(step, Reshard) and step.source.grad and step.target.grad:
@@ -225,14 +225,14 @@ class _Backward:
     def _reducing(
         self,
         local: ShardedValue,
-        pending: Partial,
+        pending: Partials,
         user: Compute,
         shared: dict[object, ShardedValue],
         steps: list[Step],
     ) -> ShardedValue:
         """`local` again, for users whose summands of its gradient are reduced together."""
         assert local.grad is not None
-        grad = local.layout.with_pending(pending)
+        grad = local.layout.with_partials(pending)
         if grad == local.grad:
             return local
         scope = (

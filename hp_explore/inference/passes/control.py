@@ -35,7 +35,7 @@ def add_control(
     if is_cond:
         layouts[0] = Layout.replicated(mesh, layouts[0].ndim)
     else:
-        layouts = [layout.with_pending() for layout in layouts]
+        layouts = [layout.with_partials() for layout in layouts]
     operands = tuple(
         held.required(value, layout, region, _WHOLE if is_cond else "a loop carries it")
         for value, layout in zip(call.operands, layouts, strict=True)

@@ -7,12 +7,12 @@ own, named `.../own`. Once unsorted, the rows are true shards of the program's v
 import dataclasses
 from collections.abc import Callable
 
+from hp_explore.display import listed
 from hp_explore.graph.program import Call, Region, Value
 from hp_explore.inference.analysis.moe_match import Role, RoutedCall, Routing
 from hp_explore.inference.analysis.pins import ResolvedPins
 from hp_explore.inference.passes.insert_reshards import ValueLayouts
 from hp_explore.inference.solver.localise import compute_step, local_call
-from hp_explore.inference.solver.reasons import listed
 from hp_explore.inference.solver.solve import PricingContext, solve
 from hp_explore.inference.solver.strategy import Strategy
 from hp_explore.inference.steps import Cause, Reshard, ShardedValue
@@ -147,7 +147,7 @@ class RoutedSteps:
             return not isinstance(term, Axis) or not any(map(term.overlaps, self.axes))
 
         dims = tuple(tidy(filter(stays, split)) for split in layout.dims)
-        rest = Layout(layout.mesh, dims, tuple(p for p in layout.pending if stays(p[0])))
+        rest = Layout(layout.mesh, dims, tuple(p for p in layout.partials if stays(p[0])))
         return rest.with_dim(0, ()) if carrying else rest
 
     def _with_tokens(self, value: Value, layout: Layout) -> Layout:

@@ -3,11 +3,11 @@
 import contextlib
 from collections.abc import Callable, Iterator
 
+from hp_explore.display import listed
 from hp_explore.errors import PlanError
 from hp_explore.graph.program import Region, Value
 from hp_explore.inference.analysis.pins import Pin
 from hp_explore.inference.later import Later
-from hp_explore.inference.solver.reasons import listed
 from hp_explore.inference.solver.reshard_cost import reshard_cost
 from hp_explore.inference.steps import SUBJECT, Cause, Reshard, Send, ShardedValue, Step
 from hp_explore.layout import Layout, route
@@ -79,7 +79,7 @@ class ValueLayouts:
         )
         copies.append(target)
         self._copied.append(value)
-        finished = len(layout.pending) < len(home.layout.pending)
+        finished = len(layout.partials) < len(home.layout.partials)
         if finished and not value.is_stored:
             self.home[value] = target
         return target

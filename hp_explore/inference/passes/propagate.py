@@ -144,7 +144,7 @@ class ForwardPass:
             self.boundaries[enter] = {name: held.home[v] for name, v in region.inputs.items()}
             self._nodes(region.nodes)
             # A pin on an input holds inside the module only, but a finished sum stays finished.
-            held.home.update({v: at for v, at in before.items() if not at.layout.pending})
+            held.home.update({v: at for v, at in before.items() if not at.layout.partials})
         else:
             self._nodes(region.nodes)
         if leaving := self.pins.leaving.get(region):

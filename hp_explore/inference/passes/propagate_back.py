@@ -34,7 +34,7 @@ def wanted_layouts(survey: ProgramFacts, pins: ResolvedPins) -> dict[Value, Layo
 @functools.lru_cache(maxsize=4096)
 def _through(rule: Rule, wanted: Layout) -> tuple[tuple[int, Layout], ...]:
     """The operands that the call only reshapes or maps element by element, and their layouts."""
-    if not rule.known or rule.reductions or wanted.pending:
+    if not rule.known or rule.reductions or wanted.partials:
         return ()
     op = rule.op
     whole = [Layout.replicated(wanted.mesh, operand.ndim) for operand in op.operands]

@@ -54,7 +54,7 @@ def _only_slices(move: Reshard) -> bool:
 
 def _smaller(step: Compute, wanted: Layout) -> Strategy | None:
     rule, held = rule_for(step.call.op), [local.layout for local in step.operands]
-    if step.part_of or rule.expansion or step.call.op.random or wanted.pending:
+    if step.part_of or rule.expansion or step.call.op.random or wanted.partials:
         return None
     choice = producing(rule, 0, wanted, held)
     if choice is None or choice.results[0] != wanted:

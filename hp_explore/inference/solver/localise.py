@@ -13,7 +13,7 @@ from hp_explore.inference.solver.reasons import call_reason
 from hp_explore.inference.solver.strategy import Strategy, factor_splits
 from hp_explore.inference.steps import Compute, ShardedValue
 from hp_explore.layout import Axis, Layout
-from hp_explore.layout.layout import Partial
+from hp_explore.layout.layout import Partials
 from hp_explore.layout.split import ways
 from hp_explore.rules.per_rank import Extent, LocalCall
 from hp_explore.rules.rule import Rule, Splits
@@ -42,7 +42,7 @@ def local_call(choice: Strategy) -> LocalCall:
 @functools.lru_cache(maxsize=16384)
 def _facts(
     choice: Strategy,
-) -> tuple[LocalCall, Later[str], tuple[Axis, ...], Partial, tuple[Extent, ...]]:
+) -> tuple[LocalCall, Later[str], tuple[Axis, ...], Partials, tuple[Extent, ...]]:
     rule, op = choice.rule, choice.rule.op
     local = None
     if rule.adapt is not None and any(

@@ -1,7 +1,6 @@
 """Why a call runs as it does, and why an operand has to move, in plain words."""
 
-from collections.abc import Iterable
-
+from hp_explore.display import listed
 from hp_explore.graph.program import Operand
 from hp_explore.inference.solver.projection import compose, project
 from hp_explore.inference.solver.strategy import Strategy, is_aligned, may_pass
@@ -11,11 +10,6 @@ from hp_explore.rules.binding import Bound
 from hp_explore.rules.rule import Dim, Product, Rule, Sections, factors_in
 
 _NOUNS = {"sum": "sum", "avg": "average", "max": "maximum", "min": "minimum", "prod": "product"}
-
-
-def listed(items: Iterable[object], word: str = "and") -> str:
-    *others, last = map(str, items)
-    return f"{', '.join(others)} {word} {last}" if others else last
 
 
 def call_reason(choice: Strategy) -> str:
@@ -67,8 +61,8 @@ def reshard_reason(
             f"{name} {rule.because}, so {subject} is made whole first.",
             "Keep its operands whole, or describe the operator with hp.register_rule.",
         )
-    for axis, reduction in held.pending:
-        if (axis, reduction) not in needed.pending and axis.size > 1:
+    for axis, reduction in held.partials:
+        if (axis, reduction) not in needed.partials and axis.size > 1:
             return _pending_reason(rule, operand, axis, reduction, subject)
     for dim, (now, then) in enumerate(zip(held.dims, needed.dims, strict=True)):
         if now == then[: len(now)]:
@@ -77,7 +71,7 @@ def reshard_reason(
         if lost and (found := _dimension_reason(choice, operand, dim, now)):
             where = f"Dimension {dim} of {subject} is split over {listed(lost)}"
             return f"{where}, but {found[0]}.", found[1] or _keep_whole(rule, operand, held, dim)
-    if not needed.pending and held.pending == needed.pending and len(rule.operands) == 1:
+    if not needed.partials and held.partials == needed.partials and len(rule.operands) == 1:
         return f"Moving {subject} here is cheaper than moving the result of {name} later.", ""
     subject = subject[0].upper() + subject[1:] if " " in subject else subject
     return (

@@ -48,7 +48,7 @@ class _Search:
         self.passable = [
             (part, reduction, group)
             for index, layout in enumerate(like)
-            for axis, reduction in layout.pending
+            for axis, reduction in layout.partials
             if index not in outlook.reduce_now
             for group in rule.linear_in
             if index in group.operands and may_pass(rule, reduction, group)

@@ -10,7 +10,7 @@ import torch
 from hp_explore.graph.program import TensorType
 from hp_explore.inference.solver.projection import compose, project
 from hp_explore.layout import Axis, Layout, Mesh, Split
-from hp_explore.layout.layout import Partial
+from hp_explore.layout.layout import Partials
 from hp_explore.layout.split import axes_of, is_even, piece_lengths
 from hp_explore.rules.per_rank import Extent
 from hp_explore.rules.rule import ADDITIVE, ORDERED, Dims, Linear, Rule
@@ -33,7 +33,7 @@ class Strategy:
         return axes_of(itertools.chain(*self.splits.values()))
 
     @property
-    def passed(self) -> Partial:
+    def passed(self) -> Partials:
         return tuple([(axis, reduction) for axis, (reduction, _) in self.passes.items()])
 
     @property
@@ -46,7 +46,7 @@ class Strategy:
         return tuple(Extent(sizes[name], self.splits[name]) for name in empty)
 
 
-def can_be_pending(reduction: str, dtype: torch.dtype) -> bool:
+def can_be_partial(reduction: str, dtype: torch.dtype) -> bool:
     if dtype in _WIDE_UNSIGNED or (dtype.is_floating_point and dtype.itemsize == 1):
         return False  # torch has no arithmetic for these.
     if reduction in ("max", "min"):
@@ -75,7 +75,7 @@ def may_pass(rule: Rule, reduction: str, group: Linear) -> bool:
 
 @functools.cache
 def _survives_cast(reduction: str, source: torch.dtype, target: torch.dtype) -> bool:
-    if not can_be_pending(reduction, source) or not can_be_pending(reduction, target):
+    if not can_be_partial(reduction, source) or not can_be_partial(reduction, target):
         return False
     if source == target:
         return True
@@ -99,7 +99,7 @@ def may_reduce(rule: Rule, factor: str, split: Split) -> bool:
         # Which rank's element won, and how many tied, is not known when backward needs it.
         if result.requires_grad and reduction != "sum":
             return False
-        if not can_be_pending(reduction, result.dtype):
+        if not can_be_partial(reduction, result.dtype):
             return False
     return not rule.addends or rule.handles_empty or not leaves_empty(rule.sizes[factor], split)
 
@@ -162,7 +162,7 @@ def realise(
             if not any(dims):
                 layouts.append(held)
                 continue
-            pending = tuple(p for p in held.pending if not any(map(p[0].overlaps, used)))
+            pending = tuple(p for p in held.partials if not any(map(p[0].overlaps, used)))
         else:
             pending = tuple(p for p in passed if index in passes[p[0]][1].operands)
             pending += left if index in rule.addends else ()

@@ -77,10 +77,10 @@ class Prices:
         for operand, held, needed in zip(
             self.rule.op.operands, self.held, choice.operands, strict=True
         ):
-            if needed.pending and operand.index not in self.rule.addends:
+            if needed.partials and operand.index not in self.rule.addends:
                 # Padding a shard into a summand would only hide its gather in a later reduction.
                 split = held[0].split_axes
-                if any(axis.overlaps(other) for axis, _ in needed.pending for other in split):
+                if any(axis.overlaps(other) for axis, _ in needed.partials for other in split):
                     return math.inf
             size = operand.dtype.itemsize
             total += min([reshard_cost(layout, needed, operand.shape, size) for layout in held])
@@ -93,7 +93,7 @@ class Prices:
         wanted = self.outlook.wanted or (None,) * len(made)
         for result, layout, goal in zip(self.rule.op.results, made, wanted, strict=True):
             if goal is None and self.outlook.settles:
-                goal = layout.with_pending()
+                goal = layout.with_partials()
             if goal is not None:
                 total += reshard_cost(layout, goal, result.shape, result.dtype.itemsize)
         return total
@@ -107,7 +107,7 @@ class Prices:
             work += sum(
                 operand.numel
                 for operand, now, then in zip(self.rule.op.operands, self.like, needed, strict=True)
-                if len(then.pending) > len(now.pending) and operand.index not in self.rule.addends
+                if len(then.partials) > len(now.partials) and operand.index not in self.rule.addends
             )
         return work / FLOPS_PER_BYTE
 

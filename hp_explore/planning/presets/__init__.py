@@ -73,7 +73,7 @@ def preset(
 
 def _finished_outputs(draft: Draft) -> dict[str, Layout]:
     outputs = zip(draft.program.outputs, draft.infer().outputs, strict=True)
-    return {name: local.layout.with_pending() for name, local in outputs}
+    return {name: local.layout.with_partials() for name, local in outputs}
 
 
 def _axes(mesh: Mesh, roles: dict[str, str | None]) -> dict[str, Axis]:

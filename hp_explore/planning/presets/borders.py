@@ -21,10 +21,12 @@ def pin_block_borders(draft: Draft, axis: Axis, columns: list[Call], sequence: b
     unfinished = list(ranks.outputs)
     for step in all_steps(ranks.steps):
         if isinstance(step, Compute):
-            layouts.update({local.value: local.layout.with_pending() for local in step.results})
-        elif isinstance(step, Reshard) and (axis, "sum") not in step.target.layout.pending:
+            layouts.update({local.value: local.layout.with_partials() for local in step.results})
+        elif isinstance(step, Reshard) and (axis, "sum") not in step.target.layout.partials:
             unfinished.append(step.source)
-    sums = {at.value: at.layout.with_pending() for at in unfinished if _ends_block(draft, at, axis)}
+    sums = {
+        at.value: at.layout.with_partials() for at in unfinished if _ends_block(draft, at, axis)
+    }
     pinned = {value: _by_tokens(value, at, axis) if sequence else at for value, at in sums.items()}
     if sequence and sums and pinned == sums:
         value = next(iter(sums))
@@ -61,7 +63,7 @@ def _gather_tokens(draft: Draft, columns: list[Call], layouts: dict[Value, Layou
 
 
 def _ends_block(draft: Draft, local: ShardedValue, axis: Axis) -> bool:
-    value, is_sum = local.value, (axis, "sum") in local.layout.pending
+    value, is_sum = local.value, (axis, "sum") in local.layout.partials
     is_statistic = value.type.ndim < 2 or value.type.shape[-1] == 1
     return is_sum and not is_statistic and draft.survey.values.get(value.name) is value
 

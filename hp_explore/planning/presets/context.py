@@ -39,7 +39,7 @@ def split_context(draft: Draft, batch: Dims, axis: Axis) -> None:
     for call in products:
         if call not in steps:
             continue
-        result, found = steps[call].results[0].layout.with_pending(), scores[call]
+        result, found = steps[call].results[0].layout.with_partials(), scores[call]
         for value, layout in _by_heads(call, result, axis).items():
             is_weights = found is not None and value is found[1]
             if value.producer is not None and value in anatomy.activations and not is_weights:

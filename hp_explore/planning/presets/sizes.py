@@ -3,9 +3,9 @@
 from collections.abc import Iterable
 from pathlib import Path
 
+from hp_explore.display import listed
 from hp_explore.errors import LayoutError
 from hp_explore.graph.program import Call
-from hp_explore.inference.solver.reasons import listed
 from hp_explore.layout import Axis
 
 _LARGEST_OFFERED = 256

@@ -4,9 +4,9 @@ import bisect
 import itertools
 from collections import Counter
 
+from hp_explore.display import listed
 from hp_explore.errors import LayoutError
 from hp_explore.graph.program import Region
-from hp_explore.inference.solver.reasons import listed
 from hp_explore.layout import Axis
 from hp_explore.plan.pipeline import Pipeline
 from hp_explore.planning.presets.draft import Draft

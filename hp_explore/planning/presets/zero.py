@@ -1,7 +1,7 @@
 """ZeRO: split optimizer state, then gradients, then the parameters themselves, over replicas."""
 
 from hp_explore.layout import Axis
-from hp_explore.layout.layout import cut_further
+from hp_explore.layout.layout import shard_further
 from hp_explore.planning.presets.draft import Draft
 
 
@@ -10,7 +10,7 @@ def split_state(draft: Draft, axis: Axis, stage: int) -> None:
         used = draft.params.get(value, draft.whole(value))
         if not value.type.ndim or axis in used.axes:
             continue
-        smaller = cut_further(used, value.type.shape, axis)
+        smaller = shard_further(used, value.type.shape, axis)
         if stage == 3:
             # Gradients and optimizer state follow the stored layout.
             draft.params[value], draft.params_used[value] = smaller, used

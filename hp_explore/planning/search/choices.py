@@ -9,7 +9,7 @@ from hp_explore.inference.solver.projection import compose
 from hp_explore.inference.solver.strategy import Passes, factor_splits, may_pass, realise
 from hp_explore.inference.steps import Compute
 from hp_explore.layout import Axis, Blocks, Layout, Split
-from hp_explore.layout.layout import Partial
+from hp_explore.layout.layout import Partials
 from hp_explore.layout.split import axes_of, tidy
 from hp_explore.plan import Plan
 from hp_explore.planning.search.problem import Problem, splitting_axes
@@ -20,7 +20,7 @@ class Way(NamedTuple):
     operands: tuple[Layout, ...]
     results: tuple[Layout, ...]  # Empty where the call is expanded into simpler ones.
     split: tuple[Axis, ...] = ()
-    passed: Partial = ()
+    passed: Partials = ()
 
 
 # What one mesh axis does in a call: the factors that it splits, or the reduction that it carries.

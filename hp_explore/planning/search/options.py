@@ -13,11 +13,15 @@ from hp_explore.cost.step_costs import StepCosts, update_seconds, weights_among
 from hp_explore.graph.program import Call, Program, Value
 from hp_explore.inference import partition
 from hp_explore.inference.analysis.program_facts import facts_of
-from hp_explore.inference.passes.backward import differentiable_operands, passes_summands, summands
+from hp_explore.inference.passes.backward import (
+    differentiable_operands,
+    gradient_partials,
+    passes_partials,
+)
 from hp_explore.inference.solver.localise import expansion_of
 from hp_explore.inference.steps import Compute
 from hp_explore.layout import Axis, Layout
-from hp_explore.layout.layout import Partial, cut_further
+from hp_explore.layout.layout import Partials, shard_further
 from hp_explore.layout.split import ways, without
 from hp_explore.plan import Plan
 from hp_explore.planning.search.choices import Way, plain_layouts, way_of, ways_of
@@ -71,9 +75,9 @@ class Options(dict[Node, list[Option]]):
                 maker, at = origins[node]
                 self[node] = self._of_output(node, [o.offers[at].layout for o in self[maker]])
 
-    def _state(self, value: Value, layout: Layout, pending: Partial = ()) -> LayoutPair:
+    def _state(self, value: Value, layout: Layout, pending: Partials = ()) -> LayoutPair:
         has_gradient = value in self.problem.needs.with_gradient
-        return LayoutPair(layout, layout.with_pending(pending) if has_gradient else None)
+        return LayoutPair(layout, layout.with_partials(pending) if has_gradient else None)
 
     def _of_call(self, node: Node) -> Iterator[Option]:
         problem, call = self.problem, node.calls[0]
@@ -112,7 +116,9 @@ class Options(dict[Node, list[Option]]):
                 memory, passing = 0, self._alive(call, work)
             for pending in self._passing(node, way) if backward else [()]:
                 uses = tuple(
-                    LayoutPair(at, at.with_pending(summands(at, way.split, way.passed + pending)))
+                    LayoutPair(
+                        at, at.with_partials(gradient_partials(at, way.split, way.passed + pending))
+                    )
                     if index in given
                     else LayoutPair(at, None)
                     for index, at in enumerate(way.operands)
@@ -136,20 +142,22 @@ class Options(dict[Node, list[Option]]):
                 kept[tensor] += times * share  # type: ignore[assignment]
         return dict(kept)
 
-    def _passing(self, node: Node, way: Way) -> Iterable[Partial]:
+    def _passing(self, node: Node, way: Way) -> Iterable[Partials]:
         """What may be pending in the gradient that the call is given."""
         call = node.calls[0]
         on_weights = self._survey.from_inputs.isdisjoint(call.operands)
-        if not passes_summands(call.op, on_weights):
+        if not passes_partials(call.op, on_weights):
             return [()]
         if on_weights or self.problem.exhaustive:
             return self._pendings(way.results[0])
         seen = (step.results[0] for step in self._seen[node])
-        pendings = (at.grad.pending for at in seen if at.grad and at.layout == way.results[0])
+        pendings = (at.grad.partials for at in seen if at.grad and at.layout == way.results[0])
         return dict.fromkeys([(), *pendings])
 
-    def _pendings(self, layout: Layout) -> Iterable[Partial]:
-        return dict.fromkeys(summands(layout, axes, ()) for axes in _subsets(self.problem.axes))
+    def _pendings(self, layout: Layout) -> Iterable[Partials]:
+        return dict.fromkeys(
+            gradient_partials(layout, axes, ()) for axes in _subsets(self.problem.axes)
+        )
 
     def _expanded(self, node: Node, way: Way, copies: float) -> Option:
         """A call that inference would write with simpler ones costs what those do."""
@@ -173,7 +181,7 @@ class Options(dict[Node, list[Option]]):
 
     def _of_output(self, node: Node, arriving: list[Layout]) -> list[Option]:
         """As it arrives; a pending result is reduced, and may be scattered as it is."""
-        layouts = dict.fromkeys(layout.with_pending() for layout in arriving)
+        layouts = dict.fromkeys(layout.with_partials() for layout in arriving)
         if self.problem.exhaustive:
             layouts |= plain_layouts(node.values[0], self.problem.base)
         return [Option((self._state(node.values[0], layout),), ()) for layout in layouts]
@@ -181,7 +189,7 @@ class Options(dict[Node, list[Option]]):
     def _of_source(self, node: Node, uses: Iterable[Layout]) -> Iterator[Option]:
         problem, value = self.problem, node.values[0]
         whole = problem.whole(value)
-        layouts = dict.fromkeys([whole, *(layout.with_pending() for layout in uses)])
+        layouts = dict.fromkeys([whole, *(layout.with_partials() for layout in uses)])
         if problem.exhaustive:
             layouts |= plain_layouts(value, problem.base)
         small = shard_bytes(value.type, whole) < _SMALL_BUFFER and not problem.exhaustive
@@ -205,7 +213,7 @@ class Options(dict[Node, list[Option]]):
         for axes in list(_subsets(spare))[1:]:
             smaller = layout
             for axis in axes:
-                smaller = cut_further(smaller, value.type.shape, axis)
+                smaller = shard_further(smaller, value.type.shape, axis)
             yield smaller
 
     def _stored(self, node: Node, layout: Layout, grad: Layout, used_as: Layout | None) -> Option:
@@ -214,13 +222,13 @@ class Options(dict[Node, list[Option]]):
         size = shard_bytes(tensor, layout)
         if value not in problem.needs.with_gradient:
             return Option((), (LayoutPair(layout, None),), 0, size * copies, used_as=used_as)
-        grad = pins.grads[value].layout if value in pins.grads else grad.with_pending()
+        grad = pins.grads[value].layout if value in pins.grads else grad.with_partials()
         updated = pins.optimizer[value].layout if value in pins.optimizer else grad
         grads, part = shard_bytes(tensor, grad), shard_bytes(tensor, updated)
         state = part // tensor.dtype.itemsize * problem.settings.state_bytes(tensor.dtype)
         seconds = update_seconds(part, state, problem.settings)
         seconds += sum(problem.move(grad, updated, tensor))
-        seconds += sum(problem.move(updated, layout.with_pending(), tensor))
+        seconds += sum(problem.move(updated, layout.with_partials(), tensor))
         memory, whole = (size + grads + state) * copies, size * (grads < size)
         return Option((), (LayoutPair(layout, grad),), seconds * copies, memory, 0, whole, used_as)
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from hp_explore.cost.roofline import shard_bytes
 from hp_explore.cost.saved_tensors import saved_by_call
 from hp_explore.graph.program import Call
-from hp_explore.inference.passes.backward import summands
+from hp_explore.inference.passes.backward import gradient_partials
 from hp_explore.inference.steps import Compute, Reshard
 from hp_explore.layout import Layout
 from hp_explore.planning.search.network import Net, Node, Port
@@ -46,7 +46,7 @@ class Reshards:
         addend = any(call and reader.position in rule_for(call.op).addends for call in calls[:1])
         for offer, use in self._pairs(net, reader):
             # Padding a shard into a summand only hides its gather in a later reduction.
-            if addend or not (use.layout.pending and _pads(offer.layout, use.layout)):
+            if addend or not (use.layout.partials and _pads(offer.layout, use.layout)):
                 yield price(net, reader, offer, use, min(1, again / len(net.wires)))
 
     def _pairs(self, net: Net, reader: Port) -> list[tuple[LayoutPair, LayoutPair]]:
@@ -54,17 +54,17 @@ class Reshards:
         offers = dict.fromkeys(option.offers[net.origin.position] for option in made)
         uses = list(dict.fromkeys(o.uses[reader.position] for o in self.options[reader.node]))
         if pin := self.problem.network.pins.used.get(net.value):
-            uses = [use for use in uses if use.layout.with_pending() == pin.layout] or uses
+            uses = [use for use in uses if use.layout.with_partials() == pin.layout] or uses
         if self.problem.exhaustive:
             return [(offer, use) for offer in offers for use in uses]
         if reader.node.kind == "output" and not reader.node.layout:
             return [
-                (a, b) for a in offers for b in uses if a.layout.pending or a.layout == b.layout
+                (a, b) for a in offers for b in uses if a.layout.partials or a.layout == b.layout
             ]
         by_layout: dict[Layout, list[LayoutPair]] = defaultdict(list)
         if len(net.readers) == 1 and all(option.used_as for option in made):
             for use in uses:
-                by_layout[use.layout.with_pending()].append(use)
+                by_layout[use.layout.with_partials()].append(use)
             found = ((o.offers[0], use) for o in made if o.used_as for use in by_layout[o.used_as])
             return list(dict.fromkeys(found))
         if reader in self._moved or is_landmark(net.origin.node) or is_landmark(reader.node):
@@ -102,7 +102,9 @@ class Reshards:
         regathers = bool(reader.node.calls) and self._is_read_again(reader.node.calls[0], reader)
         forward, backward = gather * each * (1 + max(again, regathers)), 0.0
         if offer.grad and use.grad:
-            arrives = offer.layout.with_pending(summands(offer.layout, (), use.grad.pending))
+            arrives = offer.layout.with_partials(
+                gradient_partials(offer.layout, (), use.grad.partials)
+            )
             backward = sum(problem.move(use.grad, arrives, tensor)) * each
             backward += (
                 sum(problem.move(arrives, offer.grad, tensor)) * len(net.wires) / problem.stages
@@ -126,10 +128,10 @@ def is_landmark(node: Node) -> bool:
 
 
 def _pads(source: Layout, target: Layout) -> bool:
-    return any(axis.overlaps(other) for axis, _ in target.pending for other in source.split_axes)
+    return any(axis.overlaps(other) for axis, _ in target.partials for other in source.split_axes)
 
 
 def only_slices(source: Layout, target: Layout) -> bool:
-    return source.pending == target.pending and all(
+    return source.partials == target.partials and all(
         then[: len(now)] == now for now, then in zip(source.dims, target.dims, strict=True)
     )

@@ -96,7 +96,7 @@ class SolutionPins:
     def _pin_source(self, net: Net) -> None:
         draft, pins = self.draft, self.network.pins
         stored, grad = self.chosen[net.origin.node].offers[0]
-        needs = {self._needed(port).with_pending() for port in net.readers}
+        needs = {self._needed(port).with_partials() for port in net.readers}
         only = needs.pop() if len(needs) == 1 else None
         for value in (wire.value for wire in net.wires):
             if value.kind == "input" and only and not grad and only_slices(stored, only):

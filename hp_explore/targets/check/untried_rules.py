@@ -3,10 +3,10 @@
 import collections
 import contextlib
 
+from hp_explore.display import listed
 from hp_explore.errors import LayoutError
 from hp_explore.graph.walk import calls_in
 from hp_explore.inference.solver.projection import project
-from hp_explore.inference.solver.reasons import listed
 from hp_explore.inference.steps import Compute, RankProgram, all_steps
 from hp_explore.layout.split import axes_of, ways
 from hp_explore.rules.registry import rule_for, users_rule
@@ -52,7 +52,7 @@ def _used(rule: Rule, step: Compute) -> set[str]:
     }
     for passed in step.passed:
         if passed[0].size > 1:
-            carriers = (i for i, each in enumerate(step.operands) if passed in each.layout.pending)
+            carriers = (i for i, each in enumerate(step.operands) if passed in each.layout.partials)
             used.add(_passes(frozenset(carriers)))
     return used
 

@@ -129,8 +129,8 @@ def memory_needed(rank_program: RankProgram, backward: bool) -> int:
             total += whole
         if backward and value.type.requires_grad:
             total += 2 * ranks * _bytes(source.local) + _UNSHARDED_GRADIENTS * whole
-        if layout.pending:
-            operands = ways([axis for axis, _ in layout.pending]) * value.type.numel
+        if layout.partials:
+            operands = ways([axis for axis, _ in layout.partials]) * value.type.numel
             largest = max(largest, _BYTES_TO_DRAW_AN_OPERAND * operands)
     made = [ranks * _bytes(local) + _whole_bytes(local) for local in intermediates(rank_program)]
     largest = max(largest, _ALIVE_AT_ONCE * max(made, default=0))

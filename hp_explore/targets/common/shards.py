@@ -17,7 +17,7 @@ def deal(
     """Copies of the parts of `whole` for `places`, on the CPU. Equal shards share memory."""
     operands: dict[tuple[int, ...], torch.Tensor] = {(): whole.detach().cpu()}
     # Like reductions are dealt as one, so that they come out exact in any order.
-    for reduction, axes in reversed(reduction_runs(layout.pending)):
+    for reduction, axes in reversed(reduction_runs(layout.partials)):
         positions = list(itertools.product(*(range(axis.size) for axis in axes)))
         operands = {
             (*inner, *outer): operand
@@ -30,7 +30,7 @@ def deal(
     shards: Shards = [None] * layout.mesh.size
     made: dict[tuple[tuple[int, ...], Box], torch.Tensor] = {}
     for place in places:
-        operand = tuple([axis.position(at[place]) for axis, _ in layout.pending])
+        operand = tuple([axis.position(at[place]) for axis, _ in layout.partials])
         key = (operand, held[place])
         if key not in made:
             made[key] = take(operands[operand], held[place]).clone()
@@ -58,12 +58,12 @@ def finished(shards: Shards, layout: Layout) -> Iterator[tuple[int, torch.Tensor
     Ranks that reduce together give one part, under the place of the first.
     """
     # The reduction that applies first goes last, so that its operands stand side by side.
-    axes = tuple(axis for axis, _ in reversed(layout.pending))
+    axes = tuple(axis for axis, _ in reversed(layout.partials))
     for group in groups(layout.mesh, axes):
         parts = [shard.detach() for place in group if (shard := shards[place]) is not None]
         if not parts:
             continue
-        for axis, reduction in layout.pending:
+        for axis, reduction in layout.partials:
             starts = range(0, len(parts), axis.size)
             parts = [combine(parts[start : start + axis.size], reduction) for start in starts]
         yield group[0], parts[0]

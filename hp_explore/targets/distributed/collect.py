@@ -41,7 +41,7 @@ def outcome_of(rank_program: RankProgram, job: Job, reports: Sequence[RankReport
     for value, source in rank_program.sources.items():
         if job.cotangents is not None and value.type.requires_grad:
             # `.grad` has its tensor's shape, also where ZeRO keeps a smaller piece between steps.
-            layout = outcome.gradient_layouts[value] = source.local.layout.with_pending()
+            layout = outcome.gradient_layouts[value] = source.local.layout.with_partials()
             sizes, held = (
                 local_shapes(layout, value.type.shape),
                 places_in(mesh, pipeline, source.stages),

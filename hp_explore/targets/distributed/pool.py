@@ -20,8 +20,8 @@ from typing import Any
 
 import torch
 
+from hp_explore.display import listed
 from hp_explore.errors import RunError
-from hp_explore.inference.solver.reasons import listed
 
 _POLL_SECONDS = 0.1
 _SECONDS_TO_START = 300

@@ -107,7 +107,7 @@ def _nothing(
     step: Compute, local: ShardedValue, size: tuple[int, ...], device: torch.device
 ) -> torch.Tensor:
     """An idle rank's result."""
-    reductions = (kind for axis, kind in local.layout.pending if (axis, kind) not in step.passed)
+    reductions = (kind for axis, kind in local.layout.partials if (axis, kind) not in step.passed)
     dtype = local.value.type.dtype
     return torch.full(size, neutral(next(reductions, None), dtype), dtype=dtype, device=device)
 

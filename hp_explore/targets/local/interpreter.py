@@ -69,7 +69,7 @@ class _Pass:
             outputs=[detached(shards) for shards in outputs],
             gradients=gradients,
             gradient_layouts={
-                value: source.grad or source.local.layout.with_pending()
+                value: source.grad or source.local.layout.with_partials()
                 for value, source in rank_program.sources.items()
                 if value in gradients
             },

@@ -26,7 +26,7 @@ def sharing_text(layout: Layout, on: Positions = ()) -> str:
     parts = [f"{pieces:,} pieces" if pieces > 1 else "whole"]
     if copies > 1:
         parts.append(f"{copies:,} copies")
-    if layout.pending:
+    if layout.partials:
         parts.append(f"{' and '.join(dict.fromkeys(layout.partial.values()))} pending")
     return ", ".join(parts)
 

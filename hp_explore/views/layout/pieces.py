@@ -93,7 +93,7 @@ def holders_of(layout: Layout, positions: Positions, on: Positions = ()) -> Hold
 def _first_holders(layout: Layout, on: Positions) -> Holders:
     mesh, copying = layout.mesh, copy_axes(layout, on)
     pending = sorted(
-        (axis for axis, _ in layout.pending), key=lambda axis: -place_stride(mesh, axis)
+        (axis for axis, _ in layout.partials), key=lambda axis: -place_stride(mesh, axis)
     )
     copies, operands = ways(copying), ways(pending)
     first = first_place(mesh, on)

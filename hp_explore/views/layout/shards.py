@@ -106,11 +106,11 @@ def values_html(
     wrong = {
         rank: _differs(shard, take(truth, box))
         for (rank, shard), box in zip(held.items(), boxes(layout, shape), strict=True)
-        if truth is not None and shard is not None and not layout.pending
+        if truth is not None and shard is not None and not layout.partials
     }
     figures = {
         "on each rank": shards_svg(mesh, held, wrong=wrong, width=900),
-        "reduced over the ranks" if layout.pending else "put together": numbers_svg(
+        "reduced over the ranks" if layout.partials else "put together": numbers_svg(
             whole, wrong=off, columns=16
         ),
         "unsharded": is_wrong and numbers_svg(truth, columns=16),

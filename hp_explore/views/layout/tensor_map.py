@@ -239,7 +239,7 @@ class _Map:
     ) -> list[Markup]:
         lines, marks = self._chip_lines(holders), []
         step = self.chip + self.spacing
-        signs = {_SIGNS[reduction] for _, reduction in self.layout.pending}
+        signs = {_SIGNS[reduction] for _, reduction in self.layout.partials}
         sign = signs.pop() if len(signs) == 1 else "∘"
         for number, line in enumerate(lines):
             y = top + (height - len(lines) * _LINE + 3) / 2 + number * _LINE

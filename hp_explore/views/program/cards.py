@@ -51,7 +51,7 @@ def legend_html(tensors: Sequence[Shown]) -> Markup:
     ]
     if any(copy_axes(tensor.layout, tensor.on) for tensor in tensors):
         hints.append("ranks in one cell: copies")
-    if any(tensor.layout.pending for tensor in tensors):
+    if any(tensor.layout.partials for tensor in tensors):
         hints.append("hatched: still to be reduced")
     return tag("div", [tag("span", hint) for hint in hints], cls="hpx-legend")
 

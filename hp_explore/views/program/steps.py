@@ -97,7 +97,7 @@ def count_calls(scene: ProgramIndex, focus: Focus) -> int:
 
 def _leaves_pending(step: Compute, phase: str) -> bool:
     return phase == "forward" and any(
-        len(local.layout.pending) > len(step.passed) for local in step.results
+        len(local.layout.partials) > len(step.passed) for local in step.results
     )
 
 
@@ -115,7 +115,7 @@ def _call_lines(step: Compute, region: Region, phase: str) -> Iterator[StepLine]
         partial = [
             short_name(local.value, region)
             for local in step.operands
-            if local.grad and local.grad.pending
+            if local.grad and local.grad.partials
         ]
         why = "Each rank differentiates its own call."
         if partial:

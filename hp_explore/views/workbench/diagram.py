@@ -151,7 +151,7 @@ class Diagram:
                     tag("path", d=f"M0 0L{-offset * 0.2:.1f} {-_STEM}", cls="hpx-wb-edge"),
                     tag("rect", x=-width / 2, width=width, height=_TAG_HEIGHT, rx=3),
                     svg.text(0, _TAG_HEIGHT / 2, str(layout)),
-                    cls=classes("hpx-wb-tag", pinned=is_pinned, pending=layout.pending),
+                    cls=classes("hpx-wb-tag", pinned=is_pinned, pending=layout.partials),
                 )
             )
         return join(marks)

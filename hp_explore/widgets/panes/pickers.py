@@ -55,7 +55,7 @@ def _pickers(session: Session, tensor: Shown) -> Child:
         tuple(name for name in layout.mesh.shape if not pipeline or name != pipeline.axis),
         tensor.name,
         session.dimension_names(tensor.value),
-        pending=tensor.value.kind != "param" or bool(layout.pending) or tensor.role == "gradient",
+        pending=tensor.value.kind != "param" or bool(layout.partials) or tensor.role == "gradient",
     )
 
 
@@ -112,7 +112,7 @@ def axis_buttons(
         for dim, split in enumerate(layout.dims)
     ]
     if pending:
-        rows.append(row("pending", None, {axis.name for axis, _ in layout.pending}, "pending"))
+        rows.append(row("pending", None, {axis.name for axis, _ in layout.partials}, "pending"))
     return tag("div", rows, cls="hpx-pickers")
 
 

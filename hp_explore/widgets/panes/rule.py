@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 from typing import Any
 
+from hp_explore.display import listed
 from hp_explore.errors import PlanError
 from hp_explore.graph.program import Call
-from hp_explore.inference.solver.reasons import listed
 from hp_explore.inference.solver.strategy import factor_splits
 from hp_explore.inference.steps import Compute, all_steps
 from hp_explore.layout.split import ways
@@ -106,7 +106,7 @@ def _claims(step: Compute) -> Iterator[tuple[str, bool]]:
         if rule.sizes.get(factor, 0) > 1:
             yield f"a split of {'...' if factor.startswith('_') else factor}", factor in split
     for group in rule.linear_in:
-        passes = any(axis.size > 1 for index in group.operands for axis, _ in held[index].pending)
+        passes = any(axis.size > 1 for index in group.operands for axis, _ in held[index].partials)
         yield f"linear({', '.join(map(str, sorted(group.operands)))})", passes
 
 
