@@ -11,7 +11,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar, cast
 
 from hp_explore.graph.analysis_cache import Analyses
 from hp_explore.graph.program import Call, Program, Region, Value
@@ -53,6 +53,11 @@ class BaseStep:
     """What every kind of step can be asked. Code that needs no more than this tests no kinds."""
 
     __slots__ = ()
+
+    def __str__(self) -> str:
+        from hp_explore.inference.printer import step_text
+
+        return step_text(cast(Step, self))
 
     @property
     def reads(self) -> Sequence[ShardedValue]:
@@ -306,6 +311,11 @@ class RankProgram:
     @property
     def mesh(self) -> Mesh:
         return self.plan.mesh
+
+    def __str__(self) -> str:
+        from hp_explore.inference.printer import program_text
+
+        return program_text(self)
 
 
 def all_steps(steps: Sequence[Step]) -> Iterator[Step]:
