@@ -50,10 +50,8 @@ def test_branches_local_sizes_and_sends_are_shown():
         return torch.cond(x.sum() > 0, torch.sin, torch.cos, (x,)).view(5, 2, 2)
 
     text = str(partition(hp.trace(branching, (torch.randn(5, 4),)), hp.Plan(MESH, ["[dp, _]"])))
-    assert (
-        "    block(%3: float32[5, 4] [dp, _]):\n      %4: " in text
+    assert "    block(%3: float32[5, 4] [dp, _]):\n      %4: " in text
     assert "      yield %4\n" in text
-    )
     assert "view(%7, local_size(5, dp), 2, 2)" in text
     program = hp.trace(nn.Sequential(nn.ReLU(), nn.ReLU()), (torch.randn(4),))
     text = str(partition(program, hp.Plan(MESH, pipeline={"axis": "dp", "starts": ["1"]})))
