@@ -32,10 +32,11 @@ OPERATORS = (
     "hp.explore(torch.add, (torch.randn(24, 8), torch.randn(24, 8)))",
 )
 LLAMA = """
+from hp_explore.widgets.registry import act
 from tests.support.models import llama3_program
 program, mesh = llama3_program("70b"), hp.Mesh(dp=8, tp=8)
 explorer = hp.explore(program, plan=hp.preset(program, mesh, data="dp", tensor="tp"))
-explorer._session.act("focus_module", name="model.layers.0.mlp.down_proj")
+act(explorer._session, "focus_module", name="model.layers.0.mlp.down_proj")
 explorer
 """
 # Each click leads to a plan that this explorer has not had before.
@@ -85,7 +86,7 @@ def _rounds(lab: Lab, source: str, labels: Sequence[str]) -> Iterator[list[float
     for label in labels:
         lab.page.wait_for_timeout(UNTIL_QUIET)
         bare = click_to_paint(lab, "button.widget-button", ".widget-label")
-        ours = click_to_paint(lab, f"[aria-label='{label}']", ".hpx-slot-stage", ".hpx-slot-why")
+        ours = click_to_paint(lab, f"[aria-label='{label}']", ".hpx-slot-tensors", ".hpx-slot-why")
         screen.settle()
         assert not screen.text("[data-key=raised]"), screen.text("[data-key=raised]")
         yield ours + bare

@@ -33,7 +33,7 @@ def rows() -> list[Row]:
             lab.restart()  # So that no cache has seen these clicks.
             screen = lab.open(BARE, f"import hp_explore as hp\n{LLAMA}")
             for name in MODULES:
-                modules.append(timed(f".hpx-wb-name[aria-label='{name}']", ".hpx-slot-stage"))
+                modules.append(timed(f".hpx-wb-name[aria-label='{name}']", ".hpx-slot-tensors"))
                 if screen.root.locator(".hpx-wb-node.collective").count():
                     collectives.append(timed(".hpx-wb-node.collective", ".hpx-why"))
     beside, peer = "a bare ipywidgets button", statistics.median(bare)

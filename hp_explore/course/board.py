@@ -8,8 +8,8 @@ import anywidget
 import traitlets
 
 from hp_explore.views.html.markup import Child, join
+from hp_explore.widgets.error_messages import ErrorMessage
 from hp_explore.widgets.explorer import Explorer, browser_code
-from hp_explore.widgets.problems import ErrorMessage
 
 _HERE = Path(__file__).parent
 STYLE = (_HERE / "course.css").read_text(encoding="utf-8")
@@ -17,7 +17,7 @@ STYLE = (_HERE / "course.css").read_text(encoding="utf-8")
 
 class Board(anywidget.AnyWidget):
     _esm = browser_code("browser/common.js", "browser/morph.js", "browser/controls.js")
-    _esm += browser_code("browser/lighting.js", "*.plugin.js")
+    _esm += browser_code("browser/lighting.js", "browser/*.plugin.js")
     _esm += (_HERE / "board.js").read_text(encoding="utf-8")
     _css = Explorer._css + STYLE
 

@@ -18,14 +18,14 @@ from hp_explore.views.html.markup import Child, tag
 from hp_explore.views.program.index import ProgramIndex
 from hp_explore.views.program.steps import collective_text
 from hp_explore.widgets.explorer import Explorer
+from hp_explore.widgets.panes.files import FileState
 from hp_explore.widgets.registry import pane
-from hp_explore.widgets.session import Session
-from hp_explore.widgets.workbench.state import is_model
+from hp_explore.widgets.session import Session, is_model
 
 _KINDS = {"params": "parameters", "grads": "gradients", "optimizer": "optimizer state"}
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class _Goal:
     program: Program
     start: Plan
@@ -35,7 +35,15 @@ class _Goal:
     question: str
 
 
+@dataclass
+class _Exercise:
+    """A session's goal. An ordinary explorer has none."""
+
+    goal: _Goal | None = None
+
+
 class _Standing(NamedTuple):
+    question: str
     figures: list[tuple[str, float, float]]  # What is measured, how much, and the most allowed.
     hint: str
 
@@ -49,7 +57,8 @@ class Challenge(Explorer):
     def hint(self) -> str:
         """What keeps the plan on screen from the goal; empty once it is met."""
         with self._session.lock:
-            return _standing(self._session).hint
+            standing = _standing(self._session)
+            return standing.hint if standing else ""
 
     @property
     def solved(self) -> bool:
@@ -75,48 +84,50 @@ def reach(
     if not limits or not all(isinstance(limit, int | float) and limit >= 0 for limit in limits):
         raise PlanError("Give the goal in bytes, as memory=, sent= or both.")
     session = Session(program, plan, cost_options={"training": training}, is_ready_made=True)
-    session.state["goal"] = _Goal(program, plan, memory, sent, training, question)
+    session.state(_Exercise).goal = _Goal(program, plan, memory, sent, training, question)
     return Challenge(session)
 
 
-@pane("stage", order=0, when=lambda session: "goal" in session.state and is_model(session))
+@pane("tensors", order=0, when=is_model)
 def limits(session: Session) -> Child:
-    """Again beside the cards, which in a model are a screen below the goal."""
-    return tag("div", _badges(session), cls="hpx-row")
+    """The goal's limits again, beside the cards, which in a model are a screen below the goal."""
+    standing = _standing(session)
+    return standing and tag("div", _badges(standing), cls="hpx-row")
 
 
-def _badges(session: Session) -> Child:
+def _badges(standing: _Standing) -> Child:
     return [
         tag(
             "span",
             f"{'✓' if amount <= most else '✗'} {what}: {bytes_text(amount)} of {bytes_text(most)}",
             cls=f"hpx-badge {'good' if amount <= most else 'bad'}",
         )
-        for what, amount, most in _standing(session).figures
+        for what, amount, most in standing.figures
     ]
 
 
-@pane("banner", order=0, when=lambda session: "goal" in session.state)
+@pane("banner", order=0)
 def goal(session: Session) -> Child:
-    hint = _standing(session).hint
-    question = session.state["goal"].question or "Change the plan until it is within the limits."
+    if (standing := _standing(session)) is None:
+        return None
+    question = standing.question or "Change the plan until it is within the limits."
+    hint = standing.hint
     tone, word = ("warn", "Not yet.") if hint else ("good", "✓ Reached.")
     text = hint or "Run it to see that it is also right."
-    if (session.problem and session.problem.place) or "draft" in session.state:
+    if (session.problem and session.problem.place) or session.state(FileState).draft:
         tone, word = "warn", "Not marked."
         text = "Your last entry has not been applied, so the figures are those of the plan before."
     return tag(
         "section",
-        tag("div", tag("b", "Goal"), question, _badges(session), cls="hpx-row"),
+        tag("div", tag("b", "Goal"), question, _badges(standing), cls="hpx-row"),
         tag("p", tag("b", word), " ", text, cls=f"hpx-mark {tone}", role="status"),
         cls="hpx-goal",
     )
 
 
-def _standing(session: Session) -> _Standing:
-    if "standing" not in session.results:
-        session.results["standing"] = _marked(session.state["goal"], session.scene)
-    return session.results["standing"]
+def _standing(session: Session) -> _Standing | None:
+    goal = session.state(_Exercise).goal
+    return session.cached(_marked, goal, session.index) if goal else None
 
 
 def _marked(goal: _Goal, scene: ProgramIndex) -> _Standing:
@@ -129,7 +140,7 @@ def _marked(goal: _Goal, scene: ProgramIndex) -> _Standing:
     if goal.sent is not None:
         figures.append(("sent", sent, goal.sent))
         hints.append(_traffic_hint(scene, goal.training) if sent > goal.sent else "")
-    return _Standing(figures, next(filter(None, hints), ""))
+    return _Standing(goal.question, figures, next(filter(None, hints), ""))
 
 
 def _broken_rule(goal: _Goal, scene: ProgramIndex) -> str:

@@ -23,8 +23,8 @@ from hp_explore.views.program.index import ProgramIndex
 from hp_explore.views.program.steps import lines_html, lines_of
 from hp_explore.views.program.tensors import tensors_around
 from hp_explore.views.program.verdict import verdict_html
-from hp_explore.widgets.edits import toggled
 from hp_explore.widgets.panes.pickers import axis_buttons
+from hp_explore.widgets.plan_edits import toggled
 
 _KINDS = ("all_gather", "reduce_scatter", "all_reduce", "all_to_all", "permute", "send")
 _MOST_ELEMENTS_SHOWN = 1024

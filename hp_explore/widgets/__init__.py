@@ -1,7 +1,6 @@
-"""The explorer: one widget that paints HTML which Python draws from one `Plan`."""
+"""The explorer: one widget that shows the HTML which Python draws from one `Plan`."""
 
-from hp_explore.widgets import panes  # noqa: F401  Importing registers them.
+from hp_explore.widgets.entry import explore
 from hp_explore.widgets.explorer import Explorer
-from hp_explore.widgets.opening import explore
 
 __all__ = ["Explorer", "explore"]

@@ -2,6 +2,7 @@
 
 import functools
 import secrets
+import weakref
 from pathlib import Path
 from typing import Any
 
@@ -14,11 +15,12 @@ from hp_explore.graph.program import Program
 from hp_explore.plan import Plan
 from hp_explore.sharded import Sharded
 from hp_explore.views import cell
-from hp_explore.widgets import kernel
-from hp_explore.widgets.registry import SLOTS
-from hp_explore.widgets.session import Session
+from hp_explore.widgets import kernel, panes  # noqa: F401  Importing registers the panes.
+from hp_explore.widgets.registry import SLOTS, act, slot_html
+from hp_explore.widgets.session import Session, is_model
 
 _HERE = Path(__file__).parent
+_sessions: weakref.WeakSet[Session] = weakref.WeakSet()
 
 
 def browser_code(*patterns: str) -> str:
@@ -33,16 +35,27 @@ def _plotly_script() -> bytes:
     return get_plotlyjs().encode()
 
 
+def _load_workbench() -> None:
+    """Register the workbench's panes. An operator's first paint is 0.1 s sooner without them."""
+    from hp_explore.widgets import workbench  # noqa: F401
+
+
+def _show_new_rules(_: Any) -> None:
+    for session in list(_sessions):
+        if session.watched and session.rules_changed:
+            session.refresh()
+
+
 class Explorer(anywidget.AnyWidget):
     """What `explore` returns. `plan` can be read, set and observed like any widget's value."""
 
-    _esm = browser_code("browser/*.js", "**/*.plugin.js")
-    _css = cell.style_sheet() + browser_code("browser/*.css", "**/*.css")
+    _esm = browser_code("browser/*.js", "workbench/*.js")
+    _css = cell.style_sheet() + browser_code("browser/*.css", "workbench/*.css")
 
     plan = traitlets.Any()
 
     # A trait for each slot, so that only what has changed travels. `_pulse` triggers the paint.
-    _toolbar, _banner, _page, _side, _mesh, _stage, _why, _tabs, _status = (
+    _toolbar, _banner, _page, _side, _mesh, _tensors, _why, _tabs, _status = (
         traitlets.Unicode().tag(sync=True) for _ in SLOTS
     )
     _pulse = traitlets.Dict().tag(sync=True)
@@ -53,13 +66,16 @@ class Explorer(anywidget.AnyWidget):
         self._answered = ""  # The id of the browser's last action.
         self._stills: list[DisplayHandle] = []
         self._still_edition = session.edition
+        if is_model(session):
+            _load_workbench()
         with session.lock:
-            slots = {f"_{slot}": session.html(slot) for slot in SLOTS}
+            slots = {f"_{slot}": slot_html(session, slot) for slot in SLOTS}
             pulse, still = self._next_pulse(), secrets.token_hex(8)
             super().__init__(plan=session.plan, _pulse=pulse, _still=still, **slots)
-            session.on_paint, session.on_download = self._paint, self._download
+            session.on_change, session.on_download = self._paint, self._download
         self.on_msg(self._receive)
-        kernel.follow_cells(session)
+        _sessions.add(session)
+        kernel.follow_cells(_show_new_rules)
 
     @property
     def program(self) -> Program:
@@ -69,7 +85,7 @@ class Explorer(anywidget.AnyWidget):
     @property
     def sharded(self) -> Sharded:
         """The program under the plan that is on screen."""
-        return Sharded(self._session.scene.rank_program)
+        return Sharded(self._session.index.rank_program)
 
     @traitlets.validate("plan")
     def _take_plan(self, proposal: dict[str, Any]) -> Plan:
@@ -93,10 +109,10 @@ class Explorer(anywidget.AnyWidget):
             "edition": session.edition,
         }
 
-    def _paint(self, slots: dict[str, str]) -> None:
+    def _paint(self, slots: tuple[str, ...]) -> None:
         with self.hold_sync():
-            for slot, html in slots.items():
-                setattr(self, f"_{slot}", html)
+            for slot in slots or SLOTS:
+                setattr(self, f"_{slot}", slot_html(self._session, slot))
             self._pulse = self._next_pulse()
         self.plan = self._session.plan
 
@@ -112,7 +128,8 @@ class Explorer(anywidget.AnyWidget):
                 self._answered = message["id"]
                 upload = {"content": bytes(buffers[0])} if buffers else {}
                 given = message["given"] | upload
-                self._session.act(message["name"], place=message["place"], **given)
+                _load_workbench()
+                act(self._session, message["name"], place=message["place"], **given)
             elif self._stills and self._still_edition != self._session.edition:
                 picture = self._still_picture()
                 for still in self._stills:
@@ -121,7 +138,7 @@ class Explorer(anywidget.AnyWidget):
     def _still_picture(self) -> dict[str, str]:
         session = self._session
         self._still_edition = session.edition
-        html = cell.still_html(session.scene, session.focus, session.phase, name=self._still)
+        html = cell.still_html(session.index, session.focus, session.phase, name=self._still)
         return {"text/html": html, "text/plain": repr(self.sharded)}
 
     def _ipython_display_(self) -> None:

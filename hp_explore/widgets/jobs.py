@@ -20,11 +20,16 @@ class Cancelled(BaseException):
     """Raised inside a job by its `progress`. No `except Exception` on the way may swallow it."""
 
 
+class Stopped(Exception):
+    """Raised in a pane whose job, named by the argument, the user has cancelled."""
+
+
 @dataclass(eq=False)
 class BackgroundJob:
     name: str
     label: str  # Without one, the job shows no progress.
     follows_plan: bool
+    automatic: bool
     fraction: float | None = None
     text: str = ""
     cancelled: threading.Event = field(default_factory=threading.Event)
@@ -52,14 +57,10 @@ class Jobs:
         lock: contextlib.AbstractContextManager[Any],
         progressed: Callable[[], None],
         finished: Callable[[], None],
-        failed: Callable[[Exception], None],
+        complain: Callable[[Exception, str], None],
     ) -> None:
-        self._lock, self._progressed, self._finished, self._failed = (
-            lock,
-            progressed,
-            finished,
-            failed,
-        )
+        self._lock, self._complain = lock, complain
+        self._progressed, self._finished = progressed, finished
         self.running: dict[str, BackgroundJob] = {}
 
     def start(
@@ -69,25 +70,41 @@ class Jobs:
         done: Callable[[Any], None],
         *,
         label: str = "",
+        place: str = "",
         failed: Callable[[Exception], None] | None = None,
         follows_plan: bool = True,
         exclusive: bool = True,
-        debounced: bool = False,
+        automatic: bool = False,
     ) -> None:
         """Call `work(progress)` in a thread, then `done(result)` unless it was cancelled.
 
         `progress(fraction, text)` raises once the job is cancelled: by the user, by a newer job
         of its name or, with `follows_plan`, by an edit. `exclusive` jobs wait for each other and
-        for the running cell: tracing and running change state that all threads share. A
-        `debounced` job starts a moment after the paint, so that a quick second click cancels it.
+        for the running cell: tracing and running change state that all threads share. An
+        `automatic` job, which no click asked for, starts a moment after the paint, so that a quick
+        second click cancels it. An error goes to `failed`, or else is shown at `place`.
         """
-        job = BackgroundJob(name, label, follows_plan)
+        job = BackgroundJob(name, label, follows_plan, automatic)
         progress = self._reporter(job)
 
-        def live() -> None:
+        def settle(callback: Callable[[Any], None], outcome: object) -> None:
+            with self._lock:
+                if job.cancelled.is_set():
+                    return
+                del self.running[name]
+                try:
+                    callback(outcome)
+                except Exception as error:
+                    complain(error)
+                self._finished()
+
+        def complain(error: Exception) -> None:
+            self._complain(error, place)
+
+        def run() -> None:
             with self._lock:  # Waits for the paint under way, with which it would share the GIL.
                 pass
-            if debounced:
+            if automatic:
                 job.due.wait(_DEBOUNCE_SECONDS)
             if job.cancelled.is_set():
                 return
@@ -97,16 +114,16 @@ class Jobs:
             except Cancelled:
                 return
             except (KeyboardInterrupt, SystemExit):
-                self._settle(job, failed or self._failed, RunError("The work was interrupted."))
+                settle(failed or complain, RunError("The work was interrupted."))
             except Exception as error:
-                self._settle(job, failed or self._failed, error)
+                settle(failed or complain, error)
             else:
-                self._settle(job, done, result)
+                settle(done, result)
 
         with self._lock:
             self.cancel(name)
             self.running[name] = job
-            job.thread = threading.Thread(target=live, name=f"hp_explore {name}", daemon=True)
+            job.thread = threading.Thread(target=run, name=f"hp_explore {name}", daemon=True)
             job.thread.start()
 
     def _reporter(self, job: BackgroundJob) -> Progress:
@@ -123,22 +140,12 @@ class Jobs:
 
         return progress
 
-    def _settle(self, job: BackgroundJob, callback: Callable[[Any], None], outcome: Any) -> None:
-        with self._lock:
-            if job.cancelled.is_set():
-                return
-            del self.running[job.name]
-            try:
-                callback(outcome)
-            except Exception as error:
-                self._failed(error)
-            self._finished()
-
-    def cancel(self, name: str) -> None:
+    def cancel(self, name: str) -> BackgroundJob | None:
         with self._lock:
             if job := self.running.pop(name, None):
                 job.cancelled.set()
                 job.due.set()
+            return job
 
     def cancel_all(self, *, stale_only: bool = False) -> list[BackgroundJob]:
         """Gives the jobs that it has cancelled."""

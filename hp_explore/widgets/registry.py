@@ -1,29 +1,23 @@
 """How a file adds to the explorer: panes that draw a session, and actions that change it."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, TypeVar
+from typing import Any, TypeVar
 
-from hp_explore.views.html.markup import Child, button, do, join, tag
-from hp_explore.widgets.problems import ErrorMessage
+from hp_explore.graph.gc_pause import collector_paused
+from hp_explore.views.html.markup import Child, button, do, join, note
+from hp_explore.widgets.error_messages import ErrorMessage
+from hp_explore.widgets.jobs import Stopped
+from hp_explore.widgets.session import Session
 
-if TYPE_CHECKING:
-    from hp_explore.widgets.session import Session
-
-Draw = Callable[["Session"], Child]
-Test = Callable[["Session"], bool]
+Draw = Callable[[Session], Child]
+Test = Callable[[Session], bool]
 Handler = TypeVar("Handler", bound=Callable[..., None])
 
 # The parts of the screen. Each is sent to the browser only when its HTML changes.
-SLOTS = ("toolbar", "banner", "page", "side", "mesh", "stage", "why", "tabs", "status")
+SLOTS = ("toolbar", "banner", "page", "side", "mesh", "tensors", "why", "tabs", "status")
 # These give way while `Session.page` is set.
-BEHIND_A_PAGE = ("side", "mesh", "stage", "why", "tabs")
-
-
-class Stopped(Exception):
-    """Raised to a pane whose job, named by the argument, the user has cancelled."""
+BEHIND_A_PAGE = ("side", "mesh", "tensors", "why", "tabs")
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,7 +30,6 @@ class Pane:
 
 PANES: dict[str, dict[str, Pane]] = {slot: {} for slot in (*SLOTS, "commands", "tab", "collective")}
 ACTIONS: dict[str, Callable[..., None]] = {}
-ON_OPEN: list[Callable[..., None]] = []
 
 
 def pane(
@@ -66,10 +59,24 @@ def action(handler: Handler) -> Handler:
     return handler
 
 
-def on_open(handler: Handler) -> Handler:
-    """Call `handler(session)` once for each session, before it acts or draws a model."""
-    ON_OPEN.append(handler)
-    return handler
+def act(session: Session, action: str, /, *, place: str = "", **arguments: Any) -> None:
+    """Run the action that a control asks for, and redraw."""
+    with session.lock, collector_paused():
+        session.problem, session.message = None, ""
+        try:
+            ACTIONS[action](session, **arguments)
+        except Exception as error:
+            session.complain(error, place)
+        session.refresh()
+
+
+def slot_html(session: Session, slot: str) -> str:
+    if session.page and slot in BEHIND_A_PAGE:
+        return ""
+    try:
+        return str(join([drawn(pane.draw, session) for pane in panes_in(slot, session)]))
+    except Exception as error:
+        return str(ErrorMessage.of(error).html())
 
 
 def panes_in(slot: str, session: Session) -> list[Pane]:
@@ -77,13 +84,11 @@ def panes_in(slot: str, session: Session) -> list[Pane]:
     return [pane for pane in ordered if pane.when is None or pane.when(session)]
 
 
-def drawn(pane: Pane, session: Session) -> Child:
-    """A pane that fails says so in its own place, and the others go on working."""
+def drawn(draw: Draw, session: Session) -> Child:
+    """A pane's HTML, or the error that it raises, so that the other panes go on working."""
     try:
-        return join(pane.draw(session))
+        return join(draw(session))
     except Stopped as stop:
-        return tag(
-            "p", "Cancelled. ", button("Try again", do("retry", job=str(stop))), cls="hpx-note"
-        )
+        return note("Cancelled. ", button("Try again", do("retry", job=str(stop))))
     except Exception as error:
         return ErrorMessage.of(error).html()

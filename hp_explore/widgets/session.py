@@ -1,36 +1,28 @@
-"""What one explorer holds: a program, one plan with its history, and what is chosen on screen."""
+"""The state of one explorer: a program, a plan with its undo history, and what is selected."""
 
-import importlib
 import threading
 from collections import deque
-from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple, TypeVar
+from collections.abc import Callable, Hashable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, ParamSpec, TypeVar, cast
 
 from hp_explore.errors import PlanError
-from hp_explore.graph.gc_pause import collector_paused
 from hp_explore.graph.program import Call, Program, Region, Value
 from hp_explore.graph.walk import is_leaf
 from hp_explore.inference import partition
+from hp_explore.inference.analysis.dimension_names import dimension_names
 from hp_explore.inference.analysis.program_facts import facts_of
 from hp_explore.inference.steps import Collective
 from hp_explore.plan import Plan
 from hp_explore.rules.registry import registered
-from hp_explore.views.html.markup import join
 from hp_explore.views.program.index import Focus, ProgramIndex
-from hp_explore.views.program.tensors import PinSite, Shown, tensors_around
-from hp_explore.widgets.jobs import Jobs, Progress
+from hp_explore.views.program.tensors import Shown, tensors_around
+from hp_explore.widgets.error_messages import ErrorMessage
+from hp_explore.widgets.gallery.typed_call import TypedCall
+from hp_explore.widgets.jobs import Jobs, Progress, Stopped
 from hp_explore.widgets.lost_pins import Decisions, decisions_of, has_tensor, losses
-from hp_explore.widgets.problems import ErrorMessage
-from hp_explore.widgets.registry import (
-    ACTIONS,
-    BEHIND_A_PAGE,
-    ON_OPEN,
-    SLOTS,
-    Stopped,
-    drawn,
-    panes_in,
-)
 
+P = ParamSpec("P")
 T = TypeVar("T")
 
 MOST_UNDOS = 200
@@ -43,32 +35,41 @@ class UndoPoint(NamedTuple):
 
     program: Program  # As traced, without the plan's rules.
     plan: Plan
-    origin: Any  # What the program was made from: the gallery's text.
+    call: TypedCall | None  # In the gallery, what the program was traced from.
     cost_options: Mapping[str, Any]  # For `estimate`.
     # The part of the plan that came ready-made, and can be had again. The rest is the user's work.
     ready_made: Decisions
 
 
-class _Failure(NamedTuple):
-    error: Exception
+@dataclass
+class ViewOptions:
+    """The screen's switches. They outlast edits of the plan, and undo leaves them alone."""
+
+    mesh_in_3d: bool = False
+    every_card: bool = False
+    every_call: bool = False
+    player: bool = False  # Whether the user has opened the collective player.
+    one_layer: bool = False  # Whether the timeline shows one layer, and not the entire step.
+    edit_all_repeats: bool = True
+    chosen_tensors: list[str] = field(default_factory=list)  # The latest first.
 
 
 class Session:
-    """Knows nothing of widgets. Whoever reads or changes it from a thread holds `lock`."""
+    """What the panes draw and the actions change. A thread that uses it must hold `lock`."""
 
     def __init__(
         self,
         program: Program,
         plan: Plan,
-        origin: Any = None,
+        call: TypedCall | None = None,
         *,
         cost_options: Mapping[str, Any] | None = None,
         is_ready_made: bool = False,
     ) -> None:
         self.lock = threading.RLock()
-        self.scene, self._rules = ProgramIndex(partition(program, plan)), registered()
-        ready_made = decisions_of(self.scene) if is_ready_made else {}
-        self.now = UndoPoint(program, plan, origin, cost_options or {}, ready_made)
+        self.index, self._rules = ProgramIndex(partition(program, plan)), registered()
+        ready_made = decisions_of(self.index) if is_ready_made else {}
+        self.now = UndoPoint(program, plan, call, cost_options or {}, ready_made)
         self.past: deque[UndoPoint] = deque(maxlen=MOST_UNDOS)
         self.future: list[UndoPoint] = []
         self.jobs = Jobs(self.lock, lambda: self.refresh("status"), self.refresh, self.complain)
@@ -77,36 +78,23 @@ class Session:
         self.phase = "forward"
         self.page = ""
         self.tab = ""
+        self.view = ViewOptions()
         self.collective: Collective | None = None  # The one whose panel is open.
         self.problem: ErrorMessage | None = None
         self.message = ""  # What the last action has to say, such as where it saved a file.
         self.notice: list[str] = []  # What the last edit took away, until the next edit.
-        self.state: dict[str, Any] = {}  # For panes to keep what they like.
-        self.results: dict[Any, Any] = {}  # The same, but emptied by every edit.
         self.watched = False  # Whether a browser shows it. No job starts by itself until then.
-
-        # A pane may replace these: the names that an edit applies to, and what to call dimensions.
-        self.edit_scope: Callable[[PinSite], list[str]] = lambda site: [site.name]
-        self.dimension_names: Callable[[Value], tuple[str, ...]] = lambda value: ()
-        # The widget replaces these.
-        self.on_paint: Callable[[dict[str, str]], None] = lambda slots: None
-        self.on_download: Callable[[str, str], None] = lambda filename, text: None
         self._edits = 0
-        self._has_workbench = False
-        if not is_leaf(program.root):
-            self._open_workbench()
+        self._states: dict[type, object] = {}
+        self._cache: dict[Hashable, object] = {}  # Emptied by every change of the plan.
 
-    def _open_workbench(self) -> None:
-        """An operator's first paint does without it, since it takes a while to import."""
-        if not self._has_workbench:
-            importlib.import_module("hp_explore.widgets.workbench")
-            self._has_workbench = True
-            for handler in ON_OPEN:
-                handler(self)
+        # The widget replaces these. `on_change` gets the slots to redraw; none means all.
+        self.on_change: Callable[[tuple[str, ...]], None] = lambda slots: None
+        self.on_download: Callable[[str, str], None] = lambda filename, text: None
 
     @property
     def program(self) -> Program:
-        return self.scene.program
+        return self.index.program
 
     @property
     def traced(self) -> Program:
@@ -115,11 +103,7 @@ class Session:
 
     @property
     def plan(self) -> Plan:
-        return self.scene.plan
-
-    @property
-    def origin(self) -> Any:
-        return self.now.origin
+        return self.index.plan
 
     @property
     def cost_options(self) -> Mapping[str, Any]:
@@ -143,12 +127,31 @@ class Session:
     def rules_changed(self) -> bool:
         return self._rules != registered()
 
+    def state(self, kind: type[T]) -> T:
+        """A pane's own state: this session's one instance of `kind`, made on first use."""
+        if kind not in self._states:
+            self._states[kind] = kind()
+        return cast(T, self._states[kind])
+
+    def results(self, kind: type[T]) -> T:
+        """A pane's state that, unlike `state`, starts afresh whenever the plan changes."""
+        return self.cached(kind)
+
+    def cached(self, function: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
+        """The result of a call, computed once for each plan and arguments."""
+        key = function, args, *kwargs.items()
+        if key not in self._cache:
+            self._cache[key] = function(*args, **kwargs)
+        return cast(T, self._cache[key])
+
     def tensors(self) -> tuple[list[Shown], list[Shown]]:
-        """What goes into the focus and what comes out, in the chosen phase."""
-        key = ("tensors", self.focus, self.phase)
-        if key not in self.results:
-            self.results[key] = tensors_around(self.scene, self.focus, self.phase)
-        return self.results[key]
+        """The inputs and the results of the focus; under Backward, their gradients."""
+        return self.cached(tensors_around, self.index, self.focus, self.phase)
+
+    def dimension_names(self, value: Value) -> tuple[str, ...]:
+        """The names of a value's dimensions in a model, such as "batch"; none for an operator."""
+        found = dimension_names(self.program).get(value, ()) if is_model(self) else ()
+        return tuple(name or "" for name in found) if any(found) else ()
 
     def call_making(self, value: str) -> Call:
         """Controls name a call by one of its results."""
@@ -168,30 +171,37 @@ class Session:
         self._take(self.now._replace(cost_options={**self.cost_options, **options}))
 
     def adapt(
-        self, plan: Plan, program: Program | None = None, origin: Any = None, *, why: str = ""
+        self,
+        plan: Plan,
+        program: Program | None = None,
+        call: TypedCall | None = None,
+        *,
+        why: str = "",
     ) -> None:
         """Take the plan as something else has changed it, and say all that this takes away."""
-        before, last = self._take_another(plan, program, origin)
-        after, own = decisions_of(self.scene), _without(before, last.ready_made)
+        before, last = self._take_another(plan, program, call)
+        after, own = decisions_of(self.index), _without(before, last.ready_made)
         self.now = self.now._replace(ready_made={k: v for k, v in after.items() if k not in own})
         watched = {k: v for k, v in before.items() if k in own or has_tensor(self.program, k)}
         if lost := losses(watched, after, last.program):
             self.notice[:0] = filter(None, [*lost, why])
 
-    def replace(self, plan: Plan, program: Program | None = None, origin: Any = None) -> None:
+    def replace(
+        self, plan: Plan, program: Program | None = None, call: TypedCall | None = None
+    ) -> None:
         """Take a ready-made plan, and say what of the user's own work it takes the place of."""
-        before, last = self._take_another(plan, program, origin)
-        after, own = decisions_of(self.scene), _without(before, last.ready_made)
+        before, last = self._take_another(plan, program, call)
+        after, own = decisions_of(self.index), _without(before, last.ready_made)
         self.now = self.now._replace(ready_made=_without(after, own))
         self.notice[:0] = losses(own, after, last.program)
 
     def _take_another(
-        self, plan: Plan, program: Program | None, origin: Any
+        self, plan: Plan, program: Program | None, call: TypedCall | None
     ) -> tuple[Decisions, UndoPoint]:
         """Gives what was on screen before."""
-        last, before = self.now, decisions_of(self.scene)
+        last, before = self.now, decisions_of(self.index)
         edit = last._replace(plan=plan)
-        self._take(edit._replace(program=program, origin=origin) if program else edit)
+        self._take(edit._replace(program=program, call=call) if program else edit)
         return before, last
 
     def _take(self, edit: UndoPoint) -> None:
@@ -219,18 +229,18 @@ class Session:
         if is_same_program and edit.plan == self.plan and not self.rules_changed:
             self.now, self.notice = edit, []
             return
-        scene = ProgramIndex(partition(edit.program, edit.plan))
-        if scene.program is not self.program:
-            self.focus = _counterpart(self.focus, scene.program, is_same_program)
+        index = ProgramIndex(partition(edit.program, edit.plan))
+        if index.program is not self.program:
+            self.focus = _counterpart(self.focus, index.program, is_same_program)
         self.notice = [
             f"{job.label}: stopped by this edit."
             for job in self.jobs.cancel_all(stale_only=True)
-            if job.label and ("derived", job.name) not in self.results
+            if job.label and not job.automatic
         ]
-        self.scene, self.now, self.results = scene, edit, {}
+        self.index, self.now, self._cache = index, edit, {}
         self.collective = self.problem = None
         self._rules, self._edits = registered(), self._edits + 1
-        if self.phase == "backward" and not scene.has_gradients:
+        if self.phase == "backward" and not index.has_gradients:
             self.phase = "forward"
 
     def derived(
@@ -242,52 +252,37 @@ class Session:
         now: bool = False,
         exclusive: bool = True,
     ) -> T | None:
-        """`work(progress)`, once for each plan; None until a job has done it, unless `now`."""
-        results = self.results
-        if name not in results and now:
-            results[name] = work(lambda *report: None)
-        elif name not in results and self.watched and name not in self.jobs.running:
-            results["derived", name] = True
+        """The result of `work(progress)`, computed once for each plan by the job `name`.
+
+        It is None until that job has finished. With `now`, there is no job and no waiting.
+        """
+        cache = self._cache
+        if name not in cache and now:
+            cache[name] = work(lambda *report: None)
+        elif name not in cache and self.watched and name not in self.jobs.running:
             self.jobs.start(
                 name,
                 work,
-                lambda result: results.update({name: result}),
-                failed=lambda error: results.update({name: _Failure(error)}),
+                lambda result: cache.update({name: result}),
+                failed=lambda error: cache.update({name: error}),
                 label=label,
                 exclusive=exclusive,
-                debounced=True,
+                automatic=True,
             )
-        if isinstance(result := results.get(name), _Failure):
-            raise result.error
-        return result
+        if isinstance(result := cache.get(name), Exception):
+            raise result
+        return cast(T | None, result)
 
-    def cancel(self, job: str) -> None:
-        """Stop a job. One that a pane started is not started again until the user asks."""
-        self.jobs.cancel(job)
-        if ("derived", job) in self.results:
-            self.results[job] = _Failure(Stopped(job))
+    def cancel(self, name: str) -> None:
+        """Stop a job. One that `derived` started does not start again until `retry`."""
+        if (job := self.jobs.cancel(name)) and job.automatic:
+            self._cache[name] = Stopped(name)
 
-    def act(self, action: str, /, *, place: str = "", **arguments: Any) -> None:
-        """Do what a control asks for, and redraw."""
-        with self.lock, collector_paused():
-            self._open_workbench()
-            self.problem, self.message = None, ""
-            try:
-                ACTIONS[action](self, **arguments)
-            except Exception as error:
-                self.complain(error, place)
-            self.refresh()
+    def retry(self, name: str) -> None:
+        self._cache.pop(name, None)
 
     def complain(self, error: Exception, place: str = "") -> None:
         self.problem = ErrorMessage.of(error, place)
-
-    def html(self, slot: str) -> str:
-        if self.page and slot in BEHIND_A_PAGE:
-            return ""
-        try:
-            return str(join([drawn(pane, self) for pane in panes_in(slot, self)]))
-        except Exception as error:
-            return str(ErrorMessage.of(error).html())
 
     def refresh(self, *slots: str) -> None:
         with self.lock:
@@ -296,7 +291,7 @@ class Session:
                     self._show(self.now)
                 except Exception as error:
                     self.complain(error)
-            self.on_paint({slot: self.html(slot) for slot in slots or SLOTS})
+            self.on_change(slots)
 
     def close(self) -> None:
         with self.lock:
@@ -304,8 +299,13 @@ class Session:
             self.jobs.cancel_all()
             self.past.clear()
             self.future.clear()
-            self.results = {}
-            self.on_paint, self.on_download = lambda slots: None, lambda filename, text: None
+            self._cache = {}
+            self.on_change, self.on_download = lambda slots: None, lambda filename, text: None
+
+
+def is_model(session: Session) -> bool:
+    """Whether the program calls modules, and so gets the workbench."""
+    return not is_leaf(session.program.root)
 
 
 def _without(decisions: Decisions, others: Decisions) -> Decisions:

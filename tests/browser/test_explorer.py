@@ -87,7 +87,7 @@ def test_matmul_is_edited_exported_and_loaded_into_another_explorer(lab):
     other.root.get_by_label("Upload a plan file").set_input_files(file)
     other.root.get_by_text("Loaded product.yaml").wait_for()
     other.settle()
-    panes = ".hpx-slot-stage, .hpx-slot-why, .hpx-slot-tabs"
+    panes = ".hpx-slot-tensors, .hpx-slot-why, .hpx-slot-tabs"
     assert other.text(panes) == screen.text(panes)
     assert other.root.get_by_label("Type of b").input_value() == "f32[10, 4]"
     assert screen.python("other.plan == explorer.plan")
@@ -312,11 +312,13 @@ def test_text_in_the_plan_tab_outlasts_a_click_and_is_applied_or_discarded(lab):
 def test_an_internal_errors_traceback_can_be_copied(lab):
     screen = lab.open(GALLERY)
     lab.page.context.grant_permissions(["clipboard-read", "clipboard-write"])
-    lab.python("vars(hp.widgets.edits).update(real=hp.widgets.edits.toggled, toggled=None)")
+    lab.python(
+        "vars(hp.widgets.plan_edits).update(real=hp.widgets.plan_edits.toggled, toggled=None)"
+    )
     try:
         screen.click("a dim 0 dp", "Copy the traceback")
     finally:
-        lab.python("vars(hp.widgets.edits).update(toggled=hp.widgets.edits.real)")
+        lab.python("vars(hp.widgets.plan_edits).update(toggled=hp.widgets.edits.real)")
     screen.control("Copied").wait_for()
     copied = lab.page.evaluate("navigator.clipboard.readText()")
     assert copied.startswith("Traceback") and "in pick_axis" in copied

@@ -86,12 +86,12 @@ def test_bad_input_names_its_cause_in_place_and_the_last_good_state_stays(
     opened, label, typed, cause, place
 ):
     screen = opened()
-    plan, stage = screen.explorer.plan, screen.text("#stage, #why, #tabs")
+    plan, stage = screen.explorer.plan, screen.text("#tensors, #why, #tabs")
     screen.type(label, typed)
     assert cause in screen.problem
     assert screen.session.problem.place == place
     assert screen.explorer.plan is plan
-    assert screen.text("#stage, #why, #tabs") == stage
+    assert screen.text("#tensors, #why, #tabs") == stage
     assert screen.find("Undo").has_attr("disabled")
     screen.click("a dim 0 whole")  # Which also takes the message away.
 

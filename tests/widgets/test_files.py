@@ -10,7 +10,7 @@ import torch
 import hp_explore as hp
 from hp_explore.exporters import FORMATS
 from hp_explore.widgets import kernel
-from hp_explore.widgets.saved_calls import harmless_call
+from hp_explore.widgets.gallery.saved_calls import harmless_call
 
 
 def test_export_writes_the_plan_and_offers_the_same_text_as_a_download(opened):
@@ -138,8 +138,8 @@ def test_loading_a_plan_restores_the_gallerys_call_its_shapes_and_layouts(opened
     upload = second.find("Upload a plan file")
     second.use(upload, value="plan.json", buffers=[Path("plan.json").read_bytes()])
     for restored in (second, opened(plan="plan.json")):
-        assert restored.text("#mesh, #stage, #why, #tabs") == first.text(
-            "#mesh, #stage, #why, #tabs"
+        assert restored.text("#mesh, #tensors, #why, #tabs") == first.text(
+            "#mesh, #tensors, #why, #tabs"
         )
 
 
@@ -177,7 +177,7 @@ def test_a_plan_for_a_typed_call_of_torchs_operators_loads_directly(opened, call
     second.click("argsort")
     second.type("Path of a plan file", "typed")
     for restored in (second, opened(plan="typed.yaml")):
-        assert restored.text("#stage, #why, #tabs") == first.text("#stage, #why, #tabs")
+        assert restored.text("#tensors, #why, #tabs") == first.text("#tensors, #why, #tabs")
 
 
 @pytest.mark.parametrize(
@@ -212,7 +212,7 @@ def test_a_saved_call_of_the_users_own_function_is_shown_and_run_on_request(open
     second.type("Path of a plan file", "plan.yaml")
     assert second.text(".hpx-saved-call") == "mine(a) a: float32[6, 12]" and not calls
     second.click("Run it, and load the plan")
-    assert second.text("#stage, #why") == first.text("#stage, #why")
+    assert second.text("#tensors, #why") == first.text("#tensors, #why")
 
 
 def test_text_in_the_plan_tab_outlasts_other_clicks(opened):

@@ -6,16 +6,16 @@ import torch
 import hp_explore as hp
 from hp_explore.plan.model_record import ModelRecord
 from hp_explore.rules.examples import example_of, operators
-from hp_explore.widgets import gallery
-from hp_explore.widgets.typed_call import read_type, tensor_names
+from hp_explore.widgets.gallery import examples
+from hp_explore.widgets.gallery.typed_call import read_type, tensor_names
 from tests.support.fake_cuda import FakeCuda
 
 
-@pytest.mark.parametrize("title", [entry.title for entry in gallery.FEATURED])
+@pytest.mark.parametrize("title", [entry.title for entry in examples.FEATURED])
 def test_a_featured_call_runs_right_and_every_tab_draws(opened, title):
     screen = opened()
     screen.click(title)
-    for phase in ("Forward", "Backward")[: 1 + screen.session.scene.has_gradients]:
+    for phase in ("Forward", "Backward")[: 1 + screen.session.index.has_gradients]:
         for tab in ("Code", "Values", "Free layouts", "Rules", "Plan"):
             screen.click(phase, tab)
             assert not screen.text(".hpx-problem, [data-waiting]")
@@ -38,7 +38,7 @@ def test_the_gallery_opens_on_any_mesh(opened, mesh, layout):
 @pytest.mark.filterwarnings("ignore::UserWarning")  # Of operators that are deprecated or in beta.
 def test_the_text_of_every_operators_example_calls_that_operator():
     for operator in operators():
-        call = gallery.call_of(operator.name)
+        call = examples.call_of(operator.name)
         assert tensor_names(call.text) == list(call.tensors), call.text
         typed, direct = call.trace(), hp.trace(*example_of(operator.name))
         if typed.calls:  # A call that gives its operand back, as x.contiguous(), leaves none.
@@ -62,14 +62,14 @@ def test_shapes_that_must_agree_change_together_and_keep_the_pins(opened):
     screen.fill({"Type of a": "bf16[3, 5]", "Type of b": "bfloat16[5, 2]"})
     assert screen.text(".hpx-type").splitlines() == ["bf16[3, 5]", "bf16[5, 2]", "bf16[3, 2]"]
     assert screen.layout("result") == "[dp, _] sum(tp)"
-    assert "empty on" in screen.text("#stage")
+    assert "empty on" in screen.text("#tensors")
     assert "8 ranks match" in screen.text("#status")
 
 
 def test_a_huge_shape_takes_no_memory_and_does_not_run_by_itself(opened):
     screen = opened()
     screen.fill({"Type of a": "f32[1000000, 1000000]", "Type of b": "f32[1000000, 8]"})
-    assert "500 GB" in screen.text("#stage")
+    assert "500 GB" in screen.text("#tensors")
     assert "Not run yet" in screen.text("#status")
 
 
@@ -107,7 +107,7 @@ def test_a_type_may_be_written_in_several_ways(text, shape, dtype):
 
 def test_the_call_named_in_a_plan_file_is_never_run(opened, tmp_path):
     call = "a + open('touched', 'w').write('')"
-    hp.Plan(gallery.MESH, model=ModelRecord(call)).save("plan.yaml")
+    hp.Plan(examples.MESH, model=ModelRecord(call)).save("plan.yaml")
     screen = opened()
     screen.type("Path of a plan file", "plan.yaml")
     assert "loading a file runs nothing" in screen.problem
@@ -117,7 +117,7 @@ def test_the_call_named_in_a_plan_file_is_never_run(opened, tmp_path):
 
 
 def test_no_featured_call_meets_what_a_gpu_does_otherwise(monkeypatch):
-    cases = [hp.infer(each.call().trace(), each.plan(gallery.MESH)) for each in gallery.FEATURED]
+    cases = [hp.infer(each.call().trace(), each.plan(examples.MESH)) for each in examples.FEATURED]
     with FakeCuda(monkeypatch, 1):
         for sharded in cases:
             run = sharded.run(backward=True)

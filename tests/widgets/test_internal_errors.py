@@ -19,11 +19,11 @@ def assert_reportable(text):
 @pytest.mark.parametrize(
     ("function", "control"),
     [
-        ("widgets.edits.toggled", "input dim 0 tp"),  # In an action,
+        ("widgets.plan_edits.toggled", "input dim 0 tp"),  # In an action,
         ("exporters.export_text", "Plan (YAML)"),  # a job,
         ("widgets.panes.rule.rule_text", "Rules"),  # a pane,
-        ("widgets.panes.stage._gives_way", "input dim 0 tp"),  # a test of whether to draw one,
-        ("widgets.workbench.bench.estimate", "input dim 0 tp"),  # the estimate,
+        ("widgets.panes.tensors._has_room", "input dim 0 tp"),  # a test of whether to draw one,
+        ("widgets.workbench.common.estimate", "input dim 0 tp"),  # the estimate,
         ("targets.run", "input dim 0 tp"),  # and a run.
     ],
 )

@@ -113,7 +113,7 @@ def test_one_preset_after_another_has_nothing_to_report(model):
 
 
 def test_a_preset_that_finds_no_room_under_compare_says_so(model, monkeypatch):
-    monkeypatch.setattr("hp_explore.widgets.workbench.state.MOST_KEPT", 1)
+    monkeypatch.setattr("hp_explore.widgets.workbench.common.MOST_KEPT", 1)
     model.send("apply_preset", data="dp")
     model.send("apply_preset", tensor="tp")
     assert "not kept for Compare" in model.notice

@@ -3,8 +3,8 @@
 import pytest
 
 import hp_explore as hp
-from hp_explore.widgets import gallery
-from hp_explore.widgets.shape_search import working
+from hp_explore.widgets.gallery import examples
+from hp_explore.widgets.gallery.shape_search import working
 
 CALLS = [
     "torch.softmax(a @ b, dim=-1)",
@@ -43,9 +43,9 @@ def test_a_newly_typed_call_works_and_is_split(opened, start):
 def test_an_operator_gets_shapes_that_work_whatever_was_on_screen():
     from hp_explore.rules.examples import operators
 
-    matmul = gallery.FEATURED[0].call()
+    matmul = examples.FEATURED[0].call()
     for operator in operators()[::7]:
-        call = matmul.edited(gallery.call_of(operator.name).text, {})
+        call = matmul.edited(examples.call_of(operator.name).text, {})
         found, program = working(call, list(call.tensors), [matmul], lambda calls: None)
         assert list(program.inputs) == list(found.tensors), call.text
 
@@ -104,7 +104,7 @@ def test_made_up_indices_follow_the_size_that_they_index(opened, entry, resized,
     screen.type(f"Type of {resized}", small)
     assert not screen.problem and "8 ranks match" in screen.text("#status")
     screen.click("Plan (YAML)")
-    assert opened(plan="plan.yaml").text("#stage") == screen.text("#stage")
+    assert opened(plan="plan.yaml").text("#tensors") == screen.text("#tensors")
     screen.type(f"Type of {resized}", large)
     assert values(screen, indices).equal(first)
 

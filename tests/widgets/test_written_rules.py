@@ -40,7 +40,7 @@ def test_a_written_rule_is_saved_with_the_plan_and_gives_the_same_screen(screen,
     other.type("Path of a plan file", file)
     for restored in (other, opened(layer, ARGS, plan=file)):
         restored.click("Rules")
-        assert restored.text("#stage, #why, #tabs") == screen.text("#stage, #why, #tabs")
+        assert restored.text("#tensors, #why, #tabs") == screen.text("#tensors, #why, #tabs")
 
 
 def test_undo_takes_back_the_rule_and_not_the_click_before_it(screen):
@@ -101,13 +101,13 @@ def test_the_pane_says_how_much_of_a_rule_the_plan_tries(opened):
     screen.type(FIELD, WRONG)
     assert "not tried" in screen.text("#tabs") and "checks" not in screen.text("#tabs")
     screen.click("x dim 0 dp")
-    assert "checks a split of i, but not a split of j" in screen.text("#tabs")
+    assert "splits i, but never splits j" in screen.text("#tabs")
     screen.click("x dim 1 tp")
     assert "so a run checks it" in screen.text("#tabs") and "Wrong" in screen.text("#status")
     screen.type("Size of tp", "1")
-    assert "but not a split of j" in screen.text("#tabs")
+    assert "but never splits j" in screen.text("#tabs")
     screen.type(FIELD, f"{RIGHT} linear(0)")
-    assert "but not linear(0)" in screen.text("#tabs")
+    assert "but never passes a" in screen.text("#tabs")
 
 
 def test_a_rule_from_a_cell_stays_out_of_the_plan(screen):

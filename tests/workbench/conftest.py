@@ -6,7 +6,8 @@ import pytest
 from bs4 import BeautifulSoup
 
 import hp_explore as hp
-from hp_explore.widgets.registry import SLOTS
+from hp_explore.widgets import workbench  # noqa: F401  Importing registers its panes.
+from hp_explore.widgets.registry import SLOTS, act, slot_html
 from hp_explore.widgets.session import Session
 from tests.support.models import tiny_program
 
@@ -15,6 +16,10 @@ class Desk:
     def __init__(self, program, plan):
         self.session = Session(program, plan)
         self.session.watched = True
+        self.session.on_change = lambda slots: self._html(slots or SLOTS)
+
+    def _html(self, slots):
+        return "".join(slot_html(self.session, slot) for slot in slots)
 
     @property
     def plan(self):
@@ -28,7 +33,7 @@ class Desk:
         self.session.refresh()
         self.session.jobs.wait()
         with self.session.lock:
-            html = "".join(map(self.session.html, SLOTS))
+            html = self._html(SLOTS)
         return BeautifulSoup(html.replace("<wbr>", ""), "html.parser")
 
     def texts(self, selector):
@@ -55,11 +60,11 @@ class Desk:
 
     def trigger(self, action, **given):
         name, arguments = json.loads(action)
-        self.session.act(name, **arguments | given)
+        act(self.session, name, **arguments | given)
         self.session.jobs.wait()
 
     def choose(self, module):
-        self.session.act("focus_module", name=module)
+        act(self.session, "focus_module", name=module)
 
 
 def _fields(form):

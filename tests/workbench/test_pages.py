@@ -7,8 +7,8 @@ from torch import nn
 
 import hp_explore as hp
 from hp_explore.views.workbench.cluster import cluster_svg, crossing_text, groups_html, groups_of
+from hp_explore.widgets.workbench.common import PAGES
 from hp_explore.widgets.workbench.presets import usual_roles
-from hp_explore.widgets.workbench.state import PAGES
 from tests.support.models import tiny_program
 
 UNITS = {" B": 1, " kB": 1e3, " MB": 1e6, " GB": 1e9, " µs": 1e-6, " ms": 1e-3, " s": 1}

@@ -8,7 +8,8 @@ import torch
 from torch import nn
 
 import hp_explore as hp
-from hp_explore.widgets.workbench.state import MOST_KEPT
+from hp_explore.widgets.registry import act
+from hp_explore.widgets.workbench.common import MOST_KEPT
 from tests.support.models import tiny_program
 
 DOWN = "model.layers.0.mlp.down_proj"
@@ -175,13 +176,13 @@ def test_a_slow_preset_never_lands_on_a_newer_edit(mlp, monkeypatch, interruptio
         return hp.Plan(mesh, params={"0.weight": "[tp, _]"})
 
     monkeypatch.setattr("hp_explore.planning.presets.preset", slow)
-    mlp.session.act("apply_preset", tensor="tp")
+    act(mlp.session, "apply_preset", tensor="tp")
     assert started.wait(60)
     thread = mlp.session.jobs.running["preset"].thread
     if interruption == "edit":
-        mlp.session.act("resize_axis", axis="tp", value="2")
+        act(mlp.session, "resize_axis", axis="tp", value="2")
     else:
-        mlp.session.act("cancel", job="preset")
+        act(mlp.session, "cancel", job="preset")
     go_on.set()
     thread.join(60)
     assert not mlp.plan.params

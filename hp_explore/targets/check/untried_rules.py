@@ -1,6 +1,5 @@
 """What a user's rules claim that a plan never uses, and its run therefore cannot test."""
 
-import collections
 import contextlib
 
 from hp_explore.display import listed
@@ -13,21 +12,25 @@ from hp_explore.rules.registry import rule_for, users_rule
 from hp_explore.rules.rule import Rule
 
 
-def notes_on_untried_rules(rank_program: RankProgram) -> list[str]:
+def rule_coverage(rank_program: RankProgram) -> dict[str, dict[str, bool]]:
+    """For each operator with a user's rule: the rule's claims, and whether the plan uses each."""
     calls = calls_in(rank_program.program.root, into_bodies=True)
     ruled = {call for call in calls if call.results and users_rule(call.op)}
-    claimed: dict[str, dict[str, None]] = collections.defaultdict(dict)
-    tried: dict[str, set[str]] = collections.defaultdict(set)
+    coverage: dict[str, dict[str, bool]] = {}
     for step in all_steps(rank_program.steps) if ruled else ():
         if isinstance(step, Compute) and step.call in ruled:
             with contextlib.suppress(LayoutError):  # A later rule, which does not fit this call.
-                rule, name = rule_for(step.call.op), step.call.op.name
-                claimed[name] |= dict.fromkeys(_claims(rule))
-                tried[name] |= _used(rule, step)
+                rule, claims = rule_for(step.call.op), coverage.setdefault(step.call.op.name, {})
+                claims |= {claim: claims.get(claim, False) for claim in _claims(rule)}
+                claims |= dict.fromkeys(_used(rule, step) & claims.keys(), True)
+    return coverage
+
+
+def notes_on_untried_rules(rank_program: RankProgram) -> list[str]:
     notes = []
-    for name, claims in claimed.items():
-        if untried := [claim for claim in claims if claim not in tried[name]]:
-            how = "was tried only in part" if tried[name] else "was not tried"
+    for name, claims in rule_coverage(rank_program).items():
+        if untried := [claim for claim, is_used in claims.items() if not is_used]:
+            how = "was tried only in part" if any(claims.values()) else "was not tried"
             notes.append(
                 f"Your rule for {name} {how}: this plan never {listed(untried, 'or')}. To test "
                 "that, run a plan that does."

@@ -9,7 +9,7 @@ function frame() {
   const slots = {};
   const slot = (name) => (slots[name] = element("div", `hpx-slot-${name}`));
   const left = element("div", "hpx-left", slot("mesh"), slot("side"));
-  const body = element("div", "hpx-body", left, slot("stage"), slot("why"), slot("tabs"));
+  const body = element("div", "hpx-body", left, slot("tensors"), slot("why"), slot("tabs"));
   const parts = [slot("toolbar"), slot("banner"), slot("page"), body, slot("status")];
   const root = element("div", "hpx hpx-live", ...parts);
   Object.assign(root, { role: "group", ariaLabel: "Sharding explorer", tabIndex: -1 });
@@ -85,7 +85,7 @@ class View {
     for (const [name, slot] of Object.entries(this.slots)) {
       const html = this.model.get(`_${name}`);
       if (html === this.painted[name]) continue;
-      if (name === "stage") this.unlight();
+      if (name === "tensors") this.unlight();
       morph(slot, (this.painted[name] = html));
     }
     this.root.classList.toggle("hpx-with-side", Boolean(this.painted.side));

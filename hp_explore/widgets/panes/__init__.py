@@ -1,11 +1,11 @@
 """The explorer's own panes and actions, a file for each part of the screen."""
 
-from hp_explore.widgets.panes import (
+from hp_explore.widgets.panes import (  # noqa: F401  Importing registers them.
     call_editor,
     code,
     files,
-    frame,
     mesh,
+    navigation,
     player,
     rule,
     running,
@@ -14,18 +14,3 @@ from hp_explore.widgets.panes import (
     why,
     zero_comm_layouts,
 )
-
-__all__ = [
-    "call_editor",
-    "code",
-    "files",
-    "frame",
-    "mesh",
-    "player",
-    "rule",
-    "running",
-    "tensors",
-    "values",
-    "why",
-    "zero_comm_layouts",
-]

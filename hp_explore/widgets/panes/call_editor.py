@@ -3,6 +3,7 @@
 import functools
 import itertools
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any, cast
 
 from hp_explore.errors import TraceError
@@ -11,27 +12,35 @@ from hp_explore.plan import Pins, Plan
 from hp_explore.views.html.markup import Child, do, field, join, menu, menu_item, note, tag
 from hp_explore.views.html.words import counted
 from hp_explore.views.program.tensors import PinSite, pin_at
-from hp_explore.widgets import gallery
-from hp_explore.widgets.edits import on_program
+from hp_explore.widgets.gallery import examples
+from hp_explore.widgets.gallery.typed_call import TypedCall, tensor_names
+from hp_explore.widgets.plan_edits import on_program
 from hp_explore.widgets.registry import action, pane
 from hp_explore.widgets.session import Session
-from hp_explore.widgets.typed_call import TypedCall, tensor_names
 
 _MOST_FOUND = 30
 
 
-def is_gallery(session: Session) -> bool:
-    return isinstance(session.origin, TypedCall)
+@dataclass
+class _OperatorSearch:
+    text: str = ""
+
+
+@dataclass
+class _PendingCall:
+    """The tensor names of a call that is being traced, or was refused."""
+
+    names: list[str] | None = None
 
 
 @pane("toolbar", order=10)
 def subject(session: Session) -> Child:
     program = session.program
-    if not is_gallery(session):
+    if session.now.call is None:
         return tag("b", program.name, cls="hpx-title", title=program.name)
-    titles = [entry.title for entry in gallery.FEATURED if entry.text == program.name]
+    titles = [entry.title for entry in examples.FEATURED if entry.text == program.name]
     label = titles[0] if titles else program.calls[-1].op.name if program.calls else "gallery"
-    text = session.state.get("operator search", "")
+    text = session.state(_OperatorSearch).text
     search = field(
         text,
         do("search_operators"),
@@ -48,7 +57,7 @@ def subject(session: Session) -> Child:
 def _featured() -> Child:
     return join(
         menu_item(entry.title, entry.lesson, do("open_featured", title=entry.title))
-        for entry in gallery.FEATURED
+        for entry in examples.FEATURED
     )
 
 
@@ -69,35 +78,27 @@ def _found(text: str) -> Child:
 
 @action
 def search_operators(session: Session, value: str) -> None:
-    session.state["operator search"] = value
+    session.state(_OperatorSearch).text = value
 
 
 def trace_beside(
     session: Session,
     work: Callable[[Callable[[int], Any]], tuple[TypedCall, Program]],
     done: Callable[[TypedCall, Program], None],
-    place: str = "call",
 ) -> None:
-    """In a job, since the user's own function may take its time. `work` is given a counter."""
-
-    def settle(traced: tuple[TypedCall, Program]) -> None:
-        try:
-            done(*traced)
-        except Exception as error:
-            session.complain(error, place)
-
+    """Trace in a job, since the user's function may be slow. `work` gets a progress callback."""
     session.jobs.start(
         "trace",
         lambda progress: work(lambda calls: progress(None, counted(calls, "call") * bool(calls))),
-        settle,
-        failed=lambda error: session.complain(error, place),
+        lambda traced: done(*traced),
+        place="call",
         label="Tracing",
     )
 
 
 @action
 def open_featured(session: Session, title: str) -> None:
-    entry = next(entry for entry in gallery.FEATURED if entry.title == title)
+    entry = next(entry for entry in examples.FEATURED if entry.title == title)
 
     def done(call: TypedCall, program: Program) -> None:
         plan, reasons = on_program(entry.plan(session.plan.mesh), program, program)
@@ -113,8 +114,8 @@ def open_operator(session: Session, name: str) -> None:
     def done(call: TypedCall, program: Program) -> None:
         session.replace(Plan(session.plan.mesh), program, call)
 
-    trace_beside(session, gallery.call_of(name).traced, done)
-    session.state["operator search"] = ""
+    trace_beside(session, examples.call_of(name).traced, done)
+    session.state(_OperatorSearch).text = ""
 
 
 @action
@@ -129,14 +130,16 @@ def open_first_found(session: Session, value: str) -> None:
     open_operator(session, found[0].name)
 
 
-@pane("banner", order=10, when=is_gallery)
+@pane("banner", order=10)
 def call_editor(session: Session) -> Child:
-    call = session.origin
+    call, pending = session.now.call, session.results(_PendingCall)
+    if call is None:
+        return None
     # A refused call may bring new tensors, whose fields stay for as long as its message does.
     is_refused = session.problem is not None and session.problem.place == "call"
     if not is_refused and "trace" not in session.jobs.running:
-        session.results.pop("new names", None)
-    names = session.results.get("new names", call.tensors)
+        pending.names = None
+    names = call.tensors if pending.names is None else pending.names
     types = {name: call.types.get(name, "") for name in names}
     plain = {"spellcheck": "false", "autocomplete": "off"}
     fields = [
@@ -181,14 +184,14 @@ def call_editor(session: Session) -> Child:
 @action
 def edit_call(session: Session, text: str, **fields: str) -> None:
     """Shapes and arguments change together, since one alone is often a call that torch rejects."""
-    session.results["new names"] = tensor_names(text)
+    session.results(_PendingCall).names = tensor_names(text)
     typed = {name.removeprefix("type "): kind for name, kind in fields.items() if kind.strip()}
-    old, call = session.origin, session.origin.edited(text, typed)
+    earlier = [edit.call for edit in (*session.past, session.now) if edit.call]
+    call = earlier[-1].edited(text, typed)
     untyped = [name for name in call.tensors if name not in typed]
-    earlier = [*(edit.origin for edit in session.past), old]
 
     def work(count: Callable[[int], Any]) -> tuple[TypedCall, Program]:
-        from hp_explore.widgets.shape_search import working
+        from hp_explore.widgets.gallery.shape_search import working
 
         return working(call, untyped, earlier, count)
 
@@ -217,7 +220,7 @@ def _with_something_split(
         if name in chosen and not pin_at(plan, program, PinSite("inputs", name))
     ]
     for name, edit in itertools.product(unpinned, history):
-        for old_name, tensor in edit.origin.tensors.items():
+        for old_name, tensor in edit.call.tensors.items() if edit.call else ():
             if tensor is call.tensors[name] and edit.plan.mesh == plan.mesh:
                 inputs[name] = pin_at(edit.plan, edit.program, PinSite("inputs", old_name))
     inputs = {name: layout for name, layout in inputs.items() if layout}

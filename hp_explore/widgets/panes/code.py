@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 @tab("Code", order=10)
 def code(session: Session) -> Child:
-    rank_program, region = session.scene.rank_program, session.region
+    rank_program, region = session.index.rank_program, session.region
 
     def work(progress: Progress) -> Forward:
         from hp_explore.codegen import generate
@@ -51,7 +51,7 @@ def _is_lit(session: Session, line: Line) -> bool:
 
 def _action(session: Session, line: Line) -> str | None:
     """A click on a line chooses its collective, or else its outermost call."""
-    scene = session.scene
+    scene = session.index
     sent = [number for step in line.steps for number in scene.sent_by(step)]
     for number in sent:
         if scene.collective(number).phase == session.phase:

@@ -14,12 +14,12 @@ from hp_explore.errors import PlanError
 from hp_explore.graph.program import Program
 from hp_explore.plan import Plan
 from hp_explore.views.html.markup import Child, button, do, field, join, menu, menu_item, note, tag
-from hp_explore.widgets.panes.call_editor import is_gallery, trace_beside
-from hp_explore.widgets.problems import ErrorMessage
+from hp_explore.widgets.error_messages import ErrorMessage
+from hp_explore.widgets.gallery.saved_calls import harmless_call, is_call, saved_call
+from hp_explore.widgets.gallery.typed_call import TypedCall
+from hp_explore.widgets.panes.call_editor import trace_beside
 from hp_explore.widgets.registry import action, pane, tab
-from hp_explore.widgets.saved_calls import harmless_call, is_call, saved_call
 from hp_explore.widgets.session import Session, UndoPoint
-from hp_explore.widgets.typed_call import TypedCall
 
 
 @dataclasses.dataclass
@@ -41,9 +41,24 @@ class UnappliedText(NamedTuple):
     plan: Plan
 
 
+@dataclasses.dataclass
+class FileState:
+    export_name: str = ""
+    exported: Exported | None = None
+    draft: UnappliedText | None = None
+
+
+@dataclasses.dataclass
+class _CallToAllow:
+    """A plan file whose call is Python, which runs only once the user allows it."""
+
+    plan: Plan | None = None
+    file_name: str = ""
+
+
 @pane("commands", order=90)
 def export_menu(session: Session) -> Child:
-    typed = session.state.get("export name", "")
+    typed = session.state(FileState).export_name
     name = field(typed, do("name_export"), "File name", placeholder="File name (optional)")
     formats = session.watched and tag("div", _formats(), cls="hpx-items")
     return menu("Export", name, formats, name="export")
@@ -76,28 +91,28 @@ def load_menu(session: Session) -> Child:
 
 @action
 def name_export(session: Session, value: str) -> None:
-    session.state["export name"] = value.strip()
+    session.state(FileState).export_name = value.strip()
 
 
 @action
 def export(session: Session, format: str) -> None:
     from hp_explore.exporters import FORMATS, export_text
 
-    usual = Path(FORMATS[format].filename)
-    path = Path(session.state.get("export name") or usual).expanduser()
+    state, usual = session.state(FileState), Path(FORMATS[format].filename)
+    path = Path(state.export_name or usual).expanduser()
     if path.is_dir():
         path /= usual
     elif path.suffix not in {usual.suffix, ".yml" if usual.suffix == ".yaml" else usual.suffix}:
         known = {Path(form.filename).suffix for form in FORMATS.values()}
         path = path.with_name((path.stem if path.suffix in known else path.name) + usual.suffix)
-    rank_program, options = session.scene.rank_program, session.cost_options
+    rank_program, options = session.index.rank_program, session.cost_options
     edit = session.now
     if earlier := session.jobs.running.get("export"):
         raise PlanError(f"{earlier.label} is not finished. Wait for it, or cancel it.")
-    session.state.pop("exported", None)
+    state.exported = None
 
     def done(text: str) -> None:
-        session.state["exported"] = Exported(edit, path, text)
+        state.exported = Exported(edit, path, text)
         save_export(session)
 
     session.jobs.start(
@@ -109,12 +124,18 @@ def export(session: Session, format: str) -> None:
     )
 
 
+def _exported(session: Session) -> Exported:
+    if (exported := session.state(FileState).exported) is None:
+        raise PlanError("That export has been dismissed. Export the plan again.")
+    return exported
+
+
 @action
 def save_export(session: Session, replace: bool = False) -> None:
     """A file with other content is replaced only on request, even one that was exported here."""
     from hp_explore.plan.writing import write_file
 
-    exported: Exported = session.state["exported"]
+    exported = _exported(session)
     path, content = exported.path, exported.text.encode()
     exported.may_replace, exported.failure = exported.may_replace or replace, ""
     try:
@@ -134,7 +155,7 @@ def save_export(session: Session, replace: bool = False) -> None:
 
 @action
 def save_export_beside(session: Session) -> None:
-    exported: Exported = session.state["exported"]
+    exported = _exported(session)
     names = (exported.path.with_stem(f"{exported.path.stem}_{n}") for n in itertools.count(2))
     exported.path = next(path for path in names if not os.path.lexists(path))
     save_export(session)
@@ -145,7 +166,7 @@ def exported_notice(session: Session) -> Child:
     if job := session.jobs.running.get("export"):  # A model's code can take a minute.
         doing = tag("progress", aria_label=job.label), tag("span", f"{job.label}…")
         return tag("div", doing, cls="hpx-notice", role="status", data_key="exported")
-    if (exported := session.state.get("exported")) is None:
+    if (exported := session.state(FileState).exported) is None:
         return None
     name = tag("code", str(exported.path))
     says: Child
@@ -175,13 +196,13 @@ def exported_notice(session: Session) -> Child:
 
 @action
 def download_export(session: Session) -> None:
-    exported = session.state["exported"]
+    exported = _exported(session)
     session.on_download(exported.path.name, exported.text)
 
 
 @action
 def forget_export(session: Session) -> None:
-    session.state.pop("exported", None)
+    session.state(FileState).exported = None
 
 
 @action
@@ -204,16 +225,16 @@ def upload_plan(session: Session, value: str, content: bytes = b"") -> None:
 
 def _take(session: Session, plan: Plan, name: str) -> None:
     """In the gallery, the call that the plan was made for comes back with it."""
-    record, origin = plan.model, session.origin
-    session.results.pop("call to allow", None)
-    if not (is_gallery(session) and record and record.differences(session.traced)):
-        _show(session, plan, name, origin, session.traced)
-    elif record.name in (None, origin.text):
-        _show(session, plan, name, *origin.edited(origin.text, record.inputs).traced())
+    record, shown, waiting = plan.model, session.now.call, session.results(_CallToAllow)
+    waiting.plan = None
+    if not (shown and record and record.differences(session.traced)):
+        _show(session, plan, name, shown, session.traced)
+    elif record.name in (None, shown.text):
+        _show(session, plan, name, *shown.edited(shown.text, record.inputs).traced())
     elif call := harmless_call(plan):
         _show(session, plan, name, *call.traced())
     elif is_call(record):
-        session.results["call to allow"] = plan, name
+        waiting.plan, waiting.file_name = plan, name
         raise PlanError(
             f"{name} was made for a call that is more than torch's own operators, and loading a "
             "file runs nothing of yours."
@@ -225,24 +246,26 @@ def _take(session: Session, plan: Plan, name: str) -> None:
         )
 
 
-def _show(session: Session, plan: Plan, name: str, origin: TypedCall, program: Program) -> None:
+def _show(
+    session: Session, plan: Plan, name: str, call: TypedCall | None, program: Program
+) -> None:
     """A record that differs is left out: the screen says so, where inference would warn."""
     differences = plan.model.differences(program) if plan.model else []
-    session.replace(plan.replace(model=None) if differences else plan, program, origin)
+    session.replace(plan.replace(model=None) if differences else plan, program, call)
     session.message = f"Loaded {name}."
     session.notice += differences
 
 
 def _call_to_allow(session: Session) -> Child:
-    plan, name = session.results.get("call to allow", (None, ""))
-    if plan is None:
+    waiting = session.results(_CallToAllow)
+    if not (record := waiting.plan and waiting.plan.model):
         return None
-    types = [tag("div", tag("code", f"{each}: {kind}")) for each, kind in plan.model.inputs.items()]
+    types = [tag("div", tag("code", f"{each}: {kind}")) for each, kind in record.inputs.items()]
     return tag(
         "div",
-        note(f"The call in {name}. It is Python, so run it only if you trust it:"),
-        tag("div", tag("b", tag("code", plan.model.name)), types, cls="hpx-saved-call"),
-        tag("div", button("Run it, and load the plan", do("allow_call", text=plan.model.name))),
+        note(f"The call in {waiting.file_name}. It is Python, so run it only if you trust it:"),
+        tag("div", tag("b", tag("code", record.name)), types, cls="hpx-saved-call"),
+        tag("div", button("Run it, and load the plan", do("allow_call", text=record.name))),
         cls="hpx-stack",
     )
 
@@ -250,17 +273,16 @@ def _call_to_allow(session: Session) -> Child:
 @action
 def allow_call(session: Session, text: str) -> None:
     """The button carries the text, so that a file which came after it is not run unseen."""
-    plan, name = session.results.get("call to allow", (None, ""))
-    if plan is None or plan.model.name != text:
+    waiting = session.results(_CallToAllow)
+    if (plan := waiting.plan) is None or plan.model is None or plan.model.name != text:
         raise PlanError("The screen has changed since. Load the file again.")
-    trace_beside(
-        session, saved_call(plan.model).traced, functools.partial(_show, session, plan, name)
-    )
+    show = functools.partial(_show, session, plan, waiting.file_name)
+    trace_beside(session, saved_call(plan.model).traced, show)
 
 
 @tab("Plan", order=90)
 def plan_text(session: Session) -> Child:
-    draft: UnappliedText | None = session.state.get("draft")
+    draft = session.state(FileState).draft
     text = draft.text if draft else _text_of(session.plan)
     rows = min(max(text.count("\n") + 1, 6), 20)
     says: Child = note("What you have pinned, as a plan file holds it.")
@@ -297,14 +319,14 @@ def _text_of(plan: Plan) -> str:
 @action
 def keep_draft(session: Session, value: str) -> None:
     """Typed text outlasts a click elsewhere, which would otherwise draw the plan over it."""
-    begun_on = session.state.pop("draft", UnappliedText("", session.plan)).plan
-    if value != _text_of(session.plan):
-        session.state["draft"] = UnappliedText(value, begun_on)
+    state = session.state(FileState)
+    begun_on = state.draft.plan if state.draft else session.plan
+    state.draft = UnappliedText(value, begun_on) if value != _text_of(session.plan) else None
 
 
 @action
 def discard_draft(session: Session) -> None:
-    session.state.pop("draft", None)
+    session.state(FileState).draft = None
 
 
 @action
@@ -312,6 +334,7 @@ def type_plan(session: Session, text: str) -> None:
     from hp_explore.plan.files import plan_from_text
 
     keep_draft(session, text)
-    is_stale = session.state.get("draft", UnappliedText("", session.plan)).plan != session.plan
+    draft = session.state(FileState).draft
+    is_stale = draft is not None and draft.plan != session.plan
     (session.adapt if is_stale else session.set_plan)(plan_from_text(text))
     discard_draft(session)

@@ -1,6 +1,5 @@
 """The mesh: its axes in the toolbar, and its picture."""
 
-import functools
 import itertools
 import re
 from collections.abc import Sequence
@@ -11,7 +10,7 @@ from hp_explore.views.html.markup import Child, button, chart, classes, do, fiel
 from hp_explore.views.html.words import counted
 from hp_explore.views.layout.mesh import mesh_grids
 from hp_explore.views.layout.mesh_figure import mesh_figure
-from hp_explore.widgets.edits import on_mesh
+from hp_explore.widgets.plan_edits import on_mesh
 from hp_explore.widgets.registry import action, pane
 from hp_explore.widgets.session import Session
 
@@ -21,12 +20,7 @@ _MOST_RANKS_LISTED = 64
 
 @pane("toolbar", order=20)
 def mesh_editor(session: Session) -> Child:
-    return _axes_editor(session.plan.mesh)
-
-
-@functools.lru_cache(maxsize=8)
-def _axes_editor(mesh: Mesh) -> Child:
-    shape = mesh.shape
+    shape = session.plan.mesh.shape
     axes = [
         tag(
             "span",
@@ -133,18 +127,14 @@ def list_ranks(session: Session, value: str) -> None:
 
 
 @action
-def view_mesh(session: Session, deep: bool) -> None:
-    session.state["deep mesh"] = deep
+def view_mesh(session: Session, in_3d: bool) -> None:
+    session.view.mesh_in_3d = in_3d
 
 
 @pane("mesh")
 def mesh_picture(session: Session) -> Child:
-    return _picture(session.plan.mesh, session.state.get("deep mesh", False))
-
-
-@functools.lru_cache(maxsize=8)
-def _picture(mesh: Mesh, deep: bool) -> Child:
-    if deep:
+    mesh, in_3d = session.plan.mesh, session.view.mesh_in_3d
+    if in_3d:
         picture = chart(mesh_figure(mesh), height=230, label=f"{mesh} in three dimensions")
     else:
         hint = "The mesh. Arrow keys light each device's shards."
@@ -158,13 +148,13 @@ def _picture(mesh: Mesh, deep: bool) -> Child:
             aria_label=hint,
         )
     views = [
-        button(label, do("view_mesh", deep=value), on=deep == value)
+        button(label, do("view_mesh", in_3d=value), on=in_3d == value)
         for label, value in (("2-D", False), ("3-D", True))
     ]
     return tag(
         "section",
         tag("header", tag("span", counted(mesh.size, "device"), cls="hpx-heading")),
-        tag("div", picture, data_key=f"deep {deep}", cls=classes("hpx-picture", deep=deep)),
+        tag("div", picture, data_key=f"3-D {in_3d}", cls=classes("hpx-picture", deep=in_3d)),
         tag("div", tag("div", views, cls="hpx-segmented"), _ranks_menu(mesh), cls="hpx-row"),
         cls="hpx-mesh",
     )

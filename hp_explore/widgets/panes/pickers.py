@@ -1,7 +1,6 @@
 """A tensor's card with the controls that choose its layout: a button per axis, and a field."""
 
 import ast
-import functools
 from collections.abc import Callable, Sequence
 
 from markupsafe import Markup
@@ -13,7 +12,8 @@ from hp_explore.views.html.markup import Child, button, classes, do, field, note
 from hp_explore.views.layout.layout_summary import layout_html
 from hp_explore.views.program.cards import card_html
 from hp_explore.views.program.tensors import PinSite, Shown, pin_at
-from hp_explore.widgets import edits
+from hp_explore.views.workbench.module_index import outline_of
+from hp_explore.widgets import plan_edits
 from hp_explore.widgets.registry import action
 from hp_explore.widgets.session import Session
 
@@ -49,31 +49,14 @@ def card(session: Session, tensor: Shown) -> Markup:
 
 def _pickers(session: Session, tensor: Shown) -> Child:
     layout, pipeline = tensor.layout, session.plan.pipeline
-    return _site_buttons(
-        tensor.site,
+    return axis_buttons(
         layout,
-        tuple(name for name in layout.mesh.shape if not pipeline or name != pipeline.axis),
+        [name for name in layout.mesh.shape if not pipeline or name != pipeline.axis],
         tensor.name,
+        lambda dim, axis: do("pick_axis", site=tensor.site, dim=dim, axis=axis),
         session.dimension_names(tensor.value),
         pending=tensor.value.kind != "param" or bool(layout.partials) or tensor.role == "gradient",
     )
-
-
-@functools.lru_cache(maxsize=256)
-def _site_buttons(
-    site: PinSite,
-    layout: Layout,
-    axes: tuple[str, ...],
-    subject: str,
-    names: tuple[str, ...],
-    pending: bool,
-) -> Child:
-    """A click leaves most cards as they were."""
-
-    def pressed(dim: int | None, axis: str | None) -> str:
-        return do("pick_axis", site=site, dim=dim, axis=axis)
-
-    return axis_buttons(layout, axes, subject, pressed, names, pending=pending)
 
 
 def axis_buttons(
@@ -125,16 +108,16 @@ def _tensor_at(session: Session, site: list[str]) -> Shown:
 
 
 def _pin(session: Session, site: list[str], layout: Layout | None) -> None:
-    where = PinSite(*site)
-    session.set_plan(
-        edits.pinned(session.plan, session.program, where, layout, session.edit_scope(where))
-    )
+    where, program = PinSite(*site), session.program
+    is_one = not session.view.edit_all_repeats or where.section in ("inputs", "outputs")
+    names = [where.name] if is_one else outline_of(program).counterparts(where.name)
+    session.set_plan(plan_edits.pinned(session.plan, program, where, layout, names))
 
 
 @action
 def pick_axis(session: Session, site: list[str], dim: int | None, axis: str | None) -> None:
     """No `dim` means the pending reductions, and no `axis` takes every axis off."""
-    _pin(session, site, edits.toggled(_tensor_at(session, site).layout, axis, dim))
+    _pin(session, site, plan_edits.toggled(_tensor_at(session, site).layout, axis, dim))
 
 
 @action

@@ -11,16 +11,15 @@ def player(session: Session) -> Child:
     collective, run = session.collective, last_run(session)
     assert collective is not None
     # A small case opens it at once. In a model, most clicks on a collective are after its cause.
-    if not session.state.get("player", session.is_small):
+    if not (session.view.player or session.is_small):
         return tag("div", button("Watch it hop by hop", do("open_player")))
-    key = ("player", collective.step, collective.hop, collective.phase, id(run))
-    if key not in session.results:
-        from hp_explore.views.player.from_collective import collective_player
+    from hp_explore.views.player.from_collective import collective_player
 
-        session.results[key] = collective_player(collective, session.plan.mesh, run)
-    return tag("div", session.results[key], data_key=f"player {hash(key)}")
+    name, mesh = f"player {id(collective)} {id(run)}", session.plan.mesh
+    html = session.derived(name, lambda _: collective_player(collective, mesh, run), now=True)
+    return tag("div", html, data_key=name)
 
 
 @action
 def open_player(session: Session) -> None:
-    session.state["player"] = True
+    session.view.player = True

@@ -1,27 +1,36 @@
 """The rule of each operator in focus, and a guess for one that has none."""
 
-from collections.abc import Iterator
-from typing import Any
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 from hp_explore.display import listed
 from hp_explore.errors import PlanError
 from hp_explore.graph.program import Call
-from hp_explore.inference.solver.strategy import factor_splits
-from hp_explore.inference.steps import Compute, all_steps
-from hp_explore.layout.split import ways
-from hp_explore.rules import rule_for, rule_text
+from hp_explore.inference.steps import Compute
+from hp_explore.rules import rule_text
 from hp_explore.rules.registry import built_in, users_rule
 from hp_explore.rules.signature import read_signature
-from hp_explore.views.html.markup import Child, button, do, field, note, tag
+from hp_explore.views.html import markup
+from hp_explore.views.html.markup import Child, button, do, note, tag
 from hp_explore.widgets.registry import action, tab
 from hp_explore.widgets.session import Session
+
+if TYPE_CHECKING:
+    from hp_explore.rule_guessing.guess import Guess
 
 _MOST_RULES = 40
 
 
+@dataclass
+class _Guesses:
+    by_operator: dict[str, Guess] = field(default_factory=dict)
+
+
 @tab("Rules", order=35)
 def rules(session: Session) -> Child:
-    steps = [step for step in session.scene.steps_of(session.focus) if isinstance(step, Compute)]
+    steps = [step for step in session.index.steps_of(session.focus) if isinstance(step, Compute)]
     calls: dict[str, Call] = {}
     for step in sorted(steps, key=lambda step: step.has_rule):
         if (call := step.recorded_call).results:
@@ -43,7 +52,7 @@ def _row(session: Session, call: Call) -> Child:
     if name in built_in() and own is None and text:
         body = tag("code", text), note(" ".join((built_in()[name].__doc__ or "").split()))
     else:
-        typed = field(
+        typed = markup.field(
             getattr(own, "text", ""),
             do("write_rule", result=value),
             f"Rule of {name}",
@@ -55,8 +64,8 @@ def _row(session: Session, call: Call) -> Child:
             else "No rule, so its operands are gathered whole. Write one, or ask for a guess."
         )
         guess = button("Guess a rule", do("guess_rule", value=value))
-        found = session.results.get(("guess", name))
-        body = tag("div", typed, guess, cls="hpx-row"), note(says), found and _guess(value, found)
+        found = session.results(_Guesses).by_operator.get(name)
+        body = tag("div", typed, guess, cls="hpx-row"), note(says), _guess(value, found)
     return tag(
         "section", tag("b", name), tag("div", body, data_place=f"rule {name}"), data_key=name
     )
@@ -70,11 +79,9 @@ def _whose(session: Session, name: str) -> str:
 
 def _how_far_tried(session: Session, name: str) -> Child:
     """A run tests only those claims of a rule that the plan makes use of."""
-    claims: dict[str, bool] = {}
-    for step in all_steps(session.scene.rank_program.steps):
-        if isinstance(step, Compute) and step.call.op.name == name:
-            for claim, is_used in _claims(step):
-                claims[claim] = claims.get(claim, False) or is_used
+    from hp_explore.targets.check.untried_rules import rule_coverage
+
+    claims = session.cached(rule_coverage, session.index.rank_program).get(name, {})
     tried = [claim for claim, is_used in claims.items() if is_used]
     untried = [claim for claim in claims if claim not in tried]
     if not claims:
@@ -89,29 +96,12 @@ def _how_far_tried(session: Session, name: str) -> Child:
         return "This plan uses all that it allows, so a run checks it."
     return (
         tag("span", "partly tried", cls="hpx-badge warn"),
-        f" A run of this plan checks {listed(tried)}, but not {listed(untried)}.",
+        f" This plan {listed(tried)}, but never {listed(untried, 'or')}, so no run checks that.",
     )
 
 
-def _claims(step: Compute) -> Iterator[tuple[str, bool]]:
-    """Each thing that the step's rule allows, and whether the step does it."""
-    rule, held = rule_for(step.call.op), [local.layout for local in step.operands]
-    split = {
-        factor
-        for dims, operand, layout in zip(rule.operands, rule.op.operands, held, strict=True)
-        for factor, terms in factor_splits(dims, operand, layout).items()
-        if ways(terms) > 1
-    }
-    for factor in rule.splittable:
-        if rule.sizes.get(factor, 0) > 1:
-            yield f"a split of {'...' if factor.startswith('_') else factor}", factor in split
-    for group in rule.linear_in:
-        passes = any(axis.size > 1 for index in group.operands for axis, _ in held[index].partials)
-        yield f"linear({', '.join(map(str, sorted(group.operands)))})", passes
-
-
-def _guess(result: str, guess: Any) -> Child:
-    return tag(
+def _guess(result: str, guess: Guess | None) -> Child:
+    return guess is not None and tag(
         "div",
         tag(
             "div",
@@ -132,13 +122,13 @@ def guess_rule(session: Session, value: str) -> None:
     """`value` names one of the call's results."""
     from hp_explore.rule_guessing import guess
 
-    call, results = session.call_making(value), session.results
+    call, guesses = session.call_making(value), session.results(_Guesses).by_operator
     session.tab, name = "Rules", call.op.name
     session.jobs.start(
         "guess",
         lambda progress: guess.guess_rule(call),
-        lambda found: results.update({("guess", name): found}),
-        failed=lambda error: session.complain(error, f"rule {name}"),
+        lambda found: guesses.update({name: found}),
+        place=f"rule {name}",
         label=f"Trying layouts on {name}",
     )
 

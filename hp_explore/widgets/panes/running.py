@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-import functools
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from hp_explore.graph.program import Call
 from hp_explore.views.html.markup import Child, button, do, join, menu, menu_item, note, tag
 from hp_explore.views.program.verdict import verdict_html
+from hp_explore.widgets.error_messages import ErrorMessage
 from hp_explore.widgets.jobs import Progress
-from hp_explore.widgets.problems import ErrorMessage
 from hp_explore.widgets.registry import action, pane
 from hp_explore.widgets.session import Session
 
@@ -21,18 +21,34 @@ _SMALL_CALLS = 1000
 _SMALL_BYTES = 16 << 20
 
 
+@dataclass
+class _RunOptions:
+    target: str = "local"
+    device: str | None = None
+    allowed_imports: set[str] = field(default_factory=set)
+
+
+@dataclass
+class RunResult:
+    """The last run of the plan on screen, or why it failed."""
+
+    run: Run | None = None
+    failure: ErrorMessage | None = None
+    tried_phases: set[str] = field(default_factory=set)
+
+
 def last_run(session: Session) -> Run | None:
-    """The run of this very plan, if there is one. A small case gets one by itself."""
-    run, is_idle = session.results.get("run"), "run" not in session.jobs.running
-    is_wanted = run is None or (session.phase == "backward" and not run.backward)
-    was_tried = ("tried", session.phase) in session.results
+    """The run of the plan on screen, if there is one. A small case starts one by itself."""
+    result, is_idle = session.results(RunResult), "run" not in session.jobs.running
+    is_wanted = result.run is None or (session.phase == "backward" and not result.run.backward)
+    was_tried = session.phase in result.tried_phases
     if is_wanted and is_idle and not was_tried and session.watched and _is_small(session):
-        _start(session, "local", by_itself=True)
-    return run
+        _start(session, "local", automatic=True)
+    return result.run
 
 
 def wrong_call(session: Session) -> Call | None:
-    run = session.results.get("run")
+    run = session.results(RunResult).run
     return run.mismatch.call if run and run.mismatch else None
 
 
@@ -45,13 +61,13 @@ def _is_small(session: Session) -> bool:
     return size * plan.mesh.size <= _SMALL_BYTES
 
 
-def _start(session: Session, target: str, *, by_itself: bool = False) -> None:
-    rank_program, results = session.scene.rank_program, session.results
+def _start(session: Session, target: str, *, automatic: bool = False) -> None:
+    rank_program, result = session.index.rank_program, session.results(RunResult)
     backward, allowed = session.phase == "backward", not _imports_to_allow(session)
-    results["tried", session.phase] = True
-    results.pop("run failure", None)
+    result.tried_phases.add(session.phase)
+    result.failure = None
     # A check that nobody asked for takes no GPU, which may be full or someone else's.
-    device = "cpu" if by_itself else session.state.get("device")
+    device = "cpu" if automatic else session.state(_RunOptions).device
 
     def work(progress: Progress) -> Run:
         from hp_explore.targets import run
@@ -65,24 +81,26 @@ def _start(session: Session, target: str, *, by_itself: bool = False) -> None:
             progress=progress,
         )
 
+    def done(run: Run) -> None:
+        result.run = run
+
     def failed(error: Exception) -> None:
-        results.pop("run", None)
-        results["run failure"] = ErrorMessage.of(error)
+        result.run, result.failure = None, ErrorMessage.of(error)
 
     session.jobs.start(
         "run",
         work,
-        lambda run: results.update(run=run),
+        done,
         failed=failed,
-        label="" if by_itself else f"Running on {target}",
-        debounced=by_itself,
+        label="" if automatic else f"Running on {target}",
+        automatic=automatic,
     )
 
 
 def _target(session: Session) -> str:
     from hp_explore.targets import target_registry
 
-    chosen = session.state.get("target")
+    chosen = session.state(_RunOptions).target
     return chosen if chosen in target_registry.names() else "local"
 
 
@@ -93,13 +111,13 @@ def run_plan(session: Session) -> None:
 
 @action
 def choose_target(session: Session, name: str) -> None:
-    session.state["target"] = name
+    session.state(_RunOptions).target = name
     run_plan(session)
 
 
 @action
 def choose_device(session: Session, name: str) -> None:
-    session.state["device"] = name
+    session.state(_RunOptions).device = name
     run_plan(session)
 
 
@@ -123,11 +141,13 @@ def _targets(session: Session) -> tuple[str, Child]:
 
     target = _target(session)
     items = [
-        _target_item(name, target_registry.describe(name), name == target)
+        menu_item(
+            name, target_registry.describe(name), do("choose_target", name=name), on=name == target
+        )
         for name in target_registry.names()
     ]
     devices = device_choices()
-    device = session.state.get("device") or next(iter(devices))
+    device = session.state(_RunOptions).device or next(iter(devices))
     if len(devices) == 1:
         return device if target == "local" else target, items
     choices = [
@@ -138,15 +158,10 @@ def _targets(session: Session) -> tuple[str, Child]:
     return where, (note("Target"), items, note("Device"), choices)
 
 
-@functools.lru_cache(maxsize=64)
-def _target_item(name: str, description: str, on: bool) -> Child:
-    return menu_item(name, description, do("choose_target", name=name), on=on)
-
-
 @pane("status", order=10)
 def verdict(session: Session) -> Child:
     run, job = last_run(session), session.jobs.running.get("run")
-    if failure := session.results.get("run failure"):
+    if failure := session.results(RunResult).failure:
         return failure.html()
     if job:
         return not job.label and tag("p", "Checking against the unsharded result…", cls="hpx-muted")
@@ -165,7 +180,8 @@ def verdict(session: Session) -> Child:
 
 def _imports_to_allow(session: Session) -> list[str]:
     paths = (path for rule in session.plan.source_rules for path in rule.targets.values())
-    return [path for path in dict.fromkeys(paths) if path not in session.state.get("allowed", ())]
+    allowed = session.state(_RunOptions).allowed_imports
+    return [path for path in dict.fromkeys(paths) if path not in allowed]
 
 
 @pane("banner", order=80)
@@ -190,5 +206,5 @@ def imports(session: Session) -> Child:
 @action
 def allow_imports(session: Session, paths: list[str]) -> None:
     """The button carries the paths, so that a plan which came after it is not allowed unseen."""
-    session.state["allowed"] = {*session.state.get("allowed", ()), *paths}
-    session.results.pop("run failure", None)
+    session.state(_RunOptions).allowed_imports.update(paths)
+    session.results(RunResult).failure = None

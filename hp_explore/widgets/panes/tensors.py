@@ -1,23 +1,22 @@
 """The tensors around the focus, forward or backward."""
 
 from hp_explore.graph.program import Call
-from hp_explore.graph.walk import is_leaf
 from hp_explore.views.html.markup import Child, button, classes, do, note, tag
 from hp_explore.views.program.cards import MOST_CARDS, equation_html, legend_html
 from hp_explore.views.program.tensors import Shown
 from hp_explore.widgets.panes.pickers import card, is_pinned
 from hp_explore.widgets.registry import action, pane
-from hp_explore.widgets.session import Session
+from hp_explore.widgets.session import Session, is_model
 
 _MOST_CHIPS = 120
 
 
-def on_stage(session: Session) -> tuple[list[Shown], list[Shown]]:
+def with_cards(session: Session) -> tuple[list[Shown], list[Shown]]:
     """The tensors that get a card. Of many: one input, one parameter and one result."""
     before, after = session.tensors()
-    if len(before) + len(after) <= MOST_CARDS or session.state.get("every card"):
+    if len(before) + len(after) <= MOST_CARDS or session.view.every_card:
         return before[:_MOST_CHIPS], after[:_MOST_CHIPS]
-    chosen = session.state.get("chosen tensors", [])
+    chosen = session.view.chosen_tensors
     stored = [tensor for tensor in before if tensor.value.kind == "param"]
     given = [tensor for tensor in before if tensor.value.kind != "param"]
 
@@ -32,14 +31,14 @@ def on_stage(session: Session) -> tuple[list[Shown], list[Shown]]:
     return latest(given, count) + latest(stored, count), latest(after, 1)
 
 
-def _gives_way(session: Session) -> bool:
-    """In a model, an open collective takes the tensors' place."""
-    return session.collective is not None and not is_leaf(session.program.root)
+def _has_room(session: Session) -> bool:
+    """Whether the tensors are drawn. In a model, an open collective takes their place."""
+    return session.collective is None or not is_model(session)
 
 
-@pane("stage", when=lambda session: not _gives_way(session))
+@pane("tensors", when=lambda session: _has_room(session))
 def tensors(session: Session) -> Child:
-    before, after = on_stage(session)
+    before, after = with_cards(session)
     cards = [[card(session, tensor) for tensor in side] for side in (before, after)]
     equation = equation_html(session.focus, cards[0], cards[1], session.phase)
     if not before and not after:
@@ -48,7 +47,7 @@ def tensors(session: Session) -> Child:
     least = min(max(200, 124 + sum(18 + 7 * len(name) for name in session.plan.mesh.shape)), 340)
     head = _way_back(session), legend_html([*before, *after]), _phases(session)
     return (
-        tag("div", head, cls="hpx-stage-head"),
+        tag("div", head, cls="hpx-tensors-head"),
         tag(
             "div",
             _chips(session, [*before, *after]),
@@ -79,7 +78,7 @@ def _chips(session: Session, drawn: list[Shown]) -> Child:
         )
         for tensor in every
     ]
-    is_all = bool(session.state.get("every card"))
+    is_all = session.view.every_card
     more = button(
         "Fewer cards" if is_all else "All cards",
         do("show_every_card", every=not is_all),
@@ -90,19 +89,18 @@ def _chips(session: Session, drawn: list[Shown]) -> Child:
 
 @action
 def choose_tensor(session: Session, name: str) -> None:
-    earlier = [other for other in session.state.get("chosen tensors", []) if other != name]
-    session.state["chosen tensors"] = [name, *earlier[:15]]
+    earlier = [other for other in session.view.chosen_tensors if other != name]
+    session.view.chosen_tensors = [name, *earlier[:15]]
 
 
 @action
 def show_every_card(session: Session, every: bool) -> None:
-    session.state["every card"] = every
+    session.view.every_card = every
 
 
 def _way_back(session: Session) -> Child:
     """A model has its tree for this."""
-    root, focus = session.program.root, session.focus
-    if not isinstance(focus, Call) or not is_leaf(root):
+    if not isinstance(focus := session.focus, Call) or is_model(session):
         return None
     return tag(
         "span",
@@ -113,7 +111,7 @@ def _way_back(session: Session) -> Child:
 
 
 def _phases(session: Session) -> Child:
-    learns = session.scene.has_gradients
+    learns = session.index.has_gradients
     return tag(
         "div",
         button("Forward", do("choose_phase", phase="forward"), on=session.phase == "forward"),

@@ -14,7 +14,7 @@ from hp_explore.views.html.markup import Child, button, do, join, note, tag, wai
 from hp_explore.views.layout.layout_summary import layout_html
 from hp_explore.views.program.tensors import Shown
 from hp_explore.widgets.panes.running import last_run
-from hp_explore.widgets.panes.tensors import on_stage
+from hp_explore.widgets.panes.tensors import with_cards
 from hp_explore.widgets.registry import tab
 from hp_explore.widgets.session import Session
 
@@ -37,7 +37,7 @@ def values(session: Session) -> Child:
             button("Run now", do("run_plan")),
             cls="hpx-row",
         )
-    tensors = [tensor for side in on_stage(session) for tensor in side[:_MOST_TENSORS]]
+    tensors = [tensor for side in with_cards(session) for tensor in side[:_MOST_TENSORS]]
     program = session.program
     html = session.derived(
         f"values {session.edition} {id(run)} {[tensor.name for tensor in tensors]}",

@@ -19,15 +19,9 @@ from hp_explore.widgets.session import Session
 
 @pane("why")
 def steps(session: Session) -> Child:
-    scene, wrong = session.scene, wrong_call(session)
-    every = session.state.get("every call", False)
-    key = ("lines", session.focus, session.phase, wrong, every)
-    if key not in session.results:
-        session.results[key] = (
-            lines_of(scene, session.focus, session.phase, wrong, every=every),
-            count_calls(scene, session.focus),
-        )
-    lines, count = session.results[key]
+    index, wrong, every = session.index, wrong_call(session), session.view.every_call
+    lines = session.cached(lines_of, index, session.focus, session.phase, wrong, every=every)
+    count = session.cached(count_calls, index, session.focus)
     label = "Only what matters" if every else f"All {count} calls"
     switch = FEW_CALLS < count <= MOST_CALLS and button(
         label, do("list_every_call", every=not every), cls="quiet"
@@ -37,11 +31,11 @@ def steps(session: Session) -> Child:
         tag(
             "header",
             tag("span", "Why", cls="hpx-heading"),
-            traffic_html(scene, lines),
+            traffic_html(index, lines),
             switch,
             cls="hpx-row",
         ),
-        lines_html(scene, lines, live=True, wrong=wrong, chosen=session.collective),
+        lines_html(index, lines, live=True, wrong=wrong, chosen=session.collective),
         _panel(session),
         cls="hpx-why",
         data_key="why",
@@ -50,7 +44,7 @@ def steps(session: Session) -> Child:
 
 @action
 def list_every_call(session: Session, every: bool) -> None:
-    session.state["every call"] = every
+    session.view.every_call = every
 
 
 def _panel(session: Session) -> Child:
@@ -60,7 +54,7 @@ def _panel(session: Session) -> Child:
     return tag(
         "section",
         tag("header", tag("b", collective_text(session.collective)), close),
-        [drawn(part, session) for part in panes_in("collective", session)],
+        [drawn(part.draw, session) for part in panes_in("collective", session)],
         cls="hpx-panel",
         data_place="collective",
     )
@@ -70,12 +64,12 @@ def _panel(session: Session) -> Child:
 def collective(session: Session) -> Child:
     assert session.collective is not None
     names = session.dimension_names(moved_local(session.collective).value)
-    return collective_html(session.scene, session.collective, names)
+    return collective_html(session.index, session.collective, names)
 
 
 @action
 def open_collective(session: Session, number: int) -> None:
-    if found := session.scene.find(number):
+    if found := session.index.find(number):
         session.collective, session.phase, session.page = found, found.phase, ""
 
 

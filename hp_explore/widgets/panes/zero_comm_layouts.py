@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from dataclasses import dataclass
 
 from hp_explore.inference.zero_comm_layouts import FreeLayouts, free_layouts
 from hp_explore.plan import Plan
@@ -10,22 +11,30 @@ from hp_explore.views.html.markup import Child, button, classes, do, note, tag, 
 from hp_explore.views.html.words import bytes_text, counted
 from hp_explore.views.layout.layout_summary import layout_html
 from hp_explore.views.program.tensors import result_name
-from hp_explore.widgets.edits import with_rules_of
 from hp_explore.widgets.jobs import Progress
+from hp_explore.widgets.plan_edits import with_rules_of
 from hp_explore.widgets.registry import action, tab
 from hp_explore.widgets.session import Session
 
 _AT_A_TIME = 200
 
 
+@dataclass
+class _Listing:
+    """The last list. It outlasts edits of the plan, so that taking an entry keeps the others."""
+
+    most: int = _AT_A_TIME
+    made_for: object = None
+    found: list[FreeLayouts] | None = None
+
+
 @tab("Free layouts", order=30, when=lambda session: session.is_small)
 def free(session: Session) -> Child:
     program, mesh = session.program, session.plan.mesh
-    most = session.state.get("free layouts listed", _AT_A_TIME)
-    # The list outlasts edits of the plan, so that taking one entry does not redraw the others.
+    listing = session.state(_Listing)
+    most, found = listing.most, listing.found
     key = (program, mesh, most, registered())
-    kept_for, found = session.state.get("free layouts", (None, None))
-    if kept_for != key:
+    if found is None or listing.made_for != key:
 
         def work(progress: Progress) -> list[FreeLayouts]:
             listed: list[FreeLayouts] = []
@@ -38,7 +47,7 @@ def free(session: Session) -> Child:
         found = session.derived(f"free {most}", work, label="Listing layouts", now=is_quick)
         if found is None:
             return waiting()
-        session.state["free layouts"] = key, found
+        listing.made_for, listing.found = key, found
     count = f"The first {most:,} layouts" if len(found) > most else counted(len(found), "layout")
     params = " Parameters stay whole." * bool(program.params)
     return tag(
@@ -50,7 +59,7 @@ def free(session: Session) -> Child:
 
 
 def _table(session: Session, found: list[FreeLayouts]) -> Child:
-    program, sources = session.program, session.scene.rank_program.sources
+    program, sources = session.program, session.index.rank_program.sources
     now = tuple(sources[value].local.layout for value in program.inputs.values())
     values = (*program.inputs.values(), *program.outputs.values())
     results = [result_name(name, len(program.outputs)) for name in program.outputs]
@@ -83,4 +92,4 @@ def take_layouts(session: Session, inputs: list[str]) -> None:
 
 @action
 def list_more_free(session: Session, most: int) -> None:
-    session.state["free layouts listed"] = most
+    session.state(_Listing).most = most

@@ -1,25 +1,13 @@
 """What the explorer adds for a whole model: its tree and diagram, cost, comparison and search."""
 
-from hp_explore.widgets.workbench import (
+from hp_explore.widgets.workbench import (  # noqa: F401  Importing registers them.
     advice,
     compare,
     costs,
     devices,
+    estimate_menu,
     modules,
     presets,
     search,
-    setting,
     summary,
 )
-
-__all__ = [
-    "advice",
-    "compare",
-    "costs",
-    "devices",
-    "modules",
-    "presets",
-    "search",
-    "setting",
-    "summary",
-]

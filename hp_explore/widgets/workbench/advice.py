@@ -11,7 +11,7 @@ from hp_explore.views.html.markup import Child, button, do, tag
 from hp_explore.views.html.words import seconds_text
 from hp_explore.widgets.registry import action, pane
 from hp_explore.widgets.session import Session
-from hp_explore.widgets.workbench.state import estimated, page, setting_of, waiting
+from hp_explore.widgets.workbench.common import estimated, options_of, page, waiting
 
 _CHECKED = (
     "It fits the device's memory.",
@@ -21,8 +21,8 @@ _CHECKED = (
 
 
 def _explanation(session: Session) -> Explanation | None:
-    ranks, collective = session.scene.rank_program, session.collective
-    options = setting_of(session)._asdict()
+    ranks, collective = session.index.rank_program, session.collective
+    options = options_of(session)._asdict()
     assert collective is not None
     return estimated(
         session,
@@ -77,7 +77,7 @@ def remove_collective(session: Session) -> None:
 
 
 def _advice(session: Session) -> list[Advice] | None:
-    ranks, options = session.scene.rank_program, setting_of(session)._asdict()
+    ranks, options = session.index.rank_program, options_of(session)._asdict()
     return estimated(
         session,
         "advice",

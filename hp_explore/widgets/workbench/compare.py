@@ -12,22 +12,20 @@ from hp_explore.views.program.index import ProgramIndex
 from hp_explore.views.workbench.charts import memory_figure
 from hp_explore.views.workbench.comparison import Side, code_html, figures_html
 from hp_explore.widgets.jobs import Progress
-from hp_explore.widgets.registry import action
+from hp_explore.widgets.registry import action, drawn
 from hp_explore.widgets.session import Session
-from hp_explore.widgets.workbench.costs import plotted
-from hp_explore.widgets.workbench.state import (
-    apart,
+from hp_explore.widgets.workbench.common import (
+    KeptPlans,
     card,
     estimated,
+    kept_plans,
     mesh_text,
     name_of,
+    options_of,
     page,
-    per_plan,
-    setting_of,
-    state_of,
     waiting,
-    workbench_of,
 )
+from hp_explore.widgets.workbench.costs import plotted
 
 ON_SCREEN = "On screen"
 _LONGEST_NAME = 60
@@ -41,12 +39,12 @@ class Compared:
 
 
 def _plans(session: Session) -> dict[str, Plan]:
-    return workbench_of(session).kept | ({} if name_of(session) else {ON_SCREEN: session.plan})
+    return kept_plans(session) | ({} if name_of(session) else {ON_SCREEN: session.plan})
 
 
 def _pair(session: Session, plans: dict[str, Plan]) -> tuple[str, str]:
     """Unless the user chose otherwise, the plan on screen beside the one kept last."""
-    left, right = state_of(session, Compared).names
+    left, right = session.state(Compared).names
     if right not in plans:
         right = name_of(session) or ON_SCREEN
     if left not in plans or left == right:
@@ -65,12 +63,12 @@ def compare(session: Session) -> Child:
             "Keep this plan and then edit it, or apply a preset: two plans can be compared here."
         )
     else:
-        body = apart(session, lambda _: _comparison(session, {name: plans[name] for name in pair}))
+        body = drawn(lambda _: _comparison(session, {name: plans[name] for name in pair}), session)
     return tag("div", listed, body, cls="hpx-wb-cards", data_key="compare")
 
 
 def _plan_row(session: Session, name: str, plan: Plan, pair: tuple[str, str]) -> Child:
-    is_kept = name in workbench_of(session).kept
+    is_kept = name in kept_plans(session)
     sides = [
         button(
             side,
@@ -105,13 +103,13 @@ def _plan_row(session: Session, name: str, plan: Plan, pair: tuple[str, str]) ->
 
 
 def _comparison(session: Session, plans: dict[str, Plan]) -> Child:
-    scene, traced, options = session.scene, session.traced, setting_of(session)._asdict()
+    index, traced, options = session.index, session.traced, options_of(session)._asdict()
 
     def work(progress: Progress) -> list[Side]:
         sides: list[Side] = []
         for name, plan in plans.items():
             progress(len(sides) / 2, name)
-            ours = scene if plan == scene.plan else ProgramIndex(partition(traced, plan))
+            ours = index if plan == index.plan else ProgramIndex(partition(traced, plan))
             sides.append(Side(name, ours, estimate(ours.rank_program, **options)))
         return sides
 
@@ -126,13 +124,11 @@ def _comparison(session: Session, plans: dict[str, Plan]) -> Child:
         return written or waiting(label)
 
     memory = memory_figure({side.name: side.cost for side in sides})
-    figures = per_plan(
-        session, ("figures", *(side.cost for side in sides)), lambda: figures_html(*sides)
-    )
+    figures = session.cached(figures_html, *sides)
     return (
         card("Memory", plotted(memory, "Memory of both plans"), wide=True),
         tag("div", figures, cls="hpx-wb-card wide", data_key="figures"),
-        card("Generated code", apart(session, code), wide=True),
+        card("Generated code", drawn(code, session), wide=True),
     )
 
 
@@ -142,26 +138,26 @@ def compare_plan(session: Session, name: str, side: int) -> None:
     if pair[1 - side] == name:
         pair.reverse()
     pair[side] = name
-    state_of(session, Compared).names = pair
+    session.state(Compared).names = pair
 
 
 @action
 def open_kept(session: Session, name: str) -> None:
-    session.replace(workbench_of(session).kept[name])
+    session.replace(kept_plans(session)[name])
 
 
 @action
 def forget_plan(session: Session, name: str) -> None:
-    workbench_of(session).kept.pop(name, None)
+    kept_plans(session).pop(name, None)
 
 
 @action
 def rename_plan(session: Session, name: str, value: str) -> None:
-    bench, new = workbench_of(session), " ".join(value.split())
+    kept, new = session.state(KeptPlans), " ".join(value.split())
     if not new or len(new) > _LONGEST_NAME:
         raise PlanError(f"A plan's name has from 1 to {_LONGEST_NAME} characters.")
-    if new != name and new in (*bench.kept, ON_SCREEN):
+    if new != name and new in (*kept.by_name, ON_SCREEN):
         raise PlanError(f"Another plan is already called {new!r}.")
-    bench.kept = {new if old == name else old: plan for old, plan in bench.kept.items()}
-    compared = state_of(session, Compared)
+    kept.by_name = {new if old == name else old: plan for old, plan in kept.by_name.items()}
+    compared = session.state(Compared)
     compared.names = [new if old == name else old for old in compared.names]

@@ -1,6 +1,8 @@
 """The page of charts: memory, bytes sent, and the step as a timeline."""
 
-from collections.abc import Callable
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
 
 from hp_explore.cost import Cost
 from hp_explore.views.html.markup import Child, button, chart, do, note, tag
@@ -9,16 +11,13 @@ from hp_explore.views.workbench import charts, timeline
 from hp_explore.views.workbench.charts import Figure
 from hp_explore.views.workbench.comparison import time_parts
 from hp_explore.views.workbench.module_index import Module, outline_of
+from hp_explore.widgets.panes.running import RunResult
 from hp_explore.widgets.registry import action
 from hp_explore.widgets.session import Session
-from hp_explore.widgets.workbench.state import (
-    card,
-    cost_of,
-    page,
-    per_plan,
-    sent_text,
-    waiting_page,
-)
+from hp_explore.widgets.workbench.common import card, cost_of, page, sent_text, waiting_page
+
+if TYPE_CHECKING:
+    from hp_explore.targets import Run
 
 
 def plotted(figure: Figure, label: str, action: str | None = None) -> Child:
@@ -30,12 +29,13 @@ def costs(session: Session) -> Child:
     cost = cost_of(session)
     if cost is None:
         return waiting_page("cost")
-
-    def once(draw: Callable[[Session, Cost], Child], *depends_on: object) -> Child:
-        return per_plan(session, (draw, cost, *depends_on), lambda: draw(session, cost))
-
-    steps = once(_timeline, session.state.get("one layer"), session.results.get("run"))
-    return tag("div", once(_memory), once(_traffic), steps, cls="hpx-wb-cards", data_key="cost")
+    run, one_layer = session.results(RunResult).run, session.view.one_layer
+    cards = (
+        session.cached(_memory, session, cost),
+        session.cached(_traffic, session, cost),
+        session.cached(_timeline, session, cost, run, one_layer),
+    )
+    return tag("div", cards, cls="hpx-wb-cards", data_key="cost")
 
 
 def _memory(session: Session, cost: Cost) -> Child:
@@ -70,9 +70,9 @@ def _layer(session: Session) -> Module | None:
     return most if len(most.repeats) > 1 else None
 
 
-def _timeline(session: Session, cost: Cost) -> Child:
+def _timeline(session: Session, cost: Cost, run: Run | None, one_layer: bool) -> Child:
     outline, mesh, layer = outline_of(session.program), session.plan.mesh, _layer(session)
-    narrow = bool(layer and session.state.get("one layer"))
+    narrow = layer is not None and one_layer
 
     def in_view(spans: list[timeline.TimeSpan]) -> list[timeline.TimeSpan]:
         return (
@@ -104,7 +104,7 @@ def _timeline(session: Session, cost: Cost) -> Child:
             "Drag to zoom; click for the module.",
         ),
     ]
-    if (run := session.results.get("run")) and run.timings:
+    if run and run.timings:
         measured = in_view(timeline.measured_spans(run.profile(cost.hardware).rows))
         twin = ", on a scaled-down twin" if run.is_twin else ""
         body += [
@@ -123,7 +123,7 @@ def _timeline(session: Session, cost: Cost) -> Child:
 
 @action
 def view_one_layer(session: Session, on: bool) -> None:
-    session.state["one layer"] = on
+    session.view.one_layer = on
 
 
 @action

@@ -13,7 +13,7 @@ from hp_explore.views.workbench.cluster import (
 )
 from hp_explore.widgets.registry import action
 from hp_explore.widgets.session import Session
-from hp_explore.widgets.workbench.state import card, page, setting_of, state_of
+from hp_explore.widgets.workbench.common import card, options_of, page
 
 
 @dataclass
@@ -26,8 +26,8 @@ class LitGroup:
 def devices(session: Session) -> Child:
     mesh, hardware, lit = (
         session.plan.mesh,
-        setting_of(session).hardware,
-        state_of(session, LitGroup),
+        options_of(session).hardware,
+        session.state(LitGroup),
     )
     axes = {name: groups_of(mesh, name, hardware.node_size) for name in mesh.shape}
     groups = axes.get(lit.axis) or list(axes.values())[-1]
@@ -71,10 +71,10 @@ def devices(session: Session) -> Child:
 
 @action
 def light_axis(session: Session, axis: str) -> None:
-    lit = state_of(session, LitGroup)
+    lit = session.state(LitGroup)
     lit.axis, lit.group = axis, 0
 
 
 @action
 def light_group(session: Session, group: int) -> None:
-    state_of(session, LitGroup).group = group
+    session.state(LitGroup).group = group

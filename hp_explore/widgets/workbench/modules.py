@@ -5,13 +5,12 @@ from typing import Any
 
 from hp_explore.graph.program import Call, Region, Value
 from hp_explore.graph.walk import is_leaf
-from hp_explore.inference.analysis.dimension_names import dimension_names
-from hp_explore.inference.steps import Source
+from hp_explore.inference.steps import Collective, Source
 from hp_explore.views.html.markup import Child, button, choice, do, field, note, tag
-from hp_explore.views.program.tensors import PinSite
 from hp_explore.views.workbench.diagram import Diagram, value_text
 from hp_explore.views.workbench.flow import FlowNode, flow_of
 from hp_explore.views.workbench.module_index import Module, outline_of
+from hp_explore.views.workbench.pinned_layouts import PinnedLayouts
 from hp_explore.views.workbench.tree import (
     RowLayouts,
     amounts_of,
@@ -19,16 +18,9 @@ from hp_explore.views.workbench.tree import (
     tree_html,
     visible_rows,
 )
-from hp_explore.widgets.registry import action, on_open, pane
-from hp_explore.widgets.session import Session
-from hp_explore.widgets.workbench.state import (
-    cost_if_any,
-    is_model,
-    per_plan,
-    pinned_of,
-    state_of,
-    workbench_of,
-)
+from hp_explore.widgets.registry import action, pane
+from hp_explore.widgets.session import Session, is_model
+from hp_explore.widgets.workbench.common import cost_if_any
 
 # A module of this few calls is shown in the diagram of the module around it.
 _FEW_CALLS = 4
@@ -41,18 +33,12 @@ class TreeState:
     followed: str = ""  # The module that the tree last opened its way to.
 
 
-@on_open
-def _teach_the_cards(session: Session) -> None:
-    def scope(site: PinSite) -> list[str]:
-        if not workbench_of(session).all_repeats or site.section in ("inputs", "outputs"):
-            return [site.name]
-        return outline_of(session.program).counterparts(site.name)
+@dataclass
+class _ClickedInDiagram:
+    """The collective that was opened from a diagram, and the module that the diagram showed."""
 
-    def names(value: Value) -> tuple[str, ...]:
-        found = dimension_names(session.program).get(value, ()) if is_model(session) else ()
-        return tuple(name or "" for name in found) if any(found) else ()
-
-    session.edit_scope, session.dimension_names = scope, names
+    collective: Collective | None = None
+    region: Region | None = None
 
 
 def chosen_module(session: Session) -> Module:
@@ -63,7 +49,7 @@ def chosen_module(session: Session) -> Module:
 def tree(session: Session) -> Child:
     outline, state, chosen = (
         outline_of(session.program),
-        state_of(session, TreeState),
+        session.state(TreeState),
         chosen_module(session),
     )
     if session.collective:
@@ -73,13 +59,11 @@ def tree(session: Session) -> Child:
     if state.followed != chosen.name:
         state.followed = chosen.name
         state.opened.update(outline.folded_name(module.name) for module in chosen.lineage())
-    layouts = per_plan(
-        session, "row layouts", lambda: RowLayouts(session.scene, pinned_of(session))
+    layouts = session.cached(
+        RowLayouts, session.index, session.cached(PinnedLayouts, session.index)
     )
     cost = cost_if_any(session)
-    amounts = (
-        per_plan(session, ("amounts", cost), lambda: amounts_of(outline, cost)) if cost else None
-    )
+    amounts = session.cached(amounts_of, outline, cost) if cost else None
     find = field(
         state.query,
         do("find_modules"),
@@ -104,16 +88,16 @@ def tree(session: Session) -> Child:
 
 @action
 def find_modules(session: Session, value: str) -> None:
-    state_of(session, TreeState).query = value[:200]
+    session.state(TreeState).query = value[:200]
 
 
 @action
 def fold_module(session: Session, key: str) -> None:
-    state = state_of(session, TreeState)
+    state = session.state(TreeState)
     state.opened = (state.opened or set()) ^ {key}
 
 
-@pane("stage", order=5, when=is_model)
+@pane("tensors", order=5, when=is_model)
 def breadcrumb(session: Session) -> Child:
     chosen = chosen_module(session)
     crumbs = [tag("li", _crumb(session, module)) for module in list(chosen.lineage())[::-1]]
@@ -142,10 +126,8 @@ def _crumb(session: Session, module: Module) -> Child:
 
 
 def _scope(session: Session, chosen: Module) -> Child:
-    count, everywhere = (
-        len(outline_of(session.program).counterparts(chosen.name)),
-        workbench_of(session).all_repeats,
-    )
+    count = len(outline_of(session.program).counterparts(chosen.name))
+    everywhere = session.view.edit_all_repeats
     return count > 1 and tag(
         "div",
         tag("span", "Edit", cls="hpx-muted"),
@@ -161,7 +143,7 @@ def _scope(session: Session, chosen: Module) -> Child:
 
 @action
 def edit_repeats(session: Session, everywhere: bool) -> None:
-    workbench_of(session).all_repeats = everywhere
+    session.view.edit_all_repeats = everywhere
 
 
 @action
@@ -173,10 +155,9 @@ def choose_repeat(session: Session, name: str, value: str) -> None:
 
 
 def diagram_region(session: Session) -> Region:
-    if session.collective and (clicked_in := session.results.get("diagram of the collective")):
-        collective, region = clicked_in
-        if collective is session.collective:
-            return region
+    clicked = session.results(_ClickedInDiagram)
+    if clicked.region and clicked.collective is session.collective:
+        return clicked.region
     region = session.region
     return (
         region.parent
@@ -185,18 +166,19 @@ def diagram_region(session: Session) -> Region:
     )
 
 
-@pane("why", order=5, when=is_model)
-def flow(session: Session) -> Child:
-    scene, region, phase = session.scene, diagram_region(session), session.phase
-
+def _diagram(session: Session, region: Region, phase: str) -> Diagram | None:
     def describe(value: Value) -> str:
         return value_text(value, session.dimension_names(value))
 
-    def drawn() -> Diagram | None:
-        nodes = flow_of(scene, region, phase)
-        return Diagram(scene, nodes, phase, pinned_of(session), describe) if nodes else None
+    index = session.index
+    nodes, pinned = flow_of(index, region, phase), session.cached(PinnedLayouts, index)
+    return Diagram(index, nodes, phase, pinned, describe) if nodes else None
 
-    diagram = per_plan(session, ("diagram", region, phase), drawn)
+
+@pane("why", order=5, when=is_model)
+def flow(session: Session) -> Child:
+    region, phase = diagram_region(session), session.phase
+    diagram = session.cached(_diagram, session, region, phase)
     label = outline_of(session.program).modules[region.name].label
     title = f"{'Data' if phase == 'forward' else 'Gradient'} flow"
     key = [tag("code", word, cls=f"hpx-layout {word}") for word in ("pinned", "inferred")]
@@ -219,16 +201,17 @@ def flow(session: Session) -> Child:
 def _is_chosen(session: Session, node: FlowNode) -> bool:
     if session.collective:
         held = node.inside if node.collective is None else [node.collective]
-        return any(session.scene.collective(number) is session.collective for number in held)
+        return any(session.index.collective(number) is session.collective for number in held)
     return session.focus in node.calls or session.region in node.modules
 
 
 @action
 def show_collective(session: Session, number: int, in_diagram: bool = False) -> None:
     """Open a collective and the module that it stands in. A diagram that was clicked stays."""
-    if collective := session.scene.find(number):
-        clicked_in = in_diagram and (collective, diagram_region(session))
-        session.results["diagram of the collective"] = clicked_in
+    if collective := session.index.find(number):
+        clicked = session.results(_ClickedInDiagram)
+        clicked.region = diagram_region(session) if in_diagram else None
+        clicked.collective = collective
         step, owner = collective.step, outline_of(session.program).owner(collective.module)
         session.focus = owner.region if step is None or isinstance(step, Source) else step.region
         session.collective, session.phase, session.page = collective, collective.phase, ""

@@ -7,10 +7,10 @@ from typing import Any
 from hp_explore.layout import Mesh
 from hp_explore.plan import Plan
 from hp_explore.views.html.markup import Child, button, do, menu, tag
-from hp_explore.widgets.edits import with_rules_of
+from hp_explore.widgets.plan_edits import with_rules_of
 from hp_explore.widgets.registry import action, pane
-from hp_explore.widgets.session import Session
-from hp_explore.widgets.workbench.state import is_model, labelled, open_and_keep, state_of
+from hp_explore.widgets.session import Session, is_model
+from hp_explore.widgets.workbench.common import labelled, open_and_keep
 
 # Each role, with the names by which its axis usually goes.
 _ROLES = {
@@ -64,7 +64,7 @@ def _select(name: str, options: Mapping[str, str], chosen: str) -> Child:
 
 @pane("toolbar", order=30, when=is_model)
 def preset_menu(session: Session) -> Child:
-    mesh, form = session.plan.mesh, state_of(session, PresetForm)
+    mesh, form = session.plan.mesh, session.state(PresetForm)
     options = form.options if form.mesh_axes == tuple(mesh.shape) else usual_roles(mesh)
     axes = {"": "none"} | {name: f"{name} ({size})" for name, size in mesh.shape.items()}
     stages = {str(stage): text for stage, text in enumerate(_ZERO)}
@@ -95,14 +95,14 @@ def preset_menu(session: Session) -> Child:
 def _open_when_made(session: Session, name: str, make: Callable[[], Plan], place: str = "") -> None:
     def done(plan: Plan) -> None:
         open_and_keep(session, plan, name)
-        state_of(session, PresetForm).applied += 1
+        session.state(PresetForm).applied += 1
 
     session.jobs.start(
         "preset",
         lambda progress: make(),
         done,
         label=f"Planning {name}",
-        failed=lambda error: session.complain(error, place),
+        place=place,
     )
 
 
@@ -110,7 +110,7 @@ def _open_when_made(session: Session, name: str, make: Callable[[], Plan], place
 def apply_preset(session: Session, zero: str = "0", sequence: bool = False, **roles: str) -> None:
     from hp_explore.planning.presets import preset
 
-    program, mesh, form = session.program, session.plan.mesh, state_of(session, PresetForm)
+    program, mesh, form = session.program, session.plan.mesh, session.state(PresetForm)
     options: dict[str, Any] = {role: roles.get(role) or None for role in _ROLES}
     options |= {"zero": int(zero), "sequence": sequence}
     form.mesh_axes, form.options = tuple(mesh.shape), options

@@ -10,25 +10,24 @@ from hp_explore.plan import Plan
 from hp_explore.views.html.markup import Child, button, do, note, table, tag
 from hp_explore.views.html.words import bytes_text, seconds_text
 from hp_explore.views.workbench.frontier import Point, frontier_figure
-from hp_explore.widgets.edits import with_rules_of
+from hp_explore.widgets.error_messages import ErrorMessage
 from hp_explore.widgets.jobs import Progress
-from hp_explore.widgets.problems import ErrorMessage
+from hp_explore.widgets.plan_edits import with_rules_of
 from hp_explore.widgets.registry import action
 from hp_explore.widgets.session import Session
-from hp_explore.widgets.workbench.costs import plotted
-from hp_explore.widgets.workbench.setting import positive_number
-from hp_explore.widgets.workbench.state import (
+from hp_explore.widgets.workbench.common import (
     EstimateOptions,
     card,
     cost_if_any,
     labelled,
     mesh_text,
     open_and_keep,
+    options_of,
     page,
-    setting_of,
-    state_of,
     waiting,
 )
+from hp_explore.widgets.workbench.costs import plotted
+from hp_explore.widgets.workbench.estimate_menu import positive_number
 
 
 class Found(NamedTuple):
@@ -58,8 +57,8 @@ class SearchState:
 
 
 def _outcome(session: Session) -> Found | Failure | None:
-    state = state_of(session, SearchState)
-    return state.outcome if state.about == (session.program, setting_of(session)) else None
+    state = session.state(SearchState)
+    return state.outcome if state.about == (session.program, options_of(session)) else None
 
 
 @page("Search")
@@ -74,7 +73,7 @@ def search(session: Session) -> Child:
             "Open the closest plan", do("open_closest")
         )
         body = outcome.problem.html(), tag("div", closest)
-    elif state_of(session, SearchState).outcome:
+    elif session.state(SearchState).outcome:
         body = note(
             "The last search was for other sizes, rules, hardware or another kind of step. "
             "Search again, or undo that change to see its plans."
@@ -88,7 +87,7 @@ def search(session: Session) -> Child:
 
 
 def _form(session: Session) -> Child:
-    state, capacity = state_of(session, SearchState), setting_of(session).hardware.memory
+    state, capacity = session.state(SearchState), options_of(session).hardware.memory
 
     def box(name: str, empty: str = "") -> Child:
         typed = getattr(state, name)
@@ -143,9 +142,9 @@ def _results(session: Session, found: Found) -> Child:
 def start_search(
     session: Session, devices: str, memory: str, seconds: str, keep_pins: bool
 ) -> None:
-    state, program = state_of(session, SearchState), session.program
+    state, program = session.state(SearchState), session.program
     state.devices, state.memory, state.seconds = devices, memory, seconds
-    state.keep_pins, setting = keep_pins, setting_of(session)
+    state.keep_pins, setting = keep_pins, options_of(session)
     where: Mesh | int = session.plan.mesh
     if devices.strip():
         where = positive_number(devices, "Devices", whole=True)

@@ -3,7 +3,6 @@
 from collections import Counter, defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple
 
 from hp_explore.cost import Cost
 from hp_explore.inference.steps import Collective
@@ -12,35 +11,31 @@ from hp_explore.views.html.markup import Child, button, classes, do, tag
 from hp_explore.views.html.words import bytes_text, seconds_text
 from hp_explore.views.workbench.comparison import CollectiveGroup, change_html, kind_of
 from hp_explore.views.workbench.module_index import Module, outline_of
-from hp_explore.widgets.edits import with_rules_of
-from hp_explore.widgets.problems import ErrorMessage
+from hp_explore.widgets.error_messages import ErrorMessage
+from hp_explore.widgets.plan_edits import with_rules_of
 from hp_explore.widgets.registry import action, pane
-from hp_explore.widgets.session import Session
-from hp_explore.widgets.workbench.presets import preset_name, usual_roles
-from hp_explore.widgets.workbench.state import (
+from hp_explore.widgets.session import Session, is_model
+from hp_explore.widgets.workbench.common import (
     PAGES,
     EstimateOptions,
     cost_or_problem,
-    is_model,
     keep,
+    kept_plans,
     name_of,
-    per_plan,
+    options_of,
     sent_text,
-    setting_of,
-    state_of,
-    workbench_of,
 )
+from hp_explore.widgets.workbench.presets import preset_name, usual_roles
 
 _MOST_NEWS = 3
 
 
-class Figures(NamedTuple):
-    """As much of a plan's cost as the next plan is measured against."""
+@dataclass(frozen=True, eq=False)
+class Figures:
+    """The part of a plan's cost that the next plan is compared with."""
 
     plan: Plan
-    about: tuple[
-        int, EstimateOptions
-    ]  # The program and setting: figures compare only if these agree.
+    about: tuple[int, EstimateOptions]  # The program's id and the options, which must be the same.
     seconds: float
     memory: int
     sent: int
@@ -58,9 +53,9 @@ def _place(collective: Collective) -> object:
 
 
 def _figures(session: Session, cost: Cost) -> tuple[Figures, Figures | None]:
-    last, about = state_of(session, LastFigures), (id(session.program), setting_of(session))
+    last, about = session.state(LastFigures), (id(session.program), options_of(session))
     if last.now is None or (last.now.plan, last.now.about) != (session.plan, about):
-        listed = Counter(map(_place, session.scene.collectives))
+        listed = Counter(map(_place, session.index.collectives))
         sent = sum(cost.bytes_by("axis").values())
         last.before = last.now if last.now and last.now.about == about else None
         last.now = Figures(session.plan, about, cost.seconds, cost.total_memory, sent, listed)
@@ -76,7 +71,7 @@ def summary(session: Session) -> Child:
     if session.plan == with_rules_of(session.plan, Plan(session.plan.mesh)):
         news = _first_step(session)
     elif now and before and not session.page:
-        news = per_plan(session, ("news", cost), lambda: _news(session, now, before))
+        news = session.cached(_news, session, now, before)
     pages = [_page_button(session, title) for title in ("", *PAGES)]
     tabs = tag("div", pages, role="tablist", aria_label="Pages", cls="hpx-tabs")
     figures = _figures_html(session, now, before)
@@ -92,11 +87,13 @@ def _figures_html(session: Session, now: Figures | None, before: Figures | None)
         label: str, field: str, text: Callable[[float], str], meter: Child = None, bad: bool = False
     ) -> Child:
         amount = tag("b", text(getattr(now, field)) if now else "…")
-        change = before and change_html(getattr(before, field), getattr(now, field), text)
+        change = before is not None and change_html(
+            getattr(before, field), getattr(now, field), text
+        )
         cls = classes("hpx-wb-figure", bad=bad)
         return tag("div", tag("small", label), amount, change, meter, cls=cls, data_key=field)
 
-    capacity = setting_of(session).hardware.memory
+    capacity = options_of(session).hardware.memory
     share = now.memory / capacity if now else 0
     meter = tag("span", cls="hpx-wb-meter", style=f"--share:{min(share, 1):.1%}")
     memory = f"memory, {'over' if share > 1 else 'of'} {bytes_text(capacity)}"
@@ -137,8 +134,8 @@ def _first_step(session: Session) -> Child:
 def _added(session: Session, now: Figures, before: Figures) -> dict[CollectiveGroup, list[int]]:
     """Numbers of the collectives that an edit has added, repeats together."""
     outline, added = outline_of(session.program), now.collectives - before.collectives
-    training, kinds = setting_of(session).training, defaultdict(list)
-    for number, each in session.scene.numbered().items():
+    training, kinds = options_of(session).training, defaultdict(list)
+    for number, each in session.index.numbered().items():
         if added[_place(each)] > 0 and (training or each.phase == "forward"):
             kinds[kind_of(outline, each)].append(number)
     return kinds
@@ -146,7 +143,7 @@ def _added(session: Session, now: Figures, before: Figures) -> dict[CollectiveGr
 
 def _news(session: Session, now: Figures, before: Figures) -> Child:
     """After a small edit, a button for each new collective: forward first, and then by size."""
-    listed, kinds = session.scene.collective, _added(session, now, before)
+    listed, kinds = session.index.collective, _added(session, now, before)
     if not kinds or not before.collectives or len(kinds) > 3 * _MOST_NEWS:
         return None
 
@@ -172,4 +169,4 @@ def open_page(session: Session, title: str) -> None:
 
 @action
 def keep_plan(session: Session) -> None:
-    keep(session, session.plan, f"Plan {len(workbench_of(session).kept) + 1}")
+    keep(session, session.plan, f"Plan {len(kept_plans(session)) + 1}")

@@ -28,7 +28,7 @@ def redo(session: Session) -> None:
 
 @pane("toolbar", order=60)
 def commands(session: Session) -> Child:
-    parts = [drawn(part, session) for part in panes_in("commands", session)]
+    parts = [drawn(part.draw, session) for part in panes_in("commands", session)]
     return tag("div", parts, cls="hpx-commands", data_key="commands")
 
 
@@ -99,7 +99,7 @@ def tabs(session: Session) -> Child:
         tag("div", heads, role="tablist", cls="hpx-tabs"),
         tag(
             "div",
-            drawn(chosen, session),
+            drawn(chosen.draw, session),
             role="tabpanel",
             aria_label=chosen.title,
             cls="hpx-tab",
@@ -118,7 +118,7 @@ def cancel(session: Session, job: str) -> None:
 
 @action
 def retry(session: Session, job: str) -> None:
-    session.results.pop(job, None)
+    session.retry(job)
 
 
 @pane("status", order=20)

@@ -16,10 +16,11 @@ from hp_explore.plan import Plan
 from hp_explore.plan.fields import listed
 from hp_explore.plan.plan import pinned_layouts
 from hp_explore.sharded import Sharded
-from hp_explore.widgets import gallery, kernel
-from hp_explore.widgets.edits import on_mesh
+from hp_explore.widgets import kernel
 from hp_explore.widgets.explorer import Explorer
-from hp_explore.widgets.saved_calls import harmless_call
+from hp_explore.widgets.gallery import examples
+from hp_explore.widgets.gallery.saved_calls import harmless_call
+from hp_explore.widgets.plan_edits import on_mesh
 from hp_explore.widgets.session import Session
 
 _SECONDS_BETWEEN_REPORTS = 0.5
@@ -61,20 +62,20 @@ def explore(
     given = plan
     if plan and mesh and mesh != plan.mesh:
         plan = on_mesh(plan, mesh)
-    mesh = mesh or gallery.MESH
+    mesh = mesh or examples.MESH
 
-    origin = None
+    call = None
     if fn_or_module is None:
-        origin = harmless_call(plan) or gallery.FEATURED[0].call()
-        if plan and plan.model and plan.model.name not in (None, origin.text):
+        call = harmless_call(plan) or examples.FEATURED[0].call()
+        if plan and plan.model and plan.model.name not in (None, call.text):
             raise PlanError(
                 f"The plan was made for {plan.model.name}, and opening a plan runs nothing in it. "
                 "Pass that function or model too, as in explore(model, args, plan=plan). For a "
                 "call that was typed in the gallery, use Load there, which shows it and asks."
             )
         if plan and plan.model and plan.model.inputs:
-            origin = origin.edited(origin.text, plan.model.inputs)
-        (origin, program), plan = origin.traced(), plan or gallery.FEATURED[0].plan(mesh)
+            call = call.edited(call.text, plan.model.inputs)
+        (call, program), plan = call.traced(), plan or examples.FEATURED[0].plan(mesh)
     elif isinstance(fn_or_module, Program):
         program = fn_or_module
     else:
@@ -83,7 +84,7 @@ def explore(
     session = Session(
         program,
         plan or Plan(mesh),
-        origin,
+        call,
         cost_options=_checked(program, cost) if cost else None,
         is_ready_made=given is None,
     )

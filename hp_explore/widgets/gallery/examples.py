@@ -9,8 +9,8 @@ import torch
 
 from hp_explore.layout import Mesh
 from hp_explore.plan import Plan
-from hp_explore.widgets.edits import on_mesh
-from hp_explore.widgets.typed_call import TypedCall, made_up, read_type
+from hp_explore.widgets.gallery.typed_call import TypedCall, made_up, read_type
+from hp_explore.widgets.plan_edits import on_mesh
 
 MESH = Mesh(dp=2, tp=4)
 

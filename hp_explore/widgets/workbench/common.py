@@ -6,15 +6,13 @@ from typing import Any, NamedTuple, TypeVar
 
 from hp_explore.cost import HARDWARE, Cost, Hardware, estimate
 from hp_explore.errors import PlanError
-from hp_explore.graph.walk import is_leaf
 from hp_explore.layout import Mesh
 from hp_explore.plan import Plan
 from hp_explore.views.html.markup import Child, tag
-from hp_explore.views.workbench.pinned_layouts import PinnedLayouts
-from hp_explore.widgets.edits import with_rules_of
-from hp_explore.widgets.jobs import Progress
-from hp_explore.widgets.problems import ErrorMessage
-from hp_explore.widgets.registry import Draw, Pane, Stopped, drawn, pane
+from hp_explore.widgets.error_messages import ErrorMessage
+from hp_explore.widgets.jobs import Progress, Stopped
+from hp_explore.widgets.plan_edits import with_rules_of
+from hp_explore.widgets.registry import Draw, pane
 from hp_explore.widgets.session import Session
 
 T = TypeVar("T")
@@ -35,53 +33,31 @@ class EstimateOptions(NamedTuple):
 
 
 @dataclass
-class WorkbenchState:
-    kept: dict[str, Plan] = field(default_factory=dict)
-    all_repeats: bool = True
+class KeptPlans:
+    by_name: dict[str, Plan] = field(default_factory=dict)
 
 
-def workbench_of(session: Session) -> WorkbenchState:
-    return state_of(session, WorkbenchState)
+def kept_plans(session: Session) -> dict[str, Plan]:
+    return session.state(KeptPlans).by_name
 
 
-def setting_of(session: Session) -> EstimateOptions:
+def options_of(session: Session) -> EstimateOptions:
     return EstimateOptions(**session.cost_options)
-
-
-def state_of(session: Session, kind: type[T]) -> T:
-    """A pane's own state, made on first use."""
-    if kind.__qualname__ not in session.state:
-        session.state[kind.__qualname__] = kind()
-    return session.state[kind.__qualname__]
-
-
-def is_model(session: Session) -> bool:
-    return not is_leaf(session.program.root)
 
 
 def page(title: str) -> Callable[[Draw], Draw]:
     return pane("page", when=lambda session: session.page == title)
 
 
-def per_plan(session: Session, key: object, make: Callable[[], T]) -> T:
-    if key not in session.results:
-        session.results[key] = make()
-    return session.results[key]
-
-
-def pinned_of(session: Session) -> PinnedLayouts:
-    return per_plan(session, "pinned", lambda: PinnedLayouts(session.scene))
-
-
 def estimated(session: Session, name: str, work: Callable[[Progress], T], **how: Any) -> T | None:
     """`Session.derived`, once for each setting too. It need not wait for a run or a trace."""
     how = {"exclusive": False} | how
-    return session.derived(f"{name} {hash(setting_of(session))}", work, **how)
+    return session.derived(f"{name} {hash(options_of(session))}", work, **how)
 
 
 def cost_of(session: Session) -> Cost | None:
     """None while it is being estimated."""
-    ranks, options = session.scene.rank_program, setting_of(session)._asdict()
+    ranks, options = session.index.rank_program, options_of(session)._asdict()
     at_once = len(session.program.calls) <= _CALLS_ESTIMATED_AT_ONCE
     return estimated(session, "cost", lambda progress: estimate(ranks, **options), now=at_once)
 
@@ -100,14 +76,9 @@ def cost_if_any(session: Session) -> Cost | None:
     return found if isinstance(found := cost_or_problem(session), Cost) else None
 
 
-def apart(session: Session, draw: Draw) -> Child:
-    """A part of a page that may fail, or be cancelled, without taking the rest along."""
-    return drawn(Pane("", draw, 0, None), session)
-
-
 def keep(session: Session, plan: Plan, name: str) -> None:
     """Under a name of its own: a number is added to one that another plan has."""
-    kept = workbench_of(session).kept
+    kept = kept_plans(session)
     if plan in kept.values():
         return
     if len(kept) >= MOST_KEPT:
@@ -129,9 +100,7 @@ def open_and_keep(session: Session, plan: Plan, name: str) -> None:
 
 def name_of(session: Session) -> str | None:
     """The name under which the plan on screen is kept."""
-    return next(
-        (name for name, plan in workbench_of(session).kept.items() if plan == session.plan), None
-    )
+    return next((name for name, plan in kept_plans(session).items() if plan == session.plan), None)
 
 
 def mesh_text(mesh: Mesh) -> str:

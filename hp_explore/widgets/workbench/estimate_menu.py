@@ -12,14 +12,16 @@ from hp_explore.scaled_down.resize import trace_at_size
 from hp_explore.views.html.markup import Child, choice, do, field, menu, tag
 from hp_explore.widgets.jobs import Progress
 from hp_explore.widgets.registry import action, pane
-from hp_explore.widgets.session import Session
-from hp_explore.widgets.workbench.state import is_model, labelled, per_plan, setting_of
+from hp_explore.widgets.session import Session, is_model
+from hp_explore.widgets.workbench.common import labelled, options_of
 
 _STEPS: dict[str, dict[str, Any]] = {
     "training": {"training": True, "recompute": False},
     "training, layers recomputed": {"training": True, "recompute": True},
     "inference": {"training": False, "recompute": False},
 }
+_OPTIMIZERS = ("adam", "momentum", "sgd")
+_SIZES = {"batch": "Batch", "tokens": "Sequence length"}
 # A field of `Hardware`, with its label and how much one of its unit is.
 _FIGURES = {
     "memory": ("Memory, GB", 1e9),
@@ -30,85 +32,60 @@ _FIGURES = {
 }
 
 
-def _steps(session: Session) -> dict[str, dict[str, Any]]:
-    """The usual ones, and one with the patterns that the explorer was opened with, if any."""
-    steps = session.state.setdefault("steps", dict(_STEPS))
-    if isinstance(patterns := setting_of(session).recompute, tuple):
+@dataclasses.dataclass
+class _MenuState:
+    """The menu's choices, among which the user's own stay, and the sizes that are being traced."""
+
+    steps: dict[str, dict[str, Any]] = dataclasses.field(default_factory=_STEPS.copy)
+    hardware: dict[str, Hardware] = dataclasses.field(default_factory=lambda: dict(HARDWARE))
+    sizes: dict[str, Any] = dataclasses.field(default_factory=dict)
+
+
+def _choices(session: Session) -> _MenuState:
+    state, options = session.state(_MenuState), options_of(session)
+    state.hardware[options.hardware.name] = options.hardware
+    if isinstance(patterns := options.recompute, tuple):
         name = f"training, {', '.join(patterns)} recomputed"
-        steps[name] = {"training": True, "recompute": patterns}
-    return steps
-
-
-def _hardware(session: Session) -> dict[str, Hardware]:
-    """The user's own figures stay in the list while another cluster is chosen."""
-    known, chosen = (
-        session.state.setdefault("clusters", dict(HARDWARE)),
-        setting_of(session).hardware,
-    )
-    known[chosen.name] = chosen
-    return known
+        state.steps[name] = {"training": True, "recompute": patterns}
+    return state
 
 
 @pane("toolbar", order=40, when=is_model)
-def setting_menu(session: Session) -> Child:
-    setting = setting_of(session)
-    hardware = setting.hardware
-    steps, known = _steps(session), _hardware(session)
-    step = next(name for name, options in steps.items() if setting._replace(**options) == setting)
-    sizes = dict(
-        zip(
-            ("batch", "tokens"),
-            per_plan(session, "sizes", lambda: input_sizes(session.program)),
-            strict=True,
-        )
-    )
-    titles = {"batch": "Batch", "tokens": "Sequence length"}
+def estimate_menu(session: Session) -> Child:
+    options, choices = options_of(session), _choices(session)
+    hardware, steps = options.hardware, choices.steps
+    step = next(name for name, changes in steps.items() if options._replace(**changes) == options)
+    sizes = dict(zip(_SIZES, session.cached(input_sizes, session.program), strict=True))
+    optimizer = choice(_OPTIMIZERS, options.optimizer, do("choose_optimizer"), "Optimizer")
     controls = [
         [
-            labelled(
-                titles[what],
-                field(size, do("resize_inputs", what=what), titles[what], inputmode="numeric"),
-            )
+            _number_field(_SIZES[what], size, do("resize_inputs", what=what), "numeric")
             for what, size in sizes.items()
             if size
         ],
         labelled("Step", choice(steps, step, do("choose_step"), "Step")),
-        setting.training
-        and labelled(
-            "Optimizer",
-            choice(
-                ("adam", "momentum", "sgd"), setting.optimizer, do("choose_optimizer"), "Optimizer"
-            ),
-        ),
+        options.training and labelled("Optimizer", optimizer),
         tag("hr"),
         labelled(
-            "Hardware",
-            choice(
-                known,
-                hardware.name,
-                do("choose_hardware"),
-                "Hardware",
-            ),
+            "Hardware", choice(choices.hardware, hardware.name, do("choose_hardware"), "Hardware")
         ),
         [
-            labelled(
-                label,
-                field(
-                    f"{getattr(hardware, name) / unit:g}",
-                    do("set_hardware_figure", name=name),
-                    label,
-                    inputmode="decimal",
-                ),
+            _number_field(
+                label, f"{getattr(hardware, name) / unit:g}", do("set_hardware_figure", name=name)
             )
             for name, (label, unit) in _FIGURES.items()
         ],
     ]
     shape = " × ".join(f"{size:,}" for size in sizes.values() if size)
-    kind = "inference" if not setting.training else "recomputed" if setting.recompute else ""
+    kind = "inference" if not options.training else "recomputed" if options.recompute else ""
     label = " · ".join(filter(None, [hardware.name, shape, kind]))
     return menu(
         label, tag("div", controls, cls="hpx-wb-form", data_place="setting"), name="setting"
     )
+
+
+def _number_field(label: str, value: object, action: str, keys: str = "decimal") -> Child:
+    return labelled(label, field(value, action, label, inputmode=keys))
 
 
 def positive_number(text: str, what: str, *, whole: bool = False) -> Any:
@@ -124,13 +101,13 @@ def positive_number(text: str, what: str, *, whole: bool = False) -> Any:
 
 
 def _change(session: Session, **changes: Any) -> None:
-    if setting_of(session)._replace(**changes) != setting_of(session):
+    if options_of(session)._replace(**changes) != options_of(session):
         session.set_cost_options(**changes)
 
 
 @action
 def choose_step(session: Session, value: str) -> None:
-    _change(session, **_steps(session)[value])
+    _change(session, **_choices(session).steps[value])
 
 
 @action
@@ -140,14 +117,14 @@ def choose_optimizer(session: Session, value: str) -> None:
 
 @action
 def choose_hardware(session: Session, value: str) -> None:
-    _change(session, hardware=_hardware(session)[value])
+    _change(session, hardware=_choices(session).hardware[value])
 
 
 @action
 def set_hardware_figure(session: Session, name: str, value: str) -> None:
     label, unit = _FIGURES[name]
     figure = positive_number(value, label, whole=unit == 1) * unit
-    hardware = setting_of(session).hardware
+    hardware = options_of(session).hardware
     if figure != getattr(hardware, name):
         _change(session, hardware=dataclasses.replace(hardware, name="custom", **{name: figure}))
 
@@ -155,10 +132,9 @@ def set_hardware_figure(session: Session, name: str, value: str) -> None:
 @action
 def resize_inputs(session: Session, what: str, value: str) -> None:
     """A size that is still being traced counts, so that both can be changed in a row."""
-    program = session.traced
-    size = positive_number(value, "Batch" if what == "batch" else "Sequence length", whole=True)
-    asked = session.state.get("sizes asked", {}) if "resize" in session.jobs.running else {}
-    sizes = session.state["sizes asked"] = asked | {what: size}
+    program, state = session.traced, session.state(_MenuState)
+    size = positive_number(value, _SIZES[what], whole=True)
+    sizes = state.sizes = (state.sizes if "resize" in session.jobs.running else {}) | {what: size}
 
     def work(progress: Progress) -> Program:
         def counted(calls: int) -> None:
@@ -169,13 +145,13 @@ def resize_inputs(session: Session, what: str, value: str) -> None:
     def done(resized: Program) -> None:
         if session.traced is not program:
             raise PlanError("The model changed while it was traced. Enter the size again.")
-        session.adapt(session.plan.replace(model=None), resized, session.origin)
+        session.adapt(session.plan.replace(model=None), resized, session.now.call)
 
     session.jobs.start(
         "resize",
         work,
         done,
         label="Tracing at the new size",
-        failed=lambda error: session.complain(error, "setting"),
+        place="setting",
         follows_plan=False,
     )

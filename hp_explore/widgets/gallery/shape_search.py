@@ -18,7 +18,7 @@ from hp_explore.display import listed
 from hp_explore.errors import TraceError
 from hp_explore.graph import Program
 from hp_explore.rules.examples import example_of, operators
-from hp_explore.widgets.typed_call import (
+from hp_explore.widgets.gallery.typed_call import (
     Tensors,
     TypedCall,
     bound_names,

@@ -7,8 +7,8 @@ import torch
 
 from hp_explore.errors import TraceError
 from hp_explore.plan import ModelRecord, Plan
-from hp_explore.widgets import gallery
-from hp_explore.widgets.typed_call import TypedCall, parsed, tensor_names
+from hp_explore.widgets.gallery import examples
+from hp_explore.widgets.gallery.typed_call import TypedCall, parsed, tensor_names
 
 _ARITHMETIC = (ast.Add, ast.Sub, ast.Mult, ast.Div, ast.MatMult)
 # Some operators give tuples, and Python repeats one that is multiplied.
@@ -17,7 +17,7 @@ _LARGEST_FACTOR = 100_000
 
 def harmless_call(plan: Plan | None) -> TypedCall | None:
     """The plan's call, if it is the gallery's own or made of built-in operators alone."""
-    if known := gallery.made_for(plan):
+    if known := examples.made_for(plan):
         return known
     record = plan.model if plan else None
     return saved_call(record) if record and is_call(record) and _is_harmless(record) else None
@@ -33,7 +33,7 @@ def is_call(record: ModelRecord) -> bool:
 
 def saved_call(record: ModelRecord) -> TypedCall:
     """It runs nothing until it is traced."""
-    from hp_explore.widgets.shape_search import example_tensors
+    from hp_explore.widgets.gallery.shape_search import example_tensors
 
     text = record.name or ""
     return TypedCall(text, example_tensors(text)).edited(text, record.inputs)
