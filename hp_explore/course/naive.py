@@ -7,13 +7,21 @@ import torch
 
 from hp_explore.errors import LayoutError, RunError
 from hp_explore.layout import Layout, Mesh
-from hp_explore.targets.common.compare import difference, tolerance_of
+from hp_explore.targets.common.compare import difference, tolerance_of, widened
 from hp_explore.targets.common.shards import deal
 from hp_explore.targets.ranks import Shards, local_shapes
 from hp_explore.views.cell import framed
 from hp_explore.views.html.markup import tag
 from hp_explore.views.layout.layout_summary import layout_html
 from hp_explore.views.layout.shards import MOST_RANKS, values_html
+from hp_explore.views.program.verdict import OUTCOME_MARKS
+
+# For each outcome, a word for the repr and a sentence for the screen.
+_VERDICTS = {
+    "matches": ("ok", "this is the unsharded result"),
+    "wrong": ("WRONG", "this is not the unsharded result"),
+    "not checked": ("not checked", "this is NaN or infinite, like the unsharded result"),
+}
 
 
 class Attempt:
@@ -21,18 +29,22 @@ class Attempt:
 
     def __init__(self, layout: Layout, shards: Shards, truth: torch.Tensor) -> None:
         self._layout, self._shards, self._truth = layout, shards, truth
-        self.ok: bool = not difference(shards, layout, truth, tolerance_of(truth.dtype)).why
+        is_wrong = bool(difference(shards, layout, truth, tolerance_of(truth.dtype)).why)
+        finite = widened(truth).isfinite()
+        is_hidden = not finite.all() and not widened(truth)[finite].any()  # As in a run.
+        self._outcome = "wrong" if is_wrong else "not checked" if is_hidden else "matches"
+        self.ok: bool = self._outcome == "matches"
 
     def _repr_html_(self) -> str:
-        verdict = "is" if self.ok else "is not"
-        words = "Read as ", layout_html(self._layout), f", this {verdict} the unsharded result."
-        line = tag("p", tag("b", "✓" if self.ok else "✗ Wrong."), tag("span", words))
+        mark, tone = OUTCOME_MARKS[self._outcome]
+        words = "Read as ", layout_html(self._layout), f", {_VERDICTS[self._outcome][1]}."
+        line = tag("p", tag("b", mark), tag("span", words))
         numbers = values_html(self._layout, tuple(self._truth.shape), self._shards, self._truth)
-        head = tag("div", line, cls=f"hpx-verdict {'good' if self.ok else 'bad'}")
+        head = tag("div", line, cls=f"hpx-verdict {tone}")
         return framed((head, tag("div", numbers, style="zoom:1.25;margin-top:6px")), "steps")
 
     def __repr__(self) -> str:
-        return f"<Attempt {'ok' if self.ok else 'WRONG'} as {self._layout}>"
+        return f"<Attempt {_VERDICTS[self._outcome][0]} as {self._layout}>"
 
 
 def naive(

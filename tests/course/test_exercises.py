@@ -104,6 +104,14 @@ def test_naive_code_is_wrong_exactly_when_its_numbers_are():
         course.naive(F.linear, (x, weight), mesh, by_rows[:2], "[tp, _]")
 
 
+def test_naive_code_is_not_called_right_where_nan_hides_its_error():
+    losses, mesh = torch.tensor([1.0, 1, 1, 6, torch.nan]), hp.Mesh(tp=2)
+    attempt = course.naive(torch.mean, (losses,), mesh, ["[tp]"], "[] avg(tp)")
+    assert not attempt.ok
+    assert "Not checked." in attempt._repr_html_() and "not checked" in repr(attempt)
+    assert course.naive(torch.neg, (losses,), mesh, ["[tp]"], "[tp]").ok
+
+
 def test_every_picture_saves_as_a_file_that_stands_alone(tmp_path):
     sharded, layout = product("[dp, tp]", "[tp, _]"), MESH.layout("[dp, _] sum(tp)")
     subjects = [(MESH,), (layout,), (layout, (5, 3)), (layout, torch.ones(4, 2)), (sharded,)]

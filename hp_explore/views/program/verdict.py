@@ -12,7 +12,7 @@ from hp_explore.views.html.words import bytes_text, seconds_text
 if TYPE_CHECKING:
     from hp_explore.targets import Run
 
-_MARKS = {
+OUTCOME_MARKS = {
     "matches": ("✓", "good"),
     "wrong": ("✗ Wrong.", "bad"),
     "not checked": ("Not checked.", "warn"),
@@ -20,7 +20,7 @@ _MARKS = {
 
 
 def verdict_html(run: Run, control: Child = None) -> Markup:
-    mark, tone = _MARKS[run.outcome]
+    mark, tone = OUTCOME_MARKS[run.outcome]
     facts = [run.target, seconds_text(run.seconds)]
     if run.peak_memory:
         facts.append(f"{bytes_text(run.peak_memory)} at the peak")
