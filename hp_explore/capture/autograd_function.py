@@ -1,4 +1,4 @@
-"""Seeing an `autograd.Function` whose `apply` is native, even as `square = Square.apply`.
+"""Recording an `autograd.Function` whose `apply` is native, even as `square = Square.apply`.
 
 Such an alias cannot be patched, so the class hands it another `forward`, which records the call.
 """
@@ -11,7 +11,7 @@ import torch
 from torch.autograd.function import FunctionCtx
 
 from hp_explore.errors import TraceError
-from hp_explore.graph.torch_private import CONTEXT_CLASS, DisableTorchFunction, tree_leaves
+from hp_explore.graph.torch_private import CONTEXT_CLASS, DisableTorchFunction, tensor_leaves
 
 Record = Callable[[Any, Any, Any], Any]
 
@@ -25,7 +25,7 @@ _applying = _Applying()
 
 
 def attribute_of(function: type, name: str, record: Record | None) -> Any:
-    """`record(function, args, kwargs)` is given in a thread that traces."""
+    """A class attribute, or a recording `forward`. `record` is None unless this thread traces."""
     if record and name == CONTEXT_CLASS:
         _applying.function, _applying.grad_enabled = function, torch.is_grad_enabled()
     elif record and name == "forward" and _applying.function is function:
@@ -41,7 +41,7 @@ def _recording(function: type, record: Record, grad_enabled: bool) -> Callable[.
         with torch.set_grad_enabled(grad_enabled):
             result = record(function, args, kwargs)
         with DisableTorchFunction():
-            made = [leaf for leaf in tree_leaves(result) if isinstance(leaf, torch.Tensor)]
+            made = tensor_leaves(result)
             if any(tensor is given for tensor in made for given in args):
                 raise TraceError(
                     f"{function.__name__} returns one of its inputs, which cannot be followed "

@@ -1,4 +1,4 @@
-"""The tensor calls that are not plain operators: questions, reads, moves and refusals."""
+"""Handlers for torch calls: operators, metadata queries, reads of values, devices and refusals."""
 
 from collections.abc import Callable
 from typing import Any
@@ -13,17 +13,18 @@ from hp_explore.graph.op_names import op_name
 from hp_explore.graph.program import Placeholder
 from hp_explore.graph.properties import AS_FUNCTIONS
 from hp_explore.graph.pytree import substitute
-from hp_explore.graph.torch_private import HigherOrderOperator
+from hp_explore.graph.torch_private import PRIVATE_QUERIES, PRIVATE_UTILITIES, HigherOrderOperator
+from hp_explore.graph.wording import value_words
 
 Kwargs = dict[str, Any]
 Handler = Callable[[Proxies, Any, tuple[Any, ...], Kwargs], Any]
 
-_QUESTIONS = frozenset(
+_QUERIES = frozenset(
     {"size", "dim", "ndimension", "numel", "nelement", "len", "stride", "storage_offset"}
     | {"element_size", "is_contiguous", "is_floating_point", "is_complex", "is_signed", "is_conj"}
     | {"is_neg", "is_same_size", "is_inference", "is_pinned", "is_shared", "dim_order", "dir"}
-    | {"result_type", "has_names", "dense_dim", "sparse_dim", "_is_view", "is_distributed"}
-    | {"sym_size", "sym_numel", "sym_stride", "_is_zerotensor"}
+    | {"result_type", "has_names", "dense_dim", "sparse_dim", "is_distributed"}
+    | {"sym_size", "sym_numel", "sym_stride", *PRIVATE_QUERIES}
 )
 _READS = frozenset(
     {"item", "tolist", "is_nonzero", "equal", "allclose", "contains", "_local_scalar_dense"}
@@ -52,7 +53,7 @@ _REFUSED = {
 
 
 def handler_for(fn: Any) -> Handler:
-    """How to deal with calls of `fn`."""
+    """The function that deals with calls of `fn` while tracing."""
     spelling, name = getattr(fn, "__name__", ""), op_name(fn)
     if spelling in _BY_SPELLING:
         return _BY_SPELLING[spelling]
@@ -60,8 +61,8 @@ def handler_for(fn: Any) -> Handler:
         return _refuse_higher_order
     if name.startswith("profiler::"):
         return _pass_through
-    if name in _QUESTIONS:
-        return _ask
+    if name in _QUERIES:
+        return _query
     if name in _READS or spelling in _CONVERSIONS:
         return _read
     if name in _REFUSED:
@@ -70,143 +71,142 @@ def handler_for(fn: Any) -> Handler:
         return _address_memory
     if spelling.partition(".")[0] in _RESHAPE_IN_PLACE:  # aten adds the overload's name.
         return _reshape_in_place
-    return _make if name in _FACTORIES else _record
+    return _factory if name in _FACTORIES else _record
 
 
-def _record(handles: Proxies, fn: Any, args: tuple[Any, ...], kwargs: Kwargs) -> Any:
+def _record(proxies: Proxies, fn: Any, args: tuple[Any, ...], kwargs: Kwargs) -> Any:
     if torch.is_autocast_enabled("cpu") or torch.is_autocast_enabled("cuda"):
         raise Refusal(
             "autocast picks dtypes by device, so the trace would not hold on another. "
             "Cast the model and inputs instead, as in model.to(torch.bfloat16)."
         )
     if kwargs.get("device") is not None:
-        handles.note_device(kwargs["device"])
+        proxies.note_device(kwargs["device"])
         kwargs = {**kwargs, "device": Placeholder.DEVICE}
-    return handles.call(fn, args, kwargs)
+    return proxies.call(fn, args, kwargs)
 
 
-def _make(handles: Proxies, fn: Any, args: tuple[Any, ...], kwargs: Kwargs) -> Any:
-    handles.note_device(kwargs.get("device"))
-    return _record(handles, fn, args, {**kwargs, "device": Placeholder.DEVICE})
+def _factory(proxies: Proxies, fn: Any, args: tuple[Any, ...], kwargs: Kwargs) -> Any:
+    proxies.note_device(kwargs.get("device"))
+    return _record(proxies, fn, args, {**kwargs, "device": Placeholder.DEVICE})
 
 
-def _normal(handles: Proxies, fn: Any, args: tuple[Any, ...], kwargs: Kwargs) -> Any:
+def _normal(proxies: Proxies, fn: Any, args: tuple[Any, ...], kwargs: Kwargs) -> Any:
     has_tensor = any(isinstance(arg, torch.Tensor) for arg in (*args, *kwargs.values()))
-    return (_record if has_tensor else _make)(handles, fn, args, kwargs)
+    return (_record if has_tensor else _factory)(proxies, fn, args, kwargs)
 
 
-def _pass_through(handles: Proxies, fn: Any, args: tuple[Any, ...], kwargs: Kwargs) -> Any:
+def _pass_through(proxies: Proxies, fn: Any, args: tuple[Any, ...], kwargs: Kwargs) -> Any:
     return fn(*args, **kwargs)
 
 
-def _ask(handles: Proxies, fn: Any, args: tuple[Any, ...], kwargs: Kwargs) -> Any:
+def _query(proxies: Proxies, fn: Any, args: tuple[Any, ...], kwargs: Kwargs) -> Any:
     def data(leaf: Any) -> Any:
-        return handles.cell(leaf).state.data if isinstance(leaf, torch.Tensor) else leaf
+        return proxies.cell(leaf).traced.data if isinstance(leaf, torch.Tensor) else leaf
 
-    handles.recorder.scope.region.reads_size = True
+    proxies.recorder.scope.region.reads_size = True
     return fn(*map(data, args), **substitute(kwargs, data))
 
 
-def _read(handles: Proxies, fn: Any, args: tuple[Any, ...], kwargs: Kwargs) -> Any:
-    args, kwargs = handles.with_states((args, kwargs), [])
-    return handles.recorder.read(fn, *args, **kwargs)
+def _read(proxies: Proxies, fn: Any, args: tuple[Any, ...], kwargs: Kwargs) -> Any:
+    args, kwargs = proxies.with_traced((args, kwargs), [])
+    return proxies.recorder.read(fn, *args, **kwargs)
 
 
-def _to_numpy(handles: Proxies, fn: Any, args: tuple[Any, ...], kwargs: Kwargs) -> Any:
-    state = handles.state(args[0])
-    handles.recorder.read(torch.Tensor.tolist, state)
-    array = fn(
-        handles.recorder.make_real(state, "this array").detach().clone(), *args[1:], **kwargs
-    )
+def _to_numpy(proxies: Proxies, fn: Any, args: tuple[Any, ...], kwargs: Kwargs) -> Any:
+    traced = proxies.traced(args[0])
+    proxies.recorder.read(torch.Tensor.tolist, traced)
+    real = proxies.recorder.make_real(traced, "this array")
+    array = fn(real.detach().clone(), *args[1:], **kwargs)
     array.flags.writeable = False  # A write to it would not reach the program.
     return array
 
 
-def _show(handles: Proxies, fn: Any, args: tuple[Any, ...], kwargs: Kwargs) -> str:
-    kind = handles.cell(args[0]).state.value.type
+def _repr(proxies: Proxies, fn: Any, args: tuple[Any, ...], kwargs: Kwargs) -> str:
+    kind = proxies.cell(args[0]).traced.value.type
     return f"tensor(..., size={kind.shape}, dtype={kind.dtype})"
 
 
-def _refuse(handles: Proxies, fn: Any, args: tuple[Any, ...], kwargs: Kwargs) -> Any:
+def _refuse(proxies: Proxies, fn: Any, args: tuple[Any, ...], kwargs: Kwargs) -> Any:
     raise Refusal(f"{fn.__name__}: {_REFUSED[op_name(fn)]}")
 
 
-def _refuse_higher_order(handles: Proxies, fn: Any, args: tuple[Any, ...], kwargs: Kwargs) -> Any:
+def _refuse_higher_order(proxies: Proxies, fn: Any, args: tuple[Any, ...], kwargs: Kwargs) -> Any:
     raise Refusal(
         f"{fn.name()} runs a function of its own, which cannot be recorded. Of such operators, "
         "only torch.cond and torch.while_loop can. Write it with those, or with plain operators."
     )
 
 
-def _look_up(handles: Proxies, fn: Any, args: tuple[Any, ...], kwargs: Kwargs) -> Any:
-    """A table on meta would take any index, and so a sequence longer than the model allows."""
-    if fn is F.embedding and len(args) > 1 and not handles.recorder.scope.in_body:
-        indices, table = handles.state(args[0]), handles.state(args[1])
+def _embedding(proxies: Proxies, fn: Any, args: tuple[Any, ...], kwargs: Kwargs) -> Any:
+    """Record an embedding, and check its indices: a table on meta would accept any."""
+    if fn is F.embedding and len(args) > 1 and not proxies.recorder.scope.in_body:
+        indices, table = proxies.traced(args[0]), proxies.traced(args[1])
         if indices.real and indices.data.numel() and table.data.ndim == 2:
             for index in map(int, indices.data.aminmax()):
                 if not 0 <= index < len(table.data):
                     raise Refusal(
-                        f"index {index:,} is out of range for {table.value.name}, which has "
-                        f"{len(table.data):,} rows."
+                        f"index {index:,} is out of range for {value_words(table.value)}, which "
+                        f"has {len(table.data):,} rows."
                     )
-    return _record(handles, fn, args, kwargs)
+    return _record(proxies, fn, args, kwargs)
 
 
-def _address_memory(handles: Proxies, fn: Any, args: tuple[Any, ...], kwargs: Kwargs) -> Any:
-    cell = handles.cell(args[0] if args else kwargs["input"])
-    data = cell.state.data
-    whole = cell.root is None or cell.root.state.value.type.numel == data.numel()
-    if not (data.is_contiguous() and whole) or fn.__name__.endswith("_"):
+def _address_memory(proxies: Proxies, fn: Any, args: tuple[Any, ...], kwargs: Kwargs) -> Any:
+    cell = proxies.cell(args[0] if args else kwargs["input"])
+    data = cell.traced.data
+    fills_base = cell.root is None or cell.root.traced.value.type.numel == data.numel()
+    if not (data.is_contiguous() and fills_base) or fn.__name__.endswith("_"):
         raise Refusal(
             f"{fn.__name__} addresses memory, and this tensor does not fill its own in order. "
             "Call clone(memory_format=torch.contiguous_format) first, or use unfold or indexing."
         )
-    return _record(handles, fn, args, kwargs)
+    return _record(proxies, fn, args, kwargs)
 
 
-def _reshape_in_place(handles: Proxies, fn: Any, args: tuple[Any, ...], kwargs: Kwargs) -> Any:
-    view = handles.call(getattr(torch.Tensor, op_name(fn)), args, kwargs)
-    handles.rebind(args[0], handles.cell(view))
+def _reshape_in_place(proxies: Proxies, fn: Any, args: tuple[Any, ...], kwargs: Kwargs) -> Any:
+    view = proxies.call(getattr(torch.Tensor, op_name(fn)), args, kwargs)
+    proxies.rebind(args[0], proxies.cell(view))
     return args[0]
 
 
-def _set_requires_grad(handles: Proxies, fn: Any, args: tuple[Any, ...], kwargs: Kwargs) -> Any:
-    """Turning it on makes a new leaf, whose gradient reaches nothing that the program has."""
+def _set_requires_grad(proxies: Proxies, fn: Any, args: tuple[Any, ...], kwargs: Kwargs) -> Any:
+    """Turning it off detaches. Turning it on makes a leaf that no gradient of ours needs."""
     wanted = args[1] if len(args) > 1 else kwargs.get("requires_grad", True)
-    if not wanted and handles.state(args[0]).value.type.requires_grad:
-        _reshape_in_place(handles, torch.Tensor.detach_, args[:1], {})
+    if not wanted and proxies.traced(args[0]).value.type.requires_grad:
+        _reshape_in_place(proxies, torch.Tensor.detach_, args[:1], {})
     return args[0]
 
 
-def _get_property(handles: Proxies, fn: Any, args: tuple[Any, ...], kwargs: Kwargs) -> Any:
+def _get_property(proxies: Proxies, fn: Any, args: tuple[Any, ...], kwargs: Kwargs) -> Any:
     name = _property_name(fn)
-    region = handles.recorder.scope.region
+    region = proxies.recorder.scope.region
     region.reads_size |= name in ("shape", "nbytes")
     region.reads_dtype |= name == "dtype"
     region.reads_device |= name == "device" or name in _ON_A_DEVICE
     if name in _ON_A_DEVICE:
-        return handles.device.type == _ON_A_DEVICE[name]
+        return proxies.device.type == _ON_A_DEVICE[name]
     if name in ("device", "grad"):
-        return handles.device if name == "device" else None
+        return proxies.device if name == "device" else None
     if name in AS_FUNCTIONS:
-        return _record(handles, AS_FUNCTIONS[name], args, {})
-    state = handles.state(args[0]) if name == "requires_grad" else handles.cell(args[0]).state
-    return None if name == "_base" else getattr(state.data, name)
+        return _record(proxies, AS_FUNCTIONS[name], args, {})
+    traced = proxies.traced(args[0]) if name == "requires_grad" else proxies.cell(args[0]).traced
+    return None if name == "_base" else getattr(traced.data, name)
 
 
-def _set_property(handles: Proxies, fn: Any, args: tuple[Any, ...], kwargs: Kwargs) -> None:
+def _set_property(proxies: Proxies, fn: Any, args: tuple[Any, ...], kwargs: Kwargs) -> None:
     name = _property_name(fn)
     if name == "requires_grad":
-        _set_requires_grad(handles, fn, args, kwargs)
-    elif name == "data" and _have_one_type(handles, *args):
-        target = handles.call(torch.Tensor.detach, args[:1], {})
-        handles.call(torch.Tensor.copy_, (target, args[1]), {})
+        _set_requires_grad(proxies, fn, args, kwargs)
+    elif name == "data" and _have_one_type(proxies, *args):
+        target = proxies.call(torch.Tensor.detach, args[:1], {})
+        proxies.call(torch.Tensor.copy_, (target, args[1]), {})
     else:
         raise Refusal(f"setting a tensor's .{name} cannot be recorded. Make a new tensor instead.")
 
 
-def _have_one_type(handles: Proxies, *tensors: torch.Tensor) -> bool:
-    kinds = [handles.state(tensor).value.type for tensor in tensors]
+def _have_one_type(proxies: Proxies, *tensors: torch.Tensor) -> bool:
+    kinds = [proxies.traced(tensor).value.type for tensor in tensors]
     return len({(kind.shape, kind.dtype) for kind in kinds}) == 1
 
 
@@ -215,60 +215,60 @@ def _property_name(accessor: Any) -> str:
     return getattr(descriptor, "fget", descriptor).__name__
 
 
-def _to(handles: Proxies, fn: Any, args: tuple[Any, ...], kwargs: Kwargs) -> Any:
+def _to(proxies: Proxies, fn: Any, args: tuple[Any, ...], kwargs: Kwargs) -> Any:
     if len(args) > 1 and type(args[1]) in (str, int):
-        handles.note_device(args[1])
+        proxies.note_device(args[1])
         args = (args[0], Placeholder.DEVICE, *args[2:])
-    return _record(handles, fn, args, kwargs)
+    return _record(proxies, fn, args, kwargs)
 
 
-def _move(handles: Proxies, fn: Any, args: tuple[Any, ...], kwargs: Kwargs) -> Any:
-    handles.note_device(fn.__name__)
-    return _record(handles, torch.Tensor.to, (args[0], Placeholder.DEVICE), {})
+def _to_device(proxies: Proxies, fn: Any, args: tuple[Any, ...], kwargs: Kwargs) -> Any:
+    proxies.note_device(fn.__name__)
+    return _record(proxies, torch.Tensor.to, (args[0], Placeholder.DEVICE), {})
 
 
-def _type(handles: Proxies, fn: Any, args: tuple[Any, ...], kwargs: Kwargs) -> Any:
-    """`x.type()` asks, and `x.type(torch.FloatTensor)` names a device along with the dtype."""
+def _type(proxies: Proxies, fn: Any, args: tuple[Any, ...], kwargs: Kwargs) -> Any:
+    """Handle `x.type()`, a query, and `x.type(torch.FloatTensor)`, which names a device too."""
     wanted = args[1] if len(args) > 1 else kwargs.get("dtype")
     if isinstance(wanted, torch.dtype):
-        return _record(handles, fn, args, kwargs)
-    sample = torch.empty(0, dtype=handles.cell(args[0]).state.value.type.dtype, device="cpu")
+        return _record(proxies, fn, args, kwargs)
+    sample = torch.empty(0, dtype=proxies.cell(args[0]).traced.value.type.dtype, device="cpu")
     if wanted is None:
         return sample.type()
-    handles.note_device(wanted)
+    proxies.note_device(wanted)
     if isinstance(wanted, str):
         wanted = getattr(torch, wanted.rpartition(".")[2])
     dtype = torch.get_default_dtype() if wanted is torch.Tensor else wanted.dtype
-    return _record(handles, fn, (args[0], dtype), {})
+    return _record(proxies, fn, (args[0], dtype), {})
 
 
-def _tensor_split(handles: Proxies, fn: Any, args: tuple[Any, ...], kwargs: Kwargs) -> Any:
+def _tensor_split(proxies: Proxies, fn: Any, args: tuple[Any, ...], kwargs: Kwargs) -> Any:
     def numbers(arg: Any) -> Any:
         is_tensor = isinstance(arg, torch.Tensor)
-        return handles.recorder.read(torch.Tensor.tolist, handles.state(arg)) if is_tensor else arg
+        return proxies.recorder.read(torch.Tensor.tolist, proxies.traced(arg)) if is_tensor else arg
 
     if (points := kwargs.get("tensor_indices_or_sections")) is not None:
         args, kwargs = (*args, points), {k: v for k, v in kwargs.items() if v is not points}
-    return _record(handles, fn, (*args[:1], *map(numbers, args[1:])), kwargs)
+    return _record(proxies, fn, (*args[:1], *map(numbers, args[1:])), kwargs)
 
 
 _BY_SPELLING: dict[str, Handler] = {
-    **dict.fromkeys(("_set_grad_enabled", "device", "_parse_to", "__hash__"), _pass_through),
-    **dict.fromkeys(("cpu", "cuda", "xpu", "pin_memory"), _move),
+    **dict.fromkeys(("device", "__hash__", *PRIVATE_UTILITIES), _pass_through),
+    **dict.fromkeys(("cpu", "cuda", "xpu", "pin_memory"), _to_device),
     **dict.fromkeys(("numpy", "__array__"), _to_numpy),
-    **dict.fromkeys(("__repr__", "__format__"), _show),
+    **dict.fromkeys(("__repr__", "__format__"), _repr),
     "__get__": _get_property,
     "__set__": _set_property,
-    "__deepcopy__": lambda handles, fn, args, kwargs: handles.call(
-        torch.Tensor.clone, (handles.call(torch.Tensor.detach, args[:1], {}),), {}
+    "__deepcopy__": lambda proxies, fn, args, kwargs: proxies.call(
+        torch.Tensor.clone, (proxies.call(torch.Tensor.detach, args[:1], {}),), {}
     ),
-    "data_ptr": lambda handles, fn, args, kwargs: id(handles.cell(args[0])),
-    "get_device": lambda handles, fn, args, kwargs: (
-        -1 if handles.device.index is None else handles.device.index
+    "data_ptr": lambda proxies, fn, args, kwargs: id(proxies.cell(args[0])),
+    "get_device": lambda proxies, fn, args, kwargs: (
+        -1 if proxies.device.index is None else proxies.device.index
     ),
-    "retain_grad": lambda handles, fn, args, kwargs: None,
+    "retain_grad": lambda proxies, fn, args, kwargs: None,
     "requires_grad_": _set_requires_grad,
-    "embedding": _look_up,
+    "embedding": _embedding,
     "normal": _normal,
     "tensor_split": _tensor_split,
     "to": _to,

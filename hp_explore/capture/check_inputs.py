@@ -25,10 +25,8 @@ def bind_inputs(
     """The tensor for each of `program.inputs`. An argument may come by position or by name."""
     root = program.root
     fn = root.callee.forward if isinstance(root.callee, nn.Module) else root.callee
-    traced, given = (
-        _by_name(fn, root.args, root.kwargs),
-        _by_name(fn, *checked_arguments(args, kwargs)),
-    )
+    traced = _by_name(fn, root.args, root.kwargs)
+    given = _by_name(fn, *checked_arguments(args, kwargs))
     defaults = _defaults(fn)
     for name in [*given, *traced]:
         if name not in traced and name not in defaults:
@@ -64,15 +62,14 @@ def _defaults(fn: Any) -> dict[str, Any]:
 
 def _match(path: str, traced: Any, given: Any, bound: dict[Value, torch.Tensor]) -> None:
     if isinstance(traced, Value):
-        kind = traced.type
-        if isinstance(given, torch.Tensor):
-            check_source(path, given)
-            if (tuple(given.shape), given.dtype) == (kind.shape, kind.dtype):
-                bound[traced] = given
-                return
-            what = "shape" if tuple(given.shape) != kind.shape else "dtype"
+        if not isinstance(given, torch.Tensor):
+            raise _differs(path, traced, given)
+        check_source(path, given)
+        if (tuple(given.shape), given.dtype) != (traced.type.shape, traced.type.dtype):
+            what = "shape" if tuple(given.shape) != traced.type.shape else "dtype"
             raise _differs(f"The {what} of {path} differs: it", traced, given)
-        raise _differs(path, traced, given)
+        bound[traced] = given
+        return
     was, now = _entries(traced), _entries(given)
     if was is None or now is None:
         if not _is_same_constant(traced, given, _DEEPEST_OBJECT):
@@ -90,7 +87,7 @@ def _entries(node: Any) -> dict[Any, Any] | None:
 
 
 def _is_same_constant(traced: Any, given: Any, depth: int) -> bool:
-    """Stricter than `==`, for which 1, 1.0 and True are alike though they give other dtypes."""
+    """Compare more strictly than `==`: 1, 1.0 and True give results of different dtypes."""
     if traced is given:
         return True
     if type(traced) is not type(given) or isinstance(traced, torch.Tensor | nn.Module):
@@ -108,10 +105,8 @@ def _is_same_constant(traced: Any, given: Any, depth: int) -> bool:
     return depth > 0 and was.keys() == now.keys() and all(same)
 
 
-def _differs(subject: str, traced: Any, given: Any) -> TraceError:
-    return TraceError(
-        f"{subject} is {_shown(given)}, and was {_shown(traced)} when traced. {_AGAIN}"
-    )
+def _differs(what: str, traced: Any, given: Any) -> TraceError:
+    return TraceError(f"{what} is {_shown(given)}, and was {_shown(traced)} when traced. {_AGAIN}")
 
 
 def _shown(item: Any) -> str:

@@ -1,4 +1,4 @@
-"""`trace`, the way in: it checks what the user passed and hands it to the tracer."""
+"""`trace`, which checks what the user passed and hands it to the tracer."""
 
 import os
 from collections.abc import Callable, Mapping

@@ -8,20 +8,19 @@ import torch
 
 from hp_explore.capture.calls.trial_call import MOST_REAL_ELEMENTS
 from hp_explore.graph.program import Program, Value
-from hp_explore.graph.pytree import map_arguments
+from hp_explore.graph.pytree import tensors_in, with_tensors
 
 
 def with_example(
     program: Program, change: Callable[[Value, torch.Tensor], torch.Tensor]
 ) -> tuple[tuple[Any, ...], dict[str, Any]]:
     """The traced arguments, with `change(input, tensor)` for each tensor."""
-    args, kwargs = program.example
-    values = iter(program.inputs.values())
-    return map_arguments([""] * len(args), args, kwargs, lambda _, t: change(next(values), t))
+    changed = map(change, program.inputs.values(), tensors_in(program.example))
+    return with_tensors(program.example, changed)
 
 
 def resized(tensor: torch.Tensor, shape: list[int]) -> torch.Tensor:
-    """`tensor` cut or repeated to `shape`. Positions go on counting, as they are not repeated."""
+    """`tensor` truncated or repeated to `shape`. Position ids go on counting instead."""
     data = tensor.detach()
     if data.is_meta or not data.numel() or math.prod(shape) > MOST_REAL_ELEMENTS:
         return data.new_empty(shape, device="meta").requires_grad_(tensor.requires_grad)

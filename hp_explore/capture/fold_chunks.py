@@ -7,6 +7,7 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from hp_explore.graph.arguments import fill
 from hp_explore.graph.program import Call, Op, Operand, Program, Value
 from hp_explore.graph.pytree import substitute
 from hp_explore.graph.walk import readers, regions_in
@@ -18,9 +19,9 @@ _LONGEST_CHAIN = 64
 Pieces = tuple[Value, ...]
 
 
-class _Whole(NamedTuple):
+class _Unsplit(NamedTuple):
     value: Value
-    dim: int | None = None  # Along which it was cut, counted from the end; None if it is shared.
+    dim: int | None = None  # The one that was split, counted from the end; None if it is shared.
     sizes: tuple[int, ...] = ()
 
 
@@ -28,7 +29,7 @@ class _NotChunks(Exception):
     pass
 
 
-def unchunk(program: Program) -> None:
+def fold_chunks(program: Program) -> None:
     joins = [c for c in program.calls if c.op.name in ("cat", "concat") and len(c.operands) > 1]
     if not joins or not any(call.op.name in ("split", "chunk") for call in program.calls):
         return
@@ -41,23 +42,23 @@ def unchunk(program: Program) -> None:
     for join in joins:
         chain = _Chain(join, ops)
         try:
-            whole = chain.whole(join.operands, _LONGEST_CHAIN)
+            unsplit = chain.unsplit(join.operands, _LONGEST_CHAIN)
         except _NotChunks:
             continue
         (result,), inner = join.results, {v for call in chain.old for v in call.results}
         dim = _argument(join.op, 1, "dim", 0)
         if (
             chain.new
-            and whole.value.type == result.type
+            and unsplit.value.type == result.type
             and type(dim) is int
-            and whole.dim == dim % result.type.ndim - result.type.ndim
+            and unsplit.dim == dim % result.type.ndim - result.type.ndim
             and chain.old <= recorded
             and seen.isdisjoint(inner)
             and all(inner.isdisjoint(call.operands) for call in chain.new)
             and all(c is join or c in chain.old for v in inner for c in read_by.get(v, ()))
         ):
             last = chain.new[-1]
-            result.name, result.producer, last.results = whole.value.name, last, (result,)
+            result.name, result.producer, last.results = unsplit.value.name, last, (result,)
             instead |= {call: [] for call in chain.old} | {join: chain.new}
     program.calls = [new for call in program.calls for new in instead.get(call, [call])]
     for region in regions:
@@ -71,31 +72,33 @@ class _Chain:
         self.join, self.ops = join, ops
         self.old: set[Call] = set()
         self.new: list[Call] = []
-        self._wholes: dict[Pieces, _Whole] = {}
+        self._found: dict[Pieces, _Unsplit] = {}
 
-    def whole(self, pieces: Pieces, depth: int) -> _Whole:
+    def unsplit(self, pieces: Pieces, depth: int) -> _Unsplit:
         if len(set(pieces)) == 1:
-            return _Whole(pieces[0])
-        if pieces not in self._wholes:
+            return _Unsplit(pieces[0])
+        if pieces not in self._found:
             calls = [piece.producer for piece in pieces if piece.producer]
             if len(calls) < len(pieces) or not depth or not all(map(self._is_plain, calls)):
                 raise _NotChunks
             is_split = calls[0].results == pieces
-            self._wholes[pieces] = _split(calls[0]) if is_split else self._merged(calls, depth)
+            self._found[pieces] = _split(calls[0]) if is_split else self._merged(calls, depth)
             self.old.update(calls)
-        return self._wholes[pieces]
+        return self._found[pieces]
 
     def _is_plain(self, call: Call) -> bool:
         op, join = call.op, self.join
         is_beside = call.region is join.region and op.grad_enabled == join.op.grad_enabled
         return is_beside and not (op.mutates or op.random or call.implicit)
 
-    def _merged(self, calls: Sequence[Call], depth: int) -> _Whole:
+    def _merged(self, calls: Sequence[Call], depth: int) -> _Unsplit:
         first, op = calls[0], calls[0].op
-        if len(first.results) != 1 or any(_form(call.op) != _form(op) for call in calls):
+        if len(first.results) != 1 or any(
+            _without_shapes(call.op) != _without_shapes(op) for call in calls
+        ):
             raise _NotChunks
         columns = zip(*(call.operands for call in calls), strict=True)
-        operands = [self.whole(column, depth - 1) for column in columns]
+        operands = [self.unsplit(column, depth - 1) for column in columns]
         dim = _result_dim(op, operands)
         sizes = next(operand.sizes for operand in operands if operand.sizes)
         shape = list(op.results[0].shape)
@@ -105,31 +108,29 @@ class _Chain:
             dataclasses.replace(slot, shape=operand.value.type.shape)
             for slot, operand in zip(op.operands, operands, strict=True)
         )
-        args, kwargs = substitute(
-            (op.args, op.kwargs), lambda x: slots[x.index] if isinstance(x, Operand) else x
-        )
+        args, kwargs = fill((op.args, op.kwargs), slots)
         wide = dataclasses.replace(op, args=args, kwargs=kwargs, operands=slots, results=(kind,))
         values = tuple(operand.value for operand in operands)
         call = Call(self.ops.setdefault((op, slots), wide), values, (), first.region, first.spans)
         call.results = (Value(first.results[0].name, "result", kind, call),)
         self.new.append(call)
-        return _Whole(call.results[0], dim, sizes)
+        return _Unsplit(call.results[0], dim, sizes)
 
 
-def _split(call: Call) -> _Whole:
+def _split(call: Call) -> _Unsplit:
     if call.op.name not in ("split", "chunk") or type(_argument(call.op, 1, "", None)) is not int:
         raise _NotChunks
     ndim = call.operands[0].type.ndim
     dim = _argument(call.op, 2, "dim", 0) % ndim - ndim
-    return _Whole(call.operands[0], dim, tuple(piece.type.shape[dim] for piece in call.results))
+    return _Unsplit(call.operands[0], dim, tuple(piece.type.shape[dim] for piece in call.results))
 
 
-def _result_dim(op: Op, operands: Sequence[_Whole]) -> int:
-    """Where the cut dimension is in the result, if `op` treats each place along it by itself."""
-    cuts = {(operand.dim, operand.sizes) for operand in operands if operand.dim}
-    if len(cuts) != 1:
+def _result_dim(op: Op, operands: Sequence[_Unsplit]) -> int:
+    """The split dimension's place in the result, if `op` treats each index of it alone."""
+    splits = {(operand.dim, operand.sizes) for operand in operands if operand.dim}
+    if len(splits) != 1:
         raise _NotChunks
-    ((dim, _),) = cuts
+    ((dim, _),) = splits
     shared = [operand.value.type.shape for operand in operands if not operand.dim]
     if op.name in _BINARY and all(len(shape) < -dim or shape[dim] == 1 for shape in shared):
         return dim
@@ -152,8 +153,8 @@ def _argument(op: Op, position: int, name: str, default: Any) -> Any:
     return op.kwargs.get(name, op.kwargs.get("axis", default))
 
 
-def _form(op: Op) -> Any:
-    """The call without its operands' shapes. As text, since 1 and 1.0 give other dtypes."""
+def _without_shapes(op: Op) -> Any:
+    """A key for the call without its operands' shapes. It is text, so that 1 is not 1.0."""
 
     def blank(leaf: Any) -> Any:
         return (leaf.ndim, leaf.dtype) if isinstance(leaf, Operand) else leaf

@@ -12,20 +12,20 @@ from typing import Any
 _DETOUR = """
 def outer({free}):
     def detour(*args, **kwargs):
-        from hp_explore.capture.patches import call_opaque
+        from hp_explore.capture.patches import call_leaf
         lambda: [{free}]
-        return call_opaque({key}, args, kwargs)
+        return call_leaf({key}, args, kwargs)
     return detour
 """
 
 _lock = threading.Lock()
 _functions: dict[types.FunctionType, types.CodeType] = {}
-_known: dict[int, tuple[types.FunctionType, types.FunctionType]] = {}
+originals: dict[int, tuple[types.FunctionType, types.FunctionType]] = {}  # Each, and its copy.
 
 
-def set_opaque(fn: types.FunctionType, opaque: bool) -> None:
+def set_leaf_function(fn: types.FunctionType, is_leaf: bool) -> None:
     with _lock:
-        if not opaque:
+        if not is_leaf:
             _functions.pop(fn, None)
         elif fn not in _functions:
             free = ", ".join(f"free{index}" for index in range(len(fn.__code__.co_freevars)))
@@ -34,22 +34,19 @@ def set_opaque(fn: types.FunctionType, opaque: bool) -> None:
             _functions[fn] = scope["outer"](*fn.__code__.co_freevars).__code__
 
 
-def is_opaque(fn: Any) -> bool:
+def is_leaf_function(fn: Any) -> bool:
     return isinstance(fn, types.FunctionType) and fn in _functions
 
 
 def detours() -> list[tuple[types.FunctionType, types.CodeType]]:
     """Each function with the code to give it. Call this while they still have their own."""
     with _lock:
-        _known.clear()
-        for fn in _functions:
-            copy = types.FunctionType(
-                fn.__code__, fn.__globals__, fn.__name__, fn.__defaults__, fn.__closure__
-            )
-            copy.__kwdefaults__ = fn.__kwdefaults__
-            _known[id(fn)] = (fn, copy)
+        originals.clear()
+        originals.update({id(fn): (fn, copy_of(fn)) for fn in _functions})
         return list(_functions.items())
 
 
-def function_and_original(key: int) -> tuple[types.FunctionType, types.FunctionType]:
-    return _known[key]
+def copy_of(fn: Any) -> types.FunctionType:
+    copy = types.FunctionType(fn.__code__, fn.__globals__, None, fn.__defaults__, fn.__closure__)
+    copy.__kwdefaults__ = fn.__kwdefaults__
+    return copy

@@ -1,6 +1,6 @@
-"""Seeing what torch shows to no mode: modules, attributes, `autograd.Function`s and branches.
+"""Patches for what no torch mode sees: module calls, attributes, `autograd.Function`s and `cond`.
 
-The patches stand only while some thread needs them, and other threads pass straight through.
+They are installed only while some thread needs them, and other threads pass straight through.
 """
 
 import contextlib
@@ -14,9 +14,10 @@ import torch
 from torch import nn
 
 from hp_explore.capture import autograd_function, leaf_functions
-from hp_explore.graph.torch_private import APPLY_IS_NATIVE, FUNCTION_BASE, tree_map_only
+from hp_explore.graph.torch_private import APPLY_IS_NATIVE, DYNAMO, FUNCTION_BASE, tree_map_only
 
-# The mode has a guard of its own, and checkpointing changes what is kept, not what is computed.
+# Attributes whose reads are not recorded. `training` has a guard of its own, and checkpointing
+# changes what is kept, not what is computed.
 NO_STATE = frozenset(vars(nn.Module())) | {
     *("gradient_checkpointing", "_gradient_checkpointing_func"),
     *("_compiled_call_impl", "__dict__", "__class__"),
@@ -49,24 +50,18 @@ _undo = contextlib.ExitStack()
 _originals: dict[str, Callable[..., Any]] = {}
 
 
-@contextlib.contextmanager
-def listening(listener: Listener) -> Iterator[None]:
-    with _patched("listener", listener):
-        yield
+def listening(listener: Listener) -> contextlib.AbstractContextManager[None]:
+    return _patched("listener", listener)
 
 
-@contextlib.contextmanager
-def plain_control_flow() -> Iterator[None]:
-    """In this thread, `torch.cond` and `torch.while_loop` are Python's `if` and `while`."""
-    with _patched("plain", True):
-        yield
+def plain_control_flow() -> contextlib.AbstractContextManager[None]:
+    """Make `torch.cond` and `torch.while_loop` Python's `if` and `while` in this thread."""
+    return _patched("plain", True)
 
 
-@contextlib.contextmanager
-def patches_kept() -> Iterator[None]:
-    """For many short traces in a row: patching `nn.Module` updates each of its subclasses."""
-    with _patched("plain", this_thread.plain):
-        yield
+def patches_kept() -> contextlib.AbstractContextManager[None]:
+    """Keep the patches across many short traces: patching `nn.Module` updates every subclass."""
+    return _patched("plain", this_thread.plain)
 
 
 @contextlib.contextmanager
@@ -100,17 +95,16 @@ def _install() -> None:
         _add(FUNCTION_BASE, "apply", classmethod(_apply_function))
     # Replacing the code, not the name, also reaches `from torch import cond`.
     for fn, entry in ((torch.cond, _enter_cond), (torch.while_loop, _enter_while_loop)):
-        copy = types.FunctionType(fn.__code__, fn.__globals__, None, fn.__defaults__)
-        _originals[fn.__name__] = copy
+        _originals[fn.__name__] = leaf_functions.copy_of(fn)
         _replace(fn, "__code__", entry.__code__)
     for fn, code in leaf_functions.detours():
         _replace(fn, "__code__", code)
-    if "torch._dynamo" in sys.modules:  # Until then, nothing has been compiled.
+    if DYNAMO in sys.modules:  # Until then, nothing has been compiled.
         _undo.enter_context(torch.compiler.set_stance("force_eager"))
 
 
 def report_reads_of(kind: type) -> None:
-    """From a listener: tell it of each attribute that is read from an instance of `kind`."""
+    """Tell the listener of each attribute that is read from an instance of `kind`."""
     with _lock, contextlib.suppress(TypeError):  # A class that is written in C.
         _report_reads(kind)
 
@@ -166,8 +160,8 @@ def _attribute_of_function(cls: Any, name: str) -> Any:
     return found
 
 
-def call_opaque(key: int, args: Any, kwargs: Any) -> Any:
-    fn, original = leaf_functions.function_and_original(key)
+def call_leaf(key: int, args: Any, kwargs: Any) -> Any:
+    fn, original = leaf_functions.originals[key]
     if listener := this_thread.listener:
         return listener.__torch_function__(fn, (), args, kwargs)
     return original(*args, **kwargs)
@@ -216,7 +210,7 @@ def _while_loop(cond_fn: Any, body_fn: Any, carried: Any) -> Any:
 
 
 def _as_tensors(tree: Any) -> Any:
-    """A loop may carry Python integers. They change from turn to turn, as only tensors can."""
+    """Make tensors of the integers that a loop carries, since they change as it runs."""
     return tree_map_only(int, torch.tensor, tree)
 
 

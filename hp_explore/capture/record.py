@@ -1,4 +1,4 @@
-"""`trace`: record a function or module as a `Program`."""
+"""`record`, which runs a function or module under the tracer and builds its `Program`."""
 
 import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -12,8 +12,8 @@ from hp_explore.capture.calls.refusal import Refusal
 from hp_explore.capture.calls.shape_prop import type_of
 from hp_explore.capture.calls.sources import Sources, check_source, check_written_apart
 from hp_explore.capture.calls.trial_call import copy_with_strides
-from hp_explore.capture.fold_chunks import unchunk
-from hp_explore.capture.leaf_functions import is_opaque
+from hp_explore.capture.fold_chunks import fold_chunks
+from hp_explore.capture.leaf_functions import is_leaf_function
 from hp_explore.capture.patches import listening
 from hp_explore.capture.state.snapshot import Snapshot, random_state_kept
 from hp_explore.capture.tracer import Tracer
@@ -21,9 +21,9 @@ from hp_explore.errors import TraceError
 from hp_explore.graph.gc_pause import collector_paused
 from hp_explore.graph.op_names import function_class, op_name
 from hp_explore.graph.program import Program, Region, Value
-from hp_explore.graph.pytree import map_arguments, map_named, unique
+from hp_explore.graph.pytree import map_arguments, map_named, unique, with_tensors
 from hp_explore.graph.spans import is_shown, place, raised_at
-from hp_explore.graph.torch_private import CustomOpDef, OpOverload, OpOverloadPacket, own_tensors
+from hp_explore.graph.torch_private import TorchOperator, own_tensors
 from hp_explore.graph.walk import reads, regions_in
 
 
@@ -38,12 +38,12 @@ def record(
 ) -> Program:
     """Run `callee` under the tracer. Gradients are on, whatever the caller's mode.
 
-    Tensors say that they are where the model or its inputs are, or on a `device_type`.
+    Proxies report the device of the model or its inputs, or one of `device_type`.
     """
     root = Region("", callee)
     snapshot = Snapshot()
-    handles = Proxies(Recorder(root, is_operator(callee), progress), Sources(snapshot))
-    tracer = make_tracer(handles)
+    proxies = Proxies(Recorder(root, is_operator(callee), progress), Sources(snapshot))
+    tracer = make_tracer(proxies)
     try:
         with (
             torch.inference_mode(False),
@@ -56,9 +56,9 @@ def record(
         raise cancelled.args[0] from None
     except Refusal as refusal:
         raise TraceError(str(refusal)) from None
+    except TraceError:
+        raise
     except Exception as error:
-        if isinstance(error, TraceError):
-            raise
         if tracer.refusal:
             raise tracer.refusal from None
         module = tracer.failed_in[1] if tracer.failed_in else ""
@@ -66,7 +66,7 @@ def record(
         raise TraceError(f"{where}{type(error).__name__}: {error}") from error
     finally:
         snapshot.restore()
-        handles.release()
+        proxies.release()
 
 
 def _record(
@@ -77,7 +77,7 @@ def _record(
     device_type: str | None,
     has_drawn: Callable[[], bool],
 ) -> Program:
-    handles, sources = tracer.handles, tracer.handles.sources
+    proxies, sources = tracer.proxies, tracer.proxies.sources
     sources.discover(root.callee)
     names, _ = tracer.signature(root.callee, len(args))
     for name, arg in (*zip(names, args, strict=True), *kwargs.items()):
@@ -89,52 +89,44 @@ def _record(
         check_source(path, tensor)
         data = copy_with_strides(tensor.detach().as_subclass(torch.Tensor))
         name = unique(path, inputs)
-        value = Value(
-            name, "input", type_of(tensor), data=data.requires_grad_(tensor.requires_grad)
-        )
+        data.requires_grad_(tensor.requires_grad)
+        value = Value(name, "input", type_of(tensor), data=data)
         inputs[name], given[value] = value, tensor
         return data
 
     example = map_arguments(names, args, kwargs, copy_input)
-    values = iter(inputs.values())
-
-    def hand_in(path: str, tensor: torch.Tensor) -> torch.Tensor:
-        value = next(values)
-        cell = handles.source_cell(value)
-        cell.is_leaf = given[value].is_leaf
-        return handles.new(cell)
-
-    args, kwargs = map_arguments(names, *example, hand_in)
+    cells = [proxies.source_cell(value, tensor.is_leaf) for value, tensor in given.items()]
+    args, kwargs = with_tensors(example, map(proxies.new, cells))
     stored = (value.data for value in sources.params.values() if value.data is not None)
-    handles.device = _device_of([*given.values(), *stored], device_type)
+    proxies.device = _device_of([*given.values(), *stored], device_type)
     with listening(tracer), tracer:
         tracer.unobserved(tracer.state.start, root)
         tracer.run_region(root, args, kwargs)
     if tracer.refusal:
         raise tracer.refusal
-    state = tracer.state.finish(handles.follows_from_sizes, has_drawn())
+    state = tracer.state.finish(proxies.follows_from_sizes, has_drawn())
     if not root.outputs:
         map_named(root.result, "", lambda path, tensor: tensor, _refuse_object)
-    updates = _updates(handles, given)
+    updates = _updates(proxies, given)
     program = Program(
         _name(root.callee),
         root,
-        handles.recorder.calls,
+        proxies.recorder.calls,
         sources.params,
         sources.buffers,
         sources.constants,
         example,
         updates,
         state=state,
-        device_type=handles.device.type,
+        device_type=proxies.device.type,
     )
     _drop_unused_implicit_calls(program)
-    unchunk(program)
+    fold_chunks(program)
     return program
 
 
 def _device_of(tensors: Sequence[torch.Tensor], device_type: str | None) -> torch.device:
-    """A new object, by which the tracer knows a device that was taken from a tensor."""
+    """The device that proxies report. It is a new object, so the tracer can recognise it."""
     if device_type not in (None, "cpu"):
         return torch.device(str(device_type), 0)
     devices = (tensor.device for tensor in tensors if device_type is None)
@@ -142,7 +134,7 @@ def _device_of(tensors: Sequence[torch.Tensor], device_type: str | None) -> torc
 
 
 def _refuse_object(result: Any) -> None:
-    """With no outputs there would be nothing to compare, and every plan would pass."""
+    """Refuse a result whose tensors are hidden: with no outputs, every plan would pass."""
     if hasattr(result, "__dict__") or isinstance(result, Iterator):
         raise Refusal(
             f"the result is a {type(result).__name__}, whose tensors cannot be found. Return "
@@ -150,24 +142,24 @@ def _refuse_object(result: Any) -> None:
         )
 
 
-def _updates(handles: Proxies, given: dict[Value, torch.Tensor]) -> dict[Value, Value]:
-    cells = handles.source_cells
-    updates = {value: cell.state.value for value, cell in cells.items() if cell.writes}
+def _updates(proxies: Proxies, given: dict[Value, torch.Tensor]) -> dict[Value, Value]:
+    cells = proxies.source_cells
+    updates = {value: cell.traced.value for value, cell in cells.items() if cell.writes}
     if updates:
         held = {value: value.data for value in cells if value.data is not None}
         check_written_apart(updates, held | given)
-    for path, module in handles.sources.modules.items():
+    for path, module in proxies.sources.modules.items():
         for key, tensor in own_tensors(module)[1].items():
-            buffer = handles.sources.buffers.get(f"{path}.{key}" if path else key)
+            buffer = proxies.sources.buffers.get(f"{path}.{key}" if path else key)
             if buffer and tensor is not None and tensor is not buffer.data:
-                last = handles.state(tensor).value  # As in `self.steps = self.steps + 1`.
+                last = proxies.traced(tensor).value  # As in `self.steps = self.steps + 1`.
                 if (last.type.shape, last.type.dtype) == (buffer.type.shape, buffer.type.dtype):
                     updates[buffer] = last
     return updates
 
 
 def _drop_unused_implicit_calls(program: Program) -> None:
-    """A write is carried to every base, but most are never read again."""
+    """Remove the calls that carry a write to a base tensor which is never read again."""
     if not any(call.implicit for call in program.calls):
         return
     regions = list(regions_in(program.root))
@@ -186,11 +178,11 @@ def _drop_unused_implicit_calls(program: Program) -> None:
 
 
 def is_operator(callee: Any) -> bool:
-    kinds = (OpOverload, OpOverloadPacket, CustomOpDef, torch.jit.ScriptFunction)
-    if isinstance(callee, kinds) or function_class(callee):
+    """Whether `callee` is recorded as one call, and not traced into."""
+    if isinstance(callee, TorchOperator | torch.jit.ScriptFunction) or function_class(callee):
         return True
     if inspect.isfunction(callee):
-        return is_opaque(callee) or not is_shown(inspect.unwrap(callee).__code__.co_filename)
+        return is_leaf_function(callee) or not is_shown(inspect.unwrap(callee).__code__.co_filename)
     return inspect.isbuiltin(callee) or inspect.ismethoddescriptor(callee)
 
 

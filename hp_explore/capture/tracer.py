@@ -27,17 +27,18 @@ from hp_explore.graph.torch_private import (
     has_backward_hooks,
     in_transform,
 )
+from hp_explore.graph.wording import module_words
 
 
 class Tracer(TorchFunctionMode):
-    def __init__(self, handles: Proxies) -> None:
+    def __init__(self, proxies: Proxies) -> None:
         super().__init__()
-        self.handles = handles
-        self.recorder = handles.recorder
+        self.proxies = proxies
+        self.recorder = proxies.recorder
         self.refusal: TraceError | None = None  # Kept, since traced code may catch it.
         self.failed_in: tuple[BaseException, str] | None = None
         self.state = StateRecorder(self.recorder.scope.region.callee)
-        control = ControlFlow(handles, self.unobserved)
+        control = ControlFlow(proxies, self.unobserved)
         self.cond, self.while_loop = control.cond, control.while_loop
         self._handlers: dict[Any, Handler] = {}
         self._signatures: dict[Any, tuple[list[str], Any]] = {}
@@ -46,7 +47,7 @@ class Tracer(TorchFunctionMode):
         handler = _refuse_transform if in_transform() else self._handlers.get(func)
         if handler is None:
             handler = self._handlers[func] = handler_for(func)
-        return self.unobserved(handler, self.handles, func, args, kwargs or {})
+        return self.unobserved(handler, self.proxies, func, args, kwargs or {})
 
     def unobserved(self, work: Callable[..., Any], *args: Any) -> Any:
         """Do the tracer's own work, which is no part of the program."""
@@ -82,11 +83,10 @@ class Tracer(TorchFunctionMode):
         return self.run_region(region, args, kwargs)
 
     def _open_region(self, module: nn.Module) -> Region | None:
-        name = self.handles.sources.module_name(module)
+        name = self.proxies.sources.module_name(module)
         if name is None:
             return None
-        scope = self.recorder.scope
-        return Region(name, module, scope.region, spans=self.recorder.spans())
+        return Region(name, module, self.recorder.scope.region, spans=self.recorder.spans())
 
     def run_region(self, region: Region, args: Any, kwargs: Any) -> Any:
         """Call the region's module or function, and note what goes in and comes out."""
@@ -120,12 +120,12 @@ class Tracer(TorchFunctionMode):
     def _note_inputs(self, region: Region, args: Any, kwargs: Any) -> Any:
         if isinstance(region.callee, nn.Module) and has_backward_hooks(region.callee):
             raise Refusal(
-                f"{region.name or 'the model'} has a backward hook, which shards would not run. "
+                f"{module_words(region.name)} has a backward hook, which shards would not run. "
                 "Remove it first."
             )
         if isinstance(region.callee, torch.jit.ScriptModule):
             raise Refusal(
-                f"{region.name or 'the model'} is TorchScript, whose calls cannot be seen. "
+                f"{module_words(region.name)} is TorchScript, whose calls cannot be seen. "
                 "Trace the module that it was made from."
             )
         names, code = self.signature(region.callee, len(args))
@@ -134,7 +134,7 @@ class Tracer(TorchFunctionMode):
 
     def _noting(self, values: dict[str, Value]) -> Callable[[str, torch.Tensor], Value]:
         def note(path: str, tensor: torch.Tensor) -> Value:
-            value = values[unique(path, values)] = self.handles.state(tensor).value
+            value = values[unique(path, values)] = self.proxies.traced(tensor).value
             return value
 
         return note

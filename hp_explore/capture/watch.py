@@ -16,7 +16,7 @@ from hp_explore.capture.patches import this_thread
 from hp_explore.capture.state.reads import value_of
 from hp_explore.capture.state.tracked import (
     DecisionLog,
-    Origins,
+    Provenance,
     is_tracked,
     plain,
     tracked,
@@ -42,25 +42,25 @@ class ArgumentUse(NamedTuple):
 
 
 class Watch:
-    """Pass `tracer` to `record`. Any number of traces add to one log."""
+    """The log of what traced code decides by. Pass `tracer` to `record`, any number of times."""
 
     def __init__(self, *, hashable: bool = False, follows_len: bool = False) -> None:
         self.log = DecisionLog(hashable=hashable, is_open=False)
         self.uses: list[ArgumentUse] = []
         self.follows_len, self.called_len = follows_len, False
 
-    def tracer(self, handles: Proxies) -> Tracer:
-        return _WatchingTracer(handles, self)
+    def tracer(self, proxies: Proxies) -> Tracer:
+        return _WatchingTracer(proxies, self)
 
     @contextlib.contextmanager
     def tracking(self, reads: Sequence[StateRead]) -> Iterator[set[StateRead]]:
-        """Put tracked values in place of these variables. Gives those for which that worked."""
+        """Put tracked values in place of these variables, and yield those where that worked."""
         done = set()
         with contextlib.ExitStack() as undo:
             for read in reads:
                 now, put = value_of(read), _setter(read)
                 if put and type(now) in (int, float) and type(read.value) in (int, float):
-                    put(tracked(read.value, Origins(self.log, frozenset({read}))))
+                    put(tracked(read.value, Provenance(self.log, frozenset({read}))))
                 elif put and type(now) in (list, dict, set):
                     put(tracked_container(now, read, self.log))
                 else:
@@ -80,9 +80,9 @@ def _setter(read: StateRead) -> Callable[[Any], None] | None:
 
 
 class _WatchingTracer(Tracer):
-    def __init__(self, handles: Proxies, watch: Watch) -> None:
-        super().__init__(handles)
-        self.watch, self._size = watch, Origins(watch.log, has_size=True)
+    def __init__(self, proxies: Proxies, watch: Watch) -> None:
+        super().__init__(proxies)
+        self.watch, self._size = watch, Provenance(watch.log, has_size=True)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         numbers: list[Any] = []
@@ -116,8 +116,8 @@ class _WatchingTracer(Tracer):
             log.is_open = was_open
 
     def _note_use(self, number: Any, made: list[Any], gives_tensor: bool) -> None:
-        state = number.origins.state
-        if number.origins.has_size or not gives_tensor:
+        state = number.provenance.state
+        if number.provenance.has_size or not gives_tensor:
             self.watch.log.decided_by |= state
         call = next((node for node in made if not node.implicit), None)
         module = self.recorder.scope.region.name
@@ -126,7 +126,7 @@ class _WatchingTracer(Tracer):
     def run_region(self, region: Region, args: Any, kwargs: Any) -> Any:
         def untracked(tree: Any) -> Any:
             def leaf(item: Any) -> Any:
-                self.watch.log.decided_by |= item.origins.state if is_tracked(item) else set()
+                self.watch.log.decided_by |= item.provenance.state if is_tracked(item) else set()
                 return plain(item)
 
             return map_named(tree, "", lambda _, tensor: tensor, leaf)

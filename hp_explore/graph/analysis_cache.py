@@ -1,4 +1,4 @@
-"""The one cache for what is worked out from a program. It is freed with the program."""
+"""The one cache for analyses of a program. It is freed with the program."""
 
 import functools
 from collections.abc import Callable

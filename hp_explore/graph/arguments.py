@@ -7,30 +7,27 @@ import torch
 
 from hp_explore.graph.program import Call, Op, Operand, Placeholder
 from hp_explore.graph.pytree import substitute
-from hp_explore.graph.torch_private import tree_leaves
+from hp_explore.graph.torch_private import tensor_leaves
 
 # These address memory, so they were recorded only on contiguous tensors.
 READS_MEMORY = frozenset({"as_strided", "as_strided_copy", "as_strided_scatter"})
 
 
-def fill(tree: Any, tensors: Sequence[Any], device: torch.device | str) -> Any:
-    """`tree` with a tensor for each `Operand` and `device` for each device."""
-    device = torch.device(device)
+def fill(tree: Any, tensors: Sequence[Any], device: torch.device | str | None = None) -> Any:
+    """`tree` with a tensor for each `Operand` and, if it is given, `device` for each device."""
+    own = Placeholder.DEVICE if device is None else torch.device(device)
 
     def filled(leaf: Any) -> Any:
         if isinstance(leaf, Operand):
             return tensors[leaf.index]
-        return device if leaf is Placeholder.DEVICE else leaf
+        return own if leaf is Placeholder.DEVICE else leaf
 
     return substitute(tree, filled)
 
 
 def results_of(returned: Any, written: Sequence[torch.Tensor] = ()) -> list[torch.Tensor]:
     """The returned tensors in pytree order, then each written one that is not among them."""
-    if isinstance(returned, torch.Tensor):
-        results = [returned]
-    else:
-        results = [leaf for leaf in tree_leaves(returned) if isinstance(leaf, torch.Tensor)]
+    results = [returned] if isinstance(returned, torch.Tensor) else tensor_leaves(returned)
     return results + [copy for copy in written if not any(copy is seen for seen in results)]
 
 
@@ -54,24 +51,16 @@ def call_op(
             tensors[index] = tensors[index].clone()
         if op.name in READS_MEMORY or op.name == "view_as_complex":
             tensors[0] = tensors[0].clone(memory_format=torch.contiguous_format)
-        args = fill(op.args if args is None else args, tensors, device)
-        kwargs = fill(dict(op.kwargs if kwargs is None else kwargs), tensors, device)
-        assert args is not None and kwargs is not None
-        if fn is op.fn and op.name in ("view", "view_as", "_unsafe_view"):
-            returned = _view_whatever_the_strides(fn, args, kwargs)
-        else:
+        args = op.args if args is None else args
+        args, kwargs = fill((args, dict(op.kwargs if kwargs is None else kwargs)), tensors, device)
+        try:
             returned = fn(*args, **kwargs)
+        except RuntimeError:
+            if fn is not op.fn or op.name not in ("view", "view_as", "_unsafe_view"):
+                raise
+            # A shard's strides need not be those of the traced tensor, so a view may need a copy.
+            returned = fn(args[0].clone(memory_format=torch.contiguous_format), *args[1:], **kwargs)
     return results_of(returned, [tensors[index] for index in op.mutates])
-
-
-def _view_whatever_the_strides(
-    view: Callable[..., Any], args: tuple[Any, ...], kwargs: Mapping[str, Any]
-) -> Any:
-    """A shard's strides need not be those of the traced tensor, so copy it where they matter."""
-    try:
-        return view(*args, **kwargs)
-    except RuntimeError:
-        return view(args[0].clone(memory_format=torch.contiguous_format), *args[1:], **kwargs)
 
 
 def observe(op: Op, tensors: Sequence[torch.Tensor]) -> Any:
@@ -81,6 +70,6 @@ def observe(op: Op, tensors: Sequence[torch.Tensor]) -> Any:
 
 
 def guard_holds(call: Call, tensors: Sequence[torch.Tensor]) -> bool:
-    """Whether Python would read from the whole `tensors` what it read when traced."""
+    """Whether Python would read from the unsharded `tensors` what it read when traced."""
     seen = observe(call.op, tensors)
     return bool(seen == call.observed) or repr(seen) == repr(call.observed)  # NaN equals NaN.

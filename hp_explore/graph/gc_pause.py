@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 @contextlib.contextmanager
 def collector_paused() -> Iterator[None]:
-    """Nearly all that such work allocates stays, and to look it over again and again is slow."""
+    """Disable the collector: nearly all that such work allocates stays, so scans are wasted."""
     was_on = gc.isenabled()
     gc.disable()
     try:

@@ -7,13 +7,7 @@ from typing import Any
 
 import torch
 
-from hp_explore.graph.torch_private import (
-    CustomOpDef,
-    OpOverload,
-    OpOverloadPacket,
-    qualified_name,
-    schemas,
-)
+from hp_explore.graph.torch_private import TorchOperator, qualified_name, schemas
 
 _ARITHMETIC = {
     "add": "add",
@@ -43,6 +37,8 @@ RESHAPES = frozenset(
     {"view", "view_as", "reshape", "reshape_as", "flatten", "unflatten", "ravel", "_unsafe_view"}
     | {"squeeze", "unsqueeze", "atleast_1d", "atleast_2d", "atleast_3d", "alias"}
 )
+FLOAT_CASTS = frozenset({"to", "type", "type_as", "float", "double", "half", "bfloat16"})
+CASTS = FLOAT_CASTS | {"int", "long"}
 _OWN_PACKAGES = ("torch", "hp_explore")
 # Functions that torch defines under another name than the one that users call.
 _DEFINED_AS = {"_threshold": "threshold", "log_sigmoid": "logsigmoid"}
@@ -62,7 +58,7 @@ def op_name(fn: Any) -> str:
         return fn.qualified_name
     if inspect.isfunction(fn) and str(fn.__module__).partition(".")[0] not in _OWN_PACKAGES:
         return f"{fn.__module__}.{fn.__qualname__}"  # A user's `relu` is not torch's.
-    if isinstance(fn, OpOverload | OpOverloadPacket | CustomOpDef):
+    if isinstance(fn, TorchOperator):
         namespace, _, name = qualified_name(fn).partition("::")
         if namespace != "aten":
             return f"{namespace}::{name}"
@@ -75,7 +71,7 @@ def op_name(fn: Any) -> str:
 
 
 def is_users_operator(name: str) -> bool:
-    """Whether it is a custom operator or an `autograd.Function`, of which we know nothing."""
+    """Whether `name` is that of a custom operator, an `autograd.Function` or a user's function."""
     return "::" in name or "." in name
 
 
@@ -94,7 +90,7 @@ def _parameters(fn: Any) -> tuple[list[str], str | None]:
         names, rest = _parameters(owner.forward)
         takes_context = owner.setup_context is torch.autograd.Function.setup_context
         return names[takes_context:], rest
-    if isinstance(fn, OpOverload | OpOverloadPacket | CustomOpDef):
+    if isinstance(fn, TorchOperator):
         listed = [[a.name for a in s.arguments if not a.kwarg_only] for s in schemas(fn)]
         return ["input" if name == "self" else name for name in listed[0]], None
     try:
@@ -107,7 +103,7 @@ def _parameters(fn: Any) -> tuple[list[str], str | None]:
 
 
 def _documented_parameters(fn: Any) -> tuple[list[str], str | None]:
-    """torch's built-in functions give their signature only as their docstring's first line."""
+    """The parameters of a built-in torch function, which only its docstring gives."""
     names = ["input"] if inspect.ismethoddescriptor(fn) else []
     if found := re.match(r"\s*[\w.]+\((.*?)\)", fn.__doc__ or ""):
         for text in found[1].split(","):

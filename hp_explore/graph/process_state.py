@@ -1,4 +1,4 @@
-"""Borrowing what all threads share, such as torch's random generator, and giving it back."""
+"""Safe changes to process-wide state, such as torch's random generator, from several threads."""
 
 import contextlib
 import functools

@@ -33,20 +33,24 @@ class TensorType:
 
     @property
     def text(self) -> str:
-        """As in `float32[8, 16]`."""
+        """The type for messages, as in `float32[8, 16]`."""
         return f"{str(self.dtype).removeprefix('torch.')}{list(self.shape)}"
 
 
 @dataclass(frozen=True, slots=True)
 class Operand(TensorType):
-    """Stands for a tensor among a call's arguments: number `index` of `Call.operands`."""
+    """The placeholder for a tensor among a call's arguments: `Call.operands[index]`."""
 
     index: int = 0
+
+    @classmethod
+    def of(cls, kind: TensorType, index: int) -> Operand:
+        return cls(kind.shape, kind.dtype, kind.requires_grad, index)
 
 
 @dataclass(frozen=True, slots=True)
 class Span:
-    """A stretch of source as `co_positions` gives it: lines from 1, columns in UTF-8 bytes."""
+    """A range of source as `co_positions` gives it: lines from 1, columns in UTF-8 bytes."""
 
     file: str
     function: str
@@ -144,7 +148,7 @@ class StateRead:
 
     module: str
     path: str  # From that module, or from the traced function, as `state_at` takes it.
-    value: Any  # Its `summary`.
+    value: Any  # As `state_values.summary` gives it.
     holder: Any = field(repr=False)  # The object, cell or globals that have it under `key`.
     key: str = field(repr=False)
     changed: bool = False  # By the traced code.
@@ -178,7 +182,7 @@ class Region:
     outputs: dict[str, Value] = field(default_factory=dict, repr=False)
     spans: tuple[Span, ...] = field(default=(), repr=False)  # Where the parent calls it.
     training: bool | None = None  # The module's mode at the time.
-    # What its own Python code read, and where it says or leaves open which device to use.
+    # What the module's own Python code read, and how it chose the devices of new tensors.
     state: dict[StateRead, None] = field(default_factory=dict, repr=False)
     reads_size: bool = field(default=False, repr=False)
     reads_device: bool = field(default=False, repr=False)
@@ -201,7 +205,7 @@ class Program:
     updates: dict[Value, Value] = field(default_factory=dict)  # Written source -> last version.
     origin: str | None = None  # The id or path of a Hugging Face model that was opened by one.
     state: PythonState = field(default_factory=PythonState)
-    device_type: str = "cpu"  # Where its tensors said that they were.
+    device_type: str = "cpu"  # What its tensors reported while it was traced.
     analyses: Analyses = field(default_factory=dict, init=False)
 
     @property

@@ -87,6 +87,19 @@ def map_only(tree: Any, kind: type, change: Callable[[Any], Any]) -> Any:
     return rebuild([map_only(child, kind, change) for child in children.values()])
 
 
+def tensors_in(tree: Any) -> list[torch.Tensor]:
+    """The tensors of a module's arguments or result, in the tracer's order."""
+    found: list[torch.Tensor] = []
+    map_only(tree, torch.Tensor, lambda tensor: found.append(tensor) or tensor)  # type: ignore[func-returns-value]
+    return found
+
+
+def with_tensors(tree: Any, tensors: Iterable[Any]) -> Any:
+    """`tree` with `tensors` in place of those that `tensors_in` gives."""
+    given = iter(tensors)
+    return map_only(tree, torch.Tensor, lambda _: next(given))
+
+
 def substitute(tree: Any, fn: Callable[[Any], Any]) -> Any:
     """`tree` with `fn(leaf)` for each leaf, through tuples, lists, dicts and slices."""
     if isinstance(tree, tuple):

@@ -61,11 +61,11 @@ def repeats_of(program: Program) -> tuple[Repeat, ...]:
 
 
 def _structure(region: Region) -> Hashable:
-    """Equal for two regions whose calls correspond one to one."""
+    """A key that is equal for two regions whose calls correspond one to one."""
     numbers: dict[Value, int] = {}
 
     def label(value: Value) -> Hashable:
-        if value.kind in ("param", "buffer", "constant"):
+        if value.is_stored:
             return relative_name(value.name, region.name) or value
         return numbers.setdefault(value, len(numbers))
 

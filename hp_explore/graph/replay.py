@@ -1,6 +1,6 @@
 """Running a recorded program unsharded."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 import torch
 
@@ -14,9 +14,7 @@ Tensors = dict[Value, torch.Tensor]
 
 
 def interpret(
-    program: Program,
-    sources: Mapping[Value, torch.Tensor] | None = None,
-    device: torch.device | str = "cpu",
+    program: Program, sources: Tensors | None = None, device: torch.device | str = "cpu"
 ) -> Tensors:
     """Every value of `program`. A source that is not given has its traced data."""
     known = {value: value.data for value in program.sources if value.data is not None}
@@ -27,38 +25,29 @@ def interpret(
 
 
 def run_call(call: Call, known: Tensors, device: torch.device | str) -> None:
-    """Add the results of `call` to `known`."""
+    """Add the results of `call` to `known`. Raise `TraceError` if the data changes the trace."""
     operands = [known[value] for value in call.operands]
     if call.bodies:
         results = _run_control(call, operands, known, device)
     elif call.results:
         results = call_op(call.op, operands, device)
-        check_shapes(call, results)
-    else:
-        check_guard(call, operands)
+        for value, result in zip(call.results, results, strict=True):
+            if result.shape != value.type.shape:
+                traced = f"{call.op.name} gave shape {value.type.shape}"
+                raise _unlike_the_trace(call, traced, tuple(result.shape))
+    elif guard_holds(call, operands):
         results = []
+    else:
+        traced = f"Python read {call.observed!r:.80} here"
+        raise _unlike_the_trace(call, traced, observe(call.op, operands))
     known.update(zip(call.results, results, strict=True))
 
 
-def check_guard(call: Call, operands: Sequence[torch.Tensor]) -> None:
-    """Raise `TraceError` if Python would read something else from the whole `operands`."""
-    if not guard_holds(call, operands):
-        raise TraceError(
-            f"{place(call.region.name, call.spans)}Python read {call.observed!r:.80} here when "
-            f"this was traced, and these inputs give {observe(call.op, operands)!r:.80}. "
-            "Trace again with them."
-        )
-
-
-def check_shapes(call: Call, results: Sequence[torch.Tensor]) -> None:
-    """Raise `TraceError` if other data gave the whole `results` other shapes than those traced."""
-    for value, result in zip(call.results, results, strict=True):
-        if result.shape != value.type.shape:
-            raise TraceError(
-                f"{place(call.region.name, call.spans)}{call.op.name} gave shape "
-                f"{value.type.shape} when traced, and these inputs give {tuple(result.shape)}. "
-                "Trace again with them."
-            )
+def _unlike_the_trace(call: Call, traced: str, now: object) -> TraceError:
+    return TraceError(
+        f"{place(call.region.name, call.spans)}{traced} when this was traced, and these inputs "
+        f"give {now!r:.80}. Trace again with them."
+    )
 
 
 def _run_control(

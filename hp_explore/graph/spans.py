@@ -19,19 +19,19 @@ _LIBRARIES = (PACKAGE, *{sysconfig.get_path(name) for name in ("stdlib", "pureli
 
 
 def is_in_library(file: str) -> bool:
-    """Whether it is installed, and not the user's own."""
+    """Whether `file` belongs to an installed package, and not to the user."""
     return file.startswith(_LIBRARIES)
 
 
 def is_shown(file: str) -> bool:
-    """Users' code is, and torch's layers are; the rest of torch and the tracer are plumbing."""
+    """Whether calls are attributed to `file`: users' code and torch's layers, but no internals."""
     if file.startswith(_LAYERS):
         return file != f"{_LAYERS}module.py"
     return not file.startswith((_TORCH, *_TRACER))
 
 
 class SpanReader:
-    """Reads the stack, and remembers each place that it has seen."""
+    """Reads source positions from the stack, and caches each that it has seen."""
 
     def __init__(self) -> None:
         self._spans: dict[tuple[int, int], Span | None] = {}
@@ -68,7 +68,7 @@ class SpanReader:
 
 
 def place(module: str, spans: Sequence[Span]) -> str:
-    """`module (file.py:12): `, to begin a message; shorter where either part is unknown."""
+    """The start of a message, `module (file.py:12): `, less either part that is unknown."""
     if not spans:
         return f"{module}: " if module else ""
     line = f"{os.path.basename(spans[-1].file)}:{spans[-1].line}"

@@ -20,7 +20,7 @@ UNSET = "<not set>"
 
 
 def summary(value: Any, depth: int = 0) -> Any:
-    """`value` as literals to compare. Of a tensor, a module or another object, only its kind."""
+    """`value` as literals to compare. A tensor, module or other object gives only its kind."""
     if value is None or type(value) in (bool, int, float):
         return value
     if isinstance(value, enum.Enum):

@@ -19,7 +19,6 @@ from torch.utils._pytree import (
 )
 
 __all__ = [
-    "CustomOpDef",
     "DisableTorchFunction",
     "FunctionSchema",
     "HigherOrderOperator",
@@ -37,6 +36,12 @@ FUNCTION_BASE: Any = torch.autograd.function._SingleLevelFunction
 APPLY_IS_NATIVE = inspect.isbuiltin(torch.autograd.Function.apply)
 CONTEXT_CLASS = "_backward_cls"
 READ_SCALAR = torch.ops.aten._local_scalar_dense.default
+# Private functions that reach a function mode: those that ask for metadata, and that use no tensor.
+PRIVATE_QUERIES = frozenset({"_is_view", "_is_zerotensor"})
+PRIVATE_UTILITIES = ("_set_grad_enabled", "_parse_to")
+DYNAMO, INDUCTOR = "torch._dynamo", "torch._inductor.compile_fx"  # Each takes seconds to import.
+
+TorchOperator = OpOverload | OpOverloadPacket | CustomOpDef
 
 
 class DispatchMode(TorchDispatchMode):
@@ -47,15 +52,15 @@ class DispatchMode(TorchDispatchMode):
         return False
 
 
-def schemas(op: OpOverload | OpOverloadPacket | CustomOpDef) -> list[FunctionSchema]:
+def schemas(op: TorchOperator) -> list[FunctionSchema]:
     """The schema of each overload."""
     if isinstance(op, CustomOpDef):
         op = op._opoverload
     return [op._schema] if isinstance(op, OpOverload) else list(op._schemas.values())
 
 
-def qualified_name(op: OpOverload | OpOverloadPacket | CustomOpDef) -> str:
-    """`namespace::name`, without the overload."""
+def qualified_name(op: TorchOperator) -> str:
+    """The operator's `namespace::name`, without the overload."""
     if isinstance(op, CustomOpDef):
         return op._qualname
     return op._schema.name if isinstance(op, OpOverload) else op._qualified_op_name
@@ -73,7 +78,7 @@ def tree_children(node: Any) -> tuple[list[Any], Callable[[list[Any]], Any]] | N
 
 
 def call_module(module: torch.nn.Module, args: Any, kwargs: Any) -> Any:
-    """`module(...)` with its hooks, but never through `torch.compile`."""
+    """Call `module` with its hooks, but never through `torch.compile`."""
     return module._call_impl(*args, **kwargs)
 
 
@@ -96,7 +101,7 @@ def has_forward_hooks(module: torch.nn.Module) -> bool:
 
 
 def after_backward(callback: Callable[[], None]) -> None:
-    """From a gradient hook: call back when the running backward pass has ended, as DDP does."""
+    """From a gradient hook, queue `callback` for the end of the backward pass, as DDP does."""
     torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
@@ -119,11 +124,15 @@ def written_arguments(op: OpOverload, args: Any, kwargs: Any) -> list[torch.Tens
     parameters = op._schema.arguments
     given = dict(zip((parameter.name for parameter in parameters), args, strict=False)) | kwargs
     written = [given.get(p.name) for p in parameters if p.alias_info and p.alias_info.is_write]
-    return [leaf for leaf in tree_leaves(written) if isinstance(leaf, torch.Tensor)]
+    return tensor_leaves(written)
+
+
+def tensor_leaves(tree: Any) -> list[torch.Tensor]:
+    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
 
 
 def schemas_of(fn: Any, name: str) -> list[FunctionSchema]:
     """The schemas that a call of `fn`, whose operator is called `name`, may follow."""
-    if not isinstance(fn, OpOverload | OpOverloadPacket | CustomOpDef):
+    if not isinstance(fn, TorchOperator):
         fn = getattr(torch.ops.aten, name, None)
-    return schemas(fn) if isinstance(fn, OpOverload | OpOverloadPacket | CustomOpDef) else []
+    return schemas(fn) if isinstance(fn, TorchOperator) else []

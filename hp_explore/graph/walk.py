@@ -6,13 +6,14 @@ goes with it. `keep` filters what is yielded, not what is visited.
 """
 
 import collections
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
-from typing import TypeVar
+from collections.abc import Callable, Container, Hashable, Iterable, Iterator, Sequence
+from typing import Any, TypeVar
 
 from hp_explore.errors import TraceError
 from hp_explore.graph.program import Body, Call, Program, Region, Value
 
 N = TypeVar("N", bound=Hashable)
+V = TypeVar("V", bound=Hashable)
 Node = Call | Region
 
 
@@ -39,19 +40,19 @@ def depth_first(
     """Each node twice: with True on entering it, and with False on leaving it."""
     finished: set[N] = set()
     path: dict[N, None] = {}
-    pending = [iter(starts)]
-    while pending:
-        for node in pending[-1]:
+    stack = [iter(starts)]
+    while stack:
+        for node in stack[-1]:
             if node in path:
                 nodes = list(path)
                 raise CycleError(nodes[nodes.index(node) :])
             if node not in finished:
                 path[node] = None
                 yield node, True
-                pending.append(iter(neighbours(node)))
+                stack.append(iter(neighbours(node)))
                 break
         else:
-            pending.pop()
+            stack.pop()
             if path:
                 node, _ = path.popitem()
                 finished.add(node)
@@ -63,7 +64,7 @@ def preorder(
     neighbours: Callable[[N], Iterable[N]],
     keep: Callable[[N], bool] | None = None,
 ) -> Iterator[N]:
-    """Depth first, each node before its neighbours."""
+    """The nodes depth first, each before its neighbours."""
     nodes = (node for node, entering in depth_first(starts, neighbours) if entering)
     return filter(keep, nodes) if keep else nodes
 
@@ -73,7 +74,7 @@ def postorder(
     neighbours: Callable[[N], Iterable[N]],
     keep: Callable[[N], bool] | None = None,
 ) -> Iterator[N]:
-    """Depth first, each node after its neighbours."""
+    """The nodes depth first, each after its neighbours."""
     nodes = (node for node, entering in depth_first(starts, neighbours) if not entering)
     return filter(keep, nodes) if keep else nodes
 
@@ -83,7 +84,7 @@ def breadth_first(
     neighbours: Callable[[N], Iterable[N]],
     keep: Callable[[N], bool] | None = None,
 ) -> Iterator[N]:
-    """Nearest first. A cycle is reported once every node has been visited."""
+    """The nodes, nearest first. A cycle is reported once every node has been visited."""
     queue = collections.deque(dict.fromkeys(starts))
     seen = set(queue)
     edges: dict[N, list[N]] = {}
@@ -125,7 +126,7 @@ def calls_in(scope: Region | Body, *, into_bodies: bool = False) -> Iterator[Cal
 
 
 def is_leaf(region: Region) -> bool:
-    """Whether it calls no other module."""
+    """Whether `region` calls no other module."""
     return not any(isinstance(node, Region) for node in region.nodes)
 
 
@@ -171,3 +172,15 @@ def consumers(program: Program) -> Callable[[Call], list[Call]]:
 def ancestors(values: Iterable[Value]) -> list[Call]:
     """The calls that `values` depend on, in an order in which they can run."""
     return list(postorder((v.producer for v in values if v.producer is not None), producers))
+
+
+def freeing(
+    nodes: Sequence[N], uses: Callable[[N], Iterable[V]], held: dict[V, Any], kept: Container[V]
+) -> Iterator[N]:
+    """Yield each node, and then drop from `held` what no later node uses, unless it is `kept`."""
+    last = {value: index for index, node in enumerate(nodes) for value in uses(node)}
+    for index, node in enumerate(nodes):
+        yield node
+        for value in uses(node):
+            if last[value] == index and value not in kept:
+                held.pop(value, None)

@@ -4,7 +4,7 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
-from hp_explore.capture.leaf_functions import set_opaque
+from hp_explore.capture.leaf_functions import set_leaf_function
 from hp_explore.capture.record import is_operator
 from hp_explore.errors import LayoutError
 from hp_explore.graph.op_names import is_users_operator, op_name
@@ -21,7 +21,7 @@ def register_rule(op: Callable[..., Any], signature: str | None) -> None:
     """
     rule = None if signature is None else read_signature(signature)
     if inspect.isfunction(op) and is_users_operator(op_name(op)):
-        set_opaque(op, rule is not None)
+        set_leaf_function(op, rule is not None)
         set_rule(op, rule)
     elif is_operator(op):
         set_rule(op_name(op), rule)

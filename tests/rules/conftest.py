@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from hp_explore.capture.leaf_functions import set_opaque
+from hp_explore.capture.leaf_functions import set_leaf_function
 from hp_explore.rules.registry import registered, set_rule
 
 
@@ -12,7 +12,7 @@ def _users_rules_are_forgotten():
     for key, _ in registered():
         set_rule(key, before.get(key))
         if callable(key) and key not in before:
-            set_opaque(key, False)
+            set_leaf_function(key, False)
 
 
 @pytest.fixture(autouse=True)

@@ -6,19 +6,19 @@ from typing import Any
 import torch
 
 from hp_explore.capture.calls.proxy_tensor import mark_of
+from hp_explore.graph import torch_private
 from hp_explore.graph.program import Operand
-from hp_explore.graph.torch_private import READ_SCALAR, DispatchMode, schemas, tree_leaves
+from hp_explore.graph.pytree import flat
+from hp_explore.graph.torch_private import DispatchMode, tensor_leaves, written_arguments
 
 _SIZED_BY_FIRST = frozenset(
-    {
-        *("nonzero", "argwhere", "bincount", "unique", "unique_consecutive", "unique_dim"),
-        *("_unique", "_unique2", "unique_dim_consecutive", "nonzero_numpy", "linalg_lstsq"),
-    }
+    {"nonzero", "argwhere", "bincount", "unique", "unique_consecutive", "unique_dim"}
+    | {"_unique", "_unique2", "unique_dim_consecutive", "nonzero_numpy", "linalg_lstsq"}
 )
 
 
-class Watcher(DispatchMode):
-    """Looks at the kernels beneath one call."""
+class EffectsMode(DispatchMode):
+    """Collects the effects of the aten kernels beneath one call."""
 
     def __init__(self, operands: Sequence[torch.Tensor]) -> None:
         super().__init__()
@@ -31,23 +31,22 @@ class Watcher(DispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        (schema,) = schemas(func)
+        (schema,) = torch_private.schemas(func)
         bound = dict(zip((a.name for a in schema.arguments), args, strict=False)) | kwargs
-        for tensor in tree_leaves((args, kwargs)):
-            if isinstance(tensor, torch.Tensor):
-                self.hidden |= isinstance(tensor, torch.nn.Parameter) or bool(mark_of(tensor))
-        if func is READ_SCALAR:
+        for tensor in tensor_leaves((args, kwargs)):
+            self.hidden |= isinstance(tensor, torch.nn.Parameter) or bool(mark_of(tensor))
+        if func is torch_private.READ_SCALAR:
             self.read.update(i for i, operand in enumerate(self._operands) if operand is args[0])
         if torch.Tag.nondeterministic_seeded in func.tags:
-            self.random |= _draws(schema, bound)
+            self.random |= _is_random(schema, bound)
         if torch.Tag.dynamic_output_shape in func.tags:
             self.dynamic |= schema.name != "aten::index" or any(map(_is_mask, args[1]))
-        written = [a.name for a in schema.arguments if a.alias_info and a.alias_info.is_write]
+        written = written_arguments(func, args, kwargs)
         if "running_mean" in bound and (bound.get("training") or "update_stats" in schema.name):
-            written += ["running_mean", "running_var"]  # The schema does not admit to these.
-        for tensor in tree_leaves([bound.get(name) for name in written]):
-            if isinstance(tensor, torch.Tensor):
-                self.written.update(sharing_memory(tensor, self._operands))
+            # The schema does not declare these writes.
+            written += tensor_leaves([bound["running_mean"], bound.get("running_var")])
+        for tensor in written:
+            self.written.update(sharing_memory(tensor, self._operands))
         return func(*args, **kwargs)
 
 
@@ -58,8 +57,8 @@ def sharing_memory(tensor: torch.Tensor, others: Sequence[torch.Tensor]) -> list
     return [index for index, other in enumerate(others) if other.untyped_storage() is storage]
 
 
-def _draws(schema: Any, bound: Mapping[str, Any]) -> bool:
-    """Kernels that can draw random numbers are tagged even where their dropout is off."""
+def _is_random(schema: Any, bound: Mapping[str, Any]) -> bool:
+    """Whether a kernel that is tagged as random is so here. Its dropout may be off."""
     given = {a.name: bound.get(a.name, a.default_value) for a in schema.arguments}
     return not any(given.get(name) == 0 for name in ("dropout_p", "dropout", "train", "training"))
 
@@ -79,7 +78,7 @@ def shape_deciders(name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) ->
     if name in _SIZED_BY_FIRST or (name == "where" and len(everything) == 1):
         deciders = everything[:1]
     elif name in ("getitem", "index"):
-        deciders = [index for index in tree_leaves(everything[1:]) if _is_mask(index)]
+        deciders = [index for index in flat(everything[1:]) if _is_mask(index)]
     elif name == "masked_select":
         deciders = [argument(1, "mask")]
     elif name == "repeat_interleave" and kwargs.get("output_size") is None:

@@ -9,12 +9,11 @@ import torch
 
 from hp_explore.capture.calls.recorder import Recorder
 from hp_explore.capture.calls.refusal import Refusal
-from hp_explore.capture.calls.shape_prop import CallEffects, Evaluated
+from hp_explore.capture.calls.shape_prop import CallEffects, Traced
 from hp_explore.capture.calls.trial_call import copy_with_strides, on_meta
 from hp_explore.graph.arguments import fill
 from hp_explore.graph.op_names import RESHAPES
-from hp_explore.graph.program import Operand, Placeholder
-from hp_explore.graph.pytree import substitute
+from hp_explore.graph.program import Placeholder
 
 _SELF_INVERSE = frozenset(
     {"t", "T", "mT", "H", "mH", "adjoint", "conj", "transpose", "swapaxes", "swapdims"}
@@ -31,34 +30,31 @@ class View:
     """The call that made one or several views of `base`."""
 
     base: TensorCell
-    outcome: CallEffects
-    operands: list[Evaluated]
+    effects: CallEffects
+    operands: list[Traced]
     position: int  # Of `base` among the operands.
-    results: list[Evaluated] = field(default_factory=list)  # As last derived again,
+    results: list[Traced] = field(default_factory=list)  # As last derived again,
     writes: int = 0  # which was after this many writes to the memory.
 
 
 class TensorCell:
     """A tensor as Python sees it: one object, whose value changes with each write."""
 
-    __slots__ = ("index", "is_leaf", "root", "state", "view", "writes")
+    __slots__ = ("index", "is_leaf", "root", "traced", "view", "writes")
 
-    def __init__(self, state: Evaluated, view: View | None = None, index: int = 0) -> None:
-        self.state = state
-        self.view = view
+    def __init__(self, traced: Traced, view: View | None = None, index: int = 0) -> None:
+        self.traced, self.view, self.is_leaf = traced, view, False
         self.index = index  # Among the results of `view`.
-        self.root: TensorCell | None = (
-            (view.base.root or view.base) if view else None
-        )  # Owns the memory.
-        self.writes: int = self.root.writes if self.root else 0  # How many `state` includes.
-        self.is_leaf = False
+        # The cell that owns the memory, and the number of writes to it that `traced` includes.
+        self.root: TensorCell | None = (view.base.root or view.base) if view else None
+        self.writes: int = self.root.writes if self.root else 0
 
 
-def current(cell: TensorCell, recorder: Recorder) -> Evaluated:
+def current(cell: TensorCell, recorder: Recorder) -> Traced:
     """The cell's value now. A view whose memory was written since is derived again."""
     root = cell.root
     if root is None or cell.writes == root.writes:
-        return cell.state
+        return cell.traced
     stale = []
     link = cell
     while link.view is not None and link.writes != root.writes:
@@ -67,82 +63,78 @@ def current(cell: TensorCell, recorder: Recorder) -> Evaluated:
     with recorder.implicitly():
         for link, view in reversed(stale):
             if view.writes != root.writes:
-                view.results = _apply(view, view.base.state, recorder)
+                view.results = _apply(view, view.base.traced, recorder)
                 view.writes = root.writes
-            link.state, link.writes = view.results[link.index], root.writes
-    return cell.state
+            link.traced, link.writes = view.results[link.index], root.writes
+    return cell.traced
 
 
-def write(cell: TensorCell, state: Evaluated, recorder: Recorder) -> None:
+def write(cell: TensorCell, traced: Traced, recorder: Recorder) -> None:
     """Give `cell` a new value, and so each tensor that it is a view of."""
     root = cell.root or cell
     tracked = torch.is_grad_enabled()
     current(cell, recorder)
-    changes = [(cell, state)]
+    changes = [(cell, traced)]
     with recorder.implicitly():
         while cell.view is not None:
             view = cell.view
-            if not tracked and cell.state.value.type.requires_grad:
-                changes[-1] = (cell, _with_gradient_of(cell.state, state, recorder))
-            if view.outcome.op.name in _DETACHES or not view.outcome.op.grad_enabled:
-                state, tracked = recorder.result(torch.Tensor.detach, state), False
-            state = _write_back(view, cell.index, state, recorder)
+            if not tracked and cell.traced.value.type.requires_grad:
+                changes[-1] = (cell, _with_gradient_of(cell.traced, traced, recorder))
+            if view.effects.op.name in _DETACHES or not view.effects.op.grad_enabled:
+                traced, tracked = recorder.result(torch.Tensor.detach, traced), False
+            traced = _write_back(view, cell.index, traced, recorder)
             cell = view.base
-            changes.append((cell, state))
-        if not tracked and root.state.value.type.requires_grad:
-            changes[-1] = (root, _with_gradient_of(root.state, state, recorder))
+            changes.append((cell, traced))
+        if not tracked and root.traced.value.type.requires_grad:
+            changes[-1] = (root, _with_gradient_of(root.traced, traced, recorder))
     count = root.writes + 1
-    for cell, state in changes:
-        cell.state, cell.writes = _with_strides_of(cell.state, state), count
+    for cell, traced in changes:
+        cell.traced, cell.writes = _with_strides_of(cell.traced, traced), count
 
 
-def _with_gradient_of(old: Evaluated, new: Evaluated, recorder: Recorder) -> Evaluated:
-    """Autograd does not see a write under `no_grad`: the gradient goes to the old value."""
+def _with_gradient_of(old: Traced, new: Traced, recorder: Recorder) -> Traced:
+    """`new`, whose gradient goes to `old`, since autograd does not see a write under `no_grad`."""
     nothing = recorder.result(torch.sub, old, recorder.result(torch.Tensor.detach, old))
     return recorder.result(torch.add, recorder.result(torch.Tensor.detach, new), nothing)
 
 
-def _with_strides_of(old: Evaluated, new: Evaluated) -> Evaluated:
+def _with_strides_of(old: Traced, new: Traced) -> Traced:
     if old.data.stride() == new.data.stride() or old.data.shape != new.data.shape:
         return new
     if new.real and old.real and 0 not in old.data.stride():
         data = copy_with_strides(old.data.detach()).copy_(new.data.detach())
     else:
         data = on_meta(old.data).detach()
-    return Evaluated(new.value, data.requires_grad_(new.data.requires_grad), new.origin)
+    return Traced(new.value, data.requires_grad_(new.data.requires_grad), new.depends_on)
 
 
-def _apply(view: View, base: Evaluated, recorder: Recorder) -> list[Evaluated]:
+def _apply(view: View, base: Traced, recorder: Recorder) -> list[Traced]:
     """Make the same views of another base."""
-    op = view.outcome.op
+    op = view.effects.op
     operands = [*view.operands]
     operands[view.position] = base
-    args, kwargs = _fill_states((op.args, op.kwargs), operands)
+    args, kwargs = fill((op.args, op.kwargs), operands)
     with torch.set_grad_enabled(op.grad_enabled):
         return recorder.call(op.fn, args, kwargs)[2]
 
 
-def _fill_states(tree: Any, operands: list[Evaluated]) -> Any:
-    return substitute(tree, lambda x: operands[x.index] if isinstance(x, Operand) else x)
-
-
-def _write_back(view: View, index: int, new: Evaluated, recorder: Recorder) -> Evaluated:
+def _write_back(view: View, index: int, new: Traced, recorder: Recorder) -> Traced:
     """The base, once its view number `index` holds `new`."""
-    op, base = view.outcome.op, view.base.state
+    op, base = view.effects.op, view.base.traced
     shape, kind = base.value.type.shape, new.value.type
     if kind.shape != op.results[index].shape or kind.dtype != base.value.type.dtype:
         raise Refusal(
             f"this writes through a view ({op.name}) and changes the size or dtype of what it "
             "views. Make a new tensor instead."
         )
-    if op.name in _DETACHES or view.outcome.trial.same[index] is not None:
+    if op.name in _DETACHES or view.effects.trial.same[index] is not None:
         return new
     if op.name in RESHAPES:
         return recorder.result(torch.reshape, new, shape)
     if op.name in _SELF_INVERSE:
         return _apply(view, new, recorder)[0]
     if op.name == "getitem":
-        key = _fill_states(op.args[1], view.operands)
+        key = fill(op.args[1], view.operands)
         return recorder.result(torch.Tensor.__setitem__, base, key, new)
     if op.name in ("permute", "movedim", "moveaxis"):
         order = _marked_view(view, index)[0].stride()
@@ -155,14 +147,14 @@ def _write_back(view: View, index: int, new: Evaluated, recorder: Recorder) -> E
 
 def _marked_view(view: View, index: int) -> tuple[torch.Tensor, list[int]]:
     """The same view of a meta tensor whose strides tell its dimensions apart, and those strides."""
-    shape = view.base.state.value.type.shape
+    shape = view.base.traced.value.type.shape
     strides = [1]
     for size in shape[:-1]:
         strides.append(strides[-1] * (size + 1))
-    data = [state.data for state in view.operands]
+    data = [traced.data for traced in view.operands]
     data[view.position] = torch.empty_strided(shape, strides[: len(shape)], device="meta")
-    args, kwargs = fill((view.outcome.op.args, view.outcome.op.kwargs), data, "meta")
-    returned = view.outcome.op.fn(*args, **kwargs)
+    args, kwargs = fill((view.effects.op.args, view.effects.op.kwargs), data, "meta")
+    returned = view.effects.op.fn(*args, **kwargs)
     return returned if isinstance(returned, torch.Tensor) else returned[index], strides
 
 
@@ -173,24 +165,24 @@ def _piece_key(view: View, index: int) -> tuple[Any, ...] | None:
     if not sizes.keys() <= set(strides):
         return None
     key: list[Any] = []
-    for size, stride in zip(view.base.state.value.type.shape, strides, strict=True):
+    for size, stride in zip(view.base.traced.value.type.shape, strides, strict=True):
         start = int(piece.storage_offset()) // stride % (size + 1)
         if stride not in sizes:
             key.append(start)
+        elif sizes[stride] == size:
+            key.append(slice(None))
         else:
-            key.append(
-                slice(None) if sizes[stride] == size else slice(start, start + sizes[stride])
-            )
+            key.append(slice(start, start + sizes[stride]))
     return tuple(key)
 
 
-def _write_by_position(view: View, index: int, new: Evaluated, recorder: Recorder) -> Evaluated:
-    """For any view: take the same view of each element's position, and write to those."""
-    base = view.base.state
+def _write_by_position(view: View, index: int, new: Traced, recorder: Recorder) -> Traced:
+    """Write through any view, by taking the same view of the elements' flat indices."""
+    base = view.base.traced
     kind = base.value.type
-    if _overlaps(view.outcome.trial.results[index]):
+    if _overlaps(view.effects.trial.results[index]):
         raise Refusal(
-            f"this writes through a view ({view.outcome.op.name}) in which several elements "
+            f"this writes through a view ({view.effects.op.name}) in which several elements "
             "share memory. Call clone() on the view first."
         )
     positions = recorder.result(torch.arange, kind.numel, device=Placeholder.DEVICE)

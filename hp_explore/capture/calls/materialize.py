@@ -1,22 +1,19 @@
 """Computing a value that was too large to keep, once Python asks for it."""
 
-import collections
-
 import torch
 
 from hp_explore.capture.calls.refusal import Refusal
 from hp_explore.capture.calls.trial_call import MOST_REAL_ELEMENTS
-from hp_explore.graph.program import Call, Value
+from hp_explore.graph.program import Value
 from hp_explore.graph.replay import run_call
-from hp_explore.graph.walk import ancestors, reads
+from hp_explore.graph.walk import ancestors, freeing, reads
 
 
 def compute(wanted: Value, need: str) -> torch.Tensor:
     """Replay the calls that lead to `wanted`, holding each tensor only while it is needed."""
-    calls: list[Call] = ancestors([wanted])
-    uses = collections.Counter([wanted, *(value for call in calls for value in reads(call))])
+    calls = ancestors([wanted])
     known: dict[Value, torch.Tensor] = {}
-    for value in uses:
+    for value in dict.fromkeys([wanted, *(value for call in calls for value in reads(call))]):
         if value.producer is None:
             if value.data is None or value.data.is_meta:
                 raise Refusal(
@@ -25,7 +22,7 @@ def compute(wanted: Value, need: str) -> torch.Tensor:
                 )
             known[value] = value.data.detach().cpu()
     with torch.no_grad(), torch.random.fork_rng(devices=[]):
-        for call in calls:
+        for call in freeing(calls, reads, known, kept={wanted}):
             largest = max(value.type.numel for value in call.results)
             if largest > MOST_REAL_ELEMENTS and call.op.aliases is None:
                 raise Refusal(
@@ -33,8 +30,4 @@ def compute(wanted: Value, need: str) -> torch.Tensor:
                     f"at most {MOST_REAL_ELEMENTS:,}. Trace a smaller batch."
                 )
             run_call(call, known, "cpu")
-            for value in reads(call):
-                uses[value] -= 1
-                if not uses[value]:
-                    del known[value]
     return known[wanted]

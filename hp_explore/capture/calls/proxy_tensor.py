@@ -1,4 +1,4 @@
-"""What traced code gets in place of a tensor: a meta tensor that is marked with its cell.
+"""A proxy, which traced code gets in place of a tensor: a meta tensor marked with its cell.
 
 It has no values, so whatever is computed from it out of the tracer's sight has none either, and
 cannot pass for a constant. The mark is on its storage, which `Variable(x)` and the like share.
@@ -13,18 +13,18 @@ _META = torch.device("meta")
 
 
 def new_proxy(like: torch.Tensor, cell: Any) -> torch.Tensor:
-    token = torch.empty(like.shape, dtype=like.dtype, device=_META)
-    setattr(token.untyped_storage(), _MARK, cell)
-    return token
+    proxy = torch.empty(like.shape, dtype=like.dtype, device=_META)
+    setattr(proxy.untyped_storage(), _MARK, cell)
+    return proxy
 
 
 def mark_of(tensor: torch.Tensor) -> Any:
-    """The cell of the token whose memory `tensor` shares, or None."""
+    """The cell of the proxy whose memory `tensor` shares, or None."""
     is_plain = tensor.is_meta and tensor.layout == torch.strided
     return getattr(tensor.untyped_storage(), _MARK, None) if is_plain else None
 
 
-def redeem(token: torch.Tensor, data: torch.Tensor) -> None:
-    """Give its values to a token that outlives the trace, as in a cache of masks."""
-    delattr(token.untyped_storage(), _MARK)
-    torch.utils.swap_tensors(token, data)
+def give_values(proxy: torch.Tensor, data: torch.Tensor) -> None:
+    """Give its values to a proxy that outlives the trace, as in a cache of masks."""
+    delattr(proxy.untyped_storage(), _MARK)
+    torch.utils.swap_tensors(proxy, data)

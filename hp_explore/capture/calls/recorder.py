@@ -1,6 +1,7 @@
 """Appends calls to the program, and knows which module and line each comes from."""
 
 import collections
+import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -11,17 +12,22 @@ import torch
 
 from hp_explore.capture.calls.materialize import compute
 from hp_explore.capture.calls.refusal import Refusal
-from hp_explore.capture.calls.shape_prop import CallEffects, Evaluated, Evaluator, Origin
+from hp_explore.capture.calls.shape_prop import (
+    CallEffects,
+    DependsOn,
+    Evaluator,
+    Traced,
+    template_of,
+)
 from hp_explore.capture.calls.trial_call import NeedsNumbers
 from hp_explore.graph.arguments import observe
-from hp_explore.graph.op_names import op_name
-from hp_explore.graph.program import Call, Op, Operand, Region, Span, TensorType, Value
-from hp_explore.graph.pytree import substitute
+from hp_explore.graph.op_names import FLOAT_CASTS
+from hp_explore.graph.program import Call, Op, Region, Span, TensorType, Value
+from hp_explore.graph.pytree import flat, substitute
 from hp_explore.graph.spans import SpanReader, place
 
 MOST_CALLS = 1_000_000
 _CALLS_BETWEEN_REPORTS = 200
-_CASTS = frozenset({"to", "type", "type_as", "float", "double", "half", "bfloat16"})
 
 
 class TraceCancelled(BaseException):
@@ -40,13 +46,15 @@ class Scope:
 
 
 class Recorder:
-    def __init__(self, root: Region, lone: bool, progress: Callable[[int], Any] | None) -> None:
+    def __init__(
+        self, root: Region, is_one_op: bool, progress: Callable[[int], Any] | None
+    ) -> None:
         self.scope = Scope(root, root.nodes)
         self.calls: list[Call] = []
-        self.lone = lone
+        self._is_one_op = is_one_op
         self._progress = progress
         self._count = 0
-        self._evaluator = Evaluator(self.make_real, lone)
+        self._evaluator = Evaluator(self.make_real, is_one_op)
         self._spans = SpanReader()
         self.names_in_use: collections.Counter[str] = collections.Counter()
         self._implicit = False
@@ -59,7 +67,7 @@ class Recorder:
 
     @contextmanager
     def implicitly(self) -> Iterator[None]:
-        """Calls made inside are not in the source, and are made whatever the grad mode."""
+        """Mark the calls made inside as absent from the source, and enable gradients for them."""
         before, self._implicit = self._implicit, True
         try:
             with torch.enable_grad():
@@ -69,26 +77,25 @@ class Recorder:
 
     def call(
         self, fn: Callable[..., Any], args: tuple[Any, ...], kwargs: Mapping[str, Any]
-    ) -> tuple[CallEffects, list[Evaluated], list[Evaluated]]:
-        """Record a call that has a `Evaluated` for each tensor. Gives its operands and results."""
+    ) -> tuple[CallEffects, list[Traced], list[Traced]]:
+        """Record a call with a `Traced` for each tensor, and return its operands and results."""
         try:
-            outcome, operands, data = self._evaluator.evaluate(fn, args, kwargs, self.scope.in_body)
+            effects, operands, data = self._evaluator.evaluate(fn, args, kwargs, self.scope.in_body)
         except NeedsNumbers as need:
             return self.call(fn, *self._with_numbers((args, kwargs), need.operands))
-        op = outcome.op
+        op = effects.op
         if not data:
-            return outcome, operands, []
-        is_no_op = outcome.trial.same == (0,) and not op.mutates and not self.lone
+            return effects, operands, []
+        is_no_op = effects.trial.same == (0,) and not op.mutates and not self._is_one_op
         if is_no_op and not _is_cast(op):
-            return outcome, operands, [operands[0]]
-        origin = Origin.INPUTS if op.random else Origin.NOTHING
-        for state in operands:
-            origin = max(origin, state.origin)
-        call = self.append(op, [state.value for state in operands], is_no_op)
-        made = zip(call.results, data, outcome.keys, strict=True)
-        return outcome, operands, [Evaluated(value, t, origin, key) for value, t, key in made]
+            return effects, operands, [operands[0]]
+        least = DependsOn.INPUTS if op.random else DependsOn.NOTHING
+        depends_on = max([least, *[traced.depends_on for traced in operands]])
+        call = self.append(op, [traced.value for traced in operands], is_no_op)
+        made = zip(call.results, data, effects.keys, strict=True)
+        return effects, operands, [Traced(value, t, depends_on, key) for value, t, key in made]
 
-    def result(self, fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Evaluated:
+    def result(self, fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Traced:
         """The last result of a call: the written tensor, if it writes."""
         return self.call(fn, args, kwargs)[2][-1]
 
@@ -130,63 +137,48 @@ class Recorder:
         return tuple(Value(f"{name}.{i}", kind, each, producer) for i, each in enumerate(types))
 
     def read(self, fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        """Python reads values. Record a guard if other inputs could give another answer."""
-        states: list[Evaluated] = []
-        operands: list[Operand] = []
-
-        def placed(leaf: Any) -> Any:
-            if not isinstance(leaf, Evaluated):
-                return leaf
-            kind = leaf.value.type
-            operands.append(Operand(kind.shape, kind.dtype, kind.requires_grad, len(states)))
-            states.append(leaf)
-            return operands[-1]
-
-        args, kwargs = substitute((args, kwargs), placed)
-        op = Op(fn, op_name(fn), args, kwargs, tuple(operands), (), grad_enabled=False)
+        """Let Python read values, with a guard if other inputs could give another answer."""
+        inputs = [leaf for leaf in flat((args, kwargs)) if isinstance(leaf, Traced)]
+        call = template_of(fn, args, kwargs)
+        op = Op(fn, call.name, call.args, call.kwargs, call.operands, (), grad_enabled=False)
         need = f"what Python reads here with {op.name}()"
-        observed = observe(op, [self.make_real(state, need) for state in states])
-        if any(state.origin for state in states):
-            self.append(op, [state.value for state in states], observed=substitute(observed, _same))
+        observed = observe(op, [self.make_real(traced, need) for traced in inputs])
+        if any(traced.depends_on for traced in inputs):
+            values = [traced.value for traced in inputs]
+            self.append(op, values, observed=substitute(observed, lambda leaf: leaf))  # A copy.
         return observed
 
-    def make_real(self, state: Evaluated, need: str) -> torch.Tensor:
-        """The values of `state`, on which `need` depends."""
-        if self.scope.in_body and state.origin:
+    def make_real(self, traced: Traced, need: str) -> torch.Tensor:
+        """The values of `traced`, on which `need` depends."""
+        if self.scope.in_body and traced.depends_on:
             raise Refusal(
                 f"{need} depends on a tensor's values, inside torch.cond or torch.while_loop. "
                 "Move it out of the body."
             )
-        if state.origin is Origin.WEIGHTS:
+        if traced.depends_on is DependsOn.WEIGHTS:
             raise Refusal(
                 f"{need} depends on the weights, so one trace would not hold for other weights. "
                 "Keep the value in a tensor: choose with torch.where or torch.cond, and mask "
                 "instead of selecting."
             )
-        return state.data if state.real else compute(state.value, need)
+        return traced.data if traced.real else compute(traced.value, need)
 
     def _with_numbers(self, tree: Any, positions: set[int]) -> Any:
-        position = -1
+        """`tree` with the Python number for each operand at one of `positions`."""
+        count = itertools.count()
 
         def number(leaf: Any) -> Any:
-            nonlocal position
-            if isinstance(leaf, Evaluated):
-                position += 1
-                if position in positions:
-                    return self.read(torch.Tensor.item, leaf)
-            return leaf
+            is_number = isinstance(leaf, Traced) and next(count) in positions
+            return self.read(torch.Tensor.item, leaf) if is_number else leaf
 
         return substitute(tree, number)
 
 
 def _is_cast(op: Op) -> bool:
-    """A cast of floats that changes nothing now does under autocast, so generated code needs it."""
+    """Whether a no-op is a cast of floats, which generated code still needs under autocast."""
     operand, given = op.operands[0], (*op.args, *op.kwargs.values())
     names_dtype = op.name not in ("to", "type") or len(op.operands) > 1
     names_dtype |= any(isinstance(each, torch.dtype) for each in given)
+    is_float = operand.dtype.is_floating_point
     passes_gradient = op.grad_enabled or not operand.requires_grad
-    return op.name in _CASTS and names_dtype and operand.dtype.is_floating_point and passes_gradient
-
-
-def _same(leaf: Any) -> Any:
-    return leaf
+    return op.name in FLOAT_CASTS and names_dtype and is_float and passes_gradient

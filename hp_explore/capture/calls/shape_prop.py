@@ -1,8 +1,9 @@
-"""The results of a call: real values while they are small, shapes alone otherwise."""
+"""Shape propagation: a call gives real values while they are small, and meta tensors otherwise."""
 
 import contextlib
 import copy
 import enum
+import itertools
 import re
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -20,15 +21,14 @@ from hp_explore.capture.calls.trial_call import (
     copy_with_strides,
     memory_span,
     on_meta,
-    size_bound,
-    stand_in,
+    real_zeros_if_meta,
     try_call,
 )
 from hp_explore.graph.arguments import results_of
 from hp_explore.graph.op_names import is_users_operator, op_name
 from hp_explore.graph.process_state import GENERATOR_LOCK
 from hp_explore.graph.program import Op, Operand, TensorType, Value
-from hp_explore.graph.pytree import flat, substitute
+from hp_explore.graph.pytree import substitute
 from hp_explore.graph.torch_private import tree_map_only
 
 _KEPT_REAL = 1 << 18  # Larger results go to meta, until Python asks for their values.
@@ -37,7 +37,7 @@ _AS_THEY_ARE = frozenset({int, str, type(None), torch.dtype, type(...)})
 _NEEDS_A_GPU = re.compile(r"(?i)'CPU' backend|cuda|\bgpu\b|triton")
 
 
-class Origin(enum.IntEnum):
+class DependsOn(enum.IntEnum):
     """The most variable thing that a tensor depends on."""
 
     NOTHING = 0
@@ -45,22 +45,22 @@ class Origin(enum.IntEnum):
     WEIGHTS = 2
 
 
-class Evaluated:
-    """A value with its data, real or on meta. Neither is ever written to."""
+class Traced:
+    """A value of the program with its data, real or on meta. Neither is ever written to."""
 
-    __slots__ = ("data", "key", "origin", "real", "value")
+    __slots__ = ("data", "depends_on", "key", "real", "value")
 
     def __init__(
-        self, value: Value, data: torch.Tensor, origin: Origin, key: Hashable = None
+        self, value: Value, data: torch.Tensor, depends_on: DependsOn, key: Hashable = None
     ) -> None:
         self.value = value
         self.data = data
-        self.origin = origin
+        self.depends_on = depends_on
         self.real = not data.is_meta
-        self.key = key or key_of(data)
+        self.key = key or _key_of(data)
 
 
-def key_of(data: torch.Tensor) -> Hashable:
+def _key_of(data: torch.Tensor) -> Hashable:
     return (tuple(data.shape), data.stride(), data.dtype, data.requires_grad, data.is_conj())
 
 
@@ -73,17 +73,17 @@ class CallEffects:
     """What all calls with the same arguments, shapes and strides have in common."""
 
     op: Op
-    form: CallTemplate
+    template: CallTemplate
     trial: TrialResult  # Its results are on meta, and `returned` has an `Operand` for each.
     keys: tuple[Hashable, ...]
     stays_real: bool
 
 
 class Evaluator:
-    def __init__(self, make_real: Callable[[Evaluated, str], torch.Tensor], lone: bool) -> None:
+    def __init__(self, make_real: Callable[[Traced, str], torch.Tensor], is_one_op: bool) -> None:
         self._make_real = make_real
-        self._lone = lone  # The program is one operator, which we run if we can.
-        self._outcomes: dict[Hashable, CallEffects] = {}
+        self._is_one_op = is_one_op  # Then it runs on real tensors up to a larger size.
+        self._known: dict[Hashable, CallEffects] = {}
         self._ops: dict[Hashable, Op] = {}
         self._unhashable: list[Any] = []
 
@@ -93,93 +93,88 @@ class Evaluator:
         args: tuple[Any, ...],
         kwargs: Mapping[str, Any],
         may_not_run: bool,
-    ) -> tuple[CallEffects, list[Evaluated], list[torch.Tensor]]:
-        """The outcome, operands and result data of a call that has a `Evaluated` for each tensor.
+    ) -> tuple[CallEffects, list[Traced], list[torch.Tensor]]:
+        """The effects, operands and result data of a call that has a `Traced` for each tensor.
 
         A call in a branch `may_not_run`, and could fail on these values, so it gets shapes alone.
         """
-        operands: list[Evaluated] = []
+        operands: list[Traced] = []
         frozen = self._freeze(args, operands), kwargs and self._freeze(kwargs, operands)
-        real = not may_not_run and all(state.real for state in operands)
+        real = not may_not_run and all(traced.real for traced in operands)
         key = (fn, frozen[0], frozen[1] or None, real, torch.is_grad_enabled())
-        if outcome := self._outcomes.get(key):
-            if outcome.stays_real:
-                return outcome, operands, _run_again(outcome, operands)
-            return outcome, operands, outcome.trial.results
-        form = _form(fn, args, kwargs)
+        if effects := self._known.get(key):
+            if effects.stays_real:
+                return effects, operands, _run_again(effects, operands)
+            return effects, operands, effects.trial.results
+        template = template_of(fn, args, kwargs)
         with GENERATOR_LOCK:
-            trial, depends = self._first_try(form, operands, real)
+            trial, depends = self._first_try(template, operands, real)
         results = [_leaf(result, trial, index) for index, result in enumerate(trial.results)]
         stays_real = real and not any(result.is_meta for result in results)
         shapes = [on_meta(result) for result in results]
-        op = self._intern(form, trial, shapes, depends)
-        outcome = CallEffects(
-            op, form, _without_data(trial, shapes), (*map(key_of, shapes),), stays_real
-        )
+        trial = _without_data(trial, shapes)
+        op = self._intern(template, trial, depends)
+        effects = CallEffects(op, template, trial, (*map(_key_of, shapes),), stays_real)
         if not depends and results:
-            self._outcomes[key] = outcome
-        return outcome, operands, results if stays_real else shapes
+            self._known[key] = effects
+        return effects, operands, results if stays_real else shapes
 
     def _first_try(
-        self, form: CallTemplate, operands: list[Evaluated], real: bool
+        self, template: CallTemplate, operands: list[Traced], real: bool
     ) -> tuple[TrialResult, bool]:
-        """A trial, and whether its shapes depend on data."""
-        data = [state.data for state in operands]
-        deciders = shape_deciders(form.name, form.args, form.kwargs)
+        """A trial, and whether the shapes of its results depend on data."""
+        data = [traced.data for traced in operands]
+        deciders = shape_deciders(template.name, template.args, template.kwargs)
         for index in deciders:
-            data[index] = self._make_real(operands[index], f"the shape of {form.name}'s result")
-        opaque = is_users_operator(form.name)
+            data[index] = self._make_real(operands[index], f"the shape of {template.name}'s result")
+        is_users = is_users_operator(template.name)
         trial = None
         depends = bool(deciders)
-        if not real or opaque or size_bound(form) > MOST_REAL_ELEMENTS:
-            trial, dynamic = _try_on_meta(form, data, deciders, real)
-            depends |= dynamic and opaque
+        if not real or is_users or template.size_bound > MOST_REAL_ELEMENTS:
+            trial, dynamic = _try_on_meta(template, data, deciders, real)
+            depends |= dynamic and is_users
         if trial is None or (real and self._is_cheap(trial, data)):
             if not real and sum(memory_span(t) for t in data if t.is_meta) > MOST_REAL_ELEMENTS:
                 raise Refusal(
-                    f"{form.name} cannot run on meta tensors, and its operands are too large to "
-                    "make up. Give it a meta kernel with torch.library.register_fake."
+                    f"{template.name} cannot run on meta tensors, and its operands are too large "
+                    "to make up. Give it a meta kernel with torch.library.register_fake."
                 )
             on_meta_failed = trial is None
-            trial = _try_on_the_cpu(form, data, trial)
-            depends |= opaque and on_meta_failed and trial.dynamic
+            trial = _try_on_the_cpu(template, data, trial)
+            depends |= is_users and on_meta_failed and trial.dynamic
         if depends and not deciders:
-            for state in operands:
-                self._make_real(state, f"the shape of {form.name}'s result")
+            for traced in operands:
+                self._make_real(traced, f"the shape of {template.name}'s result")
         return trial, depends
 
     def _is_cheap(self, trial: TrialResult, operands: Sequence[torch.Tensor]) -> bool:
         made = [r for r, base in zip(trial.results, trial.shared, strict=True) if base is None]
-        if self._lone:
+        if self._is_one_op:
             return all(result.numel() <= MOST_REAL_ELEMENTS for result in made)
         return all(result.numel() <= _KEPT_REAL for result in made) and all(
             memory_span(operand) <= _LARGEST_REAL_OPERAND for operand in operands
         )
 
-    def _intern(
-        self, form: CallTemplate, trial: TrialResult, results: list[torch.Tensor], depends: bool
-    ) -> Op:
-        leaves = flat((form.args, form.kwargs))
-        operands = [leaf for leaf in leaves if isinstance(leaf, Operand)]
+    def _intern(self, template: CallTemplate, trial: TrialResult, depends: bool) -> Op:
         bases = {base for base in trial.shared if base is not None and base not in trial.mutates}
         facts = (
-            tuple(map(type_of, results)),
+            tuple(map(type_of, trial.results)),
             trial.mutates,
             bases.pop() if len(bases) == 1 else None,
             trial.random,
             depends,
             torch.is_grad_enabled(),
         )
-        key = (form.fn, self._freeze((form.args, form.kwargs), []), facts)
+        key = (template.fn, self._freeze((template.args, template.kwargs), []), facts)
         if key not in self._ops:
-            made = (*operands,), *facts, _without_data(trial, results).returned
-            self._ops[key] = Op(form.fn, form.name, form.args, form.kwargs, *made)
+            made = template.operands, *facts, trial.returned
+            self._ops[key] = Op(template.fn, template.name, template.args, template.kwargs, *made)
         return self._ops[key]
 
-    def _freeze(self, tree: Any, operands: list[Evaluated]) -> Hashable:
-        """A key that tells 1 from 1.0 and True, and 0.0 from -0.0. It gathers the states too."""
+    def _freeze(self, tree: Any, operands: list[Traced]) -> Hashable:
+        """A key that tells 1 from 1.0 and True, and 0.0 from -0.0. It fills `operands` too."""
         kind: Any = type(tree)
-        if kind is Evaluated:
+        if kind is Traced:
             operands.append(tree)
             return tree.key
         if kind in _AS_THEY_ARE:
@@ -200,27 +195,25 @@ class Evaluator:
         return (kind, tree)
 
 
-def _form(fn: Callable[..., Any], args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> CallTemplate:
-    count = 0
+def template_of(fn: Callable[..., Any], args: Any, kwargs: Any) -> CallTemplate:
+    """The call with an `Operand` for each `Traced`."""
+    count = itertools.count()
 
     def placed(leaf: Any) -> Any:
-        nonlocal count
-        if isinstance(leaf, Evaluated):
-            count += 1
-            kind = leaf.value.type
-            return Operand(kind.shape, kind.dtype, kind.requires_grad, count - 1)
+        if isinstance(leaf, Traced):
+            return Operand.of(leaf.value.type, next(count))
         return copy.copy(leaf) if hasattr(leaf, "__array_interface__") else leaf
 
     return CallTemplate(fn, op_name(fn), *substitute((args, kwargs), placed))
 
 
 def _try_on_meta(
-    form: CallTemplate, data: Sequence[torch.Tensor], deciders: Sequence[int], real: bool
+    template: CallTemplate, data: Sequence[torch.Tensor], deciders: Sequence[int], real: bool
 ) -> tuple[TrialResult | None, bool]:
     """A trial, or None if only real tensors can tell; and whether data decides the shapes."""
     shapes = [tensor if i in deciders else on_meta(tensor) for i, tensor in enumerate(data)]
     try:
-        return try_call(form, shapes, "meta"), False
+        return try_call(template, shapes, "meta"), False
     except (NeedsNumbers, Refusal):
         raise
     except Exception as error:
@@ -233,19 +226,19 @@ def _try_on_meta(
 
 
 def _try_on_the_cpu(
-    form: CallTemplate, data: Sequence[torch.Tensor], on_meta: TrialResult | None
+    template: CallTemplate, data: Sequence[torch.Tensor], on_meta: TrialResult | None
 ) -> TrialResult:
     """A trial on real tensors. For an operator that runs only on a GPU, the one on meta stands."""
     try:
-        return try_call(form, [stand_in(tensor) for tensor in data], "cpu")
+        return try_call(template, [real_zeros_if_meta(tensor) for tensor in data], "cpu")
     except (NeedsNumbers, Refusal):
         raise
     except Exception as error:
-        if not is_users_operator(form.name) or not _NEEDS_A_GPU.search(str(error)):
+        if not is_users_operator(template.name) or not _NEEDS_A_GPU.search(str(error)):
             raise
         if on_meta is None:
             raise Refusal(
-                f"{form.name} runs neither on the CPU nor on meta tensors, and tracing uses no "
+                f"{template.name} runs neither on the CPU nor on meta tensors, and tracing uses no "
                 "GPU. Make it a torch.library operator, with register_fake for its shapes."
             ) from error
         return on_meta
@@ -268,16 +261,16 @@ def _without_data(trial: TrialResult, shapes: list[torch.Tensor]) -> TrialResult
     return replace(trial, returned=returned, results=shapes)
 
 
-def _run_again(outcome: CallEffects, operands: Sequence[Evaluated]) -> list[torch.Tensor]:
-    op = outcome.op
-    data = [state.data for state in operands]
+def _run_again(effects: CallEffects, operands: Sequence[Traced]) -> list[torch.Tensor]:
+    op = effects.op
+    data = [traced.data for traced in operands]
     for index in op.mutates:
         data[index] = copy_with_strides(data[index])
     with contextlib.ExitStack() as stack:
         if op.random:
             stack.enter_context(GENERATOR_LOCK)
             stack.enter_context(torch.random.fork_rng(devices=[]))
-        results = results_of(outcome.form.call(data, "cpu"), [data[i] for i in op.mutates])
+        results = results_of(effects.template.call(data, "cpu"), [data[i] for i in op.mutates])
     if [result.shape for result in results] != [kind.shape for kind in op.results]:
         raise Refusal(
             f"{op.name} gave other shapes than before for operands of the same shapes. Register "

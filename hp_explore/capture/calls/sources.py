@@ -12,6 +12,7 @@ from torch import nn
 
 from hp_explore.capture.calls.refusal import Refusal
 from hp_explore.capture.calls.shape_prop import type_of
+from hp_explore.capture.state.reads import codes_in
 from hp_explore.capture.state.snapshot import Snapshot
 from hp_explore.graph.program import Value
 from hp_explore.graph.pytree import unique
@@ -77,7 +78,7 @@ class Sources:
                 self._hints.setdefault(id(each), (path, each))
 
     def module_name(self, module: nn.Module) -> str | None:
-        """None for a stateless module that belongs to no other, such as a loss made in place."""
+        """The module's name. One with no tensors and no parent, like an inline loss, has none."""
         if id(module) not in self._module_names and module.state_dict(keep_vars=True):
             self.add_module(type(module).__name__.lower(), module)
         return self._module_names.get(id(module))
@@ -113,13 +114,13 @@ def check_source(name: str, tensor: torch.Tensor) -> None:
     if tensor.layout != torch.strided or tensor.is_nested or tensor.is_quantized:
         raise Refusal(f"{name} is sparse, nested or quantized. Only dense tensors can be sharded.")
     if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
-        raise Refusal(f"{name} is a {type(tensor).__name__}. Trace with plain, whole tensors.")
+        raise Refusal(f"{name} is a {type(tensor).__name__}. Trace with plain, unsharded tensors.")
     if has_gradient_hooks(tensor):
         raise Refusal(f"{name} has a gradient hook, which shards would not run. Remove it first.")
 
 
 def check_written_apart(written: Iterable[Value], tensors: Mapping[Value, torch.Tensor]) -> None:
-    """A write would reach a tensor that shares the memory, and not that tensor's shards."""
+    """Refuse a write to memory that two sources share, since their shards would not share it."""
     sharers = collections.defaultdict(list)
     for value, tensor in tensors.items():
         sharers[tensor.untyped_storage()].append(value)
@@ -164,9 +165,7 @@ def _references(fn: Any) -> Iterator[tuple[str, Any]]:
     positional = code.co_varnames[: code.co_argcount]
     yield from zip(reversed(positional), reversed(fn.__defaults__ or ()), strict=False)
     yield from (fn.__kwdefaults__ or {}).items()
-    codes = [code]
-    for each in codes:
-        codes += [inner for inner in each.co_consts if inspect.iscode(inner)]
+    for each in codes_in(code):
         yield from (
             (name, fn.__globals__[name]) for name in each.co_names if name in fn.__globals__
         )

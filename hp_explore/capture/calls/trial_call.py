@@ -7,12 +7,12 @@ from typing import Any
 
 import torch
 
-from hp_explore.capture.calls.effects import Watcher, sharing_memory
+from hp_explore.capture.calls.effects import EffectsMode, sharing_memory
 from hp_explore.capture.calls.refusal import Refusal
 from hp_explore.graph.arguments import fill, results_of
 from hp_explore.graph.op_names import is_users_operator
 from hp_explore.graph.program import Operand
-from hp_explore.graph.pytree import substitute
+from hp_explore.graph.pytree import flat
 
 MOST_REAL_ELEMENTS = 1 << 26  # In one tensor that tracing makes, when it cannot do without.
 
@@ -36,6 +36,20 @@ class CallTemplate:
     args: tuple[Any, ...]
     kwargs: Mapping[str, Any]
 
+    @property
+    def operands(self) -> tuple[Operand, ...]:
+        return tuple(leaf for leaf in flat((self.args, self.kwargs)) if isinstance(leaf, Operand))
+
+    @property
+    def size_bound(self) -> float:
+        """More elements than any result of the call has. It spares small calls a try on meta."""
+        factors: list[float] = [max(operand.numel, 1) for operand in self.operands]
+        for leaf in flat((self.args, self.kwargs)):
+            if isinstance(leaf, int | float) and leaf and math.isfinite(leaf):
+                steps = 1 / abs(leaf) if self.name in ("arange", "range") else 1
+                factors.append(max(abs(leaf), steps, 1))
+        return math.prod(map(float, factors))
+
     def call(self, tensors: Sequence[torch.Tensor], device: str) -> Any:
         args, kwargs = fill((self.args, self.kwargs), tensors, device)
         if device == "meta" and self.name in ("grouped_mm", "_grouped_mm"):
@@ -47,8 +61,6 @@ class CallTemplate:
 
 @dataclass(frozen=True)
 class TrialResult:
-    """What one try showed."""
-
     returned: Any
     results: list[torch.Tensor]
     mutates: tuple[int, ...]
@@ -58,33 +70,31 @@ class TrialResult:
     dynamic: bool
 
 
-def try_call(form: CallTemplate, operands: Sequence[torch.Tensor], device: str) -> TrialResult:
-    """Run `form` on copies of `operands`. The random generator is left as it was."""
+def try_call(template: CallTemplate, operands: Sequence[torch.Tensor], device: str) -> TrialResult:
+    """Run `template` on copies of `operands`. The random generator is left as it was."""
     copies = [copy_with_strides(operand) for operand in operands]
-    watcher = Watcher(copies)
+    effects = EffectsMode(copies)
     generator_state = torch.get_rng_state()
     try:
-        with watcher:
-            returned = form.call(copies, device)
+        with effects:
+            returned = template.call(copies, device)
     finally:
         drew = not torch.equal(generator_state, torch.get_rng_state())
-        random = watcher.random or (drew and is_users_operator(form.name))
+        random = effects.random or (drew and is_users_operator(template.name))
         if random:
             torch.set_rng_state(generator_state)
-        if watcher.hidden:
+        if effects.hidden:
             raise Refusal(
-                f"{form.name} uses a weight or an intermediate value that is not among its "
+                f"{template.name} uses a weight or an intermediate value that is not among its "
                 "arguments, so that could not be sharded. Pass it as an argument."
             )
-        if sizes := {index for index in watcher.read if _may_be_size(form.name, copies[index])}:
+        if sizes := {index for index in effects.read if _may_be_size(template.name, copies[index])}:
             raise NeedsNumbers(sizes)
-    mutates = tuple(sorted(watcher.written))
+    mutates = tuple(sorted(effects.written))
     results = results_of(returned, [copies[index] for index in mutates])
-    same = [next((i for i, copy in enumerate(copies) if copy is r), None) for r in results]
-    shared = [next(iter(sharing_memory(result, copies)), None) for result in results]
-    return TrialResult(
-        returned, results, mutates, tuple(same), tuple(shared), random, watcher.dynamic
-    )
+    same = tuple(next((i for i, copy in enumerate(copies) if copy is r), None) for r in results)
+    shared = tuple(next(iter(sharing_memory(result, copies)), None) for result in results)
+    return TrialResult(returned, results, mutates, same, shared, random, effects.dynamic)
 
 
 def _may_be_size(name: str, tensor: torch.Tensor) -> bool:
@@ -100,7 +110,7 @@ def memory_span(tensor: torch.Tensor) -> int:
 
 
 def copy_with_strides(tensor: torch.Tensor) -> torch.Tensor:
-    """Strides decide whether `reshape` copies and `view` fails, so a copy has to keep them."""
+    """A copy with the same strides, which decide whether `reshape` copies and `view` fails."""
     if tensor.is_meta and not tensor.requires_grad and not tensor.is_conj():
         return on_meta(tensor)
     if tensor.is_conj():
@@ -116,7 +126,7 @@ def on_meta(tensor: torch.Tensor) -> torch.Tensor:
     return (meta.conj() if tensor.is_conj() else meta).requires_grad_(tensor.requires_grad)
 
 
-def stand_in(tensor: torch.Tensor) -> torch.Tensor:
+def real_zeros_if_meta(tensor: torch.Tensor) -> torch.Tensor:
     """Real zeros in place of a meta tensor, for an operator that has no meta kernel."""
     if not tensor.is_meta:
         return tensor
@@ -124,38 +134,18 @@ def stand_in(tensor: torch.Tensor) -> torch.Tensor:
     return memory.as_strided(tensor.shape, tensor.stride()).requires_grad_(tensor.requires_grad)
 
 
-def size_bound(form: CallTemplate) -> float:
-    """More elements than any result of the call has. It spares small calls a try on meta."""
-    factors: list[float] = []
-
-    def note(leaf: Any) -> None:
-        if isinstance(leaf, Operand):
-            factors.append(max(leaf.numel, 1))
-        elif isinstance(leaf, int | float) and leaf and math.isfinite(leaf):
-            steps = 1 / abs(leaf) if form.name in ("arange", "range") else 1
-            factors.append(max(abs(leaf), steps, 1))
-
-    substitute((form.args, form.kwargs), note)
-    return math.prod(map(float, factors))
-
-
 def _attention_on_meta(fn: Callable[..., Any], args: Any, kwargs: Any) -> torch.Tensor:
-    """Fused kernels lay their result out like the query, which spares the copy that follows.
+    """Attention with the strides of the fused kernel, where the CPU would choose that kernel.
 
-    On meta, torch takes the unfused path. This follows the CPU's choice between the two.
+    On meta, torch takes the unfused path, whose result would need a copy in the next reshape.
     """
     result = fn(*args, **kwargs)
-    given = (
-        dict(zip(("query", "key", "value", "attn_mask", "dropout_p"), args, strict=False)) | kwargs
-    )
+    names = ("query", "key", "value", "attn_mask", "dropout_p")
+    given = dict(zip(names, args, strict=False)) | kwargs
     query, learns_mask = given["query"], getattr(given.get("attn_mask"), "requires_grad", False)
-    if (
-        query.ndim == 4
-        and query.shape == result.shape
-        and not (learns_mask or given.get("dropout_p"))
-    ):
-        return torch.empty_like(query).copy_(result)
-    return result
+    fits = query.ndim == 4 and query.shape == result.shape
+    is_fused = fits and not (learns_mask or given.get("dropout_p"))
+    return torch.empty_like(query).copy_(result) if is_fused else result
 
 
 def _grouped_mm_on_meta(
@@ -164,7 +154,7 @@ def _grouped_mm_on_meta(
     right: torch.Tensor,
     offsets: torch.Tensor | None = None,
 ) -> torch.Tensor:
-    """torch's meta kernel takes only bfloat16, though its CPU kernel takes any float."""
+    """The result of `grouped_mm` in any float dtype. torch's meta kernel takes only bfloat16."""
     if left.shape[-1] != right.shape[-2]:
         raise RuntimeError(f"cannot multiply {tuple(left.shape)} by {tuple(right.shape)}")
     groups: tuple[int, ...] = ()

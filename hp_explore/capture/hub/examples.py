@@ -18,8 +18,8 @@ _SAMPLES = 16_000  # A second of speech.
 
 def check_sizes(batch: Any, tokens: Any) -> None:
     for name, size in (("batch", batch), ("tokens", tokens)):
-        is_whole = isinstance(size, numbers.Integral) and not isinstance(size, bool)
-        if size is not None and not (is_whole and size > 0):
+        is_integer = isinstance(size, numbers.Integral) and not isinstance(size, bool)
+        if size is not None and not (is_integer and size > 0):
             raise TraceError(f"{name} must be a whole number from 1 up, not {size!r:.40}.")
     if int(batch or 1) * int(tokens or 1) > MOST_TOKENS:
         raise TraceError(
@@ -58,10 +58,9 @@ def example_inputs(
             inputs[name] = torch.randn(shape, generator=generator, device="cpu").to(model.dtype)
     if "use_cache" in accepted:
         inputs["use_cache"] = False
-    if model.device.type != "meta":
-        inputs |= {
-            name: inputs[name].to(model.device) for name in names if not inputs[name].is_meta
-        }
+    for name in names:
+        if model.device.type != "meta" and not inputs[name].is_meta:
+            inputs[name] = inputs[name].to(model.device)
     return inputs
 
 
@@ -75,7 +74,7 @@ def _input_names(model: Any, accepted: Any) -> list[str]:
 
 
 def _token_ids(config: Any, shape: tuple[int, int], generator: torch.Generator) -> torch.Tensor:
-    """Ordinary tokens only: models look for padding, and for where an image is to go."""
+    """Random ids without special tokens: models look for padding and for image placeholders."""
     text = config.get_text_config()
     special = {
         token

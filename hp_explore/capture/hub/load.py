@@ -65,7 +65,7 @@ def load_model(
 
 
 def build_on_meta(model_class: Any, config: Any, **options: Any) -> Any:
-    """Weights have no values. Buffers have, since masks and positions are made from them."""
+    """Build a model with its weights on meta. Buffers are real: masks are made from them."""
     build = getattr(model_class, "from_config", None) or model_class._from_config
     with torch.device("meta"):
         model = build(config, **options)
@@ -163,7 +163,7 @@ def _class_for(config: Any, trusted: bool) -> tuple[Any, dict[str, Any]]:
 
 @contextlib.contextmanager
 def _explained(failure: str) -> Iterator[None]:
-    """transformers raises errors of every type for a bad name or config."""
+    """Turn any error into a `TraceError`: transformers raises every type for a bad config."""
     try:
         yield
     except TraceError:

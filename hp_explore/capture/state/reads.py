@@ -10,7 +10,7 @@ import inspect
 import random
 import sys
 import types
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy
@@ -21,7 +21,7 @@ from hp_explore.capture.patches import NO_STATE, report_reads_of
 from hp_explore.graph.program import PythonState, Region, StateRead
 from hp_explore.graph.spans import is_in_library
 from hp_explore.graph.state_values import UNSET, state_at, summary, variables_of
-from hp_explore.graph.torch_private import tree_leaves
+from hp_explore.graph.torch_private import tensor_leaves
 
 _GENERATORS = (random.Random, numpy.random.Generator, numpy.random.RandomState)
 _NAMESPACES = (types.SimpleNamespace, argparse.Namespace, types.ModuleType, type)
@@ -38,7 +38,7 @@ class StateRecorder:
         self._objects: dict[int, tuple[Any, Place, dict[str, Any]]] = {}
         self._functions: dict[int, tuple[Any, list[StateRead]]] = {}
         self._through: dict[tuple[int, str], list[StateRead]] = {}
-        self._draws = False
+        self._is_random = False
         self._callee = callee
 
     def start(self, root: Region) -> None:
@@ -83,11 +83,11 @@ class StateRecorder:
         return ([read] if read else []) + self._follow(value, place, names)
 
     def _follow(self, value: Any, place: Place, names: frozenset[str]) -> list[StateRead]:
-        """`names` are those that the code which holds `value` mentions."""
+        """The reads that `value` leads to. `names` are those that the code around it mentions."""
         if place[1].count(".") >= _DEEPEST_PATH or isinstance(value, torch.Tensor):
             return []
         if isinstance(value, _GENERATORS):
-            self._draws = True
+            self._is_random = True
         elif inspect.isfunction(function := getattr(value, "__func__", value)):
             return self._variables(inspect.unwrap(function), place)
         elif isinstance(value, nn.Module):
@@ -111,7 +111,7 @@ class StateRecorder:
         self._objects.setdefault(id(item), (item, place, dict(vars(item))))
 
     def _variables(self, function: Any, place: Place) -> list[StateRead]:
-        """The globals of a library's functions are its own affair, and differ among machines."""
+        """The closure and globals of a user's function. A library's differ among machines."""
         if id(function) not in self._functions and inspect.isfunction(function):
             self._functions[id(function)] = function, (found := [])
             code, variables = function.__code__, variables_of(function)
@@ -125,7 +125,7 @@ class StateRecorder:
         return self._functions.get(id(function), (None, []))[1]
 
     def finish(self, is_constant: Callable[[torch.Tensor], bool], drew: bool) -> PythonState:
-        """Call it before the traced code's writes are undone."""
+        """What was read and written. Call this before the traced code's writes are undone."""
         reads = [read for read in self._reads.values() if read]
         written: dict[Place, Any] = {}
         for holder, place, before in self._objects.values():
@@ -137,7 +137,7 @@ class StateRecorder:
                 read.changed, written[read.module, read.path] = True, now
         for read in reads:
             read.is_cache = read.changed and _is_cache(read, written, is_constant)
-        return PythonState(reads, list(written), drew or self._draws)
+        return PythonState(reads, list(written), drew or self._is_random)
 
 
 def value_of(read: StateRead) -> Any:
@@ -150,14 +150,13 @@ def value_of(read: StateRead) -> Any:
 def _is_cache(
     read: StateRead, written: Mapping[Place, Any], is_constant: Callable[[torch.Tensor], bool]
 ) -> bool:
-    """Whether it was empty, and its owner has stored tensors that follow from sizes alone."""
+    """Whether the variable was empty, and its owner stored tensors that follow from sizes alone."""
     can_be_emptied = read.value == {} or (
         read.value in (None, UNSET) and isinstance(read.holder, nn.Module)
     )
     owner = read.module, read.path.rpartition(".")[0]
     stored = [x for at, x in written.items() if (at[0], at[1].rpartition(".")[0]) == owner]
-    own = [x for x in tree_leaves(value_of(read)) if isinstance(x, torch.Tensor)]
-    tensors = own or [x for x in tree_leaves(stored) if isinstance(x, torch.Tensor)]
+    tensors = tensor_leaves(value_of(read)) or tensor_leaves(stored)
     return can_be_emptied and bool(tensors) and all(map(is_constant, tensors))
 
 
@@ -174,7 +173,7 @@ def _is_users_namespace(value: Any) -> bool:
 
 
 def _holds_settings(value: Any) -> bool:
-    """As a config does. Loggers, locks and the standard library's other objects do not."""
+    """Whether `value` is like a config, and not a logger, a lock or another library object."""
     if isinstance(value, _NAMESPACES):
         return isinstance(value, argparse.Namespace)
     package = type(value).__module__.partition(".")[0]
@@ -182,19 +181,20 @@ def _holds_settings(value: Any) -> bool:
     return not is_foreign and hasattr(value, "__dict__")
 
 
-def _codes_in(code: types.CodeType) -> Iterator[types.CodeType]:
-    yield code
-    for inner in code.co_consts:
-        if inspect.iscode(inner):
-            yield from _codes_in(inner)
+def codes_in(code: types.CodeType) -> list[types.CodeType]:
+    """`code` and that of the functions defined inside it, outer ones first."""
+    codes = [code]
+    for each in codes:
+        codes += filter(inspect.iscode, each.co_consts)
+    return codes
 
 
 @functools.lru_cache(maxsize=1024)
 def _names_in(code: types.CodeType) -> frozenset[str]:
-    return frozenset(name for each in _codes_in(code) for name in each.co_names)
+    return frozenset(name for each in codes_in(code) for name in each.co_names)
 
 
 @functools.lru_cache(maxsize=1024)
 def _globals_of(code: types.CodeType) -> frozenset[str]:
-    instructions = (x for each in _codes_in(code) for x in dis.get_instructions(each))
+    instructions = (x for each in codes_in(code) for x in dis.get_instructions(each))
     return frozenset(x.argval for x in instructions if x.opname == "LOAD_GLOBAL")

@@ -18,9 +18,9 @@ _MODULE_PLUMBING = frozenset(vars(nn.Module()))
 
 @contextlib.contextmanager
 def random_state_kept() -> Iterator[Callable[[], bool]]:
-    """Traced code may seed torch, or draw from Python's and numpy's generators.
+    """Restore the random generators of torch, Python and numpy on exit.
 
-    Gives a function that tells whether it has drawn from those two.
+    It yields a function that tells whether Python's or numpy's has been used.
     """
     states: Any = random.getstate(), numpy.random.get_state()
 
@@ -55,9 +55,10 @@ class Snapshot:
     def add(self, item: Any) -> None:
         if isinstance(item, list | dict | set):
             if item:
-                self._containers.setdefault(id(item), (item, _shallow_copy(item)))
+                kind: Any = next(kind for kind in (list, dict, set) if isinstance(item, kind))
+                self._containers.setdefault(id(item), (item, kind(item)))
             else:
-                self._empty.append(item)
+                self._empty.append(item)  # Most are a module's hook tables, which need no copy.
         elif inspect.isfunction(item):
             for cell in item.__closure__ or ():
                 with contextlib.suppress(ValueError):  # A variable that is not bound yet.
@@ -66,7 +67,7 @@ class Snapshot:
             self.add(vars(item))
 
     def add_module(self, module: nn.Module) -> list[tuple[str, Any]]:
-        """Gives the attributes that are the module's own, and not plain numbers or text."""
+        """Add a module, and return its own attributes, other than numbers and text."""
         attributes = vars(module)
         self.add(attributes)
         own = []
@@ -88,12 +89,6 @@ class Snapshot:
                 item.update(before)
         for cell, before in self._cells:
             cell.cell_contents = before
-
-
-def _shallow_copy(item: Any) -> Any:
-    if isinstance(item, dict):
-        return dict(item)
-    return list(item) if isinstance(item, list) else set(item)
 
 
 def _same_entries(item: Any, before: Any) -> bool:

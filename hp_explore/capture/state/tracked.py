@@ -1,6 +1,6 @@
 """Numbers and containers that log what traced code decides by them.
 
-The numbers stand on numpy's scalars. torch takes those wherever it takes a number and, unlike a
+The numbers subclass numpy's scalars. torch takes those wherever it takes a number and, unlike a
 subclass of `int`, they cannot become a plain number without one of their methods being called.
 """
 
@@ -41,7 +41,7 @@ class DecisionLog:
     hashable: bool = False  # Libraries such as einops go around their caches if hashing fails.
 
 
-class Origins(NamedTuple):
+class Provenance(NamedTuple):
     """What a tracked number was computed from."""
 
     log: DecisionLog
@@ -53,7 +53,7 @@ class Origins(NamedTuple):
 
 class Tracked:
     value: Any
-    origins: Origins
+    provenance: Provenance
 
     @property  # type: ignore[misc]
     def __class__(self) -> Any:  # For `isinstance(n, int)`.
@@ -74,7 +74,11 @@ class Tracked:
         return self
 
     def __hash__(self) -> int:
-        if self.origins.log.is_open and self.origins.has_size and not self.origins.log.hashable:
+        if (
+            self.provenance.log.is_open
+            and self.provenance.has_size
+            and not self.provenance.log.hashable
+        ):
             raise TypeError("a tracked size cannot be hashed")
         return hash(_released(self))
 
@@ -82,7 +86,7 @@ class Tracked:
         return _compared(operator.ne, self, 0)
 
     def __neg__(self) -> Any:
-        return tracked(-self.value, self.origins._replace(grows=False))
+        return tracked(-self.value, self.provenance._replace(grows=False))
 
     def __pos__(self) -> Tracked:
         return self
@@ -117,12 +121,12 @@ class _Float(Tracked, numpy.longdouble):  # type: ignore[misc]
     __hash__ = Tracked.__hash__
 
 
-def tracked(value: Any, origins: Origins) -> Any:
+def tracked(value: Any, provenance: Provenance) -> Any:
     if type(value) not in (int, float) or (type(value) is int and abs(value) >= 1 << 63):
-        _decide(origins, None, value)
+        _decide(provenance, None, value)
         return value
     made = (_Int if type(value) is int else _Float)(value)
-    made.value, made.origins = value, origins
+    made.value, made.provenance = value, provenance
     return made
 
 
@@ -134,32 +138,31 @@ def plain(item: Any) -> Any:
     return item.value if is_tracked(item) else item
 
 
-def _decide(origins: Origins, test: Any, left: Any, right: Any = 0) -> None:
-    if not origins.log.is_open:
+def _decide(provenance: Provenance, test: Any, left: Any, right: Any = 0) -> None:
+    if not provenance.log.is_open:
         return
-    origins.log.decided_by |= origins.state
-    if origins.has_size:
+    provenance.log.decided_by |= provenance.state
+    if provenance.has_size:
         frame: Any = sys._getframe(1)
         while frame.f_code.co_filename == __file__:
             frame = frame.f_back
         where = frame.f_code.co_filename, frame.f_lineno
-        origins.log.decisions.append(
-            Decision(*where, test, left, right, origins.divisions, origins.grows)
-        )
+        decision = Decision(*where, test, left, right, provenance.divisions, provenance.grows)
+        provenance.log.decisions.append(decision)
 
 
 def _released(item: Any) -> Any:
     """The plain number, with which the code may do anything unseen."""
     if is_tracked(item):
-        _decide(item.origins, None, item.value)
+        _decide(item.provenance, None, item.value)
     return plain(item)
 
 
-def _joined(left: Any, right: Any) -> Origins:
+def _joined(left: Any, right: Any) -> Provenance:
     if not (is_tracked(left) and is_tracked(right)):
-        return (left if is_tracked(left) else right).origins
-    one, other = left.origins, right.origins
-    return Origins(
+        return (left if is_tracked(left) else right).provenance
+    one, other = left.provenance, right.provenance
+    return Provenance(
         one.log,
         one.state | other.state,
         one.has_size or other.has_size,
@@ -179,26 +182,24 @@ def _computed(name: str, left: Any, right: Any) -> Any:
     if not all(isinstance(each, int | float | numpy.number) for each in (left, right)):
         return NotImplemented
     a, b = (x.item() if isinstance(x, numpy.number) else x for x in map(plain, (left, right)))
-    origins = _joined(left, right)
+    provenance = _joined(left, right)
     if name in ("and", "or", "xor"):
-        return getattr(operator, f"{name}_" if name != "xor" else name)(
-            _released(left), _released(right)
-        )
+        return getattr(operator, f"__{name}__")(_released(left), _released(right))
     if name in ("floordiv", "mod", "rshift"):
         division = (a, 1 << b if name == "rshift" else b)
-        origins = origins._replace(divisions=(*origins.divisions, division))
+        provenance = provenance._replace(divisions=(*provenance.divisions, division))
     is_inverse = name in ("sub", "truediv", "floordiv", "mod", "rshift") and is_tracked(right)
     if is_inverse or (name in ("mul", "truediv", "pow") and min(a, b) < 0):
-        origins = origins._replace(grows=False)
-    return tracked(getattr(operator, name)(a, b), origins)
+        provenance = provenance._replace(grows=False)
+    return tracked(getattr(operator, name)(a, b), provenance)
 
 
 def _rounded(how: Callable[..., Any]) -> Callable[..., Any]:
     def method(self: Tracked, *digits: Any) -> Any:
         if digits:
             return how(_released(self), *digits)
-        divisions = (*self.origins.divisions, (self.value, 1))
-        return tracked(how(self.value), self.origins._replace(divisions=divisions))
+        divisions = (*self.provenance.divisions, (self.value, 1))
+        return tracked(how(self.value), self.provenance._replace(divisions=divisions))
 
     return method
 
@@ -227,7 +228,7 @@ _READS += " index items keys values popitem isdisjoint issubset issuperset"
 
 
 def tracked_container(items: Any, read: StateRead, log: DecisionLog) -> Any:
-    """A copy of a list, dict or set. Adding to it is no read."""
+    """A copy of a list, dict or set that logs each read. Adding to it is no read."""
 
     def logging(name: str) -> Callable[..., Any]:
         def method(self: Any, *args: Any) -> Any:

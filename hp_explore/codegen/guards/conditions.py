@@ -19,13 +19,13 @@ from hp_explore.codegen.modules.module_call import ModuleCall
 from hp_explore.codegen.patcher.function_source import unbound_forward
 from hp_explore.codegen.select import Forms
 from hp_explore.codegen.validate.retrace import Retrace, Unproved
+from hp_explore.graph.op_names import CASTS
 from hp_explore.graph.program import Call, Operand, Value
 from hp_explore.graph.pytree import flat
 from hp_explore.graph.spans import is_in_library
 from hp_explore.inference.steps import ShardedValue
 
 _DTYPES = (torch.float64, torch.float32, torch.bfloat16, torch.float16)
-_CASTS = frozenset({"to", "type", "type_as", "float", "double", "half", "bfloat16", "int", "long"})
 
 
 def unchecked_conditions(forms: Forms) -> dict[str, str]:
@@ -113,7 +113,7 @@ def _calls(
 
 
 def _names(calls: Any) -> list[str]:
-    return [call.op.name for call in calls if call.op.name not in (*_CASTS, "contiguous")]
+    return [call.op.name for call in calls if call.op.name not in (*CASTS, "contiguous")]
 
 
 def _in_full(calls: Any) -> list[Any]:

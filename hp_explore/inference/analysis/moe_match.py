@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 
 import torch
 
+from hp_explore.graph.op_names import CASTS
 from hp_explore.graph.program import Call, Operand, Value
 from hp_explore.graph.pytree import flat
 from hp_explore.inference.solver.localise import local_call
@@ -21,7 +22,6 @@ from hp_explore.rules.binding import Bound, NoRule
 from hp_explore.rules.per_rank import Positions
 from hp_explore.rules.rule import factors_in
 
-_CASTS = frozenset({"to", "float", "double", "int", "long", "type"})
 _HOLD_IDS = frozenset({torch.int32, torch.int64, torch.float32, torch.float64})
 _PROBE = Mesh(probe=2)
 
@@ -225,7 +225,7 @@ class _Proof:
 
 
 def _is_cast(call: Call) -> bool:
-    if call.op.name not in _CASTS or len(call.operands) != 1 or len(call.results) != 1:
+    if call.op.name not in CASTS or len(call.operands) != 1 or len(call.results) != 1:
         return False
     return call.results[0].type.dtype in _HOLD_IDS
 
