@@ -6,7 +6,7 @@ import re
 from collections import Counter
 from typing import Any
 
-from hp_explore.cli import subjects
+from hp_explore.cli import loading
 from hp_explore.cli.output import NO, NO_ANSWER, progress, show
 from hp_explore.errors import RunError
 from hp_explore.inference import RankProgram, list_collectives
@@ -15,9 +15,9 @@ from hp_explore.targets.distributed.torchrun import is_in_job
 
 
 def check(options: argparse.Namespace) -> int:
-    subjects.hardware(options)  # A typing mistake shows before the slow part.
-    rank_program = subjects.planned(options)
-    cost = subjects.estimated(rank_program, options)
+    loading.hardware(options)  # A typing mistake shows before the slow part.
+    rank_program = loading.planned(options)
+    cost = loading.estimated(rank_program, options)
     result = None if options.no_run else _run(rank_program, options, backward=cost.training)
     phases = ("forward", "backward")[: 1 + cost.training]
     counts = Counter(each.phase for each in list_collectives(rank_program))
@@ -42,7 +42,7 @@ def check(options: argparse.Namespace) -> int:
         "model": rank_program.program.name,
         "mesh": dict(rank_program.mesh.shape),
         "collectives": {phase: counts[phase] for phase in phases},
-        "estimate": subjects.cost_data(cost),
+        "estimate": loading.cost_data(cost),
         "run": result and _run_data(result),
     }
     show(options, data, "\n".join(lines))

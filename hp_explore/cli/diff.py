@@ -16,13 +16,13 @@ def diff(options: argparse.Namespace) -> int:
     data: dict[str, Any] = {"changes": [change._asdict() for change in changes]}
     rows = [(f"{section} {key}", old or "-", new or "-") for section, key, old, new in changes]
     if options.model:
-        from hp_explore.cli import subjects  # Plans alone need no torch.
+        from hp_explore.cli import loading  # Plans alone need no torch.
 
-        program = subjects.traced(options, before)
+        program = loading.traced(options, before)
         applied = (
-            subjects.applied(program, *each) for each in zip((before, after), files, strict=True)
+            loading.applied(program, *each) for each in zip((before, after), files, strict=True)
         )
-        costs = [subjects.cost_data(subjects.estimated(each, options)) for each in applied]
+        costs = [loading.cost_data(loading.estimated(each, options)) for each in applied]
         data["estimates"] = dict(zip(("before", "after"), costs, strict=True))
         rows += _estimate_rows(*costs)
     table = [columns([("", *files), *rows])] if rows else []

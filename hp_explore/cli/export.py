@@ -3,7 +3,7 @@
 import argparse
 import sys
 
-from hp_explore.cli import subjects
+from hp_explore.cli import loading
 from hp_explore.cli.output import progress, show
 from hp_explore.exporters import FORMATS, export_text
 from hp_explore.exporters.registry import format_for
@@ -13,9 +13,9 @@ from hp_explore.plan.writing import write_file
 def export(options: argparse.Namespace) -> int:
     output = options.output or FORMATS[options.format].filename
     chosen = FORMATS[options.format] if output == "-" else format_for(output, options.format)
-    subjects.protect_model_file(options, output)
-    hardware, source = subjects.hardware(options), subjects.function_source(options.model)
-    rank_program = subjects.planned(options)
+    loading.protect_model_file(options, output)
+    hardware, source = loading.hardware(options), loading.function_source(options.model)
+    rank_program = loading.planned(options)
     with progress(f"Writing {output}"):
         text = export_text(rank_program, chosen.name, source=source, hardware=hardware)
     if output == "-":

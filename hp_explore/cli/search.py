@@ -2,7 +2,7 @@
 
 import argparse
 
-from hp_explore.cli import subjects
+from hp_explore.cli import loading
 from hp_explore.cli.output import columns, progress, show
 from hp_explore.display import bytes_text, seconds_text
 from hp_explore.plan import ModelRecord, Plan
@@ -11,10 +11,10 @@ from hp_explore.planning import search as searching
 
 
 def search(options: argparse.Namespace) -> int:
-    hardware, pins = subjects.hardware(options), options.pins and Plan.load(options.pins)
+    hardware, pins = loading.hardware(options), options.pins and Plan.load(options.pins)
     if options.output:
-        subjects.protect_model_file(options, options.output)
-    program = subjects.traced(options, pins)
+        loading.protect_model_file(options, options.output)
+    program = loading.traced(options, pins)
     try:
         with progress("Searching") as say:
             found = searching.search(
@@ -24,7 +24,7 @@ def search(options: argparse.Namespace) -> int:
                 pins=pins,
                 time_limit=options.time_limit,
                 progress=lambda fraction, text: say(f"{fraction:.0%}, {text}"),
-                **subjects.step_options(options),
+                **loading.step_options(options),
             )
     except searching.NothingFits as reason:
         show(options, {"ok": False, "error": str(reason), "plans": []}, str(reason))
@@ -44,7 +44,7 @@ def search(options: argparse.Namespace) -> int:
         if found.gap:
             lines.append(f"The solver's remaining gap is {found.gap:.2%}.")
     listed = [
-        {"label": label, "estimate": subjects.cost_data(cost), "plan": plan_data(plan)}
+        {"label": label, "estimate": loading.cost_data(cost), "plan": plan_data(plan)}
         for plan, label, cost in results
     ]
     if options.output:

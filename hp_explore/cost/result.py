@@ -28,14 +28,14 @@ class Cost:
     `seconds` is `compute + communication + bubble`. `memory` has bytes by kind.
     """
 
-    def __init__(self, ledger: StepCosts) -> None:
-        self._ledger = ledger
-        self.hardware: Hardware = ledger.settings.hardware
-        self.training: bool = ledger.settings.training
-        self.compute, self.communication, self.bubble = step_times(ledger)
-        self._holdings = max(memory_by_stage(ledger), key=lambda held: sum([h[0] for h in held]))
+    def __init__(self, costs: StepCosts) -> None:
+        self._costs = costs
+        self.hardware: Hardware = costs.settings.hardware
+        self.training: bool = costs.settings.training
+        self.compute, self.communication, self.bubble = step_times(costs)
+        self._memory_uses = max(memory_by_stage(costs), key=lambda held: sum([h[0] for h in held]))
         totals = dict.fromkeys(KINDS, 0.0)
-        for size, kind, _ in self._holdings:
+        for size, kind, _ in self._memory_uses:
             totals[kind] += size
         self.memory: dict[str, int] = {kind: round(size) for kind, size in totals.items()}
 
@@ -60,21 +60,21 @@ class Cost:
                     + suggest(str(what), _GROUPINGS)
                 )
         totals: Counter[Any] = Counter()
-        for transfer in self._ledger.transfers:
-            key = tuple(_GROUPINGS[what](transfer.collective) for what in groupings)
-            totals[key if key[1:] else key[0]] += transfer.bytes
+        for timed in self._costs.timed_collectives:
+            key = tuple(_GROUPINGS[what](timed.collective) for what in groupings)
+            totals[key if key[1:] else key[0]] += timed.bytes
         return dict(totals.most_common())
 
     def memory_by_module(self) -> dict[str, dict[str, int]]:
         """Each module's own part of `memory`, without that of the modules inside it."""
         modules: dict[str, dict[str, int]] = defaultdict(lambda: dict.fromkeys(KINDS, 0))
-        for size, kind, module in self._holdings:
+        for size, kind, module in self._memory_uses:
             modules[module][kind] += round(size)
         return dict(modules)
 
     def timeline(self) -> list[Event]:
         """Each call and collective that takes time, in order within its stage."""
-        return events_of(self._ledger)
+        return events_of(self._costs)
 
     def __repr__(self) -> str:
         times = {"compute": self.compute, "communication": self.communication}
@@ -90,7 +90,7 @@ class Cost:
         lines = [f"{name:<18}{figure:>9}" for name, figure in rows]
         lines[len(times) + 1] += f" of {bytes_text(self.hardware.memory)}: {verdict}"
         step = "a training" if self.training else "an inference"
-        devices = f"{self._ledger.ranks.mesh.size:,} × {self.hardware.name}"
+        devices = f"{self._costs.ranks.mesh.size:,} × {self.hardware.name}"
         return "\n".join([f"Estimate of {step} step on {devices}", *lines])
 
 

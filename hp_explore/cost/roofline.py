@@ -18,11 +18,11 @@ _LOOKUPS = frozenset({"embedding", "gather", "getitem", "index", "index_select",
 
 
 class Work(NamedTuple):
-    behaviour: SavedTensors
+    saved: SavedTensors
     forward: float  # Seconds, for all microbatches together.
     backward: float
     sizes: tuple[int, ...]  # Bytes of each operand and result.
-    hidden: int  # Bytes that backward keeps beside those.
+    internal: int  # Bytes that backward keeps beside those.
     gradients: int  # Bytes of the gradients that backward holds at this call, but for weights'.
 
 
@@ -36,18 +36,18 @@ def shard_bytes(tensor: TensorType, layout: Layout) -> int:
 
 
 def work_of(
-    behaviour: SavedTensors,
+    saved: SavedTensors,
     layouts: Sequence[Layout],
-    pieces: int,
+    shards: int,
     hardware: Hardware,
     microbatches: int = 1,
     weights: Sequence[int] = (),
 ) -> Work:
-    """`layouts` are the operands' and results', with the work cut into `pieces`.
+    """`layouts` are the operands' and results', with the work cut into `shards`.
 
     The operands numbered in `weights` are read again for each microbatch.
     """
-    op, rule = behaviour.op, rule_for(behaviour.op)
+    op, rule = saved.op, rule_for(saved.op)
     tensors, count = op.operands + op.results, len(op.operands)
     sizes = tuple(map(shard_bytes, tensors, layouts))
     shares = [
@@ -56,10 +56,10 @@ def work_of(
     ]
     # Uneven shards leave the first rank more than its part.
     excess = [share * ways(at.split_axes) for share, at in zip(shares, layouts, strict=True)]
-    share = max(excess) / pieces
-    hidden = sum(size * (share if at is None else shares[at]) for size, at in behaviour.hidden)
-    if None not in behaviour.views and not behaviour.kept and not hidden:
-        return Work(behaviour, 0, 0, sizes, 0, 0)
+    share = max(excess) / shards
+    internal = sum(size * (share if at is None else shares[at]) for size, at in saved.internal)
+    if None not in saved.views and not saved.indices and not internal:
+        return Work(saved, 0, 0, sizes, 0, 0)
 
     flops = rule.flops * share
     if is_fused_attention(op) and Bound(op).get("is_causal"):
@@ -68,7 +68,7 @@ def work_of(
         else:
             # Split queries need a mask that says where they stand, and nothing is skipped.
             rows = layouts[0].local_shape(op.operands[0].shape)[2]
-            hidden += rows * op.operands[1].shape[2] * op.operands[0].dtype.itemsize
+            internal += rows * op.operands[1].shape[2] * op.operands[0].dtype.itemsize
     made = sum(sizes[count:])
     read = [0 if index in rule.shape_only else size for index, size in enumerate(sizes[:count])]
     if op.name in _LOOKUPS:
@@ -80,15 +80,15 @@ def work_of(
     forward = launches + max(arithmetic, (sum(read) + made) / hardware.memory_bandwidth)
 
     differentiable = [each.index for each in op.operands if each.requires_grad]
-    traffic = made + hidden + sum(max(sizes[index], read[index]) for index in differentiable)
-    traffic += sum(read[index] if index < count else sizes[index] for index in behaviour.kept)
+    traffic = made + internal + sum(max(sizes[index], read[index]) for index in differentiable)
+    traffic += sum(read[index] if index < count else sizes[index] for index in saved.indices)
     # Each factor's gradient is one more product of the same size; a bias's is none.
     products = min(2, sum(index not in rule.addends for index in differentiable))
     backward = launches + max(products * arithmetic, traffic / hardware.memory_bandwidth)
     gradients = sum(
         sizes[i] for i, each in enumerate(tensors) if each.requires_grad and i not in weights
     )
-    return Work(behaviour, forward, backward, sizes, math.ceil(hidden), gradients)
+    return Work(saved, forward, backward, sizes, math.ceil(internal), gradients)
 
 
 def _rate(op: Op, hardware: Hardware) -> float:

@@ -28,9 +28,9 @@ class SavedTensors:
     op: Op
     views: tuple[int | None, ...]  # Per result, the operand whose memory it shares.
     strides: tuple[Strides, ...]  # Of the results.
-    kept: tuple[int, ...] = ()
+    indices: tuple[int, ...] = ()
     # Tensors that only backward sees: their bytes, and the tensor that each is split like.
-    hidden: tuple[tuple[int, int | None], ...] = ()
+    internal: tuple[tuple[int, int | None], ...] = ()
 
 
 class SavedByCall(dict[Call, SavedTensors]):
@@ -43,7 +43,7 @@ class SavedByCall(dict[Call, SavedTensors]):
             if call.results and not call.bodies:
                 key = (call.op, tuple(map(strides.get, call.operands)))
                 if key not in self._known:
-                    self._known[key] = _behaviour(*key)
+                    self._known[key] = _saved_by(*key)
                 self[call] = found = self._known[key]
                 strides.update(zip(call.results, found.strides, strict=True))
 
@@ -51,7 +51,7 @@ class SavedByCall(dict[Call, SavedTensors]):
         op = call.op
         key = (op.fn, repr((op.args, op.kwargs)), op.grad_enabled)
         if key not in self._known:
-            self._known[key] = _behaviour(op, (None,) * len(op.operands))
+            self._known[key] = _saved_by(op, (None,) * len(op.operands))
         return self._known[key]
 
 
@@ -67,13 +67,13 @@ def is_fused_attention(op: Op) -> bool:
     )
 
 
-def _behaviour(op: Op, strides: Sequence[Strides]) -> SavedTensors:
+def _saved_by(op: Op, strides: Sequence[Strides]) -> SavedTensors:
     count = len(op.results)
     views, contiguous = (op.aliases,) * count, (None,) * count
     if not any(result.requires_grad for result in op.results):
         return SavedTensors(op, views, contiguous)
     try:
-        return _probed(op, strides)
+        return _observed(op, strides)
     except Exception as error:
         if not _refuses_meta(op, error):
             what = f"Finding what {op.name} keeps for backward raised, so the most is assumed."
@@ -95,8 +95,8 @@ def _refuses_meta(op: Op, error: Exception) -> bool:
     )
 
 
-def _probed(op: Op, strides: Sequence[Strides]) -> SavedTensors:
-    saved: list[torch.Tensor] = []
+def _observed(op: Op, strides: Sequence[Strides]) -> SavedTensors:
+    seen: list[torch.Tensor] = []
     with torch.inference_mode(False), torch.enable_grad(), torch.device("meta"):
         operands = [
             torch.empty(each.shape, dtype=each.dtype)
@@ -106,30 +106,30 @@ def _probed(op: Op, strides: Sequence[Strides]) -> SavedTensors:
         ]
         for tensor, each in zip(operands, op.operands, strict=True):
             tensor.requires_grad_(each.requires_grad)
-        with torch.autograd.graph.saved_tensors_hooks(saved.append, lambda nothing: nothing):
+        with torch.autograd.graph.saved_tensors_hooks(seen.append, lambda nothing: nothing):
             results = call_op(op, operands, "meta", fn=_as_on_a_gpu(op))
     tensors = [*operands, *results]
     owners: dict[torch.UntypedStorage, int] = {}
     for index, tensor in enumerate(tensors):
         owners.setdefault(tensor.untyped_storage(), index)
     bases = [owners[result.untyped_storage()] for result in results]
-    held = {tensor.untyped_storage(): tensor for tensor in saved}
+    held = {tensor.untyped_storage(): tensor for tensor in seen}
     return SavedTensors(
         op,
         tuple(base if base < len(operands) else None for base in bases),
         tuple(None if result.is_contiguous() else result.stride() for result in results),
         tuple(sorted(owners[storage] for storage in held if storage in owners)),
         tuple(
-            (storage.nbytes(), _model_of(tensor, tensors))
+            (storage.nbytes(), _sharded_like(tensor, tensors))
             for storage, tensor in held.items()
             if storage not in owners
         ),
     )
 
 
-def _model_of(hidden: torch.Tensor, tensors: Sequence[torch.Tensor]) -> int | None:
-    """The tensor of which `hidden` is most likely a copy or a mask."""
-    alike = [index for index, tensor in enumerate(tensors) if tensor.numel() == hidden.numel()]
+def _sharded_like(internal: torch.Tensor, tensors: Sequence[torch.Tensor]) -> int | None:
+    """The tensor of which `internal` is most likely a copy or a mask."""
+    alike = [index for index, tensor in enumerate(tensors) if tensor.numel() == internal.numel()]
     return min(alike, key=lambda index: tensors[index].is_contiguous(), default=None)
 
 

@@ -54,10 +54,10 @@ class StepCosts:
             if step.results[0].grad or any(result.grad for result in step.results)
         }
         self.collectives = list_collectives(ranks)
-        self._tariffs: dict[object, tuple[float, float]] = {}
+        self._alpha_betas: dict[object, tuple[float, float]] = {}
         self._weight_sizes: dict[object, tuple[int, int, int, float]] = {}
-        self.transfers = [
-            self._transfer(collective)
+        self.timed_collectives = [
+            self._timed(collective)
             for collective in self.collectives
             if settings.training or collective.phase == "forward"
         ]
@@ -66,33 +66,33 @@ class StepCosts:
         ]
 
     def _calls(self) -> dict[Compute, Work]:
-        behaviours, hardware = saved_by_call(self.ranks.program), self.settings.hardware
+        saved, hardware = saved_by_call(self.ranks.program), self.settings.hardware
         known: dict[object, Work] = {}
         calls = {}
         for step in self.steps:
             if type(step) is Compute and step.results:
                 # Calls that inference solved alike share their `local`.
-                key = (behaviours[step.call], step.local, step.split)
+                key = (saved[step.call], step.local, step.split)
                 work = known.get(key)
                 if work is None:
                     layouts = tuple([local.layout for local in step.operands + step.results])
                     weights = weights_among(step.call.operands)
-                    rule, pieces = rule_for(key[0].op), ways(step.split)
+                    rule, shards = rule_for(key[0].op), ways(step.split)
                     work = known[key] = _work_under(
-                        rule, key[0], layouts, pieces, hardware, self.microbatches, weights
+                        rule, key[0], layouts, shards, hardware, self.microbatches, weights
                     )
                 calls[step] = work
         return calls
 
-    def _transfer(self, collective: Collective) -> TimedCollective:
+    def _timed(self, collective: Collective) -> TimedCollective:
         step, hop, ranks = collective.step, collective.hop, self.ranks
         # By names, since the key of `alpha_beta`'s own cache is slow to hash for each collective.
-        if (kind := (collective.kind, collective.axes)) not in self._tariffs:
+        if (kind := (collective.kind, collective.axes)) not in self._alpha_betas:
             axes = hop.axes if hop else (ranks.pipeline,)
-            self._tariffs[kind] = alpha_beta(
+            self._alpha_betas[kind] = alpha_beta(
                 collective.kind, axes, ranks.mesh, self.settings.hardware
             )
-        start, per_byte = self._tariffs[kind]
+        start, per_byte = self._alpha_betas[kind]
         sent, forward = collective.bytes, collective.phase == "forward"
         if step is None or isinstance(step, Source):
             stages = (step and step.stages) or self.stages

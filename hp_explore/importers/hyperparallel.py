@@ -12,8 +12,8 @@ from hp_explore.graph.program import Program, Region, Value
 from hp_explore.importers.model_axis_pins import ModelAxisPins, parameters_by_name
 from hp_explore.layout import Layout, Mesh
 from hp_explore.plan import Plan, SourceRule
+from hp_explore.plan.compress import compress
 from hp_explore.plan.fields import at, listed, mapping, record, short, text
-from hp_explore.plan.patterns import compress
 from hp_explore.plan.source_rules import TARGETS, read_rules
 
 # Its overrides describe one data-parallel replica, on axes with these names.
@@ -58,7 +58,7 @@ def from_plan_overrides(program: Program, entries: Any, mesh: Mesh) -> Plan:
         }
         for key, layout in _layouts(mesh, fields, "params", inside, name):
             pins.params[inside[key]] = layout
-        for region in pins.survey.modules.get(name, ()):
+        for region in pins.facts.modules.get(name, ()):
             _pin_border(pins, region, fields)
     pins.params = {value: layout for value, layout in pins.params.items() if layout.axes}
     return pins.plan().replace(injections=injections)

@@ -6,11 +6,11 @@ from hp_explore.graph.program import Program, Region, Value
 from hp_explore.importers.placements import live_axes, nested
 from hp_explore.inference.steps import Enter, Leave
 from hp_explore.layout import Layout, Mesh
-from hp_explore.planning.presets.draft import Draft
+from hp_explore.planning.presets.draft import DraftPlan
 from hp_explore.planning.presets.inputs import batch_dims, split_batch
 
 
-class ModelAxisPins(Draft):
+class ModelAxisPins(DraftPlan):
     """Every axis outside `axes` splits the batch. Layouts are given on `axes` alone."""
 
     def __init__(self, program: Program, mesh: Mesh, axes: Collection[str]) -> None:
@@ -27,8 +27,8 @@ class ModelAxisPins(Draft):
         }
 
     def enters(self, region: Region, name: str, layout: Layout) -> Layout:
-        whole = self.whole(region.inputs[name])
-        pinned = nested(self._batched.get((Enter, region, name), whole), layout)
+        replicated = self.replicated(region.inputs[name])
+        pinned = nested(self._batched.get((Enter, region, name), replicated), layout)
         if region.parent is None:
             self.inputs[region.inputs[name]] = pinned
         else:
@@ -38,7 +38,7 @@ class ModelAxisPins(Draft):
     def leaves(self, region: Region, name: str, made: Layout, given: Layout) -> list[Layout]:
         """The module makes an output as `made`, and hands it on as `given`."""
         value = region.outputs[name]
-        batched = self._batched.get((Leave, region, name), self.whole(value))
+        batched = self._batched.get((Leave, region, name), self.replicated(value))
         made, given = nested(batched, made), nested(batched, given)
         if region.parent is None:
             self.outputs[name] = given

@@ -10,8 +10,8 @@ from hp_explore.graph.program import Program
 from hp_explore.layout import Axis, Blocks, Layout, Mesh, Split
 
 # Where a tensor stands on the tensor axis: split on a dimension, or one of these.
-WHOLE, SUMMANDS = "whole", "summands"
-Place = int | str
+REPLICATED, PARTIAL = "whole", "summands"
+Placement = int | str
 
 
 @dataclass(frozen=True, slots=True)
@@ -20,9 +20,9 @@ class Style:
 
     weight: int | None = None  # The dimension that is split.
     splits_vectors: bool = True
-    takes: Place | None = None
-    makes: Place | None = None
-    gives: Place | None = None
+    takes: Placement | None = None
+    makes: Placement | None = None
+    gives: Placement | None = None
     packed: bool = False  # Two fused halves, each of them split.
     by_heads: bool = False  # Whole heads only; ranks that are left over hold copies.
 
@@ -34,34 +34,34 @@ class Style:
 
     def parameter(self, mesh: Mesh, split: Split, ndim: int) -> Layout:
         if self.weight is None or not ndim or (ndim == 1 and not self.splits_vectors):
-            return placed(mesh, WHOLE, split, ndim)
+            return placed(mesh, REPLICATED, split, ndim)
         # transformers cuts a packed vector straight through its halves.
         return (
             placed(mesh, -1, split[-1:], 1) if ndim == 1 else placed(mesh, self.weight, split, ndim)
         )
 
 
-_GATHERED = Style(-2, takes=WHOLE, makes=-1, gives=WHOLE)
-_SPLITTING = Style(-1, False, takes=WHOLE, makes=SUMMANDS, gives=WHOLE)
+_GATHERED = Style(-2, takes=REPLICATED, makes=-1, gives=REPLICATED)
+_SPLITTING = Style(-1, False, takes=REPLICATED, makes=PARTIAL, gives=REPLICATED)
 
 # Of two that do the same, an export writes the first.
 STYLES = {
     "replicate": Style(),
-    "colwise": Style(-2, takes=WHOLE, makes=-1, gives=-1),
-    "rowwise": Style(-1, False, takes=-1, makes=SUMMANDS, gives=WHOLE),
+    "colwise": Style(-2, takes=REPLICATED, makes=-1, gives=-1),
+    "rowwise": Style(-1, False, takes=-1, makes=PARTIAL, gives=REPLICATED),
     "colwise_gather_output": _GATHERED,
     "colwise_rep": _GATHERED,
     "rowwise_split_input": _SPLITTING,
     "rowwise_rep": _SPLITTING,
-    "unit_colwise": Style(-2, takes=WHOLE, makes=-1, gives=-1, by_heads=True),
-    "unit_rowwise": Style(-1, False, takes=-1, makes=SUMMANDS, gives=WHOLE, by_heads=True),
-    "packed_colwise": Style(-2, takes=WHOLE, makes=-1, gives=-1, packed=True),
+    "unit_colwise": Style(-2, takes=REPLICATED, makes=-1, gives=-1, by_heads=True),
+    "unit_rowwise": Style(-1, False, takes=-1, makes=PARTIAL, gives=REPLICATED, by_heads=True),
+    "packed_colwise": Style(-2, takes=REPLICATED, makes=-1, gives=-1, packed=True),
     "packed_rowwise": Style(-1, False, packed=True),
-    "embedding_rowwise": Style(0, takes=WHOLE, makes=SUMMANDS, gives=WHOLE),
-    "embedding_colwise": Style(1, takes=WHOLE, makes=-1, gives=WHOLE),
+    "embedding_rowwise": Style(0, takes=REPLICATED, makes=PARTIAL, gives=REPLICATED),
+    "embedding_colwise": Style(1, takes=REPLICATED, makes=-1, gives=REPLICATED),
     "sequence_parallel": Style(takes=1, makes=1, gives=1),
-    "all_reduce": Style(makes=SUMMANDS, gives=WHOLE),
-    "moe_tp_experts": Style(takes=WHOLE, makes=SUMMANDS, gives=WHOLE),
+    "all_reduce": Style(makes=PARTIAL, gives=REPLICATED),
+    "moe_tp_experts": Style(takes=REPLICATED, makes=PARTIAL, gives=REPLICATED),
     # These change only the backward pass, or how the module sees its weights.
     "replicated_with_grad_allreduce": Style(),
     "mla_kv_a_proj": Style(),
@@ -69,11 +69,11 @@ STYLES = {
 }
 
 
-def placed(mesh: Mesh, place: Place, split: Split, ndim: int) -> Layout:
-    whole = Layout.replicated(mesh, ndim)
-    if place == SUMMANDS:
-        return whole.with_partials((term, "sum") for term in split if isinstance(term, Axis))
-    return whole.with_dim(place % ndim, split) if isinstance(place, int) else whole
+def placed(mesh: Mesh, place: Placement, split: Split, ndim: int) -> Layout:
+    replicated = Layout.replicated(mesh, ndim)
+    if place == PARTIAL:
+        return replicated.with_partials((term, "sum") for term in split if isinstance(term, Axis))
+    return replicated.with_dim(place % ndim, split) if isinstance(place, int) else replicated
 
 
 def heads_in(model: Any, style: Style, shape: tuple[int, ...]) -> int:

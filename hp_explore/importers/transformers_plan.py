@@ -63,14 +63,14 @@ def from_tp_plan(program: Program, rules: Any, mesh: Mesh, tensor: str, fsdp: bo
     pins = ModelAxisPins(program, mesh, [tensor])
     splits = _pin_parameters(pins, styles, axis)
     routes: list[tuple[Route, Value]] = []
-    for name, regions in pins.survey.modules.items():
+    for name, regions in pins.facts.modules.items():
         for region in regions if rule_key(name) in styles else ():
             split = splits.get(f"{name}.weight", (axis,))
             routes += _pin_module(pins, region, styles[rule_key(name)], split)
-    _require_no_other_moves(pins, axis, routes)
+    _require_no_other_reshards(pins, axis, routes)
     for value in program.params.values() if fsdp else ():
-        used = pins.params_used[value] = pins.params.get(value, pins.whole(value))
-        pins.params[value] = nested(used, pins.whole(value).with_dim(0, (pins.data_axes[-1],)))
+        used = pins.params_used[value] = pins.params.get(value, pins.replicated(value))
+        pins.params[value] = nested(used, pins.replicated(value).with_dim(0, (pins.data_axes[-1],)))
     return pins.plan()
 
 
@@ -136,7 +136,7 @@ def _pin_module(
         yield route(made, given, value.type.shape), value
 
 
-def _require_no_other_moves(
+def _require_no_other_reshards(
     pins: ModelAxisPins, axis: Axis, routes: list[tuple[Route, Value]]
 ) -> None:
     """Inference mends a broken plan with more collectives; transformers would just run it."""
@@ -145,11 +145,11 @@ def _require_no_other_moves(
     for each in list_collectives(rank_program):
         if each.phase == "forward" and each.hop and isinstance(each.step, Reshard):
             sent = transfers([((each.hop,), each.step.source.value)])
-            if sent - allowed and any(moved.name == axis.name for moved in each.hop.axes):
+            if sent - allowed and any(other.name == axis.name for other in each.hop.axes):
                 faults.append(f"{each.module}: {each.why}")
             allowed -= sent
     for step in rank_program.steps:
-        if isinstance(step, Reshard) and step.source.value.kind == "param" and _cuts(step, axis):
+        if isinstance(step, Reshard) and step.source.value.kind == "param" and _shards(step, axis):
             faults.append(f"{step.source.value.name} is whole, and meets data that is split.")
     if faults:
         raise PlanError(
@@ -159,8 +159,8 @@ def _require_no_other_moves(
         )
 
 
-def _cuts(move: Reshard, axis: Axis) -> bool:
+def _shards(reshard: Reshard, axis: Axis) -> bool:
     def on_axis(layout: Layout) -> bool:
         return any(each.name == axis.name for each in layout.split_axes)
 
-    return on_axis(move.target.layout) and not on_axis(move.source.layout)
+    return on_axis(reshard.target.layout) and not on_axis(reshard.source.layout)

@@ -20,7 +20,8 @@ _MOST_NAMES_IN_BRACES = 512
 _MOST_CHARACTERS = 1500
 
 
-def shortest_patterns(pins: Mapping[str, T], universe: Iterable[str]) -> dict[str, T]:
+def compress(pins: Mapping[str, T], universe: Iterable[str]) -> dict[str, T]:
+    """Find a few readable patterns that, among the names in `universe`, resolve to `pins`."""
     names = dict.fromkeys([*universe, *pins])
     # Values need not be hashable; from here on each is its place in this list.
     values: list[T] = []
@@ -36,12 +37,12 @@ def shortest_patterns(pins: Mapping[str, T], universe: Iterable[str]) -> dict[st
     exceptions: list[tuple[Row, int]] = []
     for starred, members in repeats.items():
         usual, uses = Counter(pinned[name] for name in members).most_common(1)[0]
-        if len(members) == 1 or (uses > 1 and matching(_spelt(starred), names) == members):
+        if len(members) == 1 or (uses > 1 and matching(_pattern(starred), names) == members):
             general.append((starred if uses > 1 else _row(escape(members[0])), usual))
             members = [name for name in members if pinned[name] != usual]
         exceptions += [(_row(escape(name)), pinned[name]) for name in members]
     rows = _merged(general) + _merged(exceptions)
-    return {_spelt(row): values[value] for row, value in rows}
+    return {_pattern(row): values[value] for row, value in rows}
 
 
 def _row(pattern: str) -> Row:
@@ -75,7 +76,7 @@ def _is_short(row: Row) -> bool:
     return math.prod(map(len, row)) <= _MOST_NAMES_IN_BRACES and characters <= _MOST_CHARACTERS
 
 
-def _spelt(row: Row) -> str:
+def _pattern(row: Row) -> str:
     return "".join(map(_braces, row))
 
 

@@ -13,7 +13,7 @@ from typing import Any
 import yaml
 
 from hp_explore.errors import ExploreError, PlanError
-from hp_explore.plan.fields import Path, located, path_text, short
+from hp_explore.plan.fields import KeyPath, located, path_text, short
 
 MAX_BYTES = 2_000_000
 MAX_DEPTH = 32
@@ -38,7 +38,7 @@ class Document:
 
     def __init__(self, text: str | bytes, name: str) -> None:
         self.name = name
-        self._lines: dict[Path, int] = {}
+        self._lines: dict[KeyPath, int] = {}
         self._entries = 0
         raw = text.encode(errors="surrogatepass") if isinstance(text, str) else bytes(text)
         if len(raw) > MAX_BYTES:
@@ -109,7 +109,7 @@ class Document:
             raise self._error(None, f"{error}") from None
         return None if root is None else self._convert(root, ())
 
-    def _convert(self, node: yaml.Node, keys: Path) -> Any:
+    def _convert(self, node: yaml.Node, keys: KeyPath) -> Any:
         line = node.start_mark.line + 1
         self._lines.setdefault(keys, line)
         self._entries += 1
@@ -131,7 +131,7 @@ class Document:
             entries[key] = self._convert(value, (*keys, key))
         return entries
 
-    def _key(self, node: yaml.Node, keys: Path, earlier: Collection[str]) -> str:
+    def _key(self, node: yaml.Node, keys: KeyPath, earlier: Collection[str]) -> str:
         line = node.start_mark.line + 1
         if not isinstance(node, yaml.ScalarNode):
             raise self._error(line, "A key cannot be a list or a mapping; put it in quotes.")

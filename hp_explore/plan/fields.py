@@ -10,7 +10,7 @@ from typing import Any
 from hp_explore.errors import ExploreError, PlanError, suggest
 from hp_explore.plan.layer_numbers import fold_layers
 
-Path = tuple[str | int, ...]
+KeyPath = tuple[str | int, ...]
 
 _SHORT = reprlib.Repr()
 _SHORT.maxstring = _SHORT.maxother = 120
@@ -39,11 +39,11 @@ def saying_where() -> Iterator[None]:
         raise
 
 
-def located(error: ExploreError) -> Path:
+def located(error: ExploreError) -> KeyPath:
     return vars(error).get("keys", ())
 
 
-def path_text(keys: Path) -> str:
+def path_text(keys: KeyPath) -> str:
     return f"{keys[0]!s:.120}{''.join(f'[{short(key)}]' for key in keys[1:])}"
 
 

@@ -4,13 +4,11 @@ import functools
 import itertools
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 from hp_explore.errors import PlanError, suggest
 from hp_explore.plan.fields import short, text
 from hp_explore.plan.layer_numbers import fold_layers
-
-T = TypeVar("T")
 
 MAX_LENGTH = 10_000
 MAX_ALTERNATIVES = 4096
@@ -38,7 +36,7 @@ def checked(pattern: Any) -> str:
     return pattern
 
 
-class Allowance:
+class PatternBudget:
     """Checks a section's patterns, and that together they spell no more than can be matched."""
 
     def __init__(self) -> None:
@@ -65,13 +63,6 @@ def matching(pattern: str, names: Iterable[str]) -> list[str]:
 def resolve(patterns: Iterable[str], names: Iterable[str], section: str) -> dict[str, str]:
     """Each matched name and the last pattern that matches it. Every pattern must match a name."""
     return dict(_resolve(tuple(patterns), tuple(names), section))
-
-
-def compress(pins: Mapping[str, T], universe: Iterable[str]) -> dict[str, T]:
-    """A few readable patterns that, among the names in `universe`, resolve to exactly `pins`."""
-    from hp_explore.plan.compress import shortest_patterns
-
-    return shortest_patterns(pins, universe)
 
 
 @functools.lru_cache(maxsize=32)

@@ -9,9 +9,9 @@ from typing import Any
 from hp_explore.display import Drawn
 from hp_explore.errors import LayoutError, PlanError
 from hp_explore.layout import Layout, Mesh
-from hp_explore.plan.fields import Path, at, count, mapping, record, saying_where, short, text
+from hp_explore.plan.fields import KeyPath, at, count, mapping, record, saying_where, short, text
 from hp_explore.plan.model_record import ModelRecord, read_model
-from hp_explore.plan.patterns import Allowance
+from hp_explore.plan.patterns import PatternBudget
 from hp_explore.plan.pins import Pins
 from hp_explore.plan.pipeline import Pipeline, read_pipeline
 from hp_explore.plan.source_rules import TARGETS, SourceRule, read_rules
@@ -157,10 +157,10 @@ class Plan(Drawn):
         return f"Plan({self.mesh}{''.join(given)})"
 
 
-def pinned_layouts(plan: Plan) -> Iterator[tuple[Path, Layout]]:
+def pinned_layouts(plan: Plan) -> Iterator[tuple[KeyPath, Layout]]:
     """Every layout in the plan, in order, with the section and keys that lead to it."""
 
-    def under(keys: Path, pins: Any) -> Iterator[tuple[Path, Layout]]:
+    def under(keys: KeyPath, pins: Any) -> Iterator[tuple[KeyPath, Layout]]:
         if isinstance(pins, Layout):
             yield keys, pins
         elif isinstance(pins, Pins | tuple):
@@ -187,10 +187,10 @@ def _read(name: str, mesh: Mesh, spec: Any) -> Any:
     if name in ("inputs", "outputs") and isinstance(spec, list | tuple | str | Layout):
         return _in_order(mesh, spec)
     read_pin = _ports if name in ("module_inputs", "module_outputs") else Mesh.layout
-    pins, allowance = {}, Allowance()
+    pins, budget = {}, PatternBudget()
     for pattern, pin in mapping(spec, "{'*.up_proj.weight': '[tp, _]'}").items():
         with at(pattern):
-            pins[allowance.checked(pattern)] = read_pin(mesh, pin)
+            pins[budget.checked(pattern)] = read_pin(mesh, pin)
     return Pins(pins)
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from hp_explore.errors import PlanError
 from hp_explore.plan.fields import at, listed, record, short, text
-from hp_explore.plan.patterns import Allowance
+from hp_explore.plan.patterns import PatternBudget
 
 _SELECTORS = ("match", "fqn", "fqns")
 TARGETS = {
@@ -51,10 +51,10 @@ class SourceRule:
 
 
 def read_rules(section: str, spec: Any) -> tuple[SourceRule, ...]:
-    rules, allowance = [], Allowance()
+    rules, budget = [], PatternBudget()
     for index, entry in enumerate(listed(spec)):
         with at(index):
-            rules.append(_read_rule(TARGETS[section], entry, allowance))
+            rules.append(_read_rule(TARGETS[section], entry, budget))
     return tuple(rules)
 
 
@@ -63,7 +63,7 @@ def rule_data(rule: SourceRule) -> dict[str, Any]:
     return data | {"match": rule.match[0] if len(rule.match) == 1 else list(rule.match)}
 
 
-def _read_rule(targets: tuple[str, ...], entry: Any, allowance: Allowance) -> SourceRule:
+def _read_rule(targets: tuple[str, ...], entry: Any, budget: PatternBudget) -> SourceRule:
     if isinstance(entry, SourceRule):
         entry = rule_data(entry)
     given = record(entry, (*_SELECTORS, "module_type", *targets))
@@ -71,7 +71,7 @@ def _read_rule(targets: tuple[str, ...], entry: Any, allowance: Allowance) -> So
     if len(selectors) != 1:
         raise PlanError("Name the modules with exactly one of match, fqn and fqns.")
     with at(selectors[0]):
-        match = tuple(map(allowance.checked, listed(given[selectors[0]])))
+        match = tuple(map(budget.checked, listed(given[selectors[0]])))
     if not any(key in given for key in targets):
         raise PlanError(f"The rule does nothing; give it {' or '.join(targets)}.")
     paths = {}

@@ -40,22 +40,22 @@ def write_file(path: str | os.PathLike[str], text: str) -> None:
 
 def _replace(target: Path, content: bytes, old: os.stat_result | None) -> None:
     """Rename a finished draft over `target`. It has the old permissions before it has content."""
-    draft = target.with_name(f".hp-explore-{secrets.token_hex(8)}.tmp")
-    file = draft.open("xb")
+    temporary = target.with_name(f".hp-explore-{secrets.token_hex(8)}.tmp")
+    file = temporary.open("xb")
     try:
         with file:
             if old:
-                made = draft.stat()
+                made = temporary.stat()
                 if (made.st_uid, made.st_gid) != (old.st_uid, old.st_gid):
-                    os.chown(draft, old.st_uid, old.st_gid)
-                shutil.copystat(target, draft)
-                os.utime(draft)
+                    os.chown(temporary, old.st_uid, old.st_gid)
+                shutil.copystat(target, temporary)
+                os.utime(temporary)
             file.write(content)
             file.flush()
             os.fsync(file.fileno())
-        draft.replace(target)
+        temporary.replace(target)
     finally:
-        draft.unlink(missing_ok=True)
+        temporary.unlink(missing_ok=True)
 
 
 def _overwrite(target: Path, content: bytes) -> None:

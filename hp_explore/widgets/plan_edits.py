@@ -12,7 +12,8 @@ from hp_explore.inference.analysis.program_facts import facts_of
 from hp_explore.layout import Axis, Layout, Mesh, Split
 from hp_explore.layout.split import tidy
 from hp_explore.plan import Pins, Plan
-from hp_explore.plan.patterns import compress, escape, matching
+from hp_explore.plan.compress import compress
+from hp_explore.plan.patterns import escape, matching
 from hp_explore.plan.plan import pinned_layouts
 from hp_explore.rules.from_plans import with_rules
 from hp_explore.views.program.tensors import PARAMETER_SECTIONS, PinSite, names_of, port_keys

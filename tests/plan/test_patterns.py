@@ -4,7 +4,8 @@ import random
 import pytest
 
 from hp_explore import PlanError
-from hp_explore.plan.patterns import compress, escape, matching, resolve
+from hp_explore.plan.compress import compress
+from hp_explore.plan.patterns import escape, matching, resolve
 
 WEIGHTS = [
     f"model.layers.{layer}.{name}_proj.weight"

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from hp_explore.cost.advice.plan_edits import PlanEdit, relaid, with_weights
+from hp_explore.cost.advice.plan_edits import PlanEdit, with_layouts, with_weights
 from hp_explore.cost.advice.remedies import EditResult, Remedies
 from hp_explore.cost.network import crosses_nodes
 from hp_explore.cost.settings import settings_for
@@ -22,7 +22,7 @@ from hp_explore.plan import Plan
 from hp_explore.plan.layer_numbers import fold_layers
 from hp_explore.rules import rule_for
 
-_WORTH_SAYING = 0.02  # Of the step's time.
+_LEAST_SHARE = 0.02  # Of the step's time.
 _MOST_GATHERS = 3
 
 
@@ -46,15 +46,17 @@ def advise(
     """`options` are those of `estimate`. `progress` may cancel by raising."""
     done = 0.0
 
-    def pulse() -> None:
+    def check_cancelled() -> None:
         if progress:
             progress(done, "Trying small changes")
 
-    adviser = _Adviser(Remedies(ranks, settings_for(ranks.program, hardware, **options), pulse))
+    adviser = _Adviser(
+        Remedies(ranks, settings_for(ranks.program, hardware, **options), check_cancelled)
+    )
     checks = [adviser.memory, adviser.across_nodes, adviser.fused, adviser.no_rule, adviser.gathers]
     found: list[Advice] = []
     for check in checks:
-        pulse()
+        check_cancelled()
         found += check()
         done += 1 / len(checks)
     return sorted(found, key=lambda advice: (advice.kind != "memory", -advice.saves))
@@ -65,13 +67,11 @@ class _Adviser:
         self.remedies, self.ranks, self.cost = remedies, remedies.ranks, remedies.cost
         # The forward moves that repeated layers have in common, until some advice covers them.
         alike: dict[object, list[TimedCollective]] = defaultdict(list)
-        for transfer in remedies.ledger.transfers:
-            made = transfer.collective
+        for timed in remedies.costs.timed_collectives:
+            made = timed.collective
             if isinstance(made.step, Reshard) and made.phase == "forward":
-                alike[fold_layers(made.step.source.value.name), made.kind, made.axes].append(
-                    transfer
-                )
-        self.moves = sorted(alike.values(), key=_seconds, reverse=True)
+                alike[fold_layers(made.step.source.value.name), made.kind, made.axes].append(timed)
+        self.reshards = sorted(alike.values(), key=_seconds, reverse=True)
 
     def _advice(
         self, kind: str, title: str, detail: str, module: str, fix: EditResult | None
@@ -81,14 +81,14 @@ class _Adviser:
         saves = self.cost.seconds - fix.cost.seconds
         return Advice(kind, title, f"{detail} {self.remedies.effect(fix)}", module, fix.plan, saves)
 
-    def _quicker(
-        self, outcomes: Iterable[EditResult | None], share: float = 0
-    ) -> EditResult | None:
+    def _fastest(self, results: Iterable[EditResult | None], share: float = 0) -> EditResult | None:
         limit = self.cost.seconds * (1 - share)
         good = [
-            o for o in outcomes if o and o.cost.seconds < limit and not self.remedies.overfills(o)
+            o
+            for o in results
+            if o and o.cost.seconds < limit and not self.remedies.exceeds_memory(o)
         ]
-        return min(good, key=lambda outcome: outcome.cost.seconds, default=None)
+        return min(good, key=lambda result: result.cost.seconds, default=None)
 
     def memory(self) -> Iterator[Advice]:
         cost = self.cost
@@ -100,7 +100,7 @@ class _Adviser:
             f"The fullest device needs {bytes_text(cost.total_memory)}, of which "
             f"{bytes_text(cost.memory[kind])} are {kind}."
         )
-        fix = next((o for o in self.remedies.outcomes(self._zero()) if o.cost.fits), None)
+        fix = next((o for o in self.remedies.results(self._zero()) if o.cost.fits), None)
         if fix is None:
             recompute = cost.training and not self.remedies.settings.recomputed
             fewer = "recompute=True or a smaller batch" if recompute else "a smaller batch"
@@ -121,7 +121,7 @@ class _Adviser:
                 if axis != self.ranks.pipeline:
                     layout = shard_further(layout, value.type.shape, axis)
             if layout != stored and not stored.partials:
-                pin = self.remedies.origins.pins.used.get(value)
+                pin = self.remedies.causes.pins.used.get(value)
                 used[value], smaller[value] = pin.layout if pin else stored, layout
         trained = {value: layout for value, layout in smaller.items() if value.type.requires_grad}
         state = functools.partial(with_weights, plan, program, grads=trained, optimizer=trained)
@@ -135,14 +135,14 @@ class _Adviser:
     def across_nodes(self) -> Iterator[Advice]:
         mesh, hardware = self.ranks.mesh, self.cost.hardware
         summed: dict[str, float] = defaultdict(float)
-        for group in self.moves:
+        for group in self.reshards:
             made = group[0].collective
-            if made.hop and made.hop.reduction and _move(group).source.value.kind == "result":
+            if made.hop and made.hop.reduction and _reshard(group).source.value.kind == "result":
                 for axis in made.hop.axes:
                     summed[axis.name] += _seconds(group)
         splitting = {
             axis.name
-            for step in self.remedies.ledger.calls
+            for step in self.remedies.costs.calls
             for local in step.operands
             if local.value.kind == "param"
             for axis in local.layout.split_axes
@@ -154,8 +154,8 @@ class _Adviser:
                 f"which links are {slower:.3g} times slower. Their forward sums take "
                 f"{seconds_text(summed[name])} of a {seconds_text(self.cost.seconds)} step."
             )
-            others = list(self.remedies.outcomes(self._other_meshes(name)))
-            fix = self._quicker(others)
+            others = list(self.remedies.results(self._other_meshes(name)))
+            fix = self._fastest(others)
             if fix is None:
                 detail += (
                     " Yet no mesh that keeps them inside a node both fits and is estimated quicker."
@@ -176,54 +176,54 @@ class _Adviser:
             shapes = [others | {other: others[other] * size // inside} for other in growing]
         for shape in shapes:
             mesh = Mesh(**shape | {name: inside})  # type: ignore[arg-type]
-            yield PlanEdit(f"Use {mesh}.", functools.partial(relaid, plan, str, mesh))
+            yield PlanEdit(f"Use {mesh}.", functools.partial(with_layouts, plan, str, mesh))
 
     def fused(self) -> Iterator[Advice]:
-        for group in list(self.moves):
+        for group in list(self.reshards):
             made = group[0].collective
             if fix := next(self.remedies.without(made, self.remedies.in_blocks(made)), None):
-                self.moves.remove(group)
-                module = fold_layers(_move(group).source.value.name.partition(":")[0])
+                self.reshards.remove(group)
+                module = fold_layers(_reshard(group).source.value.name.partition(":")[0])
                 title = f"The fused weight of {module or 'the program'} is cut across its blocks"
                 yield self._advice("fused", title, _sentence(group), made.module, fix)
 
     def no_rule(self) -> Iterator[Advice]:
         steps: dict[str, list[Compute]] = defaultdict(list)
-        for step in self.remedies.ledger.calls:
+        for step in self.remedies.costs.calls:
             if not step.has_rule:
                 steps[step.call.op.name].append(step)
         for name, calls in steps.items():
             own: set[object] = {step.call for step in calls}
-            groups = [g for g in self.moves if _move(g).cause.call in own]
-            self.moves = [group for group in self.moves if group not in groups]
+            groups = [g for g in self.reshards if _reshard(g).cause.call in own]
+            self.reshards = [group for group in self.reshards if group not in groups]
             detail = "Every rank makes the whole call."
             if groups:
                 detail += (
                     f" Gathering its operands takes {seconds_text(sum(map(_seconds, groups)))}."
                 )
             detail += " Describe it with hp.register_rule to split it."
-            fix = self._quicker(map(self._removal, groups[:1]))
+            fix = self._fastest(map(self._removal, groups[:1]))
             title = f"{name} {rule_for(calls[0].call.op).because}"
             yield self._advice("no_rule", title, detail, calls[0].region.name, fix)
 
     def gathers(self) -> Iterator[Advice]:
         large = [
             group
-            for group in self.moves
+            for group in self.reshards
             if group[0].collective.kind in ("all_gather", "all_to_all", "permute")
-            and _seconds(group) >= _WORTH_SAYING * self.cost.seconds
+            and _seconds(group) >= _LEAST_SHARE * self.cost.seconds
         ]
         offered = set()
         for group in large[:_MOST_GATHERS]:
             fix, made = (
-                self._quicker([self._removal(group)], _WORTH_SAYING / 2),
+                self._fastest([self._removal(group)], _LEAST_SHARE / 2),
                 group[0].collective,
             )
             if fix and fix.plan not in offered:
                 offered.add(fix.plan)
                 kind = made.kind.replace("_", "-")
-                moved = fold_layers(_move(group).source.value.name)
-                title = f"A small change removes the {kind} of {moved}"
+                sharded = fold_layers(_reshard(group).source.value.name)
+                title = f"A small change removes the {kind} of {sharded}"
                 yield self._advice("gather", title, _sentence(group), made.module, fix)
 
     def _removal(self, group: list[TimedCollective]) -> EditResult | None:
@@ -232,17 +232,17 @@ class _Adviser:
 
 
 def _seconds(group: list[TimedCollective]) -> float:
-    return sum(transfer.seconds + transfer.again for transfer in group)
+    return sum(timed.seconds + timed.again for timed in group)
 
 
-def _move(group: list[TimedCollective]) -> Reshard:
+def _reshard(group: list[TimedCollective]) -> Reshard:
     step = group[0].collective.step
     assert isinstance(step, Reshard)
     return step
 
 
 def _sentence(group: list[TimedCollective]) -> str:
-    sent = bytes_text(sum(transfer.bytes for transfer in group))
+    sent = bytes_text(sum(timed.bytes for timed in group))
     return (
         f"{group[0].collective.why} That sends {sent} a step, in {seconds_text(_seconds(group))}."
     )

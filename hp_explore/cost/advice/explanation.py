@@ -30,8 +30,8 @@ def explain(
     return Explanation(
         collective.why,
         collective.remedy,
-        list(dict.fromkeys((pin.section, pin.key) for pin in remedies.origins.behind(collective))),
-        remedies.origins.operator(collective),
+        list(dict.fromkeys((pin.section, pin.key) for pin in remedies.causes.behind(collective))),
+        remedies.causes.operator(collective),
         best.plan if best else None,
         remedies.effect(best) if best else "",
     )

@@ -10,21 +10,23 @@ from hp_explore.inference.analysis.pins import Pin
 from hp_explore.layout import Axis, Layout, Mesh
 from hp_explore.layout.split import tidy
 from hp_explore.plan import Plan
-from hp_explore.plan.patterns import compress, resolve
+from hp_explore.plan.compress import compress
+from hp_explore.plan.patterns import resolve
 from hp_explore.plan.plan import pinned_layouts
 
-Change = Callable[[Layout], Layout | str | None]
+LayoutMap = Callable[[Layout], Layout | str | None]
 
 
 class PlanEdit(NamedTuple):
-    words: str
+    description: str
     make: Callable[[], Plan]  # It may raise the errors of a plan that cannot be.
 
 
 def without_axes(layout: Layout, names: Iterable[str]) -> Layout:
     gone = set(names)
     dims = (
-        tidy(t for t in cut if not (isinstance(t, Axis) and t.name in gone)) for cut in layout.dims
+        tidy(t for t in split if not (isinstance(t, Axis) and t.name in gone))
+        for split in layout.dims
     )
     return Layout(
         layout.mesh, tuple(dims), tuple(p for p in layout.partials if p[0].name not in gone)
@@ -52,14 +54,14 @@ def _swapped(old: Layout, new: Layout | None, layout: Layout) -> Layout | None:
     return new if layout == old else layout
 
 
-def relaid(plan: Plan, change: Change, mesh: Mesh | None = None) -> Plan:
+def with_layouts(plan: Plan, change: LayoutMap, mesh: Mesh | None = None) -> Plan:
     """Every pinned layout changed, perhaps for another mesh."""
     sections = dict.fromkeys(str(keys[0]) for keys, _ in pinned_layouts(plan))
     changed = {section: _mapped(getattr(plan, section), change) for section in sections}
     return plan.replace(mesh=mesh or plan.mesh, **changed)
 
 
-def _mapped(pins: Any, change: Change) -> Any:
+def _mapped(pins: Any, change: LayoutMap) -> Any:
     if isinstance(pins, Mapping):
         return {key: new for key, pin in pins.items() if (new := _mapped(pin, change))}
     if isinstance(pins, tuple):

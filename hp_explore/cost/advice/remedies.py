@@ -6,7 +6,13 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
 from hp_explore.cost.advice.causing_pins import CausingPins
-from hp_explore.cost.advice.plan_edits import PlanEdit, relaid, repinned, with_weights, without_axes
+from hp_explore.cost.advice.plan_edits import (
+    PlanEdit,
+    repinned,
+    with_layouts,
+    with_weights,
+    without_axes,
+)
 from hp_explore.cost.result import Cost
 from hp_explore.cost.settings import Settings
 from hp_explore.cost.step_costs import StepCosts
@@ -27,7 +33,7 @@ _MOST_FUSED = 4  # More groups than this are heads, not projections.
 
 
 class EditResult(NamedTuple):
-    words: str
+    description: str
     plan: Plan
     cost: Cost
     collectives: list[Collective]
@@ -35,35 +41,40 @@ class EditResult(NamedTuple):
 
 class Remedies:
     def __init__(
-        self, ranks: RankProgram, settings: Settings, pulse: Callable[[], object] = lambda: None
+        self,
+        ranks: RankProgram,
+        settings: Settings,
+        check_cancelled: Callable[[], object] = lambda: None,
     ) -> None:
-        self.ranks, self.settings, self.pulse = ranks, settings, pulse
-        self.origins, self.ledger = CausingPins(ranks), StepCosts(ranks, settings)
-        self.cost = Cost(self.ledger)
+        self.ranks, self.settings, self.check_cancelled = ranks, settings, check_cancelled
+        self.causes, self.costs = CausingPins(ranks), StepCosts(ranks, settings)
+        self.cost = Cost(self.costs)
         self._tried: dict[Plan, EditResult] = {}
 
-    def outcomes(self, edits: Iterable[PlanEdit]) -> Iterator[EditResult]:
+    def results(self, edits: Iterable[PlanEdit]) -> Iterator[EditResult]:
         """Of those edits that change the plan and leave it valid."""
-        for words, make in edits:
-            self.pulse()
+        for description, make in edits:
+            self.check_cancelled()
             try:
                 if (plan := make()) != self.ranks.plan:
-                    yield (self._tried.get(plan) or self._infer(plan))._replace(words=words)
+                    yield (self._tried.get(plan) or self._infer(plan))._replace(
+                        description=description
+                    )
             except ExploreError:
                 continue
 
     def _infer(self, plan: Plan) -> EditResult:
         # Without its note on what it was made for, which would warn again.
-        ledger = StepCosts(partition(self.ranks.program, plan.replace(model=None)), self.settings)
-        self._tried[plan] = outcome = EditResult("", plan, Cost(ledger), ledger.collectives)
-        return outcome
+        costs = StepCosts(partition(self.ranks.program, plan.replace(model=None)), self.settings)
+        self._tried[plan] = result = EditResult("", plan, Cost(costs), costs.collectives)
+        return result
 
     def without(self, collective: Collective, edits: Iterable[PlanEdit]) -> Iterator[EditResult]:
-        outcomes, unwanted = (
-            self.outcomes(itertools.islice(edits, _MOST_TRIED)),
+        results, unwanted = (
+            self.results(itertools.islice(edits, _MOST_TRIED)),
             _identity(collective),
         )
-        return (each for each in outcomes if unwanted not in map(_identity, each.collectives))
+        return (each for each in results if unwanted not in map(_identity, each.collectives))
 
     def removal(self, collective: Collective, edits: Iterable[PlanEdit]) -> EditResult | None:
         """The best of the edits after which the collective is gone, and not just elsewhere."""
@@ -71,30 +82,30 @@ class Remedies:
         def load(collectives: list[Collective]) -> tuple[int, int]:
             return len(collectives), sum(each.bytes for each in collectives)
 
-        before = load(self.ledger.collectives)
+        before = load(self.costs.collectives)
         removing = [
-            outcome
-            for outcome in self.without(collective, edits)
-            if any(now < then for now, then in zip(load(outcome.collectives), before, strict=True))
+            result
+            for result in self.without(collective, edits)
+            if any(now < then for now, then in zip(load(result.collectives), before, strict=True))
         ]
         return min(
-            removing, key=lambda each: (self.overfills(each), each.cost.seconds), default=None
+            removing, key=lambda each: (self.exceeds_memory(each), each.cost.seconds), default=None
         )
 
-    def overfills(self, outcome: EditResult) -> bool:
-        return not outcome.cost.fits and outcome.cost.total_memory > self.cost.total_memory
+    def exceeds_memory(self, result: EditResult) -> bool:
+        return not result.cost.fits and result.cost.total_memory > self.cost.total_memory
 
-    def effect(self, outcome: EditResult) -> str:
-        new, old = outcome.cost, self.cost
+    def effect(self, result: EditResult) -> str:
+        new, old = result.cost, self.cost
         return (
-            f"{outcome.words} A step then takes about {seconds_text(new.seconds)} (now "
+            f"{result.description} A step then takes about {seconds_text(new.seconds)} (now "
             f"{seconds_text(old.seconds)}) and {bytes_text(new.total_memory)} a device (now "
             f"{bytes_text(old.total_memory)}){'' if new.fits else ', which does not fit'}."
         )
 
     def small_edits(self, collective: Collective) -> Iterator[PlanEdit]:
         """The likeliest first."""
-        step, pins = collective.step, self.origins.behind(collective)
+        step, pins = collective.step, self.causes.behind(collective)
         names = [axis.name for axis in collective.hop.axes] if collective.hop else []
         yield from self.in_blocks(collective)
         for pin, value in pins.items():
@@ -105,15 +116,15 @@ class Remedies:
                 if not layout.partials:
                     yield self._pinning({pin: layout})
             yield self._pinning({pin: None})
-        whole = {pin: without_axes(pin.layout, names) for pin in pins}
-        whole = {pin: layout for pin, layout in whole.items() if layout != pin.layout}
-        for pin, layout in whole.items():
-            moved = [axis for axis in pin.layout.split_axes if axis.name in names]
+        replicated = {pin: without_axes(pin.layout, names) for pin in pins}
+        replicated = {pin: layout for pin, layout in replicated.items() if layout != pin.layout}
+        for pin, layout in replicated.items():
+            sharded = [axis for axis in pin.layout.split_axes if axis.name in names]
             for dim, size in enumerate(pins[pin].type.shape):
-                if moved and layout.dims[dim] == pin.layout.dims[dim] and size >= ways(moved):
-                    yield self._pinning({pin: layout.with_dim(dim, (*layout.dims[dim], *moved))})
-        if whole:
-            yield self._pinning(dict(whole))
+                if sharded and layout.dims[dim] == pin.layout.dims[dim] and size >= ways(sharded):
+                    yield self._pinning({pin: layout.with_dim(dim, (*layout.dims[dim], *sharded))})
+        if replicated:
+            yield self._pinning(dict(replicated))
 
     def last_resort(self, collective: Collective) -> Iterator[PlanEdit]:
         plan = self.ranks.plan
@@ -122,7 +133,7 @@ class Remedies:
             return
         names = list(dict.fromkeys(axis.name for axis in collective.hop.axes))
         change = functools.partial(without_axes, names=names)
-        yield PlanEdit(f"Split nothing over {listed(names)}.", lambda: relaid(plan, change))
+        yield PlanEdit(f"Split nothing over {listed(names)}.", lambda: with_layouts(plan, change))
 
     def _pinning(self, changes: dict[Pin, Layout | None]) -> PlanEdit:
         parts = [
@@ -137,13 +148,13 @@ class Remedies:
         step = collective.step
         if not isinstance(step, Reshard) or collective.hop not in step.forward:
             return
-        plan, program, pins = self.ranks.plan, self.ranks.program, self.origins.pins
+        plan, program, pins = self.ranks.plan, self.ranks.program, self.causes.pins
         for dim, split in enumerate(step.source.layout.dims):
             blocks = self._blocks(step, dim) if split and split == axes_of(split) else None
             if blocks is None or blocks.number < 2:
                 continue
             size, fixed = step.source.value.type.shape[dim], dict[Value, Layout]()
-            for weight in self.origins.weights_behind(step.source, split):
+            for weight in self.causes.weights_behind(step.source, split):
                 layout = pins.stored[weight].layout
                 for at, length in enumerate(weight.type.shape):
                     if length == size and layout.dims[at][: len(split)] == split:
@@ -154,17 +165,19 @@ class Remedies:
                     for weight, layout in fixed.items()
                     if weight in pins.used
                 }
-                words = listed(f"{weight.name} to {layout}" for weight, layout in fixed.items())
+                description = listed(
+                    f"{weight.name} to {layout}" for weight, layout in fixed.items()
+                )
                 make = functools.partial(
                     with_weights, plan, program, params=fixed, params_used=used
                 )
-                yield PlanEdit(f"Split each block on its own: pin {words}.", make)
+                yield PlanEdit(f"Split each block on its own: pin {description}.", make)
 
-    def _blocks(self, move: Reshard, dim: int) -> Blocks | None:
+    def _blocks(self, reshard: Reshard, dim: int) -> Blocks | None:
         """The blocks into which the value's readers cut this dimension."""
-        value = move.source.value
+        value = reshard.source.value
         edges = {0, value.type.shape[dim]}
-        for user in self.origins.users(move.source):
+        for user in self.causes.users(reshard.source):
             read = [local.value for local in user.operands]
             if value not in read:  # Tokens that are sent to their experts arrive as a new value.
                 continue
@@ -179,10 +192,10 @@ class Remedies:
 
 def _in_blocks(layout: Layout, like: Layout) -> Layout:
     dims = zip(layout.dims, like.dims, strict=True)
-    cuts = (
+    splits = (
         (new[0], *old) if old and new and isinstance(new[0], Blocks) else old for old, new in dims
     )
-    return Layout(layout.mesh, tuple(cuts))
+    return Layout(layout.mesh, tuple(splits))
 
 
 def _name(pin: Pin) -> str:

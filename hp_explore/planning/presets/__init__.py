@@ -7,12 +7,12 @@ from hp_explore.layout import Axis, Layout, Mesh
 from hp_explore.plan import Plan
 from hp_explore.planning.presets.borders import pin_block_borders
 from hp_explore.planning.presets.context import split_context
-from hp_explore.planning.presets.draft import Draft
+from hp_explore.planning.presets.draft import DraftPlan
 from hp_explore.planning.presets.experts import shard_experts
 from hp_explore.planning.presets.inputs import batch_dims, divides, split_batch
-from hp_explore.planning.presets.stages import cut_into_stages
-from hp_explore.planning.presets.tensor import split_weights
-from hp_explore.planning.presets.zero import split_state
+from hp_explore.planning.presets.stages import split_into_stages
+from hp_explore.planning.presets.tensor import shard_weights
+from hp_explore.planning.presets.zero import shard_state
 
 __all__ = ["preset"]
 
@@ -46,7 +46,7 @@ def preset(
     axes = _axes(mesh, roles | {"pipeline": pipeline})
     _check_options(sequence, zero, tensor, data or context)
 
-    draft = Draft(program, mesh)
+    draft = DraftPlan(program, mesh)
     batch = batch_dims(draft) if axes.keys() - {"tensor"} else {}
     if "data" in axes:
         split_batch(draft, batch, axes["data"])
@@ -55,23 +55,23 @@ def preset(
         # Outside the experts, an axis with no other role holds more replicas.
         if list(axes.values()).count(axes["expert"]) == 1 and divides(draft, batch, axes["expert"]):
             split_batch(draft, batch, axes["expert"])
-    columns = split_weights(draft, axes["tensor"]) if "tensor" in axes else []
+    columns = shard_weights(draft, axes["tensor"]) if "tensor" in axes else []
     if "context" in axes:
         split_context(draft, batch, axes["context"])
     if "tensor" in axes:
         pin_block_borders(draft, axes["tensor"], columns, sequence)
     if zero and (replicas := axes.get("data" if data else "context")):
-        split_state(draft, replicas, zero)
-    draft.outputs = _finished_outputs(draft)
+        shard_state(draft, replicas, zero)
+    draft.outputs = _reduced_outputs(draft)
     if "pipeline" in axes:
         first, dim = next(iter(batch.items()))
-        layout = draft.inputs.get(first, draft.whole(first))
+        layout = draft.inputs.get(first, draft.replicated(first))
         local_batch = layout.local_shape(first.type.shape)[dim]
-        cut_into_stages(draft, axes["pipeline"], local_batch, microbatches)
+        split_into_stages(draft, axes["pipeline"], local_batch, microbatches)
     return draft.plan()
 
 
-def _finished_outputs(draft: Draft) -> dict[str, Layout]:
+def _reduced_outputs(draft: DraftPlan) -> dict[str, Layout]:
     outputs = zip(draft.program.outputs, draft.infer().outputs, strict=True)
     return {name: local.layout.with_partials() for name, local in outputs}
 

@@ -6,18 +6,18 @@ from hp_explore.inference.solver.strategy import producing
 from hp_explore.inference.steps import Compute, all_steps
 from hp_explore.layout import Axis, Layout
 from hp_explore.layout.split import is_even, longest
-from hp_explore.planning.presets.draft import Draft
-from hp_explore.planning.presets.inputs import Dims, sequence_dims, split_inputs
-from hp_explore.planning.presets.projections import Projections, anatomy_of
+from hp_explore.planning.presets.dataflow import Dataflow, dataflow_of
+from hp_explore.planning.presets.draft import DraftPlan
+from hp_explore.planning.presets.inputs import InputDims, sequence_dims, split_inputs
 from hp_explore.planning.presets.sizes import divisors, does_not_divide
 from hp_explore.rules import rule_for
 
 _HEADS, _TOKENS = -3, -2
 
 
-def split_context(draft: Draft, batch: Dims, axis: Axis) -> None:
-    anatomy = anatomy_of(draft.program)
-    products = [call for call in anatomy.attention if call.results[0].type.ndim >= 3]
+def split_context(draft: DraftPlan, batch: InputDims, axis: Axis) -> None:
+    flow = dataflow_of(draft.program)
+    products = [call for call in flow.attention if call.results[0].type.ndim >= 3]
     dims = sequence_dims(draft, batch, {call.results[0].type.shape[_TOKENS] for call in products})
     if not dims and not products:
         raise PlanError(
@@ -34,7 +34,7 @@ def split_context(draft: Draft, batch: Dims, axis: Axis) -> None:
     steps = {
         step.call: step for step in all_steps(draft.infer().steps) if isinstance(step, Compute)
     }
-    scores = {call: _scores_for(anatomy, call) for call in products}
+    scores = {call: _scores_for(flow, call) for call in products}
     firsts = {found[0] for found in scores.values() if found}
     for call in products:
         if call not in steps:
@@ -42,7 +42,7 @@ def split_context(draft: Draft, batch: Dims, axis: Axis) -> None:
         result, found = steps[call].results[0].layout.with_partials(), scores[call]
         for value, layout in _by_heads(call, result, axis).items():
             is_weights = found is not None and value is found[1]
-            if value.producer is not None and value in anatomy.activations and not is_weights:
+            if value.producer is not None and value in flow.activations and not is_weights:
                 draft.values[value] = layout
         if call not in firsts:
             tokens = result.ndim + _TOKENS
@@ -55,23 +55,23 @@ def _by_heads(call: Call, result: Layout, axis: Axis) -> dict[Value, Layout]:
     dim = result.ndim + _HEADS
     heads, split = call.results[0].type.shape[dim], (*result.dims[dim], axis)
     wanted = result.with_dim(dim, split)
-    whole = [Layout.replicated(result.mesh, value.type.ndim) for value in call.operands]
-    choice = producing(rule_for(call.op), 0, wanted, whole)
-    if not is_even(heads, split) or choice is None or choice.results[0] != wanted:
+    replicated = [Layout.replicated(result.mesh, value.type.ndim) for value in call.operands]
+    strategy = producing(rule_for(call.op), 0, wanted, replicated)
+    if not is_even(heads, split) or strategy is None or strategy.results[0] != wanted:
         local = longest(heads, result.dims[dim])
         what = f"{heads} heads" if local == heads else f"the {local} heads on each rank"
         raise does_not_divide(call, what, axis, [n for n in divisors(local) if n != axis.size])
-    pairs = zip(call.operands, choice.operands, strict=True)
+    pairs = zip(call.operands, strategy.operands, strict=True)
     return {value: at for value, at in pairs if value.type.ndim == result.ndim and at.dims[dim]}
 
 
-def _scores_for(anatomy: Projections, call: Call) -> tuple[Call, Value] | None:
+def _scores_for(flow: Dataflow, call: Call) -> tuple[Call, Value] | None:
     """In attention that is written out: the product of queries and keys, and the weights of it."""
     for operand in call.operands:
         stack, seen = [operand], {operand}
         while stack:
             producer = stack.pop().producer
-            if producer is None or producer in anatomy.projections:
+            if producer is None or producer in flow.projections:
                 continue
             if rule_for(producer.op).flops:
                 return producer, operand

@@ -9,17 +9,18 @@ from hp_explore.inference import RankProgram, partition
 from hp_explore.inference.analysis.program_facts import facts_of
 from hp_explore.layout import Layout, Mesh
 from hp_explore.plan import Plan
-from hp_explore.plan.patterns import compress, escape
+from hp_explore.plan.compress import compress
+from hp_explore.plan.patterns import escape
 from hp_explore.plan.pins import Pins
 from hp_explore.plan.pipeline import Pipeline
 
 T = TypeVar("T")
-Ports = dict[str, dict[str, Layout]]
+ModulePins = dict[str, dict[str, Layout]]
 
 
-class Draft:
+class DraftPlan:
     def __init__(self, program: Program, mesh: Mesh) -> None:
-        self.program, self.mesh, self.survey = program, mesh, facts_of(program)
+        self.program, self.mesh, self.facts = program, mesh, facts_of(program)
         self.inputs: dict[Value, Layout] = {}
         self.outputs: dict[str, Layout] = {}
         self.params: dict[Value, Layout] = {}
@@ -27,11 +28,11 @@ class Draft:
         self.grads: dict[Value, Layout] = {}
         self.optimizer: dict[Value, Layout] = {}
         self.values: dict[Value, Layout] = {}
-        self.module_inputs: Ports = defaultdict(dict)
-        self.module_outputs: Ports = defaultdict(dict)
+        self.module_inputs: ModulePins = defaultdict(dict)
+        self.module_outputs: ModulePins = defaultdict(dict)
         self.pipeline: Pipeline | None = None
 
-    def whole(self, value: Value) -> Layout:
+    def replicated(self, value: Value) -> Layout:
         return Layout.replicated(self.mesh, value.type.ndim)
 
     def pin_input(self, region: Region, value: Value, layout: Layout) -> None:
@@ -41,16 +42,16 @@ class Draft:
         """Pin a result as the output of its module if it is one: such a pin reads best."""
         assert value.producer is not None
         region = value.producer.region
-        if region.parent is not None and value in region.outputs.values() and self.alone(region):
+        if region.parent is not None and value in region.outputs.values() and self.can_pin(region):
             self.module_outputs[region.name][_port(region.outputs, value)] = layout
         else:
             self.values[value] = layout
 
-    def alone(self, region: Region) -> bool:
+    def can_pin(self, region: Region) -> bool:
         """Whether a pin on this module suits all its calls: they have tensors of the same types."""
         kinds = {
             tuple(value.type.shape for value in (*call.inputs.values(), *call.outputs.values()))
-            for call in self.survey.modules[region.name]
+            for call in self.facts.modules[region.name]
         }
         return len(kinds) == 1
 
@@ -69,10 +70,10 @@ class Draft:
             named = {value.name: layout for value, layout in pins.items()}
             return patterns(named, (name for value in among for name in _names(value)))
 
-        def by_module(ports: Ports) -> dict[str, Pins[str, Layout]]:
+        def by_module(ports: ModulePins) -> dict[str, Pins[str, Layout]]:
             # Always short: inference copies layers only where one pattern pins them all.
             named = {name: Pins(pins) for name, pins in ports.items()}
-            return compress(named, self.survey.modules) if named else {}
+            return compress(named, self.facts.modules) if named else {}
 
         params = list(program.params.values())
         stored = [*params, *program.buffers.values(), *program.constants.values()]
@@ -87,7 +88,7 @@ class Draft:
             optimizer=by_name(self.optimizer, params),
             module_inputs=by_module(self.module_inputs),
             module_outputs=by_module(self.module_outputs),
-            values=by_name(self.values, self.survey.values.values()),
+            values=by_name(self.values, self.facts.values.values()),
             pipeline=self.pipeline,
         )
 

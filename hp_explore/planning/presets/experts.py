@@ -3,12 +3,12 @@
 from hp_explore.errors import PlanError
 from hp_explore.inference.passes.experts import stack_of
 from hp_explore.layout import Axis
-from hp_explore.planning.presets.draft import Draft
+from hp_explore.planning.presets.draft import DraftPlan
 from hp_explore.planning.presets.sizes import divisors, does_not_divide
 
 
-def shard_experts(draft: Draft, axis: Axis) -> None:
-    routings = dict.fromkeys(draft.survey.routings.values())
+def shard_experts(draft: DraftPlan, axis: Axis) -> None:
+    routings = dict.fromkeys(draft.facts.routings.values())
     if not routings:
         raise PlanError(
             f"{draft.program.name} has no experts for expert= to deal out. They are found where "
@@ -20,4 +20,4 @@ def shard_experts(draft: Draft, axis: Axis) -> None:
             if experts % axis.size:
                 call = next(iter(routing.parts))
                 raise does_not_divide(call, f"{experts} experts", axis, divisors(experts))
-            draft.params[stack] = draft.whole(stack).with_dim(0, (axis,))
+            draft.params[stack] = draft.replicated(stack).with_dim(0, (axis,))

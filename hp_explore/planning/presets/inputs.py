@@ -8,13 +8,13 @@ from hp_explore.inference.analysis.input_dims import input_names
 from hp_explore.inference.steps import RankProgram, Reshard, all_steps
 from hp_explore.layout import Axis, Layout, Mesh
 from hp_explore.layout.split import is_even, ways
-from hp_explore.planning.presets.draft import Draft
+from hp_explore.planning.presets.draft import DraftPlan
 from hp_explore.planning.presets.sizes import divisors, does_not_divide
 
-Dims = dict[Value, int]
+InputDims = dict[Value, int]
 
 
-def batch_dims(draft: Draft) -> Dims:
+def batch_dims(draft: DraftPlan) -> InputDims:
     """The batch dimension as the graph names it, unless inference shows another to shard better."""
     inputs = [value for value in draft.program.inputs.values() if value.type.ndim]
     if not inputs:
@@ -23,47 +23,54 @@ def batch_dims(draft: Draft) -> Dims:
     names = input_names(draft.program)[first]
     named = names.index("batch") if "batch" in names else 0
     dims = _like(first, named, inputs)
-    if first.type.shape[named] == 1 or not (moved := _moved(draft, dims)):
+    if first.type.shape[named] == 1 or not (resharded := _resharded(draft, dims)):
         return dims
     # Another input may have had the batch's size by chance.
     for value in [value for value in dims if value is not first]:
         rest = {each: dim for each, dim in dims.items() if each is not value}
         size = value.type.shape[dims[value]]
-        for trial in (rest, rest | _with_size([value], size, {value: dims[value]})):
-            if (less := _moved(draft, trial)) < moved:
-                dims, moved = trial, less
+        for other in (rest, rest | _with_size([value], size, {value: dims[value]})):
+            if (less := _resharded(draft, other)) < resharded:
+                dims, resharded = other, less
     for dim, size in enumerate(first.type.shape[:-1]):
-        if moved and size > 1 and dim != named and not _moved(draft, _like(first, dim, inputs)):
+        if (
+            resharded
+            and size > 1
+            and dim != named
+            and not _resharded(draft, _like(first, dim, inputs))
+        ):
             return _like(first, dim, inputs)
     return dims
 
 
-def divides(draft: Draft, dims: Dims, axis: Axis) -> bool:
+def divides(draft: DraftPlan, dims: InputDims, axis: Axis) -> bool:
     first, dim = next(iter(dims.items()))
-    split = draft.inputs.get(first, draft.whole(first)).dims[dim]
+    split = draft.inputs.get(first, draft.replicated(first)).dims[dim]
     return is_even(first.type.shape[dim], (*split, axis))
 
 
-def split_batch(draft: Draft, dims: Dims, axis: Axis) -> None:
+def split_batch(draft: DraftPlan, dims: InputDims, axis: Axis) -> None:
     first = next(iter(dims))
     batch = first.type.shape[dims[first]]
-    cut = ways(draft.inputs.get(first, draft.whole(first)).dims[dims[first]])
-    count = cut * axis.size
+    shards = ways(draft.inputs.get(first, draft.replicated(first)).dims[dims[first]])
+    count = shards * axis.size
     # Uneven shards are fine unless the model merges the batch with another dimension.
-    if batch < count or (batch % count and _moved(draft, dims, count) > _moved(draft, dims)):
+    if batch < count or (
+        batch % count and _resharded(draft, dims, count) > _resharded(draft, dims)
+    ):
         raise does_not_divide(
             None,
             f"the batch of {batch} in {first.name}",
             axis,
-            divisors(batch // cut),
+            divisors(batch // shards),
             f"trace with a batch of {math.ceil(batch / count) * count}",
         )
     split_inputs(draft, dims, axis)
 
 
-def sequence_dims(draft: Draft, batch: Dims, lengths: set[int]) -> Dims:
+def sequence_dims(draft: DraftPlan, batch: InputDims, lengths: set[int]) -> InputDims:
     """Where the inputs have one of the attention's `lengths`; without any, the next dimension."""
-    dims: Dims = {}
+    dims: InputDims = {}
     inputs = list(draft.program.inputs.values())
     for length in sorted(lengths):
         dims = _with_size(inputs, length, batch) | dims
@@ -72,19 +79,19 @@ def sequence_dims(draft: Draft, batch: Dims, lengths: set[int]) -> Dims:
     return dims
 
 
-def split_inputs(draft: Draft, dims: Dims, axis: Axis) -> None:
+def split_inputs(draft: DraftPlan, dims: InputDims, axis: Axis) -> None:
     for value, dim in dims.items():
-        layout = draft.inputs.get(value, draft.whole(value))
+        layout = draft.inputs.get(value, draft.replicated(value))
         draft.inputs[value] = layout.with_dim(dim, (*layout.dims[dim], axis))
 
 
-def _like(first: Value, dim: int, inputs: list[Value]) -> Dims:
+def _like(first: Value, dim: int, inputs: list[Value]) -> InputDims:
     others = [value for value in inputs if value is not first]
     return {first: dim} | _with_size(others, first.type.shape[dim], {})
 
 
-def _with_size(inputs: list[Value], size: int, taken: Dims) -> Dims:
-    found: Dims = {}
+def _with_size(inputs: list[Value], size: int, taken: InputDims) -> InputDims:
+    found: InputDims = {}
     for value in inputs:
         for dim, length in enumerate(value.type.shape):
             if length == size and taken.get(value) != dim:
@@ -92,11 +99,11 @@ def _with_size(inputs: list[Value], size: int, taken: Dims) -> Dims:
     return found
 
 
-def _moved(draft: Draft, dims: Dims, count: int | None = None) -> float:
+def _resharded(draft: DraftPlan, dims: InputDims, count: int | None = None) -> float:
     """Elements that move, reductions aside, when only these dimensions are split."""
     first = next(iter(dims))
     size = first.type.shape[dims[first]]
-    probe = Draft(draft.program, Mesh(probe=count or next(iter(divisors(size)), size)))
+    probe = DraftPlan(draft.program, Mesh(probe=count or next(iter(divisors(size)), size)))
     split_inputs(probe, dims, probe.mesh.axis("probe"))
     return _exchanged(probe.infer())
 

@@ -8,11 +8,11 @@ from hp_explore.graph.program import Call, Value
 from hp_explore.inference.solver.strategy import Strategy, factor_splits, realise
 from hp_explore.layout import Axis, Layout, Mesh, Split
 from hp_explore.layout.split import Blocks, axes_of, blocks_of, cut_axes, join_axes, tidy
-from hp_explore.planning.presets.projections import Projections
+from hp_explore.planning.presets.dataflow import Dataflow
 from hp_explore.rules import rule_for
 
 
-class Blocked(Exception):
+class NeedsReshard(Exception):
     """The split cannot be had for free, because of `call`."""
 
     def __init__(self, call: Call | None, wanted: Layout | None = None) -> None:
@@ -20,7 +20,7 @@ class Blocked(Exception):
 
 
 @dataclass
-class Cone:
+class Subgraph:
     """Everything before a call that has to be split for it, back to the first projections."""
 
     last: Call
@@ -28,48 +28,48 @@ class Cone:
     columns: list[Call] = field(default_factory=list)
 
 
-def cone_of(anatomy: Projections, mesh: Mesh, call: Call, splits: dict[str, Split]) -> Cone:
-    """Raises `Blocked` if an activation would have to move to give `call` these splits."""
-    return _BackwardWalk(anatomy, mesh, call).run(splits)
+def sharded_for(flow: Dataflow, mesh: Mesh, call: Call, splits: dict[str, Split]) -> Subgraph:
+    """Raises `NeedsReshard` if an activation would have to move to give `call` these splits."""
+    return _BackwardWalk(flow, mesh, call).run(splits)
 
 
 class _BackwardWalk:
-    def __init__(self, anatomy: Projections, mesh: Mesh, last: Call) -> None:
-        self.anatomy, self.mesh, self.cone = anatomy, mesh, Cone(last)
+    def __init__(self, flow: Dataflow, mesh: Mesh, last: Call) -> None:
+        self.flow, self.mesh, self.subgraph = flow, mesh, Subgraph(last)
         self.wanted: dict[Value, Layout] = {}
         self.inside = {last}
         self.queue: list[tuple[int, Call]] = []
 
-    def run(self, splits: dict[str, Split]) -> Cone:
-        last = self.cone.last
-        if (choice := self._realised(last, splits)) is None:
-            raise Blocked(last)
-        self._want_operands(last, choice)
+    def run(self, splits: dict[str, Split]) -> Subgraph:
+        last = self.subgraph.last
+        if (strategy := self._strategy(last, splits)) is None:
+            raise NeedsReshard(last)
+        self._want_operands(last, strategy)
         while self.queue:
             call = heapq.heappop(self.queue)[1]
-            if self.anatomy.activations.isdisjoint(call.results):
+            if self.flow.activations.isdisjoint(call.results):
                 # What does not depend on the inputs can be made whole and sliced instead.
-                if choice := self._making(call):
-                    self._want_operands(call, choice)
+                if strategy := self._producing(call):
+                    self._want_operands(call, strategy)
                 continue
             for value in call.results:
                 if value in self.wanted and self._escapes(value):
-                    raise Blocked(None)
-            if (choice := self._making(call)) is None:
-                raise Blocked(call, next(filter(None, map(self.wanted.get, call.results))))
-            self._want_operands(call, choice)
-            self._note_start(call, choice)
-        return self.cone
+                    raise NeedsReshard(None)
+            if (strategy := self._producing(call)) is None:
+                raise NeedsReshard(call, next(filter(None, map(self.wanted.get, call.results))))
+            self._want_operands(call, strategy)
+            self._note_start(call, strategy)
+        return self.subgraph
 
-    def _realised(self, call: Call, splits: dict[str, Split]) -> Strategy | None:
+    def _strategy(self, call: Call, splits: dict[str, Split]) -> Strategy | None:
         rule = rule_for(call.op)
         costly = rule.expansion.factors if rule.expansion else ()
         if any(factor not in rule.splittable or factor in costly for factor in splits):
             return None
-        whole = [Layout.replicated(self.mesh, value.type.ndim) for value in call.operands]
-        return realise(rule, self.mesh, splits, {}, whole)
+        replicated = [Layout.replicated(self.mesh, value.type.ndim) for value in call.operands]
+        return realise(rule, self.mesh, splits, {}, replicated)
 
-    def _making(self, call: Call) -> Strategy | None:
+    def _producing(self, call: Call) -> Strategy | None:
         """The way to run `call` that splits its results as wanted, or on a part of those axes."""
         rule, splits = rule_for(call.op), dict[str, Split]()
         shapes = [value.type.shape for value in call.operands + call.results]
@@ -84,47 +84,49 @@ class _BackwardWalk:
             for factor, split in found.items():
                 size = rule.sizes.get(factor, 0)
                 splits[factor] = _shared(splits.get(factor, split), split, size)
-        choice = self._realised(call, splits) if splits and all(splits.values()) else None
-        if choice is None or len(asked) > 1:
-            return choice
-        return choice if choice.results[asked[0]] == self.wanted[call.results[asked[0]]] else None
+        strategy = self._strategy(call, splits) if splits and all(splits.values()) else None
+        if strategy is None or len(asked) > 1:
+            return strategy
+        return (
+            strategy if strategy.results[asked[0]] == self.wanted[call.results[asked[0]]] else None
+        )
 
-    def _want_operands(self, call: Call, choice: Strategy) -> None:
-        for index, (value, layout) in enumerate(zip(call.operands, choice.operands, strict=True)):
-            if not layout.split_axes or index in choice.rule.shape_only:
+    def _want_operands(self, call: Call, strategy: Strategy) -> None:
+        for index, (value, layout) in enumerate(zip(call.operands, strategy.operands, strict=True)):
+            if not layout.split_axes or index in strategy.rule.shape_only:
                 continue
             before = self.wanted.get(value, layout)
             dims = tuple(map(_shared, before.dims, layout.dims, value.type.shape))
             self.wanted[value] = layout = Layout(self.mesh, dims)
             if value.kind in ("param", "buffer", "constant"):
-                self.cone.stored[value] = layout
+                self.subgraph.stored[value] = layout
             elif value.producer is None:
-                raise Blocked(None)
+                raise NeedsReshard(None)
             elif value.producer not in self.inside:
                 self.inside.add(value.producer)
-                heapq.heappush(self.queue, (-self.anatomy.order[value.producer], value.producer))
+                heapq.heappush(self.queue, (-self.flow.order[value.producer], value.producer))
 
-    def _note_start(self, call: Call, choice: Strategy) -> None:
+    def _note_start(self, call: Call, strategy: Strategy) -> None:
         """A split starts at a projection. One that starts at a lookup is the model's own width."""
-        split = [v for v, at in zip(call.operands, choice.operands, strict=True) if at.split_axes]
-        if self.anatomy.activations.isdisjoint(split):
-            if call in self.anatomy.projections:
-                self.cone.columns.append(call)
+        split = [v for v, at in zip(call.operands, strategy.operands, strict=True) if at.split_axes]
+        if self.flow.activations.isdisjoint(split):
+            if call in self.flow.projections:
+                self.subgraph.columns.append(call)
             elif call.op.name == "embedding":
-                raise Blocked(None)
+                raise NeedsReshard(None)
 
     def _escapes(self, value: Value) -> bool:
         """Whether a path outside the cone leads from `value` to a projection, as a residual's does.
 
         A second projection that reads it directly, such as an adapter, can be split alike.
         """
-        users, projections = self.anatomy.users, self.anatomy.projections
+        users, projections = self.flow.users, self.flow.projections
         stack = [c for c in users[value] if c not in self.inside and c not in projections]
         seen = set(stack)
         while stack:
             for result in stack.pop().results:
                 for call in users[result]:
-                    if call in projections and call is not self.cone.last:
+                    if call in projections and call is not self.subgraph.last:
                         return True
                     if call not in self.inside and call not in seen:
                         seen.add(call)

@@ -22,9 +22,9 @@ def does_not_divide(
     if call and call.spans:
         where += f" ({Path(call.spans[0].file).name}:{call.spans[0].line})"
     working = list(sizes)
-    ways_out = [f"use {axis.name}={listed(working, 'or')}"] if working else []
-    ways_out += [otherwise] if otherwise else []
-    advice = ", or ".join(ways_out)
+    remedies = [f"use {axis.name}={listed(working, 'or')}"] if working else []
+    remedies += [otherwise] if otherwise else []
+    advice = ", or ".join(remedies)
     return LayoutError(
         (f"{where.strip()}: cannot" if where else "Cannot")
         + f" split {what} over {axis.name}={axis.size}."

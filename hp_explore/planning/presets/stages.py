@@ -9,14 +9,16 @@ from hp_explore.errors import LayoutError
 from hp_explore.graph.program import Region
 from hp_explore.layout import Axis
 from hp_explore.plan.pipeline import Pipeline
-from hp_explore.planning.presets.draft import Draft
+from hp_explore.planning.presets.draft import DraftPlan
 from hp_explore.rules import rule_for
 
 # With this many microbatches for each stage, the bubble is under a fifth of the step.
 _MICROBATCHES_PER_STAGE = 4
 
 
-def cut_into_stages(draft: Draft, axis: Axis, local_batch: int, microbatches: int | None) -> None:
+def split_into_stages(
+    draft: DraftPlan, axis: Axis, local_batch: int, microbatches: int | None
+) -> None:
     work = _work(draft)
     units = _units(draft, work, axis)
     starts = _balanced([work[unit] for unit in units], axis.size)
@@ -31,10 +33,10 @@ def cut_into_stages(draft: Draft, axis: Axis, local_batch: int, microbatches: in
     draft.pipeline = Pipeline(axis.name, tuple(units[at].name for at in starts), microbatches)
 
 
-def _work(draft: Draft) -> Counter[Region]:
+def _work(draft: DraftPlan) -> Counter[Region]:
     """The arithmetic in each module, with that of the modules in it."""
     work: Counter[Region] = Counter()
-    for call in draft.survey.calls:
+    for call in draft.facts.calls:
         flops = rule_for(call.op).flops
         region: Region | None = call.region
         while flops and region is not None:
@@ -43,7 +45,7 @@ def _work(draft: Draft) -> Counter[Region]:
     return work
 
 
-def _units(draft: Draft, work: Counter[Region], axis: Axis) -> list[Region]:
+def _units(draft: DraftPlan, work: Counter[Region], axis: Axis) -> list[Region]:
     """The modules at which a stage may start: whole layers, or their parts if those are too few."""
 
     def children(region: Region) -> list[Region]:
@@ -60,7 +62,7 @@ def _units(draft: Draft, work: Counter[Region], axis: Axis) -> list[Region]:
     units = layers(draft.program.root)
     while True:
         # A stage is named by its first module, so only a module's first call can start one.
-        named = [unit for unit in units if draft.survey.modules[unit.name][0] is unit]
+        named = [unit for unit in units if draft.facts.modules[unit.name][0] is unit]
         if len(named) >= axis.size:
             return named
         finer = [part for unit in units for part in children(unit) or [unit]]

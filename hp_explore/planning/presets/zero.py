@@ -2,12 +2,12 @@
 
 from hp_explore.layout import Axis
 from hp_explore.layout.layout import shard_further
-from hp_explore.planning.presets.draft import Draft
+from hp_explore.planning.presets.draft import DraftPlan
 
 
-def split_state(draft: Draft, axis: Axis, stage: int) -> None:
+def shard_state(draft: DraftPlan, axis: Axis, stage: int) -> None:
     for value in draft.program.params.values():
-        used = draft.params.get(value, draft.whole(value))
+        used = draft.params.get(value, draft.replicated(value))
         if not value.type.ndim or axis in used.axes:
             continue
         smaller = shard_further(used, value.type.shape, axis)

@@ -31,8 +31,8 @@ class ProgramTotals:
     """A few totals of a program, by which assignments are ordered before any is tried."""
 
     def __init__(self, program: Program, settings: Settings) -> None:
-        self.settings, survey = settings, facts_of(program)
-        self.flops = sum(rule_for(call.op).flops for call in survey.calls)
+        self.settings, facts = settings, facts_of(program)
+        self.flops = sum(rule_for(call.op).flops for call in facts.calls)
         self.weights = sum(v.type.numel * v.type.dtype.itemsize for v in program.params.values())
         layers = max(numbered_modules(program).values(), key=len, default=[])
         given = [value.type for layer in layers for value in list(layer.outputs.values())[:1]]
@@ -41,8 +41,8 @@ class ProgramTotals:
         self.batch = input_sizes(program)[0] or next(iter(leading), 1)
         self.most = dict.fromkeys(AXIS_NAMES, math.inf) | {
             "data": max(leading, default=1),
-            "pipeline": len(survey.modules),
-            "expert": math.inf if survey.routings else 1,
+            "pipeline": len(facts.modules),
+            "expert": math.inf if facts.routings else 1,
         }
 
     def on_mesh(self, mesh: Mesh, pinned: bool) -> list[Assignment]:
@@ -89,20 +89,20 @@ class ProgramTotals:
         size = {role: mesh.shape[roles[role]] if role in roles else 1 for role in AXIS_NAMES}
         working = math.prod(mesh.shape[name] for name in set(roles.values()))
 
-        def sending(kind: str, whole: float, *among: str) -> float:
+        def sending(kind: str, size_in_bytes: float, *among: str) -> float:
             axes = tuple(dict.fromkeys(mesh.axis(roles[r]) for r in among if r in roles))
             members = math.prod(axis.size for axis in axes)
-            return whole * (1 - 1 / members) * alpha_beta(kind, axes, mesh, hardware)[1]
+            return size_in_bytes * (1 - 1 / members) * alpha_beta(kind, axes, mesh, hardware)[1]
 
         stream = self.stream * (1 + training) / working
-        passing = self.flops * (1 + 2 * training) / (working * hardware.flops * hardware.efficiency)
-        passing += sending("all_reduce", 4 * stream * size["tensor"], "tensor")
-        passing += sending("all_to_all", 2 * stream, "context")
-        passing += sending("all_to_all", 2 * stream, "expert")
+        passes = self.flops * (1 + 2 * training) / (working * hardware.flops * hardware.efficiency)
+        passes += sending("all_reduce", 4 * stream * size["tensor"], "tensor")
+        passes += sending("all_to_all", 2 * stream, "context")
+        passes += sending("all_to_all", 2 * stream, "expert")
         weights = self.weights / (size["tensor"] * size["pipeline"] * size["expert"])
         local_batch = max(1, self.batch // size["data"])
         bubble = (size["pipeline"] - 1) / min(local_batch, 4 * size["pipeline"])
-        seconds = passing * (1 + bubble)
+        seconds = passes * (1 + bubble)
         seconds += sending("all_reduce", 2 * weights * training, "data", "context")
         # Replicas that the batch is too small for are possible only if its first guess was wrong.
         return seconds * max(1, size["data"] / self.batch) ** 2

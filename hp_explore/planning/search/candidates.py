@@ -38,22 +38,22 @@ class Candidates(list[Candidate]):
         self._progress, self._started = progress, time.monotonic()
         self._fraction, self._doing = 0.0, ""
 
-    def judge(self, plan: Plan, label: str) -> Candidate:
-        self.pulse()
+    def estimate(self, plan: Plan, label: str) -> Candidate:
+        self.check_cancelled()
         ranks = partition(self.program, plan)
         return Candidate(ranks, Cost(StepCosts(ranks, self.settings)), label)
 
     def add(self, plan: Plan, label: str) -> Candidate:
-        self.append(self.judge(plan, label))
+        self.append(self.estimate(plan, label))
         return self[-1]
 
-    def fits(self, trial: Candidate) -> bool:
-        return trial.cost.total_memory <= self.limit
+    def fits(self, candidate: Candidate) -> bool:
+        return candidate.cost.total_memory <= self.limit
 
-    def rank(self, trial: Candidate) -> tuple[float, float, int]:
+    def rank(self, candidate: Candidate) -> tuple[float, float, int]:
         """Least for the best: what fits, then what is quick. Rounding errors decide nothing."""
-        memory = trial.cost.total_memory
-        return max(0, memory - self.limit), float(f"{trial.cost.seconds:.10e}"), memory
+        memory = candidate.cost.total_memory
+        return max(0, memory - self.limit), float(f"{candidate.cost.seconds:.10e}"), memory
 
     @property
     def best(self) -> Candidate:
@@ -65,15 +65,15 @@ class Candidates(list[Candidate]):
 
     def report(self, fraction: float, doing: str) -> None:
         self._fraction, self._doing = max(fraction, self._fraction), doing
-        self.pulse()
+        self.check_cancelled()
 
-    def pulse(self) -> None:
+    def check_cancelled(self) -> None:
         """Give the caller its chance to cancel."""
         if self._progress:
             self._progress(self._fraction, self._doing)
 
     def seconds_left(self, share: float = 1) -> float:
-        self.pulse()
+        self.check_cancelled()
         return self._started + share * self.time_limit - time.monotonic()
 
     def has_time(self, share: float = 1) -> bool:

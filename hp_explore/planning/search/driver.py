@@ -13,15 +13,15 @@ from hp_explore.plan import Pins, Plan
 from hp_explore.planning.search.assignments import ProgramTotals, factorisations
 from hp_explore.planning.search.candidates import Candidates, Progress
 from hp_explore.planning.search.optimise import FEW_CALLS, Optimiser
-from hp_explore.planning.search.problem import Needs, splitting_axes
+from hp_explore.planning.search.preset_candidates import SMALL_PROGRAM, try_presets
+from hp_explore.planning.search.problem import AutogradNeeds, splitting_axes
 from hp_explore.planning.search.results import Plans, chosen, nothing_fits
-from hp_explore.planning.search.standard import SMALL_PROGRAM, try_presets
 from hp_explore.rules.from_plans import with_rules
 
 _PRESETS_ON_A_MESH, _PRESETS_ON_DEVICES = 3, 12
 _MESHES_OPTIMISED = 2
 _MOST_AXES = 6
-_HOPELESS = 1.25  # A pipeline whose preset is this much slower than the best is left at that.
+_TOO_SLOW = 1.25  # A pipeline whose preset is this much slower than the best is left at that.
 
 
 def search(
@@ -50,73 +50,77 @@ def search(
     settings = settings_for(
         program, hardware, training=training, recompute=recompute, optimizer=optimizer
     )
-    trials = Candidates(program, settings, memory or settings.hardware.memory, time_limit, progress)
-    trials.report(0, "Trying presets")
+    candidates = Candidates(
+        program, settings, memory or settings.hardware.memory, time_limit, progress
+    )
+    candidates.report(0, "Trying presets")
     if pins:
-        trials.add(pins, "as pinned")
-    outline = ProgramTotals(program, settings)
+        candidates.add(pins, "as pinned")
+    totals = ProgramTotals(program, settings)
     if isinstance(mesh, Mesh):
-        bases = _on_mesh(trials, outline, pins or Plan(mesh))
+        bases = _on_mesh(candidates, totals, pins or Plan(mesh))
     else:
-        bases = _on_devices(trials, outline, int(mesh))
+        bases = _on_devices(candidates, totals, int(mesh))
 
-    needs, optimisers = Needs(program, settings), {}
+    needs, optimisers = AutogradNeeds(program, settings), {}
     for done, base in enumerate(bases):
-        trials.report(0.4 + 0.4 * min(1, done / _MESHES_OPTIMISED), f"Solving on {base.mesh}")
-        if not trials or len(program.calls) <= FEW_CALLS:
-            trials.add(base, "as pinned" if pins else "replicated")
-        if trials.has_time():
-            optimisers[base.mesh, base.pipeline] = optimiser = Optimiser(trials, base, needs)
+        candidates.report(0.4 + 0.4 * min(1, done / _MESHES_OPTIMISED), f"Solving on {base.mesh}")
+        if not candidates or len(program.calls) <= FEW_CALLS:
+            candidates.add(base, "as pinned" if pins else "replicated")
+        if candidates.has_time():
+            optimisers[base.mesh, base.pipeline] = optimiser = Optimiser(candidates, base, needs)
             optimiser.run()
-    if not trials.fits(trials.best):
-        raise nothing_fits(trials, pinned=pins is not None and pins != Plan(pins.mesh))
+    if not candidates.fits(candidates.best):
+        raise nothing_fits(candidates, pinned=pins is not None and pins != Plan(pins.mesh))
 
     gap = None
-    if winner := optimisers.get((trials.best.plan.mesh, trials.best.plan.pipeline)):
-        trials.report(0.8, "Looking for plans that need less memory")
-        winner.lean()
+    if winner := optimisers.get((candidates.best.plan.mesh, candidates.best.plan.pipeline)):
+        candidates.report(0.8, "Looking for plans that need less memory")
+        winner.trade_time_for_memory()
         if winner.bound is not None:
-            gap = max(0.0, round(1 - winner.bound / (trials.best.cost.seconds or 1), 5))
-    trials.report(1, "Done")
-    plans = Plans(chosen(trials), gap, trials.timed_out)
+            gap = max(0.0, round(1 - winner.bound / (candidates.best.cost.seconds or 1), 5))
+    candidates.report(1, "Done")
+    plans = Plans(chosen(candidates), gap, candidates.timed_out)
     plans[:] = [plan.replace(rules=rules) for plan in plans]
     return plans
 
 
-def _on_mesh(trials: Candidates, outline: ProgramTotals, pins: Plan) -> Iterator[Plan]:
+def _on_mesh(candidates: Candidates, totals: ProgramTotals, pins: Plan) -> Iterator[Plan]:
     """The integer program cuts no stages, so pipelines that might beat it come from presets."""
-    assignments = outline.on_mesh(pins.mesh, pinned=pins != Plan(pins.mesh))
+    assignments = totals.on_mesh(pins.mesh, pinned=pins != Plan(pins.mesh))
     stages = pins.pipeline and pins.pipeline.axis
     own = [each for each in assignments if each.roles.get("pipeline") == stages]
-    if len(trials.program.calls) <= SMALL_PROGRAM and not stages:
+    if len(candidates.program.calls) <= SMALL_PROGRAM and not stages:
         own = assignments
     # With more axes than it can decide at once, it needs a good plan to start from.
-    try_presets(trials, own, pins, most=_PRESETS_ON_A_MESH * (len(splitting_axes(pins)) > 2))
+    try_presets(candidates, own, pins, most=_PRESETS_ON_A_MESH * (len(splitting_axes(pins)) > 2))
     yield pins
     if pins.pipeline:
         return
-    try_presets(trials, [each for each in assignments if each not in own], pins, _PRESETS_ON_A_MESH)
-    staged = [each for each in trials if each.plan.pipeline]
-    best = min(staged, key=trials.rank, default=None)
-    if best and best.cost.seconds < _HOPELESS * trials.seconds_to_beat:
+    try_presets(
+        candidates, [each for each in assignments if each not in own], pins, _PRESETS_ON_A_MESH
+    )
+    staged = [each for each in candidates if each.plan.pipeline]
+    best = min(staged, key=candidates.rank, default=None)
+    if best and best.cost.seconds < _TOO_SLOW * candidates.seconds_to_beat:
         yield pins.replace(pipeline=best.plan.pipeline)
 
 
-def _on_devices(trials: Candidates, outline: ProgramTotals, count: int) -> Iterator[Plan]:
+def _on_devices(candidates: Candidates, totals: ProgramTotals, count: int) -> Iterator[Plan]:
     """The meshes of the best presets; for a program too small to have roles, also plain grids."""
 
     def promise(index: int) -> tuple[float, float]:
         # The integer program can often make a plan fit that is not far over.
-        cost = trials[index].cost
-        return max(2.0, cost.total_memory / trials.limit), cost.seconds
+        cost = candidates[index].cost
+        return max(2.0, cost.total_memory / candidates.limit), cost.seconds
 
-    try_presets(trials, outline.on_devices(count), None, _PRESETS_ON_DEVICES)
-    ordered = [trials[index].plan for index in sorted(range(len(trials)), key=promise)]
-    plans = [trials.best.plan, *ordered] if trials else []
+    try_presets(candidates, totals.on_devices(count), None, _PRESETS_ON_DEVICES)
+    ordered = [candidates[index].plan for index in sorted(range(len(candidates)), key=promise)]
+    plans = [candidates.best.plan, *ordered] if candidates else []
     bases = list(dict.fromkeys(Plan(plan.mesh, pipeline=plan.pipeline) for plan in plans))
     bases = bases[:_MESHES_OPTIMISED]
-    if not bases or len(trials.program.calls) <= FEW_CALLS:
-        node = trials.settings.hardware.node_size
+    if not bases or len(candidates.program.calls) <= FEW_CALLS:
+        node = candidates.settings.hardware.node_size
         grids = [(dp, tp) for dp, tp in factorisations(count, 2) if dp > 1 < tp <= node]
         bases += [Plan(Mesh(dp=count)), *(Plan(Mesh(dp=dp, tp=tp)) for dp, tp in grids)]
     yield from dict.fromkeys(bases)

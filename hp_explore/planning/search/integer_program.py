@@ -9,13 +9,13 @@ from numpy.typing import NDArray
 from scipy.sparse import csr_array
 
 from hp_explore.graph.gc_pause import collector_paused
-from hp_explore.planning.search.network import Net, Node, Port
-from hp_explore.planning.search.options import Option, Options
-from hp_explore.planning.search.problem import LayoutPair, Problem
-from hp_explore.planning.search.reshards import Passage, Reshards
+from hp_explore.planning.search.options import NodeOptions, Option
+from hp_explore.planning.search.problem import LayoutPair, SearchProblem
+from hp_explore.planning.search.reshards import Reshards, Transition
+from hp_explore.planning.search.search_graph import Edge, Port, SearchNode
 
 Vector = NDArray[np.float64]
-Term = tuple[int, float]
+Entry = tuple[int, float]
 
 
 class Constraints:
@@ -23,10 +23,10 @@ class Constraints:
 
     def __init__(self) -> None:
         self.bounds: list[float] = []
-        self._terms: list[Term] = []
+        self._terms: list[Entry] = []
         self._ends = [0]
 
-    def add(self, terms: Iterable[Term], bound: float = 0) -> None:
+    def add(self, terms: Iterable[Entry], bound: float = 0) -> None:
         self._terms += terms
         self._ends.append(len(self._terms))
         self.bounds.append(bound)
@@ -39,7 +39,7 @@ class Constraints:
 
 @dataclass(frozen=True, eq=False)
 class Solution:
-    chosen: dict[Node, Option]
+    chosen: dict[SearchNode, Option]
     columns: tuple[int, ...]  # Those of the chosen options.
     seconds: float
     memory: float
@@ -50,20 +50,22 @@ class IntegerProgram:
     """Every variable lies between 0 and 1, and has a time and a number of bytes."""
 
     @collector_paused()
-    def __init__(self, problem: Problem, pulse: Callable[[], None]) -> None:
-        self.problem, self.options = problem, Options(problem)
+    def __init__(self, problem: SearchProblem, check_cancelled: Callable[[], None]) -> None:
+        self.problem, self.options = problem, NodeOptions(problem)
         self.equal, self.at_most = Constraints(), Constraints()
-        self.columns: dict[Node, range] = {}
+        self.columns: dict[SearchNode, range] = {}
         self._seconds: list[float] = []
         self._memory: list[float] = []
-        self._peaks: dict[str, list[list[Term]]] = defaultdict(list)
+        self._peaks: dict[str, list[list[Entry]]] = defaultdict(list)
         for node, options in self.options.items():
             self._add_node(node, options)
         self.decisions = len(self._seconds)  # The first columns, and the only ones to be whole.
-        moves = Reshards(problem, self.options)
-        for net in problem.network.nets:
-            pulse()
-            self._add_net(net, {port: list(moves.passages(net, port)) for port in net.readers})
+        reshards = Reshards(problem, self.options)
+        for edge in problem.graph.edges:
+            check_cancelled()
+            self._add_edge(
+                edge, {port: list(reshards.transitions(edge, port)) for port in edge.readers}
+            )
         self.first_peak = len(self._seconds)  # The last columns, which need not end up whole.
         for groups in self._peaks.values():
             self._add_peak(groups)
@@ -75,25 +77,25 @@ class IntegerProgram:
         self._memory.append(memory)
         return len(self._seconds) - 1
 
-    def _add_node(self, node: Node, options: list[Option]) -> None:
+    def _add_node(self, node: SearchNode, options: list[Option]) -> None:
         columns = [self._column(option.seconds, option.memory) for option in options]
         self.columns[node] = range(columns[0], columns[-1] + 1)
         self.equal.add(((column, 1) for column in columns), 1)
-        for peak in ("passing", "whole_weight"):
+        for peak in ("temporary", "gathered_weight"):
             sizes = [getattr(option, peak) for option in options]
             self._peaks[peak].append(list(zip(columns, sizes, strict=True)))
 
-    def _add_net(self, net: Net, passages: dict[Port, list[Passage]]) -> None:
+    def _add_edge(self, edge: Edge, transitions: dict[Port, list[Transition]]) -> None:
         # For each move, and each reader that might need it: the columns with which it does.
         needing: dict[tuple[object, ...], dict[Port, list[int]]] = defaultdict(dict)
-        for port, allowed in passages.items():
+        for port, allowed in transitions.items():
             columns = [self._column() for _ in allowed]
-            leaving: dict[LayoutPair, list[Term]] = defaultdict(list)
-            arriving: dict[LayoutPair, list[Term]] = defaultdict(list)
+            leaving: dict[LayoutPair, list[Entry]] = defaultdict(list)
+            arriving: dict[LayoutPair, list[Entry]] = defaultdict(list)
             for column, (offer, use, forward, backward, _) in zip(columns, allowed, strict=True):
                 leaving[offer].append((column, 1))
                 arriving[use].append((column, 1))
-                if len(passages) == 1:
+                if len(transitions) == 1:
                     self._seconds[column] = forward + backward
                     continue
                 if forward:
@@ -101,16 +103,16 @@ class IntegerProgram:
                     needing[key].setdefault(port, []).append(column)
                 if backward:
                     needing[backward, offer, use.grad].setdefault(port, []).append(column)
-            for node, side, at, flows in (
-                (net.origin.node, "offers", net.origin.position, leaving),
+            for node, side, at, balances in (
+                (edge.origin.node, "offers", edge.origin.position, leaving),
                 (port.node, "uses", port.position, arriving),
             ):
                 for column, option in zip(self.columns[node], self.options[node], strict=True):
-                    flows[getattr(option, side)[at]].append((column, -1))
-                for terms in flows.values():
+                    balances[getattr(option, side)[at]].append((column, -1))
+                for terms in balances.values():
                     self.equal.add(terms)
-            sizes = (passage.whole_weight for passage in allowed)
-            self._peaks["whole_weight"].append(list(zip(columns, sizes, strict=True)))
+            sizes = (transition.gathered_weight for transition in allowed)
+            self._peaks["gathered_weight"].append(list(zip(columns, sizes, strict=True)))
         for (seconds, *_), readers in needing.items():
             self._charge_once(seconds, list(readers.values()))  # type: ignore[arg-type]
 
@@ -123,7 +125,7 @@ class IntegerProgram:
         for columns in readers:
             self.at_most.add([(shared, -1), *((column, 1) for column in columns)])
 
-    def _add_peak(self, groups: list[list[Term]]) -> None:
+    def _add_peak(self, groups: list[list[Entry]]) -> None:
         """A variable for the largest of what the groups hold for a moment."""
         largest = max((size for group in groups for _, size in group), default=0)
         if not largest:

@@ -12,9 +12,9 @@ from hp_explore.layout import Axis
 from hp_explore.plan import Plan
 from hp_explore.planning.search.candidates import Candidate, Candidates
 from hp_explore.planning.search.integer_program import IntegerProgram, Solution
-from hp_explore.planning.search.network import Network
-from hp_explore.planning.search.problem import Needs, Problem, splitting_axes
-from hp_explore.planning.search.reshards import is_landmark
+from hp_explore.planning.search.problem import AutogradNeeds, SearchProblem, splitting_axes
+from hp_explore.planning.search.reshards import is_reshard_point
+from hp_explore.planning.search.search_graph import SearchGraph
 from hp_explore.planning.search.solution_pins import SolutionPins, each_split, every_plan
 from hp_explore.planning.search.solving import Solver
 
@@ -27,18 +27,18 @@ _MOST_ENUMERATED = 2000
 _SAME = 1e-7  # Times this close differ by the rounding of bytes.
 _SWEEPS = 2
 # Leaner plans trade time for memory: halving the memory is worth this much of the time.
-_LEAN, _LEANEST = 1.0, 1000.0
+_MEMORY_WEIGHT, _HEAVY_MEMORY_WEIGHT = 1.0, 1000.0
 
 
 class Optimiser:
     """`base` has the mesh, the user's pins and the pipeline, none of which it changes."""
 
     @collector_paused()
-    def __init__(self, trials: Candidates, base: Plan, needs: Needs) -> None:
-        self.trials, self.base, self.needs = trials, base, needs
-        program, self.axes = trials.program, splitting_axes(base)
+    def __init__(self, candidates: Candidates, base: Plan, needs: AutogradNeeds) -> None:
+        self.candidates, self.base, self.needs = candidates, base, needs
+        program, self.axes = candidates.program, splitting_axes(base)
         pins, few = resolve_pins(facts_of(program), base), len(program.calls) <= FEW_CALLS
-        self.network = Network(program, pins, fold=not few)
+        self.graph = SearchGraph(program, pins, fold=not few)
         self.exhaustive = few and self._pairs(len(self.axes), everywhere=True) <= _MOST_PAIRS
         self.bound: float | None = None  # Seconds, once a program has decided all axes together.
         self._solver: Solver | None = None
@@ -48,11 +48,14 @@ class Optimiser:
     def _pairs(self, axes: int, everywhere: bool = False) -> int:
         """About how many pairs of layouts a program over this many axes would weigh."""
         return sum(
-            (net.value.type.ndim + 2) ** (2 * axes)
-            for net in self.network.nets
-            for port in net.readers
+            (edge.value.type.ndim + 2) ** (2 * axes)
+            for edge in self.graph.edges
+            for port in edge.readers
             if everywhere
-            or (net.value.kind == "result" and any(map(is_landmark, (net.origin.node, port.node))))
+            or (
+                edge.value.kind == "result"
+                and any(map(is_reshard_point, (edge.origin.node, port.node)))
+            )
         )
 
     def run(self) -> None:
@@ -66,110 +69,114 @@ class Optimiser:
         for _ in range(_SWEEPS):
             before = self._best()
             for free in itertools.combinations(reversed(self.axes), width):
-                if self.trials.has_time():
+                if self.candidates.has_time():
                     self._improve(free, [self._best().ranks])
             if self._best() is before:
                 return
 
-    def _own_trials(self) -> list[Candidate]:
+    def _own_candidates(self) -> list[Candidate]:
         place = (self.base.mesh, self.base.pipeline)
-        return [each for each in self.trials if (each.plan.mesh, each.plan.pipeline) == place]
+        return [each for each in self.candidates if (each.plan.mesh, each.plan.pipeline) == place]
 
     def _best(self) -> Candidate:
-        own = self._own_trials() or [self.trials.add(self.base, "as pinned")]
-        return min(own, key=self.trials.rank)
+        own = self._own_candidates() or [self.candidates.add(self.base, "as pinned")]
+        return min(own, key=self.candidates.rank)
 
     def _examples(self) -> list[RankProgram]:
-        examples = [each.ranks for each in self._own_trials()]
+        examples = [each.ranks for each in self._own_candidates()]
         if self.exhaustive:
             # A plain split of a source may become one in blocks further on.
-            program = self.trials.program
+            program = self.candidates.program
             for source, axis in itertools.product(program.sources, self.axes):
                 plans = each_split(self.base, program, source, axis)
                 examples += [partition(program, plan) for plan in plans]
         return examples
 
     def _improve(self, free: tuple[Axis, ...], examples: list[RankProgram]) -> None:
-        trials = self.trials
-        problem = Problem(
-            self.network, self.needs, trials.settings, self.base, free, examples, self.exhaustive
+        candidates = self.candidates
+        problem = SearchProblem(
+            self.graph, self.needs, candidates.settings, self.base, free, examples, self.exhaustive
         )
-        self._solver = solver = Solver(IntegerProgram(problem, trials.pulse), trials)
+        self._solver = solver = Solver(
+            IntegerProgram(problem, candidates.check_cancelled), candidates
+        )
         if self.exhaustive and self._complete:
             self._prove(solver)
         else:
             self._fit(solver)
-        if trials.has_time() and not trials.fits(self._best()):
-            self.lean(_LEANEST)
+        if candidates.has_time() and not candidates.fits(self._best()):
+            self.trade_time_for_memory(_HEAVY_MEMORY_WEIGHT)
 
     def _solve(
         self, solver: Solver, limit: float, excluded: Sequence[Solution] = ()
     ) -> Solution | None:
         """The next solution, if it promises to beat the best plan so far."""
-        if limit <= 0 or not self.trials.has_time():
+        if limit <= 0 or not self.candidates.has_time():
             return None
         solution = solver.solve(limit, excluded=excluded)
         covers_all = self._complete and solver.model.problem.free == self.axes
         if solution and covers_all and self.bound is None:
             self.bound = solution.bound
-        promising = solution and solution.seconds < self.trials.seconds_to_beat * (1 - _SAME)
+        promising = solution and solution.seconds < self.candidates.seconds_to_beat * (1 - _SAME)
         return solution if promising else None
 
     def _fit(self, solver: Solver) -> None:
-        trials, limit = self.trials, self.trials.limit
+        candidates, limit = self.candidates, self.candidates.limit
         for attempt in range(_MOST_REFITS):
             if not (solution := self._solve(solver, limit)):
                 return
-            trial = self._realise(solver.model.problem, solution, "searched")
-            if trials.fits(trial):
+            candidate = self._add_plan(solver.model.problem, solution, "searched")
+            if candidates.fits(candidate):
                 return
             # The model misses a little of the memory: ask it for that much less, and a margin.
-            missed = trial.cost.total_memory - solution.memory
-            limit = min(limit, trials.limit - missed) - 0.002 * 4**attempt * trials.limit
+            missed = candidate.cost.total_memory - solution.memory
+            limit = min(limit, candidates.limit - missed) - 0.002 * 4**attempt * candidates.limit
 
     def _prove(self, solver: Solver) -> None:
         """Go through the solutions, best first, until none could beat the best plan."""
-        trials, excluded = self.trials, list[Solution]()
+        candidates, excluded = self.candidates, list[Solution]()
         while len(excluded) < _MOST_EXCLUDED:
-            if not (solution := self._solve(solver, trials.limit, excluded)):
+            if not (solution := self._solve(solver, candidates.limit, excluded)):
                 return
-            self._realise(solver.model.problem, solution, "searched")
-            if trials.seconds_to_beat <= solution.seconds * (1 + _SAME):
+            self._add_plan(solver.model.problem, solution, "searched")
+            if candidates.seconds_to_beat <= solution.seconds * (1 + _SAME):
                 return
             excluded.append(solution)
         # Inference keeps going its own way under these pins, so see where others lead it.
-        plans = every_plan(self.base, trials.program, _MOST_ENUMERATED)
-        judged = (trials.judge(plan, "searched") for plan in plans if trials.has_time())
-        trials += heapq.nsmallest(1, judged, key=trials.rank)
+        plans = every_plan(self.base, candidates.program, _MOST_ENUMERATED)
+        estimated = (
+            candidates.estimate(plan, "searched") for plan in plans if candidates.has_time()
+        )
+        candidates += heapq.nsmallest(1, estimated, key=candidates.rank)
 
-    def lean(self, worth: float = _LEAN) -> None:
+    def trade_time_for_memory(self, worth: float = _MEMORY_WEIGHT) -> None:
         """Add a plan that gives up time for memory."""
-        if self._solver and self.trials.has_time():
+        if self._solver and self.candidates.has_time():
             cost = self._best().cost
             solution = self._solver.solve(None, worth * cost.seconds / max(1, cost.total_memory))
             if solution and solution.memory < 0.98 * cost.total_memory:
-                self._realise(self._solver.model.problem, solution, "searched, less memory")
+                self._add_plan(self._solver.model.problem, solution, "searched, less memory")
 
     @collector_paused()
-    def _realise(self, problem: Problem, solution: Solution, label: str) -> Candidate:
+    def _add_plan(self, problem: SearchProblem, solution: Solution, label: str) -> Candidate:
         """The plan that comes nearest to the solution; of those that reach it, the shortest."""
-        pinning, trials = SolutionPins(problem, solution), self.trials
-        if len(trials.program.calls) > FEW_CALLS:
-            pinning.pin_moves()
+        pinning, candidates = SolutionPins(problem, solution), self.candidates
+        if len(candidates.program.calls) > FEW_CALLS:
+            pinning.pin_reshards()
         slack, missed = (_SAME, _SAME) if self.exhaustive else (1e-3, 0.05)
-        tried = [trials.judge(pinning.plan(), label)]
+        tried = [candidates.estimate(pinning.plan(), label)]
         for _ in range(_MOST_PINNINGS):
             cost = tried[-1].cost
             reached = cost.seconds <= solution.seconds * (1 + slack) and (
-                trials.fits(tried[-1]) or cost.total_memory <= solution.memory * (1 + missed)
+                candidates.fits(tried[-1]) or cost.total_memory <= solution.memory * (1 + missed)
             )
             if reached or not (
-                pinning.pin_moves() or pinning.pin_first_difference(tried[-1].ranks)
+                pinning.pin_reshards() or pinning.pin_first_difference(tried[-1].ranks)
             ):
                 break
-            tried.append(trials.judge(pinning.plan(), label))
-            if not trials.has_time():
+            tried.append(candidates.estimate(pinning.plan(), label))
+            if not candidates.has_time():
                 break
-        nearest = min(tried, key=trials.rank)
-        trials.append(nearest)
+        nearest = min(tried, key=candidates.rank)
+        candidates.append(nearest)
         return nearest

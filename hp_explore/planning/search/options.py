@@ -24,9 +24,14 @@ from hp_explore.layout import Axis, Layout
 from hp_explore.layout.layout import Partials, shard_further
 from hp_explore.layout.split import ways, without
 from hp_explore.plan import Plan
-from hp_explore.planning.search.choices import Way, plain_layouts, way_of, ways_of
-from hp_explore.planning.search.network import Node, Port
-from hp_explore.planning.search.problem import LayoutPair, Problem
+from hp_explore.planning.search.call_layouts import (
+    CallLayouts,
+    layouts_of,
+    plain_layouts,
+    possible_layouts,
+)
+from hp_explore.planning.search.problem import LayoutPair, SearchProblem
+from hp_explore.planning.search.search_graph import Port, SearchNode
 from hp_explore.rules import rule_for
 
 # Below this, splitting a buffer saves nothing worth a line in the plan.
@@ -38,167 +43,172 @@ class Option(NamedTuple):
     offers: tuple[LayoutPair, ...]
     seconds: float = 0
     memory: float = 0
-    passing: float = 0  # Bytes that pass: only the largest among the nodes counts.
-    whole_weight: float = 0  # The same.
+    temporary: float = 0  # Bytes that pass: only the largest among the nodes counts.
+    gathered_weight: float = 0  # The same.
     used_as: Layout | None = None  # Of a weight: the layout that this option was made for.
 
 
-class Options(dict[Node, list[Option]]):
-    def __init__(self, problem: Problem) -> None:
-        self.problem, network = problem, problem.network
-        self._survey, self._behaviours = facts_of(network.program), saved_by_call(network.program)
-        self._ways: dict[object, list[Way]] = {}
+class NodeOptions(dict[SearchNode, list[Option]]):
+    def __init__(self, problem: SearchProblem) -> None:
+        self.problem, graph = problem, problem.graph
+        self._facts, self._saved = facts_of(graph.program), saved_by_call(graph.program)
+        self._layouts: dict[object, list[CallLayouts]] = {}
         self._expansions: dict[object, Program] = {}
-        self._seen: dict[Node, list[Compute]] = defaultdict(list)
+        self._seen: dict[SearchNode, list[Compute]] = defaultdict(list)
         for step in (step for ranks in problem.examples for step in ranks.steps):
-            node = network.node_of.get(step.call) if isinstance(step, Compute) else None
+            node = graph.node_of.get(step.call) if isinstance(step, Compute) else None
             if isinstance(step, Compute) and node and step.call in (node.calls[0], node.calls[-1]):
                 self._seen[node].append(step)
-        readers: dict[Node, list[Port]] = defaultdict(list)
-        origins: dict[Node, Port] = {}
-        for net in network.nets:
-            readers[net.origin.node] += net.readers
-            origins.update({port.node: net.origin for port in net.readers})
-        for node in network.nodes:
+        readers: dict[SearchNode, list[Port]] = defaultdict(list)
+        origins: dict[SearchNode, Port] = {}
+        for edge in graph.edges:
+            readers[edge.origin.node] += edge.readers
+            origins.update({port.node: edge.origin for port in edge.readers})
+        for node in graph.nodes:
             if node.kind == "call":
                 self[node] = list(self._of_call(node))
             elif node.layout and node.kind != "source":
                 self[node] = list(self._of_pin(node, node.layout))
-        for node in network.nodes:
+        for node in graph.nodes:
             if node.kind == "source":
                 uses = (
                     o.uses[at].layout for reader, at in readers[node] for o in self.get(reader, ())
                 )
                 self[node] = list(self._of_source(node, uses))
-        for node in network.nodes:
+        for node in graph.nodes:
             if node not in self:
                 maker, at = origins[node]
                 self[node] = self._of_output(node, [o.offers[at].layout for o in self[maker]])
 
-    def _state(self, value: Value, layout: Layout, pending: Partials = ()) -> LayoutPair:
+    def _pair(self, value: Value, layout: Layout, pending: Partials = ()) -> LayoutPair:
         has_gradient = value in self.problem.needs.with_gradient
         return LayoutPair(layout, layout.with_partials(pending) if has_gradient else None)
 
-    def _of_call(self, node: Node) -> Iterator[Option]:
+    def _of_call(self, node: SearchNode) -> Iterator[Option]:
         problem, call = self.problem, node.calls[0]
         op, rule = call.op, rule_for(call.op)
         if call.bodies or not call.results:
-            whole = (LayoutPair(problem.whole(value), None) for value in call.operands)
-            made = (self._state(value, problem.whole(value)) for value in call.results)
-            yield Option(tuple(whole), tuple(made))
+            replicated = (LayoutPair(problem.replicated(value), None) for value in call.operands)
+            made = (self._pair(value, problem.replicated(value)) for value in call.results)
+            yield Option(tuple(replicated), tuple(made))
             return
-        seen = tuple(dict.fromkeys(map(way_of, self._seen[node])))
-        if (op, seen) not in self._ways:
-            self._ways[op, seen] = ways_of(rule, seen, problem)
+        seen = tuple(dict.fromkeys(map(layouts_of, self._seen[node])))
+        if (op, seen) not in self._layouts:
+            self._layouts[op, seen] = possible_layouts(rule, seen, problem)
         backward = not problem.needs.with_gradient.isdisjoint(call.results)
         given = differentiable_operands(op) if backward else []
         forwards = sum(1 + (each.region in problem.settings.recomputed) for each in node.calls)
-        kept = self._kept(node)
-        for way in self._ways[op, seen]:
-            if not problem.leaves_microbatches(call, way.operands + way.results):
+        saved = self._saved_counts(node)
+        for choice in self._layouts[op, seen]:
+            if not problem.leaves_microbatches(call, choice.operands + choice.results):
                 continue
-            if not way.results:
-                yield self._expanded(node, way, sum(kept.values()) / max(1, len(kept)))
+            if not choice.results:
+                yield self._expanded(node, choice, sum(saved.values()) / max(1, len(saved)))
                 continue
             work = work_of(
-                self._behaviours[call],
-                way.operands + way.results,
-                ways(way.split),
+                self._saved[call],
+                choice.operands + choice.results,
+                ways(choice.split),
                 problem.settings.hardware,
                 problem.microbatches,
                 weights_among(call.operands),
             )
             seconds = forwards * work.forward + backward * len(node.calls) * work.backward
-            memory = sum(n * (work.hidden if i is None else work.sizes[i]) for i, n in kept.items())
-            passing = backward * work.gradients / problem.microbatches
+            memory = sum(
+                n * (work.internal if i is None else work.sizes[i]) for i, n in saved.items()
+            )
+            temporary = backward * work.gradients / problem.microbatches
             if problem.exhaustive and not problem.settings.training:
                 # Which call is the fullest depends on the layouts; each needs at least this.
-                memory, passing = 0, self._alive(call, work)
-            for pending in self._passing(node, way) if backward else [()]:
+                memory, temporary = 0, self._live_bytes(call, work)
+            for pending in self._gradient_partials(node, choice) if backward else [()]:
                 uses = tuple(
                     LayoutPair(
-                        at, at.with_partials(gradient_partials(at, way.split, way.passed + pending))
+                        at,
+                        at.with_partials(
+                            gradient_partials(at, choice.split, choice.passed + pending)
+                        ),
                     )
                     if index in given
                     else LayoutPair(at, None)
-                    for index, at in enumerate(way.operands)
+                    for index, at in enumerate(choice.operands)
                 )
                 offers = tuple(
-                    map(self._state, call.results, way.results, itertools.repeat(pending))
+                    map(self._pair, call.results, choice.results, itertools.repeat(pending))
                 )
-                yield Option(uses, offers, seconds * problem.pass_share, memory, passing)
+                yield Option(uses, offers, seconds * problem.pass_share, memory, temporary)
 
-    def _alive(self, call: Call, work: Work) -> int:
+    def _live_bytes(self, call: Call, work: Work) -> int:
         sizes = dict(zip(call.operands + call.results, work.sizes, strict=True))
         made = {value: value.producer for value in sizes if value.producer}
         return sum(sizes[value] for value, maker in made.items() if maker.op.aliases is None)
 
-    def _kept(self, node: Node) -> dict[int | None, float]:
+    def _saved_counts(self, node: SearchNode) -> dict[int | None, float]:
         """How many times the node's calls hold each of their tensors, on the fullest device."""
-        problem, kept = self.problem, Counter[int | None]()
+        problem, saved = self.problem, Counter[int | None]()
         for call in node.calls:
-            for tensor, times, recomputed in problem.needs.keeps.get(call, ()):
+            for tensor, times, recomputed in problem.needs.saved_bytes.get(call, ()):
                 share = 1 / problem.microbatches if recomputed else problem.activation_share
-                kept[tensor] += times * share  # type: ignore[assignment]
-        return dict(kept)
+                saved[tensor] += times * share  # type: ignore[assignment]
+        return dict(saved)
 
-    def _passing(self, node: Node, way: Way) -> Iterable[Partials]:
+    def _gradient_partials(self, node: SearchNode, choice: CallLayouts) -> Iterable[Partials]:
         """What may be pending in the gradient that the call is given."""
         call = node.calls[0]
-        on_weights = self._survey.from_inputs.isdisjoint(call.operands)
+        on_weights = self._facts.from_inputs.isdisjoint(call.operands)
         if not passes_partials(call.op, on_weights):
             return [()]
         if on_weights or self.problem.exhaustive:
-            return self._pendings(way.results[0])
+            return self._partials(choice.results[0])
         seen = (step.results[0] for step in self._seen[node])
-        pendings = (at.grad.partials for at in seen if at.grad and at.layout == way.results[0])
-        return dict.fromkeys([(), *pendings])
+        partials = (at.grad.partials for at in seen if at.grad and at.layout == choice.results[0])
+        return dict.fromkeys([(), *partials])
 
-    def _pendings(self, layout: Layout) -> Iterable[Partials]:
+    def _partials(self, layout: Layout) -> Iterable[Partials]:
         return dict.fromkeys(
             gradient_partials(layout, axes, ()) for axes in _subsets(self.problem.axes)
         )
 
-    def _expanded(self, node: Node, way: Way, copies: float) -> Option:
+    def _expanded(self, node: SearchNode, choice: CallLayouts, copies: float) -> Option:
         """A call that inference would write with simpler ones costs what those do."""
         problem, call = self.problem, node.calls[0]
         if call.op not in self._expansions:
             self._expansions[call.op] = expansion_of(rule_for(call.op))
-        ranks = partition(self._expansions[call.op], Plan(problem.mesh, list(way.operands)))
+        ranks = partition(self._expansions[call.op], Plan(problem.mesh, list(choice.operands)))
         cost = Cost(StepCosts(ranks, dataclasses.replace(problem.settings, recomputed={})))
         return Option(
-            tuple(map(self._state, call.operands, way.operands)),
-            tuple(map(self._state, call.results, (local.layout for local in ranks.outputs))),
+            tuple(map(self._pair, call.operands, choice.operands)),
+            tuple(map(self._pair, call.results, (local.layout for local in ranks.outputs))),
             cost.seconds * len(node.calls) * problem.pass_share,
             cost.memory["activations"] * copies,
             cost.memory["temporary"] / problem.microbatches,
         )
 
-    def _of_pin(self, node: Node, layout: Layout) -> Iterator[Option]:
-        pendings = self._pendings(layout) if node.kind == "pin" else [()]
-        for state in dict.fromkeys(self._state(node.values[0], layout, p) for p in pendings):
+    def _of_pin(self, node: SearchNode, layout: Layout) -> Iterator[Option]:
+        partials = self._partials(layout) if node.kind == "pin" else [()]
+        for state in dict.fromkeys(self._pair(node.values[0], layout, p) for p in partials):
             yield Option((state,), (state,))
 
-    def _of_output(self, node: Node, arriving: list[Layout]) -> list[Option]:
+    def _of_output(self, node: SearchNode, arriving: list[Layout]) -> list[Option]:
         """As it arrives; a pending result is reduced, and may be scattered as it is."""
         layouts = dict.fromkeys(layout.with_partials() for layout in arriving)
         if self.problem.exhaustive:
             layouts |= plain_layouts(node.values[0], self.problem.base)
-        return [Option((self._state(node.values[0], layout),), ()) for layout in layouts]
+        return [Option((self._pair(node.values[0], layout),), ()) for layout in layouts]
 
-    def _of_source(self, node: Node, uses: Iterable[Layout]) -> Iterator[Option]:
+    def _of_source(self, node: SearchNode, uses: Iterable[Layout]) -> Iterator[Option]:
         problem, value = self.problem, node.values[0]
-        whole = problem.whole(value)
-        layouts = dict.fromkeys([whole, *(layout.with_partials() for layout in uses)])
+        replicated = problem.replicated(value)
+        layouts = dict.fromkeys([replicated, *(layout.with_partials() for layout in uses)])
         if problem.exhaustive:
             layouts |= plain_layouts(value, problem.base)
-        small = shard_bytes(value.type, whole) < _SMALL_BUFFER and not problem.exhaustive
+        small = shard_bytes(value.type, replicated) < _SMALL_BUFFER and not problem.exhaustive
         if node.layout or (small and value.kind in ("buffer", "constant")):
-            layouts = {node.layout or whole: None}
+            layouts = {node.layout or replicated: None}
         for layout in layouts:
             if value.kind == "input":
                 held = 0 if problem.settings.training else shard_bytes(value.type, layout)
-                yield Option((), (self._state(value, layout),), memory=held)
+                yield Option((), (self._pair(value, layout),), memory=held)
                 continue
             yield self._stored(node, layout, layout, None if len(layouts) == 1 else layout)
             for smaller in self._smaller(value, layout) if value.kind == "param" else ():
@@ -216,8 +226,10 @@ class Options(dict[Node, list[Option]]):
                 smaller = shard_further(smaller, value.type.shape, axis)
             yield smaller
 
-    def _stored(self, node: Node, layout: Layout, grad: Layout, used_as: Layout | None) -> Option:
-        problem, value, pins = self.problem, node.values[0], self.problem.network.pins
+    def _stored(
+        self, node: SearchNode, layout: Layout, grad: Layout, used_as: Layout | None
+    ) -> Option:
+        problem, value, pins = self.problem, node.values[0], self.problem.graph.pins
         tensor, copies = value.type, len(node.values) / problem.stages
         size = shard_bytes(tensor, layout)
         if value not in problem.needs.with_gradient:
@@ -227,10 +239,12 @@ class Options(dict[Node, list[Option]]):
         grads, part = shard_bytes(tensor, grad), shard_bytes(tensor, updated)
         state = part // tensor.dtype.itemsize * problem.settings.state_bytes(tensor.dtype)
         seconds = update_seconds(part, state, problem.settings)
-        seconds += sum(problem.move(grad, updated, tensor))
-        seconds += sum(problem.move(updated, layout.with_partials(), tensor))
-        memory, whole = (size + grads + state) * copies, size * (grads < size)
-        return Option((), (LayoutPair(layout, grad),), seconds * copies, memory, 0, whole, used_as)
+        seconds += sum(problem.reshard_seconds(grad, updated, tensor))
+        seconds += sum(problem.reshard_seconds(updated, layout.with_partials(), tensor))
+        memory, replicated = (size + grads + state) * copies, size * (grads < size)
+        return Option(
+            (), (LayoutPair(layout, grad),), seconds * copies, memory, 0, replicated, used_as
+        )
 
 
 def _subsets(axes: Sequence[Axis]) -> Iterator[tuple[Axis, ...]]:

@@ -19,7 +19,7 @@ from hp_explore.inference.steps import Compute
 from hp_explore.layout import Axis, Layout, Mesh, route
 from hp_explore.layout.split import is_even, ways
 from hp_explore.plan import Plan
-from hp_explore.planning.search.network import Network
+from hp_explore.planning.search.search_graph import SearchGraph
 
 
 class LayoutPair(NamedTuple):
@@ -29,7 +29,7 @@ class LayoutPair(NamedTuple):
     grad: Layout | None
 
 
-class Keeps(NamedTuple):
+class SavedBytes(NamedTuple):
     """A call keeps `times` the bytes of one of its tensors; with None, of its hidden ones."""
 
     tensor: int | None
@@ -37,27 +37,27 @@ class Keeps(NamedTuple):
     recomputed: bool
 
 
-class Needs:
+class AutogradNeeds:
     """What the unsharded step shows: which values have gradients, and what each call keeps."""
 
     def __init__(self, program: Program, settings: Settings) -> None:
-        ledger = StepCosts(partition(program, Plan(Mesh(whole=1))), settings)
-        held = [source.local for source in ledger.ranks.sources.values()]
-        held += [local for step in ledger.steps for local in step.makes]
+        costs = StepCosts(partition(program, Plan(Mesh(replicated=1))), settings)
+        held = [source.local for source in costs.ranks.sources.values()]
+        held += [local for step in costs.steps for local in step.makes]
         self.with_gradient = {local.value for local in held if local.grad and settings.training}
-        self.keeps: dict[Call, list[Keeps]] = defaultdict(list)
-        (blocks,) = activations_by_stage(ledger, SharedMemory(ledger))
+        self.saved_bytes: dict[Call, list[SavedBytes]] = defaultdict(list)
+        (blocks,) = activations_by_stage(costs, SharedMemory(costs))
         for size, step, local, recomputed in blocks.values():
             if isinstance(step, Compute) and size:
                 index = (step.operands + step.results).index(local) if local else None
                 times = size / max(1, shard_bytes(local.value.type, local.layout)) if local else 1
-                self.keeps[step.call].append(Keeps(index, times, recomputed))
+                self.saved_bytes[step.call].append(SavedBytes(index, times, recomputed))
 
 
 @dataclass(eq=False)
-class Problem:
-    network: Network
-    needs: Needs
+class SearchProblem:
+    graph: SearchGraph
+    needs: AutogradNeeds
     settings: Settings
     base: Plan  # The user's pins, and the pipeline if there is one.
     free: tuple[Axis, ...]  # On its other axes, each call keeps to what it does in `examples`.
@@ -80,10 +80,12 @@ class Problem:
     def mesh(self) -> Mesh:
         return self.base.mesh
 
-    def whole(self, value: Value) -> Layout:
+    def replicated(self, value: Value) -> Layout:
         return Layout.replicated(self.mesh, value.type.ndim)
 
-    def move(self, source: Layout, target: Layout, tensor: TensorType) -> tuple[float, float]:
+    def reshard_seconds(
+        self, source: Layout, target: Layout, tensor: TensorType
+    ) -> tuple[float, float]:
         """Seconds to start the collectives between two layouts, and seconds to send their bytes."""
         shape = tensor.shape
         # Between even layouts the route is the same for all shapes, and its bytes in proportion.
@@ -107,7 +109,7 @@ class Problem:
 
     def leaves_microbatches(self, call: Call, layouts: Sequence[Layout]) -> bool:
         """Whether each rank's part of the batch can still be cut into the microbatches."""
-        names = dimension_names(self.network.program) if self.microbatches > 1 else {}
+        names = dimension_names(self.graph.program) if self.microbatches > 1 else {}
         return not any(
             name == "batch" and split and size % (ways(split) * self.microbatches)
             for value, layout in zip(call.operands + call.results, layouts, strict=False)

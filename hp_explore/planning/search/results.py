@@ -22,10 +22,10 @@ class Plans(list[Plan]):
     None where the search proved no bound. `timed_out` says that the time limit cut it short.
     """
 
-    def __init__(self, trials: list[Candidate], gap: float | None, timed_out: bool) -> None:
-        super().__init__(trial.plan for trial in trials)
-        self.costs: list[Cost] = [trial.cost for trial in trials]
-        self.labels: list[str] = [trial.label for trial in trials]
+    def __init__(self, candidates: list[Candidate], gap: float | None, timed_out: bool) -> None:
+        super().__init__(candidate.plan for candidate in candidates)
+        self.costs: list[Cost] = [candidate.cost for candidate in candidates]
+        self.labels: list[str] = [candidate.label for candidate in candidates]
         self.gap, self.timed_out = gap, timed_out
 
     def __repr__(self) -> str:
@@ -47,49 +47,51 @@ class NothingFits(PlanError):
         self.closest = closest
 
 
-def chosen(trials: Candidates) -> list[Candidate]:
+def chosen(candidates: Candidates) -> list[Candidate]:
     """Those that no other beats in both time and memory, and then the quickest of the rest."""
     distinct: dict[object, Candidate] = {}
-    for trial in sorted(filter(trials.fits, trials), key=trials.rank):
+    for candidate in sorted(filter(candidates.fits, candidates), key=candidates.rank):
         # Plans whose figures read the same are no choice.
-        figures = seconds_text(trial.cost.seconds), bytes_text(trial.cost.total_memory)
-        distinct.setdefault(figures, trial)
+        figures = seconds_text(candidate.cost.seconds), bytes_text(candidate.cost.total_memory)
+        distinct.setdefault(figures, candidate)
     front, rest, least = list[Candidate](), list[Candidate](), math.inf
-    for trial in distinct.values():
-        (front if trial.cost.total_memory < least else rest).append(trial)
-        least = min(least, trial.cost.total_memory)
-    return sorted((front + rest)[:_MOST_PLANS], key=trials.rank)
+    for candidate in distinct.values():
+        (front if candidate.cost.total_memory < least else rest).append(candidate)
+        least = min(least, candidate.cost.total_memory)
+    return sorted((front + rest)[:_MOST_PLANS], key=candidates.rank)
 
 
-def nothing_fits(trials: Candidates, pinned: bool) -> NothingFits:
-    closest, limit = trials.best, trials.limit
+def nothing_fits(candidates: Candidates, pinned: bool) -> NothingFits:
+    closest, limit = candidates.best, candidates.limit
     cost, total = closest.cost, closest.cost.total_memory
     kinds = ", ".join(f"{kind} {bytes_text(size)}" for kind, size in cost.memory.items() if size)
     lines = [
         f"No plan fits in {bytes_text(limit)} a device. The leanest, on {closest.plan.mesh}, needs "
         f"{bytes_text(total)}, which is {bytes_text(total - limit)} too much ({kinds}).",
         "What would fit:",
-        *(f"- {way}" for way in _ways_out(trials, closest)),
+        *(f"- {remedy}" for remedy in _remedies(candidates, closest)),
     ]
     if pinned:
         lines.append("Without your pins, a leaner plan may exist.")
-    if trials.timed_out:
-        lines.append(f"The search stopped at its time limit of {trials.time_limit:g} s.")
+    if candidates.timed_out:
+        lines.append(f"The search stopped at its time limit of {candidates.time_limit:g} s.")
     if limit < 1000 < total:
         lines.append(f"memory is in bytes: for {limit:g} GB, write {limit:g}e9.")
     return NothingFits("\n".join(lines), closest.plan)
 
 
-def _ways_out(trials: Candidates, closest: Candidate) -> Iterator[str]:
-    settings, cost, limit = trials.settings, closest.cost, trials.limit
+def _remedies(candidates: Candidates, closest: Candidate) -> Iterator[str]:
+    settings, cost, limit = candidates.settings, closest.cost, candidates.limit
     total = cost.total_memory
     if settings.training:
-        recomputed = settings_for(trials.program, recompute=True).recomputed
-        lean = Cost(StepCosts(closest.ranks, dataclasses.replace(settings, recomputed=recomputed)))
-        if lean.total_memory <= limit:
-            yield f"recompute=True, with which it needs {bytes_text(lean.total_memory)}"
+        recomputed = settings_for(candidates.program, recompute=True).recomputed
+        leaner = Cost(
+            StepCosts(closest.ranks, dataclasses.replace(settings, recomputed=recomputed))
+        )
+        if leaner.total_memory <= limit:
+            yield f"recompute=True, with which it needs {bytes_text(leaner.total_memory)}"
     room = limit - (total - cost.memory["activations"])
-    batch = next((v.type.shape[0] for v in trials.program.inputs.values() if v.type.ndim), 1)
+    batch = next((v.type.shape[0] for v in candidates.program.inputs.values() if v.type.ndim), 1)
     if room > 0 and (smaller := math.floor(batch * room / cost.memory["activations"])):
         yield f"a batch of about {smaller:,} in place of {batch:,}"
     devices = closest.plan.mesh.size

@@ -14,18 +14,18 @@ from hp_explore.planning.search.integer_program import IntegerProgram, Solution,
 
 # Closer than this to the bound, a better plan would be lost in the estimate's own error.
 _GOOD_ENOUGH = 0.01
-_WHOLE = 1e-6
+_EPSILON = 1e-6
 _OBJECTIVE_SIZE = 1e6  # Far above HiGHS's absolute tolerances.
 _BRANCHING_SHARE = 1 / 6  # Of the time limit, for all wide branching on one model.
-_SECONDS_BETWEEN_PULSES = 0.05
+_SECONDS_BETWEEN_CHECKS = 0.05
 
 
 class Solver:
-    def __init__(self, model: IntegerProgram, trials: Candidates) -> None:
-        self.model, self.trials = model, trials
+    def __init__(self, model: IntegerProgram, candidates: Candidates) -> None:
+        self.model, self.candidates = model, candidates
         count = len(model.seconds)
         self._equal, self._at_most = model.equal.matrix(count), model.at_most.matrix(count)
-        self._patience = _BRANCHING_SHARE * trials.time_limit
+        self._branching_seconds = _BRANCHING_SHARE * candidates.time_limit
         self._tolerance = 0 if model.problem.exhaustive else _GOOD_ENOUGH
 
     def solve(
@@ -38,7 +38,7 @@ class Solver:
         scale = _OBJECTIVE_SIZE / (least or costs.max() or 1)
         costs = costs * scale
         rows, bounds = self._constraints(limit, excluded)
-        relaxed = self._patiently(
+        relaxed = self._in_thread(
             linprog,
             costs,
             rows,
@@ -52,8 +52,8 @@ class Solver:
             return None
         values, bound = relaxed.x, relaxed.fun
         decided = values[: model.decisions]
-        if np.abs(decided - decided.round()).max() > _WHOLE:
-            found = self._whole(costs, rows, bounds, relaxed)
+        if np.abs(decided - decided.round()).max() > _EPSILON:
+            found = self._integral(costs, rows, bounds, relaxed)
             if found is None:
                 return None
             values, bound = found
@@ -73,22 +73,22 @@ class Solver:
             bounds.append(len(solution.columns) - 1)
         return vstack(rows, format="csr"), bounds
 
-    def _whole(
+    def _integral(
         self, costs: Vector, rows: csr_array, bounds: list[float], relaxed: Any
     ) -> tuple[Vector, float] | None:
         """Branch among the options that the relaxation mixes, then among all that might help."""
         decisions = self.model.decisions
         mixed = np.ones(len(costs), dtype=bool)
-        mixed[:decisions] = relaxed.x[:decisions] > _WHOLE
+        mixed[:decisions] = relaxed.x[:decisions] > _EPSILON
         best, bound = self._branch(costs, rows, bounds, mixed), relaxed.fun
         slack = np.inf if best is None else costs @ best[0] - bound
-        if slack > self._tolerance * bound + _WHOLE and self._patience > 0:
+        if slack > self._tolerance * bound + _EPSILON and self._branching_seconds > 0:
             # Raising a variable from 0 to 1 costs at least its reduced cost.
-            hopeful = relaxed.lower.marginals <= slack + _WHOLE
+            hopeful = relaxed.lower.marginals <= slack + _EPSILON
             hopeful[self.model.first_peak :] = True
             started = time.monotonic()
             better = self._branch(costs, rows, bounds, hopeful)
-            self._patience -= time.monotonic() - started
+            self._branching_seconds -= time.monotonic() - started
             if better:
                 bound = max(bound, min(better[1], bound + slack))
                 best = better if costs @ better[0] < relaxed.fun + slack else best
@@ -99,8 +99,8 @@ class Solver:
     ) -> tuple[Vector, float] | None:
         (kept,) = np.nonzero(allowed)
         equal = self.model.equal.bounds
-        seconds = min(self._seconds_left(), _BRANCHING_SHARE * self.trials.time_limit)
-        found = self._patiently(
+        seconds = min(self._seconds_left(), _BRANCHING_SHARE * self.candidates.time_limit)
+        found = self._in_thread(
             milp,
             costs[kept],
             integrality=kept < self.model.decisions,
@@ -118,15 +118,15 @@ class Solver:
         return values, found.mip_dual_bound
 
     def _seconds_left(self) -> float:
-        return max(0.01, self.trials.seconds_left())
+        return max(0.01, self.candidates.seconds_left())
 
-    def _patiently(self, solve: Callable[..., Any], *args: Any, **options: Any) -> Any:
+    def _in_thread(self, solve: Callable[..., Any], *args: Any, **options: Any) -> Any:
         """HiGHS cannot be interrupted, so it gets a thread that a cancelled search leaves."""
         pool = ThreadPoolExecutor(1, "hp_explore search")
         try:
             outcome = pool.submit(solve, *args, **options)
-            while wait([outcome], _SECONDS_BETWEEN_PULSES).not_done:
-                self.trials.pulse()
+            while wait([outcome], _SECONDS_BETWEEN_CHECKS).not_done:
+                self.candidates.check_cancelled()
             return outcome.result()
         finally:
             pool.shutdown(wait=False)

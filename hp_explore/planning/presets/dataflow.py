@@ -20,16 +20,16 @@ class Projection(NamedTuple):
     outer: str | None  # The factor of its output features.
 
 
-class Projections:
-    def __init__(self, survey: ProgramFacts) -> None:
-        program = survey.program
-        self.order = {call: index for index, call in enumerate(survey.calls)}
-        self.activations = survey.from_inputs
+class Dataflow:
+    def __init__(self, facts: ProgramFacts) -> None:
+        program = facts.program
+        self.order = {call: index for index, call in enumerate(facts.calls)}
+        self.activations = facts.from_inputs
         self.users: dict[Value, list[Call]] = defaultdict(list)
         self.weights: set[Value] = {*program.params.values(), *program.constants.values()}
         self.projections: dict[Call, Projection] = {}
         self.attention: list[Call] = []  # Products of activations with each other.
-        for call in survey.calls:
+        for call in facts.calls:
             rule = rule_for(call.op)
             read = [v for index, v in enumerate(call.operands) if index not in rule.shape_only]
             for value in dict.fromkeys(read):
@@ -60,9 +60,9 @@ class Projections:
 
 
 @cached_analysis
-def _projections(survey: ProgramFacts) -> Projections:
-    return Projections(survey)
+def _dataflow(facts: ProgramFacts) -> Dataflow:
+    return Dataflow(facts)
 
 
-def anatomy_of(program: Program) -> Projections:
-    return _projections(facts_of(program))
+def dataflow_of(program: Program) -> Dataflow:
+    return _dataflow(facts_of(program))

@@ -12,11 +12,11 @@ from hp_explore.inference.analysis.pins import ResolvedPins
 from hp_explore.layout import Layout
 
 # Layers with fewer calls may need to alternate, as column and row splits of one product each do.
-_CALLS_IN_A_WHOLE_LAYER = 8
+_CALLS_IN_A_FULL_LAYER = 8
 
 
 @dataclass(eq=False)
-class Node:
+class SearchNode:
     """One decision, made for all of its `calls` or `values` together."""
 
     kind: str  # "call", "source", "pin" or "output".
@@ -26,12 +26,12 @@ class Node:
 
 
 class Port(NamedTuple):
-    node: Node
+    node: SearchNode
     position: int  # Among its operands, or among its results.
 
 
 @dataclass(eq=False)
-class Wire:
+class Flow:
     """One value on its way from where it is made, or pinned, to its readers."""
 
     value: Value
@@ -40,84 +40,84 @@ class Wire:
 
 
 @dataclass(eq=False)
-class Net:
+class Edge:
     """The wires that join the same ports. Readers that need one layout share the move to it."""
 
     origin: Port
     readers: tuple[Port, ...]
-    wires: list[Wire]
+    flows: list[Flow]
 
     @property
     def value(self) -> Value:
-        return self.wires[0].value
+        return self.flows[0].value
 
 
-class Network:
+class SearchGraph:
     def __init__(self, program: Program, pins: ResolvedPins, fold: bool) -> None:
         self.program, self.pins = program, pins
-        self.node_of: dict[Call, Node] = {}
-        self.outputs: dict[str, Node] = {}
+        self.node_of: dict[Call, SearchNode] = {}
+        self.outputs: dict[str, SearchNode] = {}
         self._first = _first_copies(program, pins) if fold else {}
-        self._nodes: dict[Hashable, Node] = {}
-        self._home = {value: Wire(value, None) for value in program.sources}
-        self._wires = list(self._home.values())
+        self._nodes: dict[Hashable, SearchNode] = {}
+        self._flow_of = {value: Flow(value, None) for value in program.sources}
+        self._flows = list(self._flow_of.values())
         self._walk(program.root.nodes)
         for name, value in program.outputs.items():
-            wire, pin = self._home[value], pins.outputs.get(name)
-            node = self._node("output", wire.origin or value, layout=pin and pin.layout)
+            flow, pin = self._flow_of[value], pins.outputs.get(name)
+            node = self._node("output", flow.origin or value, layout=pin and pin.layout)
             node.values.append(value)
-            wire.readers.append((Port(node, 0), None))
+            flow.readers.append((Port(node, 0), None))
             self.outputs[name] = node
-        joining: dict[tuple[Port, tuple[Port, ...]], list[Wire]] = defaultdict(list)
-        for wire in self._wires:
-            wire.origin = wire.origin or self._source(wire)
-            joining[wire.origin, tuple(dict.fromkeys(port for port, _ in wire.readers))].append(
-                wire
+        joining: dict[tuple[Port, tuple[Port, ...]], list[Flow]] = defaultdict(list)
+        for flow in self._flows:
+            flow.origin = flow.origin or self._source(flow)
+            joining[flow.origin, tuple(dict.fromkeys(port for port, _ in flow.readers))].append(
+                flow
             )
-        self.nets = [Net(origin, readers, wires) for (origin, readers), wires in joining.items()]
+        self.edges = [Edge(origin, readers, flows) for (origin, readers), flows in joining.items()]
         self.nodes = list(self._nodes.values())
 
-    def _node(self, kind: str, key: Hashable, layout: Layout | None = None) -> Node:
+    def _node(self, kind: str, key: Hashable, layout: Layout | None = None) -> SearchNode:
         if (kind, key, layout) not in self._nodes:
-            self._nodes[kind, key, layout] = Node(kind, layout)
+            self._nodes[kind, key, layout] = SearchNode(kind, layout)
         return self._nodes[kind, key, layout]
 
     def _made(self, value: Value, port: Port) -> None:
-        self._home[value] = wire = Wire(value, port)
-        self._wires.append(wire)
+        self._flow_of[value] = flow = Flow(value, port)
+        self._flows.append(flow)
 
     def _walk(self, nodes: Sequence[Call | Region]) -> None:
         pins = self.pins
         for each in nodes:
             if isinstance(each, Region):
                 entering = pins.entering.get(each, {})
-                outside = {value: self._home[value] for value in entering}
+                outside = {value: self._flow_of[value] for value in entering}
                 for value, pin in entering.items():
                     self._pin(value, pin.layout)
                 self._walk(each.nodes)
-                self._home.update(outside)
+                self._flow_of.update(outside)
                 for value, pin in pins.leaving.get(each, {}).items():
                     self._pin(value, pin.layout)
                 continue
             self.node_of[each] = node = self._node("call", self._first.get(each, each))
             node.calls.append(each)
             for index, value in enumerate(each.operands):
-                self._home[value].readers.append((Port(node, index), each))
+                self._flow_of[value].readers.append((Port(node, index), each))
             for index, value in enumerate(each.results):
                 self._made(value, Port(node, index))
                 if value in pins.values:
                     self._pin(value, pins.values[value].layout)
 
     def _pin(self, value: Value, layout: Layout) -> None:
-        wire = self._home[value]
-        node = self._node("pin", wire.origin or value, layout)
+        flow = self._flow_of[value]
+        node = self._node("pin", flow.origin or value, layout)
         node.values.append(value)
-        wire.readers.append((Port(node, 0), None))
+        flow.readers.append((Port(node, 0), None))
         self._made(value, Port(node, 0))
 
-    def _source(self, wire: Wire) -> Port:
-        value, stored = wire.value, self.pins.stored.get(wire.value)
-        alike = (value.kind, value.type, *(port for port, _ in wire.readers))
+    def _source(self, flow: Flow) -> Port:
+        value, stored = flow.value, self.pins.stored.get(flow.value)
+        alike = (value.kind, value.type, *(port for port, _ in flow.readers))
         key = value if value.kind == "input" else (alike, _pinned(value, self.pins))
         node = self._node("source", key, stored and stored.layout)
         node.values.append(value)
@@ -136,7 +136,7 @@ def _first_copies(program: Program, pins: ResolvedPins) -> dict[Call, Call]:
         models: dict[Hashable, list[Call]] = {}
         for number, region in enumerate(repeat.regions):
             calls = list(calls_in(region))
-            turn = number % 2 if len(calls) < _CALLS_IN_A_WHOLE_LAYER else 0
+            turn = number % 2 if len(calls) < _CALLS_IN_A_FULL_LAYER else 0
             key = (turn, _pins_in(region, calls, pins))
             model = models.setdefault(key, [first.get(call, call) for call in calls])
             first.update(zip(calls, model, strict=True))

@@ -12,11 +12,11 @@ from hp_explore.layout import Axis, Blocks, Layout, Split
 from hp_explore.layout.layout import Partials
 from hp_explore.layout.split import axes_of, tidy
 from hp_explore.plan import Plan
-from hp_explore.planning.search.problem import Problem, splitting_axes
+from hp_explore.planning.search.problem import SearchProblem, splitting_axes
 from hp_explore.rules import Rule
 
 
-class Way(NamedTuple):
+class CallLayouts(NamedTuple):
     operands: tuple[Layout, ...]
     results: tuple[Layout, ...]  # Empty where the call is expanded into simpler ones.
     split: tuple[Axis, ...] = ()
@@ -24,20 +24,22 @@ class Way(NamedTuple):
 
 
 # What one mesh axis does in a call: the factors that it splits, or the reduction that it carries.
-Role = tuple[tuple[tuple[str, Split], ...], tuple[tuple[Axis, object], ...]]
-_IDLE: Role = ((), ())
+AxisRole = tuple[tuple[tuple[str, Split], ...], tuple[tuple[Axis, object], ...]]
+_IDLE: AxisRole = ((), ())
 
 
-def way_of(step: Compute) -> Way:
+def layouts_of(step: Compute) -> CallLayouts:
     operands, results = ([at.layout for at in side] for side in (step.operands, step.results))
-    return Way(tuple(operands), tuple(results), step.split, step.passed)
+    return CallLayouts(tuple(operands), tuple(results), step.split, step.passed)
 
 
-def ways_of(rule: Rule, seen: Sequence[Way], problem: Problem) -> list[Way]:
+def possible_layouts(
+    rule: Rule, seen: Sequence[CallLayouts], problem: SearchProblem
+) -> list[CallLayouts]:
     """Those `seen` in examples, and every way to give each axis a role."""
-    whole = [Layout.replicated(problem.mesh, operand.ndim) for operand in rule.op.operands]
+    replicated = [Layout.replicated(problem.mesh, operand.ndim) for operand in rule.op.operands]
     found = dict.fromkeys(seen)
-    seen_splits = [_splits_in(rule, way) for way in seen]
+    seen_splits = [_splits_in(rule, choice) for choice in seen]
     roles = [_roles(rule, axis, seen_splits, problem) for axis in problem.axes]
     for chosen in [(), *itertools.product(*roles)]:
         passes: Passes = {axis: how for _, passed in chosen for axis, how in passed}  # type: ignore[misc]
@@ -45,14 +47,16 @@ def ways_of(rule: Rule, seen: Sequence[Way], problem: Problem) -> list[Way]:
         for ordered in itertools.permutations(chosen) if problem.exhaustive else [chosen]:
             splits = _together(ordered)
             if rule.expansion and not rule.expansion.factors.isdisjoint(splits):
-                way = None if passes else _expanded(rule, splits, whole)
-            elif choice := realise(rule, problem.mesh, splits, passes, whole):
-                way = Way(choice.operands, choice.results, choice.split_axes, choice.passed)
+                choice = None if passes else _expanded(rule, splits, replicated)
+            elif strategy := realise(rule, problem.mesh, splits, passes, replicated):
+                choice = CallLayouts(
+                    strategy.operands, strategy.results, strategy.split_axes, strategy.passed
+                )
             else:
-                way = None
-            if way:
-                found[way] = None
-    return list({way[:2]: way for way in found}.values())
+                choice = None
+            if choice:
+                found[choice] = None
+    return list({choice[:2]: choice for choice in found}.values())
 
 
 def plain_layouts(value: Value, base: Plan) -> dict[Layout, None]:
@@ -67,20 +71,20 @@ def plain_layouts(value: Value, base: Plan) -> dict[Layout, None]:
     return found
 
 
-def _splits_in(rule: Rule, way: Way) -> dict[str, Split]:
+def _splits_in(rule: Rule, choice: CallLayouts) -> dict[str, Split]:
     splits: dict[str, Split] = {}
     tensors = rule.op.operands + rule.op.results
     for dims, tensor, layout in zip(
-        rule.operands + rule.results, tensors, way.operands + way.results, strict=True
+        rule.operands + rule.results, tensors, choice.operands + choice.results, strict=True
     ):
         splits |= factor_splits(dims, tensor, layout)
     return {factor: split for factor, split in splits.items() if factor in rule.splittable}
 
 
 def _roles(
-    rule: Rule, axis: Axis, seen: Sequence[Mapping[str, Split]], problem: Problem
-) -> list[Role]:
-    roles: list[Role] = [(tuple(_only(axis, splits)), ()) for splits in seen]
+    rule: Rule, axis: Axis, seen: Sequence[Mapping[str, Split]], problem: SearchProblem
+) -> list[AxisRole]:
+    roles: list[AxisRole] = [(tuple(_only(axis, splits)), ()) for splits in seen]
     if axis not in problem.free:
         return list(dict.fromkeys(roles)) or [_IDLE]
     factors = [*rule.splittable, *sorted(rule.expansion.factors if rule.expansion else ())]
@@ -98,20 +102,24 @@ def _only(axis: Axis, splits: Mapping[str, Split]) -> Iterator[tuple[str, Split]
             yield factor, own
 
 
-def _together(roles: Sequence[Role]) -> dict[str, Split]:
+def _together(roles: Sequence[AxisRole]) -> dict[str, Split]:
     splits: dict[str, Split] = {}
-    for factor, split in itertools.chain.from_iterable(cuts for cuts, _ in roles):
+    for factor, split in itertools.chain.from_iterable(dim_splits for dim_splits, _ in roles):
         before = splits.get(factor, ())
         # Two axes that each cut the same blocks cut them one after the other.
         splits[factor] = before + (axes_of(split) if before[:1] == split[:1] else split)
     return splits
 
 
-def _expanded(rule: Rule, splits: Mapping[str, Split], whole: Sequence[Layout]) -> Way | None:
+def _expanded(
+    rule: Rule, splits: Mapping[str, Split], replicated: Sequence[Layout]
+) -> CallLayouts | None:
     operands = []
-    for dims, tensor, layout in zip(rule.operands, rule.op.operands, whole, strict=True):
-        cuts = [compose(dim, size, splits) for dim, size in zip(dims, tensor.shape, strict=True)]
-        if None in cuts:
+    for dims, tensor, layout in zip(rule.operands, rule.op.operands, replicated, strict=True):
+        dim_splits = [
+            compose(dim, size, splits) for dim, size in zip(dims, tensor.shape, strict=True)
+        ]
+        if None in dim_splits:
             return None
-        operands.append(Layout(layout.mesh, tuple(cut or () for cut in cuts)))
-    return Way(tuple(operands), ())
+        operands.append(Layout(layout.mesh, tuple(split or () for split in dim_splits)))
+    return CallLayouts(tuple(operands), ())

@@ -16,67 +16,74 @@ _SHARE_OF_TIME = 0.6
 
 
 def try_presets(
-    trials: Candidates, assignments: Sequence[Assignment], pins: Plan | None, most: int
+    candidates: Candidates, assignments: Sequence[Assignment], pins: Plan | None, most: int
 ) -> None:
     """Of a large program, only the `most` likeliest assignments are tried."""
-    trier = _Trier(trials, pins)
-    if len(trials.program.calls) <= SMALL_PROGRAM:
-        trier.every_one(assignments)
+    loop = _PresetLoop(candidates, pins)
+    if len(candidates.program.calls) <= SMALL_PROGRAM:
+        loop.every_one(assignments)
     else:
-        trier.likeliest(assignments, most)
+        loop.likeliest(assignments, most)
 
 
-class _Trier:
-    def __init__(self, trials: Candidates, pins: Plan | None) -> None:
-        self.trials, self.pins = trials, pins
+class _PresetLoop:
+    def __init__(self, candidates: Candidates, pins: Plan | None) -> None:
+        self.candidates, self.pins = candidates, pins
 
     def every_one(self, assignments: Sequence[Assignment]) -> None:
-        trials, plain = self.trials, []
+        candidates, plain = self.candidates, []
         for done, each in enumerate(assignments):
-            trials.report(0.3 * done / len(assignments), "Trying presets")
+            candidates.report(0.3 * done / len(assignments), "Trying presets")
             for sequence in (False, True) if "tensor" in each.roles else (False,):
-                if not trials.has_time(_SHARE_OF_TIME) or not (trial := self._try(each, sequence)):
+                if not candidates.has_time(_SHARE_OF_TIME) or not (
+                    candidate := self._try(each, sequence)
+                ):
                     break
-                plain.append((each, sequence, trial))
-        for each, sequence, trial in sorted(plain, key=lambda entry: entry[2].cost.seconds):
+                plain.append((each, sequence, candidate))
+        for each, sequence, candidate in sorted(plain, key=lambda entry: entry[2].cost.seconds):
             # ZeRO sends no less, and speeds up nothing but the optimizer.
-            update = sum(e.seconds for e in trial.cost.timeline() if e.phase == "optimizer")
-            if _has_replicas(each) and trial.cost.seconds - update <= trials.seconds_to_beat:
+            update = sum(e.seconds for e in candidate.cost.timeline() if e.phase == "optimizer")
+            if (
+                _has_replicas(each)
+                and candidate.cost.seconds - update <= candidates.seconds_to_beat
+            ):
                 for zero in (1, 2, 3):
-                    if trials.has_time(_SHARE_OF_TIME):
+                    if candidates.has_time(_SHARE_OF_TIME):
                         self._try(each, sequence, zero)
 
     def likeliest(self, assignments: Sequence[Assignment], most: int) -> None:
-        trials, tried = self.trials, 0
+        candidates, tried = self.candidates, 0
         # Only these roles bring layouts other than a plain split of one dimension: fused blocks,
         # routed tokens, and positions that are merged with the batch for a product of matrices.
-        merges = any(call.op.name in ("addmm", "mm", "bmm") for call in trials.program.calls)
+        merges = any(call.op.name in ("addmm", "mm", "bmm") for call in candidates.program.calls)
         unseen = {"tensor", "expert", *(["context"] if merges else [])}
         stages = self.pins and self.pins.pipeline and self.pins.pipeline.axis
         for each in assignments:
             instructive = each.roles.get("pipeline") == stages and not unseen.isdisjoint(each.roles)
-            hopeful = tried < most and each.rough_seconds < trials.seconds_to_beat
+            hopeful = tried < most and each.rough_seconds < candidates.seconds_to_beat
             if not (instructive or hopeful):
                 continue
-            if not trials.has_time(_SHARE_OF_TIME):
+            if not candidates.has_time(_SHARE_OF_TIME):
                 return
-            trials.report(0.4 * tried / max(most, tried + 1), "Trying presets")
-            zero = 2 * (_has_replicas(each) and trials.settings.training)
+            candidates.report(0.4 * tried / max(most, tried + 1), "Trying presets")
+            zero = 2 * (_has_replicas(each) and candidates.settings.training)
             sequence = "tensor" in each.roles and "pipeline" in each.roles
-            trial = self._try(each, sequence, zero) or (sequence and self._try(each, False, zero))
-            if trial:
+            candidate = self._try(each, sequence, zero) or (
+                sequence and self._try(each, False, zero)
+            )
+            if candidate:
                 tried += 1
                 unseen -= each.roles.keys() if instructive else set()
 
     def _try(self, assignment: Assignment, sequence: bool, zero: int = 0) -> Candidate | None:
         options: dict[str, Any] = {**assignment.roles, "sequence": sequence, "zero": zero}
-        program, pins = self.trials.program, self.pins
+        program, pins = self.candidates.program, self.pins
         if pins and pins.pipeline:
             del options["pipeline"]
         given = ", ".join(f"{name}={option!r}" for name, option in options.items() if option)
         try:
             plan = preset(program, assignment.mesh, **options)
-            return self.trials.add(
+            return self.candidates.add(
                 overlaid(plan, pins, program) if pins else plan, f"preset({given})"
             )
         except ExploreError:
