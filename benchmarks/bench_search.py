@@ -11,8 +11,7 @@ import hp_explore as hp
 sys.path.insert(0, str(Path(__file__).parents[1]))
 from tests.support.models import llama3, llama3_program
 
-# Not measured here: what AutoParallel's authors report for this model and mesh.
-AUTOPARALLEL_SECONDS = 52
+SEARCH_LIMIT_SECONDS = 5  # Of CPU time: short enough to wait for in a notebook.
 
 
 def search_seconds(batch: int, tokens: int) -> float:
@@ -33,13 +32,7 @@ def estimate_seconds(dp: int) -> float:
 def rows() -> list[Row]:
     slowest = max(search_seconds(16, 4096), search_seconds(32, 8192))
     return [
-        Row(
-            "Search Llama 3 8B on 8×8",
-            "AutoParallel, as its authors report",
-            slowest,
-            AUTOPARALLEL_SECONDS,
-            5 / AUTOPARALLEL_SECONDS,
-        ),
+        Row("Search Llama 3 8B on 8×8", "a stated limit", slowest, SEARCH_LIMIT_SECONDS, 1),
         Row(
             "Estimate on 16,384 devices",
             "ours on 8",

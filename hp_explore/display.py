@@ -1,4 +1,4 @@
-"""The one hook by which values draw themselves in a notebook, and figures and lists as text."""
+"""The mixin by which objects draw themselves in a notebook, and bytes and seconds as text."""
 
 import importlib
 from collections.abc import Iterable
@@ -6,7 +6,7 @@ from typing import Any
 
 
 class Drawn:
-    """Mixin: the picture comes from `views`, which is imported only when one is asked for."""
+    """Draws an object as a cell's result. `views` is imported only when a picture is asked for."""
 
     __slots__ = ()
 
@@ -21,7 +21,7 @@ def listed(items: Iterable[object], word: str = "and") -> str:
 
 
 def bytes_text(count: float) -> str:
-    """Decimal units, as in hardware data sheets."""
+    """Format a number of bytes in decimal units, as hardware data sheets do."""
     for unit in ("B", "kB", "MB", "GB", "TB"):
         if count < 999.5:
             return f"{count:.3g} {unit}"

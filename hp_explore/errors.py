@@ -7,11 +7,11 @@ from collections.abc import Iterable
 
 
 class ExploreError(ValueError):
-    """What the public errors have in common, so that a shell can catch them as one."""
+    """The base of the public errors, so that a caller can catch them as one."""
 
 
 class LayoutError(ExploreError):
-    """A mesh or layout is malformed, does not fit its tensor, or cannot be had."""
+    """A mesh or layout is malformed or does not fit its tensor, or a reshard is not allowed."""
 
 
 class TraceError(ExploreError):
@@ -31,13 +31,13 @@ class BugWarning(RuntimeWarning):
 
 
 def warn_of_bug(what: str, error: BaseException) -> None:
-    """`what` says what failed and what is done instead. The traceback follows it."""
+    """Warn of an internal error. `what` says what failed and what is done instead."""
     trace = "".join(traceback.format_exception(error))
     text = f"{what} This is a bug in hp_explore. Please report it, with this traceback:\n{trace}"
     warnings.warn(text, BugWarning, stacklevel=2)
 
 
 def suggest(wrong: str, known: Iterable[str]) -> str:
-    """A sentence with the nearest spellings and a leading space, or "" if none is near."""
+    """Return " Did you mean …?" with the nearest spellings, or "" if none is near."""
     nearest = difflib.get_close_matches(wrong[:200], list(known), n=3, cutoff=0.5)
     return f" Did you mean {' or '.join(map(repr, nearest))}?" if nearest else ""

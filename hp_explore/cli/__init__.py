@@ -18,7 +18,7 @@ _INTERRUPTED = 130
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    """Gives the exit status: 0 for yes, 1 for no, and 2 where there is no answer."""
+    """Run a command. The exit status is 0 for yes, 1 for no, and 2 where there is no answer."""
     if isinstance(sys.stdout, io.TextIOWrapper):  # A CI job's locale may know only ASCII.
         sys.stdout.reconfigure(errors="backslashreplace")
     options = parse(sys.argv[1:] if arguments is None else arguments)

@@ -1,6 +1,7 @@
 """`hp-explore diff`: the pins in which two plans differ and, given a model, what that costs."""
 
 import argparse
+import functools
 from typing import Any
 
 from hp_explore.cli.output import columns, show
@@ -19,9 +20,7 @@ def diff(options: argparse.Namespace) -> int:
         from hp_explore.cli import loading  # Plans alone need no torch.
 
         program = loading.traced(options, before)
-        applied = (
-            loading.applied(program, *each) for each in zip((before, after), files, strict=True)
-        )
+        applied = map(functools.partial(loading.applied, program), (before, after), files)
         costs = [loading.cost_data(loading.estimated(each, options)) for each in applied]
         data["estimates"] = dict(zip(("before", "after"), costs, strict=True))
         rows += _estimate_rows(*costs)

@@ -39,7 +39,7 @@ def lab(options: argparse.Namespace) -> int:
 
 
 def copy_notebooks(folder: Path) -> list[str]:
-    """Add the files that `folder` lacks. Gives those that it has in another version."""
+    """Copy the notebooks that `folder` lacks. Return those that it has in another version."""
     # A wheel has them inside the package; a checkout beside it.
     shipped = next(filter(Path.is_dir, (PACKAGE / "notebooks", PACKAGE.parent / "notebooks")))
     folder.mkdir(parents=True, exist_ok=True)

@@ -1,4 +1,4 @@
-"""The model, the plan and the hardware that a command's arguments name."""
+"""Loads the model, the plan and the hardware that a command's arguments name."""
 
 import argparse
 import dataclasses
@@ -28,7 +28,7 @@ _FUNCTION = re.compile(r"(.*\.py)(?::(.*))?", re.DOTALL)
 
 
 def function_source(model: str) -> str | None:
-    """`model`, if it has the form file.py:function."""
+    """Return `model` if it has the form file.py:function."""
     return model if _FUNCTION.fullmatch(model) else None
 
 
@@ -90,24 +90,22 @@ def cost_data(cost: Cost) -> dict[str, Any]:
 
 def protect_model_file(options: argparse.Namespace, output: str) -> None:
     match = _FUNCTION.fullmatch(options.model)
-    for own in (
-        (match[1],) if match else (options.model, os.path.join(options.model, "config.json"))
-    ):
+    for own in [match[1]] if match else [options.model, os.path.join(options.model, "config.json")]:
         if Path(own).expanduser().resolve() == Path(output).expanduser().resolve():
             raise PlanError(f"{output} is the model's own file. Choose another name.")
 
 
 def _recorded_sizes(plan: Plan | None) -> dict[str, int]:
     """The batch, and the tokens if it has any, that the plan was made for."""
-    for name in plan.model.inputs if plan and plan.model else ():
-        assert plan and plan.model
-        kinds = ("batch", "tokens") if name.endswith("input_ids") else ("batch",)
-        return dict(zip(kinds, plan.model.shape(name), strict=False))
-    return {}
+    if not (plan and plan.model and plan.model.inputs):
+        return {}
+    name = next(iter(plan.model.inputs))
+    kinds = ("batch", "tokens") if name.endswith("input_ids") else ("batch",)
+    return dict(zip(kinds, plan.model.shape(name), strict=False))
 
 
 def _call(model: str) -> Any:
-    """What the function gives: the arguments of `trace`, or a transformers model alone."""
+    """Call file.py:function. It returns the arguments of `trace`, or a transformers model alone."""
     file, name = _FUNCTION.fullmatch(model).groups()  # type: ignore[union-attr]
     path = Path(file).expanduser().resolve()
     if not path.is_file():
@@ -147,10 +145,9 @@ def _read_hardware(file: str) -> Hardware:
             with at(key):
                 if key in ("name", "like"):
                     text(figures[key], "a name")
-                    continue
-                figures[key] = (
-                    count(figures[key], 1) if key == "node_size" else _number(figures[key])
-                )
+                else:
+                    typed = figures[key]
+                    figures[key] = count(typed, 1) if key == "node_size" else _number(typed)
         return hardware_for(figures)
 
 

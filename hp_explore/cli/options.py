@@ -1,7 +1,7 @@
-"""The command line's grammar. It loads no torch, so that help and usage errors are quick."""
+"""The command line's arguments. It loads no torch, so that help and usage errors are quick."""
 
-import argparse
 import re
+from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from collections.abc import Sequence
 from importlib import metadata
 
@@ -10,24 +10,21 @@ from hp_explore.exporters import FORMATS
 from hp_explore.layout import Mesh
 
 _MODEL = "a Hugging Face id, a folder or config.json, or file.py:function"
+_SIZE = re.compile(r"([0-9]+\.?[0-9]*(?:e\+?[0-9]{1,2})?) *([kmgt]i?|)(b?)")
 _UNITS = {"": 1, "k": 1e3, "m": 1e6, "g": 1e9, "t": 1e12}
 _UNITS |= {f"{prefix}i": 1024**power for power, prefix in enumerate("kmgt", 1)}
 
 
-def parse(arguments: Sequence[str]) -> argparse.Namespace:
-    parser = argparse.ArgumentParser(
-        prog="hp-explore", description="See a parallel plan, prove it, ship it.", allow_abbrev=False
-    )
+def parse(arguments: Sequence[str]) -> Namespace:
+    about = "Explore, check and export sharding plans for PyTorch models."
+    parser = ArgumentParser(prog="hp-explore", description=about, allow_abbrev=False)
     parser.add_argument("--version", action="version", version=metadata.version("hp-explore"))
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
 
-    def command(name: str, summary: str, *positional: str, **more: str) -> argparse.ArgumentParser:
+    def command(name: str, summary: str, *positional: str, epilog: str = "") -> ArgumentParser:
+        text = f"{summary[0].upper()}{summary[1:]}."
         added = commands.add_parser(
-            name,
-            help=summary,
-            description=f"{summary[0].upper()}{summary[1:]}.",
-            allow_abbrev=False,
-            epilog=more.get("epilog"),
+            name, help=summary, description=text, epilog=epilog or None, allow_abbrev=False
         )
         for each in positional:
             added.add_argument(each, help=_MODEL if each == "model" else "a plan file")
@@ -46,7 +43,7 @@ def parse(arguments: Sequence[str]) -> argparse.Namespace:
 
     check = command(
         "check",
-        "test that a plan is right and fits",
+        "check a plan against the unsharded model, and that it fits",
         "model",
         "plan",
         epilog="Exits with 1 if it is wrong or does not fit, and with 2 if it cannot be checked.",
@@ -85,7 +82,7 @@ def parse(arguments: Sequence[str]) -> argparse.Namespace:
         epilog="Takes under five minutes. Exits with 1 if a check fails, and 2 if time runs out.",
     )
     selftest.add_argument("--device", help="cpu, cuda or cuda:N (default: the GPUs, then the CPU)")
-    selftest.add_argument("--only", default="", metavar="TEXT", help="checks with it in their name")
+    selftest.add_argument("--only", default="", metavar="TEXT", help="filter checks by name")
     selftest.add_argument("--json", action="store_true", help="print JSON")
 
     for each in (report, check, search, diff, export):
@@ -96,19 +93,21 @@ def parse(arguments: Sequence[str]) -> argparse.Namespace:
         commands.choices[options.command].error(f"unrecognized arguments: {' '.join(rest)}")
     if options.command == "export" and not options.format and options.output in (None, "-"):
         export.error("name a file with --output, or a format with --format")
+    if options.command == "report":
+        options.command, options.format = "export", "report"
     options.jupyter = [each for each in rest if each != "--"]
     return options
 
 
-def _add_model_options(parser: argparse.ArgumentParser) -> None:
+def _add_model_options(parser: ArgumentParser) -> None:
     group = parser.add_argument_group("a Hugging Face model")
     group.add_argument("--batch", type=_count, metavar="N", help="(default: the plan's, or 8)")
     group.add_argument("--tokens", type=_count, metavar="N", help="(default: the plan's, or 128)")
     group.add_argument("--pretrained", action="store_true", help="load its weights")
-    group.add_argument("--trust-remote-code", action="store_true", help="run code that it brings")
+    group.add_argument("--trust-remote-code", action="store_true", help="allow its custom code")
 
 
-def _add_estimate_options(parser: argparse.ArgumentParser, prints_figures: bool) -> None:
+def _add_estimate_options(parser: ArgumentParser, prints_figures: bool) -> None:
     group = parser.add_argument_group("estimates")
     group.add_argument(
         "--hardware", default="h100", help="a100, h100 (default), h200, b200, or a file of figures"
@@ -116,13 +115,13 @@ def _add_estimate_options(parser: argparse.ArgumentParser, prints_figures: bool)
     group.add_argument("--memory", type=_bytes, metavar="SIZE", help="of one device, such as 40GB")
     if prints_figures:
         group.add_argument("--inference", action="store_true", help="no gradients or optimizer")
-        group.add_argument("--recompute", action="store_true", help="activations, layer by layer")
+        group.add_argument("--recompute", action="store_true", help="checkpoint each layer")
         parser.add_argument("--json", action="store_true", help="print JSON, in bytes and seconds")
 
 
 def _count(text: str) -> int:
     if not re.fullmatch(r"[0-9]{1,15}", text.strip()) or not int(text):
-        raise argparse.ArgumentTypeError(f"expected a whole number from 1 up, not {text!r:.40}")
+        raise ArgumentTypeError(f"expected a whole number from 1 up, not {text!r:.40}")
     return int(text)
 
 
@@ -130,22 +129,16 @@ def _mesh(text: str) -> Mesh:
     entries = re.split(r"[,\s]+", re.sub(r"\s*=\s*", "=", text).strip(", "))
     sizes = {name: size for name, _, size in (entry.partition("=") for entry in entries)}
     if len(sizes) < len(entries) or not all(sizes.values()):
-        raise argparse.ArgumentTypeError(f"name each axis once, as in dp=2,tp=4; not {text!r:.60}")
+        raise ArgumentTypeError(f"name each axis once, as in dp=2,tp=4; not {text!r:.60}")
     try:
         return Mesh(**{name: _count(size) for name, size in sizes.items()})  # type: ignore[arg-type]
     except LayoutError as error:
-        raise argparse.ArgumentTypeError(str(error)) from None
+        raise ArgumentTypeError(str(error)) from None
 
 
 def _bytes(text: str) -> float:
-    match = re.fullmatch(
-        r"([0-9]+\.?[0-9]*(?:e\+?[0-9]{1,2})?) *([kmgt]i?|)(b?)", text.strip().lower()
-    )
-    # A bare 80 surely means gigabytes, but which ones?
-    if (
-        not match
-        or not float(match[1])
-        or (not match[2] and not match[3] and float(match[1]) < 1e4)
-    ):
-        raise argparse.ArgumentTypeError(f"give a size such as 80GB or 74.5GiB, not {text!r:.40}")
+    match = _SIZE.fullmatch(text.strip().lower())
+    # A bare 80 is refused: it could be GB or GiB.
+    if not match or not float(match[1]) or (not any(match.groups()[1:]) and float(match[1]) < 1e4):
+        raise ArgumentTypeError(f"give a size such as 80GB or 74.5GiB, not {text!r:.40}")
     return float(match[1]) * _UNITS[match[2]]

@@ -1,4 +1,4 @@
-"""Results go to standard output; progress and complaints to standard error."""
+"""Prints results to standard output, and progress and errors to standard error."""
 
 import argparse
 import contextlib
@@ -16,17 +16,15 @@ _IN_A_TERMINAL, _IN_A_LOG = 0.2, 5.0
 
 
 def _rank() -> int:
-    """Under torchrun every process runs the command, and the first speaks for all."""
+    """This process's rank. Under torchrun every process runs the command, and rank 0 prints."""
     return int(os.environ.get("RANK", 0)) if "TORCHELASTIC_RUN_ID" in os.environ else 0
 
 
 def show(options: argparse.Namespace, data: dict[str, Any], text: str) -> None:
     if not _rank():
-        wants_json = getattr(options, "json", False)
-        print(
-            json.dumps(data, indent=2, allow_nan=False) if wants_json else _harmless(text),
-            flush=True,
-        )
+        as_json = getattr(options, "json", False)
+        text = json.dumps(data, indent=2, allow_nan=False) if as_json else _harmless(text)
+        print(text, flush=True)
 
 
 def complain(message: str) -> None:
@@ -35,7 +33,7 @@ def complain(message: str) -> None:
 
 
 def _harmless(text: str) -> str:
-    """A name in a file must not be able to steer the terminal."""
+    """Escape control characters, so that a name in a file cannot steer the terminal."""
     return "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in text)
 
 
@@ -46,7 +44,7 @@ def columns(rows: Sequence[Sequence[str]]) -> str:
 
 @contextlib.contextmanager
 def progress(doing: str) -> Iterator[Callable[[str], None]]:
-    """Gives a function that says how far the work is. Quick work leaves nothing behind."""
+    """Yield a function that reports progress. Quick work leaves nothing on the screen."""
     live, last = sys.stderr.isatty(), time.monotonic()
 
     def redraw(line: str) -> None:

@@ -3,7 +3,7 @@
 import argparse
 
 from hp_explore.cli import loading
-from hp_explore.cli.output import columns, progress, show
+from hp_explore.cli.output import NO, columns, progress, show
 from hp_explore.display import bytes_text, seconds_text
 from hp_explore.plan import ModelRecord, Plan
 from hp_explore.plan.files import plan_data
@@ -28,7 +28,7 @@ def search(options: argparse.Namespace) -> int:
             )
     except searching.NothingFits as reason:
         show(options, {"ok": False, "error": str(reason), "plans": []}, str(reason))
-        return 1
+        return NO
     plans = [plan.replace(model=ModelRecord.of(program)) for plan in found]
     results = list(zip(plans, found.labels, found.costs, strict=True))
     rows = [

@@ -123,7 +123,7 @@ def _table(results: list[Result]) -> str:
 
 
 def _details(results: list[Result]) -> list[str]:
-    """Failures that end alike, as all do on a broken GPU, are told once."""
+    """Describe the failures. Those that end alike, as all do on a broken GPU, appear once."""
     alike: dict[str, list[Result]] = collections.defaultdict(list)
     for result in results:
         if result.status == "failed":

@@ -32,7 +32,7 @@ _PLANS: dict[str, tuple[Mesh, dict[str, Any]]] = {
 
 
 class Check(NamedTuple):
-    """`run` takes the options of `Sharded.run`."""
+    """One check of the self-test. `run` takes the options of `Sharded.run`."""
 
     name: str
     run: Callable[..., Run]
@@ -72,7 +72,7 @@ class LanguageModel(nn.Module):
 
 
 def all_checks() -> Iterator[Check]:
-    """The quickest and most telling first, in case time runs out."""
+    """Yield the checks, the quickest and most telling first, in case time runs out."""
     for plan in _PLANS:
         yield Check(f"model, {plan}", functools.partial(_run_model, plan, dropout=0.1))
     for dtype in ("bfloat16", "float16"):
@@ -118,7 +118,7 @@ def _run_wrong_rule(**options: Any) -> Run:
 
 
 def _run_operator(name: str, **options: Any) -> Run:
-    """With gradients, where torch has them."""
+    """Run an operator's example, with gradients where torch has them."""
     try:
         return _split(name, gradients=True).run(backward=True, **options)
     except TraceError:
@@ -126,7 +126,7 @@ def _run_operator(name: str, **options: Any) -> Run:
 
 
 def _split(name: str, gradients: bool) -> Sharded:
-    """The operator's example, with the first and last dimension of each operand split."""
+    """Infer the operator's example, with the first and last dimension of each operand sharded."""
 
     def leaf(item: Any) -> Any:
         is_float = isinstance(item, torch.Tensor) and item.is_floating_point()

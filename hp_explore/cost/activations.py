@@ -1,4 +1,4 @@
-"""The blocks of memory that hold activations: those that backward keeps, or those alive at once."""
+"""Activation memory: the tensors that autograd saves, or in inference those live at the peak."""
 
 import itertools
 from collections import defaultdict
@@ -7,20 +7,13 @@ from typing import NamedTuple
 from hp_explore.cost.roofline import shard_bytes
 from hp_explore.cost.step_costs import StepCosts
 from hp_explore.graph.program import Region
-from hp_explore.inference.steps import (
-    Compute,
-    Enter,
-    Leave,
-    Reshard,
-    ShardedValue,
-    Step,
-)
+from hp_explore.inference.steps import Compute, Enter, Leave, Reshard, ShardedValue, Step
 
 
 class Allocation(NamedTuple):
     size: int
-    step: Step | None  # The first that needs it; None for an input that the caller holds.
-    local: ShardedValue | None  # As that step sees it; None for what only its backward sees.
+    step: Step | None  # The first step that needs it; None for an input that the caller holds.
+    local: ShardedValue | None  # As that step sees it; None for its internal saved tensors.
     recomputed: bool = False  # It exists for one microbatch at a time.
 
 
@@ -28,37 +21,35 @@ Allocations = dict[ShardedValue | Step, Allocation]
 
 
 class SharedMemory:
-    """Which locals share memory, and how much each takes."""
+    """Records which sharded values are views of others, and the bytes of each."""
 
     def __init__(self, costs: StepCosts) -> None:
         self.bases: dict[ShardedValue, ShardedValue] = {}  # Of views.
-        self.gathered: dict[
-            ShardedValue, Reshard
-        ] = {}  # Weights in another layout than the stored one.
+        self.gathered: dict[ShardedValue, Reshard] = {}  # Weights, as under FSDP.
         self._sizes: dict[ShardedValue, int] = {}
         bases, calls, sizes = self.bases, costs.calls, self._sizes
         stored = {weight.source.local for weight in costs.weights}
         for step in costs.steps:
             if type(step) is Compute and step.results:
-                work, index = calls[step], len(step.operands)
-                for result, view in zip(step.results, work.saved.views, strict=True):
+                work = calls[step]
+                for index, view in enumerate(work.saved.views):
                     if view is None:
-                        sizes[result] = work.sizes[index]
+                        sizes[step.results[index]] = work.sizes[len(step.operands) + index]
                     else:
-                        bases[result] = bases.get(step.operands[view], step.operands[view])
-                    index += 1
+                        bases[step.results[index]] = self.base(step.operands[view])
             elif type(step) is Reshard:
-                base = bases.get(step.source, step.source)
+                base = self.base(step.source)
                 weight = base in stored or base in self.gathered
                 if weight and step.communicates:
                     self.gathered[step.target] = step
                 elif weight or not step.forward:
                     bases[step.target] = base
         training = costs.settings.training
-        freed = {
-            local for local, reshard in self.gathered.items() if reshard.regather or not training
-        }
+        freed = {local for local, step in self.gathered.items() if step.regather or not training}
         self.not_activations = stored | freed
+
+    def base(self, local: ShardedValue) -> ShardedValue:
+        return self.bases.get(local, local)
 
     def size(self, local: ShardedValue) -> int:
         return self._sizes.get(local) or shard_bytes(local.value.type, local.layout)
@@ -69,19 +60,15 @@ def activations_by_stage(costs: StepCosts, storage: SharedMemory) -> list[Alloca
 
 
 def _saved(costs: StepCosts, storage: SharedMemory) -> list[Allocations]:
-    """Of recomputed modules, that is their inputs and the inside of the largest one."""
+    """List what autograd saves. Recomputed modules save their inputs; the largest adds its own."""
     stages: list[Allocations] = [{} for _ in costs.stages]
     inner: list[dict[Region, Allocations]] = [defaultdict(dict) for _ in costs.stages]
     made_in: dict[ShardedValue, Region] = {}
-    recomputed, bases, others = (
-        costs.settings.recomputed,
-        storage.bases,
-        storage.not_activations,
-    )
+    recomputed = costs.settings.recomputed
 
     def save(local: ShardedValue, step: Step, allocations: Allocations) -> None:
-        base = bases.get(local, local)
-        if base not in allocations and base not in others:
+        base = storage.base(local)
+        if base not in allocations and base not in storage.not_activations:
             allocations[base] = Allocation(storage.size(base), step, local)
 
     for step in costs.steps if recomputed else costs.differentiated:
@@ -91,7 +78,7 @@ def _saved(costs: StepCosts, storage: SharedMemory) -> list[Allocations]:
         if outer := recomputed.get(step.region):
             made_in.update(dict.fromkeys(step.makes, outer))
             for local in step.reads:
-                if made_in.get(bases.get(local, local)) is not outer:
+                if made_in.get(storage.base(local)) is not outer:
                     save(local, step, allocations)
             allocations = inner[step.stage or 0][outer]
         if isinstance(step, Compute) and (work := costs.differentiated.get(step)):
@@ -102,29 +89,25 @@ def _saved(costs: StepCosts, storage: SharedMemory) -> list[Allocations]:
     for outside, modules in zip(stages, inner, strict=True):
         extras = [{k: b for k, b in held.items() if k not in outside} for held in modules.values()]
         largest = max(extras, key=lambda held: sum(b.size for b in held.values()), default={})
-        outside.update(
-            {key: allocation._replace(recomputed=True) for key, allocation in largest.items()}
-        )
+        outside.update({key: each._replace(recomputed=True) for key, each in largest.items()})
     return stages
 
 
 def _live(costs: StepCosts, storage: SharedMemory) -> list[Allocations]:
-    """At the fullest moment of each stage. The caller holds the inputs and gets the outputs."""
+    """List the tensors that are live at each stage's peak. Inputs and outputs stay to the end."""
     steps = [step for step in costs.steps if not isinstance(step, Enter | Leave)]
-    bases, ranks = storage.bases, costs.ranks
+    ranks = costs.ranks
     inputs = [ranks.sources[value].local for value in ranks.program.inputs.values()]
     allocated = {local: (0, Allocation(storage.size(local), None, local)) for local in inputs}
     last: dict[ShardedValue, int] = {}
     for index, step in enumerate(steps):
         for local in step.makes:
-            if local not in bases and local not in storage.not_activations:
-                allocated[local], last[local] = (
-                    (index, Allocation(storage.size(local), step, local)),
-                    index,
-                )
+            if local not in storage.bases and local not in storage.not_activations:
+                allocated[local] = index, Allocation(storage.size(local), step, local)
+                last[local] = index
         for local in step.reads:
-            last[bases.get(local, local)] = index
-    last.update({bases.get(local, local): len(steps) for local in (*inputs, *ranks.outputs)})
+            last[storage.base(local)] = index
+    last.update({storage.base(local): len(steps) for local in (*inputs, *ranks.outputs)})
     stages: list[Allocations] = []
     for stage in costs.stages:
         own = {local: entry for local, entry in allocated.items() if local.stage in (stage, None)}
@@ -134,7 +117,5 @@ def _live(costs: StepCosts, storage: SharedMemory) -> list[Allocations]:
             changes[last[local] + 1] -= allocation.size
         totals = list(itertools.accumulate(changes))
         peak = totals.index(max(totals))
-        stages.append(
-            {at: allocation for at, (index, allocation) in own.items() if index <= peak <= last[at]}
-        )
+        stages.append({at: each for at, (index, each) in own.items() if index <= peak <= last[at]})
     return stages

@@ -36,7 +36,7 @@ class Hardware:
     link_bandwidth: float  # To the devices of its own node.
     network_bandwidth: float  # To other nodes.
     node_size: int = 8  # Devices in a node; consecutive ranks share one.
-    efficiency: float = 0.7  # The share of `flops` that a large product reaches.
+    efficiency: float = 0.7  # The share of `flops` that a large matmul reaches.
     link_latency: float = 3e-6
     network_latency: float = 10e-6
     launch_seconds: float = 2e-6  # The least that a kernel or collective takes.
@@ -48,8 +48,8 @@ class Hardware:
         self._require("efficiency", 1e-6, 1, "a share above 0 and at most 1, as in 0.7")
         for field in ("link_latency", "network_latency", "launch_seconds"):
             self._require(field, 0, 1, "a number of seconds from 0 to 1, as in 5e-6")
-        whole = isinstance(self.node_size, Integral)
-        self._require("node_size", 1 if whole else math.inf, math.inf, "a number of devices")
+        is_integer = isinstance(self.node_size, Integral)
+        self._require("node_size", 1 if is_integer else math.inf, math.inf, "a number of devices")
 
     def _require(self, field: str, least: float, most: float, wanted: str) -> None:
         figure = getattr(self, field)
@@ -57,6 +57,7 @@ class Hardware:
             raise PlanError(f"hardware: {field} is {figure!r:.60}, but must be {wanted}.")
 
 
+HardwareSpec = str | Hardware | Mapping[str, Any]
 HARDWARE: Mapping[str, Hardware] = MappingProxyType(
     {
         name: Hardware(
@@ -77,8 +78,8 @@ HARDWARE: Mapping[str, Hardware] = MappingProxyType(
 )
 
 
-def hardware_for(spec: "str | Hardware | Mapping[str, Any]") -> Hardware:
-    """A name from the table, or figures; with `like`, the rest are those of that name."""
+def hardware_for(spec: HardwareSpec) -> Hardware:
+    """Look up hardware by name, or build it from a dict; its `like` supplies missing figures."""
     if isinstance(spec, Hardware):
         return spec
     if isinstance(spec, Mapping):

@@ -8,6 +8,7 @@ from hp_explore.cost.step_costs import StepCosts
 KINDS = ("params", "grads", "optimizer", "activations", "temporary")
 
 MemoryUse = tuple[float, str, str]  # Bytes, their kind, and their module.
+_NOTHING: MemoryUse = (0, "temporary", "")
 
 
 def memory_by_stage(costs: StepCosts) -> list[list[MemoryUse]]:
@@ -16,10 +17,8 @@ def memory_by_stage(costs: StepCosts) -> list[list[MemoryUse]]:
         [
             *_weights(costs, stage),
             *_activations(costs, stage, allocations),
-            max(_gradients(costs, stage), default=(0, "temporary", "")),
-            max(
-                _gathered_weights(costs, stage, storage, allocations), default=(0, "temporary", "")
-            ),
+            max(_gradients(costs, stage), default=_NOTHING),
+            max(_gathered_weights(costs, stage, storage, allocations), default=_NOTHING),
         ]
         for stage, allocations in enumerate(activations_by_stage(costs, storage))
     ]
@@ -46,7 +45,7 @@ def _activations(costs: StepCosts, stage: int, allocations: Allocations) -> Iter
 
 
 def _gradients(costs: StepCosts, stage: int) -> Iterator[MemoryUse]:
-    """Those of one call's operands and results, while backward is at that call."""
+    """Yield the bytes of each call's operand and result gradients, held while backward runs it."""
     sizes = {
         work.gradients: step
         for step, work in costs.differentiated.items()
@@ -59,7 +58,7 @@ def _gradients(costs: StepCosts, stage: int) -> Iterator[MemoryUse]:
 def _gathered_weights(
     costs: StepCosts, stage: int, storage: SharedMemory, saved: Allocations
 ) -> Iterator[MemoryUse]:
-    """A weight while it is gathered, and a weight's gradient before it is scattered."""
+    """Yield the bytes of each gathered weight, and of each gradient before its reduce-scatter."""
     for weight in costs.weights:
         if 0 < weight.grads < weight.params and stage in weight.stages:
             yield weight.params, "temporary", weight.module

@@ -1,4 +1,4 @@
-"""How long a collective takes, given which of its members share a node."""
+"""The network model: how long a collective takes, given which of its members share a node."""
 
 import functools
 import math
@@ -9,7 +9,7 @@ from hp_explore.cost.hardware import Hardware
 from hp_explore.layout import Axis, Mesh
 from hp_explore.layout.split import ways
 
-# Ranks in order fall on nodes in a pattern that repeats, so the first nodes tell about all.
+# Consecutive ranks fall on nodes in a repeating pattern, so the first few nodes suffice.
 _DEVICES_LOOKED_AT = 64
 
 

@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from hp_explore.cost.hardware import Hardware
+from hp_explore.cost.hardware import Hardware, HardwareSpec
 from hp_explore.cost.memory import KINDS, memory_by_stage
 from hp_explore.cost.settings import settings_for
 from hp_explore.cost.step_costs import StepCosts
@@ -23,7 +23,7 @@ _GROUPINGS: dict[str, Callable[[Collective], str]] = {
 
 
 class Cost:
-    """The estimated time of one step, and the memory of the fullest device. See `Sharded.cost`.
+    """The estimated time of one step, and the peak memory of a device. See `Sharded.cost`.
 
     `seconds` is `compute + communication + bubble`. `memory` has bytes by kind.
     """
@@ -73,7 +73,7 @@ class Cost:
         return dict(modules)
 
     def timeline(self) -> list[Event]:
-        """Each call and collective that takes time, in order within its stage."""
+        """List the calls and collectives that take time, in order within each stage."""
         return events_of(self._costs)
 
     def __repr__(self) -> str:
@@ -97,13 +97,12 @@ class Cost:
 @collector_paused()
 def estimate(
     ranks: RankProgram,
-    hardware: Any = "h100",
+    hardware: HardwareSpec = "h100",
     *,
     training: bool = True,
     recompute: bool | str | Sequence[str] = False,
     optimizer: str = "adam",
 ) -> Cost:
-    settings = settings_for(
-        ranks.program, hardware, training=training, recompute=recompute, optimizer=optimizer
-    )
+    """Estimate the time and memory of one step. `Sharded.cost` describes the arguments."""
+    settings = settings_for(ranks.program, hardware, training, recompute, optimizer)
     return Cost(StepCosts(ranks, settings))

@@ -1,8 +1,7 @@
-"""The time and the bytes of one local call, on the rank with the largest shards."""
+"""The roofline model: the time and bytes of one local call, on the rank with the largest shards."""
 
 import functools
 import math
-from collections.abc import Sequence
 from typing import NamedTuple
 
 from hp_explore.cost.hardware import Hardware
@@ -10,10 +9,10 @@ from hp_explore.cost.saved_tensors import SavedTensors, is_fused_attention
 from hp_explore.graph.program import Op, TensorType
 from hp_explore.layout import Layout
 from hp_explore.layout.split import ways
-from hp_explore.rules import rule_for
+from hp_explore.rules import Rule
 from hp_explore.rules.binding import Bound
 
-# These read no more of a tensor than they give.
+# These read no more of a tensor than they return.
 _LOOKUPS = frozenset({"embedding", "gather", "getitem", "index", "index_select", "take"})
 
 
@@ -22,8 +21,8 @@ class Work(NamedTuple):
     forward: float  # Seconds, for all microbatches together.
     backward: float
     sizes: tuple[int, ...]  # Bytes of each operand and result.
-    internal: int  # Bytes that backward keeps beside those.
-    gradients: int  # Bytes of the gradients that backward holds at this call, but for weights'.
+    internal: int  # Bytes of the other tensors that autograd saves.
+    gradients: int  # Bytes of the activation gradients that backward holds at this call.
 
 
 @functools.lru_cache(maxsize=4096)
@@ -35,19 +34,21 @@ def shard_bytes(tensor: TensorType, layout: Layout) -> int:
     return _elements(tensor.shape, layout) * tensor.dtype.itemsize
 
 
+@functools.lru_cache(maxsize=1024)  # An edit to a plan leaves most calls as they were.
 def work_of(
+    rule: Rule,
     saved: SavedTensors,
-    layouts: Sequence[Layout],
+    layouts: tuple[Layout, ...],
     shards: int,
     hardware: Hardware,
-    microbatches: int = 1,
-    weights: Sequence[int] = (),
+    microbatches: int,
+    weights: tuple[int, ...],
 ) -> Work:
-    """`layouts` are the operands' and results', with the work cut into `shards`.
+    """Estimate one call, given its operands' and results' `layouts` and its number of `shards`.
 
     The operands numbered in `weights` are read again for each microbatch.
     """
-    op, rule = saved.op, rule_for(saved.op)
+    op = saved.op
     tensors, count = op.operands + op.results, len(op.operands)
     sizes = tuple(map(shard_bytes, tensors, layouts))
     shares = [
@@ -66,7 +67,7 @@ def work_of(
         if ways(layouts[0].dims[2]) == 1:
             flops /= 2
         else:
-            # Split queries need a mask that says where they stand, and nothing is skipped.
+            # Sharded queries need an explicit mask, so the kernel skips nothing.
             rows = layouts[0].local_shape(op.operands[0].shape)[2]
             internal += rows * op.operands[1].shape[2] * op.operands[0].dtype.itemsize
     made = sum(sizes[count:])
@@ -82,7 +83,7 @@ def work_of(
     differentiable = [each.index for each in op.operands if each.requires_grad]
     traffic = made + internal + sum(max(sizes[index], read[index]) for index in differentiable)
     traffic += sum(read[index] if index < count else sizes[index] for index in saved.indices)
-    # Each factor's gradient is one more product of the same size; a bias's is none.
+    # Each factor's gradient is one more matmul of the same size; a bias needs none.
     products = min(2, sum(index not in rule.addends for index in differentiable))
     backward = launches + max(products * arithmetic, traffic / hardware.memory_bandwidth)
     gradients = sum(
@@ -92,6 +93,6 @@ def work_of(
 
 
 def _rate(op: Op, hardware: Hardware) -> float:
-    """Tensor cores do half as much on values twice as wide."""
+    """FLOP/s for this operator. Tensor cores do half as much on values twice as wide."""
     width = max((each.dtype.itemsize for each in op.operands[:2]), default=2)
     return hardware.flops * hardware.efficiency * 2 / width

@@ -1,7 +1,7 @@
-"""What autograd keeps of each call, found by making the call on meta tensors.
+"""The tensors that autograd saves for each call, found by running the call on meta tensors.
 
 This holds under every plan, so it is worked out once for a program. Strides are followed from call
-to call, because they decide whether an operator keeps its operand or a copy of it.
+to call, because they decide whether an operator saves its operand or a copy of it.
 """
 
 import traceback
@@ -23,18 +23,18 @@ Strides = tuple[int, ...] | None  # None for a contiguous tensor.
 
 @dataclass(frozen=True, eq=False)
 class SavedTensors:
-    """Tensors are numbered as in `op.operands + op.results`."""
+    """What one call saves and aliases. Tensors are numbered as in `op.operands + op.results`."""
 
     op: Op
     views: tuple[int | None, ...]  # Per result, the operand whose memory it shares.
     strides: tuple[Strides, ...]  # Of the results.
-    indices: tuple[int, ...] = ()
-    # Tensors that only backward sees: their bytes, and the tensor that each is split like.
+    indices: tuple[int, ...] = ()  # The operands and results that are saved.
+    # Saved tensors that are neither: their bytes, and the tensor that each is sharded like.
     internal: tuple[tuple[int, int | None], ...] = ()
 
 
 class SavedByCall(dict[Call, SavedTensors]):
-    """Each call's behaviour. A call that is not the program's own is one of an expansion."""
+    """The saved tensors of each call. The calls of an expansion are found on demand."""
 
     def __init__(self, program: Program) -> None:
         self._known: dict[Hashable, SavedTensors] = {}
@@ -76,9 +76,9 @@ def _saved_by(op: Op, strides: Sequence[Strides]) -> SavedTensors:
         return _observed(op, strides)
     except Exception as error:
         if not _refuses_meta(op, error):
-            what = f"Finding what {op.name} keeps for backward raised, so the most is assumed."
+            what = f"Finding what {op.name} saves for backward raised, so the most is assumed."
             warn_of_bug(what, error)
-        # The most that it could keep is all that it touches.
+        # At worst it saves every operand and result.
         touched = range(len(op.operands) + count) if op.aliases is None else ()
         return SavedTensors(op, views, contiguous, tuple(touched))
 
@@ -128,13 +128,13 @@ def _observed(op: Op, strides: Sequence[Strides]) -> SavedTensors:
 
 
 def _sharded_like(internal: torch.Tensor, tensors: Sequence[torch.Tensor]) -> int | None:
-    """The tensor of which `internal` is most likely a copy or a mask."""
+    """Guess which tensor `internal` is a copy or a mask of."""
     alike = [index for index, tensor in enumerate(tensors) if tensor.numel() == internal.numel()]
     return min(alike, key=lambda index: tensors[index].is_contiguous(), default=None)
 
 
 def _as_on_a_gpu(op: Op) -> Callable[..., Any] | None:
-    """Meta tensors take the slow paths of these operators, which keep more."""
+    """Return a stand-in for the fused GPU kernel. Meta tensors take a path that saves more."""
     if is_fused_attention(op):
         return _fused_attention
     return _fused_dropout if op.fn in (torch.nn.functional.dropout, torch.dropout) else None

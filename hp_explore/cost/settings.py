@@ -1,12 +1,11 @@
-"""What kind of step is estimated."""
+"""The settings of an estimate: hardware, training or inference, recomputation, optimizer."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 
-from hp_explore.cost.hardware import Hardware, hardware_for
+from hp_explore.cost.hardware import Hardware, HardwareSpec, hardware_for
 from hp_explore.errors import PlanError, suggest
 from hp_explore.graph.program import Program, Region
 from hp_explore.graph.repeats import container_of
@@ -25,15 +24,14 @@ class Settings:
     recomputed: dict[Region, Region]  # Each recomputed module, to the outermost one around it.
 
     def state_bytes(self, dtype: torch.dtype) -> int:
-        """Of the optimizer, per element: its moments, and a float32 copy of a narrower weight."""
+        """Bytes of optimizer state an element: moments, and float32 masters of 16-bit weights."""
         narrow = dtype.itemsize < 4
         return 4 * (self.moments + 1) if narrow else dtype.itemsize * self.moments
 
 
 def settings_for(
     program: Program,
-    hardware: Any = "h100",
-    *,
+    hardware: HardwareSpec = "h100",
     training: bool = True,
     recompute: bool | str | Sequence[str] = False,
     optimizer: str = "adam",
@@ -47,9 +45,8 @@ def settings_for(
         raise PlanError(f"training is True or False, not {training!r:.60}.")
     recomputed = _recomputed(program, recompute) if recompute else {}
     training = training and any(value.type.requires_grad for value in program.outputs.values())
-    return Settings(
-        hardware_for(hardware), training, _MOMENTS[optimizer], recomputed if training else {}
-    )
+    recomputed = recomputed if training else {}
+    return Settings(hardware_for(hardware), training, _MOMENTS[optimizer], recomputed)
 
 
 def _recomputed(program: Program, recompute: bool | str | Sequence[str]) -> dict[Region, Region]:

@@ -1,30 +1,25 @@
-"""The per-rank program with a price on each step: what memory and time are both added up from."""
+"""The cost of each call, collective and weight, from which memory and time are added up."""
 
 import functools
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from hp_explore.cost.network import alpha_beta
 from hp_explore.cost.roofline import Work, shard_bytes, work_of
 from hp_explore.cost.saved_tensors import saved_by_call
 from hp_explore.cost.settings import Settings
-from hp_explore.graph.program import Value
+from hp_explore.graph.program import TensorType, Value
 from hp_explore.inference.collectives import list_collectives
 from hp_explore.inference.steps import Collective, Compute, RankProgram, Send, Source, all_steps
+from hp_explore.layout import Layout
 from hp_explore.layout.split import ways
-from hp_explore.rules import Rule, rule_for
-
-
-@functools.lru_cache(maxsize=1024)
-def _work_under(rule: Rule, *given: Any) -> Work:
-    """An edit leaves most calls as they were. `rule` is in the key, since users can replace it."""
-    return work_of(*given)
+from hp_explore.rules import rule_for
 
 
 class TimedCollective(NamedTuple):
     collective: Collective
     stages: Sequence[int]
-    bytes: int  # In the whole step: for all microbatches, and again where it is recomputed.
+    bytes: int  # In the entire step: for all microbatches, and again where it is recomputed.
     seconds: float
     again: float  # Seconds that recomputing it adds to the backward pass.
 
@@ -38,7 +33,7 @@ class Weight(NamedTuple):
     params: int
     grads: int
     optimizer: int
-    seconds: float  # Of its update.
+    seconds: float  # Of its optimizer update.
 
 
 class StepCosts:
@@ -51,11 +46,11 @@ class StepCosts:
         self.differentiated = {
             step: work
             for step, work in (self.calls.items() if settings.training else ())
-            if step.results[0].grad or any(result.grad for result in step.results)
+            if any(result.grad for result in step.results)
         }
         self.collectives = list_collectives(ranks)
         self._alpha_betas: dict[object, tuple[float, float]] = {}
-        self._weight_sizes: dict[object, tuple[int, int, int, float]] = {}
+        self._weight_costs = functools.cache(functools.partial(weight_costs, settings))
         self.timed_collectives = [
             self._timed(collective)
             for collective in self.collectives
@@ -78,7 +73,7 @@ class StepCosts:
                     layouts = tuple([local.layout for local in step.operands + step.results])
                     weights = weights_among(step.call.operands)
                     rule, shards = rule_for(key[0].op), ways(step.split)
-                    work = known[key] = _work_under(
+                    work = known[key] = work_of(
                         rule, key[0], layouts, shards, hardware, self.microbatches, weights
                     )
                 calls[step] = work
@@ -89,9 +84,7 @@ class StepCosts:
         # By names, since the key of `alpha_beta`'s own cache is slow to hash for each collective.
         if (kind := (collective.kind, collective.axes)) not in self._alpha_betas:
             axes = hop.axes if hop else (ranks.pipeline,)
-            self._alpha_betas[kind] = alpha_beta(
-                collective.kind, axes, ranks.mesh, self.settings.hardware
-            )
+            self._alpha_betas[kind] = alpha_beta(kind[0], axes, ranks.mesh, self.settings.hardware)
         start, per_byte = self._alpha_betas[kind]
         sent, forward = collective.bytes, collective.phase == "forward"
         if step is None or isinstance(step, Source):
@@ -110,27 +103,24 @@ class StepCosts:
         )
 
     def _weight(self, source: Source) -> Weight:
-        value, held = source.local.value, (source.local.layout, source.grad, source.optimizer)
-        kind = (value.type.shape, value.type.dtype, *map(id, held))
-        if kind not in self._weight_sizes:
-            self._weight_sizes[kind] = self._sizes_of(source)
-        module = value.name.rpartition(".")[0]
-        return Weight(source, module, source.stages or self.stages, *self._weight_sizes[kind])
-
-    def _sizes_of(self, source: Source) -> tuple[int, int, int, float]:
-        tensor = source.local.value.type
-        params = shard_bytes(tensor, source.local.layout)
-        if not self.settings.training or source.grad is None or source.optimizer is None:
-            return params, 0, 0, 0
-        grads, updated = shard_bytes(tensor, source.grad), shard_bytes(tensor, source.optimizer)
-        state = updated // tensor.dtype.itemsize * self.settings.state_bytes(tensor.dtype)
-        return params, grads, state, update_seconds(updated, state, self.settings)
+        value, layout = source.local.value, source.local.layout
+        costs = self._weight_costs(value.type, layout, source.grad, source.optimizer)
+        return Weight(source, value.name.rpartition(".")[0], source.stages or self.stages, *costs)
 
 
 def weights_among(operands: Sequence[Value]) -> tuple[int, ...]:
     return tuple([index for index, value in enumerate(operands) if value.kind == "param"])
 
 
-def update_seconds(updated: int, state: int, settings: Settings) -> float:
-    """The optimizer reads a gradient, and reads and writes the weight and its state."""
-    return (3 * updated + 2 * state) / settings.hardware.memory_bandwidth
+def weight_costs(
+    settings: Settings, tensor: TensorType, held: Layout, grad: Layout | None, state: Layout | None
+) -> tuple[int, int, int, float]:
+    """Return the bytes of a weight, its gradient and its optimizer state, and the update's time."""
+    params = shard_bytes(tensor, held)
+    if not settings.training or grad is None or state is None:
+        return params, 0, 0, 0
+    updated = shard_bytes(tensor, state)
+    state_bytes = updated // tensor.dtype.itemsize * settings.state_bytes(tensor.dtype)
+    # The optimizer reads a gradient, and reads and writes the weight and its state.
+    seconds = (3 * updated + 2 * state_bytes) / settings.hardware.memory_bandwidth
+    return params, shard_bytes(tensor, grad), state_bytes, seconds

@@ -2,19 +2,10 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass, field
-from typing import NamedTuple
+from dataclasses import dataclass, field, replace
 
 from hp_explore.cost.step_costs import StepCosts, TimedCollective
 from hp_explore.inference.steps import Collective, Compute, Source, Step
-
-
-class Times(NamedTuple):
-    """Seconds of the busiest stage. It waits for the other stages during `bubble`."""
-
-    compute: float
-    communication: float
-    bubble: float
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,7 +23,13 @@ class Event:
     collective: Collective | None = field(default=None, repr=False, compare=False)
 
 
-def step_times(costs: StepCosts) -> Times:
+def equal_stages_bubble(stages: int, microbatches: int) -> float:
+    """The bubble that `step_times` finds if all stages are equal, as a share of a stage's work."""
+    return (stages - 1) / microbatches
+
+
+def step_times(costs: StepCosts) -> tuple[float, float, float]:
+    """Return the busiest stage's seconds of compute, of communication, and of pipeline bubble."""
     compute, communication, updates, reductions = ([0.0] * len(costs.stages) for _ in range(4))
     recomputed = costs.settings.recomputed
     for step, work in costs.calls.items():
@@ -52,51 +49,41 @@ def step_times(costs: StepCosts) -> Times:
     ends = [a + b for a, b in zip(updates, reductions, strict=True)]
     busiest = max(costs.stages, key=lambda stage: passes[stage] + ends[stage])
     waiting = (sum(passes) - max(passes)) / count + max(passes) - passes[busiest]
-    return Times(
-        compute[busiest] + updates[busiest],
-        communication[busiest] + reductions[busiest],
-        waiting + max(ends) - ends[busiest],
-    )
+    bubble = waiting + max(ends) - ends[busiest]
+    return compute[busiest] + updates[busiest], communication[busiest] + reductions[busiest], bubble
 
 
 def events_of(costs: StepCosts) -> list[Event]:
-    """A stage starts once the first microbatch has come through the stages before it."""
-    entries = list(_in_order(costs))
-    clocks = [0.0] * len(costs.stages)
-    for _, _, phase, _, stage, seconds, *_ in entries:
-        for later in costs.stages[stage + 1 :] if phase == "forward" else ():
-            clocks[later] += seconds / costs.microbatches
-    events = []
-    for name, kind, phase, module, stage, seconds, step, collective in entries:
-        events.append(
-            Event(name, kind, phase, module, stage, clocks[stage], seconds, step, collective)
-        )
-        clocks[stage] += seconds
+    """Lay out the timeline. A stage starts when the first microbatch reaches it."""
+    events, clocks = list(_in_order(costs)), [0.0] * len(costs.stages)
+    for event in events:
+        for later in costs.stages[event.stage + 1 :] if event.phase == "forward" else ():
+            clocks[later] += event.seconds / costs.microbatches
+    for index, event in enumerate(events):
+        events[index] = replace(event, start=clocks[event.stage])
+        clocks[event.stage] += event.seconds
     return events
 
 
-_Entry = tuple[str, str, str, str, int, float, Step | Source | None, Collective | None]
-
-
-def _in_order(costs: StepCosts) -> Iterator[_Entry]:
+def _in_order(costs: StepCosts) -> Iterator[Event]:
     timed_collectives: dict[tuple[object, str], list[TimedCollective]] = defaultdict(list)
     for timed in costs.timed_collectives:
         timed_collectives[timed.collective.step, timed.collective.phase].append(timed)
 
-    def sent(step: Step | Source, phase: str, again: bool = False) -> Iterator[_Entry]:
+    def sent(step: Step | Source, phase: str, again: bool = False) -> Iterator[Event]:
         for each in timed_collectives.get((step, phase), ()):
             made, seconds = each.collective, each.again if again else each.seconds
             name = f"{made.kind} over {', '.join(made.axes)}" + (", again" if again else "")
             for stage in each.stages if seconds else ():
                 when = "backward" if again else phase
-                yield name, made.kind, when, made.module, stage, seconds, step, made
+                yield Event(name, made.kind, when, made.module, stage, 0, seconds, step, made)
 
-    def called(step: Compute, phase: str, seconds: float, note: str = "") -> Iterator[_Entry]:
+    def called(step: Compute, phase: str, seconds: float, note: str = "") -> Iterator[Event]:
         if seconds:
             name, stage = step.call.op.name + note, step.stage or 0
-            yield name, "compute", phase, step.region.name, stage, seconds, step, None
+            yield Event(name, "compute", phase, step.region.name, stage, 0, seconds, step)
 
-    def forward(step: Step, again: bool = False) -> Iterator[_Entry]:
+    def forward(step: Step, again: bool = False) -> Iterator[Event]:
         if isinstance(step, Compute) and step.results:
             phase, note = ("backward", ", again") if again else ("forward", "")
             yield from called(step, phase, costs.calls[step].forward, note)
@@ -118,4 +105,4 @@ def _in_order(costs: StepCosts) -> Iterator[_Entry]:
         yield from sent(source, "backward")
     for stage in costs.stages:
         if seconds := sum(weight.seconds for weight in costs.weights if stage in weight.stages):
-            yield "update", "compute", "optimizer", "", stage, seconds, None, None
+            yield Event("update", "compute", "optimizer", "", stage, 0, seconds)

@@ -17,7 +17,7 @@ from hp_explore.plan import Plan
 
 
 def from_dtensors(program: Program, model: nn.Module, mesh: Mesh | None) -> Plan:
-    """Pins the parameters. Hooks do not tell their layouts, so inference chooses the rest."""
+    """Pin the parameters. Hooks do not expose their layouts, so inference chooses the rest."""
     tensors = {name: p for name, p in model.named_parameters() if isinstance(p, DTensor)}
     if not tensors:
         raise PlanError(f"No parameter of this {type(model).__name__} is a DTensor.")
@@ -38,15 +38,14 @@ def from_dtensors(program: Program, model: nn.Module, mesh: Mesh | None) -> Plan
                 f"{name} is {layout}, but tied to {value.name}, which is {stored[value]}."
             )
         if any(name.startswith(f"{prefix}.") or not prefix for prefix in wrapped):
-            # `fully_shard` puts its own axes first: perhaps one of copies, then the one it splits.
+            # `fully_shard` puts its own axes first: perhaps one of replicas, then its shard axis.
             own = 1 + [placement.is_replicate() for placement in tensor.placements].index(False)
             used[value] = on_axes(layout, axes[own:])
     tensor_axes = {axis.name for layout in (stored | used).values() for axis in layout.axes}
     pins = ModelAxisPins(program, mesh, tensor_axes)
     pins.params = {value: layout for value, layout in stored.items() if layout.axes}
     pins.params_used = {value: layout for value, layout in used.items() if layout != stored[value]}
-    outputs = zip(program.outputs, pins.infer().outputs, strict=True)
-    pins.outputs = {name: local.layout.with_partials() for name, local in outputs}
+    pins.pin_outputs()
     return pins.plan()
 
 
@@ -74,13 +73,13 @@ def _axis_names(device_mesh: Any, mesh: Mesh) -> list[str]:
     names = list(device_mesh.mesh_dim_names or list(mesh.shape)[-device_mesh.ndim :])
     theirs = dict(zip(names, device_mesh.shape, strict=False))
     if len(theirs) < device_mesh.ndim or any(mesh.shape.get(n, 1) != theirs[n] for n in theirs):
-        raise LayoutError(f"It lies on the axes {theirs}, which {mesh} lacks. Pass the whole mesh.")
+        raise LayoutError(f"It lies on the axes {theirs}, which {mesh} lacks. Pass the full mesh.")
     return names
 
 
 def _layout(mesh: Mesh, names: list[str], tensor: Any) -> Layout:
     layout = Layout.replicated(mesh, tensor.ndim)
-    # From the last axis backwards, since a strided shard is cut after the ones that follow it.
+    # From the last axis backwards, since a strided shard nests inside the ones that follow it.
     for name, placement in reversed(list(zip(names, tensor.placements, strict=True))):
         if placement.is_replicate() or mesh.shape.get(name, 1) == 1:
             continue
@@ -95,9 +94,8 @@ def _layout(mesh: Mesh, names: list[str], tensor: Any) -> Layout:
             split = (*later, axis)
         layout = layout.with_dim(dim, split)
     layout.check(tensor.shape)
-    at = dict.fromkeys(mesh.shape, 0) | dict(
-        zip(names, tensor.device_mesh.get_coordinate() or (), strict=False)
-    )
+    coordinates = zip(names, tensor.device_mesh.get_coordinate() or (), strict=False)
+    at = dict.fromkeys(mesh.shape, 0) | dict(coordinates)
     expected = layout.local_shape(tensor.shape, mesh.rank_at(at))
     if math.prod(expected) != tensor.to_local().numel():
         raise LayoutError(f"Its shard here is not the {list(expected)} that {layout} would give.")

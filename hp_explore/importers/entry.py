@@ -21,7 +21,7 @@ from hp_explore.plan.files import read_file
 def import_plan(
     program: Program, source: Any = None, *, mesh: Mesh | None = None, tensor: str = "tp"
 ) -> Plan:
-    """The plan that another tool's description makes for `program`.
+    """Convert another tool's description of a sharding into a plan for `program`.
 
     `source` is one of:
     - nothing: the stock `tp_plan` of the traced transformers model;
@@ -30,7 +30,7 @@ def import_plan(
     - a YAML or JSON file that holds one of these;
     - the same model, already sharded with DTensor.
 
-    A `tp_plan` splits over the axis `tensor` of `mesh`, and the other axes split the batch. A
+    A `tp_plan` shards over the axis `tensor` of `mesh`, and the other axes shard the batch. A
     DTensor model and a `DistributedConfig` bring their own mesh.
     """
     if not isinstance(program, Program) or not isinstance(mesh, Mesh | None):

@@ -1,4 +1,4 @@
-"""HyperParallel's `plan_overrides` as a plan. What they leave to its templates is left open."""
+"""Imports HyperParallel's `plan_overrides`. What they leave to its templates is left open."""
 
 import fnmatch
 import re
@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from torch import nn
+from torch.distributed.tensor import Partial, Replicate, Shard
 
 from hp_explore.errors import LayoutError, PlanError, suggest
 from hp_explore.graph.program import Program, Region, Value
@@ -41,7 +42,7 @@ def from_plan_overrides(program: Program, entries: Any, mesh: Mesh) -> Plan:
             if not _is_active(given.get("when"), mesh):
                 continue
             matched = _matched(given["match"], names)
-            # A later entry replaces whole fields, and "auto" leaves one as it was.
+            # A later entry replaces entire fields, and "auto" leaves one as it was.
             fields = {key: (index, spec) for key, spec in given.items() if spec != "auto"}
             for name in matched:
                 merged.setdefault(name, {}).update(fields)
@@ -51,11 +52,8 @@ def from_plan_overrides(program: Program, entries: Any, mesh: Mesh) -> Plan:
     pins = ModelAxisPins(program, mesh, MODEL_AXES)
     parameters = parameters_by_name(program)
     for name, fields in merged.items():
-        inside = {
-            key.removeprefix(f"{name}."): v
-            for key, v in parameters.items()
-            if key.startswith(f"{name}.")
-        }
+        own = [key for key in parameters if key.startswith(f"{name}.")]
+        inside = {key.removeprefix(f"{name}."): parameters[key] for key in own}
         for key, layout in _layouts(mesh, fields, "params", inside, name):
             pins.params[inside[key]] = layout
         for region in pins.facts.modules.get(name, ()):
@@ -126,7 +124,7 @@ def _layouts(
 
 
 def _layout(mesh: Mesh, spec: Any, ndim: int) -> Layout:
-    given = {}
+    given: dict[str, Any] = dict.fromkeys(mesh.shape, Replicate())
     for name, placement in mapping(spec, "{tp: shard(0)}").items():
         with at(name):
             word = "".join(text(placement, "replicate, partial or shard(N)").lower().split())
@@ -138,12 +136,5 @@ def _layout(mesh: Mesh, spec: Any, ndim: int) -> Layout:
                 raise PlanError(f"Placements are for the axes {', '.join(MODEL_AXES)} alone.")
             if word != "partial" and not -ndim <= int(word[6:-1]) < ndim:
                 raise LayoutError(f"{placement} is out of range for {ndim} dimensions.")
-            given[name] = word
-    layout = Layout.replicated(mesh, ndim)
-    for name in filter(given.__contains__, mesh.shape):
-        if given[name] == "partial":
-            layout = layout.with_partials((*layout.partials, (mesh.axis(name), "sum")))
-        else:
-            dim = int(given[name][6:-1]) % ndim
-            layout = layout.with_dim(dim, (*layout.dims[dim], mesh.axis(name)))
-    return layout
+            given[name] = Partial() if word == "partial" else Shard(int(word[6:-1]))
+    return mesh.from_placements(list(given.values()), ndim)

@@ -1,4 +1,4 @@
-"""Pins from a tool that speaks only of the model's axes, and leaves the batch to the others."""
+"""Pins from a tool that describes only the model-parallel axes. The others shard the batch."""
 
 from collections.abc import Collection
 
@@ -11,7 +11,7 @@ from hp_explore.planning.presets.inputs import batch_dims, split_batch
 
 
 class ModelAxisPins(DraftPlan):
-    """Every axis outside `axes` splits the batch. Layouts are given on `axes` alone."""
+    """A draft plan whose layouts are given on `axes` alone. Every other axis shards the batch."""
 
     def __init__(self, program: Program, mesh: Mesh, axes: Collection[str]) -> None:
         super().__init__(program, mesh)
@@ -26,17 +26,16 @@ class ModelAxisPins(DraftPlan):
             for name, layout in step.layouts.items()
         }
 
-    def enters(self, region: Region, name: str, layout: Layout) -> Layout:
+    def enters(self, region: Region, name: str, layout: Layout) -> None:
         replicated = self.replicated(region.inputs[name])
         pinned = nested(self._batched.get((Enter, region, name), replicated), layout)
         if region.parent is None:
             self.inputs[region.inputs[name]] = pinned
         else:
             self.module_inputs[region.name][name] = pinned
-        return pinned
 
     def leaves(self, region: Region, name: str, made: Layout, given: Layout) -> list[Layout]:
-        """The module makes an output as `made`, and hands it on as `given`."""
+        """Pin an output that the module computes as `made` and returns as `given`."""
         value = region.outputs[name]
         batched = self._batched.get((Leave, region, name), self.replicated(value))
         made, given = nested(batched, made), nested(batched, given)
@@ -44,13 +43,13 @@ class ModelAxisPins(DraftPlan):
             self.outputs[name] = given
         else:
             self.module_outputs[region.name][name] = given
-        # Without this, inference might gather a small weight where the tool moves the result.
+        # Without this, inference might gather a small weight where the tool reshards the result.
         if made != given and value.producer is not None:
             self.values[value] = made
         return [made, given]
 
 
 def parameters_by_name(program: Program) -> dict[str, Value]:
-    """A tied weight stands under each of its names."""
+    """Map names to parameters. A tied weight stands under each of its names."""
     values = program.params.values()
     return {name: value for value in values for name in (value.name, *value.other_names)}

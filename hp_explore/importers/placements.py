@@ -1,4 +1,4 @@
-"""Layouts one group of axes at a time, as libraries that treat the groups apart see them."""
+"""Separates and combines layouts by group of axes, as libraries with nested meshes see them."""
 
 import math
 from collections import Counter
@@ -13,12 +13,12 @@ Transfer = tuple[str, str, int]
 
 
 def live_axes(mesh: Mesh) -> list[str]:
-    """The axes on which anything can differ."""
+    """List the axes that have more than one rank."""
     return [name for name, size in mesh.shape.items() if size > 1]
 
 
 def on_axes(layout: Layout, names: Collection[str]) -> Layout:
-    """What the axes in `names` alone do to the tensor."""
+    """Restrict a layout to the axes in `names`."""
     dims = (
         tidy(term for term in split if not isinstance(term, Axis) or term.name in names)
         for split in layout.dims
@@ -28,13 +28,13 @@ def on_axes(layout: Layout, names: Collection[str]) -> Layout:
 
 
 def nested(outer: Layout, inner: Layout) -> Layout:
-    """Each shard of `outer`, laid out again by `inner`."""
+    """Shard each shard of `outer` again by `inner`."""
     dims = tuple(first + then for first, then in zip(outer.dims, inner.dims, strict=True))
     return Layout(outer.mesh, dims, inner.partials + outer.partials)
 
 
 def transfers(routes: Iterable[tuple[Route, Value]]) -> Counter[Transfer]:
-    """What these routes send, in a form in which two ways to run a model can be compared."""
+    """Count what these routes send, so that two ways to run a model can be compared."""
     return Counter(
         (
             hop.kind.replace("_", "-"),

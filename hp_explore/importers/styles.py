@@ -9,22 +9,22 @@ from hp_explore.errors import PlanError
 from hp_explore.graph.program import Program
 from hp_explore.layout import Axis, Blocks, Layout, Mesh, Split
 
-# Where a tensor stands on the tensor axis: split on a dimension, or one of these.
-REPLICATED, PARTIAL = "whole", "summands"
+# A placement on the tensor axis is the dimension that is sharded, or one of these.
+REPLICATED, PARTIAL = "replicated", "partial"
 Placement = int | str
 
 
 @dataclass(frozen=True, slots=True)
 class Style:
-    """None stands for whatever the style leaves alone."""
+    """The placements of a module's weight, input and output. None leaves one as it is."""
 
-    weight: int | None = None  # The dimension that is split.
+    weight: int | None = None  # The dimension that is sharded.
     splits_vectors: bool = True
     takes: Placement | None = None
     makes: Placement | None = None
     gives: Placement | None = None
-    packed: bool = False  # Two fused halves, each of them split.
-    by_heads: bool = False  # Whole heads only; ranks that are left over hold copies.
+    packed: bool = False  # Two fused halves, each of them sharded.
+    by_heads: bool = False  # Entire heads only, replicated if there are more ranks.
 
     def split(self, axis: Axis, heads: int) -> Split:
         if self.by_heads:
@@ -35,10 +35,8 @@ class Style:
     def parameter(self, mesh: Mesh, split: Split, ndim: int) -> Layout:
         if self.weight is None or not ndim or (ndim == 1 and not self.splits_vectors):
             return placed(mesh, REPLICATED, split, ndim)
-        # transformers cuts a packed vector straight through its halves.
-        return (
-            placed(mesh, -1, split[-1:], 1) if ndim == 1 else placed(mesh, self.weight, split, ndim)
-        )
+        # transformers shards a packed vector with no regard to its halves.
+        return placed(mesh, self.weight, split[-1:] if ndim == 1 else split, ndim)
 
 
 _GATHERED = Style(-2, takes=REPLICATED, makes=-1, gives=REPLICATED)
@@ -77,7 +75,7 @@ def placed(mesh: Mesh, place: Placement, split: Split, ndim: int) -> Layout:
 
 
 def heads_in(model: Any, style: Style, shape: tuple[int, ...]) -> int:
-    """How many attention heads lie along the dimension of a weight that `style` splits."""
+    """How many attention heads lie along the dimension of a weight that `style` shards."""
     if not style.by_heads or style.weight is None:
         return 0
     config = model.config.get_text_config()

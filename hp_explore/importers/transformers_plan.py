@@ -1,10 +1,11 @@
-"""A transformers `tp_plan` as a plan with the collectives that transformers issues."""
+"""Imports a transformers `tp_plan`, as a plan with the collectives that transformers issues."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 from hp_explore.errors import PlanError, suggest
 from hp_explore.graph.program import Program, Region, Value
+from hp_explore.graph.wording import module_words
 from hp_explore.importers.model_axis_pins import ModelAxisPins, parameters_by_name
 from hp_explore.importers.placements import nested, transfers
 from hp_explore.importers.styles import (
@@ -57,7 +58,7 @@ def _require_same_sizes(sizes: dict[str, Any], mesh: Mesh, tensor: str) -> None:
 
 
 def from_tp_plan(program: Program, rules: Any, mesh: Mesh, tensor: str, fsdp: bool = False) -> Plan:
-    """With `fsdp`, parameters are also stored over the innermost data axis."""
+    """Import a `tp_plan`. With `fsdp`, weights are also sharded over the innermost data axis."""
     model, axis = transformers_model(program), mesh.axis(tensor)
     styles = _merged(model, rules) if axis.size > 1 else {}
     pins = ModelAxisPins(program, mesh, [tensor])
@@ -69,13 +70,13 @@ def from_tp_plan(program: Program, rules: Any, mesh: Mesh, tensor: str, fsdp: bo
             routes += _pin_module(pins, region, styles[rule_key(name)], split)
     _require_no_other_reshards(pins, axis, routes)
     for value in program.params.values() if fsdp else ():
-        used = pins.params_used[value] = pins.params.get(value, pins.replicated(value))
+        used = pins.params_used[value] = pins.stored(value)
         pins.params[value] = nested(used, pins.replicated(value).with_dim(0, (pins.data_axes[-1],)))
     return pins.plan()
 
 
 def _merged(model: Any, rules: Any) -> dict[str, Style]:
-    """As transformers does: the rules go over the stock ones, and an empty plan turns all off."""
+    """Merge the rules over the stock ones as transformers does: an empty plan turns all off."""
     stock, given = model.tp_plan or {}, mapping(rules, "{'model.layers.*.mlp.up_proj': colwise}")
     if rules is None and not stock:
         raise PlanError(
@@ -105,7 +106,7 @@ def _merged(model: Any, rules: Any) -> dict[str, Style]:
 
 
 def _pin_parameters(pins: ModelAxisPins, styles: dict[str, Style], axis: Axis) -> dict[str, Split]:
-    """Gives the way in which each styled parameter is split."""
+    """Pin each parameter that has a style, and return its split."""
     named, splits = parameters_by_name(pins.program), {}
     for name, value in named.items():
         module = name.rpartition(".")[0]
@@ -116,7 +117,7 @@ def _pin_parameters(pins: ModelAxisPins, styles: dict[str, Style], axis: Axis) -
         layout = style.parameter(pins.mesh, splits[name], value.type.ndim)
         if layout.axes and pins.params.setdefault(value, layout) != layout:
             raise PlanError(
-                f"{value.name} and {name} are one tied weight, but their styles split it as "
+                f"{value.name} and {name} are one tied weight, but their styles shard it as "
                 f"{pins.params[value]} and {layout}."
             )
     return splits
@@ -125,7 +126,7 @@ def _pin_parameters(pins: ModelAxisPins, styles: dict[str, Style], axis: Axis) -
 def _pin_module(
     pins: ModelAxisPins, region: Region, style: Style, split: Split
 ) -> Iterator[tuple[Route, Value]]:
-    """Yields the route that the style gives the module's output."""
+    """Pin a module's input and output, and yield the route of the output's reshard."""
     if style.takes is not None and region.inputs:
         name, value = next(iter(region.inputs.items()))
         pins.enters(region, name, placed(pins.mesh, style.takes, split, value.type.ndim))
@@ -139,23 +140,22 @@ def _pin_module(
 def _require_no_other_reshards(
     pins: ModelAxisPins, axis: Axis, routes: list[tuple[Route, Value]]
 ) -> None:
-    """Inference mends a broken plan with more collectives; transformers would just run it."""
+    """Refuse a broken plan. Inference would add collectives, but transformers would just run it."""
     allowed, faults = transfers(routes), []
     rank_program = pins.infer()
     for each in list_collectives(rank_program):
         if each.phase == "forward" and each.hop and isinstance(each.step, Reshard):
             sent = transfers([((each.hop,), each.step.source.value)])
             if sent - allowed and any(other.name == axis.name for other in each.hop.axes):
-                faults.append(f"{each.module}: {each.why}")
+                faults.append(f"{module_words(each.module)}: {each.why}")
             allowed -= sent
     for step in rank_program.steps:
         if isinstance(step, Reshard) and step.source.value.kind == "param" and _shards(step, axis):
-            faults.append(f"{step.source.value.name} is whole, and meets data that is split.")
+            faults.append(f"{step.source.value.name} is replicated, but meets sharded data.")
     if faults:
         raise PlanError(
             f"With {axis.name}={axis.size}, transformers would fail or compute something else "
-            "under this tp_plan. It needs data to move where no style moves it:\n"
-            + bulleted(faults)
+            "under this tp_plan. It needs reshards that no style makes:\n" + bulleted(faults)
         )
 
 

@@ -1,4 +1,4 @@
-"""From a pin for every name to the few patterns that a person would write."""
+"""Compresses a pin for every name into the few patterns that a person would write."""
 
 import math
 import re
@@ -12,7 +12,7 @@ from hp_explore.plan.patterns import escape, matching
 
 T = TypeVar("T")
 
-# A name cut at its dots and colons, with the alternatives that may stand at each place.
+# A name split at its dots and colons, with the alternatives that may stand at each place.
 Row = tuple[tuple[str, ...], ...]
 
 _SEPARATOR = re.compile(r"([.:])")
@@ -81,7 +81,7 @@ def _pattern(row: Row) -> str:
 
 
 def _braces(alternatives: tuple[str, ...]) -> str:
-    """`{q,k}_proj` for q_proj and k_proj: the words that all share stand outside."""
+    """Write `{q,k}_proj` for q_proj and k_proj: the words that all share stand outside."""
     if len(alternatives) == 1:
         return alternatives[0]
     suffix = "".join(_shared_start([word[::-1] for word in alternatives])[::-1].partition("_")[1:])

@@ -1,4 +1,4 @@
-"""What differs between two plans, pin by pin."""
+"""Compares two plans, pin by pin."""
 
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -8,7 +8,7 @@ from hp_explore.plan.plan import SECTIONS, Plan
 
 
 class Change(NamedTuple):
-    """`before` or `after` is None where that plan has no such key."""
+    """One difference. `before` or `after` is None where that plan has no such key."""
 
     section: str
     key: str
@@ -17,7 +17,7 @@ class Change(NamedTuple):
 
 
 def differences(before: Plan, after: Plan) -> list[Change]:
-    """Empty exactly when the plans are equal."""
+    """List the differences. The list is empty exactly when the plans are equal."""
     found = []
     if before.mesh != after.mesh:
         found.append(Change("mesh", "", str(before.mesh), str(after.mesh)))

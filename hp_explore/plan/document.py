@@ -1,4 +1,4 @@
-"""YAML and JSON as people type them, read as data alone.
+"""Reads and writes YAML and JSON as plain data, tolerating how people type them.
 
 Every scalar is text or None, and whoever reads a key decides what it means. So an axis called
 `on` is no boolean, a module called `0` no number, and no tag can ever build an object.
@@ -21,7 +21,7 @@ MAX_ENTRIES = 300_000
 
 _NULLS = frozenset({"", "~", "null", "Null", "NULL", "None"})
 _TAGS = frozenset(f"tag:yaml.org,2002:{kind}" for kind in ("str", "seq", "map", "int", "null"))
-_PENDING_LAYOUT = re.compile(r"\[[^\[\]\r\n]*\](?: *\w+ *\([^()\r\n]*\))+")
+_PARTIAL_LAYOUT = re.compile(r"\[[^\[\]\r\n]*\](?: *\w+ *\([^()\r\n]*\))+")
 _TENSOR_TYPE = re.compile(r"\w+\[[0-9, ]*\](?= *[,}])")
 _ALTERNATIVES = re.compile(r"\{[^\s:{}'\"][^:{}\r\n]*[{}]")
 _ALIAS = re.compile(r"\*([\w-]+)(?=[\s\0,\]}])")
@@ -34,7 +34,7 @@ def is_json(name: str) -> bool:
 
 
 class Document:
-    """The `data` in a file called `name`."""
+    """The parsed `data` of a file called `name`, with the line of each key for errors."""
 
     def __init__(self, text: str | bytes, name: str) -> None:
         self.name = name
@@ -160,7 +160,7 @@ def _likely_cause(raw: bytes) -> str:
 
 
 class _Loader(yaml.BaseLoader):
-    """YAML, where also `[dp, _] sum(tp)`, `*.weight` and `{q,k}_proj` need no quotes."""
+    """A YAML loader in which `[dp, _] sum(tp)`, `*.weight` and `{q,k}_proj` need no quotes."""
 
     def __init__(self, raw: bytes) -> None:
         super().__init__(raw)
@@ -177,7 +177,7 @@ class _Loader(yaml.BaseLoader):
         return node
 
     def fetch_flow_sequence_start(self) -> None:
-        if not self._fetch_as_text(_PENDING_LAYOUT):
+        if not self._fetch_as_text(_PARTIAL_LAYOUT):
             super().fetch_flow_sequence_start()
 
     def fetch_plain(self) -> None:
@@ -213,7 +213,7 @@ class _Loader(yaml.BaseLoader):
 
 
 class _Dumper(yaml.SafeDumper):
-    """Standard YAML that any tool reads, with lists indented as people indent them."""
+    """Writes standard YAML that any tool reads, with indented lists."""
 
     def increase_indent(self, flow: bool = False, indentless: bool = False) -> None:
         super().increase_indent(flow, False)
@@ -230,7 +230,7 @@ _Dumper.add_representer(str, _Dumper.represent_text)
 
 
 def document_text(data: dict[str, Any], *, as_json: bool, one_line: Collection[str] = ()) -> str:
-    """`data` in its own order. In YAML, the values of the keys in `one_line` take one line."""
+    """Write `data` in its own order. In YAML, the keys in `one_line` take one line each."""
     if as_json:
         return json.dumps(data, indent=2) + "\n"
     options: dict[str, Any] = {"sort_keys": False, "allow_unicode": True, "width": MAX_BYTES}

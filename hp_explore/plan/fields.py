@@ -56,7 +56,7 @@ def mapping(value: Any, example: str) -> Mapping[Any, Any]:
 
 
 def record(value: Any, known: Collection[str], required: Sequence[str] = ()) -> Mapping[str, Any]:
-    """The keys that are given a value, once each is known and none that is required is missing."""
+    """Check that every key is known and no required one is missing. Drop those set to None."""
     given = mapping(value, f"{{{next(iter(known))}: ...}}")
     for key in given:
         if key not in known:
@@ -70,7 +70,7 @@ def record(value: Any, known: Collection[str], required: Sequence[str] = ()) -> 
 
 
 def listed(value: Any) -> Sequence[Any]:
-    """A list as it is; anything else as a list of one."""
+    """Return a list as it is, None as empty, and anything else as a list of one."""
     return () if value is None else value if isinstance(value, list | tuple) else (value,)
 
 
@@ -89,7 +89,7 @@ def count(value: Any, least: int) -> int:
 
 
 def bulleted(sentences: Iterable[str], most: int = 12) -> str:
-    """A line for each sentence. Those that differ only in a layer's number stand once."""
+    """Make a bulleted list. Sentences that differ only in a layer's number stand once."""
     alike: dict[str, list[str]] = {}
     for sentence in dict.fromkeys(sentences):
         alike.setdefault(fold_layers(sentence), []).append(sentence)

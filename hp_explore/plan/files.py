@@ -1,5 +1,6 @@
-"""Plans to and from the text of a plan file."""
+"""Reads and writes the text of a plan file."""
 
+import dataclasses
 import os
 from pathlib import Path
 from typing import Any
@@ -19,7 +20,7 @@ KEYS = ("$schema", "format", "model", "mesh", *SECTIONS)
 
 
 def plan_to_text(plan: Plan, name: str = "plan.yaml") -> str:
-    """The plan as a file called `name` holds it: JSON for .json, or else YAML."""
+    """Write the plan as the text of a file called `name`: JSON for .json, or else YAML."""
     data = plan_data(plan)
     text = document_text(data, as_json=is_json(name), one_line=("mesh",))
     if len(text.encode()) > MAX_BYTES:
@@ -43,13 +44,13 @@ def plan_from_text(text: str | bytes, name: str = "plan.yaml") -> Plan:
 
 
 def plan_data(plan: Plan) -> dict[str, Any]:
-    """The plan as plain dicts, lists, text and numbers, without its empty sections."""
+    """Convert the plan to plain dicts, lists, text and numbers, without its empty sections."""
     sections = {key: getattr(plan, key) for key in ("model", "mesh", *SECTIONS)}
     return {"format": FORMAT} | {key: _plain(value) for key, value in sections.items() if value}
 
 
 def read_file(path: str | os.PathLike[str]) -> bytes:
-    """A file's bytes, or enough of them to tell that it is past the limit."""
+    """Read a file's bytes, or enough of them to tell that it is past the limit."""
     with Path(path).expanduser().open("rb") as file:
         return file.read(MAX_BYTES + 1)
 
@@ -64,8 +65,8 @@ def _plain(value: Any) -> Any:
             return [_plain(entry) for entry in value]
         case Mesh(shape=shape, ranks=ranks):
             return dict(shape) | ({} if isinstance(ranks, range) else {"ranks": list(ranks)})
-        case Pipeline(axis, starts, microbatches):
-            return {"axis": axis, "starts": list(starts), "microbatches": microbatches}
+        case Pipeline():
+            return _plain(Pins(dataclasses.asdict(value)))
         case SourceRule():
             return rule_data(value)
         case ModelRecord():

@@ -7,7 +7,7 @@ _AFTER_A_DOT = re.compile(r"(?<=\.)[0-9]+\b")
 
 
 def fold_layers(text: str, *, leading: bool = False) -> str:
-    """`layers.*.mlp` for `layers.3.mlp`, in a name or a sentence.
+    """Turn `layers.3.mlp` into `layers.*.mlp`, in a name or a sentence.
 
     With `leading`, a number that begins a name is folded too: `*.weight`.
     """
@@ -15,7 +15,7 @@ def fold_layers(text: str, *, leading: bool = False) -> str:
 
 
 def around_layer(name: str) -> tuple[str, int, str] | None:
-    """The text before a name's first layer number, that number, and the text after it."""
+    """Split a name at its first layer number: the text before, the number, and the text after."""
     found = _NUMBER.search(name)
     if found is None or len(found[0]) > 9 or found[0] != str(int(found[0])):
         return None

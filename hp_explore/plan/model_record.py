@@ -1,4 +1,4 @@
-"""A plan's note of the model and inputs that it was made for."""
+"""The record, in a plan, of the model and inputs that it was made for."""
 
 import re
 from dataclasses import dataclass, field
@@ -13,7 +13,7 @@ _TYPE = re.compile(r"(\w+)\[((?:[0-9]{1,18},)*[0-9]{1,18})?\]")
 
 @dataclass(frozen=True, slots=True)
 class ModelRecord:
-    """`inputs` maps each input's name to its type, as in `int64[2, 16]`."""
+    """A model's name, its parameter count, and each input's type, as in `int64[2, 16]`."""
 
     name: str | None = None
     parameters: int | None = None
@@ -22,10 +22,7 @@ class ModelRecord:
     @classmethod
     def of(cls, program: Any) -> "ModelRecord":
         """The record of a traced `Program`."""
-        inputs = {
-            name: f"{str(value.type.dtype).removeprefix('torch.')}{list(value.type.shape)}"
-            for name, value in program.inputs.items()
-        }
+        inputs = {name: value.type.text for name, value in program.inputs.items()}
         parameters = sum(value.type.numel for value in program.params.values())
         return cls(program.name, parameters, Pins(inputs))
 

@@ -30,14 +30,14 @@ def escape(name: str) -> str:
 
 
 def checked(pattern: Any) -> str:
-    """`pattern`, once it is known to be well formed."""
+    """Check that `pattern` is well formed, and return it."""
     pattern = text(pattern, "a name or a pattern such as '*.up_proj.weight'")
     globs(pattern)
     return pattern
 
 
 class PatternBudget:
-    """Checks a section's patterns, and that together they spell no more than can be matched."""
+    """Checks a section's patterns, and limits the total of names that their braces expand to."""
 
     def __init__(self) -> None:
         self._left = MAX_IN_A_SECTION
@@ -61,7 +61,7 @@ def matching(pattern: str, names: Iterable[str]) -> list[str]:
 
 
 def resolve(patterns: Iterable[str], names: Iterable[str], section: str) -> dict[str, str]:
-    """Each matched name and the last pattern that matches it. Every pattern must match a name."""
+    """Map each name to the last pattern that matches it. Every pattern must match a name."""
     return dict(_resolve(tuple(patterns), tuple(names), section))
 
 
@@ -95,7 +95,7 @@ def _matches(pattern: str, names: Mapping[str, None]) -> set[str]:
 
 
 def _has_middle(name: str, glob: Glob) -> bool:
-    """Taking the earliest place for each part leaves most room, so nothing is ever retried."""
+    """Whether the glob's inner parts occur in order. Greedy matching needs no backtracking."""
     start, stop = len(glob[0]), len(name) - len(glob[-1])
     for part in glob[1:-1]:
         start = name.find(part, start, stop)
@@ -124,7 +124,7 @@ def _nearest(pattern: str, names: Sequence[str]) -> str:
 
 @functools.lru_cache(maxsize=4096)
 def globs(pattern: str) -> tuple[Glob, ...]:
-    """The pattern with its braces multiplied out."""
+    """Expand the pattern's braces."""
     try:
         if len(pattern) > MAX_LENGTH:
             raise PlanError(f"it is longer than the limit of {MAX_LENGTH:,} characters.")

@@ -1,4 +1,4 @@
-"""How a plan cuts a model into pipeline stages."""
+"""The `pipeline` section of a plan."""
 
 import dataclasses
 from dataclasses import dataclass
@@ -11,7 +11,7 @@ from hp_explore.plan.fields import at, count, listed, record, text
 
 @dataclass(frozen=True, slots=True)
 class Pipeline:
-    """Stage `s` is position `s` on `axis`. `starts` names the first module of each later stage."""
+    """A pipeline over `axis`. `starts` names the first module of each stage after the first."""
 
     axis: str
     starts: tuple[str, ...]

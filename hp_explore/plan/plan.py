@@ -2,44 +2,89 @@
 
 from __future__ import annotations
 
+import functools
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from hp_explore.display import Drawn
 from hp_explore.errors import LayoutError, PlanError
-from hp_explore.layout import Layout, Mesh
+from hp_explore.layout import Axis, Layout, Mesh
 from hp_explore.plan.fields import KeyPath, at, count, mapping, record, saying_where, short, text
 from hp_explore.plan.model_record import ModelRecord, read_model
 from hp_explore.plan.patterns import PatternBudget
 from hp_explore.plan.pins import Pins
 from hp_explore.plan.pipeline import Pipeline, read_pipeline
-from hp_explore.plan.source_rules import TARGETS, SourceRule, read_rules
+from hp_explore.plan.source_rules import SourceRule, read_rules
 
 Spec = str | Sequence[Any] | Layout
 Boundary = tuple[Layout | None, ...] | Pins[str, Layout]
 
-# In the order in which a file lists them.
-SECTIONS = (
-    "inputs",
-    "outputs",
-    "params",
-    "params_used",
-    "grads",
-    "optimizer",
-    "module_inputs",
-    "module_outputs",
-    "values",
-    "pipeline",
-    "module_overrides",
-    "injections",
-    "rules",
-)
+
+def _pins(mesh: Mesh, spec: Any, read: Callable[[Mesh, Any], Any] = Mesh.layout) -> Pins[str, Any]:
+    pins, budget = {}, PatternBudget()
+    for pattern, pin in mapping(spec, "{'*.up_proj.weight': '[tp, _]'}").items():
+        with at(pattern):
+            pins[budget.checked(pattern)] = read(mesh, pin)
+    return Pins(pins)
+
+
+def _signatures(mesh: Mesh, spec: Any) -> Pins[str, str]:
+    """Read the operator rules, sorted by name. They stay text until the plan is inferred."""
+    signatures = {}
+    for name, signature in mapping(spec, "{'my::product': 'i k, k j -> i j'}").items():
+        with at(name):
+            operator = text(name, "an operator's name")
+            signatures[operator] = text(signature, "a rule such as 'i k, k j -> i j'").strip()
+    return Pins(sorted(signatures.items()))
+
+
+def _boundary(mesh: Mesh, specs: Any) -> Boundary:
+    if not isinstance(specs, list | tuple | str | Layout):
+        return _pins(mesh, specs)
+    layouts = []
+    for index, spec in enumerate([specs] if isinstance(specs, str | Layout) else specs):
+        if isinstance(spec, str) and "[" not in spec:
+            raise LayoutError(
+                f"This is a list with a layout for each tensor, and {short(spec)} is no layout. "
+                "For one tensor, write two pairs of brackets, as in [[dp, _]]."
+            )
+        with at(index):
+            layouts.append(None if spec is None else mesh.layout(spec))
+    return tuple(layouts) or Pins()
+
+
+def _ports(mesh: Mesh, spec: Any) -> Pins[str | int, Layout]:
+    """Read a module's pins. Digits are a position, since JSON has only text for keys."""
+    ports: dict[str | int, Layout] = {}
+    for key, layout in mapping(spec, "{hidden_states: '[dp, _, _]'} or {0: '[dp, _, _]'}").items():
+        with at(key):
+            is_name = isinstance(key, str) and not (key.isascii() and key.isdigit())
+            port = str(key) if is_name else count(key, least=0)
+            if port in ports:
+                raise PlanError(f"Position {port} is pinned twice; remove one of the two.")
+            ports[port] = mesh.layout(layout)
+    return Pins(ports)
+
+
+# The reader of each section, in the order of the file. A new section also needs an attribute and an
+# argument of `Plan`, and an entry in the schema.
+_READERS: dict[str, Callable[[Mesh, Any], Any]] = {
+    **dict.fromkeys(("inputs", "outputs"), _boundary),
+    **dict.fromkeys(("params", "params_used", "grads", "optimizer"), _pins),
+    **dict.fromkeys(("module_inputs", "module_outputs"), functools.partial(_pins, read=_ports)),
+    "values": _pins,
+    "pipeline": read_pipeline,
+    "module_overrides": lambda mesh, spec: read_rules("module_overrides", spec),
+    "injections": lambda mesh, spec: read_rules("injections", spec),
+    "rules": _signatures,
+}
+SECTIONS = tuple(_READERS)
 _FIELDS = ("mesh", *SECTIONS, "model")
 
 
 class Plan(Drawn):
-    """What the user has decided; `infer` works out the rest. A plan never changes: see `replace`.
+    """A mesh and the layouts pinned on it; `infer` finds the rest. It is immutable: see `replace`.
 
     Keys are name patterns (`*`, `{a,b}`), and the last one that matches a name wins. `inputs` and
     `outputs` may instead be lists in pytree order, with `None` for a tensor that is left open.
@@ -92,9 +137,11 @@ class Plan(Drawn):
         given = locals()
         object.__setattr__(self, "mesh", mesh)
         with saying_where():
-            for name in _FIELDS[1:]:
+            for name, read in _READERS.items():
                 with at(name):
-                    object.__setattr__(self, name, _read(name, mesh, given[name]))
+                    object.__setattr__(self, name, read(mesh, given[name]))
+            with at("model"):
+                object.__setattr__(self, "model", read_model(model))
             self._check_pipeline_axis()
         object.__setattr__(self, "_hash", hash(self._key()))
 
@@ -104,7 +151,7 @@ class Plan(Drawn):
         return self.module_overrides + self.injections
 
     def replace(self, **sections: Any) -> Plan:
-        """A plan with these sections, or this mesh, in place of its own."""
+        """Return a copy of the plan with these sections, or this mesh, in place of its own."""
         with saying_where():
             record(sections, _FIELDS)
         return Plan(**self._fields() | sections)
@@ -131,7 +178,7 @@ class Plan(Drawn):
                 with at(*keys):
                     raise PlanError(
                         f"{layout} uses {self.pipeline.axis}, which holds the pipeline's stages. "
-                        "Split over another axis."
+                        "Shard over another axis."
                     )
 
     def _fields(self) -> dict[str, Any]:
@@ -158,7 +205,7 @@ class Plan(Drawn):
 
 
 def pinned_layouts(plan: Plan) -> Iterator[tuple[KeyPath, Layout]]:
-    """Every layout in the plan, in order, with the section and keys that lead to it."""
+    """Yield every layout in the plan, in order, with the section and keys that lead to it."""
 
     def under(keys: KeyPath, pins: Any) -> Iterator[tuple[KeyPath, Layout]]:
         if isinstance(pins, Layout):
@@ -175,56 +222,7 @@ def _rebuild(fields: dict[str, Any]) -> Plan:
     return Plan(**fields)
 
 
-def _read(name: str, mesh: Mesh, spec: Any) -> Any:
-    if name == "model":
-        return read_model(spec)
-    if name == "pipeline":
-        return read_pipeline(mesh, spec)
-    if name == "rules":
-        return _signatures(spec)
-    if name in TARGETS:
-        return read_rules(name, spec)
-    if name in ("inputs", "outputs") and isinstance(spec, list | tuple | str | Layout):
-        return _in_order(mesh, spec)
-    read_pin = _ports if name in ("module_inputs", "module_outputs") else Mesh.layout
-    pins, budget = {}, PatternBudget()
-    for pattern, pin in mapping(spec, "{'*.up_proj.weight': '[tp, _]'}").items():
-        with at(pattern):
-            pins[budget.checked(pattern)] = read_pin(mesh, pin)
-    return Pins(pins)
-
-
-def _signatures(spec: Any) -> Pins[str, str]:
-    """Sorted, since their order means nothing. They stay text until a plan is inferred."""
-    signatures = {}
-    for name, signature in mapping(spec, "{'my::product': 'i k, k j -> i j'}").items():
-        with at(name):
-            operator = text(name, "an operator's name")
-            signatures[operator] = text(signature, "a rule such as 'i k, k j -> i j'").strip()
-    return Pins(sorted(signatures.items()))
-
-
-def _in_order(mesh: Mesh, specs: Any) -> Boundary:
-    layouts = []
-    for index, spec in enumerate([specs] if isinstance(specs, str | Layout) else specs):
-        if isinstance(spec, str) and "[" not in spec:
-            raise LayoutError(
-                f"This is a list with a layout for each tensor, and {short(spec)} is no layout. "
-                "For one tensor, write two pairs of brackets, as in [[dp, _]]."
-            )
-        with at(index):
-            layouts.append(None if spec is None else mesh.layout(spec))
-    return tuple(layouts) or Pins()
-
-
-def _ports(mesh: Mesh, spec: Any) -> Pins[str | int, Layout]:
-    """A module's inputs or outputs. Digits are a position, since JSON has only text for keys."""
-    ports: dict[str | int, Layout] = {}
-    for key, layout in mapping(spec, "{hidden_states: '[dp, _, _]'} or {0: '[dp, _, _]'}").items():
-        with at(key):
-            is_name = isinstance(key, str) and not (key.isascii() and key.isdigit())
-            port = str(key) if is_name else count(key, least=0)
-            if port in ports:
-                raise PlanError(f"Position {port} is pinned twice; remove one of the two.")
-            ports[port] = mesh.layout(layout)
-    return Pins(ports)
+def sharding_axes(plan: Plan) -> tuple[Axis, ...]:
+    """The axes that can shard a tensor: those larger than 1, except the pipeline's."""
+    mesh, stages = plan.mesh, plan.pipeline and plan.pipeline.axis
+    return tuple(mesh.axis(n) for n, size in mesh.shape.items() if size > 1 and n != stages)

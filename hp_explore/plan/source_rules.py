@@ -18,7 +18,7 @@ TARGETS = {
 
 @dataclass(frozen=True, slots=True)
 class SourceRule:
-    """What happens to the modules that a pattern in `match` names. Targets are dotted paths.
+    """Replaces or wraps the modules that `match` names. Its targets are dotted paths.
 
     `module_type` narrows them to one class, given by its name or its dotted path.
     """
@@ -44,7 +44,7 @@ class SourceRule:
         )
 
     def replacement(self, model_class: type) -> str | None:
-        """The factory, unless `replacement_target` belongs to the model's own package."""
+        """Choose the factory, unless `replacement_target` belongs to the model's own package."""
         package = model_class.__module__.partition(".")[0]
         own = (self.replacement_target or "").partition(".")[0] == package
         return self.replacement_target if own or not self.factory else self.factory

@@ -1,4 +1,4 @@
-"""Saving text: a file is never left half written, and stays what it was apart from its content."""
+"""Writes files atomically where possible, keeping their owner, permissions and links."""
 
 import errno
 import os
@@ -39,7 +39,7 @@ def write_file(path: str | os.PathLike[str], text: str) -> None:
 
 
 def _replace(target: Path, content: bytes, old: os.stat_result | None) -> None:
-    """Rename a finished draft over `target`. It has the old permissions before it has content."""
+    """Rename a finished temporary file over `target`. It gets the old permissions first."""
     temporary = target.with_name(f".hp-explore-{secrets.token_hex(8)}.tmp")
     file = temporary.open("xb")
     try:
@@ -82,7 +82,7 @@ def _stream(target: Path, content: bytes) -> None:
 
 
 def _open_pipe(pipe: Path) -> int:
-    """The pipe's descriptor. A plain `open` would wait for a reader for ever."""
+    """Open a named pipe with a timeout. A plain `open` would wait for a reader for ever."""
     deadline = time.monotonic() + _SECONDS_FOR_A_READER
     while time.monotonic() < deadline:
         try:

@@ -82,8 +82,8 @@ def test_a_distributed_config_brings_its_mesh():
     ("family", "source", "mesh", "message"),
     [
         ("llama", None, hp.Mesh(tp=4), "transformers would fail or compute something else"),
-        ("phi3", {"model.layers.*.mlp.gate_up_proj": "colwise"}, TP, "no style moves it"),
-        ("llama", {"model.layers.*.mlp.down_proj": "replicate"}, TP, "no style moves it"),
+        ("phi3", {"model.layers.*.mlp.gate_up_proj": "colwise"}, TP, "no style makes"),
+        ("llama", {"model.layers.*.mlp.down_proj": "replicate"}, TP, "no style makes"),
         ("llama", {"layers.*.mlp.up_proj": "colwise"}, TP, "mean 'model.layers.*.mlp.up_proj'"),
         ("llama", {"model.layers.0.mlp.up_proj": "colwise"}, TP, "* for each layer's number"),
         ("llama", {"lm_head": "columnwise"}, TP, "Did you mean 'colwise'"),

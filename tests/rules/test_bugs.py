@@ -45,5 +45,5 @@ def test_a_form_that_a_rule_does_not_cover_is_named():
 
 def test_a_bug_in_the_memory_estimate_gives_its_traceback(monkeypatch):
     monkeypatch.setattr(saved_tensors, "_as_on_a_gpu", divides_by_zero)
-    with pytest.warns(BugWarning, match="(?s)what cumsum keeps.*in divides_by_zero"):
+    with pytest.warns(BugWarning, match="(?s)what cumsum saves.*in divides_by_zero"):
         split_cumsum().cost()

@@ -1,6 +1,8 @@
-"""The pins behind a collective: where the axes that it runs over came into the program."""
+"""Finds the pins that cause a collective, by following its mesh axes back through the program."""
 
+import itertools
 from collections import defaultdict, deque
+from collections.abc import Iterator
 
 from hp_explore.graph.program import Call, Value
 from hp_explore.inference.analysis.pins import Pin, resolve_pins
@@ -18,6 +20,7 @@ from hp_explore.inference.steps import (
 from hp_explore.layout import Split
 
 _MOST_PINS = 4
+_Pinned = tuple[Pin | None, Value]
 
 
 class CausingPins:
@@ -41,14 +44,14 @@ class CausingPins:
         return found
 
     def operator(self, collective: Collective) -> Call | None:
-        """The call that needs the data moved, or whose split work leaves a gradient to add up."""
+        """Find the call that needs the reshard, or whose sharded work leaves a partial gradient."""
         step = collective.step
         if isinstance(step, Source) and collective.hop in step.reduction:
             return next((user.recorded_call for user in self.users(step.local)), None)
         return step.cause.call if isinstance(step, Reshard) else None
 
     def behind(self, collective: Collective) -> dict[Pin, Value]:
-        """The pins, the nearest first, each with a value that it pins."""
+        """Find the pins that cause a collective, the nearest first, each with a value it pins."""
         step, found = collective.step, dict[Pin, Value]()
         if not isinstance(step, Reshard | Source) or collective.hop is None:
             return found
@@ -61,15 +64,18 @@ class CausingPins:
         users = self.users(step.target if isinstance(step, Reshard) else local)
         maker = self.makers.get(local)
         near = [local, *(at for each in (*users, maker) if each for at in each.reads)]
-        # An operand beside it counts even if it is whole: that may be just what does not fit.
-        for each in near:
-            if each.value.kind == "param" or each is local:
-                self._note(self.pins.stored.get(each.value), each.value, found)
-        self._trace(near, {axis.name for axis in collective.hop.axes}, found)
-        return dict(list(found.items())[:_MOST_PINS])
+        # A neighbouring weight counts even if it is replicated: that may be the mismatch.
+        own = [at.value for at in near if at.value.kind == "param" or at is local]
+        upstream = self._upstream(near, {axis.name for axis in collective.hop.axes})
+        for pin, value in itertools.chain(((self.pins.stored.get(v), v) for v in own), upstream):
+            if len(found) == _MOST_PINS:
+                break
+            if pin:
+                found.setdefault(pin, value)
+        return found
 
     def weights_behind(self, local: ShardedValue, split: Split) -> list[Value]:
-        """The pinned weights of the nearest call with any, back along the values cut by `split`."""
+        """Follow `split` back to the nearest call that has weights, and list its pinned ones."""
         maker = self.makers.get(local)
         while maker is not None:
             if weights := [at.value for at in maker.reads if at.value.kind == "param"]:
@@ -78,22 +84,17 @@ class CausingPins:
             maker = next(filter(None, map(self.makers.get, carrying)), None)
         return []
 
-    def _trace(self, starts: list[ShardedValue], names: set[str], found: dict[Pin, Value]) -> None:
+    def _upstream(self, starts: list[ShardedValue], names: set[str]) -> Iterator[_Pinned]:
         queue, seen = deque(starts), set(starts)
-        while queue and len(found) < _MOST_PINS:
+        while queue:
             local = queue.popleft()
             if names.isdisjoint(axis.name for axis in local.layout.axes):
                 continue
             maker = self.makers.get(local)
             if maker is None:
-                self._note(self.pins.stored.get(local.value), local.value, found)
+                yield self.pins.stored.get(local.value), local.value
             elif isinstance(maker, Reshard) and maker.cause.pin:
-                self._note(Pin(local.layout, *maker.cause.pin), local.value, found)
+                yield Pin(local.layout, *maker.cause.pin), local.value
             else:
                 queue += [each for each in maker.reads if each not in seen]
                 seen.update(maker.reads)
-
-    @staticmethod
-    def _note(pin: Pin | None, value: Value, found: dict[Pin, Value]) -> None:
-        if pin:
-            found.setdefault(pin, value)

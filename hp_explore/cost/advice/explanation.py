@@ -1,9 +1,10 @@
-"""For any collective: which pins and operator cause it, and what would remove it."""
+"""Explains one collective: which pins and operator cause it, and what would remove it."""
 
 from dataclasses import dataclass
 from typing import Any
 
 from hp_explore.cost.advice.remedies import Remedies
+from hp_explore.cost.hardware import HardwareSpec
 from hp_explore.cost.settings import settings_for
 from hp_explore.graph.program import Call
 from hp_explore.inference.steps import Collective, RankProgram
@@ -21,9 +22,9 @@ class Explanation:
 
 
 def explain(
-    ranks: RankProgram, collective: Collective, hardware: Any = "h100", **options: Any
+    ranks: RankProgram, collective: Collective, hardware: HardwareSpec = "h100", **options: Any
 ) -> Explanation:
-    """`options` are those of `estimate`."""
+    """Explain `collective`, and look for a plan without it. `options` are those of `estimate`."""
     remedies = Remedies(ranks, settings_for(ranks.program, hardware, **options))
     best = remedies.removal(collective, remedies.small_edits(collective))
     best = best or remedies.removal(collective, remedies.last_resort(collective))

@@ -1,13 +1,13 @@
-"""Small changes to a plan, each with the words for it. A changed pattern keeps its reach."""
+"""Small edits to a plan. An edited pattern still matches the same names."""
 
 import functools
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, NamedTuple
 
 from hp_explore.graph.program import Program, Value
 from hp_explore.graph.repeats import repeats_of
 from hp_explore.inference.analysis.pins import Pin
-from hp_explore.layout import Axis, Layout, Mesh
+from hp_explore.layout import Blocks, Layout, Mesh
 from hp_explore.layout.split import tidy
 from hp_explore.plan import Plan
 from hp_explore.plan.compress import compress
@@ -19,29 +19,22 @@ LayoutMap = Callable[[Layout], Layout | str | None]
 
 class PlanEdit(NamedTuple):
     description: str
-    make: Callable[[], Plan]  # It may raise the errors of a plan that cannot be.
+    make: Callable[[], Plan]  # It raises if the changed plan is invalid.
 
 
-def without_axes(layout: Layout, names: Iterable[str]) -> Layout:
-    gone = set(names)
-    dims = (
-        tidy(t for t in split if not (isinstance(t, Axis) and t.name in gone))
-        for split in layout.dims
-    )
-    return Layout(
-        layout.mesh, tuple(dims), tuple(p for p in layout.partials if p[0].name not in gone)
-    )
+def without_axes(layout: Layout, names: Collection[str]) -> Layout:
+    dims = (tidy(t for t in d if isinstance(t, Blocks) or t.name not in names) for d in layout.dims)
+    partials = tuple(entry for entry in layout.partials if entry[0].name not in names)
+    return Layout(layout.mesh, tuple(dims), partials)
 
 
 def repinned(plan: Plan, program: Program, changes: Mapping[Pin, Layout | None]) -> Plan:
-    """Each of these pins with another layout; with None, taken out."""
+    """Give each of these pins another layout, or remove it for None."""
     for pin, layout in changes.items():
         pins = getattr(plan, pin.section)
         if isinstance(pins, tuple):
             names = getattr(program, pin.section)
-            changed: Any = [
-                layout if n == pin.key else at for n, at in zip(names, pins, strict=True)
-            ]
+            changed: Any = [*(dict(zip(names, pins, strict=True)) | {pin.key: layout}).values()]
         else:
             own = _mapped(pins.get(pin.key), functools.partial(_swapped, pin.layout, layout))
             changed = {key: own if key == pin.key else at for key, at in pins.items()}
@@ -55,7 +48,7 @@ def _swapped(old: Layout, new: Layout | None, layout: Layout) -> Layout | None:
 
 
 def with_layouts(plan: Plan, change: LayoutMap, mesh: Mesh | None = None) -> Plan:
-    """Every pinned layout changed, perhaps for another mesh."""
+    """Apply `change` to every pinned layout, and perhaps put the plan on another mesh."""
     sections = dict.fromkeys(str(keys[0]) for keys, _ in pinned_layouts(plan))
     changed = {section: _mapped(getattr(plan, section), change) for section in sections}
     return plan.replace(mesh=mesh or plan.mesh, **changed)
@@ -70,13 +63,8 @@ def _mapped(pins: Any, change: LayoutMap) -> Any:
 
 
 def with_weights(plan: Plan, program: Program, **sections: Mapping[Value, Layout]) -> Plan:
-    """These weights pinned last, and so are those of repeated layers that were stored alike."""
-    stored = {
-        name: value
-        for value in program.sources
-        if value.kind != "input"
-        for name in (value.name, *value.other_names)
-    }
+    """Add pins for these weights, and for their like in repeated layers that were stored alike."""
+    stored = {name: v for v in program.sources if v.is_stored for name in (v.name, *v.other_names)}
     was = {name: plan.params[key] for name, key in resolve(plan.params, stored, "params").items()}
     changed = {}
     for section, pins in sections.items():

@@ -1,8 +1,9 @@
 """Changes to a plan that remove a collective. None is offered before it has been inferred."""
 
+import contextlib
 import functools
 import itertools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 from hp_explore.cost.advice.causing_pins import CausingPins
@@ -19,12 +20,15 @@ from hp_explore.cost.step_costs import StepCosts
 from hp_explore.display import bytes_text, listed, seconds_text
 from hp_explore.errors import ExploreError
 from hp_explore.graph.program import Value
+from hp_explore.graph.wording import value_words
 from hp_explore.inference import partition
 from hp_explore.inference.analysis.pins import Pin
 from hp_explore.inference.steps import Collective, RankProgram, Reshard, Source
 from hp_explore.layout import Blocks, Layout
 from hp_explore.layout.split import axes_of, blocks_of, ways
+from hp_explore.layout.wording import parts_note
 from hp_explore.plan import Plan
+from hp_explore.plan.layer_numbers import fold_layers
 from hp_explore.rules import rule_for
 from hp_explore.rules.rule import Product, Sections
 
@@ -52,32 +56,27 @@ class Remedies:
         self._tried: dict[Plan, EditResult] = {}
 
     def results(self, edits: Iterable[PlanEdit]) -> Iterator[EditResult]:
-        """Of those edits that change the plan and leave it valid."""
-        for description, make in edits:
+        """Infer and estimate each edit that changes the plan and leaves it valid."""
+        for edit in edits:
             self.check_cancelled()
-            try:
-                if (plan := make()) != self.ranks.plan:
-                    yield (self._tried.get(plan) or self._infer(plan))._replace(
-                        description=description
-                    )
-            except ExploreError:
-                continue
+            with contextlib.suppress(ExploreError):
+                if (plan := edit.make()) != self.ranks.plan:
+                    result = self._tried.get(plan) or self._infer(plan)
+                    yield result._replace(description=edit.description)
 
     def _infer(self, plan: Plan) -> EditResult:
-        # Without its note on what it was made for, which would warn again.
+        # Dropping the model record avoids a second warning about it.
         costs = StepCosts(partition(self.ranks.program, plan.replace(model=None)), self.settings)
         self._tried[plan] = result = EditResult("", plan, Cost(costs), costs.collectives)
         return result
 
     def without(self, collective: Collective, edits: Iterable[PlanEdit]) -> Iterator[EditResult]:
-        results, unwanted = (
-            self.results(itertools.islice(edits, _MOST_TRIED)),
-            _identity(collective),
-        )
+        results = self.results(itertools.islice(edits, _MOST_TRIED))
+        unwanted = _identity(collective)
         return (each for each in results if unwanted not in map(_identity, each.collectives))
 
     def removal(self, collective: Collective, edits: Iterable[PlanEdit]) -> EditResult | None:
-        """The best of the edits after which the collective is gone, and not just elsewhere."""
+        """Pick the best edit that removes the collective, and does not just put it elsewhere."""
 
         def load(collectives: list[Collective]) -> tuple[int, int]:
             return len(collectives), sum(each.bytes for each in collectives)
@@ -88,12 +87,10 @@ class Remedies:
             for result in self.without(collective, edits)
             if any(now < then for now, then in zip(load(result.collectives), before, strict=True))
         ]
-        return min(
-            removing, key=lambda each: (self.exceeds_memory(each), each.cost.seconds), default=None
-        )
+        return min(removing, key=lambda r: (not self.has_room(r), r.cost.seconds), default=None)
 
-    def exceeds_memory(self, result: EditResult) -> bool:
-        return not result.cost.fits and result.cost.total_memory > self.cost.total_memory
+    def has_room(self, result: EditResult) -> bool:
+        return result.cost.fits or result.cost.total_memory <= self.cost.total_memory
 
     def effect(self, result: EditResult) -> str:
         new, old = result.cost, self.cost
@@ -104,27 +101,28 @@ class Remedies:
         )
 
     def small_edits(self, collective: Collective) -> Iterator[PlanEdit]:
-        """The likeliest first."""
+        """Yield edits to the pins behind a collective, the likeliest first."""
         step, pins = collective.step, self.causes.behind(collective)
         names = [axis.name for axis in collective.hop.axes] if collective.hop else []
+        pinning = functools.partial(self._pinning, pins)
         yield from self.in_blocks(collective)
         for pin, value in pins.items():
             if isinstance(step, Reshard) and value is step.source.value:
-                # It may be pinned as it is needed, or be needed as it is pinned.
+                # Pin it to the layout on the other side of the reshard.
                 arrives = (pin.section, pin.key) == step.cause.pin
                 layout = (step.source if arrives else step.target).layout
                 if not layout.partials:
-                    yield self._pinning({pin: layout})
-            yield self._pinning({pin: None})
+                    yield pinning({pin: layout})
+            yield pinning({pin: None})
         replicated = {pin: without_axes(pin.layout, names) for pin in pins}
         replicated = {pin: layout for pin, layout in replicated.items() if layout != pin.layout}
         for pin, layout in replicated.items():
             sharded = [axis for axis in pin.layout.split_axes if axis.name in names]
             for dim, size in enumerate(pins[pin].type.shape):
                 if sharded and layout.dims[dim] == pin.layout.dims[dim] and size >= ways(sharded):
-                    yield self._pinning({pin: layout.with_dim(dim, (*layout.dims[dim], *sharded))})
+                    yield pinning({pin: layout.with_dim(dim, (*layout.dims[dim], *sharded))})
         if replicated:
-            yield self._pinning(dict(replicated))
+            yield pinning(replicated)
 
     def last_resort(self, collective: Collective) -> Iterator[PlanEdit]:
         plan = self.ranks.plan
@@ -133,18 +131,16 @@ class Remedies:
             return
         names = list(dict.fromkeys(axis.name for axis in collective.hop.axes))
         change = functools.partial(without_axes, names=names)
-        yield PlanEdit(f"Split nothing over {listed(names)}.", lambda: with_layouts(plan, change))
+        yield PlanEdit(f"Shard nothing over {listed(names)}.", lambda: with_layouts(plan, change))
 
-    def _pinning(self, changes: dict[Pin, Layout | None]) -> PlanEdit:
-        parts = [
-            f"pin {_name(pin)} to {layout}" if layout else f"remove the pin on {_name(pin)}"
-            for pin, layout in changes.items()
-        ]
+    def _pinning(self, values: dict[Pin, Value], changes: Mapping[Pin, Layout | None]) -> PlanEdit:
+        text = listed(_change_text(pin, values[pin], layout) for pin, layout in changes.items())
+        text += "." + parts_note(*filter(None, changes.values()))
         make = functools.partial(repinned, self.ranks.plan, self.ranks.program, changes)
-        return PlanEdit(f"{listed(parts)[0].upper()}{listed(parts)[1:]}.", make)
+        return PlanEdit(text[0].upper() + text[1:], make)
 
     def in_blocks(self, collective: Collective) -> Iterator[PlanEdit]:
-        """If a fused weight's shards lie across its blocks: the edit that splits each block."""
+        """Yield the edit that shards a fused weight block by block, if its shards cross blocks."""
         step = collective.step
         if not isinstance(step, Reshard) or collective.hop not in step.forward:
             return
@@ -165,16 +161,15 @@ class Remedies:
                     for weight, layout in fixed.items()
                     if weight in pins.used
                 }
-                description = listed(
-                    f"{weight.name} to {layout}" for weight, layout in fixed.items()
-                )
+                text = listed(f"{weight.name} to {layout}" for weight, layout in fixed.items())
+                text += "." + parts_note(*fixed.values())
                 make = functools.partial(
                     with_weights, plan, program, params=fixed, params_used=used
                 )
-                yield PlanEdit(f"Split each block on its own: pin {description}.", make)
+                yield PlanEdit(f"Shard each block separately: pin {text}", make)
 
     def _blocks(self, reshard: Reshard, dim: int) -> Blocks | None:
-        """The blocks into which the value's readers cut this dimension."""
+        """Find the blocks into which the value's readers split this dimension."""
         value = reshard.source.value
         edges = {0, value.type.shape[dim]}
         for user in self.causes.users(reshard.source):
@@ -198,12 +193,14 @@ def _in_blocks(layout: Layout, like: Layout) -> Layout:
     return Layout(layout.mesh, tuple(splits))
 
 
-def _name(pin: Pin) -> str:
-    return pin.key if pin.section in ("params", "values") else f"{pin.key} ({pin.section})"
+def _change_text(pin: Pin, value: Value, layout: Layout | None) -> str:
+    what = fold_layers(value_words(value)) if pin.section == "values" else pin.section
+    name = pin.key if pin.section == "params" else f"{pin.key} ({what})"
+    return f"pin {name} to {layout}" if layout else f"remove the pin on {name}"
 
 
 def _identity(collective: Collective) -> tuple[object, ...]:
-    """What tells that a collective of another plan is this one."""
+    """A key that recognises the same collective under another plan."""
     step = collective.step
     local = step and (step.local if isinstance(step, Source) else step.source)
     return local and local.value.name, collective.kind, collective.axes, collective.phase

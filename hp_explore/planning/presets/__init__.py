@@ -1,9 +1,9 @@
-"""The standard ways to parallelise a model, read off its graph and never off its names."""
+"""Presets: the standard ways to parallelise a model, found from its graph and not its names."""
 
 from hp_explore.errors import PlanError
 from hp_explore.graph.gc_pause import collector_paused
 from hp_explore.graph.program import Program
-from hp_explore.layout import Axis, Layout, Mesh
+from hp_explore.layout import Axis, Mesh
 from hp_explore.plan import Plan
 from hp_explore.planning.presets.borders import pin_block_borders
 from hp_explore.planning.presets.context import split_context
@@ -16,7 +16,7 @@ from hp_explore.planning.presets.zero import shard_state
 
 __all__ = ["preset"]
 
-# Experts may be dealt over an axis that has another of these roles.
+# Experts may be sharded over an axis that has another of these roles.
 _MAY_SHARE = ({"expert", "data"}, {"expert", "tensor"}, {"expert", "context"})
 
 
@@ -34,11 +34,11 @@ def preset(
     pipeline: str | None = None,
     microbatches: int | None = None,
 ) -> Plan:
-    """A plan in which each named mesh axis has that role. Every role is optional.
+    """Write a standard plan, in which each named mesh axis has that role. Every role is optional.
 
-    `sequence=True` splits tokens over the tensor axis between blocks. `zero` is the ZeRO stage, 0
-    to 3, over the data axis. A pipeline gets up to four `microbatches` a stage unless told. The
-    outputs are pinned so that no reduction is left pending.
+    `sequence=True` shards tokens over the tensor axis between blocks. `zero` is the ZeRO stage over
+    the data axis, from 0 to 3 (FSDP). A pipeline gets up to four `microbatches` a stage by default.
+    The outputs are pinned so that none is a partial sum.
     """
     if not isinstance(program, Program) or not isinstance(mesh, Mesh):
         raise TypeError("preset takes a Program from hp.trace, and an hp.Mesh.")
@@ -62,22 +62,16 @@ def preset(
         pin_block_borders(draft, axes["tensor"], columns, sequence)
     if zero and (replicas := axes.get("data" if data else "context")):
         shard_state(draft, replicas, zero)
-    draft.outputs = _reduced_outputs(draft)
+    draft.pin_outputs()
     if "pipeline" in axes:
         first, dim = next(iter(batch.items()))
-        layout = draft.inputs.get(first, draft.replicated(first))
-        local_batch = layout.local_shape(first.type.shape)[dim]
+        local_batch = draft.stored(first).local_shape(first.type.shape)[dim]
         split_into_stages(draft, axes["pipeline"], local_batch, microbatches)
     return draft.plan()
 
 
-def _reduced_outputs(draft: DraftPlan) -> dict[str, Layout]:
-    outputs = zip(draft.program.outputs, draft.infer().outputs, strict=True)
-    return {name: local.layout.with_partials() for name, local in outputs}
-
-
 def _axes(mesh: Mesh, roles: dict[str, str | None]) -> dict[str, Axis]:
-    """The axis of each role that has work to do: one of size 1 splits nothing."""
+    """Check the roles and look up their axes. An axis of size 1 shards nothing, and is left out."""
     named = {role: name for role, name in roles.items() if name is not None}
     for role, name in named.items():
         if not isinstance(name, str):
@@ -95,8 +89,8 @@ def _check_options(
     if not isinstance(sequence, bool):
         raise PlanError(f"sequence is True or False, and uses the tensor axis; got {sequence!r}.")
     if sequence and tensor is None:
-        raise PlanError("sequence=True splits tokens over the tensor axis, so give tensor= too.")
+        raise PlanError("sequence=True shards tokens over the tensor axis, so give tensor= too.")
     if type(zero) is not int or not 0 <= zero <= 3:
         raise PlanError(f"zero is a ZeRO stage: 0, 1, 2 or 3; got {zero!r}.")
     if zero and replicas is None:
-        raise PlanError(f"zero={zero} splits state over the data axis, so give data= too.")
+        raise PlanError(f"zero={zero} shards state over the data axis, so give data= too.")

@@ -1,4 +1,4 @@
-"""The borders of tensor-parallel blocks. Under sequence parallelism, tokens are split between."""
+"""Pins at the borders of tensor-parallel blocks, with or without sequence parallelism."""
 
 import functools
 from collections import defaultdict
@@ -15,7 +15,7 @@ from hp_explore.rules.rule import ANY_REDUCTION
 
 
 def pin_block_borders(draft: DraftPlan, axis: Axis, columns: list[Call], sequence: bool) -> None:
-    """Finish each block's sum where it is made: by an all-reduce, or scattered over the tokens."""
+    """Reduce each block's partial sum where it is made: all-reduce, or reduce-scatter by token."""
     layouts: dict[Value, Layout] = dict(draft.inputs)
     ranks = draft.infer()
     reduced = list(ranks.outputs)
@@ -38,21 +38,17 @@ def pin_block_borders(draft: DraftPlan, axis: Axis, columns: list[Call], sequenc
 
 
 def _gather_tokens(draft: DraftPlan, columns: list[Call], layouts: dict[Value, Layout]) -> None:
-    """Once for all the projections that read the same value."""
-    flow = dataflow_of(draft.program)
+    """All-gather the tokens once for all column-parallel layers that read the same value."""
+    flow = dataflow_of(draft.facts)
     readers: dict[Value, list[tuple[Call, list[Value]]]] = defaultdict(list)
     for call in columns:
         chain = _rearranged_from(flow, call.operands[flow.projections[call].activation])
         readers[chain[0]].append((call, chain))
     for group in readers.values():
         around = functools.reduce(common_region, [call.region for call, _ in group])
-        if entry := _entry(draft, around, group[0][1]):
-            entries = [entry]
-        else:
-            entries = [
-                _entry(draft, call.region, chain) or (None, chain[0]) for call, chain in group
-            ]
-        for region, value in entries:
+        shared = _entry(draft, around, group[0][1])
+        for call, chain in group:
+            region, value = shared or _entry(draft, call.region, chain) or (None, chain[0])
             layout = layouts.get(value) or draft.replicated(value)
             if region is not None:
                 draft.pin_input(region, value, layout)
@@ -67,21 +63,16 @@ def _ends_block(draft: DraftPlan, local: ShardedValue, axis: Axis) -> bool:
 
 
 def _by_tokens(value: Value, layout: Layout, axis: Axis) -> Layout:
-    """Split the dimension before the features, or else the longest other one."""
+    """Shard the dimension before the features, or else the longest other one."""
     lengths = layout.local_shape(value.type.shape)[:-1]
-    long_enough = [dim for dim, length in enumerate(lengths) if length >= axis.size]
-    if not long_enough:
+    if max(lengths) < axis.size:
         return layout
-    dim = (
-        long_enough[-1]
-        if long_enough[-1] == len(lengths) - 1
-        else max(long_enough, key=lengths.__getitem__)
-    )
+    dim = len(lengths) - 1 if lengths[-1] >= axis.size else lengths.index(max(lengths))
     return layout.with_dim(dim, (*layout.dims[dim], axis))
 
 
 def _rearranged_from(flow: Dataflow, value: Value) -> list[Value]:
-    """The values of which `value` only picks or rearranges elements, the earliest first."""
+    """List the values of which `value` only picks or rearranges elements, the earliest first."""
     chain = [value]
     while (call := chain[0].producer) is not None:
         groups = [g for g in rule_for(call.op).linear_in if g.reductions == ANY_REDUCTION]
@@ -92,10 +83,8 @@ def _rearranged_from(flow: Dataflow, value: Value) -> list[Value]:
     return chain
 
 
-def _entry(
-    draft: DraftPlan, inner: Region, chain: list[Value]
-) -> tuple[Region | None, Value] | None:
-    """The earliest of these values that a module around `inner` takes in, and that module."""
+def _entry(draft: DraftPlan, inner: Region, chain: list[Value]) -> tuple[Region, Value] | None:
+    """Find the earliest of these values that a module around `inner` takes, and that module."""
     for value in chain:
         region = inner
         while region.parent is not None:

@@ -1,9 +1,9 @@
-"""Context parallelism: tokens are split everywhere but in attention, which splits heads."""
+"""Context parallelism: tokens are sharded everywhere but in attention, which shards heads."""
 
 from hp_explore.errors import PlanError
 from hp_explore.graph.program import Call, Value
 from hp_explore.inference.solver.strategy import producing
-from hp_explore.inference.steps import Compute, all_steps
+from hp_explore.inference.steps import Compute, steps_of_kind
 from hp_explore.layout import Axis, Layout
 from hp_explore.layout.split import is_even, longest
 from hp_explore.planning.presets.dataflow import Dataflow, dataflow_of
@@ -16,13 +16,13 @@ _HEADS, _TOKENS = -3, -2
 
 
 def split_context(draft: DraftPlan, batch: InputDims, axis: Axis) -> None:
-    flow = dataflow_of(draft.program)
+    flow = dataflow_of(draft.facts)
     products = [call for call in flow.attention if call.results[0].type.ndim >= 3]
     dims = sequence_dims(draft, batch, {call.results[0].type.shape[_TOKENS] for call in products})
     if not dims and not products:
         raise PlanError(
             f"{draft.program.name} has no attention and no input with a sequence dimension, so "
-            "there is nothing for context= to split."
+            "there is nothing for context= to shard."
         )
     for value, dim in dims.items():
         tokens = value.type.shape[dim]
@@ -31,14 +31,10 @@ def split_context(draft: DraftPlan, batch: InputDims, axis: Axis) -> None:
             what = f"the {tokens} tokens of {value.name}"
             raise does_not_divide(None, what, axis, divisors(tokens), longer)
 
-    steps = {
-        step.call: step for step in all_steps(draft.infer().steps) if isinstance(step, Compute)
-    }
+    steps = {step.call: step for step in steps_of_kind(Compute, draft.infer().steps)}
     scores = {call: _scores_for(flow, call) for call in products}
     firsts = {found[0] for found in scores.values() if found}
-    for call in products:
-        if call not in steps:
-            continue
+    for call in filter(steps.__contains__, products):
         result, found = steps[call].results[0].layout.with_partials(), scores[call]
         for value, layout in _by_heads(call, result, axis).items():
             is_weights = found is not None and value is found[1]
@@ -51,7 +47,7 @@ def split_context(draft: DraftPlan, batch: InputDims, axis: Axis) -> None:
 
 
 def _by_heads(call: Call, result: Layout, axis: Axis) -> dict[Value, Layout]:
-    """The layouts of queries, keys and values when `axis` splits the heads further."""
+    """Find the layouts of queries, keys and values when `axis` shards the heads further."""
     dim = result.ndim + _HEADS
     heads, split = call.results[0].type.shape[dim], (*result.dims[dim], axis)
     wanted = result.with_dim(dim, split)
@@ -66,7 +62,7 @@ def _by_heads(call: Call, result: Layout, axis: Axis) -> dict[Value, Layout]:
 
 
 def _scores_for(flow: Dataflow, call: Call) -> tuple[Call, Value] | None:
-    """In attention that is written out: the product of queries and keys, and the weights of it."""
+    """For attention written as two matmuls, find the first and the attention weights from it."""
     for operand in call.operands:
         stack, seen = [operand], {operand}
         while stack:

@@ -1,17 +1,17 @@
-"""What presets read off a graph: who uses each value, and which calls multiply by a weight."""
+"""The data flow that presets read: who uses each value, and which calls multiply by a weight."""
 
 from collections import defaultdict
 from typing import NamedTuple
 
 from hp_explore.graph.analysis_cache import cached_analysis
-from hp_explore.graph.program import Call, Program, Value
-from hp_explore.inference.analysis.program_facts import ProgramFacts, facts_of
+from hp_explore.graph.program import Call, Value
+from hp_explore.inference.analysis.program_facts import ProgramFacts
 from hp_explore.rules import rule_for
 from hp_explore.rules.rule import factors_in
 
 
 class Projection(NamedTuple):
-    """A call that multiplies an activation by a weight; both are places among its operands."""
+    """A call that multiplies an activation by a weight; both are indices of its operands."""
 
     call: Call
     activation: int
@@ -28,7 +28,7 @@ class Dataflow:
         self.users: dict[Value, list[Call]] = defaultdict(list)
         self.weights: set[Value] = {*program.params.values(), *program.constants.values()}
         self.projections: dict[Call, Projection] = {}
-        self.attention: list[Call] = []  # Products of activations with each other.
+        self.attention: list[Call] = []  # Matmuls of activations with each other.
         for call in facts.calls:
             rule = rule_for(call.op)
             read = [v for index, v in enumerate(call.operands) if index not in rule.shape_only]
@@ -43,6 +43,9 @@ class Dataflow:
                 self.projections[call] = projection
             elif rule.flops and sum(value in self.activations for value in read) > 1:
                 self.attention.append(call)
+
+    def consumers(self, call: Call) -> list[Call]:
+        return [user for value in call.results for user in self.users[value]]
 
     def _projection(self, call: Call) -> Projection | None:
         rule = rule_for(call.op)
@@ -60,9 +63,5 @@ class Dataflow:
 
 
 @cached_analysis
-def _dataflow(facts: ProgramFacts) -> Dataflow:
+def dataflow_of(facts: ProgramFacts) -> Dataflow:
     return Dataflow(facts)
-
-
-def dataflow_of(program: Program) -> Dataflow:
-    return _dataflow(facts_of(program))

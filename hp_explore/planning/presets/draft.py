@@ -1,4 +1,4 @@
-"""A plan in the making: pins by value, which each role adds to."""
+"""`DraftPlan`: a mutable plan, keyed by value, that becomes a `Plan` with name patterns."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
@@ -35,6 +35,15 @@ class DraftPlan:
     def replicated(self, value: Value) -> Layout:
         return Layout.replicated(self.mesh, value.type.ndim)
 
+    def stored(self, value: Value) -> Layout:
+        """The layout of an input or a weight so far."""
+        return self.inputs.get(value) or self.params.get(value) or self.replicated(value)
+
+    def pin_outputs(self) -> None:
+        """Pin the outputs as inference finds them, with their partial sums reduced."""
+        outputs = zip(self.program.outputs, self.infer().outputs, strict=True)
+        self.outputs = {name: local.layout.with_partials() for name, local in outputs}
+
     def pin_input(self, region: Region, value: Value, layout: Layout) -> None:
         self.module_inputs[region.name][_port(region.inputs, value)] = layout
 
@@ -48,7 +57,7 @@ class DraftPlan:
             self.values[value] = layout
 
     def can_pin(self, region: Region) -> bool:
-        """Whether a pin on this module suits all its calls: they have tensors of the same types."""
+        """Whether one pin suits every call of this module: their tensors have the same shapes."""
         kinds = {
             tuple(value.type.shape for value in (*call.inputs.values(), *call.outputs.values()))
             for call in self.facts.modules[region.name]
@@ -68,15 +77,14 @@ class DraftPlan:
 
         def by_name(pins: Mapping[Value, Layout], among: Iterable[Value]) -> dict[str, Layout]:
             named = {value.name: layout for value, layout in pins.items()}
-            return patterns(named, (name for value in among for name in _names(value)))
+            return patterns(named, (name for v in among for name in (v.name, *v.other_names)))
 
         def by_module(ports: ModulePins) -> dict[str, Pins[str, Layout]]:
             # Always short: inference copies layers only where one pattern pins them all.
             named = {name: Pins(pins) for name, pins in ports.items()}
             return compress(named, self.facts.modules) if named else {}
 
-        params = list(program.params.values())
-        stored = [*params, *program.buffers.values(), *program.constants.values()]
+        params, stored = program.params.values(), [v for v in program.sources if v.is_stored]
         inputs = {name: self.inputs[v] for name, v in program.inputs.items() if v in self.inputs}
         return Plan(
             self.mesh,
@@ -91,10 +99,6 @@ class DraftPlan:
             values=by_name(self.values, self.facts.values.values()),
             pipeline=self.pipeline,
         )
-
-
-def _names(value: Value) -> tuple[str, ...]:
-    return (value.name, *value.other_names)
 
 
 def _port(ports: Mapping[str, Value], value: Value) -> str:

@@ -11,7 +11,7 @@ def shard_experts(draft: DraftPlan, axis: Axis) -> None:
     routings = dict.fromkeys(draft.facts.routings.values())
     if not routings:
         raise PlanError(
-            f"{draft.program.name} has no experts for expert= to deal out. They are found where "
+            f"{draft.program.name} has no experts for expert= to shard. They are found where "
             "tokens are sorted by expert, multiplied with grouped_mm, and put back in order."
         )
     for routing in routings:

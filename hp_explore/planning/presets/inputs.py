@@ -1,11 +1,12 @@
 """Sharding the inputs by batch or by sequence."""
 
+import functools
 import math
 
 from hp_explore.errors import PlanError
 from hp_explore.graph.program import Value
 from hp_explore.inference.analysis.input_dims import input_names
-from hp_explore.inference.steps import RankProgram, Reshard, all_steps
+from hp_explore.inference.steps import Reshard, steps_of_kind
 from hp_explore.layout import Axis, Layout, Mesh
 from hp_explore.layout.split import is_even, ways
 from hp_explore.planning.presets.draft import DraftPlan
@@ -15,10 +16,10 @@ InputDims = dict[Value, int]
 
 
 def batch_dims(draft: DraftPlan) -> InputDims:
-    """The batch dimension as the graph names it, unless inference shows another to shard better."""
+    """Find each input's batch dimension: the named one, unless another needs fewer reshards."""
     inputs = [value for value in draft.program.inputs.values() if value.type.ndim]
     if not inputs:
-        raise PlanError(f"{draft.program.name} has no input with a dimension to split.")
+        raise PlanError(f"{draft.program.name} has no input with a dimension to shard.")
     first = max(inputs, key=lambda value: value.type.ndim > 1)
     names = input_names(draft.program)[first]
     named = names.index("batch") if "batch" in names else 0
@@ -33,43 +34,32 @@ def batch_dims(draft: DraftPlan) -> InputDims:
             if (less := _resharded(draft, other)) < resharded:
                 dims, resharded = other, less
     for dim, size in enumerate(first.type.shape[:-1]):
-        if (
-            resharded
-            and size > 1
-            and dim != named
-            and not _resharded(draft, _like(first, dim, inputs))
-        ):
-            return _like(first, dim, inputs)
+        other = _like(first, dim, inputs)
+        if resharded and size > 1 and dim != named and not _resharded(draft, other):
+            return other
     return dims
 
 
 def divides(draft: DraftPlan, dims: InputDims, axis: Axis) -> bool:
     first, dim = next(iter(dims.items()))
-    split = draft.inputs.get(first, draft.replicated(first)).dims[dim]
-    return is_even(first.type.shape[dim], (*split, axis))
+    return is_even(first.type.shape[dim], (*draft.stored(first).dims[dim], axis))
 
 
 def split_batch(draft: DraftPlan, dims: InputDims, axis: Axis) -> None:
-    first = next(iter(dims))
-    batch = first.type.shape[dims[first]]
-    shards = ways(draft.inputs.get(first, draft.replicated(first)).dims[dims[first]])
+    first, dim = next(iter(dims.items()))
+    batch, shards = first.type.shape[dim], ways(draft.stored(first).dims[dim])
     count = shards * axis.size
     # Uneven shards are fine unless the model merges the batch with another dimension.
-    if batch < count or (
-        batch % count and _resharded(draft, dims, count) > _resharded(draft, dims)
-    ):
-        raise does_not_divide(
-            None,
-            f"the batch of {batch} in {first.name}",
-            axis,
-            divisors(batch // shards),
-            f"trace with a batch of {math.ceil(batch / count) * count}",
-        )
+    sent = functools.partial(_resharded, draft, dims)
+    if batch < count or (batch % count and sent(count) > sent()):
+        what = f"the batch of {batch} in {first.name}"
+        larger = f"trace with a batch of {math.ceil(batch / count) * count}"
+        raise does_not_divide(None, what, axis, divisors(batch // shards), larger)
     split_inputs(draft, dims, axis)
 
 
 def sequence_dims(draft: DraftPlan, batch: InputDims, lengths: set[int]) -> InputDims:
-    """Where the inputs have one of the attention's `lengths`; without any, the next dimension."""
+    """Find the input dimensions of one of attention's `lengths`, or else those after the batch."""
     dims: InputDims = {}
     inputs = list(draft.program.inputs.values())
     for length in sorted(lengths):
@@ -81,7 +71,7 @@ def sequence_dims(draft: DraftPlan, batch: InputDims, lengths: set[int]) -> Inpu
 
 def split_inputs(draft: DraftPlan, dims: InputDims, axis: Axis) -> None:
     for value, dim in dims.items():
-        layout = draft.inputs.get(value, draft.replicated(value))
+        layout = draft.stored(value)
         draft.inputs[value] = layout.with_dim(dim, (*layout.dims[dim], axis))
 
 
@@ -100,24 +90,19 @@ def _with_size(inputs: list[Value], size: int, taken: InputDims) -> InputDims:
 
 
 def _resharded(draft: DraftPlan, dims: InputDims, count: int | None = None) -> float:
-    """Elements that move, reductions aside, when only these dimensions are split."""
+    """Count the elements that are sent when only these dimensions are sharded."""
     first = next(iter(dims))
     size = first.type.shape[dims[first]]
     probe = DraftPlan(draft.program, Mesh(probe=count or next(iter(divisors(size)), size)))
     split_inputs(probe, dims, probe.mesh.axis("probe"))
-    return _exchanged(probe.infer())
-
-
-def _exchanged(ranks: RankProgram) -> float:
     return sum(
         hop.elements(step.source.value.type.shape, exact=False)
-        for step in all_steps(ranks.steps)
-        if isinstance(step, Reshard)
+        for step in steps_of_kind(Reshard, probe.infer().steps)
         for hop in step.forward
         if hop.kind != "all_reduce" or _is_large(step.source.value, step.source.layout)
     )
 
 
 def _is_large(value: Value, layout: Layout) -> bool:
-    """A statistic over the batch is no sign of a wrong dimension; a sum of activations is."""
+    """Whether it is more than a statistic, whose all-reduce is no sign of a wrong dimension."""
     return sum(size > 1 for size in layout.local_shape(value.type.shape)) > 1

@@ -1,10 +1,11 @@
-"""Carry a wanted split backwards from one call to the weights that would make it for free."""
+"""Propagates a sharding backwards from one call to the weights that give it with no reshard."""
 
 import heapq
 import itertools
 from dataclasses import dataclass, field
 
 from hp_explore.graph.program import Call, Value
+from hp_explore.graph.walk import preorder
 from hp_explore.inference.solver.strategy import Strategy, factor_splits, realise
 from hp_explore.layout import Axis, Layout, Mesh, Split
 from hp_explore.layout.split import Blocks, axes_of, blocks_of, cut_axes, join_axes, tidy
@@ -13,15 +14,15 @@ from hp_explore.rules import rule_for
 
 
 class NeedsReshard(Exception):
-    """The split cannot be had for free, because of `call`."""
+    """The sharding cannot be had without communication. `call` is the obstacle, if one is."""
 
-    def __init__(self, call: Call | None, wanted: Layout | None = None) -> None:
-        self.call, self.wanted = call, wanted
+    def __init__(self, call: Call | None = None) -> None:
+        self.call = call
 
 
 @dataclass
 class Subgraph:
-    """Everything before a call that has to be split for it, back to the first projections."""
+    """The weights to shard for a call, and the column-parallel projections that feed it."""
 
     last: Call
     stored: dict[Value, Layout] = field(default_factory=dict)
@@ -29,7 +30,7 @@ class Subgraph:
 
 
 def sharded_for(flow: Dataflow, mesh: Mesh, call: Call, splits: dict[str, Split]) -> Subgraph:
-    """Raises `NeedsReshard` if an activation would have to move to give `call` these splits."""
+    """Find what to shard so that `call` gets these splits, or raise `NeedsReshard`."""
     return _BackwardWalk(flow, mesh, call).run(splits)
 
 
@@ -48,15 +49,14 @@ class _BackwardWalk:
         while self.queue:
             call = heapq.heappop(self.queue)[1]
             if self.flow.activations.isdisjoint(call.results):
-                # What does not depend on the inputs can be made whole and sliced instead.
+                # What does not depend on the inputs can be computed replicated, and sliced.
                 if strategy := self._producing(call):
                     self._want_operands(call, strategy)
                 continue
-            for value in call.results:
-                if value in self.wanted and self._escapes(value):
-                    raise NeedsReshard(None)
+            if any(value in self.wanted and self._escapes(value) for value in call.results):
+                raise NeedsReshard
             if (strategy := self._producing(call)) is None:
-                raise NeedsReshard(call, next(filter(None, map(self.wanted.get, call.results))))
+                raise NeedsReshard(call)
             self._want_operands(call, strategy)
             self._note_start(call, strategy)
         return self.subgraph
@@ -70,7 +70,7 @@ class _BackwardWalk:
         return realise(rule, self.mesh, splits, {}, replicated)
 
     def _producing(self, call: Call) -> Strategy | None:
-        """The way to run `call` that splits its results as wanted, or on a part of those axes."""
+        """Find the strategy that shards `call`'s results as wanted, or on a part of those axes."""
         rule, splits = rule_for(call.op), dict[str, Split]()
         shapes = [value.type.shape for value in call.operands + call.results]
         if not rule.known and len(call.operands) == len(call.results) == 1:
@@ -85,11 +85,9 @@ class _BackwardWalk:
                 size = rule.sizes.get(factor, 0)
                 splits[factor] = _shared(splits.get(factor, split), split, size)
         strategy = self._strategy(call, splits) if splits and all(splits.values()) else None
-        if strategy is None or len(asked) > 1:
-            return strategy
-        return (
-            strategy if strategy.results[asked[0]] == self.wanted[call.results[asked[0]]] else None
-        )
+        if strategy and len(asked) == 1 and strategy.results[index] != self.wanted[value]:
+            return None
+        return strategy
 
     def _want_operands(self, call: Call, strategy: Strategy) -> None:
         for index, (value, layout) in enumerate(zip(call.operands, strategy.operands, strict=True)):
@@ -98,44 +96,37 @@ class _BackwardWalk:
             before = self.wanted.get(value, layout)
             dims = tuple(map(_shared, before.dims, layout.dims, value.type.shape))
             self.wanted[value] = layout = Layout(self.mesh, dims)
-            if value.kind in ("param", "buffer", "constant"):
+            if value.is_stored:
                 self.subgraph.stored[value] = layout
             elif value.producer is None:
-                raise NeedsReshard(None)
+                raise NeedsReshard
             elif value.producer not in self.inside:
                 self.inside.add(value.producer)
                 heapq.heappush(self.queue, (-self.flow.order[value.producer], value.producer))
 
     def _note_start(self, call: Call, strategy: Strategy) -> None:
-        """A split starts at a projection. One that starts at a lookup is the model's own width."""
+        """Record a projection at which the sharding starts. Refuse an embedding."""
         split = [v for v, at in zip(call.operands, strategy.operands, strict=True) if at.split_axes]
         if self.flow.activations.isdisjoint(split):
             if call in self.flow.projections:
                 self.subgraph.columns.append(call)
             elif call.op.name == "embedding":
-                raise NeedsReshard(None)
+                raise NeedsReshard
 
     def _escapes(self, value: Value) -> bool:
-        """Whether a path outside the cone leads from `value` to a projection, as a residual's does.
+        """Whether a path outside the subgraph leads from `value` to a projection, as a residual's.
 
-        A second projection that reads it directly, such as an adapter, can be split alike.
+        A second projection that reads it directly, such as an adapter, can be sharded alike.
         """
-        users, projections = self.flow.users, self.flow.projections
-        stack = [c for c in users[value] if c not in self.inside and c not in projections]
-        seen = set(stack)
-        while stack:
-            for result in stack.pop().results:
-                for call in users[result]:
-                    if call in projections and call is not self.subgraph.last:
-                        return True
-                    if call not in self.inside and call not in seen:
-                        seen.add(call)
-                        stack.append(call)
-        return False
+        flow, inside = self.flow, self.inside
+        starts = [c for c in flow.users[value] if c not in inside and c not in flow.projections]
+        outside = preorder(starts, lambda call: set(flow.consumers(call)) - inside)
+        reached = (user for call in outside for user in flow.consumers(call))
+        return any(user in flow.projections and user is not self.subgraph.last for user in reached)
 
 
 def _shared(one: Split, other: Split, size: int) -> Split:
-    """A split from which both can be had by slicing: the blocks of both, and their common axes."""
+    """Find a split from which both can be sliced: the blocks of both, and their common axes."""
     if one == other or not one or not other:
         return one if one == other else ()
     edges = {0, size}

@@ -1,4 +1,4 @@
-"""What to say when a size does not divide."""
+"""The error for a size that a mesh axis does not divide, with the sizes that would work."""
 
 from collections.abc import Iterable
 from pathlib import Path
@@ -6,6 +6,7 @@ from pathlib import Path
 from hp_explore.display import listed
 from hp_explore.errors import LayoutError
 from hp_explore.graph.program import Call
+from hp_explore.graph.wording import module_words
 from hp_explore.layout import Axis
 
 _LARGEST_OFFERED = 256
@@ -18,7 +19,7 @@ def divisors(number: int) -> list[int]:
 def does_not_divide(
     call: Call | None, what: str, axis: Axis, sizes: Iterable[int], otherwise: str = ""
 ) -> LayoutError:
-    where = call.region.name if call else ""
+    where = module_words(call.region.name) if call and call.region.name else ""
     if call and call.spans:
         where += f" ({Path(call.spans[0].file).name}:{call.spans[0].line})"
     working = list(sizes)

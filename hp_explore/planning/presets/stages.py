@@ -1,4 +1,4 @@
-"""Pipeline stages: runs of whole layers, with the slowest stage as quick as can be."""
+"""Pipeline stages: runs of consecutive layers, balanced by their FLOPs."""
 
 import bisect
 import itertools
@@ -13,7 +13,7 @@ from hp_explore.planning.presets.draft import DraftPlan
 from hp_explore.rules import rule_for
 
 # With this many microbatches for each stage, the bubble is under a fifth of the step.
-_MICROBATCHES_PER_STAGE = 4
+MICROBATCHES_PER_STAGE = 4
 
 
 def split_into_stages(
@@ -24,17 +24,17 @@ def split_into_stages(
     starts = _balanced([work[unit] for unit in units], axis.size)
     counts = [count for count in range(1, local_batch + 1) if local_batch % count == 0]
     if microbatches is None:
-        microbatches = max(n for n in counts if n <= _MICROBATCHES_PER_STAGE * axis.size)
+        microbatches = max(n for n in counts if n <= MICROBATCHES_PER_STAGE * axis.size)
     elif microbatches not in counts:
         raise LayoutError(
-            f"Cannot cut each replica's batch of {local_batch} into {microbatches!r} "
+            f"Cannot split each replica's batch of {local_batch} into {microbatches!r} "
             f"microbatches. Use microbatches={listed(counts, 'or')}."
         )
     draft.pipeline = Pipeline(axis.name, tuple(units[at].name for at in starts), microbatches)
 
 
 def _work(draft: DraftPlan) -> Counter[Region]:
-    """The arithmetic in each module, with that of the modules in it."""
+    """Count the FLOPs in each module, with those of its submodules."""
     work: Counter[Region] = Counter()
     for call in draft.facts.calls:
         flops = rule_for(call.op).flops
@@ -46,7 +46,7 @@ def _work(draft: DraftPlan) -> Counter[Region]:
 
 
 def _units(draft: DraftPlan, work: Counter[Region], axis: Axis) -> list[Region]:
-    """The modules at which a stage may start: whole layers, or their parts if those are too few."""
+    """List the modules at which a stage may start: layers, or their parts if those are too few."""
 
     def children(region: Region) -> list[Region]:
         return [node for node in region.nodes if isinstance(node, Region) and work[node]]
@@ -68,7 +68,7 @@ def _units(draft: DraftPlan, work: Counter[Region], axis: Axis) -> list[Region]:
         finer = [part for unit in units for part in children(unit) or [unit]]
         if finer == units:
             raise LayoutError(
-                f"Cannot cut {draft.program.name} into {axis.name}={axis.size} stages: only "
+                f"Cannot split {draft.program.name} into {axis.name}={axis.size} stages: only "
                 f"{len(named)} of its modules multiply matrices. "
                 + (f"Use {axis.name}={len(named)} or less." if named[1:] else "Use no pipeline.")
             )
@@ -76,20 +76,19 @@ def _units(draft: DraftPlan, work: Counter[Region], axis: Axis) -> list[Region]:
 
 
 def _balanced(work: list[int], stages: int) -> list[int]:
-    """Where each stage after the first starts, so that the largest sum is least."""
+    """Choose where each stage after the first starts, so that the largest sum is least."""
     done = [0, *itertools.accumulate(work)]
 
-    def ends(limit: int) -> list[int]:
-        found = [0]
-        for left in reversed(range(stages)):
-            reach = bisect.bisect_right(done, done[found[-1]] + limit) - 1
-            found.append(min(reach, len(work) - left))
-        return found[1:]
+    def fits(limit: int) -> bool:
+        end = 0
+        for _ in range(stages):
+            end = bisect.bisect_right(done, done[end] + limit) - 1
+        return end == len(work)
 
     low, high = max(work), done[-1]
     while low < high:
         middle = (low + high) // 2
-        low, high = (low, middle) if ends(middle)[-1] == len(work) else (middle + 1, high)
+        low, high = (low, middle) if fits(middle) else (middle + 1, high)
     # Filling each stage to the limit would starve the last: stay near equal shares within it.
     starts: list[int] = []
     earliest = [len(work)]

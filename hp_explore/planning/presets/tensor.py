@@ -1,8 +1,12 @@
-"""Tensor parallelism: pair projections as columns and rows, and split the vocabulary."""
+"""Tensor parallelism: Megatron's column- and row-parallel pairs, and a sharded vocabulary."""
+
+import contextlib
+from collections.abc import Iterator
 
 from hp_explore.errors import PlanError
 from hp_explore.graph.program import Call, Value
-from hp_explore.layout import Axis, Layout, Mesh
+from hp_explore.graph.walk import preorder
+from hp_explore.layout import Axis, Layout, Mesh, Split
 from hp_explore.layout.split import Blocks
 from hp_explore.planning.presets.dataflow import Dataflow, Projection, dataflow_of
 from hp_explore.planning.presets.draft import DraftPlan
@@ -11,13 +15,13 @@ from hp_explore.planning.presets.sizes import divisors, does_not_divide
 from hp_explore.rules import rule_for
 from hp_explore.rules.binding import Bound
 
-# Features this many times fewer than a projection's output are an adapter's, not worth a sum.
+# Features this many times fewer than a projection's output are an adapter's: no all-reduce.
 _LOW_RANK = 8
 
 
 def shard_weights(draft: DraftPlan, axis: Axis) -> list[Call]:
-    """Pin the weights, and return the projections whose output features are split."""
-    flow = dataflow_of(draft.program)
+    """Pin the weights, and return the column-parallel projections."""
+    flow = dataflow_of(draft.facts)
     stored: dict[Value, Layout] = {}
     columns: dict[Call, None] = {}
     unpaired: list[Projection] = []
@@ -25,8 +29,8 @@ def shard_weights(draft: DraftPlan, axis: Axis) -> list[Call]:
     def take(subgraph: Subgraph | None) -> bool:
         if subgraph is None or any(stored.get(v, at) != at for v, at in subgraph.stored.items()):
             return False
-        # Experts that already lie along this axis are not cut along it again.
-        if any(axis in draft.params[v].axes for v in subgraph.stored if v in draft.params):
+        # Experts that are already sharded over this axis cannot use it again.
+        if any(axis in draft.stored(value).axes for value in subgraph.stored):
             return False
         stored.update(subgraph.stored)
         columns.update(dict.fromkeys(subgraph.columns))
@@ -34,69 +38,64 @@ def shard_weights(draft: DraftPlan, axis: Axis) -> list[Call]:
 
     # From the end, so that a block's last projection claims those that feed it.
     for projection in reversed(flow.projections.values()):
-        if projection.call not in columns and not take(_as_row(flow, projection, axis, draft)):
+        if projection.call not in columns and not take(_as_row(flow, projection, axis, draft.mesh)):
             unpaired.append(projection)
     for call in draft.facts.calls:
         if call.op.name == "multi_head_attention_forward":
             take(_by_heads(call, axis, draft))
     nothing_paired = not stored
-    stored |= {
-        table: draft.replicated(table).with_dim(0, (axis,)) for table in _tables(draft, axis)
-    }
+    for table in _tables(draft, axis):
+        stored[table] = draft.replicated(table).with_dim(0, (axis,))
     for projection in unpaired:
         wanted = nothing_paired or _is_head(flow, projection, stored)
-        if wanted and take(_as_column(flow, projection, axis, draft)):
-            columns[projection.call] = None
+        call, outer = projection.call, projection.outer
+        if wanted and outer is not None and rule_for(call.op).sizes[outer] >= axis.size:
+            with contextlib.suppress(NeedsReshard):
+                if take(sharded_for(flow, draft.mesh, call, {outer: (axis,)})):
+                    columns[call] = None
     if not stored:
         raise PlanError(
             f"{draft.program.name} multiplies by no weight that {axis.name}={axis.size} could "
-            "split, so there is nothing for tensor= to do. Leave it out, or pin layouts by hand."
+            "shard, so there is nothing for tensor= to do. Leave it out, or pin layouts by hand."
         )
     for value, layout in stored.items():
-        before = draft.params.get(value, draft.replicated(value))
-        dims = tuple(old + new for old, new in zip(before.dims, layout.dims, strict=True))
+        dims = tuple(a + b for a, b in zip(draft.stored(value).dims, layout.dims, strict=True))
         if layout.split_axes:
             draft.params[value] = Layout(draft.mesh, dims)
     return list(columns)
 
 
-def _as_row(
-    flow: Dataflow, projection: Projection, axis: Axis, draft: DraftPlan
-) -> Subgraph | None:
+def _as_row(flow: Dataflow, projection: Projection, axis: Axis, mesh: Mesh) -> Subgraph | None:
+    """Try the projection as row-parallel, fed by column-parallel ones."""
     call = projection.call
     sizes_of = rule_for(call.op).sizes
     features = sizes_of[projection.inner]
     if features * _LOW_RANK <= sizes_of.get(projection.outer or "", 0):
         return None
     try:
-        subgraph = sharded_for(flow, draft.mesh, call, {projection.inner: (axis,)})
+        subgraph = sharded_for(flow, mesh, call, {projection.inner: (axis,)})
     except NeedsReshard as error:
-        if error.call is None:
-            return None
-        sizes = [size for size in divisors(features) if _pairs_at(flow, projection, size)]
-        if sizes:
+        if error.call and (sizes := list(_sizes_that_pair(flow, projection, features))):
             what = _indivisible(error.call, axis, features)
             raise does_not_divide(error.call, what, axis, sizes) from None
         return None
     return subgraph if subgraph.columns and features >= axis.size else None
 
 
-def _pairs_at(flow: Dataflow, projection: Projection, size: int) -> bool:
-    mesh = Mesh(probe=size)
-    try:
-        subgraph = sharded_for(
-            flow, mesh, projection.call, {projection.inner: (mesh.axis("probe"),)}
-        )
-    except NeedsReshard:
-        return False
-    return bool(subgraph.columns)
+def _sizes_that_pair(flow: Dataflow, projection: Projection, features: int) -> Iterator[int]:
+    for size in divisors(features):
+        mesh = Mesh(tp=size)
+        with contextlib.suppress(NeedsReshard):
+            splits: dict[str, Split] = {projection.inner: (mesh.axis("tp"),)}
+            if sharded_for(flow, mesh, projection.call, splits).columns:
+                yield size
 
 
 def _indivisible(call: Call, axis: Axis, features: int) -> str:
     sizes = rule_for(call.op).sizes
     if "kv_head" in sizes and sizes["kv_head"] * sizes.get("head", 1) % axis.size == 0:
         return f"{sizes['kv_head']} KV heads"
-    # Heads are the slower part of the features, on whichever side of the call they stand alone.
+    # Look for an operand or result that has the features as heads times a head size.
     for value in (*call.results, *call.operands):
         shape = value.type.shape
         for heads in shape[1:-1]:
@@ -106,7 +105,7 @@ def _indivisible(call: Call, axis: Axis, features: int) -> str:
 
 
 def _by_heads(call: Call, axis: Axis, draft: DraftPlan) -> Subgraph | None:
-    """torch's attention layer is one call, with its columns and its row inside."""
+    """Shard `nn.MultiheadAttention` by heads. It is one call, with its projections inside."""
     bound, subgraph = Bound(call.op), Subgraph(call)
     if rule_for(call.op).expansion is None:
         return None
@@ -125,20 +124,8 @@ def _by_heads(call: Call, axis: Axis, draft: DraftPlan) -> Subgraph | None:
     return subgraph if all(value.kind == "param" for value in subgraph.stored) else None
 
 
-def _as_column(
-    flow: Dataflow, projection: Projection, axis: Axis, draft: DraftPlan
-) -> Subgraph | None:
-    outer = projection.outer
-    if outer is None or rule_for(projection.call.op).sizes[outer] < axis.size:
-        return None
-    try:
-        return sharded_for(flow, draft.mesh, projection.call, {outer: (axis,)})
-    except NeedsReshard:
-        return None
-
-
 def _tables(draft: DraftPlan, axis: Axis) -> list[Value]:
-    """The embeddings of tokens. Small ones, as of positions or segments, are not worth a sum."""
+    """List the token embeddings. Small tables, as of positions, are not worth an all-reduce."""
     tables = [
         table
         for call in draft.facts.calls
@@ -151,7 +138,7 @@ def _tables(draft: DraftPlan, axis: Axis) -> list[Value]:
 
 
 def _is_head(flow: Dataflow, projection: Projection, stored: dict[Value, Layout]) -> bool:
-    """Whether it is tied to a split embedding, or widens the features with no projection after."""
+    """Whether it is the output head: tied to a sharded embedding, or a last, widening layer."""
     call = projection.call
     sizes = rule_for(call.op).sizes
     if call.operands[projection.weight] in stored:
@@ -160,11 +147,4 @@ def _is_head(flow: Dataflow, projection: Projection, stored: dict[Value, Layout]
         return False
     if projection.outer is None or sizes[projection.outer] <= sizes[projection.inner]:
         return False
-    stack, seen = [call], {call}
-    while stack:
-        later = {user for value in stack.pop().results for user in flow.users[value]} - seen
-        if not later.isdisjoint(flow.projections):
-            return False
-        seen |= later
-        stack += later
-    return True
+    return flow.projections.keys().isdisjoint(preorder(flow.consumers(call), flow.consumers))

@@ -1,4 +1,4 @@
-"""ZeRO: split optimizer state, then gradients, then the parameters themselves, over replicas."""
+"""ZeRO: shard optimizer state (1), gradients (2) and weights (3, or FSDP) over the replicas."""
 
 from hp_explore.layout import Axis
 from hp_explore.layout.layout import shard_further
@@ -7,7 +7,7 @@ from hp_explore.planning.presets.draft import DraftPlan
 
 def shard_state(draft: DraftPlan, axis: Axis, stage: int) -> None:
     for value in draft.program.params.values():
-        used = draft.params.get(value, draft.replicated(value))
+        used = draft.stored(value)
         if not value.type.ndim or axis in used.axes:
             continue
         smaller = shard_further(used, value.type.shape, axis)

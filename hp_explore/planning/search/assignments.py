@@ -1,4 +1,4 @@
-"""Which role each mesh axis might have, and which meshes a number of devices might form."""
+"""Assigns roles to mesh axes, and lists the meshes that a number of devices can form."""
 
 import itertools
 import math
@@ -7,12 +7,14 @@ from typing import NamedTuple
 
 from hp_explore.cost.network import alpha_beta
 from hp_explore.cost.settings import Settings
+from hp_explore.cost.timing import equal_stages_bubble
 from hp_explore.graph.program import Program
 from hp_explore.graph.repeats import numbered_modules
 from hp_explore.inference.analysis.input_dims import input_sizes
 from hp_explore.inference.analysis.program_facts import facts_of
 from hp_explore.layout import Mesh
 from hp_explore.layout.split import ways
+from hp_explore.planning.presets.stages import MICROBATCHES_PER_STAGE
 from hp_explore.rules import rule_for
 
 # Outermost first: the roles that send most often get the ranks that share a node.
@@ -46,7 +48,7 @@ class ProgramTotals:
         }
 
     def on_mesh(self, mesh: Mesh, pinned: bool) -> list[Assignment]:
-        """Unless pins tell them apart, axes of one size and the same links are tried once."""
+        """List assignments, the likeliest first. Without pins, equivalent axes are tried once."""
         names = [name for name, size in mesh.shape.items() if size > 1]
         found: list[Assignment] = []
         for chosen in itertools.product([None, *names], repeat=len(AXIS_NAMES)):
@@ -73,8 +75,7 @@ class ProgramTotals:
         found: list[Assignment] = []
         for sizes in factorisations(count, len(AXIS_NAMES)):
             used = {role: size for role, size in zip(AXIS_NAMES, sizes, strict=True) if size > 1}
-            within = (size <= min(self.most[role], _WIDEST[role]) for role, size in used.items())
-            if used and all(within):
+            if used and all(size <= _WIDEST[role] for role, size in used.items()):
                 mesh = Mesh(**{AXIS_NAMES[role]: size for role, size in used.items()})  # type: ignore[arg-type]
                 found += self._assignment(mesh, {role: AXIS_NAMES[role] for role in used})
         return sorted(found, key=lambda each: each.rough_seconds)
@@ -84,15 +85,14 @@ class ProgramTotals:
             yield Assignment(mesh, roles, self._rough_seconds(mesh, roles))
 
     def _rough_seconds(self, mesh: Mesh, roles: dict[str, str]) -> float:
-        """The textbook terms for a transformer, which the full estimate rarely falls below."""
+        """Estimate a step by the textbook terms of a transformer. The full one is rarely lower."""
         hardware, training = self.settings.hardware, self.settings.training
         size = {role: mesh.shape[roles[role]] if role in roles else 1 for role in AXIS_NAMES}
         working = math.prod(mesh.shape[name] for name in set(roles.values()))
 
         def sending(kind: str, size_in_bytes: float, *among: str) -> float:
             axes = tuple(dict.fromkeys(mesh.axis(roles[r]) for r in among if r in roles))
-            members = math.prod(axis.size for axis in axes)
-            return size_in_bytes * (1 - 1 / members) * alpha_beta(kind, axes, mesh, hardware)[1]
+            return size_in_bytes * (1 - 1 / ways(axes)) * alpha_beta(kind, axes, mesh, hardware)[1]
 
         stream = self.stream * (1 + training) / working
         passes = self.flops * (1 + 2 * training) / (working * hardware.flops * hardware.efficiency)
@@ -101,10 +101,10 @@ class ProgramTotals:
         passes += sending("all_to_all", 2 * stream, "expert")
         weights = self.weights / (size["tensor"] * size["pipeline"] * size["expert"])
         local_batch = max(1, self.batch // size["data"])
-        bubble = (size["pipeline"] - 1) / min(local_batch, 4 * size["pipeline"])
-        seconds = passes * (1 + bubble)
+        microbatches = min(local_batch, MICROBATCHES_PER_STAGE * size["pipeline"])
+        seconds = passes * (1 + equal_stages_bubble(size["pipeline"], microbatches))
         seconds += sending("all_reduce", 2 * weights * training, "data", "context")
-        # Replicas that the batch is too small for are possible only if its first guess was wrong.
+        # More replicas than samples can work only if the batch dimension was guessed wrong.
         return seconds * max(1, size["data"] / self.batch) ** 2
 
 

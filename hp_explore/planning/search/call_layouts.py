@@ -1,4 +1,4 @@
-"""The ways to run one call that the search considers."""
+"""The operand and result layouts that the search considers for one call."""
 
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
@@ -8,11 +8,12 @@ from hp_explore.graph.program import Value
 from hp_explore.inference.solver.projection import compose
 from hp_explore.inference.solver.strategy import Passes, factor_splits, may_pass, realise
 from hp_explore.inference.steps import Compute
-from hp_explore.layout import Axis, Blocks, Layout, Split
+from hp_explore.layout import Axis, Blocks, Layout, Mesh, Split
 from hp_explore.layout.layout import Partials
 from hp_explore.layout.split import axes_of, tidy
 from hp_explore.plan import Plan
-from hp_explore.planning.search.problem import SearchProblem, splitting_axes
+from hp_explore.plan.plan import sharding_axes
+from hp_explore.planning.search.problem import SearchProblem
 from hp_explore.rules import Rule
 
 
@@ -23,7 +24,7 @@ class CallLayouts(NamedTuple):
     passed: Partials = ()
 
 
-# What one mesh axis does in a call: the factors that it splits, or the reduction that it carries.
+# What one mesh axis does in a call: the factors that it shards, or the partial sum it passes on.
 AxisRole = tuple[tuple[tuple[str, Split], ...], tuple[tuple[Axis, object], ...]]
 _IDLE: AxisRole = ((), ())
 
@@ -36,32 +37,27 @@ def layouts_of(step: Compute) -> CallLayouts:
 def possible_layouts(
     rule: Rule, seen: Sequence[CallLayouts], problem: SearchProblem
 ) -> list[CallLayouts]:
-    """Those `seen` in examples, and every way to give each axis a role."""
+    """List the layouts `seen` in examples, and those of every assignment of roles to axes."""
     replicated = [Layout.replicated(problem.mesh, operand.ndim) for operand in rule.op.operands]
     found = dict.fromkeys(seen)
     seen_splits = [_splits_in(rule, choice) for choice in seen]
     roles = [_roles(rule, axis, seen_splits, problem) for axis in problem.axes]
     for chosen in [(), *itertools.product(*roles)]:
         passes: Passes = {axis: how for _, passed in chosen for axis, how in passed}  # type: ignore[misc]
-        # The order of two axes on one dimension decides only who holds which piece.
+        # The order of two axes on one dimension decides only who holds which shard.
         for ordered in itertools.permutations(chosen) if problem.exhaustive else [chosen]:
             splits = _together(ordered)
             if rule.expansion and not rule.expansion.factors.isdisjoint(splits):
-                choice = None if passes else _expanded(rule, splits, replicated)
-            elif strategy := realise(rule, problem.mesh, splits, passes, replicated):
-                choice = CallLayouts(
-                    strategy.operands, strategy.results, strategy.split_axes, strategy.passed
-                )
-            else:
-                choice = None
-            if choice:
-                found[choice] = None
+                if not passes and (choice := _expanded(rule, splits, problem.mesh)):
+                    found[choice] = None
+            elif how := realise(rule, problem.mesh, splits, passes, replicated):
+                found[CallLayouts(how.operands, how.results, how.split_axes, how.passed)] = None
     return list({choice[:2]: choice for choice in found}.values())
 
 
 def plain_layouts(value: Value, base: Plan) -> dict[Layout, None]:
-    """Each axis on one dimension of `value` or on none, in every order."""
-    shape, axes, found = value.type.shape, splitting_axes(base), dict[Layout, None]()
+    """List the layouts that put each axis on one dimension of `value` or on none, in any order."""
+    shape, axes, found = value.type.shape, sharding_axes(base), dict[Layout, None]()
     places = [None, *(dim for dim, size in enumerate(shape) if size > 1)]
     for order in itertools.permutations(axes):
         for chosen in itertools.product(places, repeat=len(axes)):
@@ -73,10 +69,8 @@ def plain_layouts(value: Value, base: Plan) -> dict[Layout, None]:
 
 def _splits_in(rule: Rule, choice: CallLayouts) -> dict[str, Split]:
     splits: dict[str, Split] = {}
-    tensors = rule.op.operands + rule.op.results
-    for dims, tensor, layout in zip(
-        rule.operands + rule.results, tensors, choice.operands + choice.results, strict=True
-    ):
+    tensors, layouts = rule.op.operands + rule.op.results, choice.operands + choice.results
+    for dims, tensor, layout in zip(rule.operands + rule.results, tensors, layouts, strict=True):
         splits |= factor_splits(dims, tensor, layout)
     return {factor: split for factor, split in splits.items() if factor in rule.splittable}
 
@@ -106,20 +100,16 @@ def _together(roles: Sequence[AxisRole]) -> dict[str, Split]:
     splits: dict[str, Split] = {}
     for factor, split in itertools.chain.from_iterable(dim_splits for dim_splits, _ in roles):
         before = splits.get(factor, ())
-        # Two axes that each cut the same blocks cut them one after the other.
+        # Two axes that shard the same blocks nest inside them.
         splits[factor] = before + (axes_of(split) if before[:1] == split[:1] else split)
     return splits
 
 
-def _expanded(
-    rule: Rule, splits: Mapping[str, Split], replicated: Sequence[Layout]
-) -> CallLayouts | None:
+def _expanded(rule: Rule, splits: Mapping[str, Split], mesh: Mesh) -> CallLayouts | None:
     operands = []
-    for dims, tensor, layout in zip(rule.operands, rule.op.operands, replicated, strict=True):
-        dim_splits = [
-            compose(dim, size, splits) for dim, size in zip(dims, tensor.shape, strict=True)
-        ]
-        if None in dim_splits:
+    for dims, tensor in zip(rule.operands, rule.op.operands, strict=True):
+        found = [compose(dim, size, splits) for dim, size in zip(dims, tensor.shape, strict=True)]
+        if None in found:
             return None
-        operands.append(Layout(layout.mesh, tuple(split or () for split in dim_splits)))
+        operands.append(Layout(mesh, tuple(split or () for split in found)))
     return CallLayouts(tuple(operands), ())

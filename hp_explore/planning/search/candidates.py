@@ -1,4 +1,4 @@
-"""The plans that a search has tried. Each is judged by the estimate itself, never by the model."""
+"""The plans that a search has tried, each inferred and estimated in full, and its clock."""
 
 import time
 from collections.abc import Callable
@@ -51,7 +51,7 @@ class Candidates(list[Candidate]):
         return candidate.cost.total_memory <= self.limit
 
     def rank(self, candidate: Candidate) -> tuple[float, float, int]:
-        """Least for the best: what fits, then what is quick. Rounding errors decide nothing."""
+        """The sort key: plans that fit, then fast ones, then small ones. It ignores float noise."""
         memory = candidate.cost.total_memory
         return max(0, memory - self.limit), float(f"{candidate.cost.seconds:.10e}"), memory
 
@@ -68,7 +68,7 @@ class Candidates(list[Candidate]):
         self.check_cancelled()
 
     def check_cancelled(self) -> None:
-        """Give the caller its chance to cancel."""
+        """Call `progress`, which cancels the search by raising."""
         if self._progress:
             self._progress(self._fraction, self._doing)
 
@@ -77,7 +77,7 @@ class Candidates(list[Candidate]):
         return self._started + share * self.time_limit - time.monotonic()
 
     def has_time(self, share: float = 1) -> bool:
-        """Ask before optional work: a no is remembered as having run out of time."""
+        """Whether there is time for optional work. A no sets `timed_out`."""
         left = self.seconds_left(share) > 0
         self.timed_out |= not left
         return left

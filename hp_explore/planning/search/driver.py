@@ -4,30 +4,31 @@ from collections.abc import Iterator, Sequence
 from numbers import Integral
 from typing import Any
 
-from hp_explore.cost.hardware import is_number
+from hp_explore.cost.hardware import HardwareSpec, is_number
 from hp_explore.cost.settings import settings_for
 from hp_explore.errors import PlanError
 from hp_explore.graph.program import Program
 from hp_explore.layout import Mesh
 from hp_explore.plan import Pins, Plan
+from hp_explore.plan.plan import sharding_axes
 from hp_explore.planning.search.assignments import ProgramTotals, factorisations
-from hp_explore.planning.search.candidates import Candidates, Progress
+from hp_explore.planning.search.candidates import Candidate, Candidates, Progress
 from hp_explore.planning.search.optimise import FEW_CALLS, Optimiser
 from hp_explore.planning.search.preset_candidates import SMALL_PROGRAM, try_presets
-from hp_explore.planning.search.problem import AutogradNeeds, splitting_axes
+from hp_explore.planning.search.problem import AutogradNeeds
 from hp_explore.planning.search.results import Plans, chosen, nothing_fits
 from hp_explore.rules.from_plans import with_rules
 
 _PRESETS_ON_A_MESH, _PRESETS_ON_DEVICES = 3, 12
 _MESHES_OPTIMISED = 2
 _MOST_AXES = 6
-_TOO_SLOW = 1.25  # A pipeline whose preset is this much slower than the best is left at that.
+_TOO_SLOW = 1.25  # A pipeline whose preset is this much slower than the best is not optimised.
 
 
 def search(
     program: Program,
     mesh: Mesh | int,
-    hardware: Any = "h100",
+    hardware: HardwareSpec = "h100",
     memory: float | None = None,
     *,
     pins: Plan | None = None,
@@ -37,7 +38,7 @@ def search(
     time_limit: float = 30,
     progress: Progress | None = None,
 ) -> Plans:
-    """Plans for `program` that fit in `memory` bytes a device, by estimated time, the best first.
+    """Find the plans with the least estimated time that fit in `memory` bytes a device.
 
     Given a number of devices for `mesh`, it chooses the mesh too. Every plan keeps the `pins`.
     `hardware`, `training`, `recompute` and `optimizer` are as for `Sharded.cost`.
@@ -47,12 +48,9 @@ def search(
     _check(program, mesh, memory, pins, time_limit)
     rules = pins.rules if pins else Pins()
     program, pins = with_rules(program, rules), pins and pins.replace(rules=None)
-    settings = settings_for(
-        program, hardware, training=training, recompute=recompute, optimizer=optimizer
-    )
-    candidates = Candidates(
-        program, settings, memory or settings.hardware.memory, time_limit, progress
-    )
+    settings = settings_for(program, hardware, training, recompute, optimizer)
+    limit = memory or settings.hardware.memory
+    candidates = Candidates(program, settings, limit, time_limit, progress)
     candidates.report(0, "Trying presets")
     if pins:
         candidates.add(pins, "as pinned")
@@ -86,20 +84,19 @@ def search(
 
 
 def _on_mesh(candidates: Candidates, totals: ProgramTotals, pins: Plan) -> Iterator[Plan]:
-    """The integer program cuts no stages, so pipelines that might beat it come from presets."""
+    """Yield the base plans to optimise. The integer program makes no pipelines; presets do."""
     assignments = totals.on_mesh(pins.mesh, pinned=pins != Plan(pins.mesh))
     stages = pins.pipeline and pins.pipeline.axis
     own = [each for each in assignments if each.roles.get("pipeline") == stages]
     if len(candidates.program.calls) <= SMALL_PROGRAM and not stages:
         own = assignments
-    # With more axes than it can decide at once, it needs a good plan to start from.
-    try_presets(candidates, own, pins, most=_PRESETS_ON_A_MESH * (len(splitting_axes(pins)) > 2))
+    # With more axes than it can decide at once, the optimiser needs a good starting plan.
+    try_presets(candidates, own, pins, most=_PRESETS_ON_A_MESH * (len(sharding_axes(pins)) > 2))
     yield pins
     if pins.pipeline:
         return
-    try_presets(
-        candidates, [each for each in assignments if each not in own], pins, _PRESETS_ON_A_MESH
-    )
+    others = [each for each in assignments if each not in own]
+    try_presets(candidates, others, pins, _PRESETS_ON_A_MESH)
     staged = [each for each in candidates if each.plan.pipeline]
     best = min(staged, key=candidates.rank, default=None)
     if best and best.cost.seconds < _TOO_SLOW * candidates.seconds_to_beat:
@@ -107,18 +104,17 @@ def _on_mesh(candidates: Candidates, totals: ProgramTotals, pins: Plan) -> Itera
 
 
 def _on_devices(candidates: Candidates, totals: ProgramTotals, count: int) -> Iterator[Plan]:
-    """The meshes of the best presets; for a program too small to have roles, also plain grids."""
+    """Yield the meshes of the best presets, and for a tiny program plain grids too."""
 
-    def promise(index: int) -> tuple[float, float]:
+    def promise(candidate: Candidate) -> tuple[float, float]:
         # The integer program can often make a plan fit that is not far over.
-        cost = candidates[index].cost
+        cost = candidate.cost
         return max(2.0, cost.total_memory / candidates.limit), cost.seconds
 
     try_presets(candidates, totals.on_devices(count), None, _PRESETS_ON_DEVICES)
-    ordered = [candidates[index].plan for index in sorted(range(len(candidates)), key=promise)]
-    plans = [candidates.best.plan, *ordered] if candidates else []
-    bases = list(dict.fromkeys(Plan(plan.mesh, pipeline=plan.pipeline) for plan in plans))
-    bases = bases[:_MESHES_OPTIMISED]
+    ordered = [candidates.best, *sorted(candidates, key=promise)] if candidates else []
+    meshes = dict.fromkeys(Plan(each.plan.mesh, pipeline=each.plan.pipeline) for each in ordered)
+    bases = list(meshes)[:_MESHES_OPTIMISED]
     if not bases or len(candidates.program.calls) <= FEW_CALLS:
         node = candidates.settings.hardware.node_size
         grids = [(dp, tp) for dp, tp in factorisations(count, 2) if dp > 1 < tp <= node]
@@ -136,7 +132,7 @@ def _check(program: Any, mesh: Any, memory: Any, pins: Any, time_limit: Any) -> 
                 f"{mesh!r:.60}." + " Pass a plan as pins=." * isinstance(mesh, Plan)
             )
         Mesh(dp=int(mesh))  # It refuses more devices than the limit.
-    elif (axes := len(splitting_axes(Plan(mesh)))) > _MOST_AXES:
+    elif (axes := len(sharding_axes(Plan(mesh)))) > _MOST_AXES:
         raise PlanError(
             f"The mesh has {axes} axes larger than 1; a search takes {_MOST_AXES} at most."
         )

@@ -1,4 +1,4 @@
-"""The integer program: one option for each node, and a flow between options along each net."""
+"""The integer program: one option for each node, and a flow between options along each edge."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable
@@ -11,11 +11,11 @@ from scipy.sparse import csr_array
 from hp_explore.graph.gc_pause import collector_paused
 from hp_explore.planning.search.options import NodeOptions, Option
 from hp_explore.planning.search.problem import LayoutPair, SearchProblem
-from hp_explore.planning.search.reshards import Reshards, Transition
+from hp_explore.planning.search.reshards import Reshards
 from hp_explore.planning.search.search_graph import Edge, Port, SearchNode
 
 Vector = NDArray[np.float64]
-Entry = tuple[int, float]
+Entry = tuple[int, float]  # A column and its coefficient.
 
 
 class Constraints:
@@ -47,7 +47,7 @@ class Solution:
 
 
 class IntegerProgram:
-    """Every variable lies between 0 and 1, and has a time and a number of bytes."""
+    """The variables and constraints. Each variable lies in [0, 1], and has seconds and bytes."""
 
     @collector_paused()
     def __init__(self, problem: SearchProblem, check_cancelled: Callable[[], None]) -> None:
@@ -59,14 +59,12 @@ class IntegerProgram:
         self._peaks: dict[str, list[list[Entry]]] = defaultdict(list)
         for node, options in self.options.items():
             self._add_node(node, options)
-        self.decisions = len(self._seconds)  # The first columns, and the only ones to be whole.
+        self.decisions = len(self._seconds)  # The first columns, and the only integer ones.
         reshards = Reshards(problem, self.options)
         for edge in problem.graph.edges:
             check_cancelled()
-            self._add_edge(
-                edge, {port: list(reshards.transitions(edge, port)) for port in edge.readers}
-            )
-        self.first_peak = len(self._seconds)  # The last columns, which need not end up whole.
+            self._add_edge(edge, reshards)
+        self.first_peak = len(self._seconds)  # The last columns, which may stay fractional.
         for groups in self._peaks.values():
             self._add_peak(groups)
         self.seconds: Vector = np.array(self._seconds)
@@ -85,17 +83,18 @@ class IntegerProgram:
             sizes = [getattr(option, peak) for option in options]
             self._peaks[peak].append(list(zip(columns, sizes, strict=True)))
 
-    def _add_edge(self, edge: Edge, transitions: dict[Port, list[Transition]]) -> None:
-        # For each move, and each reader that might need it: the columns with which it does.
+    def _add_edge(self, edge: Edge, reshards: Reshards) -> None:
+        # For each reshard and each reader: the columns under which that reader needs it.
         needing: dict[tuple[object, ...], dict[Port, list[int]]] = defaultdict(dict)
-        for port, allowed in transitions.items():
+        for port in edge.readers:
+            allowed = list(reshards.transitions(edge, port))
             columns = [self._column() for _ in allowed]
             leaving: dict[LayoutPair, list[Entry]] = defaultdict(list)
             arriving: dict[LayoutPair, list[Entry]] = defaultdict(list)
             for column, (offer, use, forward, backward, _) in zip(columns, allowed, strict=True):
                 leaving[offer].append((column, 1))
                 arriving[use].append((column, 1))
-                if len(transitions) == 1:
+                if len(edge.readers) == 1:
                     self._seconds[column] = forward + backward
                     continue
                 if forward:
@@ -126,7 +125,7 @@ class IntegerProgram:
             self.at_most.add([(shared, -1), *((column, 1) for column in columns)])
 
     def _add_peak(self, groups: list[list[Entry]]) -> None:
-        """A variable for the largest of what the groups hold for a moment."""
+        """Add a variable that bounds the largest temporary allocation among the groups."""
         largest = max((size for group in groups for _, size in group), default=0)
         if not largest:
             return

@@ -1,4 +1,4 @@
-"""The best plans on one mesh: solve, turn the solution into pins, and check it by the estimate."""
+"""Optimises the plan on one mesh: solve, turn the solution into pins, and estimate the result."""
 
 import heapq
 import itertools
@@ -10,52 +10,49 @@ from hp_explore.inference.analysis.pins import resolve_pins
 from hp_explore.inference.analysis.program_facts import facts_of
 from hp_explore.layout import Axis
 from hp_explore.plan import Plan
+from hp_explore.plan.plan import sharding_axes
 from hp_explore.planning.search.candidates import Candidate, Candidates
-from hp_explore.planning.search.integer_program import IntegerProgram, Solution
-from hp_explore.planning.search.problem import AutogradNeeds, SearchProblem, splitting_axes
-from hp_explore.planning.search.reshards import is_reshard_point
+from hp_explore.planning.search.integer_program import Solution
+from hp_explore.planning.search.problem import AutogradNeeds, SearchProblem
+from hp_explore.planning.search.reshards import may_reshard
 from hp_explore.planning.search.search_graph import SearchGraph
 from hp_explore.planning.search.solution_pins import SolutionPins, each_split, every_plan
 from hp_explore.planning.search.solving import Solver
 
 FEW_CALLS = 24  # Up to here nothing is folded, and every layout of every value is considered.
-_MOST_PAIRS = 60_000  # Of layouts, in one integer program; two axes are worth more patience.
+_MOST_PAIRS = 60_000  # Of layouts, in one integer program; two axes get three times this.
 _MOST_PINNINGS = 8
 _MOST_REFITS = 4
 _MOST_EXCLUDED = 12
 _MOST_ENUMERATED = 2000
 _SAME = 1e-7  # Times this close differ by the rounding of bytes.
 _SWEEPS = 2
-# Leaner plans trade time for memory: halving the memory is worth this much of the time.
+# Saving a share of the memory is worth this many times that share of the time.
 _MEMORY_WEIGHT, _HEAVY_MEMORY_WEIGHT = 1.0, 1000.0
 
 
 class Optimiser:
-    """`base` has the mesh, the user's pins and the pipeline, none of which it changes."""
+    """Adds candidates that keep the mesh, the user's pins and the pipeline of `base`."""
 
     @collector_paused()
     def __init__(self, candidates: Candidates, base: Plan, needs: AutogradNeeds) -> None:
         self.candidates, self.base, self.needs = candidates, base, needs
-        program, self.axes = candidates.program, splitting_axes(base)
+        program, self.axes = candidates.program, sharding_axes(base)
         pins, few = resolve_pins(facts_of(program), base), len(program.calls) <= FEW_CALLS
         self.graph = SearchGraph(program, pins, fold=not few)
         self.exhaustive = few and self._pairs(len(self.axes), everywhere=True) <= _MOST_PAIRS
         self.bound: float | None = None  # Seconds, once a program has decided all axes together.
         self._solver: Solver | None = None
-        # The model knows nothing of what happens inside a branch or loop.
+        # The integer program does not see inside a branch or loop.
         self._complete = not any(call.bodies for call in program.calls)
 
     def _pairs(self, axes: int, everywhere: bool = False) -> int:
-        """About how many pairs of layouts a program over this many axes would weigh."""
+        """Estimate how many pairs of layouts an integer program over this many axes would have."""
         return sum(
             (edge.value.type.ndim + 2) ** (2 * axes)
             for edge in self.graph.edges
             for port in edge.readers
-            if everywhere
-            or (
-                edge.value.kind == "result"
-                and any(map(is_reshard_point, (edge.origin.node, port.node)))
-            )
+            if everywhere or (edge.value.kind == "result" and may_reshard(edge, port))
         )
 
     def run(self) -> None:
@@ -85,7 +82,7 @@ class Optimiser:
     def _examples(self) -> list[RankProgram]:
         examples = [each.ranks for each in self._own_candidates()]
         if self.exhaustive:
-            # A plain split of a source may become one in blocks further on.
+            # A plain shard of a source may become a layout with blocks further on.
             program = self.candidates.program
             for source, axis in itertools.product(program.sources, self.axes):
                 plans = each_split(self.base, program, source, axis)
@@ -97,9 +94,7 @@ class Optimiser:
         problem = SearchProblem(
             self.graph, self.needs, candidates.settings, self.base, free, examples, self.exhaustive
         )
-        self._solver = solver = Solver(
-            IntegerProgram(problem, candidates.check_cancelled), candidates
-        )
+        self._solver = solver = Solver(problem, candidates)
         if self.exhaustive and self._complete:
             self._prove(solver)
         else:
@@ -110,11 +105,11 @@ class Optimiser:
     def _solve(
         self, solver: Solver, limit: float, excluded: Sequence[Solution] = ()
     ) -> Solution | None:
-        """The next solution, if it promises to beat the best plan so far."""
+        """Return the next solution, if it promises to beat the best plan so far."""
         if limit <= 0 or not self.candidates.has_time():
             return None
         solution = solver.solve(limit, excluded=excluded)
-        covers_all = self._complete and solver.model.problem.free == self.axes
+        covers_all = self._complete and solver.problem.free == self.axes
         if solution and covers_all and self.bound is None:
             self.bound = solution.bound
         promising = solution and solution.seconds < self.candidates.seconds_to_beat * (1 - _SAME)
@@ -125,10 +120,10 @@ class Optimiser:
         for attempt in range(_MOST_REFITS):
             if not (solution := self._solve(solver, limit)):
                 return
-            candidate = self._add_plan(solver.model.problem, solution, "searched")
+            candidate = self._add_plan(solver.problem, solution, "searched")
             if candidates.fits(candidate):
                 return
-            # The model misses a little of the memory: ask it for that much less, and a margin.
+            # The integer program misses some memory: lower its limit by that, and a margin.
             missed = candidate.cost.total_memory - solution.memory
             limit = min(limit, candidates.limit - missed) - 0.002 * 4**attempt * candidates.limit
 
@@ -138,41 +133,36 @@ class Optimiser:
         while len(excluded) < _MOST_EXCLUDED:
             if not (solution := self._solve(solver, candidates.limit, excluded)):
                 return
-            self._add_plan(solver.model.problem, solution, "searched")
+            self._add_plan(solver.problem, solution, "searched")
             if candidates.seconds_to_beat <= solution.seconds * (1 + _SAME):
                 return
             excluded.append(solution)
-        # Inference keeps going its own way under these pins, so see where others lead it.
+        # Inference reached none of these solutions, so enumerate the plans instead.
         plans = every_plan(self.base, candidates.program, _MOST_ENUMERATED)
-        estimated = (
-            candidates.estimate(plan, "searched") for plan in plans if candidates.has_time()
-        )
-        candidates += heapq.nsmallest(1, estimated, key=candidates.rank)
+        tried = (candidates.estimate(plan, "searched") for plan in plans if candidates.has_time())
+        candidates += heapq.nsmallest(1, tried, key=candidates.rank)
 
     def trade_time_for_memory(self, worth: float = _MEMORY_WEIGHT) -> None:
-        """Add a plan that gives up time for memory."""
         if self._solver and self.candidates.has_time():
             cost = self._best().cost
             solution = self._solver.solve(None, worth * cost.seconds / max(1, cost.total_memory))
             if solution and solution.memory < 0.98 * cost.total_memory:
-                self._add_plan(self._solver.model.problem, solution, "searched, less memory")
+                self._add_plan(self._solver.problem, solution, "searched, less memory")
 
     @collector_paused()
     def _add_plan(self, problem: SearchProblem, solution: Solution, label: str) -> Candidate:
-        """The plan that comes nearest to the solution; of those that reach it, the shortest."""
+        """Add pins until inference reaches the solution, and add the best of those plans."""
         pinning, candidates = SolutionPins(problem, solution), self.candidates
         if len(candidates.program.calls) > FEW_CALLS:
             pinning.pin_reshards()
         slack, missed = (_SAME, _SAME) if self.exhaustive else (1e-3, 0.05)
         tried = [candidates.estimate(pinning.plan(), label)]
         for _ in range(_MOST_PINNINGS):
-            cost = tried[-1].cost
+            ranks, cost, _ = tried[-1]
             reached = cost.seconds <= solution.seconds * (1 + slack) and (
                 candidates.fits(tried[-1]) or cost.total_memory <= solution.memory * (1 + missed)
             )
-            if reached or not (
-                pinning.pin_reshards() or pinning.pin_first_difference(tried[-1].ranks)
-            ):
+            if reached or not (pinning.pin_reshards() or pinning.pin_first_difference(ranks)):
                 break
             tried.append(candidates.estimate(pinning.plan(), label))
             if not candidates.has_time():

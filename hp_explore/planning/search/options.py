@@ -9,7 +9,7 @@ from typing import NamedTuple
 from hp_explore.cost.result import Cost
 from hp_explore.cost.roofline import Work, shard_bytes, work_of
 from hp_explore.cost.saved_tensors import saved_by_call
-from hp_explore.cost.step_costs import StepCosts, update_seconds, weights_among
+from hp_explore.cost.step_costs import StepCosts, weight_costs, weights_among
 from hp_explore.graph.program import Call, Program, Value
 from hp_explore.inference import partition
 from hp_explore.inference.analysis.program_facts import facts_of
@@ -19,7 +19,7 @@ from hp_explore.inference.passes.backward import (
     passes_partials,
 )
 from hp_explore.inference.solver.localise import expansion_of
-from hp_explore.inference.steps import Compute
+from hp_explore.inference.steps import Compute, steps_of_kind
 from hp_explore.layout import Axis, Layout
 from hp_explore.layout.layout import Partials, shard_further
 from hp_explore.layout.split import ways, without
@@ -34,16 +34,16 @@ from hp_explore.planning.search.problem import LayoutPair, SearchProblem
 from hp_explore.planning.search.search_graph import Port, SearchNode
 from hp_explore.rules import rule_for
 
-# Below this, splitting a buffer saves nothing worth a line in the plan.
+# Below this, sharding a buffer saves nothing worth a line in the plan.
 _SMALL_BUFFER = 1 << 20
 
 
 class Option(NamedTuple):
-    uses: tuple[LayoutPair, ...]
-    offers: tuple[LayoutPair, ...]
+    uses: tuple[LayoutPair, ...]  # Of its operands.
+    offers: tuple[LayoutPair, ...]  # Of its results.
     seconds: float = 0
     memory: float = 0
-    temporary: float = 0  # Bytes that pass: only the largest among the nodes counts.
+    temporary: float = 0  # Bytes held briefly: only the largest among the nodes counts.
     gathered_weight: float = 0  # The same.
     used_as: Layout | None = None  # Of a weight: the layout that this option was made for.
 
@@ -55,9 +55,9 @@ class NodeOptions(dict[SearchNode, list[Option]]):
         self._layouts: dict[object, list[CallLayouts]] = {}
         self._expansions: dict[object, Program] = {}
         self._seen: dict[SearchNode, list[Compute]] = defaultdict(list)
-        for step in (step for ranks in problem.examples for step in ranks.steps):
-            node = graph.node_of.get(step.call) if isinstance(step, Compute) else None
-            if isinstance(step, Compute) and node and step.call in (node.calls[0], node.calls[-1]):
+        for step in (s for ranks in problem.examples for s in steps_of_kind(Compute, ranks.steps)):
+            node = graph.node_of.get(step.call)
+            if node and step.call in (node.calls[0], node.calls[-1]):
                 self._seen[node].append(step)
         readers: dict[SearchNode, list[Port]] = defaultdict(list)
         origins: dict[SearchNode, Port] = {}
@@ -80,9 +80,9 @@ class NodeOptions(dict[SearchNode, list[Option]]):
                 maker, at = origins[node]
                 self[node] = self._of_output(node, [o.offers[at].layout for o in self[maker]])
 
-    def _pair(self, value: Value, layout: Layout, pending: Partials = ()) -> LayoutPair:
+    def _pair(self, value: Value, layout: Layout, partials: Partials = ()) -> LayoutPair:
         has_gradient = value in self.problem.needs.with_gradient
-        return LayoutPair(layout, layout.with_partials(pending) if has_gradient else None)
+        return LayoutPair(layout, layout.with_partials(partials) if has_gradient else None)
 
     def _of_call(self, node: SearchNode) -> Iterator[Option]:
         problem, call = self.problem, node.calls[0]
@@ -98,45 +98,31 @@ class NodeOptions(dict[SearchNode, list[Option]]):
         backward = not problem.needs.with_gradient.isdisjoint(call.results)
         given = differentiable_operands(op) if backward else []
         forwards = sum(1 + (each.region in problem.settings.recomputed) for each in node.calls)
-        saved = self._saved_counts(node)
+        counts, weights = self._saved_counts(node), weights_among(call.operands)
+        hardware, microbatches = problem.settings.hardware, problem.microbatches
         for choice in self._layouts[op, seen]:
-            if not problem.leaves_microbatches(call, choice.operands + choice.results):
+            layouts, shards = choice.operands + choice.results, ways(choice.split)
+            if not problem.leaves_microbatches(call, layouts):
                 continue
             if not choice.results:
-                yield self._expanded(node, choice, sum(saved.values()) / max(1, len(saved)))
+                yield self._expanded(node, choice, sum(counts.values()) / max(1, len(counts)))
                 continue
-            work = work_of(
-                self._saved[call],
-                choice.operands + choice.results,
-                ways(choice.split),
-                problem.settings.hardware,
-                problem.microbatches,
-                weights_among(call.operands),
-            )
+            saved = self._saved[call]
+            work = work_of(rule, saved, layouts, shards, hardware, microbatches, weights)
             seconds = forwards * work.forward + backward * len(node.calls) * work.backward
-            memory = sum(
-                n * (work.internal if i is None else work.sizes[i]) for i, n in saved.items()
-            )
-            temporary = backward * work.gradients / problem.microbatches
+            sizes, internal = work.sizes, work.internal
+            memory = sum(n * (internal if i is None else sizes[i]) for i, n in counts.items())
+            temporary = backward * work.gradients / microbatches
             if problem.exhaustive and not problem.settings.training:
-                # Which call is the fullest depends on the layouts; each needs at least this.
+                # Which call sets the peak depends on the layouts; each needs at least this.
                 memory, temporary = 0, self._live_bytes(call, work)
-            for pending in self._gradient_partials(node, choice) if backward else [()]:
+            for partials in self._gradient_partials(node, choice) if backward else [()]:
                 uses = tuple(
-                    LayoutPair(
-                        at,
-                        at.with_partials(
-                            gradient_partials(at, choice.split, choice.passed + pending)
-                        ),
-                    )
-                    if index in given
-                    else LayoutPair(at, None)
+                    LayoutPair(at, _gradient(at, choice, partials) if index in given else None)
                     for index, at in enumerate(choice.operands)
                 )
-                offers = tuple(
-                    map(self._pair, call.results, choice.results, itertools.repeat(pending))
-                )
-                yield Option(uses, offers, seconds * problem.pass_share, memory, temporary)
+                offers = map(self._pair, call.results, choice.results, itertools.repeat(partials))
+                yield Option(uses, tuple(offers), seconds * problem.pass_share, memory, temporary)
 
     def _live_bytes(self, call: Call, work: Work) -> int:
         sizes = dict(zip(call.operands + call.results, work.sizes, strict=True))
@@ -144,7 +130,7 @@ class NodeOptions(dict[SearchNode, list[Option]]):
         return sum(sizes[value] for value, maker in made.items() if maker.op.aliases is None)
 
     def _saved_counts(self, node: SearchNode) -> dict[int | None, float]:
-        """How many times the node's calls hold each of their tensors, on the fullest device."""
+        """Count how many copies of each tensor the node's calls save on a device."""
         problem, saved = self.problem, Counter[int | None]()
         for call in node.calls:
             for tensor, times, recomputed in problem.needs.saved_bytes.get(call, ()):
@@ -153,7 +139,7 @@ class NodeOptions(dict[SearchNode, list[Option]]):
         return dict(saved)
 
     def _gradient_partials(self, node: SearchNode, choice: CallLayouts) -> Iterable[Partials]:
-        """What may be pending in the gradient that the call is given."""
+        """List the partial sums that the gradient of the call's result may be."""
         call = node.calls[0]
         on_weights = self._facts.from_inputs.isdisjoint(call.operands)
         if not passes_partials(call.op, on_weights):
@@ -165,12 +151,11 @@ class NodeOptions(dict[SearchNode, list[Option]]):
         return dict.fromkeys([(), *partials])
 
     def _partials(self, layout: Layout) -> Iterable[Partials]:
-        return dict.fromkeys(
-            gradient_partials(layout, axes, ()) for axes in _subsets(self.problem.axes)
-        )
+        subsets = _subsets(self.problem.axes)
+        return dict.fromkeys(gradient_partials(layout, axes, ()) for axes in subsets)
 
     def _expanded(self, node: SearchNode, choice: CallLayouts, copies: float) -> Option:
-        """A call that inference would write with simpler ones costs what those do."""
+        """Estimate a call that inference expands into simpler ones, by inferring those."""
         problem, call = self.problem, node.calls[0]
         if call.op not in self._expansions:
             self._expansions[call.op] = expansion_of(rule_for(call.op))
@@ -190,7 +175,7 @@ class NodeOptions(dict[SearchNode, list[Option]]):
             yield Option((state,), (state,))
 
     def _of_output(self, node: SearchNode, arriving: list[Layout]) -> list[Option]:
-        """As it arrives; a pending result is reduced, and may be scattered as it is."""
+        """List an output's options: each layout in which it may arrive, with partials reduced."""
         layouts = dict.fromkeys(layout.with_partials() for layout in arriving)
         if self.problem.exhaustive:
             layouts |= plain_layouts(node.values[0], self.problem.base)
@@ -218,7 +203,7 @@ class NodeOptions(dict[SearchNode, list[Option]]):
                     yield self._stored(node, smaller, smaller, layout)
 
     def _smaller(self, value: Value, layout: Layout) -> Iterator[Layout]:
-        """As ZeRO would cut it, over each set of the axes that hold copies of it."""
+        """Shard a weight further as ZeRO does, over each set of the axes that replicate it."""
         spare = without(self.problem.axes, layout.axes) if value.type.ndim else ()
         for axes in list(_subsets(spare))[1:]:
             smaller = layout
@@ -231,20 +216,20 @@ class NodeOptions(dict[SearchNode, list[Option]]):
     ) -> Option:
         problem, value, pins = self.problem, node.values[0], self.problem.graph.pins
         tensor, copies = value.type, len(node.values) / problem.stages
-        size = shard_bytes(tensor, layout)
         if value not in problem.needs.with_gradient:
+            size = shard_bytes(tensor, layout)
             return Option((), (LayoutPair(layout, None),), 0, size * copies, used_as=used_as)
         grad = pins.grads[value].layout if value in pins.grads else grad.with_partials()
         updated = pins.optimizer[value].layout if value in pins.optimizer else grad
-        grads, part = shard_bytes(tensor, grad), shard_bytes(tensor, updated)
-        state = part // tensor.dtype.itemsize * problem.settings.state_bytes(tensor.dtype)
-        seconds = update_seconds(part, state, problem.settings)
-        seconds += sum(problem.reshard_seconds(grad, updated, tensor))
-        seconds += sum(problem.reshard_seconds(updated, layout.with_partials(), tensor))
-        memory, replicated = (size + grads + state) * copies, size * (grads < size)
-        return Option(
-            (), (LayoutPair(layout, grad),), seconds * copies, memory, 0, replicated, used_as
-        )
+        size, grads, state, seconds = weight_costs(problem.settings, tensor, layout, grad, updated)
+        seconds += problem.reshard_time(grad, updated, tensor)
+        seconds += problem.reshard_time(updated, layout.with_partials(), tensor)
+        memory, full = (size + grads + state) * copies, size * (grads < size)
+        return Option((), (LayoutPair(layout, grad),), seconds * copies, memory, 0, full, used_as)
+
+
+def _gradient(operand: Layout, choice: CallLayouts, partials: Partials) -> Layout:
+    return operand.with_partials(gradient_partials(operand, choice.split, choice.passed + partials))
 
 
 def _subsets(axes: Sequence[Axis]) -> Iterator[tuple[Axis, ...]]:

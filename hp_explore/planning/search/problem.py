@@ -1,5 +1,6 @@
-"""What one integer program is about: the mesh axes that it decides, and what things cost there."""
+"""The inputs of one integer program: the mesh axes that it decides, and the costs on them."""
 
+import functools
 import itertools
 from collections import defaultdict
 from collections.abc import Sequence
@@ -12,6 +13,7 @@ from hp_explore.cost.network import alpha_beta
 from hp_explore.cost.roofline import shard_bytes
 from hp_explore.cost.settings import Settings
 from hp_explore.cost.step_costs import StepCosts
+from hp_explore.cost.timing import equal_stages_bubble
 from hp_explore.graph.program import Call, Program, TensorType, Value
 from hp_explore.inference import RankProgram, partition
 from hp_explore.inference.analysis.dimension_names import dimension_names
@@ -19,6 +21,7 @@ from hp_explore.inference.steps import Compute
 from hp_explore.layout import Axis, Layout, Mesh, route
 from hp_explore.layout.split import is_even, ways
 from hp_explore.plan import Plan
+from hp_explore.plan.plan import sharding_axes
 from hp_explore.planning.search.search_graph import SearchGraph
 
 
@@ -30,7 +33,7 @@ class LayoutPair(NamedTuple):
 
 
 class SavedBytes(NamedTuple):
-    """A call keeps `times` the bytes of one of its tensors; with None, of its hidden ones."""
+    """A call saves `times` the bytes of one of its tensors, or for None of its internal ones."""
 
     tensor: int | None
     times: float
@@ -38,16 +41,16 @@ class SavedBytes(NamedTuple):
 
 
 class AutogradNeeds:
-    """What the unsharded step shows: which values have gradients, and what each call keeps."""
+    """Which values have gradients, and what each call saves, in the unsharded step."""
 
     def __init__(self, program: Program, settings: Settings) -> None:
-        costs = StepCosts(partition(program, Plan(Mesh(replicated=1))), settings)
+        costs = StepCosts(partition(program, Plan(Mesh(dp=1))), settings)
         held = [source.local for source in costs.ranks.sources.values()]
         held += [local for step in costs.steps for local in step.makes]
         self.with_gradient = {local.value for local in held if local.grad and settings.training}
         self.saved_bytes: dict[Call, list[SavedBytes]] = defaultdict(list)
-        (blocks,) = activations_by_stage(costs, SharedMemory(costs))
-        for size, step, local, recomputed in blocks.values():
+        (allocations,) = activations_by_stage(costs, SharedMemory(costs))
+        for size, step, local, recomputed in allocations.values():
             if isinstance(step, Compute) and size:
                 index = (step.operands + step.results).index(local) if local else None
                 times = size / max(1, shard_bytes(local.value.type, local.layout)) if local else 1
@@ -60,19 +63,18 @@ class SearchProblem:
     needs: AutogradNeeds
     settings: Settings
     base: Plan  # The user's pins, and the pipeline if there is one.
-    free: tuple[Axis, ...]  # On its other axes, each call keeps to what it does in `examples`.
+    free: tuple[Axis, ...]  # The axes to decide. On the others, calls do as in `examples`.
     examples: list[RankProgram]  # Their layouts are offered too, fused blocks and all.
-    exhaustive: bool  # Whether any value may move, to any layout.
+    exhaustive: bool  # Whether any value may be resharded, to any layout.
 
     def __post_init__(self) -> None:
         pipeline = self.base.pipeline
         self.stages = self.mesh.shape[pipeline.axis] if pipeline else 1
         self.microbatches = pipeline.microbatches if pipeline else 1
-        self.axes = splitting_axes(self.base)
+        self.axes = sharding_axes(self.base)
         self._rates: dict[tuple[Layout, Layout, object], tuple[float, float]] = {}
-        self._even: dict[tuple[Layout, tuple[int, ...]], bool] = {}
         # Stages are taken to be equal. These turn sums over all stages into the step's figures.
-        self.pass_share = (1 + (self.stages - 1) / self.microbatches) / self.stages
+        self.pass_share = (1 + equal_stages_bubble(self.stages, self.microbatches)) / self.stages
         held = in_flight(self.stages if self.settings.training else 1, self.microbatches)
         self.activation_share = held / self.stages if self.settings.training else held
 
@@ -83,32 +85,30 @@ class SearchProblem:
     def replicated(self, value: Value) -> Layout:
         return Layout.replicated(self.mesh, value.type.ndim)
 
-    def reshard_seconds(
-        self, source: Layout, target: Layout, tensor: TensorType
-    ) -> tuple[float, float]:
-        """Seconds to start the collectives between two layouts, and seconds to send their bytes."""
-        shape = tensor.shape
+    def reshard_time(
+        self, source: Layout, target: Layout, tensor: TensorType, parts: int = 1
+    ) -> float:
+        """Seconds to reshard a tensor in this many `parts`, each of which pays the latency."""
+        if source == target:
+            return 0.0
+        shape, hardware = tensor.shape, self.settings.hardware
         # Between even layouts the route is the same for all shapes, and its bytes in proportion.
-        even = self._is_even(source, shape) and self._is_even(target, shape)
-        key = (source, target, even or shape)
-        rate = self._rates.get(key)
-        if rate is None:
-            starting = sending = 0.0
+        key = (source, target, (_is_even(source, shape) and _is_even(target, shape)) or shape)
+        if (rate := self._rates.get(key)) is None:
+            latency = sending = 0.0
             # Counting an irregular exchange of many blocks would take long.
             terms = itertools.chain(*source.dims, *target.dims)
             exact = self.exhaustive and all(isinstance(term, Axis) for term in terms)
             for hop in route(source, target, shape):
                 if hop.communicates:
-                    start, per_byte = alpha_beta(
-                        hop.kind, hop.axes, self.mesh, self.settings.hardware
-                    )
-                    starting += start
+                    start, per_byte = alpha_beta(hop.kind, hop.axes, self.mesh, hardware)
+                    latency += start
                     sending += per_byte * hop.elements(shape, exact=exact)
-            rate = self._rates[key] = (starting, sending / max(1, tensor.numel))
-        return rate[0], rate[1] * tensor.numel * tensor.dtype.itemsize
+            rate = self._rates[key] = (latency, sending / max(1, tensor.numel))
+        return rate[0] * parts + rate[1] * tensor.numel * tensor.dtype.itemsize
 
     def leaves_microbatches(self, call: Call, layouts: Sequence[Layout]) -> bool:
-        """Whether each rank's part of the batch can still be cut into the microbatches."""
+        """Whether each rank's part of the batch still divides into the microbatches."""
         names = dimension_names(self.graph.program) if self.microbatches > 1 else {}
         return not any(
             name == "batch" and split and size % (ways(split) * self.microbatches)
@@ -118,15 +118,7 @@ class SearchProblem:
             )
         )
 
-    def _is_even(self, layout: Layout, shape: tuple[int, ...]) -> bool:
-        even = self._even.get((layout, shape))
-        if even is None:
-            even = self._even[layout, shape] = all(shape) and all(map(is_even, shape, layout.dims))
-        return even
 
-
-def splitting_axes(plan: Plan) -> tuple[Axis, ...]:
-    stages = plan.pipeline and plan.pipeline.axis
-    return tuple(
-        plan.mesh.axis(n) for n, size in plan.mesh.shape.items() if size > 1 and n != stages
-    )
+@functools.lru_cache(maxsize=1 << 14)
+def _is_even(layout: Layout, shape: tuple[int, ...]) -> bool:
+    return all(shape) and all(map(is_even, shape, layout.dims))

@@ -1,5 +1,6 @@
-"""The moves that a value may make between its origin and one reader, and what they cost."""
+"""The reshards that a value may make between its origin and one reader, and what they cost."""
 
+import itertools
 from collections import defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -12,14 +13,14 @@ from hp_explore.inference.steps import Compute, Reshard
 from hp_explore.layout import Layout
 from hp_explore.planning.search.options import NodeOptions
 from hp_explore.planning.search.problem import LayoutPair, SearchProblem
-from hp_explore.planning.search.search_graph import Edge, Port, SearchNode
+from hp_explore.planning.search.search_graph import Edge, Port
 from hp_explore.rules import rule_for
 
 
 class Transition(NamedTuple):
     offer: LayoutPair
     use: LayoutPair
-    forward: float  # Seconds, for all the wires of the net.
+    forward: float  # Seconds, for all the values of the edge.
     backward: float
     gathered_weight: float = 0
 
@@ -27,7 +28,7 @@ class Transition(NamedTuple):
 class Reshards:
     def __init__(self, problem: SearchProblem, options: NodeOptions) -> None:
         self.problem, self.options = problem, options
-        self._resharded: set[Port] = set()  # The readers before which some example moves its value.
+        self._resharded: set[Port] = set()  # Readers whose value some example reshards.
         node_of = problem.graph.node_of
         for ranks in problem.examples:
             resharded = set()
@@ -41,13 +42,13 @@ class Reshards:
 
     def transitions(self, edge: Edge, reader: Port) -> Iterator[Transition]:
         price = self._of_weight if edge.value.kind == "param" else self._of_value
-        calls = [call for flow in edge.flows for port, call in flow.readers if port == reader]
+        calls = [call for chain in edge.chains for port, call in chain.readers if port == reader]
         again = sum(call.region in self.problem.settings.recomputed for call in calls if call)
         addend = any(call and reader.position in rule_for(call.op).addends for call in calls[:1])
         for offer, use in self._pairs(edge, reader):
-            # Padding a shard into a summand only hides its gather in a later reduction.
+            # Padding a shard into a partial sum only hides its gather in a later reduction.
             if addend or not (use.layout.partials and _pads(offer.layout, use.layout)):
-                yield price(edge, reader, offer, use, min(1, again / len(edge.flows)))
+                yield price(edge, reader, offer, use, min(1, again / len(edge.chains)))
 
     def _pairs(self, edge: Edge, reader: Port) -> list[tuple[LayoutPair, LayoutPair]]:
         made = self.options[edge.origin.node]
@@ -55,28 +56,23 @@ class Reshards:
         uses = list(dict.fromkeys(o.uses[reader.position] for o in self.options[reader.node]))
         if pin := self.problem.graph.pins.used.get(edge.value):
             uses = [use for use in uses if use.layout.with_partials() == pin.layout] or uses
+        pairs = itertools.product(offers, uses)
         if self.problem.exhaustive:
-            return [(offer, use) for offer in offers for use in uses]
+            return list(pairs)
         if reader.node.kind == "output" and not reader.node.layout:
-            return [
-                (a, b) for a in offers for b in uses if a.layout.partials or a.layout == b.layout
-            ]
+            return [(a, b) for a, b in pairs if a.layout.partials or a.layout == b.layout]
         by_layout: dict[Layout, list[LayoutPair]] = defaultdict(list)
         if len(edge.readers) == 1 and all(option.used_as for option in made):
             for use in uses:
                 by_layout[use.layout.with_partials()].append(use)
             found = ((o.offers[0], use) for o in made if o.used_as for use in by_layout[o.used_as])
             return list(dict.fromkeys(found))
-        if (
-            reader in self._resharded
-            or is_reshard_point(edge.origin.node)
-            or is_reshard_point(reader.node)
-        ):
-            return [(offer, use) for offer in offers for use in uses]
-        # Between two light calls, a move does no better than at the next landmark.
+        if reader in self._resharded or may_reshard(edge, reader):
+            return list(pairs)
+        # Between two cheap calls, a reshard does no better than beside the next matmul.
         call, tensor = reader.node.calls[0], edge.value.type
         if not tensor.dtype.is_floating_point or tensor.numel < call.results[0].type.numel:
-            return [(a, b) for a in offers for b in uses if only_slices(a.layout, b.layout)]
+            return [(a, b) for a, b in pairs if only_slices(a.layout, b.layout)]
         for use in uses:
             by_layout[use.layout].append(use)
         return [(offer, use) for offer in offers for use in by_layout[offer.layout]]
@@ -84,39 +80,32 @@ class Reshards:
     def _of_value(
         self, edge: Edge, reader: Port, offer: LayoutPair, use: LayoutPair, again: float
     ) -> Transition:
-        problem, tensor = self.problem, edge.value.type
-        forward = backward = 0.0
-        if offer.layout != use.layout:
-            start, sending = problem.reshard_seconds(offer.layout, use.layout, tensor)
-            forward = (start * problem.microbatches + sending) * (1 + again)
-        if offer.grad and use.grad and offer.grad != use.grad:
-            start, sending = problem.reshard_seconds(use.grad, offer.grad, tensor)
-            backward = start * problem.microbatches + sending
-        times = len(edge.flows) * problem.pass_share
+        problem, tensor, parts = self.problem, edge.value.type, self.problem.microbatches
+        forward = problem.reshard_time(offer.layout, use.layout, tensor, parts) * (1 + again)
+        backward = 0.0
+        if offer.grad and use.grad:
+            backward = problem.reshard_time(use.grad, offer.grad, tensor, parts)
+        times = len(edge.chains) * problem.pass_share
         return Transition(offer, use, forward * times, backward * times)
 
     def _of_weight(
         self, edge: Edge, reader: Port, offer: LayoutPair, use: LayoutPair, again: float
     ) -> Transition:
-        """A weight moves for every microbatch, and its finished gradient once a step."""
+        """Price a weight: it is resharded for each microbatch, and its gradient reduced once."""
         problem, tensor = self.problem, edge.value.type
-        each = len(edge.flows) * problem.pass_share * problem.microbatches
-        gather = sum(problem.reshard_seconds(offer.layout, use.layout, tensor))
-        trained = bool(offer.grad and use.grad)
+        each = len(edge.chains) * problem.pass_share * problem.microbatches
+        gather = problem.reshard_time(offer.layout, use.layout, tensor)
         regathers = bool(reader.node.calls) and self._is_read_again(reader.node.calls[0], reader)
         forward, backward = gather * each * (1 + max(again, regathers)), 0.0
+        gathered = bool(gather) * shard_bytes(tensor, use.layout)
         if offer.grad and use.grad:
-            arrives = offer.layout.with_partials(
-                gradient_partials(offer.layout, (), use.grad.partials)
-            )
-            backward = sum(problem.reshard_seconds(use.grad, arrives, tensor)) * each
-            backward += (
-                sum(problem.reshard_seconds(arrives, offer.grad, tensor))
-                * len(edge.flows)
-                / problem.stages
-            )
-        replicated = bool(gather) * (1 + trained) * shard_bytes(tensor, use.layout)
-        return Transition(offer, use, forward, backward, replicated)
+            partials = gradient_partials(offer.layout, (), use.grad.partials)
+            arrives = offer.layout.with_partials(partials)
+            once = problem.reshard_time(arrives, offer.grad, tensor) * len(edge.chains)
+            backward = problem.reshard_time(use.grad, arrives, tensor) * each
+            backward += once / problem.stages
+            gathered *= 2
+        return Transition(offer, use, forward, backward, gathered)
 
     def _is_read_again(self, call: Call, reader: Port) -> bool:
         if self.problem.needs.with_gradient.isdisjoint(call.results) or call.bodies:
@@ -125,12 +114,13 @@ class Reshards:
         return reader.position in saved.indices or reader.position in saved.views
 
 
-def is_reshard_point(node: SearchNode) -> bool:
-    """Whether layouts have reason to change here: at a product, a reduction, a pin or an end."""
-    if node.kind != "call":
+def may_reshard(edge: Edge, reader: Port) -> bool:
+    """Whether either end is a matmul, a reduction, a pin, a source or an output."""
+    ends = (edge.origin.node, reader.node)
+    if any(node.kind != "call" for node in ends):
         return True
-    rule = rule_for(node.calls[0].op)
-    return bool(rule.flops or rule.reductions or rule.expansion or not rule.known)
+    rules = (rule_for(node.calls[0].op) for node in ends)
+    return any(rule.flops or rule.reductions or rule.expansion or not rule.known for rule in rules)
 
 
 def _pads(source: Layout, target: Layout) -> bool:

@@ -1,4 +1,4 @@
-"""What a search gives back: plans that fit, or why there are none."""
+"""The result of a search: plans that fit, or an error that says why there are none."""
 
 import dataclasses
 import math
@@ -16,7 +16,7 @@ _MOST_PLANS = 12
 
 
 class Plans(list[Plan]):
-    """The plans that fit, the quickest first, with a `Cost` and a label for each.
+    """The plans that fit, the fastest first, with a `Cost` and a label for each.
 
     `gap` is the share of the first plan's time that a better one on its mesh might still save, or
     None where the search proved no bound. `timed_out` says that the time limit cut it short.
@@ -31,9 +31,8 @@ class Plans(list[Plan]):
     def __repr__(self) -> str:
         gap = "no bound on the gap" if self.gap is None else f"gap {self.gap:.1%}"
         lines = [f"Plans by estimated time ({gap}{'; stopped at the time limit' * self.timed_out})"]
-        for index, (plan, cost, label) in enumerate(
-            zip(self, self.costs, self.labels, strict=False)
-        ):
+        rows = zip(self, self.costs, self.labels, strict=False)
+        for index, (plan, cost, label) in enumerate(rows):
             figures = f"{seconds_text(cost.seconds):>9}{bytes_text(cost.total_memory):>10}"
             lines.append(f"{index:>2}{figures}  {plan.mesh}  {label}")
         return "\n".join(lines)
@@ -48,10 +47,10 @@ class NothingFits(PlanError):
 
 
 def chosen(candidates: Candidates) -> list[Candidate]:
-    """Those that no other beats in both time and memory, and then the quickest of the rest."""
+    """Pick the Pareto front of time and memory, and then the fastest of the rest."""
     distinct: dict[object, Candidate] = {}
     for candidate in sorted(filter(candidates.fits, candidates), key=candidates.rank):
-        # Plans whose figures read the same are no choice.
+        # Plans whose figures read the same count as one.
         figures = seconds_text(candidate.cost.seconds), bytes_text(candidate.cost.total_memory)
         distinct.setdefault(figures, candidate)
     front, rest, least = list[Candidate](), list[Candidate](), math.inf
@@ -66,13 +65,13 @@ def nothing_fits(candidates: Candidates, pinned: bool) -> NothingFits:
     cost, total = closest.cost, closest.cost.total_memory
     kinds = ", ".join(f"{kind} {bytes_text(size)}" for kind, size in cost.memory.items() if size)
     lines = [
-        f"No plan fits in {bytes_text(limit)} a device. The leanest, on {closest.plan.mesh}, needs "
+        f"No plan fits in {bytes_text(limit)} a device. The closest, on {closest.plan.mesh}, needs "
         f"{bytes_text(total)}, which is {bytes_text(total - limit)} too much ({kinds}).",
         "What would fit:",
         *(f"- {remedy}" for remedy in _remedies(candidates, closest)),
     ]
     if pinned:
-        lines.append("Without your pins, a leaner plan may exist.")
+        lines.append("Without your pins, a plan may need less memory.")
     if candidates.timed_out:
         lines.append(f"The search stopped at its time limit of {candidates.time_limit:g} s.")
     if limit < 1000 < total:
@@ -85,11 +84,9 @@ def _remedies(candidates: Candidates, closest: Candidate) -> Iterator[str]:
     total = cost.total_memory
     if settings.training:
         recomputed = settings_for(candidates.program, recompute=True).recomputed
-        leaner = Cost(
-            StepCosts(closest.ranks, dataclasses.replace(settings, recomputed=recomputed))
-        )
-        if leaner.total_memory <= limit:
-            yield f"recompute=True, with which it needs {bytes_text(leaner.total_memory)}"
+        costs = StepCosts(closest.ranks, dataclasses.replace(settings, recomputed=recomputed))
+        if (needed := Cost(costs).total_memory) <= limit:
+            yield f"recompute=True, with which it needs {bytes_text(needed)}"
     room = limit - (total - cost.memory["activations"])
     batch = next((v.type.shape[0] for v in candidates.program.inputs.values() if v.type.ndim), 1)
     if room > 0 and (smaller := math.floor(batch * room / cost.memory["activations"])):

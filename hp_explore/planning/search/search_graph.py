@@ -11,7 +11,7 @@ from hp_explore.graph.walk import calls_in, regions_in
 from hp_explore.inference.analysis.pins import ResolvedPins
 from hp_explore.layout import Layout
 
-# Layers with fewer calls may need to alternate, as column and row splits of one product each do.
+# Layers with fewer calls may need to alternate, as column- and row-parallel linear layers do.
 _CALLS_IN_A_FULL_LAYER = 8
 
 
@@ -31,8 +31,8 @@ class Port(NamedTuple):
 
 
 @dataclass(eq=False)
-class Flow:
-    """One value on its way from where it is made, or pinned, to its readers."""
+class UseChain:
+    """One value, the port that makes or pins it, and the ports that read it."""
 
     value: Value
     origin: Port | None
@@ -41,15 +41,15 @@ class Flow:
 
 @dataclass(eq=False)
 class Edge:
-    """The wires that join the same ports. Readers that need one layout share the move to it."""
+    """The values that join the same ports. Readers that need one layout share the reshard to it."""
 
     origin: Port
     readers: tuple[Port, ...]
-    flows: list[Flow]
+    chains: list[UseChain]
 
     @property
     def value(self) -> Value:
-        return self.flows[0].value
+        return self.chains[0].value
 
 
 class SearchGraph:
@@ -59,65 +59,64 @@ class SearchGraph:
         self.outputs: dict[str, SearchNode] = {}
         self._first = _first_copies(program, pins) if fold else {}
         self._nodes: dict[Hashable, SearchNode] = {}
-        self._flow_of = {value: Flow(value, None) for value in program.sources}
-        self._flows = list(self._flow_of.values())
+        self._chain_of = {value: UseChain(value, None) for value in program.sources}
+        self._chains = list(self._chain_of.values())
         self._walk(program.root.nodes)
         for name, value in program.outputs.items():
-            flow, pin = self._flow_of[value], pins.outputs.get(name)
-            node = self._node("output", flow.origin or value, layout=pin and pin.layout)
+            chain, pin = self._chain_of[value], pins.outputs.get(name)
+            node = self._node("output", chain.origin or value, layout=pin and pin.layout)
             node.values.append(value)
-            flow.readers.append((Port(node, 0), None))
+            chain.readers.append((Port(node, 0), None))
             self.outputs[name] = node
-        joining: dict[tuple[Port, tuple[Port, ...]], list[Flow]] = defaultdict(list)
-        for flow in self._flows:
-            flow.origin = flow.origin or self._source(flow)
-            joining[flow.origin, tuple(dict.fromkeys(port for port, _ in flow.readers))].append(
-                flow
-            )
-        self.edges = [Edge(origin, readers, flows) for (origin, readers), flows in joining.items()]
+        joining: dict[tuple[Port, tuple[Port, ...]], list[UseChain]] = defaultdict(list)
+        for chain in self._chains:
+            chain.origin = chain.origin or self._source(chain)
+            readers = tuple(dict.fromkeys(port for port, _ in chain.readers))
+            joining[chain.origin, readers].append(chain)
+        self.edges = [
+            Edge(origin, readers, chains) for (origin, readers), chains in joining.items()
+        ]
         self.nodes = list(self._nodes.values())
 
     def _node(self, kind: str, key: Hashable, layout: Layout | None = None) -> SearchNode:
-        if (kind, key, layout) not in self._nodes:
-            self._nodes[kind, key, layout] = SearchNode(kind, layout)
-        return self._nodes[kind, key, layout]
+        return self._nodes.setdefault((kind, key, layout), SearchNode(kind, layout))
 
     def _made(self, value: Value, port: Port) -> None:
-        self._flow_of[value] = flow = Flow(value, port)
-        self._flows.append(flow)
+        self._chain_of[value] = chain = UseChain(value, port)
+        self._chains.append(chain)
 
     def _walk(self, nodes: Sequence[Call | Region]) -> None:
         pins = self.pins
         for each in nodes:
             if isinstance(each, Region):
                 entering = pins.entering.get(each, {})
-                outside = {value: self._flow_of[value] for value in entering}
+                outside = {value: self._chain_of[value] for value in entering}
                 for value, pin in entering.items():
                     self._pin(value, pin.layout)
                 self._walk(each.nodes)
-                self._flow_of.update(outside)
+                self._chain_of.update(outside)
                 for value, pin in pins.leaving.get(each, {}).items():
                     self._pin(value, pin.layout)
                 continue
             self.node_of[each] = node = self._node("call", self._first.get(each, each))
             node.calls.append(each)
             for index, value in enumerate(each.operands):
-                self._flow_of[value].readers.append((Port(node, index), each))
+                self._chain_of[value].readers.append((Port(node, index), each))
             for index, value in enumerate(each.results):
                 self._made(value, Port(node, index))
                 if value in pins.values:
                     self._pin(value, pins.values[value].layout)
 
     def _pin(self, value: Value, layout: Layout) -> None:
-        flow = self._flow_of[value]
-        node = self._node("pin", flow.origin or value, layout)
+        chain = self._chain_of[value]
+        node = self._node("pin", chain.origin or value, layout)
         node.values.append(value)
-        flow.readers.append((Port(node, 0), None))
+        chain.readers.append((Port(node, 0), None))
         self._made(value, Port(node, 0))
 
-    def _source(self, flow: Flow) -> Port:
-        value, stored = flow.value, self.pins.stored.get(flow.value)
-        alike = (value.kind, value.type, *(port for port, _ in flow.readers))
+    def _source(self, chain: UseChain) -> Port:
+        value, stored = chain.value, self.pins.stored.get(chain.value)
+        alike = (value.kind, value.type, *(port for port, _ in chain.readers))
         key = value if value.kind == "input" else (alike, _pinned(value, self.pins))
         node = self._node("source", key, stored and stored.layout)
         node.values.append(value)
@@ -130,7 +129,7 @@ def _pinned(value: Value, pins: ResolvedPins) -> Hashable:
 
 
 def _first_copies(program: Program, pins: ResolvedPins) -> dict[Call, Call]:
-    """For each call in a repeated layer, the same call in the first layer that is pinned alike."""
+    """Map each call in a repeated layer to the same call in the first layer pinned alike."""
     first: dict[Call, Call] = {}
     for repeat in reversed(repeats_of(program)):
         models: dict[Hashable, list[Call]] = {}

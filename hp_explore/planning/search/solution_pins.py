@@ -1,4 +1,4 @@
-"""From a solution to plans: the fewest pins under which inference arrives at it."""
+"""Turns a solution into a plan: the fewest pins under which inference arrives at it."""
 
 import itertools
 import math
@@ -7,7 +7,7 @@ from typing import Any
 
 from hp_explore.graph.program import Call, Program, Region, Value
 from hp_explore.inference import RankProgram
-from hp_explore.inference.steps import Compute
+from hp_explore.inference.steps import Compute, steps_of_kind
 from hp_explore.layout import Axis, Layout
 from hp_explore.plan import Plan
 from hp_explore.plan.patterns import escape
@@ -16,13 +16,13 @@ from hp_explore.planning.search.call_layouts import plain_layouts
 from hp_explore.planning.search.integer_program import Solution
 from hp_explore.planning.search.problem import SearchProblem
 from hp_explore.planning.search.reshards import only_slices
-from hp_explore.planning.search.search_graph import Edge, Flow, Port, SearchNode
+from hp_explore.planning.search.search_graph import Edge, Port, SearchNode, UseChain
 
 _BY_NAME = ("params", "params_used", "grads", "optimizer", "values")
 
 
 def overlaid(plan: Plan, pins: Plan, program: Program) -> Plan:
-    """`plan` with the user's `pins` after its own, where they win."""
+    """Return `plan` with the user's `pins` after its own, where they win."""
     sections: dict[str, Any] = {n: getattr(plan, n) | getattr(pins, n) for n in _BY_NAME}
     for name, values in (("inputs", program.inputs), ("outputs", program.outputs)):
         theirs = getattr(pins, name)
@@ -36,7 +36,7 @@ def overlaid(plan: Plan, pins: Plan, program: Program) -> Plan:
 
 
 def each_split(base: Plan, program: Program, source: Value, axis: Axis) -> Iterator[Plan]:
-    """`base`, with one dimension of `source` after another split over `axis`."""
+    """Yield `base` with each dimension of `source` in turn sharded over `axis`."""
     draft = DraftPlan(program, base.mesh)
     section = draft.inputs if source.kind == "input" else draft.params
     for dim in range(source.type.ndim):
@@ -45,7 +45,7 @@ def each_split(base: Plan, program: Program, source: Value, axis: Axis) -> Itera
 
 
 def every_plan(base: Plan, program: Program, most: int) -> Iterator[Plan]:
-    """`base` with every plain layout of the sources and outputs, and of the values between them.
+    """Yield `base` with every plain layout of the sources, outputs and intermediate values.
 
     What would make more than `most` plans is left out: first those values, then everything.
     """
@@ -70,7 +70,7 @@ def every_plan(base: Plan, program: Program, most: int) -> Iterator[Plan]:
 
 
 class SolutionPins:
-    """It starts with the sources and outputs, and adds pins as inference is seen to need them."""
+    """Pins the sources and outputs of a solution, then more as inference is seen to need them."""
 
     def __init__(self, problem: SearchProblem, solution: Solution) -> None:
         self.problem, self.chosen = problem, solution.chosen
@@ -90,6 +90,9 @@ class SolutionPins:
     def plan(self) -> Plan:
         return overlaid(self.draft.plan(), self.problem.base, self.graph.program)
 
+    def _made(self, edge: Edge) -> Layout:
+        return self.chosen[edge.origin.node].offers[edge.origin.position].layout
+
     def _needed(self, port: Port) -> Layout:
         return self.chosen[port.node].uses[port.position].layout
 
@@ -98,7 +101,7 @@ class SolutionPins:
         stored, grad = self.chosen[edge.origin.node].offers[0]
         needs = {self._needed(port).with_partials() for port in edge.readers}
         only = needs.pop() if len(needs) == 1 else None
-        for value in (flow.value for flow in edge.flows):
+        for value in (chain.value for chain in edge.chains):
             if value.kind == "input" and only and not grad and only_slices(stored, only):
                 stored = only
             if stored.axes and value not in pins.stored:
@@ -109,28 +112,23 @@ class SolutionPins:
                 draft.grads[value] = grad
 
     def pin_reshards(self) -> bool:
-        """Pin each value that the solution sends. Says whether that adds anything."""
+        """Pin each value that the solution communicates. Return whether that adds a pin."""
         sending = [edge for edge in self.graph.edges if self._sends(edge)]
         return sum(map(self._pin_edge, sending)) > 0
 
     def _sends(self, edge: Edge) -> bool:
-        made = self.chosen[edge.origin.node].offers[edge.origin.position].layout
-        reshards = (
-            self.problem.reshard_seconds(made, self._needed(at), edge.value.type)
-            for at in edge.readers
-        )
-        return any(start or sending for start, sending in reshards)
+        made, tensor = self._made(edge), edge.value.type
+        return any(self.problem.reshard_time(made, self._needed(at), tensor) for at in edge.readers)
 
     def pin_first_difference(self, ranks: RankProgram) -> bool:
-        """Pin around the first call that `ranks` runs another way. Says whether it could."""
-        for step in ranks.steps:
-            if isinstance(step, Compute) and (node := self.graph.node_of.get(step.call)):
+        """Pin around the first call whose layouts differ in `ranks`. Return whether it could."""
+        for step in steps_of_kind(Compute, ranks.steps):
+            if node := self.graph.node_of.get(step.call):
                 option = self.chosen[node]
                 wanted = [state.layout for state in option.uses + option.offers]
-                differs = wanted != [local.layout for local in step.operands + step.results]
-                if differs and (
-                    sum(map(self._pin_edge, self._edges[node])) or self._pin_results(node)
-                ):
+                if wanted == [local.layout for local in step.operands + step.results]:
+                    continue
+                if sum(map(self._pin_edge, self._edges[node])) or self._pin_results(node):
                     return True
         return False
 
@@ -142,31 +140,30 @@ class SolutionPins:
         return True
 
     def _pin_edge(self, edge: Edge) -> bool:
-        made = self.chosen[edge.origin.node].offers[edge.origin.position].layout
-        needs = {port: self._needed(port) for port in edge.readers}
+        made, needs = self._made(edge), {port: self._needed(port) for port in edge.readers}
         if set(needs.values()) <= {made} or not self._first_time(edge, edge.value):
             return False
-        return sum(self._pin_flow(flow, made, needs) for flow in edge.flows) > 0
+        return sum(self._pin_chain(chain, made, needs) for chain in edge.chains) > 0
 
-    def _pin_flow(self, flow: Flow, made: Layout, needs: dict[Port, Layout]) -> bool:
-        value, draft = flow.value, self.draft
-        if all(call is None for _, call in flow.readers):
+    def _pin_chain(self, chain: UseChain, made: Layout, needs: dict[Port, Layout]) -> bool:
+        value, draft = chain.value, self.draft
+        if all(call is None for _, call in chain.readers):
             return False
         layouts = set(needs.values())
-        if len(layouts) == 1 and value.kind in ("param", "buffer", "constant"):
+        if len(layouts) == 1 and value.is_stored:
             return draft.params_used.setdefault(value, *layouts) in layouts
-        if len(layouts) == 1 and value.producer and flow.origin and flow.origin.node.kind == "call":
+        if len(layouts) == 1 and chain.origin and chain.origin.node.kind == "call":
             draft.pin_result(value, *layouts)
             return True
         pinned = False
-        for port, call in flow.readers:
+        for port, call in chain.readers:
             if call and needs[port] != made and (region := self._entered(value, call)):
                 draft.pin_input(region, value, needs[port])
                 pinned = True
         return pinned
 
     def _entered(self, value: Value, call: Call) -> Region | None:
-        """The module of `call`, if it is given `value`."""
+        """Return the module of `call`, if `value` is one of its inputs."""
         region = call.region
         given = region.parent is not None and value in region.inputs.values()
         return region if given and self.draft.can_pin(region) else None

@@ -11,6 +11,7 @@ from scipy.sparse import csr_array, vstack
 
 from hp_explore.planning.search.candidates import Candidates
 from hp_explore.planning.search.integer_program import IntegerProgram, Solution, Vector
+from hp_explore.planning.search.problem import SearchProblem
 
 # Closer than this to the bound, a better plan would be lost in the estimate's own error.
 _GOOD_ENOUGH = 0.01
@@ -21,33 +22,27 @@ _SECONDS_BETWEEN_CHECKS = 0.05
 
 
 class Solver:
-    def __init__(self, model: IntegerProgram, candidates: Candidates) -> None:
-        self.model, self.candidates = model, candidates
+    def __init__(self, problem: SearchProblem, candidates: Candidates) -> None:
+        self.problem, self.candidates = problem, candidates
+        self.model = model = IntegerProgram(problem, candidates.check_cancelled)
         count = len(model.seconds)
         self._equal, self._at_most = model.equal.matrix(count), model.at_most.matrix(count)
         self._branching_seconds = _BRANCHING_SHARE * candidates.time_limit
-        self._tolerance = 0 if model.problem.exhaustive else _GOOD_ENOUGH
+        self._tolerance = 0 if problem.exhaustive else _GOOD_ENOUGH
 
     def solve(
         self, limit: float | None, byte_seconds: float = 0, excluded: Sequence[Solution] = ()
     ) -> Solution | None:
-        """The quickest solution within `limit` bytes, where a byte is worth `byte_seconds` too."""
+        """Find the fastest solution within `limit` bytes. Each byte adds `byte_seconds` to it."""
         model = self.model
         costs = model.seconds + byte_seconds * model.memory
         least = sum(costs[at.start : at.stop].min() for at in model.columns.values())
         scale = _OBJECTIVE_SIZE / (least or costs.max() or 1)
         costs = costs * scale
         rows, bounds = self._constraints(limit, excluded)
-        relaxed = self._in_thread(
-            linprog,
-            costs,
-            rows,
-            bounds,
-            self._equal,
-            model.equal.bounds,
-            bounds=(0, 1),
-            options={"time_limit": self._seconds_left()},
-        )
+        constraints = (rows, bounds, self._equal, model.equal.bounds)
+        options = {"time_limit": self._seconds_left()}
+        relaxed = self._in_thread(linprog, costs, *constraints, bounds=(0, 1), options=options)
         if relaxed.status != 0:
             return None
         values, bound = relaxed.x, relaxed.fun
@@ -121,7 +116,7 @@ class Solver:
         return max(0.01, self.candidates.seconds_left())
 
     def _in_thread(self, solve: Callable[..., Any], *args: Any, **options: Any) -> Any:
-        """HiGHS cannot be interrupted, so it gets a thread that a cancelled search leaves."""
+        """Run HiGHS in a thread that a cancelled search abandons: it cannot be interrupted."""
         pool = ThreadPoolExecutor(1, "hp_explore search")
         try:
             outcome = pool.submit(solve, *args, **options)
