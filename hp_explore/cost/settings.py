@@ -13,7 +13,7 @@ from hp_explore.inference.analysis.program_facts import facts_of
 from hp_explore.plan.patterns import checked, resolve
 
 # How many running averages each optimizer keeps of a parameter.
-_MOMENTS = {"adam": 2, "momentum": 1, "sgd": 0}
+_MOMENTS = {"adam": 2, "adamw": 2, "momentum": 1, "sgd": 0}
 
 
 @dataclass(frozen=True, eq=False)

@@ -46,12 +46,13 @@ def test_a_gathered_weight_is_temporary_and_not_an_activation():
     assert split["temporary"] - whole["temporary"] == 2 * 1024**2 * 2  # With its gradient.
 
 
-@pytest.mark.parametrize("optimizer", ["adam", "momentum", "sgd"])
+@pytest.mark.parametrize("optimizer", ["adam", "adamw", "momentum", "sgd"])
 def test_optimizer_state_is_what_torch_allocates(optimizer):
     model, x = nn.Linear(16, 8), torch.randn(4, 16)
     program = hp.trace(model, (x,))
     real = {
         "adam": torch.optim.Adam(model.parameters()),
+        "adamw": torch.optim.AdamW(model.parameters()),
         "momentum": torch.optim.SGD(model.parameters(), momentum=0.9),
         "sgd": torch.optim.SGD(model.parameters()),
     }[optimizer]
@@ -234,7 +235,7 @@ def test_hardware_names_are_read_as_people_type_them():
         ({"hardware": {"like": "h100", "memory": "80GB"}}, "a number of bytes"),
         ({"hardware": {"like": "h100", "link_bandwidth": float("nan")}}, "bytes/s"),
         ({"hardware": {"like": "h100", "node_size": 2.5}}, "a number of devices"),
-        ({"optimizer": "adamw"}, "Did you mean 'adam'"),
+        ({"optimizer": "Adam"}, "Did you mean 'adam'"),
         ({"recompute": "*.mpl"}, "matches nothing"),
         ({"training": "no"}, "True or False"),
     ],
