@@ -13,9 +13,9 @@ from hp_explore.layout.split import ways
 _DEVICES_LOOKED_AT = 64
 
 
-def crosses_nodes(mesh: Mesh, axes: Iterable[Axis | str], hardware: Hardware) -> bool:
+def crosses_nodes(mesh: Mesh, axes: Iterable[str], hardware: Hardware) -> bool:
     """Whether some group along `axes` has members in more than one node."""
-    group = tuple(mesh.axis(axis) if isinstance(axis, str) else axis for axis in axes)
+    group = tuple(map(mesh.axis, axes))
     return _neighbours(mesh, group, hardware.node_size) < ways(group)
 
 

@@ -9,6 +9,7 @@ from hp_explore.cost.hardware import Hardware, HardwareSpec, hardware_for
 from hp_explore.errors import PlanError, suggest
 from hp_explore.graph.program import Program, Region
 from hp_explore.graph.repeats import container_of
+from hp_explore.graph.walk import preorder
 from hp_explore.inference.analysis.program_facts import facts_of
 from hp_explore.plan.patterns import checked, resolve
 
@@ -57,12 +58,9 @@ def _recomputed(program: Program, recompute: bool | str | Sequence[str]) -> dict
         patterns = recompute if isinstance(recompute, list | tuple) else [recompute]
         names = set(resolve(map(checked, patterns), modules, "recompute"))
     found: dict[Region, Region] = {}
-    stack = [program.root]
-    while stack:
-        region = stack.pop()
+    for region in preorder([program.root], lambda r: [n for n in r.nodes if isinstance(n, Region)]):
         if region.parent in found:
             found[region] = found[region.parent]
         elif region.name in names:
             found[region] = region
-        stack += [node for node in region.nodes if isinstance(node, Region)]
     return found

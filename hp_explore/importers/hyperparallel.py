@@ -14,7 +14,7 @@ from hp_explore.importers.model_axis_pins import ModelAxisPins, parameters_by_na
 from hp_explore.layout import Layout, Mesh
 from hp_explore.plan import Plan, SourceRule
 from hp_explore.plan.compress import compress
-from hp_explore.plan.fields import at, listed, mapping, record, short, text
+from hp_explore.plan.fields import as_list, at, mapping, record, short, text
 from hp_explore.plan.source_rules import TARGETS, read_rules
 
 # Its overrides describe one data-parallel replica, on axes with these names.
@@ -82,7 +82,7 @@ def _is_active(when: Any, mesh: Mesh) -> bool:
 def _matched(spec: Any, names: list[str]) -> list[str]:
     found = []
     with at("match"):
-        for glob in listed(spec):
+        for glob in as_list(spec):
             glob = text(glob, "a module's name or a glob such as '*.mlp'")
             if not (matches := [name for name in names if fnmatch.fnmatchcase(name, glob)]):
                 near = dict.fromkeys([*names, *(f"*.{name.rpartition('.')[2]}" for name in names)])
@@ -98,7 +98,7 @@ def _pin_border(pins: ModelAxisPins, region: Region, fields: Fields) -> None:
     for name, layout in (read("in_src", region.inputs) | read("in_dst", region.inputs)).items():
         pins.enters(region, name, layout)
     ours = list(region.outputs)
-    theirs = listed(fields["out_names"][1]) if "out_names" in fields else ["output"]
+    theirs = as_list(fields["out_names"][1]) if "out_names" in fields else ["output"]
     keys = {name: name for name in ours} | dict(zip(map(str, theirs), ours, strict=False))
     outputs = {name: region.outputs[key] for name, key in keys.items()}
     made, given = read("out_src", outputs), read("out_dst", outputs)

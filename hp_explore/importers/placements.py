@@ -23,8 +23,8 @@ def on_axes(layout: Layout, names: Collection[str]) -> Layout:
         tidy(term for term in split if not isinstance(term, Axis) or term.name in names)
         for split in layout.dims
     )
-    pending = tuple(entry for entry in layout.partials if entry[0].name in names)
-    return Layout(layout.mesh, tuple(dims), pending)
+    partials = tuple(entry for entry in layout.partials if entry[0].name in names)
+    return Layout(layout.mesh, tuple(dims), partials)
 
 
 def nested(outer: Layout, inner: Layout) -> Layout:

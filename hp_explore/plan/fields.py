@@ -69,7 +69,7 @@ def record(value: Any, known: Collection[str], required: Sequence[str] = ()) -> 
     return {key: entry for key, entry in given.items() if entry is not None}
 
 
-def listed(value: Any) -> Sequence[Any]:
+def as_list(value: Any) -> Sequence[Any]:
     """Return a list as it is, None as empty, and anything else as a list of one."""
     return () if value is None else value if isinstance(value, list | tuple) else (value,)
 

@@ -8,7 +8,7 @@ from typing import Any
 from hp_explore.errors import PlanError
 from hp_explore.layout import Layout, Mesh
 from hp_explore.plan.document import MAX_BYTES, Document, document_text, is_json
-from hp_explore.plan.fields import at, count, listed, mapping, record, saying_where
+from hp_explore.plan.fields import as_list, at, count, mapping, record, saying_where
 from hp_explore.plan.model_record import ModelRecord
 from hp_explore.plan.pins import Pins
 from hp_explore.plan.pipeline import Pipeline
@@ -89,7 +89,7 @@ def _read_mesh(spec: Any) -> Mesh:
     for name, size in mapping(spec, "{dp: 2, tp: 4}").items():
         with at(name):
             if name == "ranks":
-                arguments[name] = [count(rank, least=0) for rank in listed(size)] or None
+                arguments[name] = [count(rank, least=0) for rank in as_list(size)] or None
             else:
                 arguments[name] = count(size, least=1)
     return Mesh(**arguments)

@@ -6,7 +6,7 @@ from typing import Any
 
 from hp_explore.errors import PlanError
 from hp_explore.layout import Mesh
-from hp_explore.plan.fields import at, count, listed, record, text
+from hp_explore.plan.fields import as_list, at, count, record, text
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,7 +27,7 @@ def read_pipeline(mesh: Mesh, spec: Any) -> Pipeline | None:
     with at("axis"):
         axis = mesh.axis(text(given["axis"], "the name of a mesh axis"))
     with at("starts"):
-        starts = tuple(text(name, "a module's name") for name in listed(given.get("starts")))
+        starts = tuple(text(name, "a module's name") for name in as_list(given.get("starts")))
         if len(starts) != axis.size - 1:
             raise PlanError(
                 f"{axis.name}={axis.size} makes {axis.size} stages, so name the first module of "

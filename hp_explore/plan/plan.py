@@ -197,7 +197,7 @@ class Plan(Drawn):
         raise AttributeError(f"A plan never changes; use plan.replace({name}=...).")
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _rebuild, (self._fields(),)
+        return functools.partial(Plan, **self._fields()), ()
 
     def __repr__(self) -> str:
         given = (f", {name}={getattr(self, name)}" for name in SECTIONS if getattr(self, name))
@@ -216,10 +216,6 @@ def pinned_layouts(plan: Plan) -> Iterator[tuple[KeyPath, Layout]]:
 
     for section in SECTIONS:
         yield from under((section,), getattr(plan, section))
-
-
-def _rebuild(fields: dict[str, Any]) -> Plan:
-    return Plan(**fields)
 
 
 def sharding_axes(plan: Plan) -> tuple[Axis, ...]:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from hp_explore.errors import PlanError
-from hp_explore.plan.fields import at, listed, record, short, text
+from hp_explore.plan.fields import as_list, at, record, short, text
 from hp_explore.plan.patterns import PatternBudget
 
 _SELECTORS = ("match", "fqn", "fqns")
@@ -52,7 +52,7 @@ class SourceRule:
 
 def read_rules(section: str, spec: Any) -> tuple[SourceRule, ...]:
     rules, budget = [], PatternBudget()
-    for index, entry in enumerate(listed(spec)):
+    for index, entry in enumerate(as_list(spec)):
         with at(index):
             rules.append(_read_rule(TARGETS[section], entry, budget))
     return tuple(rules)
@@ -67,11 +67,11 @@ def _read_rule(targets: tuple[str, ...], entry: Any, budget: PatternBudget) -> S
     if isinstance(entry, SourceRule):
         entry = rule_data(entry)
     given = record(entry, (*_SELECTORS, "module_type", *targets))
-    selectors = [key for key in _SELECTORS if listed(given.get(key))]
+    selectors = [key for key in _SELECTORS if as_list(given.get(key))]
     if len(selectors) != 1:
         raise PlanError("Name the modules with exactly one of match, fqn and fqns.")
     with at(selectors[0]):
-        match = tuple(map(budget.checked, listed(given[selectors[0]])))
+        match = tuple(map(budget.checked, as_list(given[selectors[0]])))
     if not any(key in given for key in targets):
         raise PlanError(f"The rule does nothing; give it {' or '.join(targets)}.")
     paths = {}

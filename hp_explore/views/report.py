@@ -11,7 +11,7 @@ from markupsafe import Markup
 from hp_explore.codegen import generate
 from hp_explore.cost import HARDWARE, Cost, Hardware, estimate
 from hp_explore.inference import RankProgram
-from hp_explore.plan.fields import listed
+from hp_explore.plan.fields import as_list
 from hp_explore.plan.files import plan_to_text
 from hp_explore.views.cell import overview_html, style_sheet
 from hp_explore.views.html.markup import Child, chart, classes, note, table, tag
@@ -73,7 +73,7 @@ def _step_text(cost: Cost, step: Mapping[str, Any]) -> str:
     if not cost.training:
         return "inference step"
     recompute = step.get("recompute")
-    what = "layers" if recompute is True else ", ".join(listed(recompute or None))
+    what = "layers" if recompute is True else ", ".join(as_list(recompute or None))
     recomputed = f", {what} recomputed" if what else ""
     return f"training step (optimizer {step.get('optimizer', 'adam')}{recomputed})"
 

@@ -13,7 +13,7 @@ from hp_explore.errors import LayoutError, PlanError, TraceError
 from hp_explore.graph import Program
 from hp_explore.layout import Mesh
 from hp_explore.plan import Plan
-from hp_explore.plan.fields import listed
+from hp_explore.plan.fields import as_list
 from hp_explore.plan.plan import pinned_layouts
 from hp_explore.sharded import Sharded
 from hp_explore.widgets import kernel
@@ -113,7 +113,7 @@ def _checked(program: Program, cost: Mapping[str, Any]) -> dict[str, Any]:
 
     options = {**cost, "hardware": settings_for(program, **cost).hardware}
     recompute = (cost.get("training", True) and cost.get("recompute")) or False
-    options["recompute"] = recompute if isinstance(recompute, bool) else tuple(listed(recompute))
+    options["recompute"] = recompute if isinstance(recompute, bool) else tuple(as_list(recompute))
     return options
 
 

@@ -255,6 +255,6 @@ def test_check_runs_on_the_device_that_it_is_given(command, monkeypatch):
 
 
 def test_a_bug_gives_a_traceback_and_not_the_status_of_a_wrong_plan(command, monkeypatch):
-    monkeypatch.setattr("hp_explore.cli.subjects.estimated", lambda *_: 1 / 0)
+    monkeypatch.setattr("hp_explore.cli.loading.estimated", lambda *_: 1 / 0)
     status, _, error = command("check cli_net.py:build plan.yaml")
     assert status == 2 and "Traceback" in error and "ZeroDivisionError" in error

@@ -64,7 +64,7 @@ def advise(
     return sorted(found, key=lambda advice: (advice.kind != "memory", -advice.saves))
 
 
-class _Group:
+class _RepeatedCollective:
     """One forward collective, added up over the repeated layers that issue it."""
 
     def __init__(self, reshard: Reshard, members: list[TimedCollective]) -> None:
@@ -84,7 +84,8 @@ class _Adviser:
                 key = fold_layers(made.step.source.value.name), made.kind, made.axes
                 alike.setdefault(key, (made.step, []))[1].append(timed)
         # A group is removed once some advice covers it.
-        self.groups = sorted((_Group(*each) for each in alike.values()), key=lambda g: -g.seconds)
+        groups = (_RepeatedCollective(*each) for each in alike.values())
+        self.groups = sorted(groups, key=lambda group: -group.seconds)
 
     def _advice(
         self, kind: str, title: str, detail: str, module: str, fix: EditResult | None
@@ -106,7 +107,7 @@ class _Adviser:
         kind = max(cost.memory, key=cost.memory.__getitem__)
         over = bytes_text(cost.total_memory - cost.hardware.memory)
         detail = (
-            f"The fullest device needs {bytes_text(cost.total_memory)}, of which "
+            f"At its peak a device needs {bytes_text(cost.total_memory)}, of which "
             f"{bytes_text(cost.memory[kind])} are {kind}."
         )
         fix = next((o for o in self.remedies.results(self._zero()) if o.cost.fits), None)
@@ -219,5 +220,5 @@ class _Adviser:
                 title = f"A small change removes the {kind} of {fold_layers(name)}"
                 yield self._advice("gather", title, group.text, group.first.module, fix)
 
-    def _removal(self, group: _Group) -> EditResult | None:
+    def _removal(self, group: _RepeatedCollective) -> EditResult | None:
         return self.remedies.removal(group.first, self.remedies.small_edits(group.first))

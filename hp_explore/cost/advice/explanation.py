@@ -13,8 +13,6 @@ from hp_explore.plan import Plan
 
 @dataclass(frozen=True)
 class Explanation:
-    why: str
-    remedy: str
     pins: list[tuple[str, str]]  # The plan's sections and keys, the nearest first.
     call: Call | None
     plan: Plan | None  # Inferred, and seen to do without the collective.
@@ -29,8 +27,6 @@ def explain(
     best = remedies.removal(collective, remedies.small_edits(collective))
     best = best or remedies.removal(collective, remedies.last_resort(collective))
     return Explanation(
-        collective.why,
-        collective.remedy,
         list(dict.fromkeys((pin.section, pin.key) for pin in remedies.causes.behind(collective))),
         remedies.causes.operator(collective),
         best.plan if best else None,

@@ -85,9 +85,10 @@ class _BackwardWalk:
                 size = rule.sizes.get(factor, 0)
                 splits[factor] = _shared(splits.get(factor, split), split, size)
         strategy = self._strategy(call, splits) if splits and all(splits.values()) else None
-        if strategy and len(asked) == 1 and strategy.results[index] != self.wanted[value]:
-            return None
-        return strategy
+        if strategy is None or len(asked) > 1:
+            return strategy
+        is_exact = strategy.results[asked[0]] == self.wanted[call.results[asked[0]]]
+        return strategy if is_exact else None
 
     def _want_operands(self, call: Call, strategy: Strategy) -> None:
         for index, (value, layout) in enumerate(zip(call.operands, strategy.operands, strict=True)):

@@ -1,6 +1,5 @@
 """The error for a size that a mesh axis does not divide, with the sizes that would work."""
 
-from collections.abc import Iterable
 from pathlib import Path
 
 from hp_explore.display import listed
@@ -17,15 +16,13 @@ def divisors(number: int) -> list[int]:
 
 
 def does_not_divide(
-    call: Call | None, what: str, axis: Axis, sizes: Iterable[int], otherwise: str = ""
+    call: Call | None, what: str, axis: Axis, sizes: list[int], otherwise: str = ""
 ) -> LayoutError:
     where = module_words(call.region.name) if call and call.region.name else ""
     if call and call.spans:
         where += f" ({Path(call.spans[0].file).name}:{call.spans[0].line})"
-    working = list(sizes)
-    remedies = [f"use {axis.name}={listed(working, 'or')}"] if working else []
-    remedies += [otherwise] if otherwise else []
-    advice = ", or ".join(remedies)
+    other_sizes = f"use {axis.name}={listed(sizes, 'or')}" if sizes else ""
+    advice = ", or ".join(filter(None, (other_sizes, otherwise)))
     return LayoutError(
         (f"{where.strip()}: cannot" if where else "Cannot")
         + f" split {what} over {axis.name}={axis.size}."

@@ -102,9 +102,7 @@ class Optimiser:
         if candidates.has_time() and not candidates.fits(self._best()):
             self.trade_time_for_memory(_HEAVY_MEMORY_WEIGHT)
 
-    def _solve(
-        self, solver: Solver, limit: float, excluded: Sequence[Solution] = ()
-    ) -> Solution | None:
+    def _solve(self, solver: Solver, limit: float, excluded: Sequence[Solution]) -> Solution | None:
         """Return the next solution, if it promises to beat the best plan so far."""
         if limit <= 0 or not self.candidates.has_time():
             return None
@@ -118,7 +116,7 @@ class Optimiser:
     def _fit(self, solver: Solver) -> None:
         candidates, limit = self.candidates, self.candidates.limit
         for attempt in range(_MOST_REFITS):
-            if not (solution := self._solve(solver, limit)):
+            if not (solution := self._solve(solver, limit, ())):
                 return
             candidate = self._add_plan(solver.problem, solution, "searched")
             if candidates.fits(candidate):

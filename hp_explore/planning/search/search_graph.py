@@ -73,9 +73,7 @@ class SearchGraph:
             chain.origin = chain.origin or self._source(chain)
             readers = tuple(dict.fromkeys(port for port, _ in chain.readers))
             joining[chain.origin, readers].append(chain)
-        self.edges = [
-            Edge(origin, readers, chains) for (origin, readers), chains in joining.items()
-        ]
+        self.edges = [Edge(*ports, chains) for ports, chains in joining.items()]
         self.nodes = list(self._nodes.values())
 
     def _node(self, kind: str, key: Hashable, layout: Layout | None = None) -> SearchNode:
