@@ -7,6 +7,8 @@ import pytest
 
 # Set before torch loads, and inherited by workers: the tensors are tiny and the ranks many.
 os.environ["OMP_NUM_THREADS"] = "1"
+# Inference verifies the per-rank program after each of its passes.
+os.environ["HP_EXPLORE_VERIFY"] = "1"
 
 
 def pytest_configure(config):

@@ -5,7 +5,7 @@ import re
 from hp_explore.graph.program import Value
 
 # As `Value` describes it. After a slash comes what inference made from that value.
-_RESULT = re.compile(r"(.*):(?:implicit_)?(.*?)(?:#(\d+))?(?:\.(\d+))?")
+_RESULT = re.compile(r"([^:]*):(?:implicit_)?(.*?)(?:#(\d+))?(?:\.(\d+))?")
 
 
 def module_words(name: str) -> str:

@@ -1,4 +1,4 @@
-"""The solver, propagation through a program, gradients, and the per-rank program."""
+"""Inference: from a program and a plan to the per-rank program. Start at `partition.py`."""
 
 from hp_explore.inference.collectives import list_collectives
 from hp_explore.inference.partition import partition

@@ -1,12 +1,13 @@
 """The per-rank program as text, one line a step: what `str` gives for it, and for a step."""
 
 from collections.abc import Sequence
-from typing import Any, assert_never
+from typing import Any
 
 from hp_explore.graph.program import Operand, Placeholder
 from hp_explore.graph.pytree import substitute
 from hp_explore.graph.wording import module_words
 from hp_explore.inference.steps import (
+    BaseStep,
     Compute,
     Control,
     Enter,
@@ -37,7 +38,7 @@ def program_text(ranks: RankProgram) -> str:
     return f"\n{_INDENT}".join(lines)
 
 
-def step_text(step: Step) -> str:
+def step_text(step: BaseStep) -> str:
     return "\n".join(_Printer().step(step))
 
 
@@ -79,7 +80,7 @@ class _Printer:
                 depth += isinstance(step, Enter)
         return lines
 
-    def step(self, step: Step) -> list[str]:
+    def step(self, step: BaseStep) -> list[str]:
         notes, blocks = _gradients(step.makes), []
         if isinstance(step, Enter | Leave):
             module = module_words(step.region.name)
@@ -98,8 +99,8 @@ class _Printer:
                 blocks.append(f"block({self.define(block.arguments)}):")
                 body = [*self.steps(block.steps), f"yield {self.read(block.results)}"]
                 blocks += [_INDENT + line for line in body]
-        else:
-            assert_never(step)
+        else:  # A kind that exists only between two passes, or a target's own.
+            action = f"{type(step).__name__}({self.read(step.reads)})"
         line = f"{self.define(step.makes)} = {action}" if step.makes else f"guard {action}"
         return [_noted(line, notes), *(_INDENT + each for each in blocks)]
 

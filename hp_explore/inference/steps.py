@@ -1,6 +1,6 @@
-"""The per-rank program: local calls and explicit moves, forward and backward.
+"""The per-rank program: local calls and explicit reshards, forward and backward.
 
-Pictures, cost, runs and code all read this, and decide nothing themselves.
+Pictures, cost, runs and code all read this, and choose no layouts themselves.
 
 The backward pass runs the steps in reverse. Autograd differentiates a `Compute` on each rank
 alone, and a `Reshard` sends its gradient along `backward`. `ShardedValue.grad` is the layout of
@@ -11,11 +11,11 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple, TypeVar, cast
+from typing import NamedTuple, TypeVar
 
 from hp_explore.graph.analysis_cache import Analyses
 from hp_explore.graph.program import Call, Program, Region, Value
-from hp_explore.inference.later import Later, now
+from hp_explore.graph.wording import module_words, sentence, value_words
 from hp_explore.layout import Axis, Hop, Layout, Mesh, Route
 from hp_explore.plan import Plan
 from hp_explore.rules.per_rank import Extent, LocalCall
@@ -36,7 +36,7 @@ class ShardedValue:
 
 
 class Cause(NamedTuple):
-    """Why data moves, and what would stop it."""
+    """Why a value is resharded, and what would avoid it."""
 
     text: str  # With `SUBJECT` for the name of `subject`, so that it holds for other layers too.
     remedy: str = ""
@@ -46,7 +46,10 @@ class Cause(NamedTuple):
 
     @property
     def why(self) -> str:
-        return self.text.replace(SUBJECT, self.subject.name) if self.subject else self.text
+        if not (of := self.subject):
+            return self.text
+        name = value_words(of) if isinstance(of, Value) else module_words(of.name)
+        return sentence(self.text.replace(SUBJECT, name))
 
 
 class BaseStep:
@@ -57,7 +60,7 @@ class BaseStep:
     def __str__(self) -> str:
         from hp_explore.inference.printer import step_text
 
-        return step_text(cast(Step, self))
+        return step_text(self)
 
     @property
     def reads(self) -> Sequence[ShardedValue]:
@@ -88,10 +91,10 @@ class Compute(BaseStep):
     """Each rank calls `local` on its own `operands`. A step without results is a guard.
 
     If one of the `idle` extents is 0 on a rank, that rank has no work and the operator may not
-    accept its empty operands: each result there is its reduction's neutral element (0 if nothing
-    is pending), in its local shape.
+    accept its empty operands: each result there is its reduction's neutral element (0 if it is
+    not partial), in its local shape.
 
-    Random operators draw from one stream per position on the `split` axes: copies stay equal.
+    Random operators draw from one stream per position on the `split` axes: replicas stay equal.
     """
 
     call: Call
@@ -99,17 +102,13 @@ class Compute(BaseStep):
     operands: tuple[ShardedValue, ...]
     results: tuple[ShardedValue, ...]
     region: Region
-    reason: str | Later[str]
+    why: str
     split: tuple[Axis, ...] = ()  # The axes over which the work is divided.
-    passed: tuple[tuple[Axis, str], ...] = ()  # Pending reductions that go through it.
+    passed: tuple[tuple[Axis, str], ...] = ()  # Partial reductions that pass through it.
     idle: tuple[Extent, ...] = ()
     has_rule: bool = True
     part_of: Call | None = None  # The program's call, where that was expanded into simpler ones.
     stage: int | None = None
-
-    @property
-    def why(self) -> str:
-        return now(self.reason)
 
     @property
     def reads(self) -> Sequence[ShardedValue]:
@@ -128,8 +127,8 @@ class Compute(BaseStep):
 class Reshard(BaseStep):
     """The same value in another layout, or with its gradient in another. A route may be empty.
 
-    With `regather`, the target is a gathered parameter that is not kept for the backward pass:
-    `forward` runs again there.
+    With `regather`, the target is a gathered parameter that is freed after use, as in FSDP:
+    `forward` runs again in the backward pass.
 
     With `offsets`, its one all-to-all takes rows that are sorted by expert to the ranks that have
     those experts (if the target is `ragged`) or back; `kernels.expert_traffic` says which go where.
@@ -140,15 +139,11 @@ class Reshard(BaseStep):
     target: ShardedValue
     forward: Route
     region: Region
-    reason: Cause | Later[Cause]
+    cause: Cause
     backward: Route = ()
     regather: bool = False
     stage: int | None = None
     offsets: ShardedValue | None = None
-
-    @property
-    def cause(self) -> Cause:
-        return now(self.reason)
 
     @property
     def reads(self) -> Sequence[ShardedValue]:
@@ -189,7 +184,7 @@ class Send(BaseStep):
 
 @dataclass(eq=False, slots=True)
 class Block:
-    """The per-rank program of a `Body`. It may read locals that were made before it."""
+    """The per-rank program of a `Body`. It may read values that were made before it."""
 
     arguments: tuple[ShardedValue, ...]
     steps: list[Step]
@@ -205,7 +200,7 @@ class Block:
 
 @dataclass(eq=False, slots=True)
 class Control(BaseStep):
-    """A `cond` or `while_loop`, with operands and blocks as in `Call`. Conditions are whole."""
+    """A `cond` or `while_loop`, with its parts as in `Call`. Conditions are replicated."""
 
     call: Call
     operands: tuple[ShardedValue, ...]
@@ -239,7 +234,7 @@ class Control(BaseStep):
 class Enter(BaseStep):
     """A module's steps begin. `layouts` are those of `region.inputs`, once pins are applied.
 
-    A move that several modules share stands in the nearest region around all of them, so a
+    A reshard that several modules share stands in the nearest region around all of them, so a
     module may read another `ShardedValue` of an input value than the one that its caller first had.
     """
 
@@ -278,7 +273,7 @@ class Source:
     uncut: Route = ()  # After the step: of the parameter, back to storage.
 
 
-@dataclass(slots=True, unsafe_hash=True)  # A frozen one takes three times as long to make.
+@dataclass(frozen=True, slots=True)
 class Collective:
     """One collective. `bytes` is what the busiest device sends."""
 
@@ -291,7 +286,7 @@ class Collective:
     remedy: str = field(default="", repr=False)
     step: Reshard | Send | Source | None = field(default=None, repr=False, compare=False)
     hop: Hop | None = field(default=None, repr=False, compare=False)
-    # Backward moves weights too: to gather them again, and around the optimizer's step.
+    # Backward sends weights too: to gather them again, and around the optimizer's step.
     of_gradient: bool = field(default=False, repr=False, compare=False)
 
 

@@ -17,7 +17,7 @@ _MOST_TRIED = 4096
 
 
 def free_layouts(program: Program, mesh: Mesh) -> Iterator[FreeLayouts]:
-    """Layouts of the inputs, each with those of the outputs; lazily, those with few axes first.
+    """Yields input layouts that need no communication, with the outputs'; few axes first.
 
     For one operator: every way to put mesh axes on its factors, with each operand split as far as
     it can be (one that is split less is sliced for free). For more: the splits of the inputs.
@@ -46,16 +46,18 @@ def _placements(mesh: Mesh, places: list[object]) -> Iterator[dict[object, Split
 
 def _candidates(program: Program, mesh: Mesh) -> Iterator[tuple[Layout, ...]]:
     values = list(program.inputs.values())
-    whole = {value: Layout.replicated(mesh, value.type.ndim) for value in values}
+    replicated = {value: Layout.replicated(mesh, value.type.ndim) for value in values}
     if len(program.calls) == 1:
         call = program.calls[0]
         rule = rule_for(call.op)
         like = [Layout.replicated(mesh, operand.ndim) for operand in call.op.operands]
         factors = [factor for factor in rule.splittable if rule.sizes.get(factor) != 1]
         for splits in _placements(mesh, list(factors)):
-            if choice := realise(rule, mesh, {str(f): s for f, s in splits.items()}, {}, like):
-                needed = dict(zip(call.operands, choice.operands, strict=True))
-                yield tuple(needed.get(value, whole[value]).with_partials() for value in values)
+            if strategy := realise(rule, mesh, {str(f): s for f, s in splits.items()}, {}, like):
+                needed = dict(zip(call.operands, strategy.operands, strict=True))
+                yield tuple(
+                    needed.get(value, replicated[value]).with_partials() for value in values
+                )
         return
     dims = [[(i, dim) for dim, n in enumerate(v.type.shape) if n > 1] for i, v in enumerate(values)]
     each = [list(itertools.islice(_placements(mesh, list(own)), 64)) for own in dims]

@@ -52,6 +52,10 @@ def price(hops: Route, shape: Sequence[int], itemsize: int) -> float:
     )
 
 
+def reshard_cost(source: Layout, target: Layout, shape: tuple[int, ...], itemsize: int) -> float:
+    return price(route(source, target, shape), shape, itemsize)
+
+
 def _comparable(layout: Layout, shape: tuple[int, ...], parts: list[Axis]) -> Layout:
     """The same layout in a spelling where equal meaning gives equal terms."""
     dims = []

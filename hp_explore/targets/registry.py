@@ -10,8 +10,8 @@ from typing import Any
 from hp_explore.errors import RunError, suggest
 from hp_explore.inference.steps import (
     RankProgram,
-    ShardedValue,
 )
+from hp_explore.inference.verify import read_too_early
 from hp_explore.targets.job import Runnable
 
 ENTRY_POINTS = "hp_explore.targets"
@@ -138,21 +138,12 @@ def lower(
             raise RunError(
                 f"The {phase} of target {name!r} must return {kind}, not {result!r:.80}."
             )
-        if phase != "compile" and (early := _read_too_early(result)):
+        if phase != "compile" and (early := read_too_early(result)):
             raise RunError(
                 f"The {phase} of target {name!r} gives a program that reads {early.value.name} as "
                 f"{early.layout} before a step has made it."
             )
     return result
-
-
-def _read_too_early(rank_program: RankProgram) -> ShardedValue | None:
-    made = {source.local for source in rank_program.sources.values()}
-    for step in rank_program.steps:
-        if missing := [local for local in step.reads if local not in made]:
-            return missing[0]
-        made.update(step.makes)
-    return next((local for local in rank_program.outputs if local not in made), None)
 
 
 def lineage(name: str) -> dict[str, Target]:

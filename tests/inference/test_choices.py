@@ -1,4 +1,4 @@
-"""Which way the solver goes, and what it says about it."""
+"""Which strategy the solver chooses, and the reason that it gives."""
 
 import itertools
 import pickle
@@ -35,15 +35,15 @@ def test_argsort_keeps_any_split_but_that_of_the_sorted_dimension(layout, args, 
 
 
 def test_strict_names_the_dimension_the_axis_and_the_remedy():
-    with pytest.raises(hp.LayoutError, match=r"Dimension 1 .* over tp.*Keep dimension 1 whole"):
+    with pytest.raises(hp.LayoutError, match=r"Dimension 1 .* over tp.*Keep dimension 1 unsharded"):
         sharded_argsort("[dp, tp]", True)
 
 
-def test_a_split_sorted_dimension_takes_the_cheapest_move_and_says_why():
+def test_a_split_sorted_dimension_takes_the_cheapest_reshard_and_says_why():
     sharded = sharded_argsort("[dp, tp]")
     (collective,) = sharded.collectives
     assert (collective.kind, collective.axes) == ("all_to_all", ("tp",))
-    assert "argsort needs it whole" in collective.why
+    assert "argsort needs it unsharded" in collective.why
     assert_runs_right(sharded, backward=False)
 
 
@@ -83,7 +83,7 @@ def test_a_product_costs_no_more_than_the_best_of_all_ways_to_split_it():
         assert ours <= best + 2 * i * k * j / 2000, (i, k, j, a, b, c)
 
 
-def test_an_open_output_keeps_its_pending_sum():
+def test_an_open_output_keeps_its_partial_sum():
     program = hp.trace(torch.matmul, (torch.randn(8, 16), torch.randn(16, 32)))
     sharded = hp.infer(program, hp.Plan(MESH, inputs=["[dp, tp]", "[tp, _]"]), strict=True)
     assert str(sharded.outputs[0]) == "[dp, _] sum(tp)"
@@ -106,8 +106,8 @@ def sorted_in_pairs(x):
     return x.reshape(4, 2, 16).argsort()
 
 
-def test_a_copy_made_before_its_reasons_were_read_has_them():
+def test_a_pickled_copy_has_its_reasons():
     program = hp.trace(sorted_in_pairs, (torch.randn(8, 16),))
     sharded = hp.infer(program, hp.Plan(MESH, inputs=["[dp, tp]"]))
-    (move,) = pickle.loads(pickle.dumps(sharded)).collectives
-    assert "is split over tp, but argsort needs it whole" in move.why
+    (collective,) = pickle.loads(pickle.dumps(sharded)).collectives
+    assert "is sharded over tp, but argsort needs it unsharded" in collective.why

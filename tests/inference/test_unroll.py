@@ -10,11 +10,10 @@ import torch
 from torch import nn
 
 import hp_explore as hp
-from hp_explore.graph.walk import calls_in, regions_in
+from hp_explore.graph.walk import calls_in
 from hp_explore.inference import list_collectives
+from hp_explore.inference.repeats.unroll import unroll
 from hp_explore.inference.steps import Compute, Reshard, Send, all_steps
-from hp_explore.views.program.index import ProgramIndex
-from hp_explore.views.program.tensors import tensors_around
 from tests.support.models import tiny
 from tests.support.random_plans import plan_of, random_pins
 
@@ -63,7 +62,7 @@ def deep(name):
 
 
 def everything(ranks):
-    """The whole per-rank program, with each local numbered by its first appearance."""
+    """The entire per-rank program, with each value numbered by its first appearance."""
     numbers, calls = {}, set(calls_in(ranks.program.root, into_bodies=True))
 
     def held(local):
@@ -87,36 +86,21 @@ def everything(ranks):
     return [*found, *map(held, ranks.outputs), *list_collectives(ranks)]
 
 
-def cards(ranks, regions):
-    """What the explorer shows of each module's tensors, forward and backward."""
-    scene = ProgramIndex(ranks)
-    return {
-        region: [
-            (tensor.name, tensor.layout, tensor.stages)
-            for phase in ("forward", "backward")
-            for side in tensors_around(scene, region, phase)
-            for tensor in side
-        ]
-        for region in regions
-    }
-
-
-def is_stamped_rightly(program, plan, monkeypatch):
+def is_unrolled_rightly(program, plan, monkeypatch):
     """Whether layers were copied. Either way, the outcome is that of inferring them all."""
-    previews = []
+    copied = []
 
-    def preview(sketch):
-        final = filter(sketch.is_final, regions_in(program.root))
-        previews.append(cards(sketch.ranks, final))
+    def watched(ranks, runs):
+        copied.append(unroll(ranks, runs))
+        return copied[0]
 
-    quick = passes.partition(program, plan, preview=preview)
     with monkeypatch.context() as patch:
+        patch.setattr(passes, "unroll", watched)
+        quick = passes.partition(program, plan)
         patch.setattr(passes, "uniform_runs", lambda *given: [])
         slow = passes.partition(program, plan)
     assert everything(quick) == everything(slow)
-    for shown in previews:
-        assert shown and shown == cards(slow, shown)
-    return bool(previews)
+    return any(copied)
 
 
 def alike_in_all_layers(rng, program):
@@ -139,21 +123,21 @@ def alike_in_all_layers(rng, program):
 def test_layers_are_copied_under_presets(name, roles, monkeypatch):
     roles = {"zero": 3} if name == "stack" and "sequence" in roles else roles
     plan = hp.preset(deep(name), MESH, data="dp", tensor="tp", **roles)
-    assert is_stamped_rightly(deep(name), plan, monkeypatch)
+    assert is_unrolled_rightly(deep(name), plan, monkeypatch)
     assert hp.infer(deep(name), plan).run(backward=True).ok
 
 
 def test_a_pipeline_stage_copies_its_own_layers(monkeypatch):
     pipeline = {"axis": "dp", "starts": ["model.layers.2"]}
     plan = hp.Plan(MESH, params={"*.up_proj.weight": "[tp, _]"}, pipeline=pipeline)
-    assert is_stamped_rightly(deep("llama"), plan, monkeypatch)
+    assert is_unrolled_rightly(deep("llama"), plan, monkeypatch)
     assert hp.infer(deep("llama"), plan).run(backward=True).ok
 
 
 @pytest.mark.parametrize("name", ["llama", "gpt2", "t5", "mixtral", "stack", "leaky"])
 def test_random_plans_come_out_as_if_every_layer_were_inferred(name, monkeypatch):
-    program, stamped = deep(name), 0
+    program, unrolled = deep(name), 0
     for seed in range(12):
         plan = plan_of(program, MESH, alike_in_all_layers(random.Random(seed), program))
-        stamped += is_stamped_rightly(program, plan, monkeypatch)
-    assert stamped or name == "mixtral"  # Routed experts are inferred layer by layer.
+        unrolled += is_unrolled_rightly(program, plan, monkeypatch)
+    assert unrolled or name == "mixtral"  # Routed experts are inferred layer by layer.

@@ -1,4 +1,4 @@
-"""Internal names of values and of parts of axes, as messages say them."""
+"""Reasons use the field's words, and explain the names of values and of parts of axes."""
 
 import torch
 from torch import nn
@@ -39,3 +39,35 @@ def test_a_part_of_an_axis_is_explained():
     assert axes_words(layout.axes) == "dp and tp%2 (a 2-way part of tp=4)"
     assert parts_note(layout) == " Here tp%2 is a 2-way part of tp=4."
     assert parts_note(layout.with_dim(1, ())) == ""
+
+
+def reasons(**sections):
+    mlp = nn.Sequential(nn.Linear(8, 16, bias=False), nn.GELU(), nn.Linear(16, 8, bias=False))
+    program = hp.trace(mlp, (torch.randn(4, 8, requires_grad=True),))
+    sharded = hp.infer(program, hp.Plan(hp.Mesh(dp=2, tp=2), **sections))
+    return [each.why for each in sharded.collectives]
+
+
+def test_fsdps_collectives_are_called_that():
+    stored, used = {"2.weight": "[dp, _]"}, {"2.weight": "[_, _]"}
+    assert reasons(inputs=["[dp, _]"], params=stored, params_used=used)[:3] == [
+        "FSDP: 2.weight is stored sharded over dp, and all-gathered before use.",
+        "FSDP: 2.weight was freed after use to save memory, and is all-gathered again.",
+        "FSDP: each rank along dp has a partial sum of the gradient of 2.weight, which is "
+        "reduce-scattered to the stored shards.",
+    ]
+
+
+def test_megatrons_all_reduces_follow_the_row_parallel_layer_and_precede_the_column_parallel():
+    params = {"0.weight": "[tp, _]", "2.weight": "[_, tp]"}
+    forward, backward = reasons(params=params, module_outputs={"2": {0: "[_, _]"}})
+    assert forward.startswith("The plan pins the output of module 2 to [_, _], but it arrives as")
+    assert forward.endswith("The sum comes from a row-parallel layer.")
+    assert "its own part of a column-parallel layer" in backward
+
+
+def test_a_sum_that_only_passes_through_a_linear_layer_is_not_called_row_parallel():
+    program = hp.trace(nn.Linear(8, 8, bias=False), (torch.randn(4, 8),))
+    plan = hp.Plan(hp.Mesh(tp=2), inputs=["[_, _] sum(tp)"], outputs=["[_, _]"])
+    collectives = hp.infer(program, plan).collectives
+    assert collectives and not any("parallel" in each.why for each in collectives)

@@ -187,9 +187,11 @@ def test_a_fused_projection_comes_apart_for_free_only_if_split_by_blocks():
 
 def test_heads_that_do_not_divide_are_explained_with_the_arithmetic():
     program = hp.trace(lambda x: x.view(2, 10, 8), (rand(2, 80),))
-    with pytest.raises(
-        hp.LayoutError, match=r"10 groups of 8.* 2\.5 groups each.* 2, 5 or 10 ways"
-    ):
+    message = (
+        r"^test_families.py:\d+: Dimension 1 of x is sharded over tp, but view reads it as 10 "
+        r"groups of 8, and 4 ranks would hold 2\.5 groups each\. Use tp=2, 5 or 10, or keep"
+    )
+    with pytest.raises(hp.LayoutError, match=message):
         hp.infer(program, hp.Plan(hp.Mesh(tp=4), inputs=["[_, tp]"]), strict=True)
 
 

@@ -103,7 +103,7 @@ def check(case, target="local"):
     except (hp.TraceError, hp.PlanError, hp.LayoutError) as error:
         reason = re.sub(r"[^ ]*[0-9][^ ]*", "N", str(error))
         return f"refused with a {type(error).__name__}: {reason:.70}"
-    for step in all_steps(rank_program_of(sharded).steps):  # Reasons are worded when first read.
+    for step in all_steps(rank_program_of(sharded).steps):
         if isinstance(step, Compute | Reshard):
             assert (step.why if isinstance(step, Compute) else step.cause.why).endswith(".")
     options = {} if target == "local" else {"timeout": _SECONDS_FOR_WORKERS, "bucket_bytes": 0}
@@ -167,6 +167,7 @@ def shrink(case, target):
 
 def main(first, last, target="local"):
     warnings.simplefilter("ignore")
+    os.environ["HP_EXPLORE_VERIFY"] = "1"
     counts = collections.Counter()
     for seed in range(int(first), int(last)):
         case = random_case(seed, 12 if target == "local" else 4)

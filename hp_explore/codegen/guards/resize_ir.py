@@ -68,7 +68,7 @@ class _Carrier:
     def step(self, step: Step) -> Step:
         region = self.twin(step.region)
         if isinstance(step, Enter | Leave):
-            return type(step)(region, step.layouts)
+            return dataclasses.replace(step, region=region)
         if isinstance(step, Compute) and step.results:
             return self.compute(step)
         if not isinstance(step, Reshard):
@@ -79,14 +79,16 @@ class _Carrier:
             return hops and route(hops[0].source, hops[-1].target, source.value.type.shape)
 
         there, back = again(step.forward), again(step.backward)
-        return Reshard(source, target, there, region, step.cause, back, step.regather)
+        return dataclasses.replace(
+            step, source=source, target=target, forward=there, backward=back, region=region
+        )
 
     def compute(self, step: Compute) -> Compute:
         call = self.twin(step.call)
         if (choice := _same_choice(rule_for(call.op), step, self.ranks.mesh)) is None:
             raise Unproved(f"the layouts do not suit {call.op.name} at this size")
         operands, results = (tuple(map(self.local, x)) for x in (step.operands, step.results))
-        return compute_step(call, choice, operands, results, self.twin(step.region), None)
+        return compute_step(call, choice, operands, results)
 
 
 def _same_choice(rule: Rule, step: Compute, mesh: Mesh) -> Strategy | None:

@@ -50,8 +50,8 @@ class _Classes:
             if other in self.parts:
                 self.parts.setdefault(one, self.parts.pop(other))
 
-    def compose(self, whole: Dim, parts: Sequence[Dim]) -> None:
-        known = self.parts.setdefault(self.find(whole), parts)
+    def compose(self, merged: Dim, parts: Sequence[Dim]) -> None:
+        known = self.parts.setdefault(self.find(merged), parts)
         if list(map(_size, known)) == list(map(_size, parts)):
             for one, other in zip(known, parts, strict=True):
                 self.join(one, other)
@@ -86,11 +86,11 @@ def _name(facts: ProgramFacts) -> dict[Value, Names]:
     for call in calls:
         values = (*call.operands, *call.results)
         for (place, dim), parts in () if call.bodies or not call.results else links(call.op):
-            whole, dims = (values[place], dim), [(values[at], d) for at, d in parts]
+            merged, dims = (values[place], dim), [(values[at], d) for at, d in parts]
             if len(dims) == 1:
-                classes.join(whole, dims[0])
+                classes.join(merged, dims[0])
             else:
-                classes.compose(whole, dims)
+                classes.compose(merged, dims)
     seen: dict[Dim, str | None] = {}
     for value, names in (shown for call in calls for shown in _shown_by(call)):
         for dim, name in enumerate(names):

@@ -1,8 +1,8 @@
-"""Finding where a mixture of experts sorts its tokens by expert, works on them, and unsorts them.
+"""Finds where a mixture of experts sorts its tokens by expert, works on them, and unsorts them.
 
-Seen call by call, such code needs every token on every rank: a sort mixes them all. Seen whole, it
-treats each token on its own. This file proves that, by following what each value means from the
-sort onwards. One use that it does not know, and the calls keep their ordinary rules.
+Call by call, such code needs every token on every rank, since a sort mixes them all. As a group,
+its calls treat each token on its own. This file proves that, by following each value's role from
+the sort onwards. One use that it does not know, and the calls keep their ordinary rules.
 """
 
 import enum
@@ -27,7 +27,7 @@ _PROBE = Mesh(probe=2)
 
 
 class Role(enum.Enum):
-    """A pair is one token with one of its experts."""
+    """What a value of a routing holds. A pair is one token with one of its experts."""
 
     ORDER = "the place of each sorted pair among the unsorted"
     INVERSE = "the place of each unsorted pair among the sorted"
@@ -50,9 +50,11 @@ class RoutedCall:
 
 @dataclass(eq=False)
 class Routing:
+    """The calls of one expert layer, from its sort to its unsort, and their values' roles."""
+
     ids: Value  # The expert of each pair, a token's pairs side by side.
     parts: dict[Call, RoutedCall] = field(default_factory=dict)
-    meanings: dict[Value, Role] = field(default_factory=dict)
+    roles: dict[Value, Role] = field(default_factory=dict)
     tokens: int = 0
     offsets: Value | None = None
     weights: list[Value] = field(default_factory=list)  # With one matrix for each expert.
@@ -72,7 +74,7 @@ def find_routings(
             routing = _Proof(call, users, order).routing()
         except NoRule:
             continue
-        if routing.weights and seen_outside.isdisjoint(routing.meanings):
+        if routing.weights and seen_outside.isdisjoint(routing.roles):
             yield routing
 
 
@@ -84,8 +86,8 @@ class _Proof:
         self.found = Routing(sort.operands[0])
         self.pairs = self.found.tokens = sort.operands[0].type.shape[0]
         self.waiting: set[Call] = set()
-        meanings = (Role.KEYS, Role.ORDER)[-len(sort.results) :]
-        self._accept(sort, RoutedCall("index", frozenset({0})), *meanings)
+        roles = (Role.KEYS, Role.ORDER)[-len(sort.results) :]
+        self._accept(sort, RoutedCall("index", frozenset({0})), *roles)
 
     def routing(self) -> Routing:
         ids = self.found.ids
@@ -99,13 +101,13 @@ class _Proof:
             self.waiting.remove(call)
             if call.bodies or call.op.random or not call.results:
                 raise NoRule("a use that cannot be followed")
-            self._follow(call, [self.found.meanings.get(value) for value in call.operands])
+            self._follow(call, [self.found.roles.get(value) for value in call.operands])
         return self.found
 
-    def _accept(self, call: Call, part: RoutedCall, *meanings: Role) -> None:
+    def _accept(self, call: Call, part: RoutedCall, *roles: Role) -> None:
         self.found.parts[call] = part
-        for value, meaning in zip(call.results, meanings, strict=False):
-            self.found.meanings[value] = meaning
+        for value, role in zip(call.results, roles, strict=False):
+            self.found.roles[value] = role
             self.waiting.update(self.users.get(value, ()))
 
     def _follow(self, call: Call, given: list[Role | None]) -> None:
@@ -196,9 +198,9 @@ class _Proof:
             raise NoRule("values in another order")
 
     def _each(self, call: Call, given: list[Role | None]) -> None:
-        """A call that does the same with each row, whatever its place."""
+        """Accepts a call that does the same with each row, whatever its place."""
         rule = rule_for(call.op)
-        carrying = frozenset(index for index, meaning in enumerate(given) if meaning)
+        carrying = frozenset(index for index, role in enumerate(given) if role)
         factor = rule.operands[min(carrying)][0]
         tensors = [*(rule.operands[index] for index in carrying), *rule.results]
         others = [dims for index, dims in enumerate(rule.operands) if index not in carrying]
@@ -212,11 +214,11 @@ class _Proof:
             or any(value.type.shape[0] != self.pairs for value in call.results)
         ):
             raise NoRule("rows are mixed")
-        whole = [Layout.replicated(_PROBE, value.type.ndim) for value in call.operands]
-        choice = realise(rule, _PROBE, {factor: (_PROBE.axis("probe"),)}, {}, whole)
-        if choice is None:
+        replicated = [Layout.replicated(_PROBE, value.type.ndim) for value in call.operands]
+        strategy = realise(rule, _PROBE, {factor: (_PROBE.axis("probe"),)}, {}, replicated)
+        if strategy is None:
             raise NoRule("rows cannot be split")
-        local = local_call(choice)
+        local = local_call(strategy)
         if any(isinstance(leaf, Positions) for leaf in flat((local.args, dict(local.kwargs)))):
             raise NoRule("a row's place matters")
         sized = (local.args, dict(local.kwargs)) != (call.op.args, dict(call.op.kwargs))
@@ -231,7 +233,7 @@ def _is_cast(call: Call) -> bool:
 
 
 def _counts(call: Call) -> bool:
-    """Whether it counts whole numbers from 0 up, each in its own bin."""
+    """Whether it counts integers from 0 up, each in its own bin."""
     if call.op.name != "histc" or len(call.operands) != 1:
         return False
     bound = Bound(call.op)

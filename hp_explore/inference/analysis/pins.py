@@ -1,4 +1,4 @@
-"""A plan's patterns, resolved against one program."""
+"""Resolves a plan's patterns against one program, and checks each pin against its tensor."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
@@ -7,6 +7,7 @@ from typing import NamedTuple
 from hp_explore.errors import LayoutError, PlanError, suggest
 from hp_explore.graph.analysis_cache import cached_analysis
 from hp_explore.graph.program import Region, Value
+from hp_explore.graph.wording import module_words
 from hp_explore.inference.analysis.program_facts import ProgramFacts
 from hp_explore.inference.solver.strategy import can_be_partial
 from hp_explore.layout import Layout
@@ -16,6 +17,8 @@ from hp_explore.plan.plan import Boundary
 
 
 class Pin(NamedTuple):
+    """A layout that the plan fixes, and where in the plan it stands."""
+
     layout: Layout
     section: str
     key: str
@@ -35,26 +38,22 @@ class ResolvedPins:
 
 
 @cached_analysis
-def resolve_pins(survey: ProgramFacts, plan: Plan) -> ResolvedPins:
-    program, pins = survey.program, ResolvedPins()
+def resolve_pins(facts: ProgramFacts, plan: Plan) -> ResolvedPins:
+    program, pins = facts.program, ResolvedPins()
     inputs = program.inputs
     for name, pin in _boundary(plan.inputs, inputs, "inputs").items():
         pins.stored[inputs[name]] = pin
-    if plan.values:
-        for name, pin in _named(plan.values, survey.values, "values").items():
-            pins.values[survey.values[name]] = pin
-    if plan.params or plan.params_used or plan.grads or plan.optimizer:
-        held = [*program.params.values(), *program.buffers.values(), *program.constants.values()]
-        pins.stored |= _tied(plan.params, held, "params")
-        pins.used = _tied(plan.params_used, held, "params_used")
-        pins.grads = _tied(plan.grads, program.params.values(), "grads")
-        pins.optimizer = _tied(plan.optimizer, program.params.values(), "optimizer")
-    if plan.outputs:
-        pins.outputs = _boundary(plan.outputs, program.outputs, "outputs")
-    if plan.module_inputs or plan.module_outputs:
-        pins.entering = _modules(plan.module_inputs, survey, "module_inputs")
-        pins.leaving = _modules(plan.module_outputs, survey, "module_outputs")
-    pins.stage_starts = _stage_starts(plan, survey)
+    for name, pin in _named(plan.values, facts.values, "values").items():
+        pins.values[facts.values[name]] = pin
+    held = [*program.params.values(), *program.buffers.values(), *program.constants.values()]
+    pins.stored |= _tied(plan.params, held, "params")
+    pins.used = _tied(plan.params_used, held, "params_used")
+    pins.grads = _tied(plan.grads, program.params.values(), "grads")
+    pins.optimizer = _tied(plan.optimizer, program.params.values(), "optimizer")
+    pins.outputs = _boundary(plan.outputs, program.outputs, "outputs")
+    pins.entering = _modules(plan.module_inputs, facts, "module_inputs")
+    pins.leaving = _modules(plan.module_outputs, facts, "module_outputs")
+    pins.stage_starts = _stage_starts(plan, facts)
     return pins
 
 
@@ -116,35 +115,33 @@ def _tied(
             )
         if order[pattern] > order[rivals_pattern]:
             winners[named[name]] = (name, pattern)
-    pins: dict[Value, Pin] = {}
-    checked: dict[object, Pin] = {}
-    for value, (name, pattern) in winners.items():
-        kind = pattern, value.type.shape, value.type.dtype
-        if kind not in checked:
-            checked[kind] = _checked(patterns[pattern], section, pattern, name, value)
-        pins[value] = checked[kind]
-    return pins
+    return {
+        value: _checked(patterns[pattern], section, pattern, name, value)
+        for value, (name, pattern) in winners.items()
+    }
 
 
 def _modules(
-    patterns: Mapping[str, Mapping[str | int, Layout]], survey: ProgramFacts, section: str
+    patterns: Mapping[str, Mapping[str | int, Layout]], facts: ProgramFacts, section: str
 ) -> dict[Region, dict[Value, Pin]]:
     pins: dict[Region, dict[Value, Pin]] = {}
     # One pattern at a time: a later one overrides only the tensors that it names.
     for pattern, layouts in patterns.items():
-        names = resolve([pattern], survey.modules, section)
-        regions = [region for name in names for region in survey.modules[name]]
+        names = resolve([pattern], facts.modules, section)
+        regions = [region for name in names for region in facts.modules[name]]
         for key, layout in layouts.items():
             found = [(region, _boundary_value(region, key, section)) for region in regions]
             if not any(value for _, value in found):
                 known = list(_boundary_of(regions[0], section))
                 raise PlanError(
-                    f"{section}: {pattern!r} has no tensor {key!r}; those of {regions[0].name} are "
-                    f"{', '.join(known) or 'none'}.{suggest(str(key), known)}"
+                    f"{section}: {pattern!r} has no tensor {key!r}; those of "
+                    f"{module_words(regions[0].name)} are {', '.join(known) or 'none'}."
+                    + suggest(str(key), known)
                 )
             for region, value in found:
                 if value is not None:
-                    pin = _checked(layout, section, pattern, f"{key} of {region.name}", value)
+                    what = f"tensor {key} of {module_words(region.name)}"
+                    pin = _checked(layout, section, pattern, what, value)
                     pins.setdefault(region, {})[value] = pin
     return pins
 
@@ -163,19 +160,19 @@ def _boundary_value(region: Region, key: str | int, section: str) -> Value | Non
     return list(values.values())[key] if -len(values) <= key < len(values) else None
 
 
-def _stage_starts(plan: Plan, survey: ProgramFacts) -> dict[Region, int]:
+def _stage_starts(plan: Plan, facts: ProgramFacts) -> dict[Region, int]:
     if plan.pipeline is None:
         return {}
     for name in plan.pipeline.starts:
-        if name not in survey.modules:
-            raise PlanError(f"pipeline: no module is {name!r}.{suggest(name, survey.modules)}")
-    order = [name for name in survey.modules if name in plan.pipeline.starts]
+        if name not in facts.modules:
+            raise PlanError(f"pipeline: no module is {name!r}.{suggest(name, facts.modules)}")
+    order = [name for name in facts.modules if name in plan.pipeline.starts]
     if order != list(plan.pipeline.starts):
         raise PlanError(
             f"pipeline: stages must start in the order in which modules run: {', '.join(order)}."
         )
-    starts = {survey.modules[name][0]: stage for stage, name in enumerate(order, 1)}
-    for region in starts.keys() & survey.conditional:
+    starts = {facts.modules[name][0]: stage for stage, name in enumerate(order, 1)}
+    for region in starts.keys() & facts.conditional:
         raise PlanError(
             f"pipeline: {region.name} is in a branch or loop, so no stage starts there."
         )

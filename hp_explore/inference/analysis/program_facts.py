@@ -26,38 +26,26 @@ class ProgramFacts:
         self.uses: dict[Value, int] = {}  # By how many calls, of the values that any reads.
         self._visit(program.root.nodes, conditional=False)
         self.unused = self._unused(program)
-        if self.unused:
-            idle = Counter(value for call in self.unused for value in set(call.operands))
-            self.uses = dict(Counter(self.uses) - idle)
-        is_lone = len(self.calls) == 1  # Both of these are about how calls follow each other.
-        self.settling = set() if is_lone else self._settling()
-        self.routings = {} if is_lone else self._routings()
+        idle = Counter(value for call in self.unused for value in set(call.operands))
+        self.uses = dict(Counter(self.uses) - idle)
+        self.needs_reducing = self._needs_reducing()
+        self.routings = self._routings()
 
     @functools.cached_property
     def values(self) -> dict[str, Value]:
         return {value.name: value for call in self.calls for value in call.results}
 
-    def outlook(self, call: Call) -> PricingContext:
+    def context(self, call: Call) -> PricingContext:
         """What the rest of the program means for a call, whatever the plan."""
         stored, shared = [], []
         for index, value in enumerate(call.operands):
             if value.is_stored:
                 stored.append(index)
-            elif self.uses.get(value, 0) > 1 and value in self.settling:
+            elif self.uses.get(value, 0) > 1 and value in self.needs_reducing:
                 shared.append(index)
-        settles = not self.settling.isdisjoint(call.results)
+        later = not self.needs_reducing.isdisjoint(call.results)
         is_last = self.uses.keys().isdisjoint(call.results)
-        return PricingContext((), settles, is_last, frozenset(stored), frozenset(shared))
-
-    @functools.cached_property
-    def situations(self) -> dict[Call, int]:
-        """A number for each ordinary call, shared by those with the same `Op` and outlook."""
-        numbers: dict[object, int] = {}
-        return {
-            call: numbers.setdefault((call.op, self.outlook(call)), len(numbers))
-            for call in self.calls
-            if call.results and not (call.bodies or call in self.unused or call in self.routings)
-        }
+        return PricingContext((), later, is_last, frozenset(stored), frozenset(shared))
 
     def _visit(self, nodes: list[Call | Region], conditional: bool) -> None:
         for node in nodes:
@@ -107,20 +95,20 @@ class ProgramFacts:
         sure = [routing for routing in found if all(claims[call] == 1 for call in routing.parts)]
         return {call: routing for routing in sure for call in routing.parts}
 
-    def _settling(self) -> set[Value]:
-        """The values in which a pending sum could not stay pending to the end."""
-        settling: set[Value] = set()
+    def _needs_reducing(self) -> set[Value]:
+        """The values in which a partial sum could not stay partial to the end."""
+        found: set[Value] = set()
         for call in reversed(self.calls):
             if call in self.unused:
                 continue
             rule = rule_for(call.op)
             passing = set(rule.shape_only)
-            if settling.isdisjoint(call.results):
+            if found.isdisjoint(call.results):
                 for group in rule.linear_in:
                     if may_pass(rule, "sum", group):
                         passing |= group.operands
-            settling.update(v for index, v in enumerate(call.operands) if index not in passing)
-        return settling
+            found.update(v for index, v in enumerate(call.operands) if index not in passing)
+        return found
 
 
 def _read_by(call: Call) -> Sequence[Value]:
@@ -135,5 +123,5 @@ def facts_of(program: Program) -> ProgramFacts:
 
 @cached_analysis
 def _facts_under(program: Program, registered_rules: object) -> ProgramFacts:
-    """The facts follow from the rules, so they are found again when a user registers one."""
+    """Finds the facts again when a user registers a rule, since they follow from the rules."""
     return ProgramFacts(program)

@@ -1,39 +1,39 @@
-"""The per-rank steps of a routing: each rank sorts its own tokens, and sends them to the experts.
+"""The part of `propagate` for a mixture of experts: each rank sorts and dispatches its own tokens.
 
 What a rank sorts is no shard of what the unsharded call sorts, so these steps make values of their
 own, named `.../own`. Once unsorted, the rows are true shards of the program's value again.
 """
 
 import dataclasses
-from collections.abc import Callable
+import functools
 
-from hp_explore.display import listed
 from hp_explore.graph.program import Call, Region, Value
 from hp_explore.inference.analysis.moe_match import Role, RoutedCall, Routing
 from hp_explore.inference.analysis.pins import ResolvedPins
-from hp_explore.inference.passes.insert_reshards import ValueLayouts
-from hp_explore.inference.solver.localise import compute_step, local_call
+from hp_explore.inference.passes.value_layouts import ValueLayouts
+from hp_explore.inference.solver.localise import local_call
+from hp_explore.inference.solver.reasons import operand_cause
 from hp_explore.inference.solver.solve import PricingContext, solve
 from hp_explore.inference.solver.strategy import Strategy
-from hp_explore.inference.steps import Cause, Reshard, ShardedValue
+from hp_explore.inference.steps import SUBJECT, Cause, Compute, Reshard, ShardedValue
 from hp_explore.layout import Axis, Hop, Layout, Split
 from hp_explore.layout.split import Blocks, axes_of, is_even, tidy, ways
+from hp_explore.layout.wording import axes_words, parts_note
 from hp_explore.rules import kernels, rule_for
-from hp_explore.rules.per_rank import Extent, LocalCall, Positions
+from hp_explore.rules.per_rank import LocalCall, Positions
 
-Explain = Callable[[Call, Strategy, int, Layout], Cause]
-_STAY = PricingContext(may_invent=False)
+_STAY = PricingContext(may_shard_new_dims=False)
 
 
 def routed_steps(routing: Routing, held: ValueLayouts, pins: ResolvedPins) -> "RoutedSteps | None":
-    """None where nothing is gained, or where the plan speaks of the sorted values themselves."""
+    """A routing's steps; None if no tokens are sharded, or the plan pins the sorted values."""
     pinned = [pins.values, *pins.entering.values(), *pins.leaving.values()]
-    if any(not routing.meanings.keys().isdisjoint(values) for values in pinned):
+    if any(not routing.roles.keys().isdisjoint(values) for values in pinned):
         return None
     first = _around(next(iter(routing.parts)).region)
     if any((_around(call.region) - first) & pins.stage_starts.keys() for call in routing.parts):
         return None
-    split = held.home[routing.ids].layout.dims[0]
+    split = held.current[routing.ids].layout.dims[0]
     if not is_even(routing.tokens, split) or any(isinstance(t, Blocks) and t.sizes for t in split):
         return None
     axis = _expert_axis(routing, pins)
@@ -59,7 +59,7 @@ def stack_of(weight: Value) -> Value | None:
 
 
 def _expert_axis(routing: Routing, pins: ResolvedPins) -> Axis | None:
-    """The one axis over which all of its weights are dealt by expert, if there is such an axis."""
+    """The one axis over which all of a routing's weights are sharded by expert, if any."""
     splits: set[Split] = set()
     for weight in routing.weights:
         stack = stack_of(weight)
@@ -73,6 +73,8 @@ def _expert_axis(routing: Routing, pins: ResolvedPins) -> Axis | None:
 
 
 class RoutedSteps:
+    """Makes the steps of one routing. `split` shards its tokens, and `axis` its experts."""
+
     def __init__(
         self, routing: Routing, held: ValueLayouts, split: Split, axis: Axis | None
     ) -> None:
@@ -82,65 +84,63 @@ class RoutedSteps:
         self.senders = tuple(sorted(self.axes, key=lambda each: each == axis))
         self.own: dict[Value, Value] = {}  # With the rank that has the token.
         self.away: dict[Value, ShardedValue] = {}  # With the rank that has the expert.
-        self.dealt: dict[ShardedValue, ShardedValue] = {}
+        self.exchanged: dict[ShardedValue, ShardedValue] = {}
 
-    def add(self, call: Call, explain: Explain) -> tuple[ShardedValue, ...]:
-        """Append the steps of one call, and return its results."""
+    def add(self, call: Call) -> tuple[ShardedValue, ...]:
+        """Appends the steps of one call, and returns its results."""
         part, region = self.routing.parts[call], call.region
         now = [self._layout(value) for value in call.operands]
-        choice = self._choice(call, part, now)
-        away = self._runs_at_experts(call, part, now, choice)
+        others = self._on_other_axes(call, part, now)
+        strategy = self._with_token_split(call, part, others)
+        away = self._runs_at_experts(call, part, now, strategy, others)
         if away and part.kind == "experts":
             assert self.axis is not None
-            rows, weight, offsets = choice.operands
-            operands = (rows, weight.with_dim(0, (self.axis,)), offsets)
-            choice = dataclasses.replace(choice, operands=operands)
+            rows, weight, offsets = strategy.operands
+            needed = (rows, weight.with_dim(0, (self.axis,)), offsets)
+            strategy = dataclasses.replace(strategy, operands=needed)
 
         def operand(index: int, value: Value) -> ShardedValue:
-            layout = choice.operands[index]
-            if away and self.routing.meanings.get(value) is Role.OFFSETS:
+            layout = strategy.operands[index]
+            if away and self.routing.roles.get(value) is Role.OFFSETS:
                 return self._table(region)
             if away and index in part.carrying and self._is_away(value, layout):
                 return self.away[value]
-            at_home = self._at_home(value, region)
-            local = self.held.obtain(
-                at_home, layout, region, lambda was: self._cause(explain, call, choice, index, was)
-            )
+            why = functools.partial(self._cause, call, others, index, layout)
+            local = self.held.obtain(self._at_token(value, region), layout, region, why)
             return self._exchange(local, region) if away and index in part.carrying else local
 
-        operands_ = tuple(map(operand, range(len(now)), call.operands))
-        made = zip(call.results, choice.results, strict=True)
+        operands = tuple(map(operand, range(len(now)), call.operands))
+        made = zip(call.results, strategy.results, strict=True)
         results = tuple(self._hold(value, layout, away) for value, layout in made)
-        step = compute_step(call, choice, operands_, results, region, self.held.stage)
-        step.local, step.has_rule = self._local_call(call, part, choice, away), True
-        step.reason = self._why(away)
+        local, why = self._local_call(call, part, strategy, away), self._why(away)
+        step = Compute(call, local, operands, results, region, why, stage=self.held.stage)
+        step.split, step.passed, step.idle = strategy.split_axes, strategy.passed, others.idle
         self.held.steps.append(step)
         return results
 
     def _layout(self, value: Value) -> Layout:
         if value in self.away:
             return self.away[value].layout
-        return self.held.home[self.own.get(value, value)].layout
+        return self.held.current[self.own.get(value, value)].layout
 
     def _is_away(self, value: Value, layout: Layout) -> bool:
         return value in self.away and self.away[value].layout == layout
 
-    def _choice(self, call: Call, part: RoutedCall, now: list[Layout]) -> Strategy:
-        """The solver's choice on the other axes, with the tokens' split put back."""
-        rule = rule_for(call.op)
+    def _on_other_axes(self, call: Call, part: RoutedCall, now: list[Layout]) -> Strategy:
+        """The solver's strategy for the axes that do not shard the tokens."""
         rest = [self._without_tokens(at, index in part.carrying) for index, at in enumerate(now)]
         if part.kind in ("index", "invert"):
             rest = [Layout.replicated(at.mesh, at.ndim) for at in now]
-        choice = solve(rule, now[0].mesh, tuple((layout,) for layout in rest), _STAY)
+        return solve(rule_for(call.op), now[0].mesh, tuple((layout,) for layout in rest), _STAY)
+
+    def _with_token_split(self, call: Call, part: RoutedCall, others: Strategy) -> Strategy:
         operands = tuple(
-            self._with_tokens(value, layout) if index in part.carrying else layout
-            for index, (value, layout) in enumerate(
-                zip(call.operands, choice.operands, strict=True)
-            )
+            self._with_tokens(call.operands[index], layout) if index in part.carrying else layout
+            for index, layout in enumerate(others.operands)
         )
-        results = tuple(map(self._with_tokens, call.results, choice.results))
-        splits = {**choice.splits, part.factor or "pair": self.split}
-        return _Routed(rule, splits, choice.passes, operands, results, choice)
+        results = tuple(map(self._with_tokens, call.results, others.results))
+        splits = {**others.splits, part.factor or "pair": self.split}
+        return Strategy(others.rule, splits, others.passes, operands, results)
 
     def _without_tokens(self, layout: Layout, carrying: bool) -> Layout:
         def stays(term: object) -> bool:
@@ -154,28 +154,28 @@ class RoutedSteps:
         return layout.with_dim(0, self.senders if self._is_count(value) else self.split)
 
     def _is_count(self, value: Value) -> bool:
-        return self.routing.meanings.get(value) in (Role.COUNTS, Role.OFFSETS)
+        return self.routing.roles.get(value) in (Role.COUNTS, Role.OFFSETS)
 
     def _runs_at_experts(
-        self, call: Call, part: RoutedCall, now: list[Layout], choice: Strategy
+        self, call: Call, part: RoutedCall, now: list[Layout], strategy: Strategy, others: Strategy
     ) -> bool:
         if self.axis is None or part.kind != "each":
             return self.axis is not None and part.kind == "experts"
-        if choice.idle or part.carrying <= choice.rule.shape_only:
+        if others.idle or part.carrying <= strategy.rule.shape_only:
             return False
         values = [call.operands[index] for index in part.carrying]
         # Looking up an expert's bias where it is needed sends one number a row, not the row.
-        looks_up = [self.routing.meanings[value] for value in values] == [Role.KEYS]
+        looks_up = [self.routing.roles[value] for value in values] == [Role.KEYS]
         if looks_up and self.routing.offsets in self.own:
             return call.results[0].type.requires_grad
-        # A rank's number of rows depends on the data, so no other move can be made there.
+        # A rank's number of rows depends on the data, so it cannot be resharded there.
         away = [index for index in part.carrying if call.operands[index] in self.away]
-        return bool(away) and all(now[index] == choice.operands[index] for index in away)
+        return bool(away) and all(now[index] == strategy.operands[index] for index in away)
 
     def _hold(self, value: Value, layout: Layout, away: bool) -> ShardedValue:
         held = self.held
-        if value not in self.routing.meanings:
-            return held.add(value, layout, held.stage)
+        if value not in self.routing.roles:
+            return held.add(value, layout)
         shape = value.type.shape
         if self._is_count(value):
             shape = (shape[0] * ways(self.axes),)
@@ -185,14 +185,14 @@ class RoutedSteps:
             dataclasses.replace(value.type, shape=shape),
             value.producer,
         )
-        held.home[value] = local = held.add(own, layout, held.stage)
+        held.current[value] = local = held.add(own, layout)
         if away:
             local.ragged, self.away[value] = True, local
         else:
             self.own[value] = own
         return local
 
-    def _at_home(self, value: Value, region: Region) -> Value:
+    def _at_token(self, value: Value, region: Region) -> Value:
         if value in self.away and value not in self.own:
             self.own[value] = self._exchange(self.away[value], region).value
         return self.own.get(value, value)
@@ -201,7 +201,7 @@ class RoutedSteps:
         """The offsets of all ranks that exchange rows with this one."""
         assert self.routing.offsets is not None
         offsets = self.own[self.routing.offsets]
-        layout = self.held.home[offsets].layout.with_dim(0, self.senders[:-1])
+        layout = self.held.current[offsets].layout.with_dim(0, self.senders[:-1])
         cause = Cause(
             f"Each rank along {self.axis} learns how many tokens the others have for each expert.",
             self._remedy(),
@@ -210,19 +210,19 @@ class RoutedSteps:
         return self.held.obtain(offsets, layout, region, lambda _: cause)
 
     def _exchange(self, source: ShardedValue, region: Region) -> ShardedValue:
-        """To the ranks that have the rows' experts, or back from there."""
+        """Sends rows to the ranks that have their experts (dispatch), or back (combine)."""
         assert self.axis is not None
-        if source not in self.dealt:
+        if source not in self.exchanged:
             where = "back" if source.ragged else "sent"
             name = f"{source.value.name.rpartition('/')[0]}/{where}"
             value = dataclasses.replace(source.value, name=name)
-            self.dealt[source] = target = self.held.add(value, source.layout, self.held.stage)
+            self.exchanged[source] = target = self.held.add(value, source.layout)
             target.ragged = not source.ragged
             why = (
                 "Each row goes back to the rank that has its token."
                 if source.ragged
-                else f"The experts are dealt over {self.axis}, so each row goes to the rank that "
-                "has its expert."
+                else f"The experts are sharded over {self.axis}, so each row goes to the rank "
+                "that has its expert."
             )
             cause = Cause(
                 f"{why} The bytes assume even routing.", self._remedy(), call=value.producer
@@ -232,12 +232,14 @@ class RoutedSteps:
             self.held.steps.append(
                 Reshard(source, target, (hop,), region, cause, stage=stage, offsets=table)
             )
-        return self.dealt[source]
+        return self.exchanged[source]
 
     def _remedy(self) -> str:
-        return f"Keep every expert on all ranks along {self.axis}."
+        return f"Replicate the experts over {self.axis}."
 
-    def _local_call(self, call: Call, part: RoutedCall, choice: Strategy, away: bool) -> LocalCall:
+    def _local_call(
+        self, call: Call, part: RoutedCall, strategy: Strategy, away: bool
+    ) -> LocalCall:
         op = call.op
         if part.kind == "invert":
             return LocalCall(kernels.invert_order, op.operands[:2])
@@ -246,19 +248,20 @@ class RoutedSteps:
             experts = op.operands[1].shape[0]
             own = Positions(experts, (self.axis,))
             return LocalCall(kernels.own_experts, (op.fn, *op.operands, own, experts))
-        return LocalCall(op.fn, op.args, op.kwargs) if part.kind == "index" else local_call(choice)
+        return (
+            LocalCall(op.fn, op.args, op.kwargs) if part.kind == "index" else local_call(strategy)
+        )
 
     def _cause(
-        self, explain: Explain, call: Call, choice: Strategy, index: int, was: Layout
+        self, call: Call, others: Strategy, index: int, needed: Layout, was: Layout
     ) -> Cause:
-        assert isinstance(choice, _Routed)
-        value, needed = call.operands[index], choice.operands[index]
         if self._without_tokens(was, False) == was or was.dims[0] == needed.dims[0]:
-            return explain(call, choice.others, index, self._without_tokens(was, True))
+            return operand_cause(call, others, index, self._without_tokens(was, True))
         return Cause(
-            f"{value.name} is {was}, but the tokens are routed as {needed}.",
+            f"{SUBJECT} is {was}, but the tokens are routed as {needed}.{parts_note(was, needed)}",
             f"Give it the layout {needed} from the start.",
             call=call,
+            subject=call.operands[index],
         )
 
     def _why(self, away: bool) -> str:
@@ -268,15 +271,6 @@ class RoutedSteps:
                 "How many those are depends on the data; the sizes shown assume even routing."
             )
         return (
-            f"Each token meets its experts on its own, so the ranks along {listed(self.axes)} "
+            f"Each token meets its experts on its own, so the ranks along {axes_words(self.axes)} "
             "sort and unsort only their own tokens."
         )
-
-
-@dataclasses.dataclass(eq=False)
-class _Routed(Strategy):
-    others: Strategy  # What the solver chose for the axes that do not split the tokens.
-
-    @property
-    def idle(self) -> tuple[Extent, ...]:
-        return self.others.idle

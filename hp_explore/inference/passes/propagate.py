@@ -1,4 +1,9 @@
-"""The forward pass: walk the program, solve each call, and insert the moves that it needs."""
+"""Walks the program in order, and chooses each call's strategy.
+
+A strategy is cheap if its operands are already held in the layouts that it needs. So this pass also
+tracks those layouts, and records where a new one is needed. Later passes make the collectives and
+the local calls.
+"""
 
 import dataclasses
 import functools
@@ -6,124 +11,126 @@ from collections.abc import Sequence
 
 from hp_explore.graph.program import Call, Region, Value
 from hp_explore.inference.analysis.moe_match import Routing
-from hp_explore.inference.analysis.pins import ResolvedPins
+from hp_explore.inference.analysis.pins import Pin, ResolvedPins
 from hp_explore.inference.analysis.program_facts import ProgramFacts
-from hp_explore.inference.later import Later
-from hp_explore.inference.passes.control import add_control
+from hp_explore.inference.passes.control import add_control, add_guard
 from hp_explore.inference.passes.experts import RoutedSteps, routed_steps
-from hp_explore.inference.passes.insert_reshards import ValueLayouts, Why
-from hp_explore.inference.passes.precedents import Precedents
+from hp_explore.inference.passes.state import PassState, ShardedCall
+from hp_explore.inference.passes.value_layouts import ValueLayouts
 from hp_explore.inference.repeats.runs import Skips
-from hp_explore.inference.solver.localise import compute_step, expansion_of, needs_expansion
-from hp_explore.inference.solver.reasons import reshard_reason
-from hp_explore.inference.solver.reshard_cost import reshard_cost
+from hp_explore.inference.solver.localise import expansion_of, needs_expansion
+from hp_explore.inference.solver.reasons import operand_cause
 from hp_explore.inference.solver.solve import PricingContext, solve
-from hp_explore.inference.solver.strategy import Strategy
-from hp_explore.inference.steps import (
-    SUBJECT,
-    Cause,
-    Compute,
-    Enter,
-    Leave,
-    ShardedValue,
-)
+from hp_explore.inference.steps import Enter, Leave, RankProgram, ShardedValue, Source
 from hp_explore.layout import Layout
+from hp_explore.layout.route import reshard_cost
 from hp_explore.plan import Plan
 from hp_explore.rules import rule_for
-from hp_explore.rules.binding import Bound
 
 
-@dataclasses.dataclass(slots=True)
+@dataclasses.dataclass(frozen=True)
 class Policy:
-    """How far ahead the choice at each call looks."""
+    """What the choice at each call takes into account, and which repeated layers are skipped."""
 
     wanted: dict[Value, Layout]
     looks_ahead: bool = True
-    bold: bool = False  # Move an axis to a new dimension even where more calls follow.
+    shards_new_dims: bool = False  # An axis may go to a new dimension even where more calls follow.
     skips: Skips = dataclasses.field(default_factory=dict)
 
 
-class ForwardPass:
-    def __init__(
-        self, survey: ProgramFacts, plan: Plan, pins: ResolvedPins, policy: Policy
-    ) -> None:
-        self.survey, self.mesh, self.pins, self.policy = survey, plan.mesh, pins, policy
+def propagate(facts: ProgramFacts, plan: Plan, pins: ResolvedPins, policy: Policy) -> PassState:
+    return _Propagation(facts, plan, pins, policy).run()
+
+
+class _Propagation:
+    def __init__(self, facts: ProgramFacts, plan: Plan, pins: ResolvedPins, policy: Policy) -> None:
+        self.facts, self.plan, self.pins, self.policy = facts, plan, pins, policy
         self.held = ValueLayouts(0 if plan.pipeline else None)
         self.boundaries: dict[Enter | Leave, dict[str, ShardedValue]] = {}
         self.pinned: set[ShardedValue] = set()
-        self.sources: dict[Value, ShardedValue] = {}
+        self.sources: dict[Value, Source] = {}
         self.updates: dict[Value, ShardedValue] = {}
         self.routed: dict[Routing, RoutedSteps | None] = {}
-        self.precedents = Precedents(survey, self.held, policy.wanted)
-        program = survey.program
-        for value in program.sources:
-            pin = pins.stored.get(value)
-            layout = pin.layout if pin else _whole(plan.mesh, len(value.type.shape))
-            self.sources[value] = self.held.add(value, layout, None)
 
-        root = program.root
-        self._mark(Enter(root, {}), root.inputs)
+    def run(self) -> PassState:
+        program, plan, held, root = (
+            self.facts.program,
+            self.plan,
+            self.held,
+            self.facts.program.root,
+        )
+        for value in program.sources:
+            pin = self.pins.stored.get(value)
+            layout = pin.layout if pin else Layout.replicated(plan.mesh, value.type.ndim)
+            held.current[value] = local = ShardedValue(value, layout)
+            self.sources[value] = Source(local)
+        self._mark(Enter(root, {}), self._current(root.inputs))
         self._nodes(root.nodes)
         self._write_back(root)
-        self.outputs = tuple(self._output(name, value) for name, value in root.outputs.items())
-        self.pinned.update(self.outputs, self.updates.values())
-        self._mark(Leave(root, {}), {})
-        self.boundaries[self.held.steps[-1]] = dict(zip(root.outputs, self.outputs, strict=True))  # type: ignore[index]
+        named = {name: self._output(name, value) for name, value in root.outputs.items()}
+        self._mark(Leave(root, {}), named)
+        outputs = tuple(named.values())
+        self.pinned.update(outputs, self.updates.values())
+        for value, stages in held.stages.items():
+            self.sources[value].stages = tuple(stages)
+        axis = plan.mesh.axis(plan.pipeline.axis) if plan.pipeline else None
+        ranks = RankProgram(program, plan, self.sources, held.steps, outputs, self.updates, axis)
+        return PassState(ranks, self.facts, self.pins, self.pinned, self.boundaries)
 
     def _write_back(self, region: Region) -> None:
-        """Give each written source its last version, in the stage that made that."""
-        for source, last in self.survey.program.updates.items():
-            if last in self.held.home and source not in self.updates:
-                stored, because = self.sources[source].layout, f"{source.name} is written to"
+        """Gives each written source its last version, in the stage that made that."""
+        for source, last in self.facts.program.updates.items():
+            if last in self.held.current and source not in self.updates:
+                stored, because = self.sources[source].local.layout, f"it updates {source.name}"
                 self.updates[source] = self.held.required(last, stored, region, because)
             self.held.check_sole_holder(source, self.updates.get(source))
 
     def _output(self, name: str, value: Value) -> ShardedValue:
-        root = self.survey.program.root
+        root = self.facts.program.root
         if pin := self.pins.outputs.get(name):
             return self.held.pinned(value, pin, root, name)
-        return self.held.required(value, self.held.home[value].layout, root, "")
+        return self.held.required(value, self.held.current[value].layout, root, "it is an output")
 
-    def _mark(self, marker: Enter | Leave, values: dict[str, Value]) -> None:
-        home = self.held.home
-        self.boundaries[marker] = {name: home[v] for name, v in values.items() if v in home}
+    def _current(self, values: dict[str, Value]) -> dict[str, ShardedValue]:
+        current = self.held.current
+        return {name: current[value] for name, value in values.items() if value in current}
+
+    def _mark(self, marker: Enter | Leave, values: dict[str, ShardedValue]) -> None:
+        self.boundaries[marker] = values
         self.held.steps.append(marker)
 
+    def _apply(self, pins: dict[Value, Pin], region: Region) -> None:
+        for value, pin in pins.items():
+            local = self.held.pinned(value, pin, region)
+            self.held.current[local.value] = local
+            self.pinned.add(local)
+
     def _nodes(self, nodes: Sequence[Call | Region]) -> None:
-        ordinary, used = self.precedents.situations, self.pins.used.keys()
+        pins = self.pins.values
         for node in nodes:
             if isinstance(node, Region):
                 self._module(node)
                 continue
-            if node in ordinary and used.isdisjoint(node.operands):
-                if not self.precedents.follow(node):
-                    self._call(node, node.region, self.survey, None)
-            elif node.bodies:
-                add_control(node, self.held, self.mesh, self._nodes)
-            elif node in self.survey.unused and self._is_not_worth_a_move(node):
-                continue
-            elif node.results:
-                self._call(node, node.region, self.survey, None)
-            else:
-                self._guard(node)
-            for value in node.results if self.pins.values else ():
-                if pin := self.pins.values.get(value):
-                    self._settle(self.held.pinned(value, pin, node.region))
+            if node.bodies:
+                add_control(node, self.held, self.plan.mesh, self._nodes)
+            elif not node.results:
+                add_guard(node, self.held, self.plan.mesh)
+            elif not self._is_left_out(node):
+                self._call(node, self.facts)
+            self._apply({v: pins[v] for v in node.results if v in pins}, node.region)
 
-    def _is_not_worth_a_move(self, call: Call) -> bool:
-        """Whether a call whose results nothing reads is left out, since it would communicate."""
-        if call in self.survey.routings or not self.pins.values.keys().isdisjoint(call.results):
+    def _is_left_out(self, call: Call) -> bool:
+        """Whether nothing reads the call's results, and it would have to communicate."""
+        if call not in self.facts.unused or call in self.facts.routings:
             return False
-        rule, layouts = rule_for(call.op), [self.held.home[v].layout for v in call.operands]
-        choice = solve(rule, self.mesh, tuple((layout,) for layout in layouts), PricingContext())
+        if not self.pins.values.keys().isdisjoint(call.results):
+            return False
+        rule, layouts = rule_for(call.op), [self.held.current[v].layout for v in call.operands]
+        strategy = solve(rule, self.plan.mesh, tuple((at,) for at in layouts), PricingContext())
         return needs_expansion(rule, layouts) or any(
             reshard_cost(now, then, value.type.shape, 1)
-            for value, now, then in zip(call.operands, layouts, choice.operands, strict=True)
+            for value, now, then in zip(call.operands, layouts, strategy.operands, strict=True)
         )
-
-    def _settle(self, local: ShardedValue) -> None:
-        self.held.home[local.value] = local
-        self.pinned.add(local)
 
     def _module(self, region: Region) -> None:
         held = self.held
@@ -134,127 +141,63 @@ class ForwardPass:
         if region in self.pins.stage_starts:
             self._write_back(region.parent or region)
             held.next_stage(self.pins.stage_starts[region])
-        enter = Enter(region, {})
-        self._mark(enter, region.inputs)
-        start = held.enter_module()
-        if entering := self.pins.entering.get(region):
-            before = {value: held.home[value] for value in entering}
-            for value, pin in entering.items():
-                self._settle(held.pinned(value, pin, region))
-            self.boundaries[enter] = {name: held.home[v] for name, v in region.inputs.items()}
+        held.steps.append(enter := Enter(region, {}))
+        with held.module():
+            entering = self.pins.entering.get(region, {})
+            before = {value: held.current[value] for value in entering}
+            self._apply(entering, region)
+            self.boundaries[enter] = self._current(region.inputs)
             self._nodes(region.nodes)
-            # A pin on an input holds inside the module only, but a finished sum stays finished.
-            held.home.update({v: at for v, at in before.items() if not at.layout.partials})
-        else:
-            self._nodes(region.nodes)
-        if leaving := self.pins.leaving.get(region):
-            for value, pin in leaving.items():
-                self._settle(held.pinned(value, pin, region))
-        held.leave_module(*start)
-        self._mark(Leave(region, {}), region.outputs)
+            # A pin on an input holds inside the module only, but a reduced sum stays reduced.
+            held.current.update({v: at for v, at in before.items() if not at.layout.partials})
+            self._apply(self.pins.leaving.get(region, {}), region)
+        self._mark(Leave(region, {}), self._current(region.outputs))
 
-    def _call(self, call: Call, region: Region, survey: ProgramFacts, part_of: Call | None) -> None:
-        held, rule = self.held, rule_for(call.op)
-        restore = {}
-        for value in call.operands if self.pins.used else ():
-            if (pin := self.pins.used.get(value)) and value not in restore:
-                restore[value] = held.home[value]
-                held.home[value] = held.pinned(value, pin, region)
-        layouts = tuple([held.layouts(value, region) for value in call.operands])
-        if call in survey.routings and (routed := self._routed(survey.routings[call])):
-            self.pinned.update(routed.add(call, _cause))
+    def _call(self, call: Call, facts: ProgramFacts, part_of: Call | None = None) -> None:
+        held, rule, region = self.held, rule_for(call.op), call.region
+        stored = {value: held.current[value] for value in call.operands if value in self.pins.used}
+        for value in stored:
+            held.current[value] = held.pinned(value, self.pins.used[value], region)
+        layouts = tuple(held.layouts(value, region) for value in call.operands)
+        if call in facts.routings and (routed := self._routed(facts.routings[call])):
+            self.pinned.update(routed.add(call))
         elif rule.expansion and needs_expansion(rule, [each[0] for each in layouts]):
-            self._expand(call, region, part_of)
+            self._expand(call, part_of)
         else:
-            choice = solve(rule, self.mesh, layouts, self._outlook(call, survey, part_of))
-            operands: list[ShardedValue] = []
-            for value, layout in zip(call.operands, choice.operands, strict=True):
-                cause: Why = functools.partial(Later, _cause, call, choice, len(operands))
-                cause = _as_part_of(part_of) if part_of else cause
-                operands.append(held.obtain(value, layout, region, cause))
-            made = zip(call.results, choice.results, strict=True)
-            results = tuple([held.add(value, layout, held.stage) for value, layout in made])
-            step = compute_step(call, choice, tuple(operands), results, region, held.stage, part_of)
-            held.steps.append(step)
-            if call in self.precedents.situations:
-                self.precedents.note(step, layouts)
-        held.home.update(restore)
+            strategy = solve(rule, self.plan.mesh, layouts, self._context(call, facts, part_of))
+            why = functools.partial(operand_cause, call, strategy, part_of=part_of)
+            operands = tuple(
+                held.obtain(value, strategy.operands[index], region, functools.partial(why, index))
+                for index, value in enumerate(call.operands)
+            )
+            results = tuple(map(held.add, call.results, strategy.results))
+            held.steps.append(ShardedCall(call, strategy, operands, results, held.stage, part_of))
+        held.current.update(stored)
 
     def _routed(self, routing: Routing) -> RoutedSteps | None:
         if routing not in self.routed:
             self.routed[routing] = routed_steps(routing, self.held, self.pins)
         return self.routed[routing]
 
-    def _outlook(self, call: Call, survey: ProgramFacts, part_of: Call | None) -> PricingContext:
-        policy, outlook = self.policy, survey.outlook(call)
-        may_invent = policy.bold or (part_of is None and outlook.may_invent)
+    def _context(self, call: Call, facts: ProgramFacts, part_of: Call | None) -> PricingContext:
+        policy, context = self.policy, facts.context(call)
+        new_dims = policy.shards_new_dims or (part_of is None and context.may_shard_new_dims)
         if not policy.looks_ahead:
-            return PricingContext(may_invent=may_invent)
+            return PricingContext(may_shard_new_dims=new_dims)
         wanted = tuple(map(policy.wanted.get, call.results))
-        return PricingContext(
-            wanted, outlook.settles, may_invent, outlook.stored, outlook.reduce_now
-        )
+        return context._replace(wanted=wanted, may_shard_new_dims=new_dims)
 
-    def _expand(self, call: Call, region: Region, part_of: Call | None) -> None:
-        """Run the rule's simpler calls in place of `call`, on its operands and for its results."""
-        rule = rule_for(call.op)
-        assert rule.expansion is not None
-        simpler = expansion_of(rule)
-        survey = ProgramFacts(simpler)
+    def _expand(self, call: Call, part_of: Call | None) -> None:
+        """Walks the rule's simpler calls in place of `call`, on its operands and results."""
+        simpler = expansion_of(rule_for(call.op))
+        facts = ProgramFacts(simpler)
         ours = dict(zip(simpler.inputs.values(), call.operands, strict=True))
         ours |= dict(zip(simpler.outputs.values(), call.results, strict=True))
-        survey.uses |= {ours[v]: survey.uses.get(v, 0) for v in simpler.inputs.values()}
-        first = len(self.held.steps)
+        facts.uses |= {ours[v]: facts.uses.get(v, 0) for v in simpler.inputs.values()}
         for inner in simpler.calls:
-            inner.region, inner.spans = region, call.spans
+            inner.region, inner.spans = call.region, call.spans
             inner.operands = tuple(ours.get(value, value) for value in inner.operands)
             for value in inner.results:
                 value.name = f"{call.results[0].name}/{value.name.lstrip(':')}"
             inner.results = tuple(ours.get(value, value) for value in inner.results)
-            self._call(inner, region, survey, part_of or call)
-        for step in self.held.steps[first:]:
-            if isinstance(step, Compute):
-                step.reason = rule.expansion.because
-
-    def _guard(self, call: Call) -> None:
-        """Python read this value, so each rank checks that it is the one that was traced."""
-        layouts = [self.held.home[value].layout for value in call.operands]
-        # That all of them are true, or none is, each rank can check on its own part.
-        local = (
-            {True: {"min"}, False: {"max"}}.get(call.observed)
-            if type(call.observed) is bool
-            else None
-        )
-        if len(layouts) != 1 or set(layouts[0].partial.values()) != local or layouts[0].split_axes:
-            layouts = [Layout.replicated(self.mesh, layout.ndim) for layout in layouts]
-        because = "Python reads its value, and all ranks must take the same path"
-        operands = tuple(
-            self.held.required(value, layout, call.region, because)
-            for value, layout in zip(call.operands, layouts, strict=True)
-        )
-        choice = Strategy(rule_for(call.op), {}, {}, tuple(layouts), ())
-        step = compute_step(call, choice, operands, (), call.region, self.held.stage)
-        step.reason, step.has_rule = (
-            "Each rank checks that Python reads what it did in the trace.",
-            True,
-        )
-        self.held.steps.append(step)
-
-
-# Precedents know layouts by identity.
-_whole = functools.lru_cache(maxsize=256)(Layout.replicated)
-
-
-def _as_part_of(call: Call) -> Why:
-    expansion = rule_for(call.op).expansion
-    assert expansion is not None
-    remedy = "Keep whole the dimensions that it reduces."
-    return lambda held: Cause(expansion.because, remedy, call=call)
-
-
-def _cause(call: Call, choice: Strategy, index: int, held: Layout) -> Cause:
-    value, operand = call.operands[index], call.op.operands[index]
-    if value.kind != "result":
-        return Cause(*reshard_reason(choice, operand, held, SUBJECT), call=call, subject=value)
-    role = f"the {Bound(call.op).name_of(operand) or 'operand'} of {call.op.name}"
-    return Cause(*reshard_reason(choice, operand, held, role), call=call)
+            self._call(inner, facts, part_of or call)

@@ -1,4 +1,4 @@
-"""Carrying pins backwards, so that a call can choose with them in mind."""
+"""Propagates pins backwards, so that each call's strategy is chosen with them in mind."""
 
 import functools
 
@@ -10,11 +10,9 @@ from hp_explore.layout import Layout
 from hp_explore.rules import Rule, rule_for
 
 
-def wanted_layouts(survey: ProgramFacts, pins: ResolvedPins) -> dict[Value, Layout]:
+def wanted_layouts(facts: ProgramFacts, pins: ResolvedPins) -> dict[Value, Layout]:
     """For the values that lead straight to a pin, the layout that would meet it for free."""
-    if not (pins.outputs or pins.entering or pins.leaving or pins.values):
-        return {}
-    wanted = {survey.program.outputs[name]: pin.layout for name, pin in pins.outputs.items()}
+    wanted = {facts.program.outputs[name]: pin.layout for name, pin in pins.outputs.items()}
     for pinned in (*pins.entering.values(), *reversed(pins.leaving.values()), pins.values):
         wanted.update({value: pin.layout for value, pin in pinned.items()})
     queue = list(wanted)
@@ -25,7 +23,7 @@ def wanted_layouts(survey: ProgramFacts, pins: ResolvedPins) -> dict[Value, Layo
             continue
         for index, layout in _through(rule_for(call.op), wanted[value]):
             operand = call.operands[index]
-            if operand not in wanted and survey.uses.get(operand) == 1:
+            if operand not in wanted and facts.uses.get(operand) == 1:
                 wanted[operand] = layout
                 queue.append(operand)
     return wanted
@@ -37,12 +35,12 @@ def _through(rule: Rule, wanted: Layout) -> tuple[tuple[int, Layout], ...]:
     if not rule.known or rule.reductions or wanted.partials:
         return ()
     op = rule.op
-    whole = [Layout.replicated(wanted.mesh, operand.ndim) for operand in op.operands]
-    choice = producing(rule, 0, wanted, whole)
-    if choice is None or choice.results[0] != wanted:
+    replicated = [Layout.replicated(wanted.mesh, operand.ndim) for operand in op.operands]
+    strategy = producing(rule, 0, wanted, replicated)
+    if strategy is None or strategy.results[0] != wanted:
         return ()
     return tuple(
         (operand.index, layout)
-        for operand, layout in zip(op.operands, choice.operands, strict=True)
+        for operand, layout in zip(op.operands, strategy.operands, strict=True)
         if operand.numel == op.results[0].numel and operand.index not in rule.shape_only
     )

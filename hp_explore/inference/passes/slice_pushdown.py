@@ -1,43 +1,49 @@
-"""Make only the needed part of a value that every user would slice anyway.
+"""Pushes a slice into the call that makes the value, if every user would slice it anyway.
 
-Masks, position ids and expanded tokens are made whole from sizes and then cut to the local batch.
-Cutting them where they are made saves the work, and often a gather of their gradient.
+Masks, position ids and expanded tokens are made unsharded from sizes, and then sliced to the local
+batch. Making only the shard saves the work, and often an all-gather of the gradient.
 """
 
 from collections import defaultdict
 
+from hp_explore.inference.passes.state import PassState
 from hp_explore.inference.solver.localise import compute_step
 from hp_explore.inference.solver.strategy import Strategy, producing
 from hp_explore.inference.steps import Cause, Compute, Reshard, ShardedValue, Step
 from hp_explore.layout import Layout, route
 from hp_explore.rules import rule_for
 
-_CAUSE = Cause("Each rank needs only its own part of the result, so it reads only its own part.")
+_CAUSE = Cause("Each rank needs only its shard of the result, so it reads only its shard.")
 
 
-def sink_slices(steps: list[Step], pinned: set[ShardedValue]) -> list[Step]:
-    moves = [step for step in steps if type(step) is Reshard and step.source.value.kind == "result"]
-    if not any(map(_only_slices, moves)):
-        return steps
+def push_down_slices(state: PassState) -> None:
+    state.ranks.steps = _pushed_down(state.ranks.steps, state.pinned)
+    # No later pass changes a value's layout.
+    for marker, values in state.boundaries.items():
+        marker.layouts = {name: local.layout for name, local in values.items()}
+
+
+def _pushed_down(steps: list[Step], pinned: set[ShardedValue]) -> list[Step]:
     users: dict[ShardedValue, list[Step]] = defaultdict(list)
     kept: list[Step] = []
     merged: dict[ShardedValue, ShardedValue] = {}
+
+    def is_free_slice(step: Step) -> bool:
+        if not isinstance(step, Reshard) or [hop.kind for hop in step.forward] != ["slice"]:
+            return False
+        can_follow = all(isinstance(user, Compute | Reshard) for user in users[step.target])
+        return can_follow and step.target not in pinned
+
     for step in reversed(steps):
         added: list[Step] = [step]
         if isinstance(step, Compute) and len(step.results) == 1 and step.results[0] not in pinned:
-            result = step.results[0]
-            moves = [
-                user for user in users[result] if isinstance(user, Reshard) and _only_slices(user)
-            ]
-            alike = len(moves) == len(users[result]) and len({m.target.layout for m in moves}) == 1
-            plain = alike and all(
-                move.target not in pinned
-                and all(isinstance(user, Compute | Reshard) for user in users[move.target])
-                for move in moves
-            )
-            if plain and (choice := _smaller(step, moves[0].target.layout)):
-                added = _redone(step, choice)
-                merged.update({move.target: result for move in moves})
+            (result,) = step.results
+            if all(map(is_free_slice, users[result])):
+                slices = [user.makes[0] for user in users[result]]
+                layouts = {local.layout for local in slices}
+                if len(layouts) == 1 and (strategy := _smaller(step, *layouts)):
+                    added = _redone(step, strategy)
+                    merged.update(dict.fromkeys(slices, result))
         for each in reversed(added):
             kept.append(each)
             for local in each.reads:
@@ -48,44 +54,34 @@ def sink_slices(steps: list[Step], pinned: set[ShardedValue]) -> list[Step]:
     return [s for s in reversed(kept) if not (isinstance(s, Reshard) and s.target in merged)]
 
 
-def _only_slices(move: Reshard) -> bool:
-    return len(move.forward) == 1 and move.forward[0].kind == "slice"
-
-
 def _smaller(step: Compute, wanted: Layout) -> Strategy | None:
     rule, held = rule_for(step.call.op), [local.layout for local in step.operands]
     if step.part_of or rule.expansion or step.call.op.random or wanted.partials:
         return None
-    choice = producing(rule, 0, wanted, held)
-    if choice is None or choice.results[0] != wanted:
+    strategy = producing(rule, 0, wanted, held)
+    if strategy is None or strategy.results[0] != wanted:
         return None
-    for operand, now, then in zip(rule.op.operands, held, choice.operands, strict=True):
+    for operand, now, then in zip(rule.op.operands, held, strategy.operands, strict=True):
         hops = route(now, then, operand.shape)
-        # Slicing a differentiable operand would only move the gather of the gradient there.
+        # Slicing a differentiable operand would only shift the gather of the gradient there.
         if hops and (operand.requires_grad or any(hop.kind != "slice" for hop in hops)):
             return None
-    return choice
+    return strategy
 
 
-def _redone(step: Compute, choice: Strategy) -> list[Step]:
-    moves: dict[tuple[ShardedValue, Layout], Reshard] = {}
+def _redone(step: Compute, strategy: Strategy) -> list[Step]:
+    slices: dict[tuple[ShardedValue, Layout], Reshard] = {}
     operands = []
-    for local, layout in zip(step.operands, choice.operands, strict=True):
+    for local, layout in zip(step.operands, strategy.operands, strict=True):
         if local.layout != layout:
             hops = route(local.layout, layout, local.value.type.shape)
-            move = Reshard(
-                local,
-                ShardedValue(local.value, layout, step.stage),
-                hops,
-                step.region,
-                _CAUSE,
-                stage=step.stage,
-            )
-            local = moves.setdefault((local, layout), move).target
+            target = ShardedValue(local.value, layout, step.stage)
+            reshard = Reshard(local, target, hops, step.region, _CAUSE, stage=step.stage)
+            local = slices.setdefault((local, layout), reshard).target
         operands.append(local)
-    step.results[0].layout = choice.results[0]
-    redone = compute_step(step.call, choice, tuple(operands), step.results, step.region, step.stage)
-    return [*moves.values(), redone]
+    step.results[0].layout = strategy.results[0]
+    redone = compute_step(step.call, strategy, tuple(operands), step.results, step.stage)
+    return [*slices.values(), redone]
 
 
 def _replace(step: Step, old: ShardedValue, new: ShardedValue) -> None:

@@ -1,4 +1,4 @@
-"""Layers in a row that are the same in all that inference reads, but for their own tensors."""
+"""Finds consecutive layers that are the same in all that inference reads, but for their tensors."""
 
 from collections import Counter
 from collections.abc import Hashable, Iterator
@@ -11,13 +11,13 @@ from hp_explore.inference.analysis.program_facts import ProgramFacts
 
 Part = Value | Call | Region
 
-# Two layers of a stretch are inferred, and copying pays only if there are others.
-SHORTEST_STRETCH = 3
+# Two layers of a run are inferred, and copying pays only if there are others.
+SHORTEST_RUN = 3
 
 
 @dataclass(eq=False, slots=True)
 class Layer:
-    """`parts` correspond, place by place, to those of the other layers in its row."""
+    """One of a row of like layers, whose `parts` correspond place by place."""
 
     region: Region
     before: Region  # The module that runs just before it.
@@ -27,21 +27,21 @@ class Layer:
 
 
 class RepeatedLayers:
-    """Each layer's own values are read by itself and the next module alone."""
+    """A program's rows of like layers. Only a layer and the next module read its own values."""
 
-    def __init__(self, survey: ProgramFacts) -> None:
+    def __init__(self, facts: ProgramFacts) -> None:
         self.rows: list[list[Layer]] = []
         self.places: dict[Part, tuple[Layer, int]] = {}
-        candidates = list(_siblings(survey.program.root))
+        candidates = list(_siblings(facts.program.root))
         if not candidates:
             return
-        everywhere = Counter(_mentions(survey.program.root, []))
-        everywhere.update([*survey.program.updates, *survey.program.updates.values()])
+        everywhere = Counter(_mentions(facts.program.root, []))
+        everywhere.update([*facts.program.updates, *facts.program.updates.values()])
         for siblings in candidates:
-            described = _describe(siblings, survey, everywhere)
+            described = _describe(siblings, facts, everywhere)
             for structure, group in groupby(described, key=lambda each: each[0]):
                 row = [layer for _, layer in group]
-                if structure is not None and len(row) >= SHORTEST_STRETCH:
+                if structure is not None and len(row) >= SHORTEST_RUN:
                     self.rows.append(row)
         for layer in (layer for row in self.rows for layer in row):
             self.places.update({layer.parts[place]: (layer, place) for place in layer.own})
@@ -49,10 +49,10 @@ class RepeatedLayers:
 
 def _siblings(region: Region) -> Iterator[list[Region]]:
     """The outermost layers of one container that are called one straight after another."""
-    containers = groupby(region.nodes, lambda n: container_of(n) if type(n) is Region else None)
+    containers = groupby(region.nodes, lambda n: container_of(n) if isinstance(n, Region) else None)
     for container, group in containers:
-        regions = [node for node in group if type(node) is Region]
-        if container is not None and len(regions) >= SHORTEST_STRETCH + 2:
+        regions = [node for node in group if isinstance(node, Region)]
+        if container is not None and len(regions) >= SHORTEST_RUN + 2:
             yield regions
         else:
             for inner in regions:
@@ -62,14 +62,14 @@ def _siblings(region: Region) -> Iterator[list[Region]]:
 def _mentions(node: Call | Region, found: list[Part]) -> list[Part]:
     """Each call and module in order, with the values that it names."""
     found.append(node)
-    if type(node) is Call:
+    if isinstance(node, Call):
         found += node.operands
         found += node.results
         for body in node.bodies:
             found += body.results
             for inner in body.nodes:
                 _mentions(inner, found)
-    elif type(node) is Region:
+    else:
         found += node.inputs.values()
         for inner in node.nodes:
             _mentions(inner, found)
@@ -79,9 +79,9 @@ def _mentions(node: Call | Region, found: list[Part]) -> list[Part]:
 
 
 def _describe(
-    siblings: list[Region], survey: ProgramFacts, everywhere: Counter[Part]
+    siblings: list[Region], facts: ProgramFacts, everywhere: Counter[Part]
 ) -> Iterator[tuple[Hashable, Layer]]:
-    """All but the first and last, each with what must be equal in a row; None if it is in none."""
+    """The inner layers, each after what must be equal in a row, or None if it cannot be in one."""
     mentions = [_mentions(region, []) for region in siblings]
     counts = [Counter(each) for each in mentions]
     made = [_made(count) for count in counts]
@@ -91,16 +91,11 @@ def _describe(
         labels: list[Hashable] = []
         is_plain = True
         for place, part in enumerate(count):
-            if type(part) is Call:
-                # Calls without a situation are branches, loops, guards, routings or unread.
-                label = survey.situations.get(part)
-                if label is None:
-                    is_plain &= part in survey.unused and not part.bodies
-                    is_plain &= part not in survey.routings
-                    labels.append((part.op, survey.outlook(part)))
-                else:
-                    labels.append(label)
-            elif type(part) is Region:
+            if isinstance(part, Call):
+                # Branches, loops, guards and routings are not copied.
+                is_plain &= bool(part.results) and not part.bodies and part not in facts.routings
+                labels.append((part.op, facts.context(part), part in facts.unused))
+            elif isinstance(part, Region):
                 labels.append((tuple(part.inputs), tuple(part.outputs)))
             elif part in made[index]:
                 is_plain &= everywhere[part] == count[part] + after[part]
@@ -109,7 +104,7 @@ def _describe(
                 layer.carried.append(place)
                 labels.append(("carried", made[index - 1][part]))
                 continue
-            elif type(part) is Value and part.is_stored and everywhere[part] == count[part]:
+            elif part.is_stored and everywhere[part] == count[part]:
                 labels.append(part.kind)
             else:
                 labels.append(part)
@@ -122,5 +117,5 @@ def _describe(
 
 def _made(parts: Counter[Part]) -> dict[Part, int]:
     """The values that a module makes, numbered in order."""
-    results = [value for part in parts if type(part) is Call for value in part.results]
+    results = [value for part in parts if isinstance(part, Call) for value in part.results]
     return dict(zip(results, range(len(results)), strict=True))

@@ -1,4 +1,4 @@
-"""From a choice of layouts to the call that each rank makes."""
+"""From a call's strategy to what each rank calls: the operator, a kernel, or simpler calls."""
 
 import functools
 from collections.abc import Sequence
@@ -6,51 +6,48 @@ from collections.abc import Sequence
 import torch
 
 from hp_explore.capture import trace
-from hp_explore.graph.program import Call, Operand, Program, Region
+from hp_explore.graph.program import Call, Operand, Program
 from hp_explore.graph.pytree import substitute
-from hp_explore.inference.later import Later
-from hp_explore.inference.solver.reasons import call_reason
+from hp_explore.inference.solver.reasons import call_reason, expansion_reason
 from hp_explore.inference.solver.strategy import Strategy, factor_splits
 from hp_explore.inference.steps import Compute, ShardedValue
-from hp_explore.layout import Axis, Layout
-from hp_explore.layout.layout import Partials
+from hp_explore.layout import Layout
 from hp_explore.layout.split import ways
-from hp_explore.rules.per_rank import Extent, LocalCall
+from hp_explore.rules.per_rank import LocalCall
 from hp_explore.rules.rule import Rule, Splits
 
 
 def compute_step(
     call: Call,
-    choice: Strategy,
+    strategy: Strategy,
     operands: tuple[ShardedValue, ...],
     results: tuple[ShardedValue, ...],
-    region: Region,
-    stage: int | None,
+    stage: int | None = None,
     part_of: Call | None = None,
 ) -> Compute:
-    local, why, split, passed, idle = _facts(choice)
-    known = choice.rule.known
     return Compute(
-        call, local, operands, results, region, why, split, passed, idle, known, part_of, stage
+        call,
+        local_call(strategy),
+        operands,
+        results,
+        call.region,
+        expansion_reason(part_of) if part_of else call_reason(strategy),
+        split=strategy.split_axes,
+        passed=strategy.passed,
+        idle=strategy.idle,
+        has_rule=strategy.rule.known,
+        part_of=part_of,
+        stage=stage,
     )
 
 
-def local_call(choice: Strategy) -> LocalCall:
-    return _facts(choice)[0]
-
-
 @functools.lru_cache(maxsize=16384)
-def _facts(
-    choice: Strategy,
-) -> tuple[LocalCall, Later[str], tuple[Axis, ...], Partials, tuple[Extent, ...]]:
-    rule, op = choice.rule, choice.rule.op
-    local = None
-    if rule.adapt is not None and any(
-        ways(layout.split_axes) > 1 for layout in choice.operands + choice.results
-    ):
-        local = rule.adapt(Splits(choice.splits, choice.operands, choice.results, op))
-    local = local or LocalCall(op.fn, op.args, op.kwargs)
-    return local, Later(call_reason, choice), choice.split_axes, choice.passed, choice.idle
+def local_call(strategy: Strategy) -> LocalCall:
+    rule, op, local = strategy.rule, strategy.rule.op, None
+    layouts = strategy.operands + strategy.results
+    if rule.adapt and any(ways(layout.split_axes) > 1 for layout in layouts):
+        local = rule.adapt(Splits(strategy.splits, strategy.operands, strategy.results, op))
+    return local or LocalCall(op.fn, op.args, op.kwargs)
 
 
 def needs_expansion(rule: Rule, layouts: Sequence[Layout]) -> bool:

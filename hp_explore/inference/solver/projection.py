@@ -1,4 +1,4 @@
-"""Between a dimension's split and the splits of the factors that make it up.
+"""Converts between a dimension's split and the splits of the factors that make it up.
 
 `project` only proposes, so it may lose detail. `compose` decides what ranks hold and is exact.
 """
@@ -29,12 +29,12 @@ def project(dim: Dim, size: int, split: Split) -> dict[str, Split]:
     if isinstance(dim, str):
         return {dim: split}
     if isinstance(dim, Sections):
-        return {dim.factor: split[1:]} if _cuts_sections(dim, size, split) else {}
-    return {factor: cut for factor, cut in _project_product(dim, size, split).items() if cut}
+        return {dim.factor: split[1:]} if _follows_sections(dim, size, split) else {}
+    return {factor: own for factor, own in _project_product(dim, size, split).items() if own}
 
 
 def compose(dim: Dim, size: int, splits: Mapping[str, Split], like: Split = ()) -> Split | None:
-    """The split of `dim` when its factors are split so; None if the notation cannot say it.
+    """The split of `dim` when its factors are split so; None if the notation cannot express it.
 
     Where several splits would do, `like` is preferred.
     """
@@ -44,7 +44,7 @@ def compose(dim: Dim, size: int, splits: Mapping[str, Split], like: Split = ()) 
         return _compose_product(dim, size, splits)
     if isinstance(dim, str):
         split = splits.get(dim, ())
-        if len(split) < 2 or all(type(t) is Axis and t.size == t.full_size for t in split):
+        if len(split) < 2 or all(isinstance(t, Axis) and not t.is_part for t in split):
             return split
         if piece_lengths(size, split) is None:
             return None
@@ -52,14 +52,14 @@ def compose(dim: Dim, size: int, splits: Mapping[str, Split], like: Split = ()) 
     split = splits.get(dim.factor, ())
     if not split or len(axes_of(split)) < len(split):
         return None if split else ()
-    if like[1:] == split and _cuts_sections(dim, size, like):
+    if like[1:] == split and _follows_sections(dim, size, like):
         return like
     edges = sorted({0, size, *itertools.chain(*dim.spans)})
     split = tidy((blocks_of(b - a for a, b in itertools.pairwise(edges)), *split))
     return join_axes(split) if is_even(size, split) else split
 
 
-def _cuts_sections(dim: Sections, size: int, split: Split) -> bool:
+def _follows_sections(dim: Sections, size: int, split: Split) -> bool:
     blocks = split[0]
     if not isinstance(blocks, Blocks):
         return False
@@ -77,7 +77,7 @@ def _project_product(dim: Product, size: int, split: Split) -> dict[str, Split]:
     for factor, room in dim.factors[:-1]:
         minor //= room
         taken: list[Term] = []
-        sealed = False  # After unequal blocks, no cut can reach the next factor.
+        sealed = False  # After unequal blocks, no split can reach the next factor.
         while terms and room > 1:
             term = terms.pop(0)
             if isinstance(term, Blocks) and term.sizes:
@@ -107,23 +107,23 @@ def _project_product(dim: Product, size: int, split: Split) -> dict[str, Split]:
 
 
 def _compose_product(dim: Product, size: int, splits: Mapping[str, Split]) -> Split | None:
-    cut = [index for index, (factor, _) in enumerate(dim.factors) if splits.get(factor)]
-    if not cut:
+    sharded = [index for index, (factor, _) in enumerate(dim.factors) if splits.get(factor)]
+    if not sharded:
         return ()
     terms: list[Term] = []
     minor = size
-    for index, (factor, room) in enumerate(dim.factors[: cut[-1] + 1]):
+    for index, (factor, room) in enumerate(dim.factors[: sharded[-1] + 1]):
         split = splits.get(factor, ())
         minor //= room
-        # Uneven runs of `minor` elements are not where `torch.chunk` would cut the whole.
+        # Uneven runs of `minor` elements are not where `torch.chunk` would split the dimension.
         if not (is_even(room, split) if minor > 1 else piece_lengths(room, split)):
             return None
         for term in split:
             if isinstance(term, Blocks) and term.sizes:
-                if index < cut[-1]:
+                if index < sharded[-1]:
                     return None
                 term = Blocks(term.number, tuple(length * minor for length in term.sizes))
             terms.append(term)
         terms.append(Blocks(room // math.prod(map(_count, split))))
-    whole = tidy(terms)
-    return join_axes(whole) if is_even(size, whole) else whole
+    split = tidy(terms)
+    return join_axes(split) if is_even(size, split) else split

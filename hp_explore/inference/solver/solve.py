@@ -9,7 +9,7 @@ import functools
 from collections.abc import Iterator, Sequence
 
 from hp_explore.inference.solver.strategy import Strategy, evenly, factor_splits, may_pass
-from hp_explore.inference.solver.strategy_cost import Held, PricingContext, State, prices_for
+from hp_explore.inference.solver.strategy_cost import Held, Prices, PricingContext, State
 from hp_explore.layout import Axis, Mesh, Split
 from hp_explore.layout.split import axes_of, cut_axes, tidy, ways
 from hp_explore.rules.rule import Rule
@@ -18,38 +18,39 @@ _MOST_PLACEMENTS = 128  # Three axes on a matrix product have 106.
 
 
 @functools.lru_cache(maxsize=16384)
-def solve(rule: Rule, mesh: Mesh, held: Held, outlook: PricingContext) -> Strategy:
-    """`held` has, per operand, its layout and then any others in which it already exists."""
-    search = _Search(rule, mesh, held, outlook)
-    choice = search.prices.choice(search.best())
-    assert choice is not None, "gathering everything is always possible"
-    return choice
+def solve(rule: Rule, mesh: Mesh, held: Held, context: PricingContext) -> Strategy:
+    """The cheapest strategy. `held` has each operand's layout, and then those of its copies."""
+    search = _Search(rule, mesh, held, context)
+    strategy = search.prices.strategy(search.best())
+    assert strategy is not None, "gathering everything is always possible"
+    return strategy
 
 
 class _Search:
-    def __init__(self, rule: Rule, mesh: Mesh, held: Held, outlook: PricingContext) -> None:
-        self.rule, self.outlook = rule, outlook
-        self.prices = prices_for(rule, mesh, held, outlook)
+    def __init__(self, rule: Rule, mesh: Mesh, held: Held, context: PricingContext) -> None:
+        self.rule, self.context = rule, context
+        self.prices = Prices(rule, mesh, held, context)
         self.like = like = self.prices.like
         op = rule.op
         offers = list(map(factor_splits, rule.operands, op.operands, like))
-        for dims, result, layout in zip(rule.results, op.results, outlook.wanted, strict=False):
+        for dims, result, layout in zip(rule.results, op.results, context.wanted, strict=False):
             if layout is not None:
                 offers.append(factor_splits(dims, result, layout))
         self.axes = [axis for layout in like for axis in layout.axes]
         offered = [term for offer in offers for split in offer.values() for term in split]
         self.offered = axes_of(offered)
         self.has_blocks = len(self.offered) < len(offered)
-        self.parts = [axis for axis in (*self.axes, *self.offered) if axis.size < axis.full_size]
+        self.parts = [axis for axis in (*self.axes, *self.offered) if axis.is_part]
         if self.parts:
-            offers = [{f: self._in_parts(f, cut) for f, cut in offer.items()} for offer in offers]
+            offers = [{f: self._in_parts(f, s) for f, s in offer.items()} for offer in offers]
         splittable = rule.splittable
-        self.offers = [{f: cut for f, cut in offer.items() if f in splittable} for offer in offers]
+        # What each operand, and each result that a pin wants, proposes for the factors.
+        self.offers = [{f: s for f, s in offer.items() if f in splittable} for offer in offers]
         self.passable = [
             (part, reduction, group)
             for index, layout in enumerate(like)
             for axis, reduction in layout.partials
-            if index not in outlook.reduce_now
+            if index not in context.reduce_now
             for group in rule.linear_in
             if index in group.operands and may_pass(rule, reduction, group)
             for part in axes_of(cut_axes((axis,), self.parts))
@@ -61,11 +62,11 @@ class _Search:
     def best(self) -> State:
         prices = self.prices
         merged = self._merged(range(len(self.like)))
-        if prices.moves(merged, bound=1) == 0:
+        if prices.reshards(merged, bound=1) == 0:
             if prices.later(merged) == 0:
                 return merged
-            if choice := prices.choice(merged):
-                prices.fixed = {index: choice.operands[index] for index in self.outlook.stored}
+            if strategy := prices.strategy(merged):
+                prices.fixed = {index: strategy.operands[index] for index in self.context.stored}
         everyone = range(len(self.offers))
         firsts = everyone[len(everyone) == len(self.like) :]  # Operand 0 led in `merged`.
         starts = [merged, *(self._merged([first, *everyone]) for first in firsts)]
@@ -78,14 +79,16 @@ class _Search:
         """Every way to put the axes on factors, in every order; none if that is not simple."""
         if self.parts or self.passable or self.has_blocks:
             return []
-        rule, outlook = self.rule, self.outlook
+        rule, context = self.rule, self.context
         axes = dict.fromkeys([*self.axes, *self.offered])
         if len(axes) > 3:
             return []
         # A new split must not leave ranks idle, nor a reduction that nobody pays for.
-        paid = outlook.settles or (outlook.wanted and all(outlook.wanted))
+        paid = context.reduced_later or (context.wanted and all(context.wanted))
         new = [
-            f for f in rule.splittable if outlook.may_invent and (paid or f not in rule.reductions)
+            f
+            for f in rule.splittable
+            if context.may_shard_new_dims and (paid or f not in rule.reductions)
         ]
         found: list[dict[str, Split]] = [{}]
         for axis in axes:
@@ -102,12 +105,12 @@ class _Search:
 
     def _improved(self, state: State, least: float) -> State:
         axes = list(dict.fromkeys(axes_of(cut_axes(self.axes, self.parts))))
-        # Round and round, until no axis has a better place.
-        settled = turn = 0
-        while settled < len(axes):
+        # Each axis in turn, until none has a better place.
+        unchanged = turn = 0
+        while unchanged < len(axes):
             others = self._alternatives(state, axes[turn % len(axes)])
             better, least = self.prices.cheapest(others, least)
-            state, settled, turn = better or state, 0 if better else settled + 1, turn + 1
+            state, unchanged, turn = better or state, 0 if better else unchanged + 1, turn + 1
         return state
 
     def _merged(self, order: Sequence[int]) -> State:
@@ -147,7 +150,7 @@ class _Search:
         for passable, reduction, group in self.passable:
             if passable == axis:
                 yield splits, passes | {axis: (reduction, group)}
-        if self.outlook.may_invent and not (offered and self._stays(state, axis)):
+        if self.context.may_shard_new_dims and not (offered and self._stays(state, axis)):
             for factor in self.rule.splittable:
                 split = (*splits.get(factor, ()), axis)
                 reduced = factor in self.rule.reductions

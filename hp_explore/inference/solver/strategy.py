@@ -1,4 +1,4 @@
-"""One way to run a call: which factors are split, and which reductions stay pending."""
+"""A strategy is one way to run a call: which factors are split, and which reductions pass."""
 
 import functools
 import itertools
@@ -20,7 +20,7 @@ Passes = Mapping[Axis, tuple[str, Linear]]
 _WIDE_UNSIGNED = (torch.uint16, torch.uint32, torch.uint64)
 
 
-@dataclass(eq=False, slots=True)
+@dataclass(frozen=True, eq=False, slots=True)
 class Strategy:
     rule: Rule
     splits: Mapping[str, Split]
@@ -85,7 +85,7 @@ def _survives_cast(reduction: str, source: torch.dtype, target: torch.dtype) -> 
         return True  # Rounding keeps the order.
     if reduction in ADDITIVE:
         source, target = source.to_real(), target.to_real()
-    # Rounding summands that cancel could lose all that is left of their sum.
+    # Rounding terms that cancel could lose all that is left of their sum.
     return torch.promote_types(source, target) == target
 
 
@@ -113,9 +113,7 @@ def factor_splits(dims: Dims, tensor: TensorType, layout: Layout) -> dict[str, S
     """How `layout` splits the factors of a tensor."""
     found: dict[str, Split] = {}
     for dim, size, split in zip(dims, tensor.shape, layout.dims, strict=True):
-        if split and type(dim) is str:
-            found[dim] = split
-        elif split:
+        if split:
             found |= project(dim, size, split)
     return found
 
@@ -125,7 +123,7 @@ def realise(
 ) -> Strategy | None:
     """The layouts that follow from these splits and passes, or None if they cannot be had.
 
-    `like` are the operands' present layouts; they settle only what is otherwise open.
+    `like` are the operands' present layouts; they decide only what is otherwise open.
     """
     used = [*axes_of(itertools.chain(*splits.values())), *passes]
     if len({axis.name for axis in used}) < len(used) and any(
@@ -150,35 +148,35 @@ def realise(
         zip(rule.operands + rule.results, op.operands + op.results, strict=True)
     ):
         held = like[index] if index < len(like) else None
-        cuts = [
+        tensor_splits = [
             compose(dim, size, splits, held.dims[position] if held else ())
             for position, (dim, size) in enumerate(zip(dims, tensor.shape, strict=True))
         ]
-        if None in cuts:
+        if None in tensor_splits:
             return None
         if held is None:
-            pending = passed + left
+            partials = passed + left
         elif index in rule.shape_only:
             if not any(dims):
                 layouts.append(held)
                 continue
-            pending = tuple(p for p in held.partials if not any(map(p[0].overlaps, used)))
+            partials = tuple(p for p in held.partials if not any(map(p[0].overlaps, used)))
         else:
-            pending = tuple(p for p in passed if index in passes[p[0]][1].operands)
-            pending += left if index in rule.addends else ()
-        layouts.append(Layout(mesh, tuple(cut or () for cut in cuts), pending))
+            partials = tuple(p for p in passed if index in passes[p[0]][1].operands)
+            partials += left if index in rule.addends else ()
+        layouts.append(Layout(mesh, tuple(split or () for split in tensor_splits), partials))
     return Strategy(rule, splits, passes, tuple(layouts[: len(like)]), tuple(layouts[len(like) :]))
 
 
 def producing(rule: Rule, result: int, layout: Layout, like: Sequence[Layout]) -> Strategy | None:
-    """The choice whose result has as much of `layout`'s splits as the rule can give it."""
+    """The strategy whose result has as much of `layout`'s splits as the rule can give it."""
     wanted = factor_splits(rule.results[result], rule.op.results[result], layout)
     splits = {factor: split for factor, split in wanted.items() if factor in rule.splittable}
     return realise(rule, layout.mesh, splits, {}, like)
 
 
 def evenly(rule: Rule, factor: str, split: Split) -> bool:
-    """Whether `split` cuts `factor` into equal pieces wherever the factor stands."""
+    """Whether `split` divides `factor` into equal pieces wherever the factor stands."""
     tensors = zip(rule.operands + rule.results, rule.op.operands + rule.op.results, strict=True)
     sizes = [
         n for dims, t in tensors for dim, n in zip(dims, t.shape, strict=True) if dim == factor

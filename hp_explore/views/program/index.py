@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from functools import cached_property
 
 from hp_explore.graph.program import Call, Region, Value
-from hp_explore.inference.collectives import CollectiveList, list_collectives
+from hp_explore.inference.collectives import collectives_of, list_collectives
 from hp_explore.inference.steps import (
     Collective,
     Compute,
@@ -33,7 +33,6 @@ class ProgramIndex:
             rank_program.plan,
             rank_program.mesh,
         )
-        self._listing = CollectiveList(rank_program)
         self._sent: dict[object, dict[int, Collective]] = {}
 
     @cached_property
@@ -61,7 +60,9 @@ class ProgramIndex:
             return {}
         if step not in self._sent:
             numbers = itertools.count(self._positions[step], len(self._holders))
-            self._sent[step] = dict(zip(numbers, self._listing.of(step), strict=False))
+            self._sent[step] = dict(
+                zip(numbers, collectives_of(self.rank_program, step), strict=False)
+            )
         return self._sent[step]
 
     def numbered(self) -> dict[int, Collective]:
