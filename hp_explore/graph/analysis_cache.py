@@ -5,7 +5,13 @@ from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
 F = TypeVar("F", bound=Callable[..., Any])
-Analyses = dict[Callable[..., Any], tuple[tuple[Any, ...], Any]]
+
+
+class Analyses(dict[Callable[..., Any], tuple[tuple[Any, ...], Any]]):
+    """Each analysis's arguments and result. A pickled or deep copy of its owner starts empty."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Analyses, ()
 
 
 def cached_analysis(analyse: F) -> F:

@@ -206,7 +206,7 @@ class Program:
     origin: str | None = None  # The id or path of a Hugging Face model that was opened by one.
     state: PythonState = field(default_factory=PythonState)
     device_type: str = "cpu"  # What its tensors reported while it was traced.
-    analyses: Analyses = field(default_factory=dict, init=False)
+    analyses: Analyses = field(default_factory=Analyses, init=False)
 
     @property
     def inputs(self) -> dict[str, Value]:

@@ -301,7 +301,7 @@ class RankProgram:
     outputs: tuple[ShardedValue, ...]  # One for each of `program.outputs`.
     updates: dict[Value, ShardedValue]  # Written source -> its last version, in the stored layout.
     pipeline: Axis | None = None  # No layout uses it; stage `s` is position `s` on it.
-    analyses: Analyses = field(default_factory=dict, init=False)
+    analyses: Analyses = field(default_factory=Analyses, init=False)
 
     @property
     def mesh(self) -> Mesh:

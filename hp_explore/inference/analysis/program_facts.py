@@ -18,7 +18,7 @@ from hp_explore.rules.registry import registered, rule_for
 class ProgramFacts:
     def __init__(self, program: Program) -> None:
         self.program = program
-        self.analyses: Analyses = {}  # Of what depends on the rules.
+        self.analyses = Analyses()  # Of what depends on the rules.
         self.calls: list[Call] = []  # With those in branches and loops.
         self.modules: dict[str, list[Region]] = {}  # Each module's calls, in order of the first.
         self.conditional: set[Region] = set()  # Modules that are called in a branch or loop.
