@@ -11,7 +11,7 @@ TOKENS, WIDTH, DP, TP = 1024, 768, 2, 4
 GOAL = 1.3
 
 
-def cut(model: nn.Sequential, x: torch.Tensor) -> list[list[list[torch.Tensor]]]:
+def shard(model: nn.Sequential, x: torch.Tensor) -> list[list[list[torch.Tensor]]]:
     up, _, down = model
     weights = list(
         zip(up.weight.chunk(TP), up.bias.chunk(TP), down.weight.chunk(TP, 1), strict=True)
@@ -29,8 +29,8 @@ def loop(shards: list[list[list[torch.Tensor]]], bias: torch.Tensor) -> list[tor
 
 
 def loop_and_check(model: nn.Sequential, x: torch.Tensor, backward: bool) -> None:
-    """What a run does, by hand: cut, loop, and compare with the unsharded call."""
-    shards, parameters = cut(model, x), list(model.parameters())
+    """What a run does, by hand: shard, loop, and compare with the unsharded call."""
+    shards, parameters = shard(model, x), list(model.parameters())
     weights = [part.requires_grad_(backward) for _, *parts in shards[0] for part in parts]
     with torch.set_grad_enabled(backward):
         got, want = torch.cat(loop(shards, model[2].bias)), model(x)
@@ -38,8 +38,8 @@ def loop_and_check(model: nn.Sequential, x: torch.Tensor, backward: bool) -> Non
     if backward:
         seed = torch.randn_like(want)
         *ours, bias = torch.autograd.grad(got, [*weights, model[2].bias], seed)
-        whole = [torch.cat(ours[index::3], dim) for index, dim in enumerate((0, 0, 1))]
-        pairs += zip([*whole, bias], torch.autograd.grad(want, parameters, seed), strict=True)
+        joined = [torch.cat(ours[index::3], dim) for index, dim in enumerate((0, 0, 1))]
+        pairs += zip([*joined, bias], torch.autograd.grad(want, parameters, seed), strict=True)
     assert all(torch.allclose(one, other, atol=1e-3) for one, other in pairs)
 
 
@@ -51,7 +51,7 @@ def rows() -> list[Row]:
     plan = hp.Plan(hp.Mesh(dp=DP, tp=TP), ["[dp, _]"], ["[dp, _]"], params)
     sharded = hp.infer(hp.trace(model, (x,)), plan)
     assert sharded.run(backward=True, device="cpu").ok
-    shards, bias = cut(model, x), model[2].bias.detach()
+    shards, bias = shard(model, x), model[2].bias.detach()
     rounds = [
         (sharded.run(device="cpu").seconds, best_of(lambda: loop(shards, bias), 1))
         for _ in range(5)

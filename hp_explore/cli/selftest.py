@@ -23,7 +23,7 @@ from hp_explore.display import bytes_text
 from hp_explore.errors import BugWarning, RunError
 from hp_explore.layout import Mesh
 from hp_explore.targets.common.gpu import UnsupportedCall
-from hp_explore.targets.ranks import deal_devices
+from hp_explore.targets.ranks import assign_devices
 
 _SECONDS = 270  # Which leaves room for starting, and for the check under way to stop.
 _SECONDS_FOR_WORKERS = 120  # So that one that hangs leaves time for other checks.
@@ -53,7 +53,7 @@ def selftest(options: argparse.Namespace) -> int:
     started = time.monotonic()
     devices = ["cuda", "cpu"] if torch.cuda.is_available() else ["cpu"]
     if options.device:
-        deal_devices(Mesh(dp=1), options.device)  # Refuses one that is not there.
+        assign_devices(Mesh(dp=1), options.device)  # Refuses one that is not there.
         devices = [options.device]
     if not (chosen := [check for check in all_checks() if options.only in check.name]):
         raise RunError(

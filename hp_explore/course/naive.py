@@ -8,7 +8,7 @@ import torch
 from hp_explore.errors import LayoutError, RunError
 from hp_explore.layout import Layout, Mesh
 from hp_explore.targets.common.compare import difference, tolerance_of, widened
-from hp_explore.targets.common.shards import deal
+from hp_explore.targets.common.shards import shard_tensor
 from hp_explore.targets.ranks import Shards, local_shapes
 from hp_explore.views.cell import framed
 from hp_explore.views.html.markup import tag
@@ -65,7 +65,7 @@ def naive(
     claimed, generator, dealt = mesh.layout(result), torch.Generator().manual_seed(0), []
     for tensor, layout in zip(args, map(mesh.layout, layouts), strict=True):
         layout.check(tensor.shape)
-        dealt.append(deal(tensor, layout, range(mesh.size), generator))
+        dealt.append(shard_tensor(tensor, layout, range(mesh.size), generator))
 
     def call(tensors: Sequence[Any]) -> torch.Tensor:
         pairs = zip(tensors, args, strict=True)

@@ -13,7 +13,7 @@ from hp_explore.layout import Layout, Mesh
 from hp_explore.plan.writing import write_file
 from hp_explore.sharded import Sharded, rank_program_of
 from hp_explore.targets import Run
-from hp_explore.targets.common.shards import deal
+from hp_explore.targets.common.shards import shard_tensor
 from hp_explore.views.cell import framed
 from hp_explore.views.html import svg
 from hp_explore.views.html.markup import tag
@@ -77,7 +77,8 @@ def _layout(layout: Layout, of: Sequence[int] | torch.Tensor | None) -> Markup:
     if not isinstance(of, torch.Tensor):
         return drawn
     mesh = layout.mesh
-    shards = deal(of, layout, range(min(mesh.size, MOST_RANKS)), torch.Generator().manual_seed(0))
+    places = range(min(mesh.size, MOST_RANKS))
+    shards = shard_tensor(of, layout, places, torch.Generator().manual_seed(0))
     on_ranks = shards_svg(mesh, dict(zip(mesh.ranks, shards, strict=True)), width=420)
     whole = svg.captioned(numbers_svg(of), "the tensor")
     return svg.stack(whole, drawn, svg.captioned(on_ranks, "on each rank"), label=str(layout))

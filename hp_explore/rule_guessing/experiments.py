@@ -1,4 +1,4 @@
-"""One experiment on the real operator: call it on pieces, put them together, and compare."""
+"""One experiment on the real operator: call it on shards, combine the results, and compare."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -18,9 +18,9 @@ class Factor(NamedTuple):
     """Dimensions that are split together: at most one of each operand and result."""
 
     operands: tuple[int | None, ...]
-    results: tuple[int, ...] = ()  # Empty if the pieces' results are reduced.
+    results: tuple[int, ...] = ()  # Empty if the shards' results are reduced.
     reduction: str | None = None
-    once: int | None = None  # The operand that only one piece gets.
+    once: int | None = None  # The operand that only one shard gets.
 
     def size_in(self, sample: Sample) -> int:
         pairs = zip(sample.operands, self.operands, strict=True)
@@ -37,29 +37,29 @@ class Experiments:
         try:
             results = self._on(factor, sample, torch.arange(factor.size_in(sample) - 1), True)
             return [
-                [d for d, (a, b) in enumerate(zip(part.shape, whole.shape, strict=True)) if a != b]
-                for part, whole in zip(results, sample.results, strict=True)
+                [d for d, (a, b) in enumerate(zip(part.shape, full.shape, strict=True)) if a != b]
+                for part, full in zip(results, sample.results, strict=True)
             ]
-        except Exception:  # The operator does not take such pieces.
+        except Exception:  # The operator does not take such shards.
             return None
 
     def splits(self, factor: Factor, sample: Sample) -> bool:
-        """Uneven runs, a lone element, and every other element, as fused blocks deal them."""
+        """Whether results agree on uneven shards, on a lone element, and on interleaved shards."""
         places = torch.arange(factor.size_in(sample))
-        cuts = (places.chunk(3), (places[:-1], places[-1:]), (places[::2], places[1::2]))
+        splits = (places.chunk(3), (places[:-1], places[-1:]), (places[::2], places[1::2]))
         # The solver does not split a maximum or a product that has a gradient.
         gradients = factor.reduction in (None, "sum")
         return all(
-            self._agrees(sample, functools.partial(self._joined, factor, sample, cut), gradients)
-            for cut in cuts
+            self._agrees(sample, functools.partial(self._joined, factor, sample, split), gradients)
+            for split in splits
         )
 
     def is_linear(self, group: Sequence[int], sample: Sample) -> bool:
         def summed() -> tuple[Tensors, Tensors]:
             one, other = list(sample.operands), list(sample.operands)
             for index in group:
-                share = 3 * torch.randn_like(one[index])
-                one[index], other[index] = one[index] * share, one[index] * (1 - share)
+                weight = 3 * torch.randn_like(one[index])
+                one[index], other[index] = one[index] * weight, one[index] * (1 - weight)
             first, second = (call_op(self.op, tensors, "cpu") for tensors in (one, other))
             return list(map(torch.add, first, second)), first
 
@@ -73,20 +73,20 @@ class Experiments:
         return call_op(self.op, tensors, "cpu")
 
     def _joined(
-        self, factor: Factor, sample: Sample, cut: Sequence[torch.Tensor]
+        self, factor: Factor, sample: Sample, split: Sequence[torch.Tensor]
     ) -> tuple[Tensors, Tensors]:
-        pieces = [self._on(factor, sample, places, places is cut[0]) for places in cut]
-        each_result = list(zip(*pieces, strict=True))
+        shards = [self._on(factor, sample, places, places is split[0]) for places in split]
+        each_result = list(zip(*shards, strict=True))
         if factor.reduction:
-            return [combine(parts, factor.reduction) for parts in each_result], pieces[0]
-        order = torch.cat(list(cut)).argsort()
+            return [combine(parts, factor.reduction) for parts in each_result], shards[0]
+        order = torch.cat(list(split)).argsort()
         pairs = zip(each_result, factor.results, strict=True)
-        return [torch.cat(parts, dim).index_select(dim, order) for parts, dim in pairs], pieces[0]
+        return [torch.cat(parts, dim).index_select(dim, order) for parts, dim in pairs], shards[0]
 
     def _agrees(
         self, sample: Sample, work: Callable[[], tuple[Tensors, Tensors]], gradients: bool
     ) -> bool:
-        """`work` gives results, and a part of each, whose size says what rounding may add."""
+        """Whether `work` gives the sample's results. It also gives a shard of each, as a scale."""
         self.count += 1
         try:
             results, parts = work()
@@ -98,7 +98,7 @@ class Experiments:
             wanted = _gradients(sample.results, seeds, sample.operands)
             got = _gradients(results, seeds, sample.operands) if wanted else []
             return all(map(_close, got, wanted, wanted))
-        except Exception:  # The operator does not take such pieces.
+        except Exception:  # The operator does not take such shards.
             return False
 
 

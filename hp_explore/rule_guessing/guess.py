@@ -24,7 +24,7 @@ _REDUCTIONS = ("sum", "max", "min", "prod")
 
 @dataclass(frozen=True)
 class Guess:
-    """What the trials did not refute. Inference knows nothing of it before `register`."""
+    """A rule that the trials did not refute. Inference does not use it before `register`."""
 
     name: str
     signature: str
@@ -48,7 +48,7 @@ class Guess:
 
 
 def guess_rule(call: Call, *, seed: int = 0) -> Guess:
-    """Try splits and pending sums on the operator of `call`, and propose those that held."""
+    """Try splits and partial sums on the operator of `call`, and propose those that held."""
     op = call.op
     _check(op)
     with seeded(torch.device("cpu"), seed), torch.inference_mode(False), torch.enable_grad():
@@ -94,7 +94,7 @@ def _factors(trials: Experiments, samples: Sequence[Sample]) -> Iterator[Factor]
 
 
 def _readings(trials: Experiments, factor: Factor, sample: Sample) -> Iterator[Factor]:
-    """The ways in which the results on pieces might make up the whole results."""
+    """The ways in which the results on shards might make up the unsharded results."""
     changed = trials.changed_dimensions(factor, sample)
     if changed and all(len(dims) == 1 for dims in changed):
         yield factor._replace(results=tuple(dims[0] for dims in changed))
@@ -106,7 +106,7 @@ def _readings(trials: Experiments, factor: Factor, sample: Sample) -> Iterator[F
 
 
 def _compatible(factors: list[Factor]) -> list[Factor]:
-    """As many as one signature can say, those that span the most operands first."""
+    """As many factors as one signature can express, those that span the most operands first."""
 
     def clash(one: Factor, other: Factor) -> bool:
         pairs = zip(one.operands + one.results, other.operands + other.results, strict=False)
@@ -168,15 +168,16 @@ def _evidence(
     sentences = []
     for factor, name in _named(factors).items():
         sizes = sorted({factor.size_in(sample) for sample in samples})
-        joined = f"by {factor.reduction}" if factor.reduction else "side by side"
+        joined = f"reduced by {factor.reduction}" if factor.reduction else "concatenated"
         sentences.append(
-            f"Split along {name}, at size {listed(sizes)}, the pieces' results put together "
-            f"{joined} gave the whole result."
+            f"Split along {name}, at size {listed(sizes)}, the shards' results, {joined}, gave "
+            "the unsharded result."
         )
     if not factors:
-        sentences.append("No split that was tried gave the whole result.")
+        sentences.append("No split that was tried gave the unsharded result.")
     sentences += [
-        f"It was linear in operand {listed(group)}, so a pending sum may pass." for group in groups
+        f"It was linear in operand {listed(group)}, so a partial sum may pass through."
+        for group in groups
     ]
     kinds = dict.fromkeys(sample.kind for sample in samples)
     sentences.append(f"The trials used uneven splits, on {'; '.join(kinds)}.")

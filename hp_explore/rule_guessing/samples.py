@@ -39,7 +39,7 @@ class Sample(NamedTuple):
 
 
 def samples_for(call: Call) -> list[Sample]:
-    """Those that the operator accepts, the smallest first."""
+    """The samples that the operator accepts, the smallest first."""
     op, traced = call.op, [_traced(value) for value in call.operands]
     found = []
     for sizes in _size_tables(op, traced):
@@ -51,7 +51,7 @@ def samples_for(call: Call) -> list[Sample]:
 
 
 def _traced(value: Value) -> torch.Tensor | None:
-    """Its real values, if they are cheap to have. Indices and offsets are hard to make up."""
+    """The value's real data, if that is cheap to compute. Indices are hard to make up."""
     is_float = value.type.dtype.is_floating_point
     if value.type.numel > MOST_ELEMENTS or (is_float and value.producer is not None):
         return None

@@ -1,4 +1,4 @@
-"""A scaled-down twin of a model that is too large to run: the same calls on smaller tensors."""
+"""Building a scaled-down model, which makes the same calls as the original on smaller tensors."""
 
 import functools
 import math
@@ -14,19 +14,15 @@ from hp_explore.capture.record import record
 from hp_explore.errors import TraceError
 from hp_explore.graph.process_state import GENERATOR_LOCK
 from hp_explore.graph.program import Program, Value
+from hp_explore.graph.wording import module_words
 from hp_explore.inference.analysis.dimension_names import dimension_names
 from hp_explore.inference.analysis.input_dims import input_names, input_sizes
 from hp_explore.layout.split import ways
 from hp_explore.plan import Plan
+from hp_explore.scaled_down import init_weights
 from hp_explore.scaled_down.drop_layers import leave_out, spare_layers
-from hp_explore.scaled_down.init_weights import (
-    HALVES,
-    change_tensors,
-    random_input,
-    random_weight,
-    widened,
-)
-from hp_explore.scaled_down.map_plan import carry, pinned_tensors, treatments
+from hp_explore.scaled_down.init_weights import HALVES, change_tensors, widened
+from hp_explore.scaled_down.map_plan import map_plan, pinned_tensors, treatments
 from hp_explore.scaled_down.resize import trace_at_size
 from hp_explore.scaled_down.shrink_widths import (
     SMALLEST_CHANGED,
@@ -36,16 +32,16 @@ from hp_explore.scaled_down.shrink_widths import (
     narrowest_width,
     rebuilt,
 )
-from hp_explore.scaled_down.verify import CASTS, other_paths
+from hp_explore.scaled_down.verify import VANISHING_CASTS, other_paths
 
-MOST_ELEMENTS = 200_000_000  # In the weights and inputs of a twin.
+MOST_ELEMENTS = 200_000_000  # In the weights and inputs together.
 _NARROWEST = 4
 _SHORTEST = {"batch": 2, "sequence": 8}  # A size of 1 would change which tensors are contiguous.
 
 
 @dataclass(frozen=True)
 class ScaledDown:
-    """Modules, parameters and values have the original's names."""
+    """A scaled-down model and its plan. Modules, parameters and values keep their names."""
 
     program: Program
     plan: Plan
@@ -53,7 +49,7 @@ class ScaledDown:
 
 
 @dataclass(frozen=True)
-class _Draft:
+class _Candidate:
     program: Program  # With its weights on meta.
     left_out: set[str]
     is_even: bool
@@ -62,74 +58,72 @@ class _Draft:
 
 
 def scale_down(program: Program, plan: Plan, *, seed: int = 0) -> ScaledDown:
-    """The smallest twin that makes the original's calls, with random weights."""
+    """The smallest model that makes the original's calls, with random weights."""
     with GENERATOR_LOCK, torch.random.fork_rng(devices=[]), torch.inference_mode(False):
         torch.default_generator.manual_seed(seed)
-        draft = _Drafter(program, plan).best()
-        callee = draft.program.root.callee
+        found = _Builder(program, plan).best()
+        callee = found.program.root.callee
         if isinstance(callee, nn.Module):
-            change_tensors(callee, random_weight)
-        named = dimension_names(draft.program)
+            change_tensors(callee, init_weights.random_weight)
+        named = dimension_names(found.program)
         words = [v.type.shape[0] for v, names in named.items() if names[0] == "vocabulary"]
-        example = with_example(draft.program, lambda _, t: random_input(t, min(words, default=2)))
-        twin = record(callee, *example)
-    carried, _ = carry(plan, program, twin, draft.left_out)
-    return ScaledDown(twin, carried, _note(program, twin, draft))
+        bound = min(words, default=2)
+        example = with_example(found.program, lambda _, t: init_weights.random_input(t, bound))
+        small = record(callee, *example)
+    mapped, _ = map_plan(plan, program, small, found.left_out)
+    return ScaledDown(small, mapped, _note(program, small, found))
 
 
-class _Drafter:
+class _Builder:
     def __init__(self, program: Program, plan: Plan) -> None:
         self.program, self.plan, self.model = program, plan, program.root.callee
         self.names = input_names(program)
         self.is_module = isinstance(self.model, nn.Module)
         self.spare = spare_layers(program, treatments(program, plan)) if self.is_module else {}
-        self.ranks = plan.mesh.size // (
-            plan.mesh.axis(plan.pipeline.axis).size if plan.pipeline else 1
-        )
-        batch_ways = math.lcm(
-            *(
-                ways(split)
-                for pin in pinned_tensors(program, plan)
-                for split, name in zip(pin.layout.dims, self.names.get(pin.value, ()), strict=False)
-                if name == "batch"
-            )
-        )
+        stages = plan.mesh.axis(plan.pipeline.axis).size if plan.pipeline else 1
+        self.ranks = plan.mesh.size // stages
+        batch_splits = [
+            split
+            for pin in pinned_tensors(program, plan)
+            for split, name in zip(pin.layout.dims, self.names.get(pin.value, ()), strict=False)
+            if name == "batch"
+        ]
+        batch_ways = math.lcm(*map(ways, batch_splits))
         self.multiples = {
             "batch": batch_ways * (plan.pipeline.microbatches if plan.pipeline else 1),
             "sequence": max(self.ranks // batch_ways, 1),
         }
 
-    def best(self) -> _Draft:
-        """The first draft in which even splits stay even, or else the first of all."""
+    def best(self) -> _Candidate:
+        """The first candidate in which even splits stay even, or else the first of all."""
         first, reasons = None, []
-        for widen, spare in self._liberties():
+        for widen, spare in self._simplifications():
             for build, scale in self._attempts():
                 try:
-                    draft = self._draft(build, scale, spare, widen)
+                    found = self._candidate(build, scale, spare, widen)
                 except Exception as error:  # The model's own code may reject any guessed size.
                     reasons.append(str(error) or type(error).__name__)
                     continue
-                if draft and draft.is_even:
-                    return draft
-                first = first or draft
+                if found and found.is_even:
+                    return found
+                first = first or found
             if first:
                 return first
         raise TraceError(
-            f"{self.program.name} has no scaled-down twin: {reasons[0]:.400} "
+            f"{self.program.name} cannot be scaled down: {reasons[0]:.400} "
             "Build it with smaller sizes yourself, and run the plan on that."
         )
 
-    def _liberties(self) -> Iterator[tuple[bool, dict[str, Any]]]:
-        """Whether to compute in float32, and which layers to leave out; the boldest first."""
-        makers = (
-            pin.value.producer
-            for pin in pinned_tensors(self.program, self.plan)
-            if pin.section == "values"
-        )
+    def _simplifications(self) -> Iterator[tuple[bool, dict[str, Any]]]:
+        """The choices of whether to use float32 and which layers to drop, the boldest first."""
+        pins = pinned_tensors(self.program, self.plan)
+        makers = (pin.value.producer for pin in pins if pin.section == "values")
         may_widen = (
             (self.is_module or not self.program.params)
             and any(value.type.dtype in HALVES for value in self.program.sources)
-            and not any(call.op.name in CASTS for call in makers if call)  # They would vanish.
+            and not any(
+                call.op.name in VANISHING_CASTS for call in makers if call
+            )  # They would vanish.
         )
         spares = (self.spare, {}) if self.spare else ({},)
         return ((widen, spare) for spare in spares for widen in dict.fromkeys((may_widen, False)))
@@ -156,7 +150,9 @@ class _Drafter:
         batch, tokens = (size and self._shortened(name, size) for name, size in sizes)
         return trace_at_size(self.program, batch=batch, tokens=tokens)
 
-    def _draft(self, build: Any, scale: Scale, spare: dict[str, Any], widen: bool) -> _Draft | None:
+    def _candidate(
+        self, build: Any, scale: Scale, spare: dict[str, Any], widen: bool
+    ) -> _Candidate | None:
         model = build(self.model, scale)
         if model is None:
             return None
@@ -164,30 +160,29 @@ class _Drafter:
             leave_out(model, spare)
         if widen and self.is_module:
             change_tensors(model, lambda name, tensor: widened(tensor))
-        twin = record(model, *with_example(self.program, self._sizing(model, scale, widen)))
-        elements = sum(value.type.numel for value in twin.sources)
+        small = record(model, *with_example(self.program, self._sizing(model, scale, widen)))
+        elements = sum(value.type.numel for value in small.sources)
         if elements > MOST_ELEMENTS:
             raise TraceError(
                 f"it would still have {elements:,} weights and inputs, and the limit is "
                 f"{MOST_ELEMENTS:,}."
             )
-        unlike = other_paths(twin, self.program, lambda: self._on_short_inputs, spare, widen)
-        _, is_even = carry(self.plan, self.program, twin, set(spare))
-        return _Draft(twin, set(spare), is_even, widen, unlike)
+        unlike = other_paths(small, self.program, lambda: self._on_short_inputs, spare, widen)
+        _, is_even = map_plan(self.plan, self.program, small, set(spare))
+        return _Candidate(small, set(spare), is_even, widen, unlike)
 
     def _sizing(
         self, model: Any, scale: Scale, widen: bool
     ) -> Callable[[Value, torch.Tensor], torch.Tensor]:
-        """What makes an input of the original into one of the narrowed `model`."""
+        """A function that resizes an input of the original for the narrowed `model`."""
         weights = dict(model.named_parameters()) if self.is_module else {}
         named = dimension_names(self.program)
         widths: dict[int, int] = {}
         words = []
         for name in weights.keys() & self.program.params.keys():
             value = self.program.params[name]
-            widths |= {
-                a: b for a, b in zip(value.type.shape, weights[name].shape, strict=True) if a != b
-            }
+            sizes = zip(value.type.shape, weights[name].shape, strict=True)
+            widths |= {old: new for old, new in sizes if old != new}
             if "vocabulary" in named.get(value, ()):
                 words.append(len(weights[name]))
         bound = min(words or widths.values(), default=None)
@@ -207,32 +202,29 @@ class _Drafter:
         return sized
 
 
-def _note(program: Program, twin: Program, draft: _Draft) -> str:
+def _note(program: Program, small: Program, found: _Candidate) -> str:
     def weights(of: Program) -> int:
         return sum(value.type.numel for value in of.params.values())
 
     changes = []
-    if weights(twin) != weights(program):
-        changes.append(f"{weights(twin):,} random parameters for {weights(program):,}")
-    if draft.is_widened:
-        changes.append("float32 for 16-bit floats")
-    if draft.left_out:
-        changes.append(f"{len(draft.left_out)} of the repeated layers left out")
+    if weights(small) != weights(program):
+        changes.append(f"{weights(small):,} random parameters instead of {weights(program):,}")
+    if found.is_widened:
+        changes.append("float32 instead of 16-bit floats")
+    if found.left_out:
+        changes.append(f"{len(found.left_out)} of the repeated layers left out")
     changes += [
-        f"{name} of shape {list(small.type.shape)} for {list(large.type.shape)}"
-        for (name, large), small in zip(program.inputs.items(), twin.inputs.values(), strict=True)
-        if small.type.shape != large.type.shape
+        f"{name} of shape {list(new.type.shape)} instead of {list(old.type.shape)}"
+        for (name, old), new in zip(program.inputs.items(), small.inputs.values(), strict=True)
+        if new.type.shape != old.type.shape
     ][:3]
-    note = (
-        f"{program.name} is too large to run, so the plan was checked on a scaled-down twin"
+    note = (  # Release 1's manual looks for "scaled-down twin" in this note.
+        f"{program.name} is too large to run, so the plan was checked on a scaled-down twin of it"
         f"{': ' if changes else ''}{', '.join(changes)}."
     )
-    if not draft.is_even:
+    if not found.is_even:
         note += " Some splits that are even at full size are uneven in it."
-    if draft.unlike:
-        more = " and others" if len(draft.unlike) > 1 else ""
-        note += (
-            f" On inputs of the full size, other calls are made in "
-            f"{draft.unlike[0] or program.name}{more}. Those were not checked."
-        )
+    if found.unlike:
+        where = module_words(found.unlike[0]) + (" and others" if found.unlike[1:] else "")
+        note += f" On full-size inputs, other calls are made in {where}. Those were not checked."
     return note

@@ -1,21 +1,20 @@
-"""Leaving repeated layers out of a twin, while those that stay keep their names."""
+"""Dropping repeated layers from a scaled-down model. Those that stay keep their names."""
 
 import itertools
 from collections.abc import Callable, Hashable
 from typing import Any
 
-import torch
 from torch import nn
 
 from hp_explore.graph.arguments import fill
 from hp_explore.graph.program import Operand, Program, Region, Value
 from hp_explore.graph.pytree import ATOMS, substitute
 from hp_explore.graph.repeats import numbered_modules, relative_name, repeats_of
-from hp_explore.graph.torch_private import tree_leaves
+from hp_explore.graph.torch_private import tensor_leaves, tree_leaves
 
 
 class LeftOut(nn.Module):
-    """Stands in for a layer, and gives back the inputs that the layer would have updated."""
+    """Replaces a layer, and returns the inputs that the layer would have updated."""
 
     def __init__(self, layer: nn.Module, result: Any) -> None:
         super().__init__()
@@ -24,15 +23,14 @@ class LeftOut(nn.Module):
         self._result = result
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        tensors = [leaf for leaf in tree_leaves((args, kwargs)) if torch.is_tensor(leaf)]
-        return fill(self._result, tensors, "cpu")
+        return fill(self._result, tensor_leaves((args, kwargs)))
 
 
 def spare_layers(program: Program, treatment: Callable[[str], Hashable]) -> dict[str, Any]:
-    """The layers that an earlier one can stand for, and what each is to give back instead.
+    """The layers that an earlier one can represent, and what each is to return instead.
 
     `treatment(name)` is equal for layers that a plan treats alike. The last layer stays, as does
-    one that is treated otherwise than the repeat before it.
+    one that the plan treats differently from the layer before it.
     """
     following = {
         region: after
@@ -65,8 +63,5 @@ def _passed_on(region: Region, after: Region) -> Any:
     }
     leaves = tree_leaves(region.result)
     is_plain = isinstance(region.result, Value) or type(region.result) in (tuple, list, dict)
-    if is_plain and all(
-        leaf is None or (type(leaf) is Value and leaf in carried) for leaf in leaves
-    ):
-        return substitute(region.result, carried.get)
-    return None
+    is_link = all(leaf is None or (type(leaf) is Value and leaf in carried) for leaf in leaves)
+    return substitute(region.result, carried.get) if is_plain and is_link else None

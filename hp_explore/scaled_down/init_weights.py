@@ -1,4 +1,4 @@
-"""Values for the weights and inputs of a twin."""
+"""Random values for the weights and inputs of a scaled-down model."""
 
 import math
 from collections.abc import Callable
@@ -12,7 +12,7 @@ HALVES = (torch.float16, torch.bfloat16)
 
 
 def change_tensors(model: nn.Module, change: Callable[[str, torch.Tensor], torch.Tensor]) -> None:
-    """Put `change(name, tensor)` for each parameter and buffer. Tied weights stay tied."""
+    """Replace each parameter and buffer by `change(name, tensor)`. Tied weights stay tied."""
     changed: dict[torch.Tensor, torch.Tensor] = {}
     for module in model.modules():
         for tensors in own_tensors(module):
@@ -27,14 +27,14 @@ def change_tensors(model: nn.Module, change: Callable[[str, torch.Tensor], torch
 
 
 def widened(tensor: torch.Tensor) -> torch.Tensor:
-    """In float32 if it has 16 bits, whose rounding would hide a small fault."""
+    """`tensor` in float32 if it has 16 bits, whose rounding would hide a small fault."""
     if tensor.dtype not in HALVES:
         return tensor
     return tensor.detach().float().requires_grad_(tensor.requires_grad)
 
 
 def random_weight(name: str, tensor: torch.Tensor) -> torch.Tensor:
-    """These keep each layer's outputs near 1. No bias is zero and no norm weight is one."""
+    """Values that keep a layer's outputs near 1. No bias is zero and no norm weight is one."""
     if not tensor.is_meta:
         return tensor
     shape = tensor.shape

@@ -1,4 +1,4 @@
-"""A plan for a model, carried over to its twin."""
+"""Mapping a plan onto a scaled-down model."""
 
 import collections
 import dataclasses
@@ -30,7 +30,7 @@ class PinnedTensor:
 
 
 def pinned_tensors(program: Program, plan: Plan) -> Iterator[PinnedTensor]:
-    """In the plan's order, so the last that reaches a tensor is the one that holds."""
+    """The tensors that the plan pins, in its order. Of several pins on one, the last holds."""
     for section in _BY_TENSOR:
         pins = getattr(plan, section)
         values = _values_of(program, section) if pins else {}
@@ -46,9 +46,7 @@ def pinned_tensors(program: Program, plan: Plan) -> Iterator[PinnedTensor]:
     for section in _BY_MODULE:
         for pattern, ports in getattr(plan, section).items():
             for name in matching(pattern, regions):
-                values = (
-                    regions[name].inputs if section == "module_inputs" else regions[name].outputs
-                )
+                values = getattr(regions[name], section.removeprefix("module_"))
                 known = dict(enumerate(values.values())) | values
                 for port, layout in ports.items():
                     if value := known.get(str(port)) or known.get(port):
@@ -79,24 +77,22 @@ def treatments(program: Program, plan: Plan) -> Callable[[str], Hashable]:
     for number, rule in enumerate(plan.source_rules):
         for name in (name for pattern in rule.match for name in matching(pattern, modules)):
             note(name, number, None)
-            facts[name]["is replaced"] = name  # A stand-in for the layer could not be.
+            facts[name]["is replaced"] = name  # So the layer must stay.
     for name in plan.pipeline.starts if plan.pipeline else ():
         note(name, "starts a stage", name)
     return lambda name: frozenset(facts[name].items())
 
 
-def carry(plan: Plan, program: Program, twin: Program, left_out: set[str]) -> tuple[Plan, bool]:
-    """The plan for `twin`, and whether each split that was even still is."""
+def map_plan(plan: Plan, program: Program, small: Program, left_out: set[str]) -> tuple[Plan, bool]:
+    """The plan for `small`, and whether each split that was even still is."""
     originals = {pin: pin.value for pin in pinned_tensors(program, plan)}
     sections: dict[str, Any] = {section: {} for section in (*_BY_TENSOR, *_BY_MODULE)}
     even = True
-    for pin in pinned_tensors(twin, plan):
+    for pin in pinned_tensors(small, plan):
         if pin.name in left_out or pin not in originals:
             continue
-        dims = [
-            *zip(pin.layout.dims, originals[pin].type.shape, pin.value.type.shape, strict=False)
-        ]
         layout = pin.layout
+        dims = [*zip(layout.dims, originals[pin].type.shape, pin.value.type.shape, strict=False)]
         # A later pattern may override this one, and then it need not fit.
         if len(dims) == layout.ndim:
             splits = tuple(_scaled(split, old, new) for split, old, new in dims)
@@ -113,7 +109,7 @@ def carry(plan: Plan, program: Program, twin: Program, left_out: set[str]) -> tu
     for section in ("inputs", "outputs"):
         if isinstance(given := getattr(plan, section), tuple):
             sections[section] = [sections[section].get(place) for place in range(len(given))]
-    modules = [region.name for region in regions_in(twin.root)]
+    modules = [region.name for region in regions_in(small.root)]
     for section in ("module_overrides", "injections"):
         sections[section] = [
             dataclasses.replace(rule, match=match)
@@ -124,7 +120,7 @@ def carry(plan: Plan, program: Program, twin: Program, left_out: set[str]) -> tu
 
 
 def _scaled(split: Split, old: int, new: int) -> Split:
-    """Fused blocks shrink with their dimension."""
+    """The split for a dimension that shrinks from `old` to `new`. Fused blocks shrink with it."""
     if piece_lengths(old, split) is None:
         return split
     scaled = tuple(

@@ -20,12 +20,11 @@ def trace_at_size(
     tokens: int | None = None,
     progress: Callable[[int], Any] | None = None,
 ) -> Program:
-    """The same function or module, on the example inputs cut or repeated to these sizes."""
+    """The same function or module, on the example inputs truncated or repeated to these sizes."""
     check_sizes(batch, tokens)
     changes = {}
-    for name, old, new in zip(
-        ("batch", "sequence"), input_sizes(program), (batch, tokens), strict=True
-    ):
+    wanted = {"batch": batch, "sequence": tokens}
+    for (name, new), old in zip(wanted.items(), input_sizes(program), strict=True):
         if new is not None and old is None:
             raise TraceError(
                 f"The inputs of {program.name} show no {name} dimension. Trace it again with "

@@ -1,6 +1,6 @@
 """A narrower copy of a module, on the meta device. Counts of heads and experts stay as they are.
 
-Which numbers are widths is guessed from their names. The twin is traced and compared with the
+Which numbers are widths is guessed from their names. The copy is traced and compared with the
 original afterwards, so a wrong guess costs an attempt and nothing else.
 """
 
@@ -32,7 +32,7 @@ def congruent(size: int, multiple: int, least: int) -> int:
 
 @dataclass(frozen=True)
 class Scale:
-    """Widths are divided by `factor`, so that sums and ratios among them still hold."""
+    """How sizes shrink. Widths are divided by `factor`, so their sums and ratios still hold."""
 
     factor: int
     multiple: int  # One that does not divide keeps its remainder by this number of ranks.
@@ -85,8 +85,8 @@ def rebuilt(model: Any, scale: Scale) -> nn.Module | None:
         for name, token in vars(part).items():
             if re.search("_token_(id|index)$", name) and type(token) is int and token > 0:
                 vars(part)[name] = token % vocabulary
-    twin = build_on_meta(type(model), config)
-    for name, module in twin.named_modules():
+    small = build_on_meta(type(model), config)
+    for name, module in small.named_modules():
         original = model.get_submodule(name)
         module.training = original.training
         for tensors, originals in zip(own_tensors(module), own_tensors(original), strict=True):
@@ -95,20 +95,18 @@ def rebuilt(model: Any, scale: Scale) -> nn.Module | None:
                     tensor.requires_grad = False
                     tensor.data = tensor.data.to(originals[key].dtype)
                     tensor.requires_grad = originals[key].requires_grad
-    return twin
+    return small
 
 
 def copied(model: nn.Module, scale: Scale) -> nn.Module:
-    """Any module, with its tensors and the sizes that it notes made narrower. No weight is read."""
+    """A copy of any module, with narrower tensors and size attributes. No weight is read."""
     memo: dict[int, Any] = {}
     for module in model.modules():
-        for tensor in (
-            *(t for own in own_tensors(module) for t in own.values()),
-            *vars(module).values(),
-        ):
+        params, buffers = own_tensors(module)
+        for tensor in (*params.values(), *buffers.values(), *vars(module).values()):
             if isinstance(tensor, torch.Tensor):
                 memo[id(tensor)] = _narrowed(tensor, scale)
-    twin = copy.deepcopy(model, memo)
+    small = copy.deepcopy(model, memo)
     widths = {size for weight in model.parameters() for size in weight.shape}
 
     def narrowed(item: Any) -> Any:
@@ -117,14 +115,12 @@ def copied(model: nn.Module, scale: Scale) -> nn.Module:
         is_width = type(item) is int and item > 0 and any(width % item == 0 for width in widths)
         return scale.width(item) if is_width else item
 
-    for holder in _holders(twin):
+    for holder in _holders(small):
         fields = vars(holder)
-        fields.update(
-            {key: narrowed(item) for key, item in fields.items() if not _COUNT.search(key)}
-        )
+        fields |= {key: narrowed(item) for key, item in fields.items() if not _COUNT.search(key)}
         if isinstance(holder, nn.Embedding) and holder.padding_idx:
             holder.padding_idx %= len(holder.weight)
-    return twin
+    return small
 
 
 def _narrowed(tensor: torch.Tensor, scale: Scale) -> torch.Tensor:

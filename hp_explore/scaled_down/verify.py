@@ -1,4 +1,4 @@
-"""Whether a twin makes the calls of the original, module by module."""
+"""Checking that a scaled-down model makes the calls of the original, module by module."""
 
 import collections
 from collections.abc import Callable, Collection
@@ -7,25 +7,27 @@ from typing import Any
 import torch
 
 from hp_explore.errors import TraceError
+from hp_explore.graph.op_names import FLOAT_CASTS
 from hp_explore.graph.program import Call, Program
 from hp_explore.graph.walk import calls_in, regions_in
 from hp_explore.scaled_down.init_weights import HALVES
 
-CASTS = frozenset({"to", "float", "half", "bfloat16", "type", "type_as"})
+VANISHING_CASTS = FLOAT_CASTS - {"double"}  # Those that a model may skip once it is all in float32.
 
 
 def other_paths(
-    twin: Program,
+    small: Program,
     original: Program,
     shortened: Callable[[], Program],
     left_out: Collection[str],
     ignore_casts: bool,
 ) -> list[str]:
-    """The modules in which the twin follows the original on `shortened` inputs, not on its own.
+    """The modules that make other calls in `small`, only because its inputs are shorter.
 
-    Such a module may work through a large batch in chunks. Any other difference is an error.
+    The original must make those calls too on `shortened` inputs, as a module that works through a
+    large batch in chunks does. Any other difference is an error.
     """
-    ours, theirs = (_by_module(each, left_out, ignore_casts) for each in (twin, original))
+    ours, theirs = (_by_module(each, left_out, ignore_casts) for each in (small, original))
     unlike = [name for name in theirs | ours if ours.get(name) != theirs.get(name)]
     short = _by_module(shortened(), left_out, ignore_casts) if unlike else {}
     for name in unlike:
@@ -39,7 +41,7 @@ def _by_module(program: Program, left_out: Collection[str], ignore_casts: bool) 
     absent = {inner for layer in layers for inner in regions_in(layer)}
     found = collections.defaultdict(list)
     for call in calls_in(program.root, into_bodies=True):
-        if call.region not in absent and not (ignore_casts and call.op.name in CASTS):
+        if call.region not in absent and not (ignore_casts and call.op.name in VANISHING_CASTS):
             found[call.region.name].append(_without_sizes(call))
     return dict(found)
 

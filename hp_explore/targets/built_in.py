@@ -14,7 +14,7 @@ from hp_explore.targets.registry import Target
 def _compile_local(rank_program: RankProgram) -> Runnable:
     if not rank_program.plan.source_rules:
         return functools.partial(run_locally, rank_program)
-    on_workers = _compile_distributed(rank_program, {})
+    on_workers = _compile_for_workers(rank_program, {})
 
     def run(job: Job) -> Outcome:
         outcome = on_workers(job)
@@ -24,20 +24,12 @@ def _compile_local(rank_program: RankProgram) -> Runnable:
     return run
 
 
-def _compile_distributed(rank_program: RankProgram, options: dict[str, Any]) -> Runnable:
-    return _on_workers(rank_program, options, ("timeout", "bucket_bytes"))
-
-
-def _compile_compiled(rank_program: RankProgram, options: dict[str, Any]) -> Runnable:
-    known = ("timeout", "bucket_bytes", "compile_backend")
-    return _on_workers(rank_program, {"compile_backend": "inductor", **options}, known)
-
-
-def _on_workers(
-    rank_program: RankProgram, options: dict[str, Any], known: tuple[str, ...]
+def _compile_for_workers(
+    rank_program: RankProgram, options: dict[str, Any], **defaults: Any
 ) -> Runnable:
     from hp_explore.targets.distributed.launch import WorkerOptions, run_distributed
 
+    known = ("timeout", "bucket_bytes", *defaults)
     for name, given in options.items():
         if name not in known:
             raise RunError(
@@ -46,7 +38,7 @@ def _on_workers(
             )
         if name != "compile_backend" and not (isinstance(given, Real) and 0 <= float(given) < 1e12):
             raise RunError(f"{name} is a number of at least 0, not {given!r:.80}.")
-    return functools.partial(run_distributed, rank_program, WorkerOptions(**options))
+    return functools.partial(run_distributed, rank_program, WorkerOptions(**defaults | options))
 
 
 BUILT_IN = {
@@ -54,10 +46,10 @@ BUILT_IN = {
         compile=_compile_local, base=None, description="Every rank's shards, in this process"
     ),
     "distributed": Target(
-        compile=_compile_distributed, description="The generated code, on a process per rank"
+        compile=_compile_for_workers, description="The generated code, on a process per rank"
     ),
     "compiled": Target(
-        compile=_compile_compiled,
+        compile=functools.partial(_compile_for_workers, compile_backend="inductor"),
         base="distributed",
         description="The generated code under torch.compile",
     ),

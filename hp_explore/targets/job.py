@@ -1,4 +1,4 @@
-"""What a target's runnable is given, and what it gives back."""
+"""The job that a target's runnable is given, and the outcome that it returns."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 import torch
 
 from hp_explore.graph.program import Call, Value
+from hp_explore.graph.wording import module_words
 from hp_explore.inference.steps import Collective, Compute, Reshard, Send, ShardedValue, Source
 from hp_explore.layout import Hop, Layout
 from hp_explore.targets.ranks import Shards
@@ -39,7 +40,7 @@ class Timing:
 
 @dataclass(frozen=True, slots=True)
 class Mismatch:
-    """What a run got wrong, and the first call at which it went wrong."""
+    """The tensor that a run got wrong, and the first call at which it diverged."""
 
     what: str
     why: str
@@ -61,13 +62,13 @@ class Mismatch:
         text = f"{self.what[:1].upper()}{self.what[1:]}{rank} {self.why}."
         if self.call is None:
             return text
-        module = f" in {self.module}" if self.module else ""
+        module = f" in {module_words(self.module)}" if self.module else ""
         place = f" ({self.place})" if self.place else ""
         return f"{text} The first call that diverges is {self.call.op.name}{module}{place}."
 
 
 class Fault(Exception):
-    """The per-rank program cannot go on. That makes a run wrong; it is no error of the user's."""
+    """The per-rank program cannot go on. The run is then wrong, and raises nothing."""
 
     def __init__(self, mismatch: Mismatch) -> None:
         super().__init__(str(mismatch))
@@ -76,7 +77,7 @@ class Fault(Exception):
 
 @dataclass(frozen=True, slots=True)
 class Draw:
-    """The random numbers that each rank drew in one operator of `step`, or what it drew from."""
+    """Each rank's random numbers from one kernel of `step`, or an operand that decided them."""
 
     step: Compute
     shards: Shards
@@ -84,10 +85,11 @@ class Draw:
 
 @dataclass(frozen=True)
 class Job:
-    """One pass. `cotangents` has the gradient's shards for each output, or is None for no backward.
+    """One forward pass to run, and a backward pass unless `cotangents` is None.
 
-    `sources` and `cotangents` are on the CPU, and `tensors` has the sources whole.
-    `observe` is told of every intermediate value, where the target can see them.
+    `tensors` has the unsharded inputs, parameters and buffers, and `sources` their shards, on the
+    CPU. `cotangents` has the shards of each output's gradient. `observe` is called with every
+    intermediate value, if the target can see them.
     """
 
     tensors: Mapping[Value, torch.Tensor]
@@ -97,13 +99,13 @@ class Job:
     seed: int
     progress: Progress | None = None
     observe: Callable[[ShardedValue, Shards], None] | None = None
-    draws: list[Draw] = field(default_factory=list)  # The target adds what the ranks draw.
-    in_float64: bool = False  # Whatever the traced dtypes. Only the local target is asked to.
+    draws: list[Draw] = field(default_factory=list)  # The target adds the ranks' random numbers.
+    in_float64: bool = False  # Overrides the traced dtypes. Only for the local target.
 
 
 @dataclass
 class Outcome:
-    """What a pass made. `updates` are the sources that it wrote to."""
+    """The shards that a pass computed. `updates` are the sources that it wrote in place."""
 
     outputs: list[Shards]
     gradients: dict[Value, Shards] = field(default_factory=dict)

@@ -1,4 +1,7 @@
-"""The ranks of a mesh as places in a list: their devices, groups and pieces of a tensor."""
+"""The ranks of a mesh: their devices, their groups, and their parts of a tensor.
+
+A rank's `place` is its index in `mesh.ranks`, and so in a list of shards.
+"""
 
 import functools
 import itertools
@@ -14,7 +17,7 @@ from hp_explore.layout.split import segments
 
 # One entry per place in `mesh.ranks`; None where a rank holds nothing of the value.
 Shards = list[torch.Tensor | None]
-# Per dimension, the runs of global indices that a rank holds.
+# Per dimension, the ranges of global indices that a rank holds.
 Box = tuple[tuple[range, ...], ...]
 
 # As torchrun, Open MPI, MPICH and Slurm number the processes of a node.
@@ -24,12 +27,12 @@ _LOCAL_RANKS = ("LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_RANK", "MPI_LOCALRANKID", "
 def device_choices() -> dict[str, str]:
     """The devices that a run can take, the default first, each with a line for a menu."""
     count = torch.cuda.device_count() if torch.cuda.is_available() else 0
-    every = {"cuda": f"All {count} GPUs, with the ranks dealt over them"} if count > 1 else {}
+    every = {"cuda": f"All {count} GPUs, with the ranks spread over them"} if count > 1 else {}
     each = {f"cuda:{index}": "All ranks on this GPU" for index in range(count)}
     return every | each | {"cpu": "No GPU is used for the ranks"}
 
 
-def deal_devices(mesh: Mesh, device: str | torch.device | None) -> list[torch.device]:
+def assign_devices(mesh: Mesh, device: str | torch.device | None) -> list[torch.device]:
     """A device for each rank. Plain "cuda", the default where there is one, means every GPU."""
     if device is None:
         device = "cuda" if torch.cuda.is_available() else "cpu"
@@ -54,9 +57,9 @@ def deal_devices(mesh: Mesh, device: str | torch.device | None) -> list[torch.de
 
 
 def _own_gpu() -> int:
-    """In a job: the GPU that the script has chosen, or else the one that its launcher implies."""
+    """This process's GPU in a job: the one that the script chose, or else its local rank."""
     chosen = torch.cuda.current_device() if dist.is_initialized() else 0
-    # The first is also what a script has that never chose.
+    # GPU 0 is also the default, so it does not count as chosen.
     return chosen or next((int(os.environ[name]) for name in _LOCAL_RANKS if name in os.environ), 0)
 
 
@@ -68,7 +71,7 @@ def coordinates(mesh: Mesh) -> tuple[dict[str, int], ...]:
 
 @functools.lru_cache(maxsize=256)
 def groups(mesh: Mesh, axes: tuple[Axis, ...]) -> tuple[tuple[int, ...], ...]:
-    """Every `mesh.group(rank, axes)` once, as places."""
+    """The places of each group of ranks that communicate along `axes`."""
     place_of = {rank: place for place, rank in enumerate(mesh.ranks)}
     return tuple(
         tuple(place_of[member] for member in mesh.group(rank, axes))
@@ -99,29 +102,29 @@ def boxes(layout: Layout, shape: tuple[int, ...]) -> tuple[Box, ...]:
 
 @functools.lru_cache(maxsize=1024)
 def local_shapes(layout: Layout, shape: tuple[int, ...]) -> tuple[tuple[int, ...], ...]:
-    return tuple(tuple(sum(map(len, runs)) for runs in box) for box in boxes(layout, shape))
+    return tuple(tuple(sum(map(len, ranges)) for ranges in box) for box in boxes(layout, shape))
 
 
 def take(tensor: torch.Tensor, box: Box) -> torch.Tensor:
-    """The part of `tensor` in `box`; a view where each dimension is one run."""
-    for dim, runs in enumerate(box):
-        if len(runs) > 1:
-            tensor = tensor.index_select(dim, _indices(runs, tensor.device))
-        elif not runs:
+    """The part of `tensor` in `box`. It is a view if each dimension has one range."""
+    for dim, ranges in enumerate(box):
+        if len(ranges) > 1:
+            tensor = tensor.index_select(dim, _indices(ranges, tensor.device))
+        elif not ranges:
             tensor = tensor.narrow(dim, 0, 0)
-        elif len(runs[0]) != tensor.shape[dim]:
-            tensor = tensor.narrow(dim, runs[0].start, len(runs[0]))
+        elif len(ranges[0]) != tensor.shape[dim]:
+            tensor = tensor.narrow(dim, ranges[0].start, len(ranges[0]))
     return tensor
 
 
 def put(tensor: torch.Tensor, box: Box, part: torch.Tensor) -> None:
     """Write `part` to where `take(tensor, box)` reads."""
-    if all(len(runs) <= 1 for runs in box):
+    if all(len(ranges) <= 1 for ranges in box):
         take(tensor, box).copy_(part)
     else:
-        indices = [_indices(runs, tensor.device) for runs in box]
+        indices = [_indices(ranges, tensor.device) for ranges in box]
         tensor[torch.meshgrid(*indices, indexing="ij")] = part.to(tensor.device)
 
 
-def _indices(runs: Sequence[range], device: torch.device) -> torch.Tensor:
-    return torch.tensor(list(itertools.chain(*runs)), dtype=torch.long, device=device)
+def _indices(ranges: Sequence[range], device: torch.device) -> torch.Tensor:
+    return torch.tensor(list(itertools.chain(*ranges)), dtype=torch.long, device=device)

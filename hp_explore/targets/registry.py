@@ -8,9 +8,7 @@ from importlib import metadata
 from typing import Any
 
 from hp_explore.errors import RunError, suggest
-from hp_explore.inference.steps import (
-    RankProgram,
-)
+from hp_explore.inference.steps import RankProgram
 from hp_explore.inference.verify import read_too_early
 from hp_explore.targets.job import Runnable
 
@@ -20,7 +18,7 @@ _PHASES = ("expand", "schedule", "compile")
 
 @dataclass(frozen=True, kw_only=True)
 class Target:
-    """Any of three phases; a phase left out is that of the target named `base`.
+    """A way to run plans, in three phases. One that is left out is inherited from `base`.
 
     - `expand(rank_program)` rewrites steps that the target lacks into ones that it has.
     - `schedule(rank_program)` orders, merges and overlaps them.
@@ -76,7 +74,7 @@ class Registry:
         return self._targets[name]
 
     def describe(self, name: str) -> str:
-        """A line for a menu. It imports no other package's target."""
+        """The target's line in a menu. This imports no other package's target."""
         self._require(name)
         return self._targets[name].description if name in self._targets else "From another package"
 

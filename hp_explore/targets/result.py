@@ -6,18 +6,11 @@ from typing import Any, Literal
 
 import torch
 
+from hp_explore.cost import estimate
 from hp_explore.display import Drawn
 from hp_explore.errors import RunError, suggest
 from hp_explore.graph.program import Value
-from hp_explore.inference.steps import (
-    Compute,
-    Control,
-    RankProgram,
-    Reshard,
-    Send,
-    ShardedValue,
-    all_steps,
-)
+from hp_explore.inference.steps import RankProgram, ShardedValue, all_steps
 from hp_explore.layout import Layout
 from hp_explore.targets.check.verdict import Verdict
 from hp_explore.targets.common.profile import Profile, profile_of
@@ -32,7 +25,7 @@ class Run(Drawn):
 
     `outcome` is "matches", "wrong" or "not checked", and `summary` says why. `max_error` is the
     largest absolute difference from the unsharded answer, `mismatch` the first thing that is
-    wrong, and `notes` say where the run fell short.
+    wrong, and `notes` say what the run could not check exactly.
     """
 
     def __init__(
@@ -75,27 +68,21 @@ class Run(Drawn):
 
     def profile(self, hardware: Any = "h100") -> Profile:
         """The timings and the peak memory, beside the estimates for `hardware`."""
-        return profile_of(
-            self._rank_program,
-            self.timings,
-            hardware,
-            backward=self.backward,
-            device=self.device,
-            peak_memory=self.peak_memory,
-        )
+        cost = estimate(self._rank_program, hardware, training=self.backward)
+        return profile_of(self._rank_program, cost, self.timings, self.device, self.peak_memory)
 
     @property
     def summary(self) -> str:
-        twin = "On a scaled-down twin: " if self.is_twin else ""
+        start = "On a scaled-down model: " if self.is_twin else ""
         if self.mismatch:
-            return f"{twin}{self.mismatch}"
+            return f"{start}{self.mismatch}"
         if not self.ok:
-            return f"{twin}{self._verdict.why_unchecked}"
+            return f"{start}{self._verdict.why_unchecked}"
         count = self._rank_program.mesh.size
         ranks = "1 rank matches" if count == 1 else f"{count} ranks match"
         what = "result and gradients" if self._outcome and self._outcome.gradients else "result"
         error = f"largest error {self.max_error:.2g}"
-        return f"{twin}{ranks} the unsharded {what} on {self.device}, {error}."
+        return f"{start}{ranks} the unsharded {what} on {self.device}, {error}."
 
     def fetch(self, key: Key) -> list[torch.Tensor | None]:
         """A tensor on each rank, in the order of `mesh.ranks`; None where a rank holds none.
@@ -110,7 +97,7 @@ class Run(Drawn):
         return self._local(key).layout
 
     def fetch_grad(self, key: str | Value) -> list[torch.Tensor | None]:
-        """The finished gradient of an input or parameter on each rank."""
+        """The reduced gradient of an input or parameter on each rank."""
         outcome, value = self._differentiated(key)
         return _copies(outcome.gradients[value])
 
@@ -154,14 +141,9 @@ class Run(Drawn):
     def _locals(self) -> dict[Key, ShardedValue]:
         rank_program = self._rank_program
         made = [source.local for source in rank_program.sources.values()]
-        for step in all_steps(rank_program.steps):
-            if isinstance(step, Compute | Control):
-                made += step.results
-            elif isinstance(step, Reshard | Send):
-                made.append(step.target)
-        found: dict[Key, ShardedValue] = dict(
-            zip(rank_program.program.outputs, rank_program.outputs, strict=True)
-        )
+        made += [local for step in all_steps(rank_program.steps) for local in step.makes]
+        outputs = zip(rank_program.program.outputs, rank_program.outputs, strict=True)
+        found: dict[Key, ShardedValue] = dict(outputs)
         for local in made:
             value = local.value
             keys: list[Key] = [local, value, value.name, *value.other_names]
@@ -176,5 +158,5 @@ class Run(Drawn):
 
 
 def _copies(shards: Shards) -> Shards:
-    """Equal shards share memory inside a run, which a caller must not notice."""
+    """Clones of the shards, since equal ones share memory inside a run."""
     return [None if shard is None else shard.detach().clone() for shard in shards]

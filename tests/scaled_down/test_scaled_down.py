@@ -1,4 +1,4 @@
-"""Scaled-down twins: the same calls, the same plan, and small enough to run."""
+"""Scaled-down models: the same calls, the same plan, and small enough to run."""
 
 import pytest
 import torch
@@ -40,24 +40,24 @@ class Block(nn.Module):
         return x + self.out(F.scaled_dot_product_attention(*heads).transpose(1, 2).flatten(2))
 
 
-def test_the_twin_of_llama_3_8b_is_small_real_and_communicates_as_the_original():
+def test_the_scaled_down_model_of_llama_3_8b_is_small_real_and_communicates_as_the_original():
     program = llama3_program("8b", layers=8)
     plan = hp.preset(program, MESH, data="dp", tensor="tp")
-    twin = scale_down(program, plan)
-    assert not any(value.data.is_meta for value in twin.program.sources)
-    assert sum(value.type.numel for value in twin.program.params.values()) < 2_000_000
-    assert layers_in(twin.program) == [0, 7]
-    assert moves(twin.program, twin.plan, "model.layers.7") == moves(
+    small = scale_down(program, plan)
+    assert not any(value.data.is_meta for value in small.program.sources)
+    assert sum(value.type.numel for value in small.program.params.values()) < 2_000_000
+    assert layers_in(small.program) == [0, 7]
+    assert moves(small.program, small.plan, "model.layers.7") == moves(
         program, plan, "model.layers.7"
     )
-    config = twin.program.root.callee.config
+    config = small.program.root.callee.config
     assert (config.num_attention_heads, config.num_key_value_heads) == (32, 8)
-    assert "scaled-down twin" in twin.note and "6 of the repeated layers" in twin.note
-    run = hp.infer(twin.program, twin.plan).run(backward=True)
+    assert "scaled-down twin" in small.note and "6 of the repeated layers" in small.note
+    run = hp.infer(small.program, small.plan).run(backward=True)
     assert run.ok and run.max_error < 1e-3  # As bfloat16 could not show.
 
 
-def test_a_run_of_a_model_on_meta_says_that_it_used_a_twin():
+def test_a_run_of_a_model_on_meta_says_that_it_used_a_scaled_down_model():
     program = llama3_program("8b", layers=8)
     run = hp.infer(program, hp.preset(program, MESH, tensor="tp")).run()
     assert run.ok
@@ -73,31 +73,31 @@ def test_layers_that_the_plan_treats_apart_stay_with_their_numbers():
         values={"model.layers.3.mlp:mul": "[_, _, _]"},
         pipeline={"axis": "pp", "starts": ["model.layers.5"], "microbatches": 4},
     )
-    twin = scale_down(program, plan)
-    assert {0, 2, 3, 4, 5, 7} <= set(layers_in(twin.program)) and 1 not in layers_in(twin.program)
-    sharded = hp.infer(twin.program, twin.plan)
+    small = scale_down(program, plan)
+    assert {0, 2, 3, 4, 5, 7} <= set(layers_in(small.program)) and 1 not in layers_in(small.program)
+    sharded = hp.infer(small.program, small.plan)
     assert str(sharded.params["model.layers.2.mlp.up_proj.weight"]) == "[_, tp]"
     assert str(sharded.params["model.layers.4.mlp.up_proj.weight"]) == "[tp, _]"
-    assert twin.plan.pipeline == plan.pipeline
-    assert twin.program.inputs["input_ids"].type.shape[0] % 4 == 0
+    assert small.plan.pipeline == plan.pipeline
+    assert small.program.inputs["input_ids"].type.shape[0] % 4 == 0
     assert sharded.run().ok
 
 
 def test_a_pin_on_a_layer_that_is_left_out_goes_with_it():
     program = llama3_program("8b", layers=8)
     pins = {f"model.layers.{n}.mlp.up_proj.weight": "[tp, _]" for n in range(8)}
-    twin = scale_down(program, hp.Plan(MESH, params=pins))
-    assert list(twin.plan.params) == [f"model.layers.{n}.mlp.up_proj.weight" for n in (0, 7)]
+    small = scale_down(program, hp.Plan(MESH, params=pins))
+    assert list(small.plan.params) == [f"model.layers.{n}.mlp.up_proj.weight" for n in (0, 7)]
 
 
 def test_fused_blocks_shrink_with_their_weight():
     config = transformers.Phi3Config(num_hidden_layers=3, num_key_value_heads=8)
     program = hp.trace(config, batch=2, tokens=64)
     plan = hp.Plan(MESH, params={"*.qkv_proj.weight": "[(3072+768+768)*tp, _]"})
-    twin = scale_down(program, plan)
-    rows, width = twin.program.params["model.layers.0.self_attn.qkv_proj.weight"].type.shape
+    small = scale_down(program, plan)
+    rows, width = small.program.params["model.layers.0.self_attn.qkv_proj.weight"].type.shape
     assert width < 3072 and rows == width * 3 // 2
-    (layout,) = twin.plan.params.values()
+    (layout,) = small.plan.params.values()
     assert str(layout) == f"[({width}+{width // 4}+{width // 4})*tp, _]"
 
 
@@ -105,49 +105,49 @@ def test_even_splits_stay_even_and_an_odd_vocabulary_stays_odd():
     program = hp.trace(transformers.GPT2Config(n_layer=3), batch=48, tokens=512)
     mesh = hp.Mesh(dp=16, tp=4)
     pins = {"*.ln_1.weight": "[dp*tp]", "*.wte.weight": "[tp, _]"}
-    twin = scale_down(program, hp.Plan(mesh, ["[dp, tp]"], params=pins))
-    words, width = twin.program.params["transformer.wte.weight"].type.shape
-    batch, tokens = twin.program.inputs["input_ids"].type.shape
+    small = scale_down(program, hp.Plan(mesh, ["[dp, tp]"], params=pins))
+    words, width = small.program.params["transformer.wte.weight"].type.shape
+    batch, tokens = small.program.inputs["input_ids"].type.shape
     assert words < 1000 and words % 4 == 50257 % 4
     assert width < 768 and width % 64 == 0
     assert (batch, tokens) == (16, 8)
 
 
-def test_a_sliding_window_still_slides_in_the_twin():
+def test_a_sliding_window_still_slides_in_the_scaled_down_model():
     config = transformers.MistralConfig(num_hidden_layers=3, sliding_window=256)
-    twin = scale_down(hp.trace(config, batch=2, tokens=512), hp.Plan(MESH))
-    assert twin.program.root.callee.config.sliding_window == 4
-    assert twin.program.inputs["input_ids"].type.shape == (2, 8)
+    small = scale_down(hp.trace(config, batch=2, tokens=512), hp.Plan(MESH))
+    assert small.program.root.callee.config.sliding_window == 4
+    assert small.program.inputs["input_ids"].type.shape == (2, 8)
 
 
-def test_a_module_without_a_config_has_a_twin():
+def test_a_module_without_a_config_has_a_scaled_down_model():
     with torch.device("meta"):
         model = nn.Sequential(*(Block(8192, 64) for _ in range(6)))
     program = hp.trace(model, meta(16, 4096, 8192))
     pins = {"*.qkv.weight": "[3*tp, _]", "*.qkv.bias": "[3*tp]", "*.out.weight": "[_, tp]"}
-    twin = scale_down(program, hp.Plan(MESH, ["[dp, _, _]"], params=pins))
-    block = twin.program.root.callee[0]
+    small = scale_down(program, hp.Plan(MESH, ["[dp, _, _]"], params=pins))
+    block = small.program.root.callee[0]
     assert block.n_heads == 64 and block.width == 64 * block.head_dim <= 512
     assert (model[0].width, len(model[3].qkv.weight)) == (8192, 3 * 8192)
-    assert hp.infer(twin.program, twin.plan).run(backward=True).ok
+    assert hp.infer(small.program, small.plan).run(backward=True).ok
 
 
-def test_an_operator_on_huge_operands_has_a_twin():
+def test_an_operator_on_huge_operands_has_a_scaled_down_model():
     program = hp.trace(torch.matmul, (meta(1 << 17, 1 << 16), meta(1 << 16, 100_001)))
-    twin = scale_down(program, hp.Plan(MESH, ["[dp, tp]", "[tp, _]"]))
-    (rows, inner), (same, columns) = (v.type.shape for v in twin.program.inputs.values())
+    small = scale_down(program, hp.Plan(MESH, ["[dp, tp]", "[tp, _]"]))
+    (rows, inner), (same, columns) = (v.type.shape for v in small.program.inputs.values())
     assert inner == same and rows == 2 * inner <= 64 and columns % 4 == 1
-    assert hp.infer(twin.program, twin.plan).run().ok
+    assert hp.infer(small.program, small.plan).run().ok
 
 
-def test_a_model_that_computes_something_else_when_small_has_no_twin():
+def test_a_model_that_computes_something_else_when_small_has_no_scaled_down_model():
     class Fickle(nn.Linear):
         def forward(self, x):
             y = super().forward(x)
             return y.sin() if y.shape[-1] > 30_000 else y.cos()
 
     program = hp.trace(Fickle(32768, 32768, device="meta"), meta(2, 32768))
-    with pytest.raises(hp.TraceError, match=r"no scaled-down twin: .* Fickle makes other calls"):
+    with pytest.raises(hp.TraceError, match=r"cannot be scaled down: .* Fickle makes other calls"):
         scale_down(program, hp.Plan(MESH))
 
 
@@ -161,10 +161,10 @@ def test_a_path_that_only_a_large_batch_takes_is_said_to_be_unchecked():
         scale_down(hp.trace(model, meta(rows, 4096)), hp.Plan(MESH)).note for rows in (64, 4096)
     ]
     assert "not checked" not in notes[0]
-    assert notes[1].endswith("other calls are made in 1. Those were not checked.")
+    assert notes[1].endswith("other calls are made in module 1. Those were not checked.")
 
 
-def test_a_twin_follows_its_seed_and_leaves_the_generator_alone():
+def test_a_scaled_down_model_follows_its_seed_and_leaves_the_generator_alone():
     program = hp.trace(nn.Linear(4096, 4096, device="meta"), meta(2, 4096))
     state = torch.get_rng_state()
     a, b, c = (

@@ -76,8 +76,7 @@ class FakeCuda(TorchFunctionMode):
         }
         for name, stand_in in stand_ins.items():
             monkeypatch.setattr(torch.cuda, name, stand_in)
-        for function in (autograd.ReshardFunction, autograd.StageSend, autograd.ExpertDispatch):
-            self._follow_gradients(monkeypatch, function)
+        self._follow_gradients(monkeypatch, autograd.Communicate)
 
     def _memory_info(self, gpu):
         if self.free[gpu] is None:

@@ -8,7 +8,7 @@ import torch
 
 import hp_explore as hp
 from hp_explore.targets.common import limits
-from hp_explore.targets.ranks import deal_devices
+from hp_explore.targets.ranks import assign_devices
 from tests.support import fuzz
 from tests.support.fake_cuda import FakeCuda
 from tests.support.models import tiny, tiny_program
@@ -113,7 +113,7 @@ def test_in_a_job_a_process_keeps_to_its_own_gpu(cuda, monkeypatch, chosen, vari
     monkeypatch.setattr(torch.distributed, "is_initialized", lambda: True)
     monkeypatch.setattr(os, "environ", variables)
     cuda.current = chosen
-    assert deal_devices(hp.Mesh(dp=2), None) == [torch.device("cuda", index)] * 2
+    assert assign_devices(hp.Mesh(dp=2), None) == [torch.device("cuda", index)] * 2
 
 
 def test_out_of_memory_is_a_message_and_frees_what_the_run_took(cuda, mlp):

@@ -9,7 +9,7 @@ from torch import nn
 
 import hp_explore as hp
 from hp_explore.layout import REDUCTIONS
-from hp_explore.targets.common.shards import deal
+from hp_explore.targets.common.shards import shard_tensor
 from tests.support.runs import MLP, megatron
 from tests.support.shards import assert_holds, seen_and_listed, true_part
 
@@ -41,14 +41,14 @@ def test_a_pending_input_is_dealt_as_unequal_summands_of_mixed_sign():
 @pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16, torch.float16, torch.int32])
 def test_dealt_operands_reduce_to_exactly_the_tensor(reduction, dtype):
     whole, layout = (torch.randn(40) * 9).to(dtype), hp.Mesh(a=4).layout(f"[_] {reduction}(a)")
-    shards = deal(whole, layout, range(4), torch.Generator().manual_seed(0))
+    shards = shard_tensor(whole, layout, range(4), torch.Generator().manual_seed(0))
     assert not all(torch.equal(shard, whole) for shard in shards)
     assert torch.equal(true_part([shard.double() for shard in shards], layout, 0), whole.double())
 
 
 def test_a_sum_over_two_axes_is_exact_whichever_is_reduced_first():
     whole, layout = torch.randn(200), hp.Mesh(a=3, b=2).layout("[_] sum(a, b)")
-    grid = torch.stack(deal(whole, layout, range(6), torch.Generator())).view(3, 2, -1)
+    grid = torch.stack(shard_tensor(whole, layout, range(6), torch.Generator())).view(3, 2, -1)
     assert torch.equal(grid.sum(0).sum(0), whole) and torch.equal(grid.sum(1).sum(0), whole)
 
 

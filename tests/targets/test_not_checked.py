@@ -182,7 +182,7 @@ def test_draws_that_depend_on_data_hide_no_error_before_them(with_rule):
         ("i j -> i j", "[_, _]", "was not tried: this plan never splits i or splits j"),
         ("i j -> i j", "[a, _]", "was tried only in part: this plan never splits j."),
         ("... j -> ... j | whole(j)", "[_, _]", "never splits dimension 0 of the ellipsis"),
-        ("i j -> i j | whole(j) linear(0)", "[a, _]", "never passes a pending sum"),
+        ("i j -> i j | whole(j) linear(0)", "[a, _]", "never passes a partial sum"),
         ("i j -> i j | whole(j) linear(0)", "[a, _] sum(b)", None),
     ],
 )

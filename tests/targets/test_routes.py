@@ -9,7 +9,7 @@ import torch
 
 from hp_explore.layout import route
 from hp_explore.layout.split import is_even
-from hp_explore.targets.common.shards import deal
+from hp_explore.targets.common.shards import shard_tensor
 from hp_explore.targets.local.collectives import perform, transfers
 from tests.support.random_layouts import random_layout, random_mesh
 from tests.support.shards import assert_holds
@@ -29,7 +29,7 @@ def travel(seed):
     generator = torch.Generator().manual_seed(seed)
     whole = torch.randn(shape, dtype=torch.float64, generator=generator)
     places = range(source.mesh.size)
-    shards = deal(whole, source, places, generator)
+    shards = shard_tensor(whole, source, places, generator)
     for start, goal in ((source, target), (target, source)):
         context = f"seed {seed}: {shape} on {source.mesh} from {start} to {goal}"
         assert_holds(shards, start, whole, context)

@@ -94,12 +94,12 @@ def test_fetch_refuses_what_this_run_does_not_have(mlp):
         mlp.run(backward=True).fetch_grad("x")
 
 
-def test_a_model_too_large_to_run_is_checked_on_a_twin_and_the_result_says_so():
+def test_a_model_too_large_to_run_is_checked_scaled_down_and_the_result_says_so():
     program = llama3_program("8b", layers=4)
     plan = hp.preset(program, hp.Mesh(dp=2, tp=2), data="dp", tensor="tp")
     run = hp.infer(program, plan).run(backward=True)
     assert run.ok and run.is_twin
-    assert run.summary.startswith("On a scaled-down twin") and "At full size" in run.notes[0]
+    assert run.summary.startswith("On a scaled-down model") and "At full size" in run.notes[0]
     assert str(run.layout("model.layers.0.mlp.up_proj.weight")) == "[tp, _]"
 
 
@@ -110,7 +110,7 @@ def test_a_run_past_the_memory_limit_is_refused_before_anything_is_allocated():
         hp.RunError, match=r"would take about [\d.]+ TB.*could not take your inputs"
     ):
         sharded.run((huge,))
-    with pytest.raises(hp.RunError, match=r"the limit is 1 B\. Even its scaled-down twin"):
+    with pytest.raises(hp.RunError, match=r"the limit is 1 B\. Even its scaled-down model"):
         sharded.run(memory_limit=1)
 
 

@@ -1,4 +1,4 @@
-"""Rounding passes and errors do not: each right plan here has a twin that is slightly wrong."""
+"""Rounding passes and errors do not: each right plan here has a copy that is slightly wrong."""
 
 import pytest
 import torch
@@ -13,7 +13,7 @@ DTYPES = [torch.float64, torch.float32, torch.bfloat16, torch.float16]
 
 
 @pytest.fixture
-def twins(with_rule):
+def run_both(with_rule):
     """The runs of `function(off, *args)`, where `off` is exact, and where it errs on shards."""
 
     def run(function, args, plan, error, whole_rows, **options):
@@ -46,10 +46,10 @@ PRODUCTS = {
 
 @pytest.mark.parametrize("error", [1.02, 1.005])
 @pytest.mark.parametrize("name", PRODUCTS)
-def test_a_narrow_dtype_or_a_mask_upstream_hides_no_error(twins, name, error):
+def test_a_narrow_dtype_or_a_mask_upstream_hides_no_error(run_both, name, error):
     args = torch.randn(8, 64), torch.randn(64, 64) / 8
     plan = hp.Plan(hp.Mesh(a=2, b=2), ["[a, b]", "[b, _]"], ["[a, _]"])
-    right, wrong = twins(
+    right, wrong = run_both(
         lambda off, *a: off(PRODUCTS[name](*a)), args, plan, lambda x: x * error, 8
     )
     assert_told_apart(right, wrong)
@@ -57,19 +57,21 @@ def test_a_narrow_dtype_or_a_mask_upstream_hides_no_error(twins, name, error):
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-def test_an_error_of_a_gradient_alone_is_caught_beside_a_narrow_branch(twins, dtype):
+def test_an_error_of_a_gradient_alone_is_caught_beside_a_narrow_branch(run_both, dtype):
     def model(off, x, w):
         return off(x) @ w, x.bfloat16() * 2
 
     args = tuple(torch.randn(n, 16, dtype=dtype, requires_grad=True) for n in (8, 16))
     plan = hp.Plan(hp.Mesh(a=2), ["[a, _]", "[_, _]"])
-    right, wrong = twins(model, args, plan, lambda x: x + (x - x.detach()) / 100, 8, backward=True)
+    right, wrong = run_both(
+        model, args, plan, lambda x: x + (x - x.detach()) / 100, 8, backward=True
+    )
     assert_told_apart(right, wrong)
     assert "gradient" in wrong.mismatch.what
 
 
 @pytest.mark.parametrize("seed", range(6))
-def test_the_float32_loss_of_a_bfloat16_product_passes(twins, seed):
+def test_the_float32_loss_of_a_bfloat16_product_passes(run_both, seed):
     def loss(off, x, w):
         return off((x.bfloat16() @ w.bfloat16()).float()).square().mean()
 
@@ -78,11 +80,11 @@ def test_the_float32_loss_of_a_bfloat16_product_passes(twins, seed):
         (torch.randn(8, 64), torch.randn(64, 4)),
         hp.Plan(hp.Mesh(a=2, b=2), ["[a, b]", "[b, _]"]),
     )
-    assert_told_apart(*twins(loss, args, plan, lambda x: x * 1.002, 8))
+    assert_told_apart(*run_both(loss, args, plan, lambda x: x * 1.002, 8))
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-def test_a_gradient_that_is_all_rounding_error_passes(twins, dtype):
+def test_a_gradient_that_is_all_rounding_error_passes(run_both, dtype):
     def shifted(off, x, w, shift):
         return (x @ w + off(shift.expand(8, 16))).softmax(-1)
 
@@ -92,13 +94,13 @@ def test_a_gradient_that_is_all_rounding_error_passes(twins, dtype):
     x, w = torch.randn(8, 16, dtype=dtype), torch.randn(16, 16, dtype=dtype) / 4
     args = x, w, torch.randn((), dtype=dtype, requires_grad=True)
     plan = hp.Plan(hp.Mesh(a=2, b=2), ["[a, b]", "[b, _]", "[]"], values={":expand": "[a, _]"})
-    right, wrong = twins(shifted, args, plan, tilt, 8, backward=True)
+    right, wrong = run_both(shifted, args, plan, tilt, 8, backward=True)
     assert_told_apart(right, wrong)
     assert "gradient of" in right.notes[0] and "rounding" in right.notes[0]
 
 
 @pytest.mark.parametrize("seed", range(4))
-def test_the_tiny_gradients_of_a_saturated_softmax_pass(twins, seed):
+def test_the_tiny_gradients_of_a_saturated_softmax_pass(run_both, seed):
     def attention(off, q, k, v):
         return F.scaled_dot_product_attention(off(q), k, v, is_causal=True)
 
@@ -106,34 +108,34 @@ def test_the_tiny_gradients_of_a_saturated_softmax_pass(twins, seed):
     args = [9 * torch.randn(2, 2, 4, 8, dtype=torch.float64, requires_grad=True) for _ in "qkv"]
     plan = hp.Plan(hp.Mesh(a=2, b=2), ["[b, _, _, _]", None, "[_, _, _, _] sum(a)"])
     assert_told_apart(
-        *twins(attention, args, plan, lambda x: x + (x - x.detach()) / 1e4, 2, backward=True)
+        *run_both(attention, args, plan, lambda x: x + (x - x.detach()) / 1e4, 2, backward=True)
     )
 
 
 @pytest.mark.parametrize("dtype", DTYPES[:2])
 @pytest.mark.parametrize("seed", range(4))
-def test_the_norm_of_equal_elements_is_rounding_alone_and_passes(twins, seed, dtype):
+def test_the_norm_of_equal_elements_is_rounding_alone_and_passes(run_both, seed, dtype):
     x = torch.randn(2, dtype=dtype, generator=torch.Generator().manual_seed(seed))
     norm = nn.BatchNorm1d(2, eps=0.1, dtype=dtype, affine=False)
     plan = hp.Plan(hp.Mesh(a=6), values={":expand": "[a, _]"})
-    runs = twins(lambda off, x: off(norm(x.expand(6, 2))), (x,), plan, lambda x: x + 1e-4, 6)
+    runs = run_both(lambda off, x: off(norm(x.expand(6, 2))), (x,), plan, lambda x: x + 1e-4, 6)
     assert_told_apart(*runs)
 
 
-def test_a_loss_that_is_exactly_zero_passes_with_the_rounding_of_its_terms(twins):
+def test_a_loss_that_is_exactly_zero_passes_with_the_rounding_of_its_terms(run_both):
     def loss(off, x, w, bias, zeros):
         logits = F.linear(x, w, bias)
         return F.cross_entropy(logits, torch.zeros(64).long(), reduction="sum") + off(zeros).sum()
 
     args = *(torch.randn(n).double() for n in ((64, 4), (1, 4), (1,))), torch.zeros(4).double()
     plan = hp.Plan(hp.Mesh(a=4, b=2), [None, "[b, a/2] sum(a%2)", None, "[a]"])
-    assert_told_apart(*twins(loss, args, plan, lambda x: x + 1e-9, 4))
+    assert_told_apart(*run_both(loss, args, plan, lambda x: x + 1e-9, 4))
 
 
 @pytest.mark.parametrize("dtype", DTYPES[:3])
-def test_nothing_is_too_small_to_be_wrong(twins, dtype):
+def test_nothing_is_too_small_to_be_wrong(run_both, dtype):
     args, plan = (torch.randn(8, 4, dtype=dtype),), hp.Plan(hp.Mesh(a=2), ["[a, _]"])
-    assert_told_apart(*twins(lambda off, x: off(x * 1e-20), args, plan, lambda x: x * 1.02, 8))
+    assert_told_apart(*run_both(lambda off, x: off(x * 1e-20), args, plan, lambda x: x * 1.02, 8))
 
 
 @pytest.mark.parametrize("dtype", DTYPES[:2])
@@ -144,27 +146,27 @@ def test_a_threshold_that_rounding_flips_is_neither_a_match_nor_wrong(dtype):
     assert run.outcome == "not checked" and "a threshold" in run.summary
 
 
-def test_a_threshold_that_an_error_flips_is_wrong(twins):
+def test_a_threshold_that_an_error_flips_is_wrong(run_both):
     args, plan = (torch.randn(32, 64),), hp.Plan(hp.Mesh(a=4), ["[a, _]"])
-    assert_told_apart(*twins(lambda off, x: off(x) > 1, args, plan, lambda x: x * 1.02, 32))
+    assert_told_apart(*run_both(lambda off, x: off(x) > 1, args, plan, lambda x: x * 1.02, 32))
 
 
-def test_shards_that_lose_precision_get_no_tick(twins):
+def test_shards_that_lose_precision_get_no_tick(run_both):
     args, plan = (torch.randn(8, 64),), hp.Plan(hp.Mesh(a=2), ["[a, _]"])
-    right, coarse = twins(lambda off, x: off(x), args, plan, lambda x: x.bfloat16().float(), 8)
+    right, coarse = run_both(lambda off, x: off(x), args, plan, lambda x: x.bfloat16().float(), 8)
     assert right.ok and coarse.outcome == "not checked" and "loses precision" in coarse.summary
 
 
-def test_without_a_repeat_in_float64_a_small_difference_gets_no_tick(twins, monkeypatch):
+def test_without_a_repeat_in_float64_a_small_difference_gets_no_tick(run_both, monkeypatch):
     monkeypatch.setattr(limits, "fits_in_float64", lambda *_: False)
     args, plan = (torch.randn(8, 64), torch.randn(64, 64)), hp.Plan(hp.Mesh(a=2), ["[a, _]", None])
 
     def model(off, x, w):
         return off(PRODUCTS["a cast before it"](x, w))
 
-    right, slight = twins(model, args, plan, lambda x: x * 1.02, 8)
+    right, slight = run_both(model, args, plan, lambda x: x * 1.02, 8)
     assert right.ok and slight.outcome == "not checked" and "would not fit" in slight.summary
-    assert_told_apart(*twins(model, args, plan, lambda x: x * 2, 8))
+    assert_told_apart(*run_both(model, args, plan, lambda x: x * 2, 8))
 
 
 class RoundsFirst(MLP):
@@ -179,12 +181,12 @@ def test_on_workers_a_cast_upstream_hides_no_error_of_the_generated_code():
     assert right.ok and not wrong.ok
 
 
-def test_a_small_term_that_a_large_one_absorbs_passes(twins):
+def test_a_small_term_that_a_large_one_absorbs_passes(run_both):
     def absorbed(off, large, small):
         return off(torch.cat([large, small], 1).sum(1) - large[:, 0])
 
     args = torch.randn(8, 1).double(), 1e-10 * torch.randn(8, 5, dtype=torch.float64)
     plan = hp.Plan(hp.Mesh(a=2, b=3), values={":cat": "[a, b]", ":sub": "[a]"})
-    right, wrong = twins(absorbed, args, plan, lambda x: x * 1.02, 8)
+    right, wrong = run_both(absorbed, args, plan, lambda x: x * 1.02, 8)
     assert_told_apart(right, wrong)
     assert "own rounding" in right.notes[0]

@@ -131,7 +131,7 @@ def test_a_local_call_that_gives_the_wrong_shape_is_a_mismatch_and_no_crash():
         hp.register_rule(first_two, None)
     run = sharded.run()
     assert not run.ok and run.max_error == math.inf
-    assert "has shape [4, 3] where [a, _] gives [2, 3]" in run.summary
+    assert "has shape [4, 3] where the layout [a, _] gives [2, 3]" in run.summary
 
 
 def test_a_model_that_changed_since_it_was_traced_is_named_as_the_cause(mlp):

@@ -1,4 +1,4 @@
-"""Telling what a device does from what a plan does: a device's failure is never a wrong plan."""
+"""Telling a device's faults from a plan's: a device's failure is never a wrong plan."""
 
 import contextlib
 import dataclasses
@@ -8,7 +8,7 @@ import torch
 from hp_explore.errors import TraceError
 from hp_explore.graph.walk import calls_in
 from hp_explore.rules.registry import users_rule
-from hp_explore.targets.check.case import Case
+from hp_explore.targets.check.setup import RunSetup
 from hp_explore.targets.check.verdict import Verdict, judge
 from hp_explore.targets.common.gpu import UnsupportedCall, gpus_among, is_device_error
 from hp_explore.targets.job import Fault, Outcome
@@ -16,19 +16,19 @@ from hp_explore.targets.job import Fault, Outcome
 _CPU = torch.device("cpu")
 
 
-def meet_bad_indices_on_the_cpu(case: Case) -> None:
-    """On a GPU, one bad index ends all CUDA work of the process. So meet it on the CPU first.
+def check_indices_on_the_cpu(setup: RunSetup) -> None:
+    """Find an index out of range on the CPU first: on a GPU it ends all CUDA work of the process.
 
     It would come from the inputs, on which the reference raises, or from a user's wrong rule.
     """
-    if not gpus_among(case.job.devices):
+    if not gpus_among(setup.job.devices):
         return
-    case.reference.answer(())
-    calls = calls_in(case.rank_program.program.root, into_bodies=True)
+    setup.reference.answer(())
+    calls = calls_in(setup.rank_program.program.root, into_bodies=True)
     if any(users_rule(call.op) for call in calls):
-        job = dataclasses.replace(case.job, cotangents=None)
+        job = dataclasses.replace(setup.job, cotangents=None)
         try:
-            dataclasses.replace(case, job=job).on(_CPU).run_locally()
+            dataclasses.replace(setup, job=job).on(_CPU).run_locally()
         except Fault as fault:
             if "out of range" in str(fault) or "out of bounds" in str(fault):
                 raise
@@ -37,37 +37,37 @@ def meet_bad_indices_on_the_cpu(case: Case) -> None:
                 raise
 
 
-def is_right_locally(case: Case) -> bool:
-    """Whether no tensor of a pass on the local target is off."""
+def is_right_locally(setup: RunSetup) -> bool:
+    """Whether a pass on the local target gives no tensor that differs."""
     try:
-        return not judge(case, *case.run_locally(), is_local=True).differs
+        return not judge(setup, *setup.run_locally(), is_local=True).differs
     except Fault:
         return False
 
 
-def without_the_device(
-    case: Case, outcome: Outcome | None, verdict: Verdict
-) -> tuple[Case, Verdict]:
-    """The verdict, corrected where the device explains what is off, and the case to look into.
+def rule_out_the_device(
+    setup: RunSetup, outcome: Outcome | None, verdict: Verdict
+) -> tuple[RunSetup, Verdict]:
+    """The setup to search for the fault, and the verdict, corrected if the device explains it.
 
-    That is on the CPU if the plan is wrong there too. Without `outcome`, the pass has stopped.
+    That setup is on the CPU if the plan is wrong there too. `outcome` is None if the pass stopped.
     """
-    here, home = case.job.devices[0], case.reference.device
-    if not verdict.differs or here == home == _CPU:
-        return case, verdict
-    other = home if here == _CPU else _CPU
-    case.say(f"running again on {other}")
+    here, theirs = setup.job.devices[0], setup.reference.device
+    if not verdict.differs or here == theirs == _CPU:
+        return setup, verdict
+    other = theirs if here == _CPU else _CPU
+    setup.report(f"running again on {other}")
     try:
-        if not is_right_locally(elsewhere := case.on(other)):
-            return elsewhere if other == _CPU else case, verdict
+        if not is_right_locally(elsewhere := setup.on(other)):
+            return elsewhere if other == _CPU else setup, verdict
     except (TraceError, RuntimeError) as error:
         if isinstance(error, TraceError) or is_device_error(error):  # It needs its own device.
-            return case, verdict
+            return setup, verdict
         raise
-    if outcome and (beside := _beside_its_own_device(case, outcome)):
-        return case, beside
-    if is_right_locally(case):  # Then it is the target that is off.
-        return case, verdict
+    if outcome and (matching := _against_the_same_device(setup, outcome)):
+        return setup, matching
+    if is_right_locally(setup):  # Then it is the target that is off.
+        return setup, verdict
     if outcome is None:
         raise UnsupportedCall(
             f"The plan is right on {other}, but {here} cannot run it. {verdict.mismatch} "
@@ -79,18 +79,18 @@ def without_the_device(
     verdict.notes.append(
         f"The plan is right on {other}. Kernels differ between devices, as at ties and in signs."
     )
-    return case, verdict
+    return setup, verdict
 
 
-def _beside_its_own_device(case: Case, outcome: Outcome) -> Verdict | None:
-    """A match with the unsharded calls as the ranks' device makes them, if there is one."""
-    here, home = case.job.devices[0], case.reference.device
+def _against_the_same_device(setup: RunSetup, outcome: Outcome) -> Verdict | None:
+    """The verdict against the unsharded calls on the ranks' own device, if that is a match."""
+    here, theirs = setup.job.devices[0], setup.reference.device
     with contextlib.suppress(TraceError):
-        if here.type != home.type:
-            verdict = judge(case.as_recorded(here), outcome, case.job.draws, is_local=False)
+        if here.type != theirs.type:
+            verdict = judge(setup.as_recorded(here), outcome, setup.job.draws, is_local=False)
             verdict.notes.append(
-                f"{here} and {home} give different unsharded answers, as they may at ties or in "
-                f"signs. The shards match the one from {here}, and match on {home} too."
+                f"{here} and {theirs} give different unsharded answers, as they may at ties or in "
+                f"signs. The shards match the one from {here}, and match on {theirs} too."
             )
             return verdict if verdict.outcome == "matches" else None
     return None

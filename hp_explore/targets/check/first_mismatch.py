@@ -1,4 +1,4 @@
-"""Finding the first call at which a wrong run leaves the unsharded one."""
+"""Finding the first call at which a wrong run diverges from the unsharded one."""
 
 import contextlib
 import dataclasses
@@ -8,30 +8,31 @@ from collections.abc import Iterator, Sequence
 import torch
 
 from hp_explore.graph.program import Call, Value
+from hp_explore.graph.wording import value_words
 from hp_explore.inference.steps import RankProgram, ShardedValue
 from hp_explore.layout import Layout
-from hp_explore.targets.check.case import Case
 from hp_explore.targets.check.device_faults import is_right_locally
+from hp_explore.targets.check.setup import RunSetup
 from hp_explore.targets.check.verdict import Verdict
-from hp_explore.targets.common.compare import difference, magnitudes, tolerance_of, typical
+from hp_explore.targets.common.compare import difference, tolerance_of, typical
 from hp_explore.targets.common.rng_replay import is_random
 from hp_explore.targets.common.rounding import narrowest_dtype
 from hp_explore.targets.job import Draw, Fault, Mismatch
 from hp_explore.targets.local.interpreter import run_locally
 from hp_explore.targets.ranks import Shards
 
-# This only looks for the call to blame, and measures no rounding, so a value gets more room.
+# This only looks for the call to blame, and measures no rounding, so its tolerance is wider.
 _LOOSER = 10
 
 
-def blame(verdict: Verdict, case: Case, has_finished: bool, is_local: bool) -> None:
+def blame(verdict: Verdict, setup: RunSetup, has_finished: bool, is_local: bool) -> None:
     """Add to a wrong run's verdict the first call that diverges, or whatever else is at fault."""
     assert verdict.mismatch is not None
-    if has_finished and not is_local and is_right_locally(case):
-        verdict.notes.append(_beyond_the_calls(case.rank_program))
+    if has_finished and not is_local and is_right_locally(setup):
+        verdict.notes.append(_blame_the_target(setup.rank_program))
         return
     passes = (False, True)[: 1 + verdict.in_backward]
-    searches = (first_divergence(each, backward) for each in _dtypes(case) for backward in passes)
+    searches = (first_divergence(each, backward) for each in _dtypes(setup) for backward in passes)
     found = next(filter(None, searches), None)
     if found and found.call:
         verdict.mismatch = dataclasses.replace(verdict.mismatch, call=found.call)
@@ -44,30 +45,33 @@ def blame(verdict: Verdict, case: Case, has_finished: bool, is_local: bool) -> N
         )
 
 
-def _dtypes(case: Case) -> Iterator[Case]:
-    """The case as it is, and then in float64, which shows what 16 bits hide."""
-    yield case
-    if case.fits_in_float64 and narrowest_dtype(case.rank_program.program) != torch.float64:
-        yield case.in_float64()
+def _dtypes(setup: RunSetup) -> Iterator[RunSetup]:
+    """The setup as it is, and then in float64, which shows what 16 bits hide."""
+    yield setup
+    if (
+        setup.reference.fits_in_float64
+        and narrowest_dtype(setup.rank_program.program) != torch.float64
+    ):
+        yield setup.in_float64()
 
 
-def _beyond_the_calls(rank_program: RankProgram) -> str:
+def _blame_the_target(rank_program: RankProgram) -> str:
     if rules := rank_program.plan.source_rules:
         named = (f"{path} on {', '.join(r.match)}" for r in rules for path in r.targets.values())
         return f"The plan is right without its source rules, so look at {'; '.join(named)}."
     return "The per-rank program is right on the local target, so this target changes its meaning."
 
 
-def first_divergence(case: Case, backward: bool) -> Mismatch | None:
+def first_divergence(setup: RunSetup, backward: bool) -> Mismatch | None:
     """Run the shards again beside the recorded calls, unsharded. None if every value agrees."""
-    rank_program, job = case.rank_program, case.job
+    rank_program, job = setup.rank_program, setup.job
     job = dataclasses.replace(job, cotangents=job.cotangents if backward else None, progress=None)
     draws: list[Draw] = []
     if is_random(rank_program.program):  # Another target may have drawn other numbers.
         with contextlib.suppress(Fault):
             run_locally(rank_program, dataclasses.replace(job, observe=None, draws=draws))
     try:
-        truth = case.reference.intermediates(draws, backward)
+        truth = setup.reference.intermediates(draws, backward)
     except Exception:
         if job.in_float64:  # Not every program runs in it.
             return None
@@ -97,7 +101,8 @@ class _MismatchSearch:
                 self._watch_gradient(value, local.grad, shards)
             return
         nearby = [self.truth[v] for v in (call.operands if call else ()) if v in self.truth]
-        if found := _compare(value.name, shards, local.layout, self.truth[value], nearby, call):
+        what = value_words(value)
+        if found := _compare(what, shards, local.layout, self.truth[value], nearby, call):
             self.found = found
             raise Fault(found)
 
@@ -111,7 +116,7 @@ class _MismatchSearch:
                 own.register_hook(functools.partial(_keep, gradients, place))
 
     def wrong_gradient(self, calls: Sequence[Call]) -> Mismatch | None:
-        """Backward starts at the end: blame the last reader of the last value that is wrong."""
+        """The last wrong gradient, blamed on its last reader, since backward starts at the end."""
         last_reader = {value: call for call in calls for value in call.operands}
         for value, (layout, shards) in reversed(self.gradients.items()):
             if (want := self.truth[value].grad) is None:
@@ -119,7 +124,7 @@ class _MismatchSearch:
             call = last_reader.get(value)
             after = [self.truth[v] for v in (call.results if call else ()) if v in self.truth]
             nearby = [t.grad for t in after if t.grad is not None]
-            what = f"the gradient of {value.name}"
+            what = f"the gradient of {value_words(value)}"
             if found := _compare(what, shards, layout, want, nearby, call):
                 return found
         return None
@@ -142,6 +147,6 @@ def _compare(
     if not difference(shards, layout, want, _LOOSER * tolerance).why:
         return None
     # Where operands cancel, the result's rounding follows their size and not its own.
-    floor = tolerance * max((typical(magnitudes(tensor)) for tensor in nearby), default=0.0)
+    floor = tolerance * max(map(typical, nearby), default=0.0)
     found = difference(shards, layout, want, _LOOSER * tolerance, floor)
     return Mismatch(what, found.why, found.rank, call) if found.why else None

@@ -1,6 +1,5 @@
-"""The unsharded answer: the user's own function or module, which is left as it was."""
+"""The unsharded answer: the user's own function or module, which is left unchanged."""
 
-import collections
 import contextlib
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -16,37 +15,41 @@ from hp_explore.capture.patches import plain_control_flow
 from hp_explore.capture.state.snapshot import Snapshot
 from hp_explore.errors import TraceError
 from hp_explore.graph.program import Program, Value
-from hp_explore.graph.pytree import map_arguments, map_named, substitute
+from hp_explore.graph.pytree import substitute, tensors_in, with_tensors
 from hp_explore.graph.replay import run_call
 from hp_explore.graph.torch_private import own_tensors
-from hp_explore.graph.walk import reads, regions_in
+from hp_explore.graph.walk import freeing, reads, regions_in
 from hp_explore.targets.common import rounding
 from hp_explore.targets.common.gpu import is_device_error
 from hp_explore.targets.common.rng_replay import RngReplayer, is_random, seeded
+from hp_explore.targets.common.shards import roots_and_seeds
 from hp_explore.targets.common.uninitialised import unset_elements
 from hp_explore.targets.job import Draw
 
 # ("output", index), ("update", source) or ("gradient", source).
-Slot = tuple[str, int | Value]
+TensorKey = tuple[str, int | Value]
 Tensors = dict[Value, torch.Tensor]
 
 
 @dataclass
 class Answer:
-    tensors: dict[Slot, torch.Tensor]
+    tensors: dict[TensorKey, torch.Tensor]
     not_replayed: str = ""  # Why it did not draw the random numbers that the ranks drew.
-    adopted: set[str] = field(default_factory=set)
-    unset: dict[Slot, torch.Tensor] = field(default_factory=dict)  # Masks of uninitialised memory.
+    adopted: set[str] = field(default_factory=set)  # As in `RngReplayer`.
+    unset: dict[TensorKey, torch.Tensor] = field(
+        default_factory=dict
+    )  # Masks of uninitialised memory.
 
 
 @dataclass
 class Reference:
-    """`tensors` has every source, whole; `cotangents` a gradient or None for each output."""
+    """The unsharded call on `tensors`. `cotangents` has a gradient or None for each output."""
 
     program: Program
     tensors: Mapping[Value, torch.Tensor]
     cotangents: Sequence[torch.Tensor | None] | None
     device: torch.device
+    fits_in_float64: bool = False  # Whether there is memory for a repeat in float64.
     in_float64: bool = False
     _without_draws: Answer | None = field(default=None, init=False)
 
@@ -69,21 +72,22 @@ class Reference:
 
         def changed(tensor: torch.Tensor) -> torch.Tensor:
             tensor = rounding.shrunk(tensor.detach().to(device), shrink)
-            return rounding.in_float64(tensor) if in_float64 else tensor
+            return rounding.cast_floats(tensor) if in_float64 else tensor
 
         tensors = {value: changed(tensor) for value, tensor in self.tensors.items()}
         cotangents = self.cotangents and [c if c is None else changed(c) for c in self.cotangents]
-        return _Recorded(self.program, tensors, cotangents, device, in_float64)
+        fits = self.fits_in_float64 and not in_float64
+        return _Recorded(self.program, tensors, cotangents, device, fits, in_float64)
 
     def _answer(self, draws: Sequence[Draw]) -> Answer:
         with self._computing(draws) as replayer, self._forward() as (leaves, outputs, written):
-            tensors: dict[Slot, torch.Tensor] = {
+            tensors: dict[TensorKey, torch.Tensor] = {
                 **{("output", index): output for index, output in enumerate(outputs)},
                 **{("update", value): tensor for value, tensor in written.items()},
                 **{("gradient", v): grad for v, grad in self._gradients(outputs, leaves).items()},
             }
         # A model on Apple's GPU answers there, where nothing can be float64.
-        tensors = {slot: (t.cpu() if t.is_mps else t).detach() for slot, t in tensors.items()}
+        tensors = {key: (t.cpu() if t.is_mps else t).detach() for key, t in tensors.items()}
         return Answer(tensors, replayer.not_replayed, replayer.adopted)
 
     @contextlib.contextmanager
@@ -142,7 +146,7 @@ class Reference:
 
     def _call(self, held: Mapping[Value, torch.Tensor]) -> list[torch.Tensor]:
         program = self.program
-        args, kwargs = with_inputs(program, [held[value] for value in program.inputs.values()])
+        args, kwargs = with_tensors(program.example, map(held.get, program.inputs.values()))
         swaps = {
             id(value.data): tensor
             for value, tensor in held.items()
@@ -173,12 +177,7 @@ class Reference:
         return outputs
 
     def _seeds(self, outputs: Sequence[torch.Tensor]) -> tuple[list[Any], list[Any]]:
-        pairs = [
-            (output, cotangent.to(output.device))
-            for output, cotangent in zip(outputs, self.cotangents or (), strict=True)
-            if cotangent is not None and output.requires_grad
-        ]
-        return [output for output, _ in pairs], [cotangent for _, cotangent in pairs]
+        return roots_and_seeds(zip(outputs, self.cotangents or (), strict=True))
 
     def _gradients(
         self, outputs: Sequence[torch.Tensor], leaves: Mapping[Value, torch.Tensor]
@@ -207,11 +206,10 @@ class _Recorded(Reference):
     def _forward(self) -> Iterator[tuple[Tensors, list[torch.Tensor], Tensors]]:
         program = self.program
         leaves = {value: _leaf(value, tensor) for value, tensor in self.tensors.items()}
-        # Guards are left out: Python would read other last places.
+        # Guards are left out: Python would read slightly different numbers.
         calls, known = [call for call in program.calls if call.results], dict(leaves)
-        uses = collections.Counter(value for call in calls for value in reads(call))
-        uses.update([*program.outputs.values(), *program.updates.values()])
-        for call in calls:
+        kept = {*program.outputs.values(), *program.updates.values()}
+        for call in freeing(calls, reads, known, kept):
             try:
                 with torch.set_grad_enabled(self.cotangents is not None):
                     run_call(call, known, self.device)
@@ -219,25 +217,8 @@ class _Recorded(Reference):
                 if is_device_error(error):
                     raise
                 raise TraceError(f"The recorded {call.op.name} fails: {error}") from error
-            for value in reads(call):
-                uses[value] -= 1
-                if not uses[value]:
-                    known.pop(value, None)
         outputs = [known[value] for value in program.outputs.values()]
         yield leaves, outputs, {value: known[last] for value, last in program.updates.items()}
-
-
-def with_inputs(program: Program, inputs: Sequence[Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    """The traced arguments with `inputs` for their tensors."""
-    args, kwargs = program.example
-    given = iter(inputs)
-    return map_arguments([""] * len(args), args, kwargs, lambda path, tensor: next(given))
-
-
-def tensors_in(tree: Any) -> list[torch.Tensor]:
-    found: list[torch.Tensor] = []
-    map_named(tree, "", lambda path, tensor: found.append(tensor) or tensor)  # type: ignore[func-returns-value]
-    return found
 
 
 def _leaf(value: Value, tensor: torch.Tensor) -> torch.Tensor:
@@ -245,7 +226,7 @@ def _leaf(value: Value, tensor: torch.Tensor) -> torch.Tensor:
 
 
 class _Swapped(TorchFunctionMode):
-    """Hands operators a stand-in for some of the user's tensors, wherever those are kept."""
+    """Gives operators a copy in place of some of the user's tensors, wherever those are kept."""
 
     def __init__(self, swaps: Mapping[int, torch.Tensor]) -> None:
         super().__init__()
@@ -258,7 +239,7 @@ class _Swapped(TorchFunctionMode):
 
 @contextlib.contextmanager
 def _restoring(program: Program) -> Iterator[Mapping[str, nn.Module]]:
-    """Undo what the call assigns to modules, closures and arguments. Gives the modules by name."""
+    """Undo what the call assigns to modules, closures and arguments. Yields the modules by name."""
     snapshot = Snapshot()
     sources = Sources(snapshot)
     sources.discover(program.root.callee)
@@ -281,9 +262,7 @@ def _written(
     written = {}
     for value in program.updates:
         path, _, key = value.name.rpartition(".")
-        buffers = (
-            own_tensors(modules[path])[1] if value.kind == "buffer" and path in modules else {}
-        )
-        now = buffers.get(key, value.data)
+        is_buffer = value.kind == "buffer" and path in modules
+        now = own_tensors(modules[path])[1].get(key) if is_buffer else None
         written[value] = held[value] if now is None or now is value.data else now
     return written

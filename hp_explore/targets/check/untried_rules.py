@@ -50,8 +50,8 @@ def _used(rule: Rule, step: Compute) -> set[str]:
         _splits(factor)
         for dims, local in zip(rule.operands, step.operands, strict=True)
         for dim, size, split in zip(dims, local.value.type.shape, local.layout.dims, strict=True)
-        for factor, cut in project(dim, size, split).items()
-        if ways(axes_of(cut)) > 1
+        for factor, part in project(dim, size, split).items()
+        if ways(axes_of(part)) > 1
     }
     for passed in step.passed:
         if passed[0].size > 1:
@@ -66,4 +66,4 @@ def _splits(factor: str) -> str:
 
 
 def _passes(operands: frozenset[int]) -> str:
-    return f"passes a pending sum through operand {listed(sorted(operands))}"
+    return f"passes a partial sum through operand {listed(sorted(operands))}"

@@ -3,24 +3,21 @@
 import collections
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
 import torch
 
+from hp_explore.display import listed
 from hp_explore.graph.program import Call, Program
+from hp_explore.graph.walk import preorder
 from hp_explore.rules.registry import users_rule
-from hp_explore.targets.check.case import Case
-from hp_explore.targets.check.reference import Slot
-from hp_explore.targets.check.tolerance import FLOAT32_SHARE, Agreement, Comparison, Held
-from hp_explore.targets.common.compare import (
-    Difference,
-    difference,
-    malformed,
-    tolerance_of,
-    widened,
-)
+from hp_explore.targets.check.reference import TensorKey
+from hp_explore.targets.check.setup import RunSetup
+from hp_explore.targets.check.tolerance import FLOAT32_RTOL, Agreement, Comparison, RunTensor
+from hp_explore.targets.common import compare
+from hp_explore.targets.common.compare import Difference, widened
 from hp_explore.targets.common.reductions import is_inexact
 from hp_explore.targets.common.shards import assemble
 from hp_explore.targets.job import Draw, Mismatch, Outcome
@@ -31,19 +28,19 @@ _SLIGHT = 0.5  # Of a tensor's largest element.
 _ALL_NAN = "the unsharded values are NaN or infinite, which would hide any error"
 _UNSET = "uninitialised memory has no values to compare, only a shape and a dtype"
 _FLIPS = (
-    "rounding alone moves the unsharded answer as far as the shards are off, as it does at a tie "
-    "or a threshold. Try other inputs"
+    "rounding alone changes the unsharded answer by as much as the shards differ, as at a tie or "
+    "a threshold. Try other inputs"
 )
 _ONLY_IN_FLOAT64 = (
     "the shards agree in float64, but not in the model's own dtypes. Rounding may have flipped a "
     "tie or a threshold, or a sharded call loses precision. Try other inputs or a wider dtype"
 )
 _FURTHER_THAN_LOCAL = (
-    "the plan agrees in float64, but this target is further off than rounding takes the local "
-    "one. Check it with a model that is all in float32"
+    "the plan agrees in float64, but this target's error is much larger than the local one's. "
+    "Check it with a model that is all in float32"
 )
 _NO_ROOM = "that would not fit in memory_limit"
-_NO_FLOAT64 = "the shards are off by a little, and only a run in float64 could tell if by rounding"
+_NO_FLOAT64 = "the shards differ slightly, and only a run in float64 could tell if that is rounding"
 
 
 @dataclass
@@ -76,25 +73,25 @@ class Verdict:
         return " ".join(sentences)
 
 
-def judge(case: Case, outcome: Outcome, draws: Sequence[Draw], is_local: bool) -> Verdict:
-    """`is_local` says that `outcome` is the local target's, which a pass in float64 speaks for."""
-    return _Judge(Comparison(case, outcome, draws), is_local).verdict()
+def judge(setup: RunSetup, outcome: Outcome, draws: Sequence[Draw], is_local: bool) -> Verdict:
+    """Compare `outcome` with the unsharded answer. `is_local` says that `local` gave it."""
+    return _Judge(Comparison(setup, outcome, draws), is_local).verdict()
 
 
 class _Judge:
     def __init__(self, comparison: Comparison, is_local: bool) -> None:
         self.comparison, self.answer, self.is_local = comparison, comparison.answer, is_local
-        self.case, self.program = comparison.case, comparison.case.rank_program.program
+        self.setup, self.program = comparison.setup, comparison.setup.rank_program.program
         self.found = Verdict()
         self.remarks: dict[str, list[str]] = collections.defaultdict(list)
 
     def verdict(self) -> Verdict:
         verdict = self.found
-        for slot, held in self.comparison.held.items():
-            if self.answer.not_replayed and _is_random(self.program, slot, held):
-                self._without_values(slot, held)
+        for key, held in self.comparison.held.items():
+            if self.answer.not_replayed and _is_random(self.program, key, held):
+                self._without_values(key, held)
             else:
-                self._with_values(slot, held)
+                self._with_values(key, held)
         if not self.comparison.held and self.is_local:  # As of `torch.equal`, a Python value.
             verdict.matching = sum(not call.results for call in self.program.calls)
             verdict.max_error = 0.0 if verdict.matching else math.nan
@@ -104,89 +101,90 @@ class _Judge:
             verdict.notes += _notes_on_draws(self.answer.adopted)
         return verdict
 
-    def _without_values(self, slot: Slot, held: Held) -> None:
-        if (found := _among_copies(held, self.answer.tensors[slot])).why:
+    def _without_values(self, key: TensorKey, held: RunTensor) -> None:
+        if (found := _among_replicas(held, self.answer.tensors[key])).why:
             self._count(found.error)
-            self._wrong(slot, found)
+            self._wrong(key, found)
         else:
-            why = f"{self.answer.not_replayed}. Shapes are right, and copies are equal"
-            self._unchecked(slot, why)
+            why = f"{self.answer.not_replayed}. Shapes are right, and replicas are equal"
+            self._unchecked(key, why)
 
-    def _with_values(self, slot: Slot, held: Held) -> None:
-        found = self.comparison.difference(slot, min(self.comparison.share(slot), FLOAT32_SHARE))
-        hidden = self._hidden(slot)
+    def _with_values(self, key: TensorKey, held: RunTensor) -> None:
+        found = self.comparison.difference(key, min(self.comparison.rtol(key), FLOAT32_RTOL))
+        hidden = self._hidden(key)
         if found.why or not hidden:
             self._count(found.error)
         if found.why and (self.found.mismatch or not math.isfinite(found.error)):
-            self._wrong(slot, found)
-        elif found.why and not self._is_rounding(slot):
+            self._wrong(key, found)
+        elif found.why and not self._is_rounding(key):
             self.found.differs = True
         elif hidden:
-            self._unchecked(slot, hidden)
+            self._unchecked(key, hidden)
         else:
             self.found.matching += 1
 
-    def _is_rounding(self, slot: Slot) -> bool:
-        """Whether a tensor that is off still meets the standard. If not, it is put on record."""
+    def _is_rounding(self, key: TensorKey) -> bool:
+        """Whether a tensor that differs is within the tolerance. If not, the verdict records it."""
         if wide := self.comparison.again_in_float64:
-            return self._given_float64(slot, wide)
-        own, found = self.comparison.agreement(slot)
+            return self._given_float64(key, wide)
+        own, found = self.comparison.agreement(key)
         if own is Agreement.UNSTABLE:
-            return self._unchecked(slot, _FLIPS)
+            return self._unchecked(key, _FLIPS)
         if not self.comparison.is_in_float64:
-            return self._without_float64(slot, found)
+            return self._without_float64(key, found)
         if own is Agreement.BEYOND:
-            return self._wrong(slot, found)
-        return self._remark(slot, "off by no more than the unsharded call's own rounding")
+            return self._wrong(key, found)
+        return self._remark(key, "off by no more than the unsharded call's own rounding")
 
-    def _given_float64(self, slot: Slot, wide: Comparison) -> bool:
+    def _given_float64(self, key: TensorKey, wide: Comparison) -> bool:
         comparison = self.comparison
-        in_float64, off = wide.agreement(slot)
+        in_float64, off = wide.agreement(key)
         if in_float64 is Agreement.BEYOND:
-            found = comparison.difference(slot, comparison.share(slot))
+            found = comparison.difference(key, comparison.rtol(key))
             why = f"{off.why}, when both are run in float64"
-            return self._wrong(slot, found if found.why else off._replace(why=why))
+            return self._wrong(key, found if found.why else off._replace(why=why))
         if in_float64 is Agreement.UNSTABLE:
-            return self._unchecked(slot, _FLIPS)
-        own, found = comparison.agreement(slot)
+            return self._unchecked(key, _FLIPS)
+        own, found = comparison.agreement(key)
         # Among millions of ReLUs, some always flip. Each changes one term of a gradient's sum.
-        is_slight = comparison.share(slot) and found.error <= _SLIGHT * comparison.largest(slot)
-        if own is Agreement.WITHIN and not self.is_local and not self._is_as_near_as_local(slot):
-            return self._unchecked(slot, _FURTHER_THAN_LOCAL)
+        is_slight = comparison.rtol(key) and found.error <= _SLIGHT * comparison.largest(key)
+        if own is Agreement.WITHIN and not self.is_local and not self._is_as_near_as_local(key):
+            return self._unchecked(key, _FURTHER_THAN_LOCAL)
         if own is Agreement.WITHIN or (own is Agreement.UNSTABLE and is_slight and self.is_local):
-            return self._remark(slot, "off by rounding alone, since the shards agree in float64")
-        if own is Agreement.BEYOND and self._is_right_as_recorded(slot):
-            return self._wrong(slot, found)
-        return self._unchecked(slot, _ONLY_IN_FLOAT64)
+            return self._remark(key, "off by rounding alone, since the shards agree in float64")
+        if own is Agreement.BEYOND and self._is_right_as_recorded(key):
+            return self._wrong(key, found)
+        return self._unchecked(key, _ONLY_IN_FLOAT64)
 
-    def _without_float64(self, slot: Slot, found: Difference) -> bool:
-        comparison, share = self.comparison, self.comparison.share(slot)
-        cause = "this program cannot run in it" if self.case.fits_in_float64 else _NO_ROOM
+    def _without_float64(self, key: TensorKey, found: Difference) -> bool:
+        comparison, rtol = self.comparison, self.comparison.rtol(key)
+        fits = self.setup.reference.fits_in_float64
+        cause = "this program cannot run in it" if fits else _NO_ROOM
         if not found.why:
-            text = f"an error under {100 * share:.1g}% would show only in float64, and {cause}"
-            return self._remark(slot, text)
-        if share and found.error <= comparison.most_rounding(slot):
-            return self._unchecked(slot, f"{_NO_FLOAT64}, but {cause}")
-        return self._wrong(slot, found)
+            text = f"an error under {100 * rtol:.1g}% would show only in float64, and {cause}"
+            return self._remark(key, text)
+        if rtol and found.error <= comparison.most_rounding(key):
+            return self._unchecked(key, f"{_NO_FLOAT64}, but {cause}")
+        return self._wrong(key, found)
 
-    def _is_as_near_as_local(self, slot: Slot) -> bool:
-        """The repeat in float64 does not run a target's own code, so that gets less room."""
-        own, found = self.comparison.agreement(slot, _MARGIN_OFF_LOCAL)
+    def _is_as_near_as_local(self, key: TensorKey) -> bool:
+        """Whether a target meets a tighter margin, as the float64 repeat does not run its code."""
+        own, found = self.comparison.agreement(key, _MARGIN_OFF_LOCAL)
         if own is Agreement.WITHIN or not self._as_recorded:
             return own is Agreement.WITHIN
-        return found.error <= _MARGIN_OFF_LOCAL * self._as_recorded.difference(slot, 0.0).error
+        return found.error <= _MARGIN_OFF_LOCAL * self._as_recorded.difference(key, 0.0).error
 
-    def _is_right_as_recorded(self, slot: Slot) -> bool:
-        """Then it is the target that differs, or a model that has changed since it was traced."""
-        return bool(self._as_recorded and self._as_recorded.agreement(slot)[0] is Agreement.WITHIN)
+    def _is_right_as_recorded(self, key: TensorKey) -> bool:
+        """Whether the recorded calls pass locally, so the target or a changed model is to blame."""
+        return bool(self._as_recorded and self._as_recorded.agreement(key)[0] is Agreement.WITHIN)
 
     @functools.cached_property
     def _as_recorded(self) -> Comparison | None:
-        return Comparison.of_local_pass(self.case.as_recorded())
+        return Comparison.of_local_pass(self.setup.as_recorded())
 
-    def _hidden(self, slot: Slot) -> str:
+    def _hidden(self, key: TensorKey) -> str:
         """Why agreeing with the unsharded tensor would show nothing, if that is so."""
-        want, unset = self.answer.tensors[slot], self.answer.unset.get(slot)
+        want, unset = self.answer.tensors[key], self.answer.unset.get(key)
         if unset is None and (not is_inexact(want.dtype) or widened(want).sum().isfinite()):
             return ""
         blind = ~widened(want).isfinite() if unset is None else ~widened(want).isfinite() | unset
@@ -195,12 +193,12 @@ class _Judge:
         if not widened(want)[~blind].any() and not (unset is None and self._reduces_to_nan(want)):
             return _ALL_NAN if unset is None else _UNSET
         kind = "NaN or infinite, as the unsharded ones are" if unset is None else "uninitialised"
-        self._remark(slot, f"some elements are {kind}, and an error in those would not show")
+        self._remark(key, f"some elements are {kind}, and an error in those would not show")
         return ""
 
     def _reduces_to_nan(self, want: torch.Tensor) -> bool:
         """Whether this is a lone built-in reduction, such as `max`, whose answer is its NaN."""
-        calls, sources = self.program.calls, self.case.reference.tensors.values()
+        calls, sources = self.program.calls, self.setup.reference.tensors.values()
         return (
             len(calls) == 1
             and not users_rule(calls[0].op)
@@ -211,57 +209,53 @@ class _Judge:
     def _count(self, error: float) -> None:
         self.found.max_error = max(error, self.found.max_error)  # Passes over the first NaN.
 
-    def _remark(self, slot: Slot, text: str) -> bool:
-        self.remarks[text].append(self.comparison.held[slot].what)
+    def _remark(self, key: TensorKey, text: str) -> bool:
+        self.remarks[text].append(self.comparison.held[key].what)
         return True
 
-    def _unchecked(self, slot: Slot, why: str) -> bool:
-        self.found.unchecked.setdefault(why, []).append(self.comparison.held[slot].what)
+    def _unchecked(self, key: TensorKey, why: str) -> bool:
+        self.found.unchecked.setdefault(why, []).append(self.comparison.held[key].what)
         return False
 
-    def _wrong(self, slot: Slot, found: Difference) -> bool:
+    def _wrong(self, key: TensorKey, found: Difference) -> bool:
         self.found.differs = True
         if self.found.mismatch is None:
-            self.found.mismatch = Mismatch(self.comparison.held[slot].what, found.why, found.rank)
-            self.found.in_backward = slot[0] == "gradient"
+            self.found.mismatch = Mismatch(self.comparison.held[key].what, found.why, found.rank)
+            self.found.in_backward = key[0] == "gradient"
         return False
 
 
-def _among_copies(held: Held, want: torch.Tensor) -> Difference:
-    if found := malformed(held.shards, held.layout, want):
+def _among_replicas(held: RunTensor, want: torch.Tensor) -> Difference:
+    if found := compare.malformed(held.shards, held.layout, want):
         return found
-    first_copy = assemble(held.shards, held.layout, tuple(want.shape))
-    found = difference(held.shards, held.layout, first_copy, tolerance_of(want.dtype))
-    return found._replace(why=found.why.replace("the unsharded value", "another rank's copy"))
+    first = assemble(held.shards, held.layout, tuple(want.shape))
+    found = compare.difference(held.shards, held.layout, first, compare.tolerance_of(want.dtype))
+    return found._replace(why=found.why.replace("the unsharded value", "another replica"))
 
 
-def _is_random(program: Program, slot: Slot, held: Held) -> bool:
-    """Whether `held` may depend on a call that draws, or on one in that call's bodies."""
-    waiting = list(program.calls) if slot[0] == "gradient" else [held.value.producer]
-    seen: set[Call] = set()
-    while waiting:
-        if (call := waiting.pop()) is not None and call not in seen:
-            if call.op.random:
-                return True
-            seen.add(call)
-            read = [*call.operands, *(value for body in call.bodies for value in body.results)]
-            waiting += [value.producer for value in read]
-    return False
+def _is_random(program: Program, key: TensorKey, held: RunTensor) -> bool:
+    """Whether `held` may depend on a random call, also one inside a branch or loop."""
+
+    def earlier(call: Call) -> Iterator[Call]:
+        read = [*call.operands, *(value for body in call.bodies for value in body.results)]
+        return (value.producer for value in read if value.producer)
+
+    last = program.calls if key[0] == "gradient" else filter(None, [held.value.producer])
+    return any(call.op.random for call in preorder(last, earlier))
 
 
 def _notes_on_draws(adopted: set[str]) -> list[str]:
     notes = ["The unsharded call was given the random numbers that the ranks drew."]
     if adopted:
         notes.append(
-            f"What {', '.join(sorted(adopted))} draws depends on its operands, which match. The "
-            "ranks' draws were taken as they are, so their distribution was not compared."
+            f"The results of {listed(sorted(adopted))} depend on operands, which match. The ranks' "
+            "random numbers were taken as they are, so their distribution was not compared."
         )
     return notes
 
 
 def _listed(names: Sequence[str]) -> str:
-    """The subject of a sentence."""
-    shown = list(names[:_NAMES_IN_A_SENTENCE])
-    *others, last = shown + [f"{len(names) - len(shown):,} more"] * (len(names) > len(shown))
-    text = f"{', '.join(others)} and {last}" if others else last
+    """The first few names, as the subject of a sentence."""
+    shown, rest = names[:_NAMES_IN_A_SENTENCE], len(names) - _NAMES_IN_A_SENTENCE
+    text = listed([*shown, f"{rest:,} more"] if rest > 0 else shown)
     return text[0].upper() + text[1:]

@@ -10,7 +10,7 @@ from hp_explore.targets.common.gpu import gpus_among
 
 
 class Clock:
-    """`mark` costs no synchronisation; `seconds` waits for the marked work to end."""
+    """A clock whose `mark` does not synchronise. `seconds` waits for the marked work to end."""
 
     def __init__(self, devices: Sequence[torch.device]) -> None:
         self.gpus = gpus_among(devices)

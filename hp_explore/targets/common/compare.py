@@ -1,4 +1,4 @@
-"""Whether shards are a given tensor, to within what rounding explains."""
+"""Comparing shards with an unsharded tensor, within a tolerance for rounding."""
 
 import math
 from typing import NamedTuple
@@ -6,8 +6,9 @@ from typing import NamedTuple
 import torch
 
 from hp_explore.layout import Layout
+from hp_explore.layout.wording import parts_note
 from hp_explore.targets.common.reductions import is_inexact
-from hp_explore.targets.common.shards import finished
+from hp_explore.targets.common.shards import reduced_parts
 from hp_explore.targets.ranks import Shards, boxes, local_shapes, take
 
 _TOLERANCES = {torch.float64: 1e-9, torch.float32: 5e-5}
@@ -15,7 +16,7 @@ _SAMPLED_ELEMENTS = 1024
 
 
 class Difference(NamedTuple):
-    """`error` is the largest absolute difference; `why` is empty if the shards agree."""
+    """The largest absolute error. `why` describes a wrong element, or is empty if none is."""
 
     error: float
     why: str = ""
@@ -23,7 +24,7 @@ class Difference(NamedTuple):
 
 
 def tolerance_of(dtype: torch.dtype) -> float:
-    """The share of an element's size, plus that of a typical one, by which it may differ."""
+    """The relative tolerance, which applies to an element's size plus the median size."""
     if not is_inexact(dtype):
         return 0.0
     return _TOLERANCES.get(dtype.to_real(), 4 * torch.finfo(dtype).eps)
@@ -34,24 +35,35 @@ def magnitudes(tensor: torch.Tensor) -> torch.Tensor:
     return widened(tensor).abs().nan_to_num_(0, 0, 0)
 
 
-def typical(sizes: torch.Tensor) -> float:
-    """The median of the sizes that are not 0. One huge value, or a mask, must not hide errors."""
-    flat = sizes.flatten()
-    sample = flat[:: flat.numel() // _SAMPLED_ELEMENTS | 1]
-    sample = sample if sample.any() else flat
-    sample = sample[(sample > 0) & (sample < 1e30)]
-    return float(sample.median()) if sample.numel() else 0.0
+def typical(tensor: torch.Tensor) -> float:
+    """The median magnitude of the nonzero elements. A huge value or a mask does not raise it."""
+    flat = tensor.flatten()
+    sizes = magnitudes(flat[:: flat.numel() // _SAMPLED_ELEMENTS | 1])
+    sizes = sizes if sizes.any() else magnitudes(flat)
+    sizes = sizes[(sizes > 0) & (sizes < 1e30)]
+    return float(sizes.median()) if sizes.numel() else 0.0
 
 
 def widened(tensor: torch.Tensor) -> torch.Tensor:
+    """`tensor`, detached, as floats of at least 32 bits."""
     tensor = tensor.detach()
     if not is_inexact(tensor.dtype):
         return tensor.double()
-    return tensor if tensor.dtype.to_real().itemsize >= 4 else tensor.to(_wider(tensor.dtype))
+    wider = torch.complex64 if tensor.is_complex() else torch.float32
+    return tensor if tensor.dtype.to_real().itemsize >= 4 else tensor.to(wider)
 
 
-def _wider(dtype: torch.dtype) -> torch.dtype:
-    return torch.complex64 if dtype.is_complex else torch.float32
+def shape_words(shard: torch.Tensor, layout: Layout, size: tuple[int, ...]) -> str:
+    text = f"has shape {list(shard.shape)} where the layout {layout} gives {list(size)}."
+    return (text + parts_note(layout)).removesuffix(".")
+
+
+def wrong_shape(shards: Shards, layout: Layout, shape: tuple[int, ...]) -> Difference | None:
+    sizes = local_shapes(layout, shape)
+    for rank, shard, size in zip(layout.mesh.ranks, shards, sizes, strict=True):
+        if shard is not None and shard.shape != size:
+            return Difference(math.inf, shape_words(shard, layout, size), rank)
+    return None
 
 
 def malformed(shards: Shards, layout: Layout, want: torch.Tensor) -> Difference | None:
@@ -60,11 +72,9 @@ def malformed(shards: Shards, layout: Layout, want: torch.Tensor) -> Difference 
         return Difference(math.inf, "is on no rank")
     if layout.ndim != want.ndim:
         return Difference(math.inf, f"has {layout.ndim} dimensions, not {want.ndim}")
-    sizes = local_shapes(layout, tuple(want.shape))
-    for rank, shard, size in zip(layout.mesh.ranks, shards, sizes, strict=True):
-        if shard is not None and shard.shape != size:
-            why = f"has shape {list(shard.shape)} where {layout} gives {list(size)}"
-            return Difference(math.inf, why, rank)
+    if found := wrong_shape(shards, layout, tuple(want.shape)):
+        return found
+    for rank, shard in zip(layout.mesh.ranks, shards, strict=True):
         if shard is not None and shard.dtype != want.dtype:
             return Difference(math.inf, f"is {shard.dtype}, not {want.dtype}", rank)
     return None
@@ -78,13 +88,13 @@ def difference(
     slack: float = 0.0,
     ignored: torch.Tensor | None = None,
 ) -> Difference:
-    """Compare every rank, copies too. `slack` is an absolute allowance, and `ignored` a mask."""
+    """Compare every rank, replicas too. `slack` is an absolute tolerance, and `ignored` a mask."""
     if found := malformed(shards, layout, want):
         return found
     want = want.detach()
     held, largest, wrong = boxes(layout, tuple(want.shape)), 0.0, None
     floor = None
-    for place, got in finished(shards, layout):
+    for place, got in reduced_parts(shards, layout):
         expected = take(want, held[place])
         got = got.to(want.device)
         if want.dtype == torch.complex32:  # It has no `equal`.
@@ -106,7 +116,7 @@ def difference(
             wrong = (place, got, expected, got != expected)
             continue
         if floor is None:
-            floor = tolerance * typical_of(want) + _smallest_step(want.dtype) + slack
+            floor = tolerance * typical(want) + _smallest_step(want.dtype) + slack
         if error > floor:
             beyond = errors > magnitudes(expected) * tolerance + floor
             wrong = (place, got, expected, beyond) if beyond.any() else None
@@ -115,14 +125,8 @@ def difference(
     return Difference(largest, _example(*wrong[1:]), layout.mesh.ranks[wrong[0]])
 
 
-def typical_of(tensor: torch.Tensor) -> float:
-    flat = tensor.flatten()
-    sample = flat[:: flat.numel() // _SAMPLED_ELEMENTS | 1]
-    return typical(magnitudes(sample)) or typical(magnitudes(flat))
-
-
 def _smallest_step(dtype: torch.dtype) -> float:
-    """Below the normal numbers, rounding is absolute."""
+    """The absolute tolerance that subnormal numbers need."""
     limits = torch.finfo(dtype)
     return 4 * limits.tiny * limits.eps
 

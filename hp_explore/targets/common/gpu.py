@@ -1,4 +1,4 @@
-"""What a run needs of CUDA beside its tensors: knowing its errors, and the memory that it took."""
+"""Recognising CUDA's errors, and measuring peak GPU memory."""
 
 import re
 from collections.abc import Sequence
@@ -18,11 +18,15 @@ _FAILURE = re.compile(
 
 
 class UnsupportedCall(RunError):
-    """The device is well, but torch does not make one of the calls there as on another."""
+    """The device works, but torch does not support one of the calls on it."""
 
 
 def gpus_among(devices: Sequence[torch.device]) -> list[torch.device]:
     return [device for device in dict.fromkeys(devices) if device.type == "cuda"]
+
+
+def device_names(devices: Sequence[torch.device]) -> str:
+    return ", ".join(map(str, dict.fromkeys(devices)))
 
 
 def is_device_error(error: BaseException) -> bool:
@@ -36,7 +40,7 @@ def is_device_error(error: BaseException) -> bool:
 
 
 def device_failure(error: RuntimeError, where: str) -> RunError:
-    """What to tell the user of an error for which `is_device_error` holds."""
+    """The error to show the user, for one that `is_device_error` accepts."""
     reason = str(error).strip().partition("\n")[0].partition(". This could be")[0].rstrip(".")
     advice = "Use device='cpu'."
     if "'CPU' backend" in reason:
@@ -49,7 +53,7 @@ def device_failure(error: RuntimeError, where: str) -> RunError:
 
 
 class PeakMemory:
-    """The most that any one of the GPUs has held since, beyond what it held then."""
+    """The most memory that any one of the GPUs has added since this object was made."""
 
     def __init__(self, devices: Sequence[torch.device]) -> None:
         self._before = {}

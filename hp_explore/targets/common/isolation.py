@@ -1,4 +1,4 @@
-"""A run neither takes the caller's modes, nor leaves a trace in them."""
+"""Shielding a run from the caller's torch modes, and those modes from the run."""
 
 import contextlib
 from collections.abc import Iterator, Sequence
@@ -16,8 +16,8 @@ def isolated(program: Program, devices: Sequence[torch.device]) -> Iterator[None
     with contextlib.ExitStack() as stack:
         stack.enter_context(random_state_kept())
         stack.enter_context(torch.inference_mode(False))
-        homes = [value.data.device for value in program.sources if value.data is not None]
-        stack.enter_context(full_float32([*devices, *homes], program))
+        held_on = [value.data.device for value in program.sources if value.data is not None]
+        stack.enter_context(full_float32([*devices, *held_on], program))
         for kind in filter(torch.is_autocast_enabled, ("cpu", "cuda")):
             stack.enter_context(torch.autocast(kind, enabled=False))
         if torch.get_default_device().type != "cpu":

@@ -1,4 +1,4 @@
-"""What a live run may take, checked before anything is allocated."""
+"""A run's limits on ranks and memory, checked before anything is allocated."""
 
 import contextlib
 import math
@@ -12,7 +12,7 @@ import psutil
 import torch
 
 from hp_explore.errors import RunError
-from hp_explore.graph.program import Program
+from hp_explore.graph.program import Program, Value
 from hp_explore.inference.steps import Compute, RankProgram, Reshard, ShardedValue, all_steps
 from hp_explore.layout import Mesh
 from hp_explore.layout.split import ways
@@ -21,11 +21,11 @@ from hp_explore.targets.common.gpu import gpus_among
 MAX_RANKS = 1024
 CGROUPS, OWN_CGROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 _BYTES_OF_A_CUDA_CONTEXT = 500e6  # Each worker has its own.
-_BYTES_TO_DRAW_AN_OPERAND = 64  # An element of a pending input is worked out in several float64s.
-_SHARE_OF_FREE_MEMORY = 0.8
+_BYTES_PER_PARTIAL_TERM = 64  # Each term of a partial input takes several float64s to make.
+_USABLE_FRACTION = 0.8
 # Beside what backward keeps, about this many of the largest values are alive at once.
 _ALIVE_AT_ONCE = 4
-_UNSHARDED_GRADIENTS = 4  # The answer, and what it takes to learn how far rounding moves it.
+_UNSHARDED_GRADIENTS = 4  # The answer, and the copies that measure its rounding error.
 
 
 def check_ranks(mesh: Mesh) -> None:
@@ -46,7 +46,7 @@ def room_for(
 ) -> tuple[list[torch.device], MemoryLimit]:
     """The ranks' devices and the limit, which is by default most of what is free.
 
-    Shards are dealt on the host, so it must hold them too. Busy GPUs are left out where the run
+    Shards are made on the host, so it must hold them too. Busy GPUs are left out where the run
     has more room without them, and needs it.
     """
     if given is not None:
@@ -56,21 +56,21 @@ def room_for(
     room = float(_free_on_host())
     if free := _free_on_gpus(gpus_among(devices), on_workers):
 
-        def room_on(dealt: list[torch.device]) -> float:
-            each_rank = min(free[gpu] / ranks for gpu, ranks in Counter(dealt).items())
-            return max(each_rank - _BYTES_OF_A_CUDA_CONTEXT * on_workers, 0) * len(dealt)
+        def room_on(assigned: list[torch.device]) -> float:
+            each_rank = min(free[gpu] / ranks for gpu, ranks in Counter(assigned).items())
+            return max(each_rank - _BYTES_OF_A_CUDA_CONTEXT * on_workers, 0) * len(assigned)
 
-        if needed > room_on(devices) * _SHARE_OF_FREE_MEMORY:
+        if needed > room_on(devices) * _USABLE_FRACTION:
             freest = sorted(free, key=free.__getitem__, reverse=True)
             counts = range(len(freest), 0, -1)
-            deals = [[freest[place % n] for place in range(len(devices))] for n in counts]
-            devices = max([devices, *deals], key=room_on)
+            choices = [[freest[place % n] for place in range(len(devices))] for n in counts]
+            devices = max([devices, *choices], key=room_on)
         room = min(room, room_on(devices))
-    return devices, MemoryLimit(room * _SHARE_OF_FREE_MEMORY, False)
+    return devices, MemoryLimit(room * _USABLE_FRACTION, False)
 
 
 def _free_on_gpus(gpus: Sequence[torch.device], on_workers: bool) -> dict[torch.device, int]:
-    """A GPU that refuses us has no room. If all do, the last one's error is raised."""
+    """Free bytes per GPU. One that refuses us has none; if all do, the last error is raised."""
     free = dict.fromkeys(gpus, 0)
     for gpu in gpus:
         try:
@@ -96,7 +96,7 @@ def _free_on_host() -> int:
 
 
 def _cgroup_limits() -> Iterator[int]:
-    """Those of this process's control group and its ancestors, as a container or Slurm sets."""
+    """The memory limits of this process's cgroup and its ancestors, as Docker or Slurm sets."""
     with contextlib.suppress(OSError):  # Only Linux has them.
         for line in OWN_CGROUPS.read_text().splitlines():
             _, controllers, path = line.split(":", 2)
@@ -123,22 +123,22 @@ def memory_needed(rank_program: RankProgram, backward: bool) -> int:
     ranks = rank_program.mesh.size // stages
     total = largest = 0
     for value, source in rank_program.sources.items():
-        layout, whole = source.local.layout, _whole_bytes(source.local)
+        layout, unsharded = source.local.layout, _unsharded_bytes(value)
         total += _bytes(source.local) * ways(layout.axes)
         if value.kind not in ("param", "constant") or value.data is None or value.data.is_meta:
-            total += whole
+            total += unsharded
         if backward and value.type.requires_grad:
-            total += 2 * ranks * _bytes(source.local) + _UNSHARDED_GRADIENTS * whole
+            total += 2 * ranks * _bytes(source.local) + _UNSHARDED_GRADIENTS * unsharded
         if layout.partials:
             operands = ways([axis for axis, _ in layout.partials]) * value.type.numel
-            largest = max(largest, _BYTES_TO_DRAW_AN_OPERAND * operands)
-    made = [ranks * _bytes(local) + _whole_bytes(local) for local in intermediates(rank_program)]
+            largest = max(largest, _BYTES_PER_PARTIAL_TERM * operands)
+    made = [ranks * _bytes(x) + _unsharded_bytes(x.value) for x in intermediates(rank_program)]
     largest = max(largest, _ALIVE_AT_ONCE * max(made, default=0))
     return total + largest + (sum(made) if backward else 0)
 
 
 def intermediates(rank_program: RankProgram) -> list[ShardedValue]:
-    """The locals that take memory of their own."""
+    """The sharded values that take memory of their own."""
     made: list[ShardedValue] = []
     for step in all_steps(rank_program.steps):
         if isinstance(step, Compute) and step.call.op.aliases is None:
@@ -157,5 +157,5 @@ def _bytes(local: ShardedValue) -> int:
     return math.prod(local.layout.local_shape(kind.shape)) * kind.dtype.itemsize
 
 
-def _whole_bytes(local: ShardedValue) -> int:
-    return local.value.type.numel * local.value.type.dtype.itemsize
+def _unsharded_bytes(value: Value) -> int:
+    return value.type.numel * value.type.dtype.itemsize

@@ -4,9 +4,8 @@ import collections
 import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
-from hp_explore.cost import estimate
+from hp_explore.cost import Cost
 from hp_explore.display import bytes_text, seconds_text
 from hp_explore.inference.steps import RankProgram
 from hp_explore.targets.job import Timing
@@ -16,7 +15,7 @@ _LINES_SHOWN = 20
 
 @dataclass(frozen=True, repr=False)
 class Profile:
-    """`rows` are the run's timings, each with its `estimate` for one device of `hardware`."""
+    """A run's timings as `rows`, each with its `estimate` for one device of `hardware`."""
 
     rows: tuple[Timing, ...]
     device: str
@@ -45,15 +44,8 @@ class Profile:
 
 
 def profile_of(
-    rank_program: RankProgram,
-    timings: Sequence[Timing],
-    hardware: Any,
-    *,
-    backward: bool,
-    device: str,
-    peak_memory: int | None,
+    rank_program: RankProgram, cost: Cost, timings: Sequence[Timing], device: str, peak: int | None
 ) -> Profile:
-    cost = estimate(rank_program, hardware, training=backward)
     stages = rank_program.pipeline.size if rank_program.pipeline else 1
     expected: dict[tuple[object, object, str], float] = collections.defaultdict(float)
     passes: dict[str, float] = collections.defaultdict(float)
@@ -69,4 +61,4 @@ def profile_of(
         return dataclasses.replace(timing, estimate=seconds)
 
     memory = cost.total_memory - cost.memory["optimizer"]  # A run has no optimizer.
-    return Profile(tuple(map(estimated, timings)), device, cost.hardware.name, peak_memory, memory)
+    return Profile(tuple(map(estimated, timings)), device, cost.hardware.name, peak, memory)

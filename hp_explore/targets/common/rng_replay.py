@@ -1,4 +1,4 @@
-"""Random numbers: one stream per shard, recorded so that the unsharded call can draw the same."""
+"""Random numbers: one stream per shard, recorded so that the unsharded call gets the same."""
 
 import contextlib
 import math
@@ -15,7 +15,7 @@ from hp_explore.graph.torch_private import DispatchMode, schemas, written_argume
 from hp_explore.graph.walk import calls_in
 from hp_explore.layout import Layout
 from hp_explore.layout.split import piece_lengths
-from hp_explore.targets.common.compare import tolerance_of, typical_of, widened
+from hp_explore.targets.common.compare import tolerance_of, typical, widened
 from hp_explore.targets.job import Draw
 from hp_explore.targets.ranks import Box, boxes, put, take
 
@@ -32,7 +32,7 @@ def generator_of(device: torch.device) -> torch.Generator:
 
 @contextlib.contextmanager
 def seeded(device: torch.device, seed: int) -> Iterator[None]:
-    """Have torch's own generators to ourselves, from `seed` on, and then put them back."""
+    """Lock and seed torch's own generators, and restore them on exit."""
     with GENERATOR_LOCK, contextlib.ExitStack() as stack:
         for generator in map(generator_of, {_CPU, device}):
             stack.callback(generator.set_state, generator.get_state())
@@ -44,8 +44,8 @@ def is_random(program: Program) -> bool:
     return any(call.op.random for call in calls_in(program.root, into_bodies=True))
 
 
-class _DrawWatcher(DispatchMode):
-    """Tells of each kernel that advances a generator: what it read, and then what it filled.
+class _RngMode(DispatchMode):
+    """Reports each kernel that advances a generator: what it read, and then what it filled.
 
     With `seed`, kernels on the CPU get a generator of their own where they take one, so that no
     other thread's draws come between.
@@ -75,7 +75,7 @@ class _DrawWatcher(DispatchMode):
             yield
 
     def unseen(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        """`function`, whose draws are left alone."""
+        """Wrap `function`, so that its random numbers are neither recorded nor replayed."""
 
         def call(*args: Any) -> Any:
             self._paused = True
@@ -138,7 +138,7 @@ def _takes_generator(func: Any) -> bool:
     return any({each.name for each in s.arguments} == wanted for s in schemas(func.overloadpacket))
 
 
-class RngRecorder(_DrawWatcher):
+class RngRecorder(_RngMode):
     def __init__(self, device: torch.device, seed: int | None = None) -> None:
         super().__init__(device, seed)
         self.drawn: list[torch.Tensor] = []
@@ -150,8 +150,8 @@ class RngRecorder(_DrawWatcher):
         self.drawn.append(tensor.detach().clone())
 
 
-class RngReplayer(_DrawWatcher):
-    """Gives the unsharded call what the ranks drew, put together."""
+class RngReplayer(_RngMode):
+    """Gives the unsharded call the ranks' random numbers, assembled from their shards."""
 
     def __init__(self, draws: Sequence[Draw], device: torch.device) -> None:
         super().__init__(device, seed=0)
@@ -167,21 +167,21 @@ class RngReplayer(_DrawWatcher):
     def read(self, tensor: torch.Tensor, name: str) -> None:
         """The draws that follow are taken as they are, so what decides them has to match."""
         self.adopted.add(name)
-        whole, pieces = self._next(tensor)
-        share = tolerance_of(tensor.dtype)
-        floor = share * typical_of(whole)
+        full, pieces = self._next(tensor)
+        rtol = tolerance_of(tensor.dtype)
+        floor = rtol * typical(full)
         for shard, box in pieces:
-            got, want = widened(shard.to(whole.device, whole.dtype)), widened(take(whole, box))
-            if not got.allclose(want, share, floor, equal_nan=True):
+            got, want = widened(shard.to(full.device, full.dtype)), widened(take(full, box))
+            if not got.allclose(want, rtol, floor, equal_nan=True):
                 self.failure = self.failure or f"{name} draws from other values on the ranks"
 
     def drew(self, tensor: torch.Tensor) -> None:
-        whole, pieces = self._next(tensor)
-        # Backwards, so that the first copy wins: a copy that drew otherwise then shows as wrong.
+        full, pieces = self._next(tensor)
+        # Backwards, so that the first replica wins: one that drew other numbers shows as wrong.
         for shard, box in reversed(pieces):
-            put(whole, box, shard.to(whole.dtype))
-        if whole is not tensor:
-            tensor.copy_(whole.reshape(tensor.shape))
+            put(full, box, shard.to(full.dtype))
+        if full is not tensor:
+            tensor.copy_(full.reshape(tensor.shape))
 
     def drew_unseen(self, name: str) -> None:
         self.failure = self.failure or f"{name} draws random numbers that it does not show"
@@ -197,40 +197,40 @@ class RngReplayer(_DrawWatcher):
 
 
 def _shapes_for(draw: Draw, shape: tuple[int, ...]) -> list[tuple[int, ...]]:
-    """A call that runs in steps may keep apart what the unsharded one merges: batch and heads."""
+    """The shapes to try: an expanded call may keep apart the batch and heads that torch merges."""
     kinds = [local.value.type for local in draw.step.results] if draw.step.part_of else []
     return [shape, *(kind.shape for kind in kinds if kind.numel == math.prod(shape))]
 
 
 def _pieces(draw: Draw, shape: tuple[int, ...]) -> list[tuple[torch.Tensor, Box]]:
-    """Where each rank's draw lies in one of `shape`. Nothing if they do not make one up."""
+    """Where each rank's numbers lie in a tensor of `shape`. Empty if they do not make one up."""
     held = {place: shard for place, shard in enumerate(draw.shards) if shard is not None}
     if any(shard.ndim != len(shape) for shard in held.values()):
         return []
     found: dict[int, Box] = dict.fromkeys(held, ())
     for dim in range(len(shape)):
-        for runs in _cuts(draw, shape, dim):
-            if all(sum(map(len, runs[place])) == held[place].shape[dim] for place in held):
-                found = {place: (*box, runs[place]) for place, box in found.items()}
+        for ranges in _splits(draw, shape, dim):
+            if all(sum(map(len, ranges[place])) == held[place].shape[dim] for place in held):
+                found = {place: (*box, ranges[place]) for place, box in found.items()}
                 break
         else:
             return []
     return [(shard, found[place]) for place, shard in held.items()]
 
 
-def _cuts(draw: Draw, shape: tuple[int, ...], dim: int) -> Iterator[list[tuple[range, ...]]]:
-    """The ways in which the call's own layouts might cut a dimension, as each rank's indices."""
+def _splits(draw: Draw, shape: tuple[int, ...], dim: int) -> Iterator[list[tuple[range, ...]]]:
+    """The ways in which the call's own layouts might split a dimension, as each rank's indices."""
     size, locals_ = shape[dim], (*draw.step.results, *draw.step.operands)
-    cuts = [(size, each.layout.dims[dim]) for each in locals_ if each.layout.ndim == len(shape)]
-    cuts.append((size, ()))
+    splits = [(size, each.layout.dims[dim]) for each in locals_ if each.layout.ndim == len(shape)]
+    splits.append((size, ()))
     if not is_users_operator(draw.step.call.op.name):
         # torch's layers move the batch to the front, and may merge the heads in behind it.
         for each in locals_:
-            cuts += zip(each.value.type.shape, each.layout.dims, strict=True)
-    for outer, cut in cuts:
+            splits += zip(each.value.type.shape, each.layout.dims, strict=True)
+    for outer, split in splits:
         inner = size // outer if outer else 1
-        if outer * inner == size and piece_lengths(outer, cut) is not None:
+        if outer * inner == size and piece_lengths(outer, split) is not None:
             yield [
-                tuple(range(run.start * inner, run.stop * inner) for run in box[0])
-                for box in boxes(Layout(locals_[0].layout.mesh, (cut,)), (outer,))
+                tuple(range(each.start * inner, each.stop * inner) for each in box[0])
+                for box in boxes(Layout(locals_[0].layout.mesh, (split,)), (outer,))
             ]

@@ -1,4 +1,4 @@
-"""The means to tell rounding from an error: the same calls in float64, or on other last places."""
+"""Telling rounding from an error: the same calls in float64, or on inputs perturbed by ULPs."""
 
 import contextlib
 from typing import Any
@@ -19,14 +19,10 @@ def narrowest_dtype(program: Program) -> torch.dtype:
     return max(filter(is_inexact, dtypes), key=lambda dtype: torch.finfo(dtype).eps).to_real()
 
 
-def in_float64(item: Any) -> Any:
-    """A float tensor or dtype as float64, or as complex128. Anything else stays as it is."""
-    return _cast(item, torch.float64)
-
-
-def _cast(item: Any, real: torch.dtype) -> Any:
+def cast_floats(item: Any, real: torch.dtype = torch.float64) -> Any:
+    """A float tensor or dtype as `real`, or as its complex form. Anything else stays as it is."""
     if isinstance(item, torch.Tensor):
-        dtype = _cast(item.dtype, real)
+        dtype = cast_floats(item.dtype, real)
         return item if dtype == item.dtype else item.to(dtype)
     if isinstance(item, torch.dtype) and is_inexact(item):
         return real.to_complex() if item.is_complex else real
@@ -43,24 +39,24 @@ class _Float64(DispatchMode):
     def __torch_dispatch__(
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        args, kwargs = substitute((args, kwargs or {}), in_float64)
+        args, kwargs = substitute((args, kwargs or {}), cast_floats)
         try:
             result = func(*args, **kwargs)
         except RuntimeError:  # Some kernels, such as grouped products, have no float64 form.
             if func.is_view or written_arguments(func, args, kwargs):
                 raise
-            args, kwargs = substitute((args, kwargs), lambda item: _cast(item, torch.float32))
+            args, kwargs = substitute((args, kwargs), lambda x: cast_floats(x, torch.float32))
             result = func(*args, **kwargs)
-        return tree_map_only(torch.Tensor, in_float64, result)
+        return tree_map_only(torch.Tensor, cast_floats, result)
 
 
-def shrunk(tensor: torch.Tensor, share: float) -> torch.Tensor:
-    """`tensor`, smaller by `share`, so that all that is computed from it rounds afresh.
+def shrunk(tensor: torch.Tensor, fraction: float) -> torch.Tensor:
+    """`tensor` times `1 - fraction`, so that all that is computed from it rounds differently.
 
-    One factor keeps ties and probabilities what they are. Whole numbers, which may be masks,
-    counts or positions, stay.
+    One common factor preserves ties and probabilities. Integral values stay as they are, since they
+    may be masks, counts or positions.
     """
-    if not share or not is_inexact(tensor.dtype):
+    if not fraction or not is_inexact(tensor.dtype):
         return tensor
-    exact = in_float64(tensor.detach())
-    return exact.where(exact.real.frac() == 0, exact * (1 - share)).to(tensor.dtype)
+    exact = cast_floats(tensor.detach())
+    return exact.where(exact.real.frac() == 0, exact * (1 - fraction)).to(tensor.dtype)

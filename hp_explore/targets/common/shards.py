@@ -1,32 +1,33 @@
-"""Between a whole tensor and its shards, outside any run: dealing inputs, reading results."""
+"""Splitting an unsharded tensor into shards, and assembling shards into one."""
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
 
 import torch
 
 from hp_explore.layout import Layout
 from hp_explore.layout.layout import reduction_runs
-from hp_explore.targets.common.reductions import combine, operands_of
+from hp_explore.targets.common.reductions import combine, random_partials
 from hp_explore.targets.ranks import Box, Shards, boxes, coordinates, groups, put, take
 
 
-def deal(
-    whole: torch.Tensor, layout: Layout, places: Sequence[int], generator: torch.Generator
+def shard_tensor(
+    tensor: torch.Tensor, layout: Layout, places: Sequence[int], generator: torch.Generator
 ) -> Shards:
-    """Copies of the parts of `whole` for `places`, on the CPU. Equal shards share memory."""
-    operands: dict[tuple[int, ...], torch.Tensor] = {(): whole.detach().cpu()}
-    # Like reductions are dealt as one, so that they come out exact in any order.
+    """The shards of `tensor` for `places`, cloned on the CPU. Equal shards share memory."""
+    operands: dict[tuple[int, ...], torch.Tensor] = {(): tensor.detach().cpu()}
+    # Reductions of one kind are split together, so that they come out exact in any order.
     for reduction, axes in reversed(reduction_runs(layout.partials)):
         positions = list(itertools.product(*(range(axis.size) for axis in axes)))
         operands = {
             (*inner, *outer): operand
-            for outer, tensor in operands.items()
+            for outer, part in operands.items()
             for inner, operand in zip(
-                positions, operands_of(tensor, reduction, len(positions), generator), strict=True
+                positions, random_partials(part, reduction, len(positions), generator), strict=True
             )
         }
-    held, at = boxes(layout, tuple(whole.shape)), coordinates(layout.mesh)
+    held, at = boxes(layout, tuple(tensor.shape)), coordinates(layout.mesh)
     shards: Shards = [None] * layout.mesh.size
     made: dict[tuple[tuple[int, ...], Box], torch.Tensor] = {}
     for place in places:
@@ -52,8 +53,8 @@ def on_devices(shards: Shards, devices: Sequence[torch.device]) -> Shards:
     return [None if shard is None else move(shard, device) for shard, device in pairs]
 
 
-def finished(shards: Shards, layout: Layout) -> Iterator[tuple[int, torch.Tensor]]:
-    """Each rank's part of the true tensor: what it holds, once pending reductions are done.
+def reduced_parts(shards: Shards, layout: Layout) -> Iterator[tuple[int, torch.Tensor]]:
+    """Each rank's part of the unsharded tensor, once its partial reductions are carried out.
 
     Ranks that reduce together give one part, under the place of the first.
     """
@@ -70,9 +71,16 @@ def finished(shards: Shards, layout: Layout) -> Iterator[tuple[int, torch.Tensor
 
 
 def assemble(shards: Shards, layout: Layout, shape: tuple[int, ...]) -> torch.Tensor:
-    """The whole tensor, on the CPU. Of several copies, it takes the first."""
-    parts = list(finished(shards, layout))
-    whole = torch.zeros(shape, dtype=parts[0][1].dtype)
+    """The unsharded tensor, on the CPU. Of several replicas, it takes the first."""
+    parts = list(reduced_parts(shards, layout))
+    tensor = torch.zeros(shape, dtype=parts[0][1].dtype)
     for place, part in reversed(parts):
-        put(whole, boxes(layout, shape)[place], part)
-    return whole
+        put(tensor, boxes(layout, shape)[place], part)
+    return tensor
+
+
+def roots_and_seeds(pairs: Iterable[tuple[Any, Any]]) -> tuple[list[Any], list[Any]]:
+    """The arguments for autograd, from pairs of an output and its gradient. Either may be None."""
+    given = [(x, seed) for x, seed in pairs if x is not None and seed is not None]
+    kept = [(x, seed) for x, seed in given if x.requires_grad]
+    return [x for x, _ in kept], [seed.to(x.device) for x, seed in kept]

@@ -1,4 +1,4 @@
-"""Float32 in full during a run. TF32 keeps 10 of its bits, which would pass for a wrong plan.
+"""Turning TF32 off during a run: it keeps 10 bits, so a right plan would look wrong.
 
 torch has older flags and newer ones for this, and its older getters raise where the two disagree.
 """

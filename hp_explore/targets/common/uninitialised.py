@@ -42,7 +42,7 @@ def _allocates(program: Program) -> bool:
 
 
 def unset_memory_filled(program: Program) -> contextlib.AbstractContextManager[Any]:
-    """Unset floats are NaN, so that a pass can be repeated, and whatever reads them shows."""
+    """Fill uninitialised floats with NaN, so that a pass is repeatable and any read shows."""
     return _Filled(math.nan) if _allocates(program) else contextlib.nullcontext()
 
 

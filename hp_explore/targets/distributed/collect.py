@@ -40,12 +40,10 @@ def outcome_of(rank_program: RankProgram, job: Job, reports: Sequence[RankReport
         ]
     for value, source in rank_program.sources.items():
         if job.cotangents is not None and value.type.requires_grad:
-            # `.grad` has its tensor's shape, also where ZeRO keeps a smaller piece between steps.
+            # `.grad` has its tensor's shape, also where ZeRO keeps a smaller shard between steps.
             layout = outcome.gradient_layouts[value] = source.local.layout.with_partials()
-            sizes, held = (
-                local_shapes(layout, value.type.shape),
-                places_in(mesh, pipeline, source.stages),
-            )
+            sizes = local_shapes(layout, value.type.shape)
+            held = places_in(mesh, pipeline, source.stages)
             outcome.gradients[value] = [
                 _gradient(report, value, sizes[place]) if place in held else None
                 for place, report in enumerate(reports)
@@ -64,11 +62,10 @@ def _gradient(report: RankReport, value: Value, size: tuple[int, ...]) -> torch.
 
 
 def record_draws(rank_program: RankProgram, job: Job, reports: Sequence[RankReport]) -> None:
-    """Add what the workers drew to the job. A local pass says which call each draw belongs to."""
+    """Add the workers' random numbers to the job. A local pass says which call each is from."""
     pattern: list[Draw] = []
-    run_locally(
-        rank_program, dataclasses.replace(job, cotangents=None, observe=None, draws=pattern)
-    )
+    forward = dataclasses.replace(job, cotangents=None, observe=None, draws=pattern)
+    run_locally(rank_program, forward)
     counts = [
         sum(draw.shards[place] is not None for draw in pattern) for place in range(len(reports))
     ]
@@ -83,7 +80,7 @@ def record_draws(rank_program: RankProgram, job: Job, reports: Sequence[RankRepo
 
 
 def _timings(rank_program: RankProgram, spans: Sequence[list[Timing]]) -> list[Timing]:
-    """Those of the first rank of each stage, each with its step if there is exactly one."""
+    """The timings of the first rank of each stage, each with its step if there is exactly one."""
     timings = []
     listed: dict[tuple[str, str, tuple[str, ...]], list[Collective]] = collections.defaultdict(list)
     for each in list_collectives(rank_program):

@@ -22,13 +22,13 @@ from shutil import rmtree
 
 import torch
 
-from hp_explore.targets.distributed.worker import do_order
+from hp_explore.targets.distributed.worker import do_work
 
 _SECONDS_BETWEEN_CHECKS = 0.5
 
 
 def serve(descriptor: int, owner: int, folder: str) -> None:
-    """Obey the owner until it is gone, however it went, and then end every worker."""
+    """Serve the owner until it is gone, for whatever reason, and then end every worker."""
     control = Connection(descriptor)
     workers: list[BaseProcess] = []
     try:
@@ -40,11 +40,11 @@ def serve(descriptor: int, owner: int, folder: str) -> None:
                 _preload(detail)
                 control.send(None)
             elif request == "fork":
-                line = Connection(recv_handle(control))
+                pipe = Connection(recv_handle(control))
                 context = multiprocessing.get_context("fork")
-                workers.append(context.Process(target=_work, args=(line, control, detail)))
+                workers.append(context.Process(target=_work, args=(pipe, control, detail)))
                 workers[-1].start()
-                line.close()
+                pipe.close()
                 control.send(workers[-1].pid)
             else:
                 control.send(_stop(workers))
@@ -71,7 +71,7 @@ def _stop(workers: list[BaseProcess]) -> list[int | None]:
     return codes
 
 
-def _work(line: Connection, control: Connection, log_path: Path) -> None:
+def _work(pipe: Connection, control: Connection, log_path: Path) -> None:
     control.close()
     gc.freeze()  # Collecting what was imported would copy its pages, and take long.
     log = os.open(log_path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_APPEND)
@@ -81,15 +81,15 @@ def _work(line: Connection, control: Connection, log_path: Path) -> None:
     faulthandler.register(signal.SIGUSR1, all_threads=False)
     threading.Thread(target=_end_with, args=(os.getppid(),), daemon=True).start()
     while True:
-        order = line.recv()
+        work = pipe.recv()
         os.ftruncate(log, 0)
         try:
-            do_order(order)
-            line.send(("done", ""))
+            do_work(work)
+            pipe.send(("done", ""))
         except torch.OutOfMemoryError as error:
-            line.send(("out of memory", str(error)))
+            pipe.send(("out of memory", str(error)))
         except Exception:
-            line.send(("raised", traceback.format_exc()))
+            pipe.send(("raised", traceback.format_exc()))
 
 
 def _end_with(parent: int) -> None:

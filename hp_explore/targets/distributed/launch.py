@@ -4,7 +4,6 @@ import dataclasses
 import functools
 import os
 import pkgutil
-import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -14,13 +13,20 @@ from torch import nn
 from hp_explore.codegen import generate
 from hp_explore.errors import RunError
 from hp_explore.graph.program import Value
+from hp_explore.graph.pytree import with_tensors
+from hp_explore.graph.torch_private import DYNAMO, INDUCTOR
 from hp_explore.inference.steps import RankProgram
-from hp_explore.targets.check.reference import with_inputs
-from hp_explore.targets.common.gpu import gpus_among
+from hp_explore.layout import Mesh
+from hp_explore.targets.common.gpu import device_names, gpus_among
 from hp_explore.targets.common.rng_replay import is_random
 from hp_explore.targets.distributed import serialize, torchrun
 from hp_explore.targets.distributed.collect import key_of, outcome_of, record_draws
-from hp_explore.targets.distributed.messages import RankInputs, RankReport, SharedInputs, WorkOrder
+from hp_explore.targets.distributed.messages import (
+    RankInputs,
+    RankReport,
+    SharedInputs,
+    WorkRequest,
+)
 from hp_explore.targets.distributed.pool import POOL, BadFork, WorkerRaised
 from hp_explore.targets.job import Job, Outcome
 from hp_explore.targets.local.interpreter import run_locally
@@ -41,22 +47,21 @@ def run_distributed(rank_program: RankProgram, options: WorkerOptions, job: Job)
     paths = _imported_rules(rank_program)
     text = generate(rank_program).text_as_traced
     modules = serialize.Modules(program, text, paths)
-    cargo, shares = _cargo(rank_program, job, options, text, modules), _shares(rank_program, job)
+    shared = _shared_inputs(rank_program, job, options, text, modules)
+    own = _rank_inputs(rank_program, job)
     if torchrun.is_in_job():
         device = job.devices[0]
         on_this_node = int(os.environ.get("LOCAL_WORLD_SIZE", mesh.size))
         has_own_gpu = device.type == "cuda" and torch.cuda.device_count() >= on_this_node
         backend = torchrun.join(mesh, "nccl" if has_own_gpu else "gloo", device, options.timeout)
         torchrun.check_same_everywhere({value.name: t for value, t in job.tensors.items()})
-        cargo.grid = list(mesh.ranks)
-        reports = torchrun.run_in_job(cargo, shares, modules.by_value, device)
+        shared.grid = list(mesh.ranks)
+        reports = torchrun.run_in_job(shared, own, modules.by_value, device)
         where = f"{device.type} ({backend}, in the running job)"
     else:
         # NCCL refuses two ranks on one GPU.
         backend = "nccl" if len(gpus_among(job.devices)) == mesh.size else "gloo"
-        work = functools.partial(
-            _run_on_workers, rank_program, job, options, backend, cargo, shares, modules
-        )
+        work = functools.partial(_on_workers, mesh, job, options, backend, shared, own, modules)
         try:
             try:
                 reports = work()
@@ -66,8 +71,8 @@ def run_distributed(rank_program: RankProgram, options: WorkerOptions, job: Job)
             # If the same calls fail in this process, that is a wrong plan and no broken worker.
             run_locally(rank_program, job)
             raise
-        where = f"{', '.join(map(str, dict.fromkeys(job.devices)))} ({backend})"
-    if cargo.is_random:
+        where = f"{device_names(job.devices)} ({backend})"
+    if shared.is_random:
         record_draws(rank_program, job, reports)
     return dataclasses.replace(outcome_of(rank_program, job, reports), device=where)
 
@@ -92,16 +97,16 @@ def _imported_rules(rank_program: RankProgram) -> list[str]:
     return paths
 
 
-def _run_on_workers(
-    rank_program: RankProgram,
+def _on_workers(
+    mesh: Mesh,
     job: Job,
     options: WorkerOptions,
     backend: str,
-    cargo: SharedInputs,
-    shares: Sequence[RankInputs],
+    shared: SharedInputs,
+    own: Sequence[RankInputs],
     modules: serialize.Modules,
 ) -> list[RankReport]:
-    size = rank_program.mesh.size
+    size = mesh.size
     if size > MAX_WORKERS:
         raise RunError(
             f"Cannot start {size} workers; the limit is {MAX_WORKERS}. Use target='local', or run "
@@ -113,32 +118,20 @@ def _run_on_workers(
             job.progress(0.0 if "start" in text else 0.5, text)
 
     libraries = set(modules.libraries)
-    if cargo.compile_backend or cargo.steps_optimizer:  # Seconds for each worker, or once for all.
-        libraries.add("torch._inductor.compile_fx" if cargo.compile_backend else "torch._dynamo")
+    if shared.compile_backend or shared.steps_optimizer:  # Import once, not in each worker.
+        libraries.add(INDUCTOR if shared.compile_backend else DYNAMO)
     threads = max(1, torch.get_num_threads() // size)
     with POOL.reserved(size, libraries, modules.versions, waiting) as folder:
-        serialize.save(cargo, folder / "cargo", modules.by_value)
-        orders = []
-        for place, (share, device) in enumerate(zip(shares, job.devices, strict=True)):
-            torch.save(share, folder / f"share{place}")
-            orders.append(
-                WorkOrder(
-                    folder,
-                    place,
-                    size,
-                    backend,
-                    device,
-                    options.timeout,
-                    threads,
-                    sys.path,
-                    os.getcwd(),
-                )
-            )
-        POOL.run(orders, rank_program.mesh.ranks, options.timeout, waiting)
+        serialize.save(shared, folder / "shared", modules.by_value)
+        for place, inputs in enumerate(own):
+            torch.save(inputs, folder / f"inputs{place}")
+        common = folder, size, backend, options.timeout, threads
+        requests = [WorkRequest(at, device, *common) for at, device in enumerate(job.devices)]
+        POOL.run(requests, mesh.ranks, options.timeout, waiting)
         return [torch.load(folder / f"report{place}", weights_only=False) for place in range(size)]
 
 
-def _cargo(
+def _shared_inputs(
     rank_program: RankProgram,
     job: Job,
     options: WorkerOptions,
@@ -151,9 +144,9 @@ def _cargo(
     return SharedInputs(
         text=text,
         callee=program.root.callee,
-        example=with_inputs(program, [torch.empty(0)] * len(program.inputs)),
+        example=with_tensors(program.example, [torch.empty(0)] * len(program.inputs)),
         sources={key_of(value): data for value, data in stored.items()},
-        stand_ins={key_of(value): job.tensors[value] for value, d in stored.items() if d.is_meta},
+        meta_values={key_of(v): job.tensors[v] for v, d in stored.items() if d.is_meta},
         written=[key_of(value) for value in rank_program.updates],
         names=modules.names,
         mesh=dict(mesh.shape),
@@ -168,7 +161,7 @@ def _cargo(
     )
 
 
-def _shares(rank_program: RankProgram, job: Job) -> list[RankInputs]:
+def _rank_inputs(rank_program: RankProgram, job: Job) -> list[RankInputs]:
     mesh, pipeline = rank_program.mesh, rank_program.pipeline
     last = places_in(mesh, pipeline, (pipeline.size - 1,) if pipeline else ())
 

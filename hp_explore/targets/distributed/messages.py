@@ -1,5 +1,7 @@
 """What goes to a rank of the `distributed` target, and what comes back."""
 
+import os
+import sys
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -11,17 +13,17 @@ from hp_explore.targets.job import Timing
 
 @dataclass
 class SharedInputs:
-    """What every rank needs. Sources go by (kind, name), and are the callee's own tensors."""
+    """What every rank needs. Sources are the callee's own tensors, keyed by (kind, name)."""
 
     text: str
     callee: Any
     example: tuple[tuple[Any, ...], dict[str, Any]]  # With an empty tensor for each input.
     sources: dict[tuple[str, str], torch.Tensor]
-    stand_ins: dict[tuple[str, str], torch.Tensor]  # Values for those on the meta device.
+    meta_values: dict[tuple[str, str], torch.Tensor]  # Values for the sources on meta.
     written: list[tuple[str, str]]
     names: dict[tuple[str, str], Any]
     mesh: dict[str, int]
-    grid: list[int]  # The process that stands at each place of the mesh.
+    grid: list[int]  # The process at each place of the mesh.
     seed: int
     is_random: bool
     steps_optimizer: bool  # Some listed collectives belong to the optimizer's step.
@@ -49,15 +51,15 @@ class RankReport:
 
 
 @dataclass
-class WorkOrder:
-    """For one of our own workers. The data comes, and the report goes, as files in `folder`."""
+class WorkRequest:
+    """The message that starts a worker's run. Its inputs and its report are files in `folder`."""
 
-    folder: Path
     place: int
+    device: torch.device
+    folder: Path
     size: int
     backend: str
-    device: torch.device
     timeout: float
     threads: int
-    search_path: list[str]
-    directory: str
+    search_path: list[str] = field(default_factory=lambda: sys.path)
+    directory: str = field(default_factory=os.getcwd)

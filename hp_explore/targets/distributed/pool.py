@@ -1,4 +1,4 @@
-"""Worker processes that stay warm between runs, and what is said when one fails."""
+"""Worker processes that stay warm between runs, and the errors for those that fail."""
 
 import atexit
 import contextlib
@@ -47,7 +47,7 @@ Waiting = Callable[[str], None]
 
 
 class WorkerRaised(RunError):
-    """A worker is well, but the code that it ran raised."""
+    """The worker is alive, but the code that it ran raised."""
 
 
 class BadFork(RunError):
@@ -55,12 +55,12 @@ class BadFork(RunError):
 
 
 class Pool:
-    """One run at a time uses it, inside `reserved`. Any failure or interrupt ends the workers."""
+    """The workers. One run at a time holds them, and a failure or an interrupt ends them."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._server: subprocess.Popen[bytes] | None = None
-        self._lines: list[Connection] = []
+        self._pipes: list[Connection] = []
         self._versions: dict[str, float] = {}
         self._libraries: set[str] = set()
         self._asking = False
@@ -72,7 +72,7 @@ class Pool:
     def reserved(
         self, count: int, libraries: set[str], versions: Mapping[str, float], waiting: Waiting
     ) -> Iterator[Path]:
-        """`count` workers with `libraries` imported. Gives a folder that lasts for this run.
+        """Hold `count` workers with `libraries` imported, and yield a folder for this run.
 
         `versions` are those of the user's files: a worker may have imported an older one.
         """
@@ -101,17 +101,17 @@ class Pool:
             self._start_server()
         libraries = libraries if self._imports_first else set()
         edited = any(self._versions.get(name, now) != now for name, now in versions.items())
-        # An idle worker says nothing, so a line that can be read is that of a dead one.
-        if edited or not libraries <= self._libraries or wait(self._lines, 0):
+        # An idle worker says nothing, so a pipe that can be read is that of a dead one.
+        if edited or not libraries <= self._libraries or wait(self._pipes, 0):
             self._stop_workers()
             self._ask(("import", sorted(libraries - self._libraries)), waiting)
             self._libraries |= libraries
         self._versions |= versions
-        while len(self._lines) < count:
+        while len(self._pipes) < count:
             ours, theirs = multiprocessing.Pipe()
             with theirs:
-                self.pids.append(self._ask(("fork", self._log(len(self._lines))), waiting, theirs))
-            self._lines.append(ours)
+                self.pids.append(self._ask(("fork", self._log(len(self._pipes))), waiting, theirs))
+            self._pipes.append(ours)
 
     def _start_server(self) -> None:
         self.close()
@@ -119,16 +119,10 @@ class Pool:
             raise RunError("Workers need Linux or macOS. Use target='local', or start torchrun.")
         self._folder = Path(tempfile.mkdtemp(prefix="hp-explore-"))
         self._control, theirs = multiprocessing.Pipe()
+        arguments = map(str, (theirs.fileno(), os.getpid(), self._folder))
         with theirs, self._log("server").open("w") as log:
             self._server = subprocess.Popen(
-                [
-                    sys.executable,
-                    "-c",
-                    _START,
-                    str(theirs.fileno()),
-                    str(os.getpid()),
-                    self._folder,
-                ],
+                [sys.executable, "-c", _START, *arguments],
                 env=os.environ | _ENVIRONMENT | {"PYTHONPATH": os.pathsep.join(sys.path)},
                 stdin=subprocess.DEVNULL,
                 stdout=log,
@@ -138,15 +132,15 @@ class Pool:
             )
 
     def _ask(
-        self, request: tuple[str, Any], waiting: Waiting, line: Connection | None = None
+        self, request: tuple[str, Any], waiting: Waiting, pipe: Connection | None = None
     ) -> Any:
         assert self._server is not None
         self._asking = True
         deadline = time.monotonic() + _SECONDS_TO_START
         try:
             self._control.send(request)
-            if line is not None:
-                send_handle(self._control, line.fileno(), self._server.pid)
+            if pipe is not None:
+                send_handle(self._control, pipe.fileno(), self._server.pid)
             while not self._control.poll(_POLL_SECONDS):
                 waiting("starting workers")
                 if time.monotonic() > deadline:
@@ -158,9 +152,9 @@ class Pool:
         return answer
 
     def _stop_workers(self) -> list[int | None]:
-        """Gives their exit codes."""
+        """Stop the workers, and return their exit codes."""
         codes: list[int | None] = []
-        if self._server is not None and self._lines and not self._asking:
+        if self._server is not None and self._pipes and not self._asking:
             with contextlib.suppress(RunError):
                 codes = self._ask(("stop", None), lambda text: None)
         if self._asking:  # An answer is still on its way, and would be taken for the next one.
@@ -169,9 +163,9 @@ class Pool:
         return codes
 
     def _forget_workers(self) -> None:
-        for line in self._lines:
-            line.close()
-        self._lines, self.pids, self._versions = [], [], {}
+        for pipe in self._pipes:
+            pipe.close()
+        self._pipes, self.pids, self._versions = [], [], {}
 
     def close(self) -> None:
         """End the workers and the server. The next run starts new ones."""
@@ -186,20 +180,20 @@ class Pool:
         self._forget_workers()
 
     def run(
-        self, orders: Sequence[Any], ranks: Sequence[int], timeout: float, waiting: Waiting
+        self, requests: Sequence[Any], ranks: Sequence[int], timeout: float, waiting: Waiting
     ) -> None:
-        """Give each worker its order, and wait for all. `ranks` name them in errors."""
-        busy = dict(zip(self._lines, range(len(orders)), strict=False))
-        for line, order in zip(busy, orders, strict=True):
+        """Send each worker its request, and wait for all. `ranks` name them in errors."""
+        busy = dict(zip(self._pipes, range(len(requests)), strict=False))
+        for pipe, request in zip(busy, requests, strict=True):
             with contextlib.suppress(ConnectionError):  # Reading from it tells of its death.
-                line.send(order)
+                pipe.send(request)
         deadline = time.monotonic() + timeout
         while busy:
-            waiting(f"running on {len(orders)} workers")
+            waiting(f"running on {len(requests)} workers")
             if time.monotonic() > deadline:
                 raise RunError(self._hang(list(busy.values()), ranks, timeout))
             if failures := _answers(busy):
-                # A death makes its peers raise too, and their word may come first.
+                # A death makes its peers raise too, and their errors may arrive first.
                 time.sleep(_POLL_SECONDS)
                 raise self._failure(failures + _answers(busy), ranks)
 
@@ -254,15 +248,15 @@ def _named(ranks: Sequence[int]) -> str:
 
 
 def _answers(busy: dict[Any, int]) -> list[tuple[int, str, str]]:
-    """Take the workers that have answered off `busy`. Gives those that failed, and how."""
+    """Take the workers that have answered off `busy`. Returns those that failed, and how."""
     failures = []
     ready: list[Any] = wait(list(busy), _POLL_SECONDS)
-    for line in ready:
+    for pipe in ready:
         try:
-            what, text = line.recv()
+            what, text = pipe.recv()
         except (EOFError, ConnectionError):
             what, text = "died", ""
-        place = busy.pop(line)
+        place = busy.pop(pipe)
         if what != "done":
             failures.append((place, what, text))
     return failures

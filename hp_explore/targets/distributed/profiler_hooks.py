@@ -56,7 +56,7 @@ class CallProfiler(TorchFunctionMode):
             module.register_forward_hook(leave)
 
     def around(self, issue: Callable[..., Any]) -> Callable[..., Any]:
-        """The generated file's `issue`, through which every collective goes, with a clock."""
+        """Wrap the generated file's `issue`, through which every collective goes, with a clock."""
 
         def timed(kind: str, group: Any, function: Any, *tensors: Any, **how: Any) -> Any:
             axes, sent = tuple(group.axes.split("*")), _sent(kind, group, tensors, how)

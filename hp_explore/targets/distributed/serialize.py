@@ -1,4 +1,4 @@
-"""Carrying a model to another process, also one that was defined in a notebook."""
+"""Sending a model to another process, even one that was defined in a notebook."""
 
 import ast
 import os
@@ -75,13 +75,13 @@ def _imported_names(text: str) -> list[tuple[str, str]]:
     return [(node.module or "", alias.name) for node in imports for alias in node.names]
 
 
-def save(cargo: Any, destination: Path | IO[bytes], by_value: Iterable[types.ModuleType]) -> None:
+def save(item: Any, destination: Path | IO[bytes], by_value: Iterable[types.ModuleType]) -> None:
     already = cloudpickle.list_registry_pickle_by_value()
     added = [module for module in by_value if module.__name__ not in already]
     for module in added:
         cloudpickle.register_pickle_by_value(module)
     try:
-        torch.save(cargo, destination, pickle_module=cloudpickle)
+        torch.save(item, destination, pickle_module=cloudpickle)
     except (TypeError, AttributeError, RuntimeError, pickle.PicklingError) as error:
         raise RunError(
             f"The model cannot be sent to the workers: {error}. Remove that object from it, "

@@ -1,4 +1,4 @@
-"""Joining a job that is already there: each of its processes plays one rank of the mesh."""
+"""Running inside an existing job, where each process is one rank of the mesh."""
 
 import atexit
 import datetime
@@ -26,7 +26,7 @@ def is_in_job() -> bool:
 
 
 def join(mesh: Mesh, backend: str, device: torch.device, timeout: float) -> str:
-    """Gives the job's backend, which is its own if the script has already chosen one."""
+    """Join the job, and return its backend: the script's own, if it has already chosen one."""
     if device.type == "cuda":
         torch.cuda.set_device(device)
     if not dist.is_initialized():
@@ -66,26 +66,26 @@ def check_same_everywhere(tensors: dict[str, torch.Tensor]) -> None:
 
 
 def run_in_job(
-    cargo: SharedInputs,
-    shares: Sequence[RankInputs],
+    shared: SharedInputs,
+    inputs: Sequence[RankInputs],
     by_value: Iterable[types.ModuleType],
     device: torch.device,
 ) -> list[RankReport]:
-    """Every place's report, on every process."""
+    """Run this process's rank, and return the reports of all ranks."""
     copy = io.BytesIO()  # The generated code changes the model that it is given.
-    serialize.save(cargo, copy, by_value)
+    serialize.save(shared, copy, by_value)
     copy.seek(0)
-    share = shares[cargo.grid.index(dist.get_rank())]
+    own = inputs[shared.grid.index(dist.get_rank())]
     with tempfile.TemporaryDirectory() as folder:
         file, groups = Path(folder) / "parallel.py", _groups_of(dist.group.WORLD)
-        report = run_rank(serialize.load(copy), share, device, file, groups)
+        report = run_rank(serialize.load(copy), own, device, file, groups)
     reports = _from_everyone(report)
-    return [reports[rank] for rank in cargo.grid]
+    return [reports[rank] for rank in shared.grid]
 
 
 @functools.lru_cache(maxsize=1)
 def _groups_of(world: object) -> ProcessGroups:
-    """A job's runs share their groups, since NCCL's hold GPU memory for as long as it lasts."""
+    """The process groups that a job's runs own, since each of NCCL's keeps its GPU memory."""
     return ProcessGroups()
 
 

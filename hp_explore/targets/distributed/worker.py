@@ -17,45 +17,50 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
-from hp_explore.graph.pytree import map_arguments
-from hp_explore.targets.check.reference import tensors_in
+from hp_explore.graph.pytree import tensors_in, with_tensors
 from hp_explore.targets.common.gpu import PeakMemory
 from hp_explore.targets.common.rng_replay import RngRecorder, seeded
+from hp_explore.targets.common.shards import roots_and_seeds
 from hp_explore.targets.common.tf32 import full_float32
 from hp_explore.targets.distributed import serialize
-from hp_explore.targets.distributed.messages import RankInputs, RankReport, SharedInputs, WorkOrder
+from hp_explore.targets.distributed.messages import (
+    RankInputs,
+    RankReport,
+    SharedInputs,
+    WorkRequest,
+)
 from hp_explore.targets.distributed.profiler_hooks import CallProfiler
 from hp_explore.targets.job import Timing
 
 _MODULE_NAME = "hp_explore_generated"
 
 
-def do_order(order: WorkOrder) -> None:
-    os.chdir(order.directory)
-    sys.path[:] = order.search_path
+def do_work(request: WorkRequest) -> None:
+    os.chdir(request.directory)
+    sys.path[:] = request.search_path
     importlib.invalidate_caches()
-    torch.set_num_threads(order.threads)
-    if order.device.type == "cuda":
-        torch.cuda.set_device(order.device)
+    torch.set_num_threads(request.threads)
+    if request.device.type == "cuda":
+        torch.cuda.set_device(request.device)
     dist.init_process_group(
-        order.backend,
-        store=dist.FileStore(str(order.folder / "store"), order.size),  # A file needs no port.
-        rank=order.place,
-        world_size=order.size,
+        request.backend,
+        store=dist.FileStore(str(request.folder / "store"), request.size),  # A file needs no port.
+        rank=request.place,
+        world_size=request.size,
         # Longer than the owner waits, so that it finds the rank that hangs and not its victims.
-        timeout=datetime.timedelta(seconds=2 * order.timeout + 60),
+        timeout=datetime.timedelta(seconds=2 * request.timeout + 60),
     )
-    cargo = serialize.load(order.folder / "cargo")
-    serialize.provide(cargo.names)
-    share = serialize.load(order.folder / f"share{order.place}")
-    file = order.folder / f"parallel_{order.place}.py"
-    report = run_rank(cargo, share, order.device, file, ProcessGroups())
-    torch.save(report, order.folder / f"report{order.place}")
+    shared = serialize.load(request.folder / "shared")
+    serialize.provide(shared.names)
+    own = serialize.load(request.folder / f"inputs{request.place}")
+    file = request.folder / f"parallel_{request.place}.py"
+    report = run_rank(shared, own, request.device, file, ProcessGroups())
+    torch.save(report, request.folder / f"report{request.place}")
     dist.barrier()
     dist.destroy_process_group()
-    del cargo, share, report
+    del shared, own, report
     gc.collect()
-    if order.device.type == "cuda":
+    if request.device.type == "cuda":
         torch.cuda.empty_cache()
 
 
@@ -71,12 +76,12 @@ class ProcessGroups:
     def new_group(self, *args: Any, **kwargs: Any) -> Any:
         return self._once(dist.new_group, *args, **kwargs)
 
-    def mesh(self, cargo: SharedInputs, device: torch.device) -> DeviceMesh:
-        grid = torch.tensor(cargo.grid).reshape(tuple(cargo.mesh.values()))
+    def mesh(self, shared: SharedInputs, device: torch.device) -> DeviceMesh:
+        grid = torch.tensor(shared.grid).reshape(tuple(shared.mesh.values()))
         # Left to itself, a mesh on gloo may add NCCL, which refuses two ranks on one GPU.
         shares_gpu = device.type == "cuda" and dist.get_backend() == "gloo"
         backends = (("gloo", None),) * grid.ndim if shares_gpu else None
-        options = {"mesh_dim_names": tuple(cargo.mesh), "backend_override": backends}
+        options = {"mesh_dim_names": tuple(shared.mesh), "backend_override": backends}
         return self._once(DeviceMesh, device.type, grid.tolist(), **options)
 
     def _once(self, make: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -86,17 +91,17 @@ class ProcessGroups:
 
 
 def run_rank(
-    cargo: SharedInputs, share: RankInputs, device: torch.device, file: Path, groups: ProcessGroups
+    shared: SharedInputs, own: RankInputs, device: torch.device, file: Path, groups: ProcessGroups
 ) -> RankReport:
-    """One pass to be compared, then one to be timed, which finds everything warm."""
+    """Run one pass to be compared, and then a warm one to be timed."""
     memory = PeakMemory([device])
     with (
-        _imported(cargo.text, file) as generated,
+        _imported(shared.text, file) as generated,
         full_float32([device]),
-        seeded(device, cargo.seed),
+        seeded(device, shared.seed),
     ):
         vars(generated)["dist"] = groups
-        rank = _Rank(cargo, share, device, generated, groups.mesh(cargo, device))
+        rank = _Rank(shared, own, device, generated, groups.mesh(shared, device))
         vars(generated)["dist"] = dist
         report = rank.checked_pass()
         report.spans = rank.timed_pass()
@@ -122,27 +127,27 @@ def _imported(text: str, file: Path) -> Iterator[types.ModuleType]:
 class _Rank:
     def __init__(
         self,
-        cargo: SharedInputs,
-        share: RankInputs,
+        shared: SharedInputs,
+        own: RankInputs,
         device: torch.device,
         generated: Any,
         mesh: DeviceMesh,
     ) -> None:
-        self.cargo, self.share, self.device, self.generated = cargo, share, device, generated
-        self.probe = CallProfiler(device)
+        self.shared, self.own, self.device, self.generated = shared, own, device, generated
+        self.profiler = CallProfiler(device)
         self.before: dict[tuple[str, str], torch.Tensor] = {}  # The sources that get written to.
-        for key, values in cargo.stand_ins.items():
-            _fill(cargo.sources[key], values)
-        constants = {name: tensor for (_, name), tensor in cargo.sources.items()}
+        for key, values in shared.meta_values.items():
+            _fill(shared.sources[key], values)
+        constants = {name: tensor for (_, name), tensor in shared.sources.items()}
         self.model = generated.parallelize(
-            cargo.callee, mesh, constants=constants, **cargo.parallelize_options
+            shared.callee, mesh, constants=constants, **shared.parallelize_options
         )
         self.forward: Callable[..., Any] = self.model
-        if cargo.compile_backend:
+        if shared.compile_backend:
             torch.compiler.reset()
-            self.forward = torch.compile(self.model, backend=cargo.compile_backend)
+            self.forward = torch.compile(self.model, backend=shared.compile_backend)
             if hasattr(generated, "issue"):
-                generated.issue = torch.compiler.disable(self.probe.around(generated.issue))
+                generated.issue = torch.compiler.disable(self.profiler.around(generated.issue))
 
     def _held(self) -> dict[tuple[str, str], torch.Tensor]:
         """This rank's part of each source but the inputs, wherever the generated code keeps it."""
@@ -153,61 +158,49 @@ class _Rank:
             named.update(self.model.named_buffers(remove_duplicate=False))
         return {
             (kind, name): constants.get(name, named.get(name, tensor))
-            for (kind, name), tensor in self.cargo.sources.items()
+            for (kind, name), tensor in self.shared.sources.items()
         }
 
     def _inputs(self) -> tuple[dict[tuple[str, str], torch.Tensor], list[torch.Tensor]]:
         """The leaves, and what the model is given: no one may write to a leaf."""
-        leaves = {
-            ("input", name): shard.detach()
-            .to(self.device, copy=True)
-            .requires_grad_(shard.requires_grad)
-            for name, shard in self.share.inputs.items()
-        }
-        return leaves, [t.clone() if key in self.cargo.written else t for key, t in leaves.items()]
+        leaves = {}
+        for name, shard in self.own.inputs.items():
+            copy = shard.detach().to(self.device, copy=True)
+            leaves["input", name] = copy.requires_grad_(shard.requires_grad)
+        return leaves, [t.clone() if key in self.shared.written else t for key, t in leaves.items()]
 
     def _call(self, inputs: list[torch.Tensor]) -> list[torch.Tensor]:
-        given = iter(inputs)
-        args, kwargs = self.cargo.example
-        args, kwargs = map_arguments([""] * len(args), args, kwargs, lambda *_: next(given))
-        with torch.set_grad_enabled(self.share.cotangents is not None):
+        args, kwargs = with_tensors(self.shared.example, inputs)
+        with torch.set_grad_enabled(self.own.cotangents is not None):
             return tensors_in(self.forward(*args, **kwargs))
 
     def _backward(self, outputs: list[torch.Tensor]) -> None:
-        seeds = self.share.cotangents or []
-        if not self.share.holds_outputs:  # An earlier stage gets a scalar to start backward from.
+        seeds = self.own.cotangents or []
+        if not self.own.holds_outputs:  # An earlier stage gets a scalar to start backward from.
             seeds = [torch.ones_like(output) for output in outputs]
-        pairs = [
-            (output, seed.to(self.device))
-            for output, seed in zip(outputs, seeds, strict=True)
-            if seed is not None and output.requires_grad
-        ]
-        torch.autograd.backward([output for output, _ in pairs], [seed for _, seed in pairs])
+        torch.autograd.backward(*roots_and_seeds(zip(outputs, seeds, strict=True)))
 
     def checked_pass(self) -> RankReport:
         leaves, inputs = self._inputs()
-        self.before = {
-            key: _on_cpu(t) for key, t in self._held().items() if key in self.cargo.written
-        }
+        self.before = {k: _on_cpu(t) for k, t in self._held().items() if k in self.shared.written}
         with self._recording() as drawn:
             outputs = self._call(inputs)
         gradients = {}
-        if self.share.cotangents is not None:
+        if self.own.cotangents is not None:
             self._backward(outputs)
-            gradients = {
-                k: t.grad for k, t in (self._held() | leaves).items() if t.grad is not None
-            }
+            sources = self._held() | leaves
+            gradients = {key: t.grad for key, t in sources.items() if t.grad is not None}
         now = self._held() | dict(zip(leaves, inputs, strict=True))
         return RankReport(
             outputs=[_on_cpu(output) for output in outputs],
             gradients={key: _on_cpu(grad.to_dense()) for key, grad in gradients.items()},
-            updates={key: _on_cpu(now[key]) for key in self.cargo.written},
+            updates={key: _on_cpu(now[key]) for key in self.shared.written},
             drawn=[_on_cpu(tensor) for tensor in drawn],
         )
 
     @contextlib.contextmanager
     def _recording(self) -> Iterator[list[torch.Tensor]]:
-        if not self.cargo.is_random or self.cargo.compile_backend:
+        if not self.shared.is_random or self.shared.compile_backend:
             yield []
             return
         recorder = RngRecorder(self.device)
@@ -222,30 +215,33 @@ class _Rank:
             tensor.grad = None
             if key in self.before:
                 tensor.detach().copy_(self.before[key])
-        probe, is_compiled = self.probe, bool(self.cargo.compile_backend)
+        profiler, is_compiled = self.profiler, bool(self.shared.compile_backend)
         optimizer = None
-        if self.cargo.steps_optimizer:
+        if self.shared.steps_optimizer:
             optimizer = self.generated.sharded_optimizer(self.model, torch.optim.SGD, lr=0.0)
-        first = len(probe.spans())
+        first = len(profiler.spans())
         if not is_compiled and hasattr(self.generated, "issue"):
-            self.generated.issue = probe.around(self.generated.issue)
+            self.generated.issue = profiler.around(self.generated.issue)
         if not is_compiled and isinstance(self.model, nn.Module):
-            probe.follow_modules(self.model)
+            profiler.follow_modules(self.model)
         _, inputs = self._inputs()
-        probe.phase = "forward"
+        profiler.phase = "forward"
         dist.barrier()
-        with probe.timing("pass", "forward"), contextlib.nullcontext() if is_compiled else probe:
+        with (
+            profiler.timing("pass", "forward"),
+            contextlib.nullcontext() if is_compiled else profiler,
+        ):
             outputs = self._call(inputs)
-        if self.share.cotangents is not None:
-            probe.phase = "backward"
-            with probe.timing("pass", "backward"):
+        if self.own.cotangents is not None:
+            profiler.phase = "backward"
+            with profiler.timing("pass", "backward"):
                 self._backward(outputs)
             if optimizer:
                 optimizer.step()
-        return probe.spans()[first:]
+        return profiler.spans()[first:]
 
     def release(self) -> None:
-        """Gradient hooks tie the parameters in cycles that the garbage collector cannot see."""
+        """Free the parameters. Gradient hooks tie them in cycles that the collector cannot see."""
         for tensor in self._held().values():
             tensor.grad, tensor.data = None, tensor.new_empty(0)
 

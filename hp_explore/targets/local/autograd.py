@@ -1,26 +1,29 @@
-"""Routes inside a local pass: timed, checked, and differentiated as the plan says."""
+"""Communication inside a local pass: timed, checked, and differentiated as the plan says."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
 
 from hp_explore.graph.program import Value
+from hp_explore.graph.wording import value_words
 from hp_explore.inference import list_collectives
 from hp_explore.inference.steps import Compute, RankProgram, Reshard, Send, Source
-from hp_explore.layout import Axis, Layout, Route
+from hp_explore.layout import Axis, Route
 from hp_explore.targets.common.clock import Clock
+from hp_explore.targets.common.compare import wrong_shape
 from hp_explore.targets.common.reductions import combine
 from hp_explore.targets.job import Fault, Mismatch, Timing
 from hp_explore.targets.local.collectives import BrokenHop, perform
 from hp_explore.targets.local.moe_dispatch import dispatch
-from hp_explore.targets.ranks import Shards, groups, local_shapes
+from hp_explore.targets.ranks import Shards, groups
 
 Pairs = Sequence[tuple[int, int]]  # The places of a sender and its receiver.
+Communication = Callable[[Shards, str], Shards]  # It takes the phase: "forward" or "backward".
 
 
-class CollectiveLog:
-    """Carries out routes and keeps the times. It holds no tensor, so autograd may hold it."""
+class Communicator:
+    """Runs collectives and keeps all timings. It holds no tensor, so autograd may hold it."""
 
     def __init__(self, devices: Sequence[torch.device]) -> None:
         self.devices, self.clock = devices, Clock(devices)
@@ -29,35 +32,44 @@ class CollectiveLog:
     def add(self, kind: str, step: Any, hop: Any, phase: str, start: Any, ranks: int) -> None:
         self._spans.append((kind, step, hop, phase, start, self.clock.mark(), ranks))
 
-    def travel(self, route: Route, shards: Shards, step: Reshard | Source, phase: str) -> Shards:
+    def along(self, route: Route, shards: Shards, step: Reshard | Source, phase: str) -> Shards:
         value = (step.source if isinstance(step, Reshard) else step.local).value
-        what = value.name if phase == "forward" else f"the gradient of {value.name}"
         for hop in route:
-            _check_shapes(shards, hop.source, value, what)
+            if wrong := wrong_shape(shards, hop.source, value.type.shape):
+                raise _fault(value, phase, wrong.why, wrong.rank)
             start = self.clock.mark()
             try:
                 shards = perform(hop, shards, value.type.shape)
             except BrokenHop as error:
-                raise Fault(Mismatch(what, f"is lost: {error}", call=value.producer)) from None
+                raise _fault(value, phase, f"is lost: {error}") from None
             if hop.communicates:
                 ranks = sum(shard is not None for shard in shards)
                 self.add(hop.kind, step, hop, phase, start, ranks)
         return shards
 
-    def deal(self, move: Reshard, shards: Shards, offsets: Shards, phase: str) -> Shards:
-        """Rows to their experts or back; a gradient then takes the rest of its route."""
-        start, hop = self.clock.mark(), move.forward[0]
-        shards = dispatch(hop, shards, offsets, move.target.ragged == (phase == "forward"))
-        self.add(hop.kind, move, hop, phase, start, sum(shard is not None for shard in shards))
-        return shards if phase == "forward" else self.travel(move.backward[1:], shards, move, phase)
+    def reshard(self, step: Reshard, stored: Shards | None, shards: Shards, phase: str) -> Shards:
+        """Reshard a value or its gradient. FSDP gathers the `stored` shards again for backward."""
+        if phase == "forward":
+            return self.along(step.forward, shards, step, phase)
+        if stored:  # Autograd has kept the gathered tensor here, but a real rank has freed it.
+            self.along(step.forward, stored, step, phase)
+        return self.along(step.backward, shards, step, phase)
 
-    def hand_over(self, pairs: Pairs, shards: Shards, send: Send, phase: str) -> Shards:
+    def dispatch(self, step: Reshard, offsets: Shards, shards: Shards, phase: str) -> Shards:
+        """Send rows to their experts or back. A gradient then takes the rest of its route."""
+        start, hop = self.clock.mark(), step.forward[0]
+        shards = dispatch(hop, shards, offsets, step.target.ragged == (phase == "forward"))
+        self.add(hop.kind, step, hop, phase, start, sum(shard is not None for shard in shards))
+        return shards if phase == "forward" else self.along(step.backward[1:], shards, step, phase)
+
+    def send(self, step: Send, pairs: Pairs, shards: Shards, phase: str) -> Shards:
+        """Send each shard to its rank's peer in the next stage, or its gradient back."""
         received: Shards = [None] * len(shards)
         start = self.clock.mark()
-        for sender, receiver in pairs:
+        for sender, receiver in pairs if phase == "forward" else map(reversed, pairs):
             if (shard := shards[sender]) is not None:
                 received[receiver] = shard.to(self.devices[receiver], copy=True)
-        self.add("send", send, None, phase, start, len(pairs))
+        self.add("send", step, None, phase, start, len(pairs))
         return received
 
     def among_stages(self, pipeline: Axis, shards: Shards, source: Source) -> Shards:
@@ -88,59 +100,23 @@ class CollectiveLog:
         return timings
 
 
-class ReshardFunction(torch.autograd.Function):
-    """A move of all ranks' shards. Its gradient takes the derived route, not autograd's own."""
+class Communicate(torch.autograd.Function):
+    """Communication among all ranks. Its gradient takes the plan's route, not autograd's own."""
 
     @staticmethod
-    def forward(ctx: Any, log: CollectiveLog, move: Reshard, *shards: torch.Tensor | None) -> Any:
-        ctx.log, ctx.move = log, move
-        ctx.parts = detached(shards) if move.regather else None
-        return tuple(log.travel(move.forward, detached(shards), move, "forward"))
-
-    @staticmethod
-    def backward(ctx: Any, *gradients: torch.Tensor | None) -> Any:
-        if ctx.parts:  # Autograd has kept the gathered tensor here, but a real rank must ask again.
-            ctx.log.travel(ctx.move.forward, ctx.parts, ctx.move, "backward")
-        shards = ctx.log.travel(ctx.move.backward, list(gradients), ctx.move, "backward")
-        return None, None, *shards
-
-
-class ExpertDispatch(torch.autograd.Function):
-    """A move of rows to their experts or back. The gradient goes the other way."""
-
-    @staticmethod
-    def forward(ctx: Any, log: CollectiveLog, move: Reshard, offsets: Shards, *shards: Any) -> Any:
-        ctx.log, ctx.move, ctx.offsets = log, move, offsets
-        return tuple(log.deal(move, detached(shards), offsets, "forward"))
+    def forward(ctx: Any, communication: Communication, *shards: torch.Tensor | None) -> Any:
+        ctx.communication = communication
+        return tuple(communication(detached(shards), "forward"))
 
     @staticmethod
     def backward(ctx: Any, *gradients: torch.Tensor | None) -> Any:
-        return None, None, None, *ctx.log.deal(ctx.move, list(gradients), ctx.offsets, "backward")
-
-
-class StageSend(torch.autograd.Function):
-    """A send from each rank of a stage to its peer in the next. The gradient goes back."""
-
-    @staticmethod
-    def forward(
-        ctx: Any, log: CollectiveLog, send: Send, pairs: Pairs, *shards: torch.Tensor | None
-    ) -> Any:
-        ctx.log, ctx.send, ctx.pairs = log, send, [(to, sender) for sender, to in pairs]
-        return tuple(log.hand_over(pairs, detached(shards), send, "forward"))
-
-    @staticmethod
-    def backward(ctx: Any, *gradients: torch.Tensor | None) -> Any:
-        shards = ctx.log.hand_over(ctx.pairs, list(gradients), ctx.send, "backward")
-        return None, None, None, *shards
+        return None, *ctx.communication(list(gradients), "backward")
 
 
 def detached(shards: Iterable[torch.Tensor | None]) -> Shards:
     return [None if shard is None else shard.detach() for shard in shards]
 
 
-def _check_shapes(shards: Shards, layout: Layout, value: Value, what: str) -> None:
-    sizes = local_shapes(layout, value.type.shape)
-    for rank, shard, size in zip(layout.mesh.ranks, shards, sizes, strict=True):
-        if shard is not None and shard.shape != size:
-            why = f"has shape {list(shard.shape)} where {layout} gives {list(size)}"
-            raise Fault(Mismatch(what, why, rank, value.producer))
+def _fault(value: Value, phase: str, why: str, rank: int | None = None) -> Fault:
+    what = value_words(value) if phase == "forward" else f"the gradient of {value_words(value)}"
+    return Fault(Mismatch(what, why, rank, value.producer))

@@ -12,11 +12,11 @@ from hp_explore.targets.ranks import Box, Shards, boxes, groups, local_shapes, p
 
 
 class BrokenHop(Exception):
-    """A hop cannot give a rank what its target layout promises."""
+    """A collective cannot give a rank the part that its target layout names."""
 
 
-class Transfer(NamedTuple):
-    """A part of the sender's shard, and where it lands in the receiver's; both local indices."""
+class ShardPart(NamedTuple):
+    """A part of the sender's shard and its place in the receiver's, both in local indices."""
 
     sender: int
     read: Box
@@ -24,7 +24,7 @@ class Transfer(NamedTuple):
 
     @property
     def elements(self) -> int:
-        return math.prod(sum(map(len, runs)) for runs in self.read)
+        return math.prod(sum(map(len, ranges)) for ranges in self.read)
 
 
 def perform(hop: Hop, shards: Shards, shape: tuple[int, ...]) -> Shards:
@@ -32,13 +32,13 @@ def perform(hop: Hop, shards: Shards, shape: tuple[int, ...]) -> Shards:
     received: Shards = [None] * len(shards)
     wanted, sizes = boxes(hop.target, shape), local_shapes(hop.target, shape)
     incoming = transfers(hop, shape)
-    alike_for_all = hop.kind in ("all_reduce", "all_gather")
+    is_replicated = hop.kind in ("all_reduce", "all_gather")
     for group in groups(hop.source.mesh, hop.axes):
         held = {place: shard for place in group if (shard := shards[place]) is not None}
         made: dict[tuple[Box, torch.device], torch.Tensor] = {}
         for place, own in held.items():
             key = (wanted[place], own.device)
-            if not alike_for_all or key not in made:
+            if not is_replicated or key not in made:
                 made[key] = _receive(hop, incoming[place], held, own, sizes[place])
             received[place] = made[key].detach()
     return received
@@ -46,7 +46,7 @@ def perform(hop: Hop, shards: Shards, shape: tuple[int, ...]) -> Shards:
 
 def _receive(
     hop: Hop,
-    incoming: tuple[Transfer, ...],
+    incoming: tuple[ShardPart, ...],
     held: dict[int, torch.Tensor],
     own: torch.Tensor,
     size: tuple[int, ...],
@@ -64,8 +64,8 @@ def _receive(
 
 
 @functools.lru_cache(maxsize=512)
-def transfers(hop: Hop, shape: tuple[int, ...]) -> dict[int, tuple[Transfer, ...]]:
-    """What each place receives, from itself too."""
+def transfers(hop: Hop, shape: tuple[int, ...]) -> dict[int, tuple[ShardPart, ...]]:
+    """The parts that each rank receives, by place. Some may come from the rank itself."""
     mesh = hop.source.mesh
     holds, wants = boxes(hop.source, shape), boxes(hop.target, shape)
     sizes = local_shapes(hop.target, shape)
@@ -74,7 +74,7 @@ def transfers(hop: Hop, shape: tuple[int, ...]) -> dict[int, tuple[Transfer, ...
     for group in groups(mesh, hop.axes):
         for place in group:
             senders = _senders(hop, place, group, holds)
-            found = [Transfer(sender, *between(holds[sender], wants[place])) for sender in senders]
+            found = [ShardPart(sender, *between(holds[sender], wants[place])) for sender in senders]
             result[place] = tuple(transfer for transfer in found if transfer.elements)
             expected = math.prod(sizes[place]) * (len(group) if hop.reduction else 1)
             if hop.kind != "pend" and sum(transfer.elements for transfer in found) != expected:
@@ -92,7 +92,7 @@ def _senders(
         ranks = hop.source.mesh.ranks
         return (ranks.index(hop.sender(ranks[place])),)
     if hop.kind == "pend" and hop.reduction in ("sum", "prod"):
-        # Copies would count several times, so the first one alone contributes.
+        # Replicas would count several times, so the first one alone contributes.
         first = next(member for member in group if holds[member] == holds[place])
         return (place,) if first == place else ()
     return group if hop.communicates else (place,)
@@ -100,11 +100,11 @@ def _senders(
 
 def _common(source: Box, target: Box) -> tuple[Box, Box]:
     """The elements that both boxes have, as local indices of each."""
-    pairs = [_common_runs(*dim) for dim in zip(source, target, strict=True)]
+    pairs = [_common_ranges(*dim) for dim in zip(source, target, strict=True)]
     return tuple(read for read, _ in pairs), tuple(write for _, write in pairs)
 
 
-def _common_runs(
+def _common_ranges(
     source: tuple[range, ...], target: tuple[range, ...]
 ) -> tuple[tuple[range, ...], tuple[range, ...]]:
     read, write = [], []

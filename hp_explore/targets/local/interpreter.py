@@ -1,15 +1,19 @@
 """The `local` target: every rank's own calls on its own shards, in this process."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from typing import assert_never
 
 import torch
 
 from hp_explore.graph.program import Value
+from hp_explore.graph.walk import freeing
 from hp_explore.inference.steps import (
     Block,
     Compute,
     Control,
+    Enter,
+    Leave,
     RankProgram,
     Reshard,
     Send,
@@ -20,15 +24,9 @@ from hp_explore.inference.steps import (
 )
 from hp_explore.targets.common.gpu import PeakMemory, is_device_error
 from hp_explore.targets.common.rounding import computing_in_float64
-from hp_explore.targets.common.shards import on_devices
+from hp_explore.targets.common.shards import on_devices, roots_and_seeds
 from hp_explore.targets.job import Fault, Job, Mismatch, Outcome
-from hp_explore.targets.local.autograd import (
-    CollectiveLog,
-    ExpertDispatch,
-    ReshardFunction,
-    StageSend,
-    detached,
-)
+from hp_explore.targets.local.autograd import Communicate, Communication, Communicator, detached
 from hp_explore.targets.local.compute import compute
 from hp_explore.targets.ranks import Shards, places_in
 
@@ -45,23 +43,21 @@ class _Pass:
     def __init__(self, rank_program: RankProgram, job: Job) -> None:
         self.rank_program, self.job = rank_program, job
         self.held: dict[ShardedValue, Shards] = {}
-        self.log = CollectiveLog(job.devices)
+        self.comm = Communicator(job.devices)
 
     def outcome(self) -> Outcome:
         rank_program, job = self.rank_program, self.job
         for value, source in rank_program.sources.items():
             self._hold(source.local, self._leaves(value, job.sources[value]))
         leaves = {source: self.held[source.local] for source in rank_program.sources.values()}
-        steps, ends = rank_program.steps, _last_reads(rank_program)
-        share = 1 / max(len(steps), 1) / (1 if job.cotangents is None else 2)
-        start = self.log.clock.mark()
-        for index, step in enumerate(steps):
+        steps, kept = rank_program.steps, {*rank_program.outputs, *rank_program.updates.values()}
+        fraction = 1 / max(len(steps), 1) / (1 if job.cotangents is None else 2)
+        start = self.comm.clock.mark()
+        for index, step in enumerate(freeing(steps, _uses, self.held, kept)):
             if job.progress and isinstance(step, Compute):
-                job.progress(index * share, step.region.name or step.call.op.name)
+                job.progress(index * fraction, step.region.name or step.call.op.name)
             self._step(step)
-            for local in ends.get(index, ()):
-                self.held.pop(local, None)
-        self.log.add("pass", None, None, "forward", start, len(job.devices))
+        self.comm.add("pass", None, None, "forward", start, len(job.devices))
         last = rank_program.pipeline.size - 1 if rank_program.pipeline else None
         outputs = [self._in_stage(local, last) for local in rank_program.outputs]
         gradients = {} if job.cotangents is None else self._backward(outputs, leaves)
@@ -74,11 +70,11 @@ class _Pass:
                 if value in gradients
             },
             updates={v: detached(self.held[end]) for v, end in rank_program.updates.items()},
-            timings=functools.partial(self.log.timings, rank_program),
+            timings=functools.partial(self.comm.timings, rank_program),
         )
 
     def _leaves(self, value: Value, shards: Shards) -> Shards:
-        if self.log.clock.gpus:
+        if self.comm.clock.gpus:
             shards = on_devices(shards, self.job.devices)
         if self.job.cotangents is None or not value.type.requires_grad:
             return shards
@@ -89,7 +85,7 @@ class _Pass:
         return places_in(self.rank_program.mesh, self.rank_program.pipeline, stages)
 
     def _in_stage(self, local: ShardedValue, stage: int | None) -> Shards:
-        """A source may be on several stages, of which each reads its own."""
+        """The shards of `local` on one stage. A source may be held by several."""
         if stage is None:
             return self.held[local]
         places = set(self._places(stage))
@@ -101,38 +97,36 @@ class _Pass:
             self.job.observe(local, shards)
 
     def _step(self, step: Step) -> None:
+        for local, shards in zip(step.makes, self._results(step), strict=True):
+            self._hold(local, shards)
+
+    def _results(self, step: Step) -> list[Shards]:
         if isinstance(step, Compute):
             places = self._places(step.stage)
             operands = [self.held[local] for local in step.operands]
-            start = self.log.clock.mark()
+            start = self.comm.clock.mark()
             results = compute(step, operands, places, self.job)
-            self.log.add("call", step, None, "forward", start, len(places))
-            for local, shards in zip(step.results, results, strict=True):
-                self._hold(local, shards)
-        elif isinstance(step, Reshard):
-            self._hold(step.target, self._move(step))
-        elif isinstance(step, Send):
-            self._hold(step.target, self._send(step))
-        elif isinstance(step, Control):
-            for local, shards in zip(step.results, self._control(step), strict=True):
-                self._hold(local, shards)
+            self.comm.add("call", step, None, "forward", start, len(places))
+            return results
+        if isinstance(step, Reshard):
+            return [self._reshard(step)]
+        if isinstance(step, Send):
+            pairs = [*zip(*map(self._places, (step.source.stage, step.target.stage)), strict=True)]
+            send = functools.partial(self.comm.send, step, pairs)
+            return [_communicate(send, self.held[step.source], step.target)]
+        if isinstance(step, Control):
+            return self._control(step)
+        return [] if isinstance(step, Enter | Leave) else assert_never(step)
 
-    def _move(self, move: Reshard) -> Shards:
-        shards = self._in_stage(move.source, move.stage)
-        if move.offsets:
-            return list(ExpertDispatch.apply(self.log, move, self.held[move.offsets], *shards))
-        if not move.forward and not move.backward:
+    def _reshard(self, step: Reshard) -> Shards:
+        shards = self._in_stage(step.source, step.stage)
+        if step.offsets:
+            dispatch = functools.partial(self.comm.dispatch, step, self.held[step.offsets])
+            return list(Communicate.apply(dispatch, *shards))
+        if not step.forward and not step.backward:
             return shards
-        if move.target.grad is None or not _any_gradient(shards):
-            return self.log.travel(move.forward, detached(shards), move, "forward")
-        return list(ReshardFunction.apply(self.log, move, *shards))
-
-    def _send(self, send: Send) -> Shards:
-        shards = self.held[send.source]
-        pairs = list(zip(*map(self._places, (send.source.stage, send.target.stage)), strict=True))
-        if send.target.grad is None or not _any_gradient(shards):
-            return self.log.hand_over(pairs, detached(shards), send, "forward")
-        return list(StageSend.apply(self.log, send, pairs, *shards))
+        stored = detached(shards) if step.regather else None
+        return _communicate(functools.partial(self.comm.reshard, step, stored), shards, step.target)
 
     def _control(self, step: Control) -> list[Shards]:
         operands = [self.held[local] for local in step.operands]
@@ -155,21 +149,17 @@ class _Pass:
     def _backward(self, outputs: list[Shards], leaves: dict[Source, Shards]) -> dict[Value, Shards]:
         if self.job.progress:
             self.job.progress(0.5, "backward")
-        seeds = [
-            (shard, cotangent.to(shard.device))
-            for shards, cotangents in zip(outputs, self.job.cotangents or (), strict=True)
-            if cotangents is not None
-            for shard, cotangent in zip(shards, cotangents, strict=True)
-            if shard is not None and cotangent is not None and shard.requires_grad
-        ]
-        start = self.log.clock.mark()
+        pairs = zip(outputs, self.job.cotangents or (), strict=True)
+        each_rank = (pair for got, seeds in pairs if seeds for pair in zip(got, seeds, strict=True))
+        roots, seeds = roots_and_seeds(each_rank)
+        start = self.comm.clock.mark()
         try:
-            torch.autograd.backward([shard for shard, _ in seeds], [seed for _, seed in seeds])
+            torch.autograd.backward(roots, seeds)
         except RuntimeError as error:
             if is_device_error(error):
                 raise
             raise Fault(Mismatch("the backward pass", f"raised: {error!s:.300}")) from error
-        self.log.add("pass", None, None, "backward", start, len(self.job.devices))
+        self.comm.add("pass", None, None, "backward", start, len(self.job.devices))
         return {
             source.local.value: self._gradient(source, shards)
             for source, shards in leaves.items()
@@ -181,20 +171,22 @@ class _Pass:
             None if leaf is None else torch.zeros_like(leaf) if leaf.grad is None else leaf.grad
             for leaf in leaves
         ]
-        shards = self.log.travel(source.reduction, shards, source, "backward")
+        shards = self.comm.along(source.reduction, shards, source, "backward")
         if source.grad is None:
             return shards
         if len(source.stages) > 1 and self.rank_program.pipeline:
-            shards = self.log.among_stages(self.rank_program.pipeline, shards, source)
+            shards = self.comm.among_stages(self.rank_program.pipeline, shards, source)
         with torch.no_grad():
-            self.log.travel(source.cut, leaves, source, "backward")
-        # Under ZeRO 1 and 2 the updated pieces are gathered. The gradient's stand in for them.
-        self.log.travel(source.to_optimizer + source.uncut, shards, source, "backward")
+            self.comm.along(source.cut, leaves, source, "backward")
+        # Under ZeRO 1 and 2 the updated shards are gathered. The gradient stands in for them.
+        self.comm.along(source.to_optimizer + source.uncut, shards, source, "backward")
         return shards
 
 
-def _any_gradient(shards: Shards) -> bool:
-    return any(shard is not None and shard.requires_grad for shard in shards)
+def _communicate(communication: Communication, shards: Shards, result: ShardedValue) -> Shards:
+    if result.grad is None or not any(s is not None and s.requires_grad for s in shards):
+        return communication(detached(shards), "forward")
+    return list(Communicate.apply(communication, *shards))
 
 
 def _agreed(step: Control, condition: Shards) -> bool:
@@ -204,17 +196,7 @@ def _agreed(step: Control, condition: Shards) -> bool:
     return answers.pop()
 
 
-def _last_reads(rank_program: RankProgram) -> dict[int, list[ShardedValue]]:
-    """For each step's index, the locals that nothing needs after it."""
-    last: dict[ShardedValue, int] = {}
-    for index, outer in enumerate(rank_program.steps):
-        for step in all_steps([outer]):
-            last.update(dict.fromkeys([*step.reads, *step.makes], index))
-            for block in step.inner_blocks:
-                last.update(dict.fromkeys(block.arguments + block.results, index))
-    for local in (*rank_program.outputs, *rank_program.updates.values()):
-        last.pop(local, None)
-    ends: dict[int, list[ShardedValue]] = {}
-    for local, index in last.items():
-        ends.setdefault(index, []).append(local)
-    return ends
+def _uses(outer: Step) -> Iterator[ShardedValue]:
+    for step in all_steps([outer]):
+        yield from (*step.reads, *step.makes)
+        yield from (local for block in step.inner_blocks for local in block.arguments)

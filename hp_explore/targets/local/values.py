@@ -1,8 +1,9 @@
-"""The shards of any value of a run: kept from the pass itself, or from the same pass done again."""
+"""The shards of any value of a run, kept from its pass or computed by running that again."""
 
 import dataclasses
 
 from hp_explore.errors import RunError
+from hp_explore.graph.wording import value_words
 from hp_explore.inference.steps import RankProgram, ShardedValue
 from hp_explore.targets.common.isolation import isolated
 from hp_explore.targets.job import Fault, Job
@@ -11,7 +12,7 @@ from hp_explore.targets.local.interpreter import run_locally
 from hp_explore.targets.ranks import Shards
 
 
-class Values:
+class ValueStore:
     def __init__(self, rank_program: RankProgram, job: Job) -> None:
         self.rank_program = rank_program
         self.job = dataclasses.replace(job, cotangents=None, progress=None)
@@ -24,10 +25,11 @@ class Values:
     def look_up(self, local: ShardedValue) -> Shards:
         if local in self.kept:
             return self.kept[local]
+        name = value_words(local.value)
         if self.is_remote and (self.job.draws or self.rank_program.plan.source_rules):
             raise RunError(
-                f"Workers return no intermediate values, and {local.value.name} cannot be made "
-                "again here without their random numbers or source rules. Fetch it from a run on "
+                f"Workers return no intermediate values, and {name} cannot be computed "
+                "here without their random numbers or source rules. Fetch it from a run on "
                 "target='local' of the plan without source rules."
             )
         found: list[Shards] = []
@@ -43,5 +45,5 @@ class Values:
         except Fault as fault:
             stopped = f" {fault}"
         if not found:
-            raise RunError(f"The run never computed {local.value.name}.{stopped}")
+            raise RunError(f"The run never computed {name}.{stopped}")
         return found[0]
