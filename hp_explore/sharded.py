@@ -1,9 +1,11 @@
-"""`Sharded`: the user's handle on a program under a plan."""
+"""`Sharded`, a program under a plan, and `infer`, which makes one."""
 
 import functools
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
+
+import torch
 
 from hp_explore.display import Drawn
 from hp_explore.graph.program import Program
@@ -13,7 +15,7 @@ from hp_explore.plan import Plan
 from hp_explore.rules.from_plans import as_traced
 
 if TYPE_CHECKING:
-    from hp_explore.cost import Cost
+    from hp_explore.cost import Cost, Hardware
     from hp_explore.targets import Run
 
 
@@ -44,7 +46,7 @@ class Sharded(Drawn):
 
     @functools.cached_property
     def params(self) -> dict[str, Layout]:
-        """Parameter name to stored layout. A tied weight stands under each of its names."""
+        """The stored layout of each parameter, by name. A tied weight has all of its names."""
         return {
             name: self._rank_program.sources[value].local.layout
             for value in self._rank_program.program.params.values()
@@ -63,42 +65,82 @@ class Sharded(Drawn):
 
         return generate(self._rank_program).text
 
-    def cost(self, hardware: Any = "h100", **options: Any) -> "Cost":
-        """Estimated time and memory."""
+    def cost(
+        self,
+        hardware: "str | Hardware | Mapping[str, Any]" = "h100",
+        *,
+        training: bool = True,
+        recompute: bool | str | Sequence[str] = False,
+        optimizer: str = "adam",
+    ) -> "Cost":
+        """Estimate the time and memory of one step on `hardware`: a name, or a GPU's figures.
+
+        `training=False` is one forward pass. `recompute` is True for every layer, or patterns of
+        modules. `optimizer` is "adam", "momentum" or "sgd".
+        """
         from hp_explore.cost import estimate
 
-        return estimate(self._rank_program, hardware, **options)
+        return estimate(
+            self._rank_program,
+            hardware,
+            training=training,
+            recompute=recompute,
+            optimizer=optimizer,
+        )
 
     def run(
         self,
-        args: Any = None,
+        args: Sequence[Any] | torch.Tensor | None = None,
         kwargs: Mapping[str, Any] | None = None,
         *,
         target: str = "local",
         backward: bool = False,
+        seed: int = 0,
+        device: str | torch.device | None = None,
+        memory_limit: float | None = None,
+        allow_imports: bool = False,
+        progress: Callable[[float, str], None] | None = None,
         **options: Any,
     ) -> "Run":
-        """Run the shards and compare them with the unsharded answer.
+        """Run every rank's shards on `target`, and compare them with the unsharded answer.
 
-        Without `args` and `kwargs` it runs the traced example. `backward=True` compares every
-        gradient too. `options` are `seed`, `device`, `memory_limit`, `allow_imports`, `progress`
-        and those of the target.
+        - `args` and `kwargs` replace the traced example, and must have its shapes and dtypes.
+        - `backward=True` compares every gradient too.
+        - `seed` decides dropout and all other random values.
+        - `device` is "cpu", "cuda" or one GPU. The default is every GPU, or else the CPU.
+        - `memory_limit` is in bytes, by default 80% of what is free. Past it, a scaled-down model
+          is run.
+        - `allow_imports=True` lets the run import the code that the plan's source rules name.
+        - `progress(fraction, text)` is called now and then. What it raises cancels the run.
+        - `options` are the target's own, such as `timeout` for "distributed".
         """
         from hp_explore.targets import run
 
-        return run(self._rank_program, args, kwargs, target=target, backward=backward, **options)
+        return run(
+            self._rank_program,
+            args,
+            kwargs,
+            target=target,
+            backward=backward,
+            seed=seed,
+            device=device,
+            memory_limit=memory_limit,
+            allow_imports=allow_imports,
+            progress=progress,
+            **options,
+        )
 
     def export(
         self,
         path: str | os.PathLike[str],
         format: str | None = None,
         *,
-        hardware: Any = "h100",
+        hardware: "str | Hardware | Mapping[str, Any]" = "h100",
         training: bool = True,
         recompute: bool | str | Sequence[str] = False,
         optimizer: str = "adam",
     ) -> None:
-        """Write the plan as code or in another tool's form; `PlanError` lists what that cannot say.
+        """Write the plan as code or in another tool's format, or raise `PlanError` if it cannot be.
 
         Without `format`, the ending decides: .py, .yaml, .json, .ipynb or .html. The others are
         "torch", "transformers", "hyperparallel", "tensor-maps" and "jax". A report or notebook
@@ -123,5 +165,5 @@ def infer(program: Program, plan: Plan, *, strict: bool = False) -> Sharded:
 
 
 def rank_program_of(sharded: Sharded) -> RankProgram:
-    """The per-rank program, for the package's own shells. It is not public."""
+    """The per-rank program, for the package's widgets and commands. It is not public."""
     return sharded._rank_program

@@ -4,6 +4,7 @@ import inspect
 import re
 from pathlib import Path
 
+import pytest
 import torch
 
 import hp_explore as hp
@@ -15,11 +16,22 @@ def test_the_page_lists_exactly_the_public_names():
     assert set(re.findall(r"`hp\.(\w+)", PAGE)) == set(hp.__all__)
 
 
+def names_in(listed):
+    return [each.split("=")[0].strip("* ") for each in listed.split(", ") if each != "*"]
+
+
 def test_each_function_has_the_arguments_that_the_page_gives():
     functions = PAGE.partition("## Functions")[2].partition("## Classes")[0]
     for name, listed in re.findall(r"`hp\.(\w+)\((.*?)\)` \|", functions):
-        documented = [each.split("=")[0].strip("* ") for each in listed.split(", ") if each != "*"]
-        assert documented == list(inspect.signature(getattr(hp, name)).parameters)
+        assert names_in(listed) == list(inspect.signature(getattr(hp, name)).parameters)
+
+
+@pytest.mark.parametrize("name", ["cost", "run", "export"])
+def test_each_method_of_sharded_has_the_arguments_that_the_page_gives(name):
+    (listed,) = re.findall(rf"`{name}\((.*?)\)`", PAGE)
+    assert ["self", *names_in(listed)] == list(
+        inspect.signature(getattr(hp.Sharded, name)).parameters
+    )
 
 
 def test_each_listed_member_exists():
