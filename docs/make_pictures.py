@@ -45,7 +45,7 @@ def save(screen: Screen, name: str) -> None:
 
 def explorer(lab: Lab) -> None:
     screen = lab.open("hp.explore()", width=1240)
-    screen.click("result pending whole")
+    screen.click("result partial none")
     save(screen, "explorer")
 
 
@@ -53,7 +53,7 @@ def values(lab: Lab) -> None:
     screen = lab.open("hp.explore(mesh=hp.Mesh(pp=2, dp=2, tp=2))", width=1240, dark=True)
     screen.click("matmul", "argsort")
     screen.type("Type of x", "f32[4, 8]")
-    screen.click("x dim 0 whole", "x dim 0 pp", "x dim 0 dp", "x dim 1 tp", "3-D", "Values")
+    screen.click("x dim 0 none", "x dim 0 pp", "x dim 0 dp", "x dim 1 tp", "3-D", "Values")
     save(screen, "explorer-values")
 
 

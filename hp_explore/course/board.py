@@ -1,4 +1,4 @@
-"""The widget under the player and the exercises."""
+"""The base class of the course's small widgets: one piece of HTML, and actions sent back."""
 
 from collections.abc import Callable, Mapping
 from pathlib import Path

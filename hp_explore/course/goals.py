@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from hp_explore.cost import Cost, estimate
 from hp_explore.course.board import STYLE
-from hp_explore.display import bytes_text
+from hp_explore.display import bytes_text, listed
 from hp_explore.errors import PlanError
 from hp_explore.graph.program import Program
 from hp_explore.inference.steps import RankProgram
@@ -14,7 +14,7 @@ from hp_explore.layout.split import ways
 from hp_explore.plan import Plan
 from hp_explore.plan.patterns import resolve
 from hp_explore.rules.from_plans import as_traced
-from hp_explore.views.html.markup import Child, tag
+from hp_explore.views.html.markup import Child, badge, tag
 from hp_explore.views.program.index import ProgramIndex
 from hp_explore.views.program.steps import collective_text
 from hp_explore.widgets.explorer import Explorer
@@ -42,14 +42,14 @@ class _Exercise:
     goal: _Goal | None = None
 
 
-class _Standing(NamedTuple):
+class _Assessment(NamedTuple):
     question: str
     figures: list[tuple[str, float, float]]  # What is measured, how much, and the most allowed.
     hint: str
 
 
 class Challenge(Explorer):
-    """An explorer with a goal. The engine's estimate marks every edit."""
+    """An explorer with a goal, against which every edit's estimate is checked."""
 
     _css = Explorer._css + STYLE
 
@@ -57,8 +57,8 @@ class Challenge(Explorer):
     def hint(self) -> str:
         """What keeps the plan on screen from the goal; empty once it is met."""
         with self._session.lock:
-            standing = _standing(self._session)
-            return standing.hint if standing else ""
+            assessment = _assessment(self._session)
+            return assessment.hint if assessment else ""
 
     @property
     def solved(self) -> bool:
@@ -91,27 +91,26 @@ def reach(
 @pane("tensors", order=0, when=is_model)
 def limits(session: Session) -> Child:
     """The goal's limits again, beside the cards, which in a model are a screen below the goal."""
-    standing = _standing(session)
-    return standing and tag("div", _badges(standing), cls="hpx-row")
+    assessment = _assessment(session)
+    return assessment and tag("div", _badges(assessment), cls="hpx-row")
 
 
-def _badges(standing: _Standing) -> Child:
+def _badges(assessment: _Assessment) -> Child:
     return [
-        tag(
-            "span",
+        badge(
             f"{'✓' if amount <= most else '✗'} {what}: {bytes_text(amount)} of {bytes_text(most)}",
-            cls=f"hpx-badge {'good' if amount <= most else 'bad'}",
+            "good" if amount <= most else "bad",
         )
-        for what, amount, most in standing.figures
+        for what, amount, most in assessment.figures
     ]
 
 
 @pane("banner", order=0)
 def goal(session: Session) -> Child:
-    if (standing := _standing(session)) is None:
+    if (assessment := _assessment(session)) is None:
         return None
-    question = standing.question or "Change the plan until it is within the limits."
-    hint = standing.hint
+    question = assessment.question or "Change the plan until it is within the limits."
+    hint = assessment.hint
     tone, word = ("warn", "Not yet.") if hint else ("good", "✓ Reached.")
     text = hint or "Run it to see that it is also right."
     if (session.problem and session.problem.place) or session.state(FileState).draft:
@@ -119,39 +118,39 @@ def goal(session: Session) -> Child:
         text = "Your last entry has not been applied, so the figures are those of the plan before."
     return tag(
         "section",
-        tag("div", tag("b", "Goal"), question, _badges(standing), cls="hpx-row"),
+        tag("div", tag("b", "Goal"), question, _badges(assessment), cls="hpx-row"),
         tag("p", tag("b", word), " ", text, cls=f"hpx-mark {tone}", role="status"),
         cls="hpx-goal",
     )
 
 
-def _standing(session: Session) -> _Standing | None:
+def _assessment(session: Session) -> _Assessment | None:
     goal = session.state(_Exercise).goal
-    return session.cached(_marked, goal, session.index) if goal else None
+    return session.cached(_assessed, goal, session.index) if goal else None
 
 
-def _marked(goal: _Goal, scene: ProgramIndex) -> _Standing:
-    cost = estimate(scene.rank_program, training=goal.training)
-    sent, hints = sum(cost.bytes_by("kind").values()), [_broken_rule(goal, scene)]
+def _assessed(goal: _Goal, index: ProgramIndex) -> _Assessment:
+    cost = estimate(index.rank_program, training=goal.training)
+    sent, hints = sum(cost.bytes_by("kind").values()), [_broken_condition(goal, index)]
     figures: list[tuple[str, float, float]] = []
     if goal.memory is not None:
         figures.append(("memory", cost.total_memory, goal.memory))
-        hints.append(_memory_hint(cost, scene.rank_program) * (cost.total_memory > goal.memory))
+        hints.append(_memory_hint(cost, index.rank_program) * (cost.total_memory > goal.memory))
     if goal.sent is not None:
         figures.append(("sent", sent, goal.sent))
-        hints.append(_traffic_hint(scene, goal.training) if sent > goal.sent else "")
-    return _Standing(goal.question, figures, next(filter(None, hints), ""))
+        hints.append(_traffic_hint(index, goal.training) if sent > goal.sent else "")
+    return _Assessment(goal.question, figures, next(filter(None, hints), ""))
 
 
-def _broken_rule(goal: _Goal, scene: ProgramIndex) -> str:
-    plan, start = scene.plan, goal.start
-    if as_traced(scene.program) is not goal.program:
+def _broken_condition(goal: _Goal, index: ProgramIndex) -> str:
+    plan, start = index.plan, goal.start
+    if as_traced(index.program) is not goal.program:
         return "The goal is for the model and sizes that it began with. Undo to go back to them."
     if plan.mesh.size > start.mesh.size:
         return f"The mesh has {plan.mesh.size:,} devices, and you have only {start.mesh.size:,}."
     if plan.rules != start.rules:
         return "The operators' rules have to stay as they were. Undo to go back to them."
-    ranks, program = scene.rank_program, scene.program
+    ranks, program = index.rank_program, index.program
     held = {
         "inputs": {name: ranks.sources[value].local for name, value in program.inputs.items()},
         "outputs": dict(zip(program.outputs, ranks.outputs, strict=True)),
@@ -172,24 +171,26 @@ def _memory_hint(cost: Cost, ranks: RankProgram) -> str:
     kind = max(cost.memory, key=cost.memory.__getitem__)
     most = f"Most of the memory, {bytes_text(cost.memory[kind])}, is {_KINDS.get(kind, kind)}."
     if kind not in _KINDS:
-        return f"{most} Those shrink when the batch, the tokens or the features are split."
+        return f"{most} Those shrink when the batch, the tokens or the features are sharded."
 
-    def size_and_copies(name: str) -> tuple[float, int]:
+    def size_and_replicas(name: str) -> tuple[float, int]:
         source = ranks.sources[ranks.program.params[name]]
         layouts = {"params": source.local.layout, "grads": source.grad}
         layout = layouts.get(kind, source.optimizer) or source.local.layout
-        pieces, stages = ways(layout.split_axes), ranks.pipeline.size if ranks.pipeline else 1
-        return source.local.value.type.numel / pieces, ranks.mesh.size // pieces // stages
+        shards, stages = ways(layout.split_axes), ranks.pipeline.size if ranks.pipeline else 1
+        return source.local.value.type.numel / shards, ranks.mesh.size // shards // stages
 
-    copied = [name for name in ranks.program.params if size_and_copies(name)[1] > 1]
-    if not copied:
-        return f"{most} No device holds a copy of another's, so look at the rest: {cost.memory}."
-    name = max(copied, key=size_and_copies)
-    return f"{most} That of {name} exists {size_and_copies(name)[1]} times over. Could it be split?"
+    replicated = [name for name in ranks.program.params if size_and_replicas(name)[1] > 1]
+    if not replicated:
+        rest = listed(f"{_KINDS.get(k, k)} {bytes_text(n)}" for k, n in cost.memory.items() if n)
+        return f"{most} None of it is replicated, so look at the rest: {rest}."
+    name = max(replicated, key=size_and_replicas)
+    _, count = size_and_replicas(name)
+    return f"{most} For {name} it is replicated on {count} devices. Could it be sharded?"
 
 
-def _traffic_hint(scene: ProgramIndex, training: bool) -> str:
-    counted = [each for each in scene.collectives if training or each.phase == "forward"]
+def _traffic_hint(index: ProgramIndex, training: bool) -> str:
+    counted = [each for each in index.collectives if training or each.phase == "forward"]
     totals: Counter[tuple[str, str]] = Counter()
     for each in counted:
         totals[collective_text(each), each.phase] += each.bytes

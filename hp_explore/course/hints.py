@@ -6,45 +6,40 @@ from hp_explore.display import listed
 from hp_explore.inference.steps import Collective
 from hp_explore.layout import Layout, route
 from hp_explore.layout.split import axes_of
-from hp_explore.views.program.steps import moved_local
-from hp_explore.views.program.tensors import Shown
-
-_DOES = {
-    "all_gather": "An all-gather gives every rank the others' pieces, and adds nothing",
-    "all_reduce": "An all-reduce finishes a reduction and leaves all of the result on every rank",
-    "reduce_scatter": "A reduce-scatter finishes a reduction and leaves each rank one piece",
-    "all_to_all": "An all-to-all moves a split from one dimension to another",
-    "permute": "A permute only swaps whole shards between ranks",
-    "send": "A send passes a tensor to the next pipeline stage",
-}
+from hp_explore.views.program.collective import WHAT_IT_DOES
+from hp_explore.views.program.steps import value_sent
+from hp_explore.views.program.tensors import ShownTensor
 
 
 def layout_hint(
-    guess: Layout, truth: Shown, given: Sequence[Shown], collectives: Sequence[Collective]
+    guess: Layout,
+    truth: ShownTensor,
+    given: Sequence[ShownTensor],
+    collectives: Sequence[Collective],
 ) -> str:
-    """Empty if every rank would hold the same under `guess` as it really does."""
+    """A hint about a guessed layout; empty if every rank really holds what it says."""
     real, shape = truth.layout, truth.shape
     if not route(guess, real, shape) and not route(real, guess, shape):
         return ""
     for name, size in real.mesh.shape.items():
         if size > 1 and _role(guess, name) != _role(real, name):
             users = [tensor.name for tensor in given if _role(tensor.layout, name) is not None]
-            moved = [each for each in collectives if any(name in axis for axis in each.axes)]
-            return _axis_hint(name, guess, truth, users, moved)
+            sent = [each for each in collectives if any(name in axis for axis in each.axes)]
+            return _axis_hint(name, guess, truth, users, sent)
     for rank in real.mesh.ranks:
         pairs = zip(guess.indices(shape, rank), real.indices(shape, rank), strict=True)
         for dim, (thought, held) in enumerate(pairs):
             if list(thought) != list(held):
                 return (
-                    f"The axes are on the right dimensions, but they cut dimension {dim} in "
+                    f"The axes are on the right dimensions, but they split dimension {dim} in "
                     f"another way: rank {rank} holds {_few(held)} of it, and {guess} would give "
                     f"it {_few(thought)}. Think of the order of axes, and of blocks as in 3*tp."
                 )
-    return "The right axes are pending, but their reductions apply in another order."
+    return "The right axes are partial, but their reductions apply in another order."
 
 
 def _role(layout: Layout, name: str) -> int | str | None:
-    """The dimension that an axis splits, or its pending reduction, or None for copies."""
+    """The dimension that an axis splits, or its partial reduction, or None if it replicates."""
     for dim, split in enumerate(layout.dims):
         if any(axis.name == name for axis in axes_of(split)):
             return dim
@@ -56,32 +51,32 @@ def _few(indices: Sequence[int]) -> str:
 
 
 def _axis_hint(
-    name: str, guess: Layout, truth: Shown, users: list[str], moved: list[Collective]
+    name: str, guess: Layout, truth: ShownTensor, users: list[str], sent: list[Collective]
 ) -> str:
     thought, real = _role(guess, name), _role(truth.layout, name)
     ranks = f"the ranks along {name}"
-    if moved:
-        return f"Data moves over {name} on the way. {moved[0].why} Where does that leave {name}?"
+    if sent:
+        return f"There is a reshard over {name}. {sent[0].why} Where does that leave {name}?"
     if real is None:
         if not users:
-            return f"No input is split over {name}, so {ranks} all compute the same numbers."
+            return f"No input is sharded over {name}, so {ranks} all compute the same numbers."
         return f"{listed(users)} differ along {name}, but not in anything that the result needs."
     have = f"have different parts of {listed(users)}" if users else "keep different parts"
     if thought is None:
         return (
-            f"Your answer says that {ranks} hold equal copies. But they {have}, and nothing is "
-            "sent between them. " + _shape_clue(truth, isinstance(real, str))
+            f"Your answer says that the result is replicated over {name}. But {ranks} {have}, and "
+            "nothing is sent between them. " + _shape_clue(truth, isinstance(real, str))
         )
     if isinstance(thought, str) and isinstance(real, str):
-        return f"Something is pending over {name}, but the ranks' {thought} is not the result."
+        return f"It is partial over {name}, but the ranks' {thought} is not the result."
     if isinstance(thought, str):
         return (
             f"Nothing is reduced over what {name} splits, so each rank's numbers are final. "
             + _shape_clue(truth, False)
         )
-    local, whole = truth.layout.local_shape(truth.shape), truth.shape
-    if local[thought] == whole[thought]:
-        extent = f"all {whole[thought]} entries of dimension {thought}"
+    local, full = truth.layout.local_shape(truth.shape), truth.shape
+    if local[thought] == full[thought]:
+        extent = f"all {full[thought]} entries of dimension {thought}"
         return f"Each rank's result has {extent}, so {name} does not split that one. " + (
             "What became of the dimension that it split in the inputs?"
         )
@@ -89,33 +84,37 @@ def _axis_hint(
     return f"Dimension {thought} is split, but not by {name}. Follow {name} from {origin}."
 
 
-def _shape_clue(truth: Shown, pending: bool) -> str:
-    if pending:
+def _shape_clue(truth: ShownTensor, is_partial: bool) -> str:
+    if is_partial:
         return "Has one rank seen enough of the inputs to finish any element?"
     local = list(truth.layout.local_shape(truth.shape))
     return f"The first rank's result has shape {local}, of {list(truth.shape)}."
 
 
 def collectives_hint(chosen: Collection[str], collectives: Sequence[Collective]) -> str:
-    """Empty if these are exactly the kinds that happen."""
+    """A hint about the chosen kinds of collective; empty if they are exactly those needed."""
     real = {each.kind: each for each in reversed(collectives)}
     extra = [kind for kind in chosen if kind not in real]
     missed = [each for kind, each in real.items() if kind not in chosen]
     if extra and not real:
-        return f"{_DOES[extra[0]]}. Does any rank lack something for its own part of the work?"
+        return (
+            f"{WHAT_IT_DOES[extra[0]]}. Does any rank lack something for its own part of the work?"
+        )
     if extra and missed:
-        return f"{_DOES[extra[0]]}. But in the cheapest way, {_change(missed[0])}."
+        return f"{WHAT_IT_DOES[extra[0]]}. But in the cheapest way, {_change(missed[0])}."
     if extra:
-        return f"{_DOES[extra[0]]}. Nothing here needs that; the rest of your answer is right."
+        return (
+            f"{WHAT_IT_DOES[extra[0]]}. Nothing here needs that; the rest of your answer is right."
+        )
     if missed:
-        start = "That is needed, and more." if chosen else "Something has to move."
+        start = "That is needed, and more." if chosen else "A collective is needed."
         return f"{start} {missed[0].why}"
     return ""
 
 
 def _change(collective: Collective) -> str:
     name = "a gradient" if collective.of_gradient else "a tensor"
-    value, hop = moved_local(collective).value, collective.hop
+    value, hop = value_sent(collective).value, collective.hop
     if value.producer is None:
         name = f"the gradient of {value.name}" if collective.of_gradient else value.name
     if hop is None:

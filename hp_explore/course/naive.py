@@ -56,16 +56,16 @@ def naive(
 ) -> Attempt:
     """Call `fn` on each rank's shards of `args`, and read what it gives in the layout `result`.
 
-    Nothing is inferred or adapted. `fn` on the whole `args` is the right answer.
+    Nothing is inferred or adapted. `fn` on the unsharded `args` is the right answer.
     """
     if len(args) != len(layouts):
         raise LayoutError(f"Give a layout for each of the {len(args)} tensors, not {len(layouts)}.")
     if mesh.size > MOST_RANKS:
         raise RunError(f"naive shows at most {MOST_RANKS} ranks, and {mesh} has {mesh.size}.")
-    claimed, generator, dealt = mesh.layout(result), torch.Generator().manual_seed(0), []
+    claimed, generator, sharded = mesh.layout(result), torch.Generator().manual_seed(0), []
     for tensor, layout in zip(args, map(mesh.layout, layouts), strict=True):
         layout.check(tensor.shape)
-        dealt.append(shard_tensor(tensor, layout, range(mesh.size), generator))
+        sharded.append(shard_tensor(tensor, layout, range(mesh.size), generator))
 
     def call(tensors: Sequence[Any]) -> torch.Tensor:
         pairs = zip(tensors, args, strict=True)
@@ -77,7 +77,7 @@ def naive(
 
     truth = call([tensor.cpu() for tensor in args])
     claimed.check(truth.shape)
-    shards = [call(tensors) for tensors in zip(*dealt, strict=True)]
+    shards = [call(tensors) for tensors in zip(*sharded, strict=True)]
     promised = local_shapes(claimed, tuple(truth.shape))
     for rank, shard, shape in zip(mesh.ranks, shards, promised, strict=True):
         if shard.shape != shape:

@@ -27,7 +27,7 @@ _ON_SCREEN = 1.25  # Larger than in the explorer, for the back of the room.
 
 
 class Picture:
-    """It shows as a cell's result."""
+    """An SVG picture that shows as a cell's result, and can be saved."""
 
     def __init__(self, drawing: Markup) -> None:
         self._drawing = drawing
@@ -52,13 +52,13 @@ def picture(
     if isinstance(subject, Layout) and not isinstance(of, str):
         return Picture(_layout(subject, of))
     if isinstance(subject, Sharded):
-        scene = ProgramIndex(rank_program_of(subject))
-        before, after = tensors_around(scene, scene.program.root)
+        index = ProgramIndex(rank_program_of(subject))
+        before, after = tensors_around(index, index.program.root)
         maps = [
             svg.captioned(tensor_map_svg(t.layout, t.shape, on=t.on), t.name, str(t.layout))
             for t in (*before, *after)
         ]
-        return Picture(svg.stack(*maps, label=scene.program.name))
+        return Picture(svg.stack(*maps, label=index.program.name))
     if isinstance(subject, Run) and (of is None or isinstance(of, str)):
         layout = subject.layout(of or 0)
         held = dict(zip(layout.mesh.ranks, subject.fetch(of or 0), strict=True))
@@ -80,5 +80,5 @@ def _layout(layout: Layout, of: Sequence[int] | torch.Tensor | None) -> Markup:
     places = range(min(mesh.size, MOST_RANKS))
     shards = shard_tensor(of, layout, places, torch.Generator().manual_seed(0))
     on_ranks = shards_svg(mesh, dict(zip(mesh.ranks, shards, strict=True)), width=420)
-    whole = svg.captioned(numbers_svg(of), "the tensor")
-    return svg.stack(whole, drawn, svg.captioned(on_ranks, "on each rank"), label=str(layout))
+    unsharded = svg.captioned(numbers_svg(of), "the tensor")
+    return svg.stack(unsharded, drawn, svg.captioned(on_ranks, "on each rank"), label=str(layout))

@@ -12,7 +12,7 @@ from hp_explore.errors import LayoutError, suggest
 from hp_explore.layout import REDUCTIONS, Mesh
 from hp_explore.views.html.markup import Child
 from hp_explore.views.player.frames import RankColumns, player_html
-from hp_explore.views.player.from_collective import MOST_RANKS, cut, example_pieces, piece_of
+from hp_explore.views.player.from_collective import MOST_RANKS, chunk_of, chunks_of, example_chunks
 from hp_explore.views.player.hops import ring
 
 KINDS = ("all_gather", "reduce_scatter", "all_reduce", "all_to_all")
@@ -20,21 +20,21 @@ _FLOAT32_BYTES = 4
 
 
 class Player(Board):
-    def __init__(self, stage: RankColumns) -> None:
-        self._stage = stage
+    def __init__(self, columns: RankColumns) -> None:
+        self._columns = columns
         super().__init__()
 
     def _draw(self) -> Child:
-        reduces = self._stage.film.reduction
+        reduces = self._columns.animation.reduction
         stripes = "The stripes under a number show which ranks have gone into it."
-        return player_html(self._stage, *([stripes] if reduces else []))
+        return player_html(self._columns, *([stripes] if reduces else []))
 
     def save(self, path: str | os.PathLike[str], *, hop: int = -1) -> None:
         """Write the state after a hop as an SVG file. Hop 0 is the start."""
-        count = len(self._stage.film.frames)
+        count = len(self._columns.animation.frames)
         if type(hop) is not int or not -count <= hop < count:
             raise LayoutError(f"This collective has hops 0 to {count - 1}, and no hop {hop!r}.")
-        Picture(self._stage.picture(hop % count)).save(path)
+        Picture(self._columns.picture(hop % count)).save(path)
 
 
 def play(kind: str, ranks: int | Sequence[Any] = 4, *, reduction: str = "sum") -> Player:
@@ -48,14 +48,14 @@ def play(kind: str, ranks: int | Sequence[Any] = 4, *, reduction: str = "sum") -
     if not 2 <= count <= MOST_RANKS:
         raise LayoutError(f"The player shows 2 to {MOST_RANKS} ranks, not {count}.")
     if isinstance(ranks, int):
-        pieces = example_pieces(kind, count, _FLOAT32_BYTES)
+        chunks = example_chunks(kind, count, _FLOAT32_BYTES)
     else:
         held = [torch.as_tensor(values, dtype=torch.float32) for values in ranks]
         if "reduce" in kind and len({values.shape for values in held}) > 1:
             shapes = ", ".join(str(list(values.shape)) for values in held)
             raise LayoutError(f"To be reduced, the ranks' values need one shape; got {shapes}.")
-        pieces = [
-            [piece_of(values, rank)] if kind == "all_gather" else cut(values, rank, count)
+        chunks = [
+            [chunk_of(values, rank)] if kind == "all_gather" else chunks_of(values, rank, count)
             for rank, values in enumerate(held)
         ]
-    return Player(RankColumns(ring(kind, pieces, reduction), Mesh(ring=count), range(count)))
+    return Player(RankColumns(ring(kind, chunks, reduction), Mesh(ring=count), range(count)))

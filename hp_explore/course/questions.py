@@ -10,7 +10,7 @@ from hp_explore.errors import ExploreError, LayoutError, PlanError, suggest
 from hp_explore.layout import Layout
 from hp_explore.sharded import Sharded, rank_program_of
 from hp_explore.targets import Run
-from hp_explore.views.html.markup import Child, button, do, field, note, tag
+from hp_explore.views.html.markup import Child, badge, button, do, field, note, tag
 from hp_explore.views.html.svg import fitted
 from hp_explore.views.html.words import type_text
 from hp_explore.views.layout.mesh import mesh_svg
@@ -19,6 +19,7 @@ from hp_explore.views.layout.tensor_map import tensor_map_svg
 from hp_explore.views.player.from_collective import collective_player
 from hp_explore.views.program.cards import card_html, equation_html
 from hp_explore.views.program.code import code_html
+from hp_explore.views.program.collective import WHAT_IT_DOES
 from hp_explore.views.program.index import ProgramIndex
 from hp_explore.views.program.steps import lines_html, lines_of
 from hp_explore.views.program.tensors import tensors_around
@@ -26,7 +27,7 @@ from hp_explore.views.program.verdict import verdict_html
 from hp_explore.widgets.panes.pickers import axis_buttons
 from hp_explore.widgets.plan_edits import toggled
 
-_KINDS = ("all_gather", "reduce_scatter", "all_reduce", "all_to_all", "permute", "send")
+_KINDS = tuple(WHAT_IT_DOES)
 _MOST_ELEMENTS_SHOWN = 1024
 
 
@@ -36,19 +37,19 @@ class Mark(NamedTuple):
 
 
 class _Unread(NamedTuple):
-    """What stands in the field while it is no layout. It is the answer until another is given."""
+    """Typed text that is no layout. It counts as the answer until another is given."""
 
     text: str
     reason: str
 
 
 class Prediction(Board):
-    """The engine marks each answer as it is given; none is stored."""
+    """An exercise that checks each answer against inference, so no answer key is stored."""
 
     def __init__(self, sharded: Sharded, question: str, phase: str) -> None:
-        self._sharded, self._scene = sharded, ProgramIndex(rank_program_of(sharded))
+        self._sharded, self._index = sharded, ProgramIndex(rank_program_of(sharded))
         self._question, self._phase = question, phase
-        self._given, self._results = tensors_around(self._scene, self._scene.program.root)
+        self._given, self._results = tensors_around(self._index, self._index.program.root)
         self._collectives = [each for each in sharded.collectives if each.phase == phase]
         self._mark: Mark | None = None
         self._run: Run | ExploreError | None = None
@@ -88,10 +89,10 @@ class Prediction(Board):
                 self._run = error
 
     def _draw(self) -> Child:
-        scene = self._scene
-        task = tag("p", tag("span", "Predict", cls="hpx-badge"), self._question, cls="hpx-task")
-        source = generate(scene.rank_program).preview().original_text
-        setting = tag("div", fitted(mesh_svg(scene.mesh)), code_html(source), cls="hpx-beside")
+        index = self._index
+        task = tag("p", badge("Predict"), self._question, cls="hpx-task")
+        source = generate(index.rank_program).preview().original_text
+        setting = tag("div", fitted(mesh_svg(index.mesh)), code_html(source), cls="hpx-beside")
         check = tag("div", button("Check", do("check"), cls="primary"))
         return task, setting, self._form(), check, self._mark_html(), self.solved and self._proof()
 
@@ -103,20 +104,20 @@ class Prediction(Board):
         return tag("p", tag("b", word), " ", text, cls=f"hpx-mark {tone}", role="status")
 
     def _proof(self) -> Iterator[Child]:
-        scene, run, result = self._scene, self._run, self._results[0]
-        yield lines_html(scene, lines_of(scene, scene.program.root, self._phase))
+        index, run, result = self._index, self._run, self._results[0]
+        yield lines_html(index, lines_of(index, index.program.root, self._phase))
         if not isinstance(run, Run):
             yield note(str(run))
             return
         if self._collectives:
-            yield collective_player(self._collectives[0], scene.mesh, run)
+            yield collective_player(self._collectives[0], index.mesh, run)
         elif result.value.type.numel <= _MOST_ELEMENTS_SHOWN and not run.is_twin:
             yield values_html(result.layout, result.shape, run.fetch(0))
         yield verdict_html(run)
 
     def _equation(self, *results: Any) -> Child:
         cards = [card_html(tensor) for tensor in self._given]
-        return equation_html(self._scene.program.root, cards, results)
+        return equation_html(self._index.program.root, cards, results)
 
 
 class LayoutPrediction(Prediction):
@@ -198,7 +199,7 @@ class CollectivePrediction(Prediction):
         return collectives_hint(self._chosen, self._collectives)
 
     def _form(self) -> Child:
-        offered = _KINDS if self._scene.plan.pipeline else _KINDS[:-1]
+        offered = _KINDS if self._index.plan.pipeline else _KINDS[:-1]
         picks = [button("none", do("pick", kind=None), on=not self._chosen)] + [
             button(kind.replace("_", "-"), do("pick", kind=kind), on=kind in self._chosen)
             for kind in offered

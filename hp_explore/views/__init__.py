@@ -1,1 +1,1 @@
-"""Pictures: plain-data view models, SVG, HTML and plotly figures. They read, and decide nothing."""
+"""Pictures of layouts, programs and costs, as SVG, HTML and plotly figures. They hold no state."""

@@ -38,9 +38,12 @@ def style_sheet(*names: str) -> str:
 
 
 def mimebundle(value: Any) -> dict[str, str]:
-    """Empty for a value that has no picture, which then shows as its `repr`."""
+    """A value's HTML for a notebook; empty if it has no picture, and so shows as its `repr`."""
     if isinstance(value, Mesh):
-        body = _title(value, counted(value.size, "device")), _map(mesh_svg(value, across=True))
+        body = (
+            _title(tag("b", str(value)), counted(value.size, "device")),
+            _map(mesh_svg(value, across=True)),
+        )
         return {"text/html": framed(body, "cards")}
     if isinstance(value, Layout):
         return {"text/html": framed(_layout(value), "cards")}
@@ -53,44 +56,48 @@ def mimebundle(value: Any) -> dict[str, str]:
     if hasattr(value, "_rank_program"):
         from hp_explore.views.program.index import ProgramIndex
 
-        scene = ProgramIndex(value._rank_program)
-        return {"text/html": still_html(scene, scene.program.root)}
+        index = ProgramIndex(value._rank_program)
+        return {"text/html": still_html(index, index.program.root)}
     return {}
 
 
 def still_html(
-    scene: ProgramIndex, focus: Focus, phase: str = "forward", name: str | None = None
+    index: ProgramIndex, focus: Focus, phase: str = "forward", name: str | None = None
 ) -> str:
-    """An explorer called `name` hides this picture while it is alive."""
-    body = tag("div", overview_html(scene, focus, phase), cls="hpx-still")
+    """The static picture of a plan. The explorer called `name` hides it while it is alive."""
+    body = tag("div", overview_html(index, focus, phase), cls="hpx-still")
     return framed(body, "cards", "steps", data_still=name)
 
 
-def overview_html(scene: ProgramIndex, focus: Focus, phase: str = "forward") -> Markup:
+def overview_html(index: ProgramIndex, focus: Focus, phase: str = "forward") -> Markup:
     """The mesh, the tensors around `focus`, and what the ranks do there."""
     from hp_explore.graph.program import Call
+    from hp_explore.graph.wording import module_words
     from hp_explore.views.program.cards import card_html, equation_html
     from hp_explore.views.program.steps import lines_html, lines_of, traffic_html
     from hp_explore.views.program.tensors import tensors_around
 
-    sides = tensors_around(scene, focus, phase)
+    sides = tensors_around(index, focus, phase)
     cards = [[card_html(tensor) for tensor in side[:_MOST_CARDS]] for side in sides]
     hidden = sum(map(len, sides)) - sum(map(len, cards))
-    lines = lines_of(scene, focus, phase)
-    part = focus.op.name if isinstance(focus, Call) else focus.name
+    lines = lines_of(index, focus, phase)
+    part = focus.op.name if isinstance(focus, Call) else focus.name and module_words(focus.name)
     title = _title(
-        scene.program.name, part and f"{part},", f"on {scene.mesh}", traffic_html(scene, lines)
+        tag("b", index.program.name),
+        part and f"{part},",
+        f"on {index.mesh}",
+        traffic_html(index, lines),
     )
     return join(
         title,
         tag(
             "div",
-            _map(mesh_svg(scene.mesh)),
+            _map(mesh_svg(index.mesh)),
             equation_html(focus, cards[0], cards[1], phase),
             cls="hpx-beside",
         ),
         hidden > 0 and note(f"And {counted(hidden, 'more tensor')}."),
-        lines_html(scene, lines),
+        lines_html(index, lines),
     )
 
 
@@ -99,9 +106,9 @@ def framed(body: Child, *styles: str, **attributes: Any) -> str:
     return str(tag("div", style, body, cls="hpx hpx-cell", **attributes))
 
 
-def _title(name: object, *details: Child) -> Markup:
+def _title(name: Child, *details: Child) -> Markup:
     muted = [tag("span", detail, cls="hpx-muted") for detail in details if detail]
-    return tag("header", tag("b", str(name)), muted, cls="hpx-row")
+    return tag("header", name, muted, cls="hpx-row")
 
 
 def _map(picture: Markup) -> Markup:
@@ -113,12 +120,7 @@ def _layout(layout: Layout) -> Child:
     body = tag(
         "div", _map(tensor_map_svg(layout, width=width)), facts_html(layout), cls="hpx-beside"
     )
-    return tag(
-        "header",
-        layout_html(layout),
-        tag("span", f"on {layout.mesh}", cls="hpx-muted"),
-        cls="hpx-row",
-    ), body
+    return _title(layout_html(layout), f"on {layout.mesh}"), body
 
 
 def _plan(plan: Plan) -> Child:
@@ -144,4 +146,4 @@ def _plan(plan: Plan) -> Child:
     listed = table(("section", "name", "layout", ""), rows) if rows else note("Nothing is pinned.")
     more = len(pins) > _MOST_PINS and note(f"And {counted(len(pins) - _MOST_PINS, 'more pin')}.")
     body = tag("div", _map(mesh_svg(plan.mesh)), tag("div", listed, more), cls="hpx-beside")
-    return _title("Plan", f"on {plan.mesh},", counted(len(pins), "pin")), body
+    return _title(tag("b", "Plan"), f"on {plan.mesh},", counted(len(pins), "pin")), body

@@ -1,7 +1,6 @@
 """A plan as one HTML page that loads nothing: estimates, pins, collectives, pictures and code."""
 
 import importlib.util
-from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -14,13 +13,15 @@ from hp_explore.inference import RankProgram
 from hp_explore.plan.fields import as_list
 from hp_explore.plan.files import plan_to_text
 from hp_explore.views.cell import overview_html, style_sheet
-from hp_explore.views.html.markup import Child, chart, classes, note, table, tag
+from hp_explore.views.html.markup import Child, badge, chart, classes, note, table, tag
 from hp_explore.views.html.words import bytes_text, counted, seconds_text, type_text
+from hp_explore.views.layout.layout_summary import parts_html
 from hp_explore.views.program.code import forward_html
 from hp_explore.views.program.index import ProgramIndex
-from hp_explore.views.program.steps import collective_text
+from hp_explore.views.program.steps import axes_used
 from hp_explore.views.workbench import charts
-from hp_explore.views.workbench.module_index import outline_of
+from hp_explore.views.workbench.comparison import grouped_collectives, time_parts
+from hp_explore.views.workbench.module_index import modules_of
 
 _MOST_MODULES = 60
 _ROWS_IN_VIEW = 8
@@ -29,11 +30,11 @@ _POLICY = "default-src 'none'; style-src 'unsafe-inline'; script-src 'unsafe-inl
 
 
 def report_html(rank_program: RankProgram, hardware: Any = "h100", **step: Any) -> str:
-    """`hardware` and `step` are the arguments of `estimate`."""
-    scene, cost = ProgramIndex(rank_program), estimate(rank_program, hardware, **step)
-    program, has_charts = scene.program, importlib.util.find_spec("plotly") is not None
-    is_model = bool(outline_of(program).root.children)
-    title = f"{program.name} on {scene.mesh}"
+    """The report's page. `hardware` and `step` are the arguments of `estimate`."""
+    index, cost = ProgramIndex(rank_program), estimate(rank_program, hardware, **step)
+    program, has_charts = index.program, importlib.util.find_spec("plotly") is not None
+    is_model = bool(modules_of(program).root.children)
+    title = f"{program.name} on {index.mesh}"
     head = (
         Markup('<meta charset="utf-8">'),
         Markup(f'<meta http-equiv="Content-Security-Policy" content="{_POLICY}">'),
@@ -43,27 +44,27 @@ def report_html(rank_program: RankProgram, hardware: Any = "h100", **step: Any) 
     )
     main = (
         tag("h1", title),
-        _subject(scene),
+        _subject(index),
         _headlines(cost),
         note(
             f"Estimates of one {_step_text(cost, step)} on "
-            f"{scene.mesh.size:,} × {cost.hardware.name}, {_figures_text(cost.hardware)}. Nothing "
+            f"{index.mesh.size:,} × {cost.hardware.name}, {_figures_text(cost.hardware)}. Nothing "
             "here was measured."
         ),
-        has_charts and tag("div", _charts(scene, cost), cls="hpx-report-charts"),
+        has_charts and tag("div", _charts(index, cost), cls="hpx-report-charts"),
         tag("h2", "Tensors"),
         _legend(),
         tag(
             "div",
-            overview_html(scene, program.root),
+            overview_html(index, program.root),
             cls=classes("hpx-report-root", model=is_model),
         ),
         tag("h2", "Collectives"),
-        _collectives(scene, cost.training),
+        _collectives(index, cost.training),
         tag("h2", "Modules and their code"),
-        _modules(scene),
+        _modules(index),
         tag("h2", "Plan file"),
-        tag("pre", plan_to_text(scene.plan), cls="hpx-source", tabindex=0),
+        tag("pre", plan_to_text(index.plan), cls="hpx-source", tabindex=0),
     )
     body = tag("body", tag("main", main), has_charts and _scripts(), cls="hpx hpx-report")
     return f"<!doctype html>\n{tag('html', tag('head', head), body, lang='en')}\n"
@@ -98,8 +99,8 @@ def _scripts() -> Child:
     return [tag("script", Markup(source)) for source in (get_plotlyjs(), _own_file("report.js"))]
 
 
-def _subject(scene: ProgramIndex) -> Markup:
-    program = scene.program
+def _subject(index: ProgramIndex) -> Markup:
+    program = index.program
     parameters = sum(value.type.numel for value in program.params.values())
     inputs = [
         tag("code", f"{name} {type_text(value.type.dtype, value.type.shape)}")
@@ -115,12 +116,10 @@ def _headlines(cost: Cost) -> Markup:
             "section", tag("h3", title, cls="hpx-heading"), tag("p", figure), tag("dl", listed)
         )
 
-    times = {"compute": cost.compute, "communication": cost.communication, "bubble": cost.bubble}
+    times = time_parts(cost)
     sent, room = cost.bytes_by("axis"), bytes_text(cost.hardware.memory)
-    verdict = tag(
-        "span",
-        f"fits {room}" if cost.fits else f"does not fit {room}",
-        cls=f"hpx-badge {'good' if cost.fits else 'bad'}",
+    verdict = badge(
+        f"fits {room}" if cost.fits else f"does not fit {room}", "good" if cost.fits else "bad"
     )
     held = {charts.MEMORY_KINDS[kind][0]: size for kind, size in cost.memory.items()}
     return tag(
@@ -142,39 +141,35 @@ def _headlines(cost: Cost) -> Markup:
     )
 
 
-def _charts(scene: ProgramIndex, cost: Cost) -> Iterator[Markup]:
-    outline = outline_of(scene.program)
+def _charts(index: ProgramIndex, cost: Cost) -> Iterator[Markup]:
+    modules = modules_of(index.program)
     figures = {"Memory by kind": charts.memory_figure({"this plan": cost})}
     if cost.bytes_by("axis"):
         figures["Bytes by mesh axis"] = charts.bytes_by_axis_figure(cost)
-    if outline.root.children:
-        figures["Memory by module"] = charts.memory_by_module_figure(outline, cost)
-    if outline.root.children and cost.bytes_by("axis"):
-        figures["Bytes by module"] = charts.bytes_by_module_figure(outline, scene.mesh, cost)
+    if modules.root.children:
+        figures["Memory by module"] = charts.memory_by_module_figure(modules, cost)
+    if modules.root.children and cost.bytes_by("axis"):
+        figures["Bytes by module"] = charts.bytes_by_module_figure(modules, index.mesh, cost)
     for title, figure in figures.items():
-        drawn = chart(figure, height=figure["layout"]["height"], label=title)
-        yield tag("figure", tag("figcaption", title, cls="hpx-heading"), drawn)
+        yield tag("figure", tag("figcaption", title, cls="hpx-heading"), chart(figure, title))
 
 
 def _legend() -> Markup:
     return note(
-        "A layout has one entry per dimension: the mesh axes that split it, or _ for a whole one. ",
+        "A layout has one entry per dimension: the mesh axes that shard it, or _ for none. ",
         tag("code", "sum(tp)"),
-        " after it means that each rank along tp holds only a summand. Numbers in a picture are "
+        " after it marks a partial sum: each rank along tp holds a term. Numbers in a picture are "
         "ranks, and each rank keeps its colour. The pictures and their counts are of the "
         "forward pass.",
     )
 
 
-def _collectives(scene: ProgramIndex, training: bool) -> Child:
-    outline, kinds = outline_of(scene.program), defaultdict(list)
-    for each in scene.collectives:
-        if training or each.phase == "forward":
-            kinds[outline.folded_name(each.module), collective_text(each), each.phase].append(each)
+def _collectives(index: ProgramIndex, training: bool) -> Child:
+    kinds = grouped_collectives(index, training)
     sent = {kind: sum(each.bytes for each in alike) for kind, alike in kinds.items()}
     rows: list[list[Child]] = [
         [
-            tag("code", kind[0] or scene.program.name),
+            tag("code", kind[0] or index.program.name),
             *kind[1:],
             f"{len(kinds[kind]):,}",
             bytes_text(sent[kind]),
@@ -194,22 +189,21 @@ def _collectives(scene: ProgramIndex, training: bool) -> Child:
         ),
         table(header, rows[:_ROWS_IN_VIEW]),
         bool(smaller) and tag("details", folded),
+        parts_html(axes_used(index.collectives)),
     )
 
 
-def _modules(scene: ProgramIndex) -> Iterator[Child]:
-    outline, forwards = outline_of(scene.program), generate(scene.rank_program).forwards
+def _modules(index: ProgramIndex) -> Iterator[Child]:
+    modules, forwards = modules_of(index.program), generate(index.rank_program).forwards
     for forward in forwards[:_MOST_MODULES]:
-        module = outline.owner(forward.modules[0])
-        folded = dict.fromkeys(map(outline.folded_name, forward.modules))
+        module = modules.owner(forward.modules[0])
+        folded = dict.fromkeys(map(modules.folded_name, forward.modules))
         names = module.name if len(forward.modules) == 1 else ", ".join(folded)
-        count = len(forward.modules) > 1 and tag(
-            "span", f"×{len(forward.modules)}", cls="hpx-badge"
-        )
+        count = len(forward.modules) > 1 and badge(f"×{len(forward.modules)}")
         yield tag(
             "details",
             tag("summary", tag("b", forward.title), tag("code", names), count),
-            module.parent is not None and overview_html(scene, module.region),
+            module.parent is not None and overview_html(index, module.region),
             forward_html(forward),
             open=len(forwards) == 1,
         )

@@ -1,4 +1,4 @@
-"""`explore`, the way into the explorer."""
+"""`hp.explore`: checks its arguments, traces if need be, and opens the explorer."""
 
 import contextlib
 import os
@@ -40,7 +40,7 @@ def explore(
     """Open the explorer on a function, a module, a model's id, a `Program` or a `Sharded`.
 
     With none, it opens a gallery of operators. `args`, `kwargs` and `options` go to `trace`.
-    `plan` may be the path of a plan file; with `mesh` too, its pins move to that mesh.
+    `plan` may be the path of a plan file; with `mesh` too, its pins are applied to that mesh.
     `cost` has the arguments of `Sharded.cost` that estimates start with, such as `hardware`.
     """
     if mesh is not None and not isinstance(mesh, Mesh):
@@ -85,16 +85,16 @@ def explore(
         program,
         plan or Plan(mesh),
         call,
-        cost_options=_checked(program, cost) if cost else None,
+        cost_options=_checked_cost_options(program, cost) if cost else None,
         is_ready_made=given is None,
     )
     if given and given.mesh != session.plan.mesh:
-        session.notice = _left_behind(given, session.plan.mesh)
+        session.notice = _losses_on_mesh(given, session.plan.mesh)
     return Explorer(session)
 
 
-def _left_behind(plan: Plan, mesh: Mesh) -> list[str]:
-    """What a plan loses on its way to another mesh."""
+def _losses_on_mesh(plan: Plan, mesh: Mesh) -> list[str]:
+    """Sentences on what a plan loses when it is applied to another mesh."""
     used = {axis.name for _, layout in pinned_layouts(plan) for axis in layout.axes}
     used |= {plan.pipeline.axis} if plan.pipeline else set()
     lost = [
@@ -107,8 +107,8 @@ def _left_behind(plan: Plan, mesh: Mesh) -> list[str]:
     return lost
 
 
-def _checked(program: Program, cost: Mapping[str, Any]) -> dict[str, Any]:
-    """The options in the forms that the screen's menus have."""
+def _checked_cost_options(program: Program, cost: Mapping[str, Any]) -> dict[str, Any]:
+    """The options of `cost=`, validated and in the forms that the screen's menus use."""
     from hp_explore.cost.settings import settings_for
 
     options = {**cost, "hardware": settings_for(program, **cost).hardware}
@@ -119,7 +119,7 @@ def _checked(program: Program, cost: Mapping[str, Any]) -> dict[str, Any]:
 
 @contextlib.contextmanager
 def _counting_calls() -> Iterator[Callable[[int], None]]:
-    """A line under the cell while a long trace lasts."""
+    """Give a callback that shows the progress of a long trace under the cell."""
     line: DisplayHandle | None = None
     reported = time.monotonic()
 

@@ -12,7 +12,7 @@ _PACKAGES = ("hp-explore", "torch", "transformers", "anywidget", "jupyterlab")
 
 
 class ErrorMessage(NamedTuple):
-    """A message, and the `data-place` of the element that it belongs in; "" for the top."""
+    """An error's text, and the `data-place` of the element that shows it; "" for the top."""
 
     text: str
     place: str = ""

@@ -142,7 +142,7 @@ class Explorer(anywidget.AnyWidget):
         return {"text/html": html, "text/plain": repr(self.sharded)}
 
     def _ipython_display_(self) -> None:
-        """The widget, and an output that stays in the saved notebook and follows the edits."""
+        """Display the widget, and a static picture that follows the edits and is saved."""
         data, metadata = self._repr_mimebundle_() or ({}, {})
         display(data, metadata=metadata, raw=True)
         with self._session.lock:

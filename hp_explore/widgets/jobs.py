@@ -1,4 +1,4 @@
-"""Work that runs beside the screen: it reports progress, can be cancelled, and is never stale."""
+"""Background jobs. They report progress, can be cancelled, and never deliver a stale result."""
 
 import contextlib
 import threading
@@ -38,7 +38,7 @@ class BackgroundJob:
 
 
 @contextlib.contextmanager
-def _turn(job: BackgroundJob, progress: Progress) -> Iterator[None]:
+def _holding_torch(job: BackgroundJob, progress: Progress) -> Iterator[None]:
     while kernel.cell_is_running() or not kernel.TORCH.acquire(timeout=0.05):
         progress(None, "waiting for the kernel")
         job.cancelled.wait(0.02)
@@ -109,7 +109,7 @@ class Jobs:
             if job.cancelled.is_set():
                 return
             try:
-                with _turn(job, progress) if exclusive else contextlib.nullcontext():
+                with _holding_torch(job, progress) if exclusive else contextlib.nullcontext():
                     result = work(progress)
             except Cancelled:
                 return
@@ -148,7 +148,7 @@ class Jobs:
             return job
 
     def cancel_all(self, *, stale_only: bool = False) -> list[BackgroundJob]:
-        """Gives the jobs that it has cancelled."""
+        """Cancel every job, or only those that follow the plan, and return them."""
         with self._lock:
             jobs = [job for job in self.running.values() if job.follows_plan or not stale_only]
             for job in jobs:
@@ -156,7 +156,7 @@ class Jobs:
             return jobs
 
     def wait(self) -> None:
-        """Until no job is left, without their delays. Not to be called while holding the lock."""
+        """Block until no job is left, skipping their delays. The caller must not hold the lock."""
         while True:
             with self._lock:
                 threads = [job.thread for job in self.running.values() if job.thread]

@@ -1,7 +1,7 @@
-"""Living in the same process as the user's cells.
+"""Sharing the kernel's process with the user's cells.
 
-A run borrows torch's generator and a trace its hooks, so work that the explorer starts by itself
-waits for the cell that is running, and a new cell gives such work a moment to finish.
+A run uses torch's random generator and a trace patches torch, so the explorer's jobs wait for the
+cell that is running, and a new cell gives a running job a moment to finish.
 """
 
 import threading

@@ -1,14 +1,13 @@
-"""What an edit takes out of a plan, in words, so that nothing goes unnoticed."""
+"""The notice that names the pins, rules and ranks that an edit removes from a plan or changes."""
 
-import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from hp_explore.graph.program import Program
 from hp_explore.inference.analysis.program_facts import facts_of
+from hp_explore.plan.layer_numbers import fold_layers
 from hp_explore.views.program.index import ProgramIndex
-from hp_explore.views.program.tensors import result_name
-from hp_explore.views.workbench.pinned_layouts import PinnedLayouts
+from hp_explore.views.workbench.pinned_layouts import PinnedLayouts, pinned_words
 
 _MOST_NAMED = 4
 _MOST_RANKS_NAMED = 16
@@ -16,8 +15,6 @@ _LABELS = {
     "params_used": "the pin of {} as used",
     "grads": "the pin of {}'s gradient",
     "optimizer": "the pin of {}'s optimizer state",
-    "module_inputs": "the input pin of {}",
-    "module_outputs": "the output pin of {}",
     "ranks": "the ranks",
     "pipeline": "the pipeline",
     "rules": "the rule of {}",
@@ -35,37 +32,31 @@ class Entry(NamedTuple):
 Decisions = Mapping[Entry, str]
 
 
-def decisions_of(scene: ProgramIndex) -> dict[Entry, str]:
-    return dict(_decisions(scene))
-
-
-def _decisions(scene: ProgramIndex) -> Iterator[tuple[Entry, str]]:
-    plan = scene.plan
-    for name, signature in plan.rules.items():
-        yield Entry("rules", name), signature
+def decisions_of(index: ProgramIndex) -> dict[Entry, str]:
+    plan = index.plan
+    found = {Entry("rules", name): signature for name, signature in plan.rules.items()}
     for rule in plan.source_rules:
-        yield Entry("source rules", ", ".join(rule.match)), ", ".join(rule.targets.values())
+        found[Entry("source rules", ", ".join(rule.match))] = ", ".join(rule.targets.values())
     if not isinstance(ranks := plan.mesh.ranks, range):
         more = len(ranks) - _MOST_RANKS_NAMED
         listed = ", ".join(map(str, ranks[:_MOST_RANKS_NAMED]))
-        yield Entry("ranks"), f"{listed} and {more:,} more" if more > 0 else listed
+        found[Entry("ranks")] = f"{listed} and {more:,} more" if more > 0 else listed
     if stages := plan.pipeline:
-        cuts = f"cut at {', '.join(stages.starts)}" if stages.starts else "one stage"
-        yield Entry("pipeline"), f"over {stages.axis}, {cuts}, {stages.microbatches} microbatches"
-    pins = sorted(PinnedLayouts(scene).by_name(), key=lambda pin: pin[0] == "outputs")
-    for section, name, layout in pins:
-        yield Entry(section, name), str(layout)
+        at = f"split at {', '.join(stages.starts)}" if stages.starts else "one stage"
+        found[Entry("pipeline")] = f"over {stages.axis}, {at}, {stages.microbatches} microbatches"
+    pins = sorted(PinnedLayouts(index).by_name(), key=lambda pin: pin[0] == "outputs")
+    return found | {Entry(section, name): str(layout) for section, name, layout in pins}
 
 
 def has_tensor(program: Program, entry: Entry) -> bool:
-    """False for a pin on an input or an inner value that this program lacks."""
+    """Whether the program has the input or intermediate value that `entry` pins, if it pins one."""
     if entry.section == "values":
         return entry.name in facts_of(program).values
     return entry.section != "inputs" or entry.name in program.inputs
 
 
 def losses(before: Decisions, after: Decisions, program: Program) -> list[str]:
-    """A sentence for what is gone from `before`, which is of `program`, and one for changes."""
+    """One sentence for what is removed and one for what changes. `before` is of `program`."""
     removed, changed = [], []
     for entry, old in before.items():
         if entry not in after:
@@ -80,17 +71,15 @@ def losses(before: Decisions, after: Decisions, program: Program) -> list[str]:
 
 
 def _label(entry: Entry, program: Program) -> str:
-    name = entry.name.removeprefix(":")
-    if entry.section == "outputs":
-        name = result_name(name, len(program.outputs))
+    name = pinned_words(program, entry.section, entry.name)
     return _LABELS.get(entry.section, "the pin of {}").format(name)
 
 
 def _listed(items: list[tuple[str, str]]) -> str:
-    """Items that differ only in a layer's number stand once."""
+    """The items as a phrase, in which those that differ only in a layer's number stand once."""
     alike: dict[tuple[str, str], list[str]] = {}
     for label, detail in items:
-        alike.setdefault((re.sub(r"(?<=\.)[0-9]+\b", "*", label), detail), []).append(label)
+        alike.setdefault((fold_layers(label), detail), []).append(label)
     groups = list(alike.items())
     parts = [
         f"{folded} ×{len(labels)} {detail}" if labels[1:] else f"{labels[0]} {detail}"

@@ -1,4 +1,4 @@
-"""The plans that clicks lead to. Each function returns a new value and changes nothing."""
+"""The edits that clicks make to layouts and plans. Each returns a new value."""
 
 import dataclasses
 import re
@@ -25,14 +25,14 @@ def _without_axis(layout: Layout, name: str) -> Layout:
     def kept(split: Split) -> Split:
         return tidy(term for term in split if not (isinstance(term, Axis) and term.name == name))
 
-    pending = tuple(entry for entry in layout.partials if entry[0].name != name)
-    return Layout(layout.mesh, tuple(map(kept, layout.dims)), pending)
+    partials = tuple(entry for entry in layout.partials if entry[0].name != name)
+    return Layout(layout.mesh, tuple(map(kept, layout.dims)), partials)
 
 
 def toggled(layout: Layout, name: str | None, dim: int | None) -> Layout:
-    """Axis `name` put innermost on `dim`, or taken off it; without a name, every axis taken off.
+    """The layout with axis `name` put innermost on `dim`, or taken off it if it is there.
 
-    No `dim` means a pending sum.
+    A `name` of None takes every axis off. A `dim` of None stands for the partial sum.
     """
     if name is None:
         return layout.with_partials() if dim is None else layout.with_dim(dim, ())
@@ -47,11 +47,11 @@ def toggled(layout: Layout, name: str | None, dim: int | None) -> Layout:
 def pinned(
     plan: Plan, program: Program, site: PinSite, layout: Layout | None, names: Sequence[str] = ()
 ) -> Plan:
-    """`layout` pinned at `site`, or with None the pin removed; for all of `names`, if given."""
+    """The plan with `layout` pinned at `site`, or at all of `names`. None removes the pin."""
     names, pins = list(names or [site.name]), getattr(plan, site.section)
-    universe = _universe(program, site.section)
+    pinnable = _pinnable_names(program, site.section)
     if isinstance(pins, tuple):
-        listed = dict.fromkeys(universe) | dict(zip(universe, pins, strict=False))
+        listed = dict.fromkeys(pinnable) | dict(zip(pinnable, pins, strict=False))
         return plan.replace(
             **{site.section: list((listed | dict.fromkeys(names, layout)).values())}
         )
@@ -63,7 +63,7 @@ def pinned(
     def add(matched: Sequence[str], pin: Any) -> None:
         one = len(matched) == 1
         for pattern in (
-            [escape(matched[0])] if one else compress(dict.fromkeys(matched, True), universe)
+            [escape(matched[0])] if one else compress(dict.fromkeys(matched, True), pinnable)
         ):
             earlier = kept.pop(pattern, {})
             kept[pattern] = {**earlier, **pin} if ports else pin
@@ -73,7 +73,7 @@ def pinned(
             matching(pattern, spellings) if not ports or any(port in pin for port in ports) else []
         )
         others = (
-            [name for name in matching(pattern, universe) if name not in spellings] if hit else []
+            [name for name in matching(pattern, pinnable) if name not in spellings] if hit else []
         )
         # A wider pattern can stay as its author wrote it, since the new pin comes later and wins.
         if not hit or (others and layout is not None and set(hit) <= set(names)):
@@ -90,18 +90,18 @@ def pinned(
     return plan.replace(**{site.section: kept})
 
 
-def _universe(program: Program, section: str) -> list[str]:
+def _pinnable_names(program: Program, section: str) -> list[str]:
     if section in ("inputs", "outputs"):
         return list(getattr(program, section))
     if section in PARAMETER_SECTIONS:
         stored = (*program.params.values(), *program.buffers.values())
         return [name for value in stored for name in (value.name, *value.other_names)]
-    survey = facts_of(program)
-    return list(survey.values if section == "values" else survey.modules)
+    facts = facts_of(program)
+    return list(facts.values if section == "values" else facts.modules)
 
 
 def on_mesh(plan: Plan, mesh: Mesh, renamed: Mapping[str, str] | None = None) -> Plan:
-    """The same pins on another mesh. An axis that it lacks no longer splits anything."""
+    """The plan with its pins on another mesh. An axis that it lacks no longer splits anything."""
     names = {name: name for name in plan.mesh.shape} | dict(renamed or {})
 
     def respelt(layout: Layout) -> str:
@@ -112,8 +112,8 @@ def on_mesh(plan: Plan, mesh: Mesh, renamed: Mapping[str, str] | None = None) ->
             tuple(t._replace(name=names[t.name]) if isinstance(t, Axis) else t for t in split)
             for split in layout.dims
         )
-        pending = tuple((axis._replace(name=names[axis.name]), op) for axis, op in layout.partials)
-        return str(Layout(mesh, dims, pending))
+        partials = tuple((axis._replace(name=names[axis.name]), op) for axis, op in layout.partials)
+        return str(Layout(mesh, dims, partials))
 
     sections = {str(keys[0]) for keys, _ in pinned_layouts(plan)}
     changes = {section: _mapped(getattr(plan, section), respelt) for section in sections}
@@ -134,13 +134,13 @@ def _mapped(pins: Any, change: Callable[[Layout], str]) -> Any:
 
 
 def with_rules_of(old: Plan, plan: Plan) -> Plan:
-    """`plan`, with what `old` says about operators and modules rather than about layouts."""
+    """`plan` with the operator rules and source rules of `old`."""
     return plan.replace(**{name: getattr(old, name) for name in _RULE_SECTIONS})
 
 
 def on_program(plan: Plan, old: Program, new: Program) -> tuple[Plan, list[str]]:
-    """As much of a plan for `old` as fits `new`, and the reasons why the rest does not."""
-    survey, reasons = facts_of(new), []
+    """The part of a plan for `old` that fits `new`, and the reasons why the rest does not."""
+    facts, reasons = facts_of(new), []
 
     def fits(**section: Any) -> bool:
         try:
@@ -167,6 +167,6 @@ def on_program(plan: Plan, old: Program, new: Program) -> tuple[Plan, list[str]]
         kept[section] = [
             rule
             for rule in getattr(plan, section)
-            if all(matching(pattern, survey.modules) for pattern in rule.match)
+            if all(matching(pattern, facts.modules) for pattern in rule.match)
         ]
     return plan.replace(**kept, model=None), list(dict.fromkeys(reasons))

@@ -1,4 +1,4 @@
-"""How a file adds to the explorer: panes that draw a session, and actions that change it."""
+"""The registry of panes, which draw a session, and of actions, which change it."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -16,7 +16,7 @@ Handler = TypeVar("Handler", bound=Callable[..., None])
 
 # The parts of the screen. Each is sent to the browser only when its HTML changes.
 SLOTS = ("toolbar", "banner", "page", "side", "mesh", "tensors", "why", "tabs", "status")
-# These give way while `Session.page` is set.
+# These are hidden while `Session.page` is set.
 BEHIND_A_PAGE = ("side", "mesh", "tensors", "why", "tabs")
 
 

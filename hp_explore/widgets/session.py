@@ -16,7 +16,7 @@ from hp_explore.inference.steps import Collective
 from hp_explore.plan import Plan
 from hp_explore.rules.registry import registered
 from hp_explore.views.program.index import Focus, ProgramIndex
-from hp_explore.views.program.tensors import Shown, tensors_around
+from hp_explore.views.program.tensors import ShownTensor, tensors_around
 from hp_explore.widgets.error_messages import ErrorMessage
 from hp_explore.widgets.gallery.typed_call import TypedCall
 from hp_explore.widgets.jobs import Jobs, Progress, Stopped
@@ -31,7 +31,7 @@ FEW_CALLS = 30
 
 
 class UndoPoint(NamedTuple):
-    """What undo goes back to."""
+    """One entry of the undo history."""
 
     program: Program  # As traced, without the plan's rules.
     plan: Plan
@@ -51,6 +51,9 @@ class ViewOptions:
     player: bool = False  # Whether the user has opened the collective player.
     one_layer: bool = False  # Whether the timeline shows one layer, and not the entire step.
     edit_all_repeats: bool = True
+    lit_axis: str = ""  # On the Devices page, with the number of one of its groups.
+    lit_group: int = 0
+    operator_search: str = ""
     chosen_tensors: list[str] = field(default_factory=list)  # The latest first.
 
 
@@ -82,7 +85,7 @@ class Session:
         self.collective: Collective | None = None  # The one whose panel is open.
         self.problem: ErrorMessage | None = None
         self.message = ""  # What the last action has to say, such as where it saved a file.
-        self.notice: list[str] = []  # What the last edit took away, until the next edit.
+        self.notice: list[str] = []  # What the last edit removed from the plan, until the next.
         self.watched = False  # Whether a browser shows it. No job starts by itself until then.
         self._edits = 0
         self._states: dict[type, object] = {}
@@ -120,7 +123,7 @@ class Session:
 
     @property
     def edition(self) -> str:
-        """Changes whenever the picture of the tensors does."""
+        """A key that changes whenever the picture of the tensors does."""
         return f"{self._edits} {id(self.focus)} {self.phase}"
 
     @property
@@ -144,7 +147,7 @@ class Session:
             self._cache[key] = function(*args, **kwargs)
         return cast(T, self._cache[key])
 
-    def tensors(self) -> tuple[list[Shown], list[Shown]]:
+    def tensors(self) -> tuple[list[ShownTensor], list[ShownTensor]]:
         """The inputs and the results of the focus; under Backward, their gradients."""
         return self.cached(tensors_around, self.index, self.focus, self.phase)
 
@@ -154,7 +157,7 @@ class Session:
         return tuple(name or "" for name in found) if any(found) else ()
 
     def call_making(self, value: str) -> Call:
-        """Controls name a call by one of its results."""
+        """The call that makes the value of this name, which is how controls refer to a call."""
         result = facts_of(self.program).values.get(value)
         if result is None or result.producer is None:
             raise PlanError(f"No call in {self.program.name} makes {value!r}.")
@@ -178,7 +181,7 @@ class Session:
         *,
         why: str = "",
     ) -> None:
-        """Take the plan as something else has changed it, and say all that this takes away."""
+        """Take a plan that follows from another edit, and give notice of every lost pin."""
         before, last = self._take_another(plan, program, call)
         after, own = decisions_of(self.index), _without(before, last.ready_made)
         self.now = self.now._replace(ready_made={k: v for k, v in after.items() if k not in own})
@@ -189,7 +192,7 @@ class Session:
     def replace(
         self, plan: Plan, program: Program | None = None, call: TypedCall | None = None
     ) -> None:
-        """Take a ready-made plan, and say what of the user's own work it takes the place of."""
+        """Take a ready-made plan, and give notice of the user's own pins that it replaces."""
         before, last = self._take_another(plan, program, call)
         after, own = decisions_of(self.index), _without(before, last.ready_made)
         self.now = self.now._replace(ready_made=_without(after, own))
@@ -198,7 +201,7 @@ class Session:
     def _take_another(
         self, plan: Plan, program: Program | None, call: TypedCall | None
     ) -> tuple[Decisions, UndoPoint]:
-        """Gives what was on screen before."""
+        """Make the edit, and return the decisions and the undo point from before it."""
         last, before = self.now, decisions_of(self.index)
         edit = last._replace(plan=plan)
         self._take(edit._replace(program=program, call=call) if program else edit)
@@ -313,6 +316,7 @@ def _without(decisions: Decisions, others: Decisions) -> Decisions:
 
 
 def _counterpart(focus: Focus, program: Program, has_the_same_calls: bool) -> Focus:
+    """The module or call of `program` that corresponds to `focus` in the program before it."""
     if not isinstance(focus, Call):
         return region_named(program, focus.name) or program.root
     if has_the_same_calls and focus.results:

@@ -27,7 +27,7 @@ def test_an_exercise_is_solved_wrongly_and_then_rightly(lab):
 
     screen.type("Your layout", "[dp, tq]")
     assert "no axis 'tq'" in screen.text(".hpx-mark")
-    screen.click("result pending tp", "Check")
+    screen.click("result partial tp", "Check")
     assert "Right" in screen.text(".hpx-mark")
     assert "4 ranks match the unsharded result" in screen.text(".hpx-verdict")
     assert screen.python("exercise.solved") is True

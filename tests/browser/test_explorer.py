@@ -76,7 +76,7 @@ def test_matmul_is_edited_exported_and_loaded_into_another_explorer(lab):
     screen = lab.open(GALLERY, "other = hp.explore()\nother")
     screen.type("Type of a", "f32[6, 10]", key=None)
     screen.type("Type of b", "f32[10, 4]")
-    screen.click("result pending whole")
+    screen.click("result partial none")
     assert generated(screen).count("all_reduce(") == 1
     assert "8 ranks match" in screen.text(".hpx-slot-status")
     file = exported(screen, "product")
@@ -96,7 +96,7 @@ def test_matmul_is_edited_exported_and_loaded_into_another_explorer(lab):
 def test_distilgpt2s_mlp_split_column_then_row_has_one_all_reduce_and_one_bias(lab):
     screen = lab.open(DISTILGPT2_MLP)
     screen.click("hidden_states dim 0 dp", "c_fc.weight dim 1 tp")
-    screen.click("c_proj.weight", "c_proj.weight dim 0 tp", "result pending whole")
+    screen.click("c_proj.weight", "c_proj.weight dim 0 tp", "result partial none")
     assert generated(screen).count("all_reduce(") == 1
     assert "1 collective" in screen.text(".hpx-why")
     screen.root.locator(".hpx-run > button").click()
@@ -196,7 +196,7 @@ def test_it_fits_900_pixels_in_the_themes_colours(lab, dark):
 def test_a_saved_notebook_keeps_a_still_picture_of_the_last_edit(lab):
     screen = lab.open(GALLERY)
     still = lab.page.locator("[data-still]")
-    screen.click("result pending whole")
+    screen.click("result partial none")
     still.get_by_text("all-reduce over tp").wait_for(state="attached")
     assert not still.is_visible()
     lab.command("docmanager:save")
@@ -245,19 +245,19 @@ def test_a_slow_call_shows_progress_and_is_cancelled_without_losing_the_screen(l
     screen.click("Cancel")
     assert "cancelled" in screen.text(".hpx-slot-status")
     assert screen.root.get_by_label("Call", exact=True).input_value() == "torch.matmul(a, b)"
-    screen.click("result pending whole")
+    screen.click("result partial none")
     assert "8 ranks match" in screen.text(".hpx-slot-status")
 
 
 def test_code_that_is_out_of_date_takes_no_click_and_fades(lab):
     screen = lab.open(GALLERY)
-    screen.click("result pending whole")
+    screen.click("result partial none")
     torch_lock = "hp.widgets.kernel.TORCH"  # The new code is not generated while this is held.
     lab.python(f"{torch_lock}.acquire()")
     try:
         took_the_click = screen.root.evaluate(
             """async (root) => {
-                root.querySelector("[aria-label='a dim 0 whole']").click();
+                root.querySelector("[aria-label='a dim 0 none']").click();
                 const stale = () => root.querySelector("[data-waiting] .hpx-line[data-do]");
                 while (!stale()) await new Promise(requestAnimationFrame);
                 stale().click();

@@ -10,7 +10,7 @@ from hp_explore.widgets.explorer import browser_code
 
 pytestmark = pytest.mark.browser
 
-WORDS = ("a", "b", ' data-picture="">', "</div>")
+WORDS = ("a", "b", "</div>")
 FIRST_DIFFERENCE = """(paints) => {
     const [page, fresh] = [0, 1].map(() => document.createElement("div"));
     document.body.append(page);

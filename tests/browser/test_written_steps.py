@@ -85,8 +85,8 @@ def is_reached(screen):
 def test_the_start_notebook(reading):
     student = reading("start")
     screen = student.opens("hp.explore()")
-    student.reads("in the row **pending**, click `_`")
-    screen.click("result pending whole")
+    student.reads("in the row **partial**, click `_`")
+    screen.click("result partial none")
     assert "all-reduce" in screen.text(".hpx-why") and "all_reduce" in screen.text(".hpx-tab")
     student.reads("Open **Values**")
     screen.click("Values")
@@ -108,7 +108,7 @@ def test_the_start_notebook(reading):
     screen = student.opens("class MLP")
     assert screen.text(".hpx-listing[aria-label=Generated]").count("all_reduce(") == 1
     student.reads("Whatever you click is in `explorer.plan`")
-    screen.click("x dim 0 whole")
+    screen.click("x dim 0 none")
     assert "[_, _]" in student.output("explorer.plan")
     assert "result and gradients" in student.output("backward=True")
 
@@ -152,10 +152,10 @@ def test_four_matmuls(reading):
     student = reading("03")
     student.answers("predict", "all-gather")
     student.answers("predict", "all-gather")
-    student.answers("predict", "result dim 0 x", "result pending y")
+    student.answers("predict", "result dim 0 x", "result partial y")
     student.reads("Click axes on any tensor")
     screen = student.opens("hp.explore")
-    screen.click("a dim 1 x", "result pending whole")
+    screen.click("a dim 1 x", "result partial none")
     assert "over x" in screen.text(".hpx-why") and "4 ranks match" in screen.text(".hpx-verdict")
     student.reads("**Free layouts**")
     screen.click("Free layouts")
@@ -176,7 +176,7 @@ def test_operators_that_resist(reading):
 
 def test_a_megatron_mlp(reading):
     student = reading("05")
-    student.answers("class MLP", "result pending tp")
+    student.answers("class MLP", "result partial tp")
     student.reads("Find the all-reduce in the data flow and in the generated code")
     screen = student.opens("hp.explore")
     assert "all-reduce" in screen.text(".hpx-wb-flow") and "all_reduce" in screen.text(".hpx-tab")
@@ -212,7 +212,7 @@ def test_gradients(reading):
     screen.click("Backward")
     assert "reduce-scatter" in screen.text(".hpx-why")
     student.reads("try other layouts")
-    screen.click("Forward", "x dim 0 whole", "Backward")
+    screen.click("Forward", "x dim 0 none", "Backward")
     assert "all-reduce" in screen.text(".hpx-why") and "gradients" in screen.text(".hpx-verdict")
 
 
@@ -251,7 +251,7 @@ def test_planning_a_real_model(reading):
     screen = student.opens("reach")
     apply_preset(screen, data="dp", tensor="tp")
     assert not is_reached(screen)
-    student.reads("try ZeRO stages and sequence parallelism")
+    student.reads("try ZeRO stages (3 is FSDP) and sequence parallelism")
     apply_preset(screen, zero=2, sequence=True)
     assert is_reached(screen)
     student.reads("The page **Cost** shows what takes the memory")

@@ -24,11 +24,11 @@ def product(left, right, result=None, gradients=False):
 @pytest.mark.parametrize(
     ("left", "right", "guess", "hint"),
     [
-        ("[dp, tp]", "[tp, _]", "[_, _] sum(tp)", r"along dp hold equal copies.*shape \[2, 4\]"),
+        ("[dp, tp]", "[tp, _]", "[_, _] sum(tp)", r"replicated over dp.*shape \[2, 4\]"),
         ("[dp, tp]", "[tp, _]", "[dp, _]", "seen enough of the inputs"),
         ("[dp, tp]", "[tp, _]", "[dp, tp]", "all 4 entries of dimension 1"),
         ("[dp, tp]", "[tp, _]", "[dp, _] max(tp)", "ranks' max is not the result"),
-        ("[dp, _]", "[_, _]", "[dp, tp]", "No input is split over tp"),
+        ("[dp, _]", "[_, _]", "[dp, tp]", "No input is sharded over tp"),
         ("[dp, _]", "[_, tp]", "[dp, _] sum(tp)", "numbers are final"),
         ("[dp, _]", "[_, tp]", "[tp, dp]", "Dimension 1 is split, but not by dp"),
         ("[dp*tp, _]", "[_, _]", "[tp*dp, _]", r"rank 1 holds \[1\] of it.*would give it \[2\]"),
@@ -51,7 +51,7 @@ def test_a_right_answer_is_run_and_was_not_on_the_page_before():
 @pytest.mark.parametrize(
     ("result", "answer", "hint"),
     [
-        ("[_, _]", [], "Something has to move"),
+        ("[_, _]", [], "A collective is needed"),
         ("[_, _]", ["all_gather"], "adds nothing. But in the cheapest way, a tensor goes from"),
         ("[tp, _]", "all-reduce", "to [tp, _]"),
         ("[_, _]", ["all_reduce", "all_to_all"], "the rest of your answer is right"),
@@ -82,7 +82,7 @@ def test_a_goal_follows_the_plan_and_cannot_be_met_by_changing_the_problem():
     start = hp.Plan(hp.Mesh(dp=4), inputs=["[dp, _]"])
     # 16 bytes a parameter, of which ZeRO 2 leaves 7; its two halves of an all-reduce send 6.
     challenge = course.reach(program, start, memory=12e6, sent=6e6)
-    assert "weight exists 4 times over" in challenge.hint
+    assert "weight it is replicated on 4 devices" in challenge.hint
     challenge.plan = hp.preset(program, start.mesh, data="dp", zero=1)
     assert "goes by all-reduce over dp in the backward pass" in challenge.hint
     challenge.plan = hp.Plan(start.mesh, params={"weight": "[dp, _]"})

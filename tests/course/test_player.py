@@ -8,18 +8,18 @@ import torch
 import hp_explore as hp
 from hp_explore import course
 from hp_explore.views.html.words import number_text
-from hp_explore.views.player.from_collective import collective_player, cut, piece_of
+from hp_explore.views.player.from_collective import chunk_of, chunks_of, collective_player
 from hp_explore.views.player.hops import ring
 
 REDUCE = {"sum": torch.sum, "avg": torch.mean, "max": torch.amax, "prod": torch.prod}
 
 
 def last_frame(kind, held, reduction="sum"):
-    pieces = [
-        [piece_of(own, rank)] if kind == "all_gather" else cut(own, rank, len(held))
+    chunks = [
+        [chunk_of(own, rank)] if kind == "all_gather" else chunks_of(own, rank, len(held))
         for rank, own in enumerate(held)
     ]
-    return ring(kind, pieces, reduction).frames[-1]
+    return ring(kind, chunks, reduction).frames[-1]
 
 
 def values_on(frame, rank):

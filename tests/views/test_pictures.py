@@ -73,9 +73,9 @@ def test_ranks_that_hold_nothing_are_named():
     assert list(ElementTree.fromstring(svg).itertext())[-2:] == ["empty on", "3"]
 
 
-def test_a_pending_sum_reads_as_a_sum():
+def test_a_partial_sum_reads_as_a_sum():
     svg = tensor_map_svg(MESH.layout("[dp] sum(tp)"), (8,))
-    assert (svg.count(">+<"), svg.count("still a sum over 4 ranks")) == (6, 2)
+    assert (svg.count(">+<"), svg.count("a partial sum over 4 ranks")) == (6, 2)
 
 
 def test_a_picture_does_not_grow_with_the_mesh():

@@ -17,7 +17,7 @@ def test_pinning_the_result_of_a_split_product_brings_an_all_reduce(opened):
     screen = opened()
     assert screen.layout("result") == "[dp, _] sum(tp)"
     assert "no communication" in screen.text("#why")
-    screen.click("result pending whole")
+    screen.click("result partial none")
     assert screen.layout("result") == "[dp, _]"
     # Twice 3/4 of a rank's 4 x 8 floats.
     assert "all-reduce over tp 192 B" in screen.text("#why")
@@ -31,9 +31,9 @@ def test_axes_nest_in_the_order_of_the_clicks_and_an_axis_stands_once(opened):
     assert screen.layout("input") == "[tp*dp, _]"
     screen.click("input dim 1 tp")
     assert screen.layout("input") == "[dp, tp]"
-    screen.click("input pending dp")
+    screen.click("input partial dp")
     assert screen.layout("input") == "[_, tp] sum(dp)"
-    screen.click("input dim 1 tp", "input pending dp")
+    screen.click("input dim 1 tp", "input partial dp")
     assert screen.layout("input") == "[_, _]"
 
 
@@ -77,7 +77,7 @@ def test_an_unpinned_result_goes_back_to_inference(opened):
         ("Call", "relu(a)", "torch.relu", "call"),
         ("Call", "torch.matmull(a, b)", "matmull", "call"),
         ("Call", "a", "calls no operator", "call"),
-        ("Type of a", "f32[8, -16]", "whole sizes", "call"),
+        ("Type of a", "f32[8, -16]", "integer sizes", "call"),
         ("Type of a", "f33[8, 16]", "no dtype", "call"),
         ("Type of a", "f32[99999999999, 99999999999]", "limits", "call"),
     ],
@@ -93,7 +93,7 @@ def test_bad_input_names_its_cause_in_place_and_the_last_good_state_stays(
     assert screen.explorer.plan is plan
     assert screen.text("#tensors, #why, #tabs") == stage
     assert screen.find("Undo").has_attr("disabled")
-    screen.click("a dim 0 whole")  # Which also takes the message away.
+    screen.click("a dim 0 none")  # Which also takes the message away.
 
 
 def test_pins_follow_their_axes_through_edits_of_the_mesh(opened):
@@ -114,7 +114,7 @@ def test_pins_follow_their_axes_through_edits_of_the_mesh(opened):
 def test_undo_and_redo_walk_through_plans_and_calls(opened):
     screen = opened()
     plans = [screen.explorer.plan]
-    for name in ("a dim 0 whole", "Add an axis", "argsort"):
+    for name in ("a dim 0 none", "Add an axis", "argsort"):
         screen.click(name)
         plans.append(screen.explorer.plan)
     for plan in reversed(plans[:-1]):
@@ -123,7 +123,7 @@ def test_undo_and_redo_walk_through_plans_and_calls(opened):
         assert screen.find("Call")["value"] == "torch.matmul(a, b)"
     screen.click("Redo", "Redo", "Redo")
     assert screen.find("Call")["value"] == "torch.argsort(x, dim=-1)"
-    screen.click("Undo", "b dim 0 whole")
+    screen.click("Undo", "b dim 0 none")
     assert screen.find("Redo").has_attr("disabled")
 
 
@@ -184,7 +184,7 @@ def test_one_of_many_tensors_is_brought_on_stage_and_pinned(opened):
 
 def test_a_changed_pin_keeps_its_place_in_the_plan(opened):
     screen = opened()
-    screen.click("a dim 0 whole")
+    screen.click("a dim 0 none")
     assert list(screen.explorer.plan.inputs) == ["a", "b"]
 
 
@@ -197,17 +197,19 @@ def test_unpinning_one_name_of_a_pattern_keeps_the_others(opened):
 
 def test_a_line_of_code_opens_its_collective_and_is_lit(opened):
     screen = opened()
-    screen.click("result pending whole")
+    screen.click("result partial none")
     line = next(line for line in screen.select(".hpx-line") if "all_reduce" in line.text)
     screen.use(line)
-    assert "2 groups of 4: (0, 1, 2, 3) (4, 5, 6, 7)" in screen.text("[data-place=collective]")
+    assert "2 groups of 4 along tp: (0, 1, 2, 3) (4, 5, 6, 7)" in screen.text(
+        "[data-place=collective]"
+    )
     assert "all_reduce" in screen.text(".hpx-line[aria-current]")
 
 
 def test_a_value_inside_a_function_can_be_pinned(opened):
     screen = opened()
     screen.click("MLP", "relu")
-    screen.type("Layout of relu", "[dp, _]")
+    screen.type("Layout of result of relu", "[dp, _]")
     assert dict(screen.explorer.plan.values) == {":relu": MESH.layout("[dp, _]")}
     assert "all_gather" in [collective.kind for collective in screen.explorer.sharded.collectives]
     screen.click("← All calls")

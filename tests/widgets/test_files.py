@@ -66,7 +66,7 @@ def test_a_file_of_the_users_own_is_replaced_only_on_request(opened):
     ("first", "edit", "second"),
     [
         ("plan", "argsort", "plan"),
-        ("plan", "a dim 0 whole", "plan"),
+        ("plan", "a dim 0 none", "plan"),
         ("plan", "Values", "tensor-maps"),
         ("python", "Values", "jax"),
     ],
@@ -118,7 +118,7 @@ def test_a_full_disk_loses_nothing(opened, monkeypatch):
     first = screen.explorer.plan
     with monkeypatch.context() as disk:
         disk.setattr(os, "fsync", full)
-        screen.click("a dim 0 whole", FORMATS["plan"].title, "Replace it", "Download")
+        screen.click("a dim 0 none", FORMATS["plan"].title, "Replace it", "Download")
     assert "No space left on device" in screen.text("#banner")
     assert (os.listdir(), hp.Plan.load("plan.yaml")) == (["plan.yaml"], first)
     screen.click("Try again")
@@ -220,7 +220,7 @@ def test_text_in_the_plan_tab_outlasts_other_clicks(opened):
     screen.click("Plan")
     typed = screen.text("textarea").replace("tp: 4", "tp: 2")
     screen.send("keep_draft", value=typed)
-    screen.click("Values", "result pending whole", "Plan")
+    screen.click("Values", "result partial none", "Plan")
     assert screen.text("textarea") == typed and "has changed since" in screen.text("#tabs")
     screen.type("The plan as YAML", typed)
     assert screen.notice == "Removed the pin of result ([dp, _])."
@@ -240,7 +240,7 @@ def test_a_hostile_module_name_stays_text(opened, name):
     model = torch.nn.Sequential()
     model.add_module(name, torch.nn.Linear(8, 8))
     screen = opened(model, (torch.randn(4, 8),))
-    screen.click(f"{name}.weight dim 1 tp", "result pending whole")
+    screen.click(f"{name}.weight dim 1 tp", "result partial none")
     screen.use(screen.select(".sends button.hpx-what")[0])
     screen.send("focus_module", name=name)
     for tab in ("Code", "Values", "Rules", "Plan"):

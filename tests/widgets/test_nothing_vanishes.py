@@ -20,7 +20,7 @@ def model(opened):
 @pytest.mark.parametrize("shape", ["f32[16, 8]", "f32[8, 8]"])
 def test_an_inner_pin_outlasts_an_edit_of_a_shape(opened, shape):
     screen = opened()
-    screen.click("MLP", "relu", "relu dim 1 whole")
+    screen.click("MLP", "relu", "result of relu dim 1 none")
     plan = screen.explorer.plan
     screen.type("Type of x", shape)
     assert screen.explorer.plan.values == plan.values != {}
@@ -29,7 +29,7 @@ def test_an_inner_pin_outlasts_an_edit_of_a_shape(opened, shape):
 
 def test_only_the_pin_that_stops_fitting_goes(opened):
     screen = opened()
-    screen.click("result pending whole")
+    screen.click("result partial none")
     screen.type("Layout of a", "[2*dp, tp]")
     before = screen.explorer.plan
     screen.type("Type of a", "7x16")
@@ -43,7 +43,7 @@ def test_only_the_pin_that_stops_fitting_goes(opened):
 
 def test_pins_that_another_dimension_rules_out_are_named(opened):
     screen = opened()
-    screen.click("result pending whole")
+    screen.click("result partial none")
     screen.type("Type of a", "2x8x16")
     assert "the pin of a ([dp, tp]) and the pin of result ([dp, _])" in screen.notice
     assert screen.layout("b") == "[tp, _]"
@@ -84,7 +84,7 @@ def test_a_pipeline_that_goes_with_its_axis_is_named(opened):
     plan = hp.Plan(hp.Mesh(pp=2, dp=2), pipeline={"axis": "pp", "starts": ["1"]})
     screen = opened(layers, (torch.randn(4, 8),), plan=plan)
     screen.click("Remove pp")
-    assert screen.notice.startswith("Removed the pipeline (over pp, cut at 1")
+    assert screen.notice.startswith("Removed the pipeline (over pp, split at 1")
     moved = opened(screen.explorer.program, plan=plan, mesh=hp.Mesh(dp=2))
     assert "This mesh has no pp" in moved.notice
 
@@ -122,7 +122,7 @@ def test_a_preset_that_finds_no_room_under_compare_says_so(model, monkeypatch):
 def test_work_that_an_edit_stops_is_named(opened):
     screen = opened()
     with kernel.TORCH:
-        screen.click("argsort", "a dim 0 whole", wait=False)
+        screen.click("argsort", "a dim 0 none", wait=False)
     assert screen.notice == "Tracing: stopped by this edit."
 
 

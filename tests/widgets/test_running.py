@@ -201,7 +201,7 @@ def test_a_plans_imports_wait_until_the_user_allows_them(opened, tmp_path, monke
 def test_work_waits_for_the_cell_that_is_running(opened, monkeypatch):
     screen, asked, is_running = opened(), threading.Event(), [True]
     monkeypatch.setattr(kernel, "cell_is_running", lambda: asked.set() or is_running[0])
-    screen.click("a dim 0 whole", wait=False)
+    screen.click("a dim 0 none", wait=False)
     assert asked.wait(PATIENCE)
     assert screen.layout("result") == "[_, _] sum(tp)"
     assert "Checking" in screen.text("#status")

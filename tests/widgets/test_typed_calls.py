@@ -4,7 +4,7 @@ import pytest
 
 import hp_explore as hp
 from hp_explore.widgets.gallery import examples
-from hp_explore.widgets.gallery.shape_search import working
+from hp_explore.widgets.gallery.shape_search import with_suitable_tensors
 
 CALLS = [
     "torch.softmax(a @ b, dim=-1)",
@@ -46,13 +46,15 @@ def test_an_operator_gets_shapes_that_work_whatever_was_on_screen():
     matmul = examples.FEATURED[0].call()
     for operator in operators()[::7]:
         call = matmul.edited(examples.call_of(operator.name).text, {})
-        found, program = working(call, list(call.tensors), [matmul], lambda calls: None)
+        found, program = with_suitable_tensors(
+            call, list(call.tensors), [matmul], lambda calls: None
+        )
         assert list(program.inputs) == list(found.tensors), call.text
 
 
 def test_a_name_comes_back_with_its_shape_and_pin(opened):
     screen = opened()
-    screen.click("result pending whole", "argsort", "x dim 1 tp")
+    screen.click("result partial none", "argsort", "x dim 1 tp")
     screen.type("Call", "torch.softmax(a @ b, dim=-1)")
     assert screen.text(".hpx-type").splitlines() == ["f32[8, 16]", "f32[16, 8]", "f32[8, 8]"]
     assert (screen.layout("a"), screen.layout("b")) == ("[dp, tp]", "[tp, _]")

@@ -44,7 +44,7 @@ def test_a_written_rule_is_saved_with_the_plan_and_gives_the_same_screen(screen,
 
 
 def test_undo_takes_back_the_rule_and_not_the_click_before_it(screen):
-    screen.click("x dim 0 whole")
+    screen.click("x dim 0 none")
     plan, program = screen.explorer.plan, screen.explorer.program
     screen.type(FIELD, RIGHT)
     assert screen.explorer.program is program

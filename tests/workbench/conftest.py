@@ -12,7 +12,7 @@ from hp_explore.widgets.session import Session
 from tests.support.models import tiny_program
 
 
-class Desk:
+class Screen:
     def __init__(self, program, plan):
         self.session = Session(program, plan)
         self.session.watched = True
@@ -79,21 +79,21 @@ def _fields(form):
 
 
 @pytest.fixture
-def open_desk():
-    desks = []
+def open_screen():
+    screens = []
 
     def opened(program, plan):
-        desks.append(Desk(program, plan))
-        return desks[-1]
+        screens.append(Screen(program, plan))
+        return screens[-1]
 
     yield opened
-    for desk in desks:
-        desk.session.close()
+    for screen in screens:
+        screen.session.close()
 
 
 @pytest.fixture
-def desk(open_desk):
+def screen(open_screen):
     """A small Llama under the Megatron preset on dp=2, tp=2, applied as a user would."""
-    desk = open_desk(tiny_program("llama"), hp.Plan(hp.Mesh(dp=2, tp=2)))
-    desk.use("Apply preset")
-    return desk
+    screen = open_screen(tiny_program("llama"), hp.Plan(hp.Mesh(dp=2, tp=2)))
+    screen.use("Apply preset")
+    return screen

@@ -47,11 +47,11 @@ def programs():
     yield hp.trace(nn.Sequential(nn.Identity(), nn.Identity()), (x,))
 
 
-def click_about(desk, seed, clicks):
+def click_about(screen, seed, clicks):
     draw, done = random.Random(seed), []
     for _ in range(clicks):
-        page = desk.page()
-        said = [desk.problem or "", *(found.get_text() for found in page.select(".hpx-problem"))]
+        page = screen.page()
+        said = [screen.problem or "", *(found.get_text() for found in page.select(".hpx-problem"))]
         assert not [text for text in said if text.startswith("Internal error")], done
         by_name = {}
         for control in page.select(CONTROLS):
@@ -59,10 +59,10 @@ def click_about(desk, seed, clicks):
         names = sorted(by_name)
         weights = [5 if name in ("focus_module", "pick_axis", "open_page") else 1 for name in names]
         done.append(draw.choice(by_name[draw.choices(names, weights)[0]]))
-        desk.trigger(done[-1])
+        screen.trigger(done[-1])
 
 
 @pytest.mark.parametrize("number", range(4))
-def test_no_click_crashes_a_pane(open_desk, number):
+def test_no_click_crashes_a_pane(open_screen, number):
     program = list(programs())[number]
-    click_about(open_desk(program, hp.Plan(hp.Mesh(dp=2, tp=2))), seed=number, clicks=40)
+    click_about(open_screen(program, hp.Plan(hp.Mesh(dp=2, tp=2))), seed=number, clicks=40)

@@ -15,24 +15,24 @@ from hp_explore.views.program.collective import collective_html
 from hp_explore.views.program.index import ProgramIndex
 from hp_explore.views.program.steps import lines_of
 from hp_explore.views.workbench.diagram import Diagram, value_text
-from hp_explore.views.workbench.flow import MOST_PIECES, flow_of
+from hp_explore.views.workbench.flow import MOST_NODES, flow_of
 from hp_explore.views.workbench.graph_layout import Link, arrange
-from hp_explore.views.workbench.module_index import outline_of
+from hp_explore.views.workbench.module_index import modules_of
 from hp_explore.views.workbench.pinned_layouts import PinnedLayouts
 from tests.support.models import tiny_program
 
 MEGATRON = {"data": "dp", "tensor": "tp"}
 
 
-def scene_of(family, mesh=None, **roles):
+def index_of(family, mesh=None, **roles):
     program = tiny_program(family)
     return ProgramIndex(
         partition(program, hp.preset(program, mesh or hp.Mesh(dp=2, tp=2), **roles))
     )
 
 
-def flow(scene, name, phase="forward"):
-    return flow_of(scene, outline_of(scene.program).modules[name].region, phase)
+def flow(index, name, phase="forward"):
+    return flow_of(index, modules_of(index.program).by_name[name].region, phase)
 
 
 def story(nodes):
@@ -41,7 +41,7 @@ def story(nodes):
 
 
 def test_a_megatron_mlp_is_split_between_its_projections_and_summed_after_them():
-    assert story(flow(scene_of("llama", **MEGATRON), "model.layers.0.mlp")) == [
+    assert story(flow(index_of("llama", **MEGATRON), "model.layers.0.mlp")) == [
         ("x", []),
         ("gate_proj", ["[dp, _, _]"]),
         ("act_fn", ["[dp, _, tp]"]),
@@ -54,7 +54,7 @@ def test_a_megatron_mlp_is_split_between_its_projections_and_summed_after_them()
 
 
 def test_backwards_a_megatron_mlp_sums_the_gradient_of_its_input_once():
-    nodes = flow(scene_of("llama", tensor="tp"), "model.layers.0.mlp", "backward")
+    nodes = flow(index_of("llama", tensor="tp"), "model.layers.0.mlp", "backward")
     assert story(nodes)[:3] == [
         ("x", []),
         ("all-reduce tp", ["[_, _, _]"]),
@@ -64,15 +64,15 @@ def test_backwards_a_megatron_mlp_sums_the_gradient_of_its_input_once():
 
 
 def test_a_layer_shows_the_all_reduces_that_end_its_attention_and_its_mlp():
-    titles = [node.title for node in flow(scene_of("llama", **MEGATRON), "model.layers.0")]
+    titles = [node.title for node in flow(index_of("llama", **MEGATRON), "model.layers.0")]
     after = dict(itertools.pairwise(titles))
     assert after["self_attn"] == after["mlp"] == "all-reduce tp"
 
 
 def test_repeated_layers_are_one_node_that_counts_their_collectives():
-    scene = scene_of("llama", **MEGATRON)
-    layers = len(scene.program.root.callee.model.layers)
-    (folded,) = [node for node in flow(scene, "model") if len(node.modules) > 1]
+    index = index_of("llama", **MEGATRON)
+    layers = len(index.program.root.callee.model.layers)
+    (folded,) = [node for node in flow(index, "model") if len(node.modules) > 1]
     assert folded.title == f"layers.* ×{layers}"
     assert len(folded.inside) == 2 * layers
 
@@ -91,57 +91,57 @@ def test_repeated_layers_are_one_node_that_counts_their_collectives():
 )
 @pytest.mark.parametrize("phase", ["forward", "backward"])
 def test_every_collective_of_a_module_is_in_its_diagram_once(family, mesh, roles, phase):
-    scene = scene_of(family, mesh, **roles)
-    pinned = PinnedLayouts(scene)
-    assert Counter(scene.numbered().values()) == Counter(scene.collectives)
-    for module in outline_of(scene.program).modules.values():
-        nodes = flow_of(scene, module.region, phase)
+    index = index_of(family, mesh, **roles)
+    pinned = PinnedLayouts(index)
+    assert Counter(index.numbered().values()) == Counter(index.collectives)
+    for module in modules_of(index.program).by_name.values():
+        nodes = flow_of(index, module.region, phase)
         shown = Counter(n for node in nodes for n in (*node.inside, node.collective))
-        steps = set(scene.steps_of(module.region))
-        for index, collective in scene.numbered().items():
+        steps = set(index.steps_of(module.region))
+        for number, collective in index.numbered().items():
             if collective.phase != phase:
-                assert not shown[index]
+                assert not shown[number]
             elif not isinstance(collective.step, Source):
-                assert shown[index] == (collective.step in steps), (module.name, collective)
+                assert shown[number] == (collective.step in steps), (module.name, collective)
             elif module.parent is None or collective.step.local.value in module.params.values():
-                assert shown[index] >= 1, (module.name, collective)
+                assert shown[number] >= 1, (module.name, collective)
         for node in nodes:
             if node.collective is not None and phase == "forward":
-                hop = scene.collective(node.collective).hop
+                hop = index.collective(node.collective).hop
                 assert hop is None or node.given[0].layout == hop.source
         if nodes:
-            drawn = Diagram(scene, nodes, phase, pinned, value_text).html(lambda node: False, "")
+            drawn = Diagram(index, nodes, phase, pinned, value_text).html(lambda node: False, "")
             assert drawn.count("hpx-wb-node") == len(nodes)
 
 
-def linear_scene(**pins):
+def linear_index(**pins):
     program = hp.trace(nn.Linear(4, 4, bias=False), torch.ones(4, 4, requires_grad=True))
     return ProgramIndex(partition(program, hp.Plan(hp.Mesh(dp=2), inputs=["[dp, _]"], **pins)))
 
 
 @pytest.mark.parametrize("section", ["grads", "params"], ids=["zero 2", "zero 3"])
 def test_under_zero_backward_scatters_the_gradient_but_gathers_the_weight(section):
-    scene = linear_scene(**{section: {"weight": "[dp, _]"}})
-    lines = lines_of(scene, scene.program.root, "backward")
+    index = linear_index(**{section: {"weight": "[dp, _]"}})
+    lines = lines_of(index, index.program.root, "backward")
     sent = [line for line in lines if line.collective is not None]
     assert {line.title: line.subject for line in sent} == {
         "all-gather over dp": "weight",
         "reduce-scatter over dp": "weight.grad",
     }
     for line in sent:
-        close_up = collective_html(scene, scene.collective(line.collective))
+        close_up = collective_html(index, index.collective(line.collective))
         assert ("the gradient of" in close_up) == line.title.startswith("reduce")
 
 
 def test_a_weight_and_its_gradient_are_told_apart_when_they_take_the_same_route():
-    scene = linear_scene(params={"weight": "[dp, _]"}, optimizer={"weight": "[_, dp]"})
-    lines = lines_of(scene, scene.program.root, "backward")
+    index = linear_index(params={"weight": "[dp, _]"}, optimizer={"weight": "[_, dp]"})
+    lines = lines_of(index, index.program.root, "backward")
     traded = [(x.subject, str(*x.after)) for x in lines if x.title == "all-to-all over dp"]
     assert traded == [("weight", "[_, dp]"), ("weight.grad", "[_, dp]"), ("weight", "[dp, _]")]
 
 
 def test_under_zero_2_no_wire_shows_the_gradient_as_whole():
-    nodes = flow(linear_scene(grads={"weight": "[dp, _]"}), "", "backward")
+    nodes = flow(linear_index(grads={"weight": "[dp, _]"}), "", "backward")
     shown = {str(x.layout) for node in nodes for x in node.given if x.value.name == "weight"}
     assert shown == {"[dp, _]", "[_, _] sum(dp)"}
 
@@ -149,8 +149,8 @@ def test_under_zero_2_no_wire_shows_the_gradient_as_whole():
 def test_a_pinned_layout_is_marked_and_an_inferred_one_is_not():
     model = nn.Sequential(nn.Linear(4, 4), nn.ReLU())
     program = hp.trace(model, (torch.ones(2, 4),))
-    scene = ProgramIndex(partition(program, hp.Plan(hp.Mesh(dp=2), inputs=["[dp, _]"])))
-    diagram = Diagram(scene, flow(scene, ""), "forward", PinnedLayouts(scene), value_text)
+    index = ProgramIndex(partition(program, hp.Plan(hp.Mesh(dp=2), inputs=["[dp, _]"])))
+    diagram = Diagram(index, flow(index, ""), "forward", PinnedLayouts(index), value_text)
     drawn = diagram.html(lambda node: False, "")
     assert drawn.count('"hpx-wb-tag pinned"') == 1
     assert drawn.count('"hpx-wb-tag"') == 2
@@ -168,19 +168,19 @@ class Branching(nn.Module):
 
 def test_a_condition_is_one_node_that_counts_the_collectives_of_its_branches():
     program = hp.trace(Branching(), (torch.ones(4, 4),))
-    scene = ProgramIndex(partition(program, hp.Plan(hp.Mesh(dp=2), inputs=["[dp, _]"])))
-    nodes = flow(scene, "")
+    index = ProgramIndex(partition(program, hp.Plan(hp.Mesh(dp=2), inputs=["[dp, _]"])))
+    nodes = flow(index, "")
     (cond,) = [node for node in nodes if node.title == "cond"]
-    forward = [n for n, each in scene.numbered().items() if each.phase == "forward"]
+    forward = [n for n, each in index.numbered().items() if each.phase == "forward"]
     own = [node.collective for node in nodes if node.collective is not None]
     assert cond.inside
     assert sorted(cond.inside + own) == forward
 
 
 def test_a_module_of_very_many_steps_says_how_many_are_left_out():
-    model = nn.Sequential(*(nn.Linear(n + 1, n + 2) for n in range(MOST_PIECES + 10)))
-    scene = ProgramIndex(partition(hp.trace(model, (torch.ones(2, 1),)), hp.Plan(hp.Mesh(dp=2))))
-    assert [node.title for node in flow(scene, "")][-2:] == ["10 more steps", "result"]
+    model = nn.Sequential(*(nn.Linear(n + 1, n + 2) for n in range(MOST_NODES + 10)))
+    index = ProgramIndex(partition(hp.trace(model, (torch.ones(2, 1),)), hp.Plan(hp.Mesh(dp=2))))
+    assert [node.title for node in flow(index, "")][-2:] == ["10 more steps", "result"]
 
 
 @pytest.mark.parametrize("seed", range(20))

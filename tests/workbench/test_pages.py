@@ -20,26 +20,26 @@ def totals(figure):
     return {trace["name"]: round(sum(trace["x"]) * unit) for trace in figure["data"]}
 
 
-def test_the_preset_menu_gives_the_plan_of_hp_preset(desk):
-    program, mesh = desk.session.program, desk.plan.mesh
-    assert desk.plan == hp.preset(program, mesh, data="dp", tensor="tp")
-    desk.use("Apply preset", zero="3", sequence=True)
-    assert desk.plan == hp.preset(program, mesh, data="dp", tensor="tp", zero=3, sequence=True)
-    assert desk.texts(".hpx-wb-kept") == ["data 2 × tensor 2, sequence, ZeRO-3"]
+def test_the_preset_menu_gives_the_plan_of_hp_preset(screen):
+    program, mesh = screen.session.program, screen.plan.mesh
+    assert screen.plan == hp.preset(program, mesh, data="dp", tensor="tp")
+    screen.use("Apply preset", zero="3", sequence=True)
+    assert screen.plan == hp.preset(program, mesh, data="dp", tensor="tp", zero=3, sequence=True)
+    assert screen.texts(".hpx-wb-kept") == ["data 2 × tensor 2, sequence, FSDP"]
 
 
-def test_a_model_without_pins_offers_a_first_preset(desk):
-    preset = desk.plan
-    desk.use("Remove every pin")
-    desk.use("Start from data 2 × tensor 2")
-    assert desk.plan == preset
+def test_a_model_without_pins_offers_a_first_preset(screen):
+    preset = screen.plan
+    screen.use("Remove every pin")
+    screen.use("Start from data 2 × tensor 2")
+    assert screen.plan == preset
 
 
-def test_a_preset_that_cannot_work_says_why_in_its_menu_and_changes_nothing(desk):
-    before = desk.plan
-    desk.use("Apply preset", tensor="dp")
-    assert "give each its own axis" in desk.problem
-    assert (desk.session.problem.place, desk.plan) == ("preset", before)
+def test_a_preset_that_cannot_work_says_why_in_its_menu_and_changes_nothing(screen):
+    before = screen.plan
+    screen.use("Apply preset", tensor="dp")
+    assert "give each its own axis" in screen.problem
+    assert (screen.session.problem.place, screen.plan) == ("preset", before)
 
 
 def test_roles_are_guessed_from_the_names_of_axes():
@@ -50,91 +50,91 @@ def test_roles_are_guessed_from_the_names_of_axes():
     assert (roles["data"], roles["tensor"]) == ("x", "y")
 
 
-def test_the_models_own_plan_is_offered_and_pins_can_be_cleared(desk):
-    desk.use("The model's own tp_plan")
-    params = hp.infer(desk.session.program, desk.plan).params
+def test_the_models_own_plan_is_offered_and_pins_can_be_cleared(screen):
+    screen.use("The model's own tp_plan")
+    params = hp.infer(screen.session.program, screen.plan).params
     assert str(params["model.layers.0.mlp.down_proj.weight"]) == "[_, tp]"
-    assert desk.texts(".hpx-wb-kept") == ["stock tp_plan"]
-    desk.use("Remove every pin")
-    assert desk.plan == hp.Plan(desk.plan.mesh)
+    assert screen.texts(".hpx-wb-kept") == ["stock tp_plan"]
+    screen.use("Remove every pin")
+    assert screen.plan == hp.Plan(screen.plan.mesh)
 
 
-def test_batch_and_sequence_length_are_traced_again_under_the_same_pins(desk):
-    plan = desk.plan
-    desk.use("Batch", value=" 6 ")
-    desk.use("Sequence length", value="20")
-    assert desk.session.program.inputs["input_ids"].type.shape == (6, 20)
-    assert desk.plan == plan
-    desk.use("Undo")
-    assert desk.session.program.inputs["input_ids"].type.shape[1] != 20
+def test_batch_and_sequence_length_are_traced_again_under_the_same_pins(screen):
+    plan = screen.plan
+    screen.use("Batch", value=" 6 ")
+    screen.use("Sequence length", value="20")
+    assert screen.session.program.inputs["input_ids"].type.shape == (6, 20)
+    assert screen.plan == plan
+    screen.use("Undo")
+    assert screen.session.program.inputs["input_ids"].type.shape[1] != 20
 
 
 @pytest.mark.parametrize("label", ["Batch", "Memory, GB", "Devices in a node"])
 @pytest.mark.parametrize("typed", ["", "0", "-4", "many", "nan", "inf", "1,5"])
-def test_a_figure_that_is_no_positive_number_is_refused_by_name(desk, label, typed):
-    desk.use(label, value=typed)
-    assert desk.problem.startswith(f"{label} must be")
+def test_a_figure_that_is_no_positive_number_is_refused_by_name(screen, label, typed):
+    screen.use(label, value=typed)
+    assert screen.problem.startswith(f"{label} must be")
 
 
-def test_the_memory_chart_has_the_weights_of_a_rank_against_the_chosen_capacity(open_desk):
+def test_the_memory_chart_has_the_weights_of_a_rank_against_the_chosen_capacity(open_screen):
     model = nn.Sequential(nn.Linear(64, 128, bias=False), nn.Linear(128, 64, bias=False))
     program = hp.trace(model, (torch.ones(8, 64),))
-    desk = open_desk(program, hp.preset(program, hp.Mesh(tp=2), tensor="tp"))
-    desk.use("Memory, GB", value="0.0001")
-    desk.use("Cost")
+    screen = open_screen(program, hp.preset(program, hp.Mesh(tp=2), tensor="tp"))
+    screen.use("Memory, GB", value="0.0001")
+    screen.use("Cost")
     weights = sum(weight.nbytes for weight in model.parameters()) // 2
     for label in ("Memory by kind against the capacity", "Memory by module"):
-        held = totals(desk.figure(label))
+        held = totals(screen.figure(label))
         assert (held["parameters"], held["gradients"], held["optimizer"]) == (
             weights,
             weights,
             2 * weights,
         )
-    assert desk.figure("Memory by kind against the capacity")["layout"]["shapes"][0]["x0"] == 100
-    assert "too much" in desk.texts(".hpx-wb-card .hpx-badge.bad")[0]
-    assert totals(desk.figure("Bytes by axis")) == {"all-reduce": 8 * 64 * 4}
+    assert screen.figure("Memory by kind against the capacity")["layout"]["shapes"][0]["x0"] == 100
+    assert "too much" in screen.texts(".hpx-wb-card .hpx-badge.bad")[0]
+    assert totals(screen.figure("Bytes by axis")) == {"all-reduce": 8 * 64 * 4}
 
-    desk.use("Hardware", value="h200")
-    assert desk.figure("Memory by kind against the capacity")["layout"]["shapes"][0]["x0"] == 141
-    assert desk.session.cost_options["hardware"].name == "h200"
+    screen.use("Hardware", value="h200")
+    assert screen.figure("Memory by kind against the capacity")["layout"]["shapes"][0]["x0"] == 141
+    assert screen.session.cost_options["hardware"].name == "h200"
 
 
-def test_every_chart_is_a_valid_plotly_figure_and_a_bar_leads_to_its_module(desk):
-    desk.use("Cost")
-    labels = [chart["aria-label"] for chart in desk.page().select("[data-figure]")]
+def test_every_chart_is_a_valid_plotly_figure_and_a_bar_leads_to_its_module(screen):
+    screen.use("Cost")
+    labels = [chart["aria-label"] for chart in screen.page().select("[data-figure]")]
     assert len(labels) >= 5
     for label in labels:
-        go.Figure(desk.figure(label))
-    sent = hp.infer(desk.session.program, desk.plan).collectives
+        go.Figure(screen.figure(label))
+    sent = hp.infer(screen.session.program, screen.plan).collectives
     by_axis = {axis: sum(c.bytes for c in sent if c.axes == (axis,)) for axis in ("dp", "tp")}
-    assert totals(desk.figure("Bytes by module")) == by_axis
-    module = desk.figure("Bytes by module")["data"][0]["customdata"][0]
-    desk.pick("Bytes by module", module)
-    assert (desk.session.page, desk.session.region.name) == ("", module)
+    assert totals(screen.figure("Bytes by module")) == by_axis
+    module = screen.figure("Bytes by module")["data"][0]["customdata"][0]
+    screen.pick("Bytes by module", module)
+    assert (screen.session.page, screen.session.region.name) == ("", module)
 
 
-def test_the_timeline_is_as_long_as_the_step_and_a_run_adds_what_it_measured(desk):
-    desk.use("Cost")
-    figure = desk.figure("Estimated timeline")
+def test_the_timeline_is_as_long_as_the_step_and_a_run_adds_what_it_measured(screen):
+    screen.use("Cost")
+    figure = screen.figure("Estimated timeline")
     ends = [x for trace in figure["data"][:-1] for x in trace["x"] if x is not None]
     drawn = (sum(ends[1::2]) - sum(ends[::2])) * UNITS[figure["layout"]["xaxis"]["ticksuffix"]]
     assert drawn == pytest.approx(
-        hp.infer(desk.session.program, desk.plan).cost().seconds, rel=1e-3
+        hp.infer(screen.session.program, screen.plan).cost().seconds, rel=1e-3
     )
 
-    desk.use("Run on cpu")
-    assert desk.texts(".hpx-wb-card th")[1:] == ["measured on cpu", "estimated for h100"]
-    assert "all-reduce over tp" in desk.texts(".hpx-wb-card td")
-    desk.use("layers.0")
-    modules = desk.figure("Measured timeline")["data"][-1]["customdata"]
+    screen.use("Run on cpu")
+    assert screen.texts(".hpx-wb-card th")[1:] == ["measured on cpu", "estimated for h100"]
+    assert "all-reduce over tp" in screen.texts(".hpx-wb-card td")
+    screen.use("layers.0")
+    modules = screen.figure("Measured timeline")["data"][-1]["customdata"]
     assert modules and all(name.startswith("model.layers.0") for name in modules)
 
 
-def test_a_pipeline_has_a_lane_for_each_stage(open_desk):
+def test_a_pipeline_has_a_lane_for_each_stage(open_screen):
     program = tiny_program("llama")
-    desk = open_desk(program, hp.preset(program, hp.Mesh(pp=2), pipeline="pp"))
-    desk.use("Cost")
-    assert desk.figure("Estimated timeline")["layout"]["yaxis"]["ticktext"] == [
+    screen = open_screen(program, hp.preset(program, hp.Mesh(pp=2), pipeline="pp"))
+    screen.use("Cost")
+    assert screen.figure("Estimated timeline")["layout"]["yaxis"]["ticktext"] == [
         "stage 0 ",
         "stage 1 ",
     ]
@@ -159,13 +159,13 @@ def test_a_group_crosses_nodes_when_its_ranks_lie_in_several(mesh):
         assert found.crossing == crossing
 
 
-def test_lighting_an_axis_lights_the_devices_of_one_of_its_groups(open_desk):
-    desk = open_desk(tiny_program("llama"), hp.Plan(hp.Mesh(dp=4, tp=4)))
-    desk.use("Devices")
-    assert desk.texts(".hpx-wb-device.lit:not(.crosses) text") == ["0", "1", "2", "3"]
-    desk.use("Light the groups of dp")
-    desk.trigger(desk.page().select(".hpx-wb-group")[1]["data-do"])
-    assert desk.texts(".hpx-wb-device.lit.crosses text") == ["1", "5", "9", "13"]
+def test_lighting_an_axis_lights_the_devices_of_one_of_its_groups(open_screen):
+    screen = open_screen(tiny_program("llama"), hp.Plan(hp.Mesh(dp=4, tp=4)))
+    screen.use("Devices")
+    assert screen.texts(".hpx-wb-device.lit:not(.crosses) text") == ["0", "1", "2", "3"]
+    screen.use("Light the groups of dp")
+    screen.trigger(screen.page().select(".hpx-wb-group")[1]["data-do"])
+    assert screen.texts(".hpx-wb-device.lit.crosses text") == ["1", "5", "9", "13"]
 
 
 def test_thousands_of_devices_are_drawn_by_groups():
@@ -186,18 +186,18 @@ class Hostile(nn.Module):
         return self._modules[HOSTILE](x)
 
 
-def test_a_hostile_name_stays_text_on_every_page(open_desk):
-    desk = open_desk(hp.trace(Hostile(), (torch.ones(4, 4),)), hp.Plan(hp.Mesh(dp=2, tp=2)))
-    desk.use("Apply preset")
-    desk.choose(f"{HOSTILE}.0")
-    desk.use("weight dim 1 dp")
-    assert HOSTILE in desk.texts(".hpx-wb-name")
+def test_a_hostile_name_stays_text_on_every_page(open_screen):
+    screen = open_screen(hp.trace(Hostile(), (torch.ones(4, 4),)), hp.Plan(hp.Mesh(dp=2, tp=2)))
+    screen.use("Apply preset")
+    screen.choose(f"{HOSTILE}.0")
+    screen.use("weight dim 1 dp")
+    assert HOSTILE in screen.texts(".hpx-wb-name")
     for title in ("Modules", *PAGES):
-        desk.use(title)
-        page = desk.page()
+        screen.use(title)
+        page = screen.page()
         assert not page.select("img, [onerror], .hpx-problem"), title
         for chart in page.select("[data-figure]"):
-            figure = desk.figure(chart["aria-label"])
+            figure = screen.figure(chart["aria-label"])
             for trace in figure["data"]:
                 trace.pop("customdata", None)  # It is sent back, and never shown.
             assert "<img" not in str(figure)

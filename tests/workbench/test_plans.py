@@ -16,25 +16,25 @@ DOWN = "model.layers.0.mlp.down_proj"
 DIFFERING = "[aria-label={}] .differs"
 
 
-def kinds(desk, phase="forward"):
-    listed = hp.infer(desk.session.program, desk.plan).collectives
+def kinds(screen, phase="forward"):
+    listed = hp.infer(screen.session.program, screen.plan).collectives
     return {each.kind for each in listed if each.phase == phase}
 
 
 @pytest.fixture
-def edited(desk):
+def edited(screen):
     """The Megatron plan, but with `down_proj` split by its outputs, as `up_proj` is."""
-    desk.choose(DOWN)
-    desk.use("weight dim 0 tp")
-    return desk
+    screen.choose(DOWN)
+    screen.use("weight dim 0 tp")
+    return screen
 
 
 @pytest.fixture
-def mlp(open_desk):
+def mlp(open_screen):
     with torch.device("meta"):
         model = nn.Sequential(nn.Linear(4096, 16384), nn.GELU(), nn.Linear(16384, 4096))
         program = hp.trace(model, (torch.ones(4096, 4096),))
-    return open_desk(program, hp.Plan(hp.Mesh(tp=4)))
+    return open_screen(program, hp.Plan(hp.Mesh(tp=4)))
 
 
 def test_an_edit_announces_its_new_collective_which_names_the_pin_and_can_be_removed(edited):
@@ -53,23 +53,23 @@ def test_an_edit_announces_its_new_collective_which_names_the_pin_and_can_be_rem
     ]
 
 
-def test_the_all_to_alls_around_experts_are_explained(open_desk):
+def test_the_all_to_alls_around_experts_are_explained(open_screen):
     program = tiny_program("mixtral")
-    desk = open_desk(program, hp.preset(program, hp.Mesh(ep=2), expert="ep"))
-    desk.choose("model.layers.1.mlp.experts")
-    nodes = desk.page().select(".hpx-wb-node.collective[aria-label='all-to-all ep']")
+    screen = open_screen(program, hp.preset(program, hp.Mesh(ep=2), expert="ep"))
+    screen.choose("model.layers.1.mlp.experts")
+    nodes = screen.page().select(".hpx-wb-node.collective[aria-label='all-to-all ep']")
     assert len(nodes) == 2
     for node in nodes:
-        desk.trigger(node["data-do"])
-        assert desk.texts(".hpx-panel") and not desk.texts(".hpx-problem")
+        screen.trigger(node["data-do"])
+        assert screen.texts(".hpx-panel") and not screen.texts(".hpx-problem")
 
 
-def test_advice_is_taken_in_one_click_and_can_be_undone(open_desk):
+def test_advice_is_taken_in_one_click_and_can_be_undone(open_screen):
     with torch.device("meta"):  # Its activations far outweigh its weights.
         model = nn.Sequential(nn.Linear(256, 1024), nn.GELU(), nn.Linear(1024, 256))
         program = hp.trace(model, (torch.ones(1 << 20, 256),))
     across_nodes = hp.preset(program, hp.Mesh(tp=4, dp=8), data="dp", tensor="tp")
-    mlp = open_desk(program, across_nodes)
+    mlp = open_screen(program, across_nodes)
     mlp.use("Advice")
     mlp.use("Fix: Tensor parallelism over tp crosses nodes")
     assert mlp.plan.mesh == hp.Mesh(dp=8, tp=4)
@@ -188,10 +188,10 @@ def test_a_slow_preset_never_lands_on_a_newer_edit(mlp, monkeypatch, interruptio
     assert not mlp.plan.params
 
 
-def test_two_explorers_of_one_program_share_nothing(desk, open_desk):
-    other = open_desk(desk.session.program, desk.plan)
-    desk.use("Hardware", value="b200")
-    desk.use("Find a module", value="norm")
+def test_two_explorers_of_one_program_share_nothing(screen, open_screen):
+    other = open_screen(screen.session.program, screen.plan)
+    screen.use("Hardware", value="b200")
+    screen.use("Find a module", value="norm")
     assert not other.texts(".hpx-wb-kept")
     assert "mlp" in other.texts(".hpx-wb-name")
     assert "memory, of 80 GB" in other.texts(".hpx-wb-figure small")

@@ -1,6 +1,5 @@
 """HTML and SVG elements. A plain `str` is always escaped; only `Markup` passes as it is."""
 
-import functools
 import html
 import json
 from collections.abc import Iterable
@@ -10,7 +9,6 @@ from markupsafe import Markup
 
 Child: TypeAlias = str | int | Iterable["Child"] | None
 _as_json = json.JSONEncoder(separators=(",", ":")).encode
-_LONGEST_KEPT = 200
 _VOID = frozenset({"br", "hr", "img", "input"})
 
 
@@ -40,18 +38,12 @@ def _attribute(keyword: str, value: Any) -> str:
     return f' {name}="{"" if value is True else html.escape(str(value))}"'
 
 
-_kept_attribute = functools.lru_cache(maxsize=4096, typed=True)(_attribute)
-
-
 def tag(name: str, /, *children: Child, **attributes: Any) -> Markup:
-    """`tag("p", "text", cls="note", data_key=3)`. None or False leaves an attribute out."""
+    """An element: `tag("p", "text", cls="note")`. None or False leaves an attribute out."""
     opening = name
     for keyword, value in attributes.items():
-        if value is None or value is False:
-            continue
-        kind = type(value)
-        recurs = kind is int or kind is float or (kind is str and len(value) < _LONGEST_KEPT)
-        opening += (_kept_attribute if recurs else _attribute)(keyword, value)
+        if value is not None and value is not False:
+            opening += _attribute(keyword, value)
     rest = "" if name in _VOID else f"{_flattened(children) if children else ''}</{name}>"
     # Thousands are made for a paint, and `Markup()` would take longer than all of the above.
     return str.__new__(Markup, f"<{opening}>{rest}")
@@ -68,26 +60,30 @@ def do(action: str, /, **arguments: Any) -> str:
 
 
 def button(label: Child, action: str | None, *, on: bool | None = None, **more: Any) -> Markup:
-    """`action` comes from `do`; None disables the button. `on` makes it a toggle."""
+    """A button. `action` comes from `do`, and None disables it. `on` makes it a toggle."""
     pressed = None if on is None else str(on).lower()
     return tag("button", label, data_do=action, disabled=not action, aria_pressed=pressed, **more)
 
 
-def field(value: object, action: str, label: str, **more: Any) -> Markup:
-    """A text box. On Enter or leaving, its action also gets the text as `value`."""
+def close_button(label: str, action: str, **more: Any) -> Markup:
+    return button("×", action, cls="quiet", aria_label=label, **more)
+
+
+def tab_button(title: str, action: str, is_chosen: bool) -> Markup:
+    state = {"aria_selected": str(is_chosen).lower(), "tabindex": 0 if is_chosen else -1}
+    return tag("button", title, data_do=action, role="tab", data_key=title, **state)
+
+
+def field(value: object, action: str | None, label: str, **more: Any) -> Markup:
+    """A text box. On Enter or leaving, its action gets the text as `value`. In a form, none."""
     more = {"spellcheck": "false", "autocomplete": "off"} | more
     return tag("input", value=str(value), data_do=action, aria_label=label, **more)
 
 
 def choice(options: Iterable[str], chosen: str, action: str, label: str) -> Markup:
     """A drop-down list. Its action also gets the option as `value`."""
-    listed = _options(tuple(options), chosen)
+    listed = [tag("option", name, value=name, selected=name == chosen) for name in options]
     return tag("select", listed, data_do=action, aria_label=label, title=label)
-
-
-@functools.lru_cache(maxsize=32)
-def _options(names: tuple[str, ...], chosen: str) -> Markup:
-    return join([tag("option", name, value=name, selected=name == chosen) for name in names])
 
 
 def menu(label: Child, *items: Child, name: str) -> Markup:
@@ -103,9 +99,9 @@ def menu_item(
     return button((head, tag("small", detail)), action, on=on, cls="hpx-item")
 
 
-def waiting() -> Markup:
-    """Stands for a `div` that a job is working out. The browser fades the last one meanwhile."""
-    return tag("div", note("Working…"), data_waiting=True)
+def waiting(what: str = "Working", key: str | None = None) -> Markup:
+    """A placeholder for a `div` that a job is computing. The browser fades the old one."""
+    return tag("div", note(f"{what}…"), data_waiting=True, data_key=key)
 
 
 def table(header: Iterable[Child], rows: Iterable[Iterable[Child]]) -> Markup:
@@ -118,14 +114,24 @@ def note(*text: Child) -> Markup:
     return tag("p", text, cls="hpx-note")
 
 
-def chart(figure: Any, *, action: str | None = None, height: int = 320, label: str = "") -> Markup:
-    """A plotly figure or its dict. A click sends the point's `customdata` as `value`."""
+def badge(text: Child, tone: str = "", **more: Any) -> Markup:
+    """A small label. `tone` is "good", "warn" or "bad"."""
+    return tag("span", text, cls=f"hpx-badge {tone}".strip(), **more)
+
+
+def notice(*body: Child, key: str, good: bool = False) -> Markup:
+    """A line under the toolbar, with its buttons."""
+    return tag("div", body, cls=classes("hpx-notice", good=good), role="status", data_key=key)
+
+
+def chart(figure: dict[str, Any], label: str, action: str | None = None) -> Markup:
+    """A plotly figure. A click sends the point's `customdata` as `value`."""
     return tag(
         "div",
         cls="hpx-chart",
-        data_figure=json.dumps(figure) if isinstance(figure, dict) else figure.to_json(),
+        data_figure=json.dumps(figure),
         data_pick=action,
-        style=f"height:{height}px",
+        style=f"height:{figure['layout']['height']}px",
         role="img",
         aria_label=label,
     )

@@ -21,7 +21,7 @@ def _row_length(mesh: Mesh) -> int:
 
 
 def device_hue(mesh: Mesh, place: int) -> str:
-    """`place` counts devices in row-major order, whatever their rank numbers are."""
+    """The hue of the device at `place` in row-major order, whatever its rank is."""
     return HUES[place % _row_length(mesh) % len(HUES)]
 
 

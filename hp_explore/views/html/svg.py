@@ -1,6 +1,5 @@
 """The marks that all pictures share. Text and lines take the colour of the page around them."""
 
-import functools
 from collections.abc import Iterable
 from typing import Any
 
@@ -39,11 +38,8 @@ def size_of(svg: str) -> tuple[int, int]:
 
 
 def fitted(svg: Markup) -> Markup:
-    """The picture in a box that tells the style sheet its width, so that it can grow a little.
-
-    `data-picture` comes last, where morph.js looks for it.
-    """
-    return tag("div", svg, cls="hpx-map", style=f"--width:{size_of(svg)[0]}", data_picture=True)
+    """The picture in a box that tells the style sheet its width, so that it can grow a little."""
+    return tag("div", svg, cls="hpx-map", style=f"--width:{size_of(svg)[0]}")
 
 
 def placed(x: float, y: float, *marks: Child, **attributes: Any) -> Markup:
@@ -70,7 +66,7 @@ def lines(path: str, opacity: float, **attributes: Any) -> Markup:
 
 
 def hatching(x: float, y: float, width: float, height: float) -> Markup:
-    """Diagonals, cut to the box by hand: a shared pattern would need an id unique to the page."""
+    """Diagonals, clipped by hand: a shared pattern would need an id unique to the page."""
     path = ""
     for reach in range(4, int(width + height), 7):
         left, top = max(0, reach - height), max(0, reach - width)
@@ -83,17 +79,6 @@ def chip_width(mesh: Mesh, places: Iterable[int]) -> int:
     return 9 + 7 * len(str(max(mesh.ranks[place] for place in places)))
 
 
-@functools.lru_cache(maxsize=4096)
-def _badge(mesh: Mesh, place: int, width: float, height: float) -> tuple[str, str, float]:
-    """A chip's box and number but for their positions, and how far down the number stands."""
-    colour, size = device_colour(mesh, place), 11 if height < 24 else 13
-    rim = {"stroke": device_hue(mesh, place), "stroke_width": 0.7}  # A pale chip on a pale cell.
-    shape = tag("rect", width=width, height=height, fill=colour, rx=height / 4, **rim)
-    font = {"font_weight": 600, "font_size": size != 11 and size, "text_anchor": "middle"}
-    number = tag("text", mesh.ranks[place], fill=ink_on(colour), **font)
-    return str(shape)[len("<rect") :], str(number)[len("<text") :], height / 2 + 0.35 * size
-
-
 def chip(
     mesh: Mesh,
     place: int,
@@ -104,10 +89,13 @@ def chip(
     tip: str = "",
 ) -> Markup:
     """A device: its rank on its colour. Hovering it lights that device everywhere."""
-    shape, number, down = _badge(mesh, place, width, height)
+    colour, size = device_colour(mesh, place), 11 if height < 24 else 13
+    rim = {"stroke": device_hue(mesh, place), "stroke_width": 0.7}  # A pale chip on a pale cell.
+    font = {"fill": ink_on(colour), "font_weight": 600, "font_size": size}
     # No transform: a browser goes through every one on the page again for each frame.
-    marks = f'<rect x="{x:.5g}" y="{y:.5g}"{shape}<text x="{x + width / 2:.5g}" y="{y + down:.5g}"'
-    return tag("g", tip and tag("title", tip), Markup(marks + number), data_device=place)
+    shape = box(x, y, width, height, colour, rx=height / 4, **rim)
+    number = text(x + width / 2, y + height / 2, mesh.ranks[place], "middle", **font)
+    return tag("g", tip and tag("title", tip), shape, number, data_device=place)
 
 
 def stack(*pictures: Markup, across: bool = True, gap: int = 20, label: str) -> Markup:

@@ -37,7 +37,7 @@ def nth_positions(axes: Sequence[Axis], index: int) -> Positions:
 
 
 def selector(mesh: Mesh, positions: Positions) -> str:
-    """The set for the browser: `stride:size:position` holds where place // stride % size is it."""
+    """A set of devices for the browser: `stride:size:at` means place // stride % size == at."""
     return " ".join(f"{place_stride(mesh, axis)}:{axis.size}:{at}" for axis, at in positions)
 
 

@@ -2,40 +2,50 @@
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 from markupsafe import Markup
 
+from hp_explore.display import listed
 from hp_explore.errors import LayoutError
-from hp_explore.layout import Layout
+from hp_explore.layout import Axis, Layout
 from hp_explore.layout.peers import placements_text
 from hp_explore.layout.split import is_even, ways
-from hp_explore.views.html.markup import Child, tag
+from hp_explore.layout.wording import axes_words
+from hp_explore.views.html.markup import Child, classes, note, tag
 from hp_explore.views.html.words import bytes_text
 from hp_explore.views.layout.devices import Positions
-from hp_explore.views.layout.pieces import copy_axes
+from hp_explore.views.layout.pieces import replica_axes
 
 
-def layout_html(layout: Layout) -> Markup:
-    return tag("code", str(layout), cls="hpx-layout")
+def layout_html(layout: Layout | str, *, pinned: bool = False, title: str | None = None) -> Markup:
+    return tag("code", str(layout), cls=classes("hpx-layout", pinned=pinned), title=title)
+
+
+def partial_text(*layouts: Layout) -> str:
+    """Such as "partial sum"; empty if no layout is partial."""
+    reductions = dict.fromkeys(how for layout in layouts for _, how in layout.partials)
+    return f"partial {listed(reductions)}" if reductions else ""
 
 
 def sharing_text(layout: Layout, on: Positions = ()) -> str:
-    """Such as "2 pieces, 4 copies"."""
-    pieces, copies = ways(layout.split_axes), ways(copy_axes(layout, on))
-    parts = [f"{pieces:,} pieces" if pieces > 1 else "whole"]
-    if copies > 1:
-        parts.append(f"{copies:,} copies")
-    if layout.partials:
-        parts.append(f"{' and '.join(dict.fromkeys(layout.partial.values()))} pending")
-    return ", ".join(parts)
+    """Such as "2 shards, 4 replicas"."""
+    shards, replicas = ways(layout.split_axes), ways(replica_axes(layout, on))
+    parts = [f"{shards:,} shards" * (shards > 1), f"{replicas:,} replicas" * (replicas > 1)]
+    return ", ".join(filter(None, [*parts, partial_text(layout)])) or "unsharded"
+
+
+def parts_html(axes: Iterable[Axis]) -> Child:
+    """A note that explains those of `axes` that are only a part of a mesh axis, as `tp%2` is."""
+    parts = dict.fromkeys(axis for axis in axes if axis.is_part)
+    return bool(parts) and note(f"Parts of mesh axes: {axes_words(parts)}.")
 
 
 def _peer_form(spell: Callable[[], object]) -> Markup:
     try:
         return tag("code", str(spell()))
     except LayoutError as refusal:
-        return tag("span", "cannot say it", title=str(refusal), cls="hpx-refused")
+        return tag("span", "cannot express it", title=str(refusal), cls="hpx-refused")
 
 
 @functools.lru_cache(maxsize=256)
@@ -47,6 +57,8 @@ def facts_html(
     on: Positions = (),
 ) -> Markup:
     rows: dict[str, Child] = {"held": sharing_text(layout, on)}
+    if parts := [axis for axis in layout.axes if axis.is_part]:
+        rows["axes"] = axes_words(parts)
     if stages:
         rows["stage"] = ", ".join(map(str, stages)) + (
             " (the first is drawn)" if stages[1:] else ""
@@ -63,7 +75,7 @@ def facts_html(
     rows["map"] = _peer_form(lambda: layout.tensor_map)
     rows["DTensor"] = _peer_form(lambda: placements_text(layout))
     tips = {
-        "map": "HyperParallel's tensor map: mesh axes counted from the right, -1 for whole",
+        "map": "HyperParallel's tensor map: mesh axes counted from the right, -1 for unsharded",
         "local": "What one rank holds",
     }
     entries = [

@@ -55,6 +55,7 @@ def mesh_figure(mesh: Mesh) -> dict[str, Any]:
     }
     layout = {
         "scene": scene,
+        "height": 230,
         "showlegend": False,
         "margin": dict.fromkeys("lrtb", 0),
         "uirevision": str(mesh),

@@ -21,7 +21,7 @@ _MOST_DEVICES_SCANNED = 256
 
 @dataclass(frozen=True, slots=True)
 class Piece:
-    """A run of a dimension's indices, on the devices at `positions`. None: left out of the map."""
+    """A range of a dimension's indices, on the devices at `positions`; None if it is not drawn."""
 
     indices: range
     positions: Positions | None
@@ -29,14 +29,14 @@ class Piece:
 
 @dataclass(frozen=True, slots=True)
 class Holders:
-    """The places that hold one cell: a row per copy, an entry per operand of pending reductions.
+    """The devices that hold one cell: a row per replica, and an entry per term of a partial sum.
 
     A long row or list of rows has None for what is left out.
     """
 
     rows: list[list[int | None] | None]
-    copies: int
-    operands: int
+    replicas: int
+    terms: int
 
     @property
     def places(self) -> list[int]:
@@ -44,7 +44,7 @@ class Holders:
 
     def shifted(self, by: int) -> "Holders":
         rows = [row and [None if at is None else at + by for at in row] for row in self.rows]
-        return Holders(rows, self.copies, self.operands)
+        return Holders(rows, self.replicas, self.terms)
 
 
 def pieces_of(size: int, split: Split, most: int, head: int = 3) -> list[Piece]:
@@ -77,8 +77,8 @@ def _piece(size: int, split: Split, chosen: Sequence[int]) -> Piece:
     return Piece(run, tuple(positions))
 
 
-def copy_axes(layout: Layout, on: Positions = ()) -> tuple[Axis, ...]:
-    """The axes, or parts of axes, along which ranks hold the same thing."""
+def replica_axes(layout: Layout, on: Positions = ()) -> tuple[Axis, ...]:
+    """The axes, or parts of axes, along which a tensor is replicated."""
     mesh = layout.mesh
     every = (mesh.axis(name) for name, size in mesh.shape.items() if size > 1)
     return without(every, (*layout.axes, *(axis for axis, _ in on)))
@@ -91,29 +91,31 @@ def holders_of(layout: Layout, positions: Positions, on: Positions = ()) -> Hold
 
 @functools.lru_cache(maxsize=256)
 def _first_holders(layout: Layout, on: Positions) -> Holders:
-    mesh, copying = layout.mesh, copy_axes(layout, on)
-    pending = sorted(
+    mesh, replicating = layout.mesh, replica_axes(layout, on)
+    partial = sorted(
         (axis for axis, _ in layout.partials), key=lambda axis: -place_stride(mesh, axis)
     )
-    copies, operands = ways(copying), ways(pending)
+    replicas, terms = ways(replicating), ways(partial)
     first = first_place(mesh, on)
 
-    def row(copy: int) -> list[int | None]:
-        start = first + first_place(mesh, nth_positions(copying, copy))
+    def row(replica: int) -> list[int | None]:
+        start = first + first_place(mesh, nth_positions(replicating, replica))
         return [
-            None if index is None else start + first_place(mesh, nth_positions(pending, index))
-            for index in sample(operands, 4, head=2)
+            None if index is None else start + first_place(mesh, nth_positions(partial, index))
+            for index in sample(terms, 4, head=2)
         ]
 
-    shown = sample(copies, 8 if operands == 1 else 4, head=2)
-    return Holders([None if copy is None else row(copy) for copy in shown], copies, operands)
+    shown = sample(replicas, 8 if terms == 1 else 4, head=2)
+    return Holders(
+        [None if replica is None else row(replica) for replica in shown], replicas, terms
+    )
 
 
 def empty_places(layout: Layout, shape: Sequence[int], on: Positions = ()) -> list[int] | None:
     """The places that the split leaves with nothing; None if too many devices to look at."""
-    cut = zip(shape, layout.dims, strict=True)
+    splits = zip(shape, layout.dims, strict=True)
     if 0 in shape or not any(
-        axes_of(split) and 0 in (piece_lengths(n, split) or ()) for n, split in cut
+        axes_of(split) and 0 in (piece_lengths(n, split) or ()) for n, split in splits
     ):
         return []
     if layout.mesh.size > _MOST_DEVICES_SCANNED:
@@ -127,7 +129,7 @@ def empty_places(layout: Layout, shape: Sequence[int], on: Positions = ()) -> li
 
 
 def nominal_shape(layout: Layout) -> tuple[int, ...]:
-    """A shape for drawing a layout that has no tensor: the smallest that it cuts evenly."""
+    """A shape for drawing a layout that has no tensor: the smallest that it shards evenly."""
 
     def length(split: Split) -> int:
         if not split:

@@ -33,8 +33,8 @@ def numbers_svg(
     *leading, length = tensor.shape or (1,)
     rows, kept = sample(math.prod(leading), 12, head=6), sample(length, columns, head=columns - 2)
 
-    def shown(whole: Any) -> Any:
-        flat = whole.detach().reshape(-1, length)
+    def shown(full: Any) -> Any:
+        flat = full.detach().reshape(-1, length)
         return flat[[row or 0 for row in rows]][:, [column or 0 for column in kept]].tolist()
 
     numbers = [list(map(number_text, row)) for row in shown(tensor)]
@@ -98,10 +98,10 @@ def shards_svg(
 def values_html(
     layout: Layout, shape: tuple[int, ...], shards: Sequence[Any], truth: Any = None
 ) -> Markup:
-    """Each rank's numbers, and the whole put together from them. Marked where `truth` differs."""
-    mesh, whole = layout.mesh, assemble(list(shards), layout, shape)
+    """Each rank's numbers, and the tensor assembled from them, marked where `truth` differs."""
+    mesh, full = layout.mesh, assemble(list(shards), layout, shape)
     held = dict(zip(mesh.ranks, shards, strict=True))
-    off = None if truth is None else _differs(whole, truth)
+    off = None if truth is None else _differs(full, truth)
     is_wrong = off is not None and bool(off.any())
     wrong = {
         rank: _differs(shard, take(truth, box))
@@ -111,7 +111,7 @@ def values_html(
     figures = {
         "on each rank": shards_svg(mesh, held, wrong=wrong, width=900),
         "reduced over the ranks" if layout.partials else "put together": numbers_svg(
-            whole, wrong=off, columns=16
+            full, wrong=off, columns=16
         ),
         "unsharded": is_wrong and numbers_svg(truth, columns=16),
     }

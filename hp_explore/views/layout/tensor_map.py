@@ -1,7 +1,7 @@
-"""Who holds what of a tensor, as SVG.
+"""The tensor map: which rank holds which part of a tensor, as SVG.
 
-Two dimensions form a grid: split ones, where there is a choice. If more are split, each piece of
-those gets a grid of its own.
+Two dimensions form a grid: sharded ones, where there is a choice. If more are sharded, each piece
+of those gets a grid of its own.
 """
 
 import functools
@@ -17,6 +17,7 @@ from hp_explore.views.html.markup import Child, tag
 from hp_explore.views.html.palette import NEUTRAL, device_colour, device_hue
 from hp_explore.views.layout.devices import Positions, sample, selector
 from hp_explore.views.layout.geometry import GAP, Band, bands_of, between_elements, slabs_of, ticks
+from hp_explore.views.layout.layout_summary import partial_text
 from hp_explore.views.layout.pieces import (
     Holders,
     Piece,
@@ -27,9 +28,9 @@ from hp_explore.views.layout.pieces import (
 )
 
 _SIGNS = {"sum": "+", "prod": "×", "max": "∨", "min": "∧", "avg": "∘"}
-_WHOLE = Piece(range(1), ())
+_UNSPLIT = Piece(range(1), ())
 _LINE = svg.CHIP_HEIGHT + 3
-_MOST_LINES = 8  # Of devices, from top to bottom. Past it, a cell names only some of its copies.
+_MOST_LINES = 8  # Of devices, from top to bottom. Past it, a cell names only some of its replicas.
 _MOST_CELLS = 40  # Of a grid. Past it, rows are left out as in the picture of the mesh.
 _MOST_ELEMENTS_RULED = 32
 
@@ -80,10 +81,8 @@ class _Map:
         self, layout: Layout, shape: tuple[int, ...] | None, width: int, on: Positions
     ) -> None:
         self.layout, self.mesh, self.on = layout, layout.mesh, on
-        self.shape, self.numbered = (
-            nominal_shape(layout) if shape is None else shape,
-            shape is not None,
-        )
+        self.shape = nominal_shape(layout) if shape is None else shape
+        self.numbered = shape is not None
         by_merit = sorted(range(layout.ndim), key=lambda dim: bool(layout.dims[dim]))
         self.drawn, self.hidden = sorted(by_merit[-2:]), sorted(by_merit[:-2])
         self.sizes = [self.shape[dim] for dim in self.drawn]
@@ -100,8 +99,8 @@ class _Map:
         return pieces_of(self.shape[dim], self.layout.dims[dim], most, head=3 if most > 4 else 2)
 
     def _arrange(self, room: float, tall: float, most_columns: int) -> None:
-        columns = self._pieces(self.drawn[-1], most_columns) if self.drawn else [_WHOLE]
-        rows = self._pieces(self.drawn[0], most=12) if len(self.drawn) > 1 else [_WHOLE]
+        columns = self._pieces(self.drawn[-1], most_columns) if self.drawn else [_UNSPLIT]
+        rows = self._pieces(self.drawn[0], most=12) if len(self.drawn) > 1 else [_UNSPLIT]
         if len(rows) * len(columns) > _MOST_CELLS:
             rows = self._pieces(self.drawn[0], most=4)
         corner = [
@@ -111,7 +110,7 @@ class _Map:
         last_slab = next(slab for slab in reversed(self.slabs) if slab is not None)
         holders = holders_of(self.layout, _positions((*last_slab, *corner)), self.on)
         self.most_lines = max(1, min(4, _MOST_LINES // (len(rows) * len(self.slabs))))
-        self.spacing = 11 if holders.operands > 1 else 2
+        self.spacing = 11 if holders.terms > 1 else 2
         self.chip = svg.chip_width(self.mesh, holders.places)
         fitting = int((room / len(columns) - 6 + self.spacing) // (self.chip + self.spacing))
         self.per_line = 2 ** int(math.log2(max(1, fitting)))
@@ -134,7 +133,7 @@ class _Map:
         return across, min(tallest, max(room * 0.36, room * ratio * 0.75))
 
     def _chip_lines(self, holders: Holders) -> list[list[int | None]]:
-        if holders.operands > 1:
+        if holders.terms > 1:
             rows = [row or [None] for row in holders.rows]
             return rows if len(rows) <= max(2, self.most_lines) else [rows[0], [None]]
         places = [row[0] if row else None for row in holders.rows]
@@ -210,7 +209,7 @@ class _Map:
             "g",
             tag("title", self._tip(pieces[len(pieces) - self.layout.ndim :], holders)),
             svg.box(*frame, fill, fill_opacity=opacity, stroke="currentColor", stroke_opacity=0.6),
-            holders.operands > 1 and svg.hatching(*frame),
+            holders.terms > 1 and svg.hatching(*frame),
             self._chips(holders, *frame),
             data_on=selector(self.mesh, positions + self.on),
         )
@@ -226,7 +225,7 @@ class _Map:
     def _rules(self) -> Markup | None:
         """Faint lines between the elements of a small tensor, where there is no hatching."""
         is_small = self.numbered and max(self.sizes, default=0) <= _MOST_ELEMENTS_RULED
-        if not is_small or holders_of(self.layout, (), self.on).operands > 1:
+        if not is_small or holders_of(self.layout, (), self.on).terms > 1:
             return None
         path = "".join(
             [f"M{x:.1f} 0v{self.height:.1f}" for x in between_elements(self.columns)]
@@ -249,12 +248,12 @@ class _Map:
                     marks.append(svg.text(x + self.chip / 2, y + 6, "…"))
                 else:
                     marks.append(svg.chip(self.mesh, place, x, y, self.chip))
-                if index and holders.operands > 1:
+                if index and holders.terms > 1:
                     marks.append(svg.text(x - self.spacing / 2, y + 8, sign, font_weight=700))
         return marks
 
     def _slices(self, pieces: Sequence[Piece]) -> str:
-        """As in Python. `pieces` are of the hidden dimensions, then perhaps of the drawn ones."""
+        """The pieces as Python slices. The hidden dimensions' come first, then any drawn ones'."""
         runs = {
             dim: piece.indices for dim, piece in zip(self.hidden + self.drawn, pieces, strict=False)
         }
@@ -264,11 +263,10 @@ class _Map:
 
     def _tip(self, pieces: Sequence[Piece], holders: Holders) -> str:
         where = f"[{self._slices(pieces)}]: " if self.numbered else ""
-        if holders.operands > 1:
-            reductions = " and ".join(dict.fromkeys(self.layout.partial.values()))
-            return f"{where}still a {reductions} over {holders.operands:,} ranks"
-        if holders.copies > 1:
-            return f"{where}the same copy on {holders.copies:,} ranks"
+        if holders.terms > 1:
+            return f"{where}a {partial_text(self.layout)} over {holders.terms:,} ranks"
+        if holders.replicas > 1:
+            return f"{where}replicated on {holders.replicas:,} ranks"
         return f"{where}on rank {self.mesh.ranks[holders.places[0]]} alone"
 
     def _empty(self, places: list[int] | None) -> tuple[list[Markup], float]:

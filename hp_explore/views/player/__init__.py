@@ -1,1 +1,1 @@
-"""A collective played hop by hop, with the values that move."""
+"""A collective played hop by hop, with the values that are sent."""

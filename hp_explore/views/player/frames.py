@@ -1,4 +1,4 @@
-"""A film's frames as SVG, and the player around them. The style sheet makes the pieces fly."""
+"""An animation's frames as SVG, and the player around them. CSS sends the chunks."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -11,7 +11,7 @@ from hp_explore.views.html import svg
 from hp_explore.views.html.markup import Child, note, tag
 from hp_explore.views.html.palette import NEUTRAL, device_colour
 from hp_explore.views.html.words import number_text
-from hp_explore.views.player.hops import Animation, Chunk, Flight, Frame, Slot
+from hp_explore.views.player.hops import Animation, BufferSlot, Chunk, Frame, Transfer
 
 SHOWN_VALUES = 2
 _LEFT, _TOP, _HEIGHT, _ROW, _GAP = 84, 34, 32, 38, 38
@@ -19,37 +19,39 @@ _SIGNS = {"sum": "+", "avg": "+", "prod": "×"}
 
 
 class RankColumns:
-    """Ranks side by side, and each rank's pieces one under another."""
+    """Ranks side by side, and each rank's chunks one under another."""
 
-    def __init__(self, film: Animation, mesh: Mesh, places: Sequence[int]) -> None:
-        self.film, self.mesh, self.places = film, mesh, places
-        texts = (_text(piece) for frame in film.frames for piece in frame.held.values())
+    def __init__(self, animation: Animation, mesh: Mesh, places: Sequence[int]) -> None:
+        self.animation, self.mesh, self.places = animation, mesh, places
+        texts = (_text(chunk) for frame in animation.frames for chunk in frame.held.values())
         self.width = max(76, *(svg.text_width(text, 13) + 12 for text in texts))
-        # Pieces that are sent straight to their owners arrive in a second buffer, further down.
-        self.second = len(film.rows) // 2 if film.rows[0] != "piece 0" else len(film.rows)
+        # Chunks that are sent straight to their owners arrive in a second buffer, further down.
+        self.second = (
+            len(animation.rows) // 2 if animation.rows[0] != "chunk 0" else len(animation.rows)
+        )
 
-    def at(self, slot: Slot) -> tuple[float, float]:
+    def at(self, slot: BufferSlot) -> tuple[float, float]:
         rank, row = slot
         return _LEFT + rank * (self.width + _GAP), _TOP + row * _ROW + 26 * (row >= self.second)
 
     def picture(self, index: int) -> Markup:
-        frame = self.film.frames[index]
-        before = self.film.frames[index - 1].held if index else {}
-        arrived = {flight.end for flight in frame.flights}
-        bottom = self.at((0, len(self.film.rows) - 1))[1] + _ROW
-        marks: list[Child] = [self._backdrop(frame, bottom), map(self._arrow, frame.flights)]
-        for slot, piece in frame.held.items():
+        frame = self.animation.frames[index]
+        before = self.animation.frames[index - 1].held if index else {}
+        arrived = {transfer.end for transfer in frame.transfers}
+        bottom = self.at((0, len(self.animation.rows) - 1))[1] + _ROW
+        marks: list[Child] = [self._backdrop(frame, bottom), map(self._arrow, frame.transfers)]
+        for slot, chunk in frame.held.items():
             new = slot in arrived
             if new and slot in before:
-                marks.append(self._piece(slot, before[slot], cls="hpx-leaves", opacity=0))
-            marks.append(self._piece(slot, piece, strong=new, cls="hpx-arrives" if new else None))
-        marks += map(self._flying, frame.flights)
-        width = self.at((self.film.ranks, 0))[0] - 10
-        return svg.picture(width, bottom + 28, marks, label=f"{self.film.kind}, hop {index}")
+                marks.append(self._chunk(slot, before[slot], cls="hpx-leaves", opacity=0))
+            marks.append(self._chunk(slot, chunk, strong=new, cls="hpx-arrives" if new else None))
+        marks += map(self._in_transit, frame.transfers)
+        width = self.at((self.animation.ranks, 0))[0] - 10
+        return svg.picture(width, bottom + 28, marks, label=f"{self.animation.kind}, hop {index}")
 
     def _backdrop(self, frame: Frame, bottom: float) -> Iterator[Child]:
         dashes: dict[str, Any] = {"stroke_dasharray": "2 3", "stroke_opacity": 0.6}
-        labels = [*enumerate(self.film.rows)]
+        labels = [*enumerate(self.animation.rows)]
         yield [svg.text(2, self.at((0, n))[1] + 16, row, "start", opacity=0.7) for n, row in labels]
         yield svg.text(2, bottom + 15, "has sent", "start", opacity=0.7)
         chip = svg.chip_width(self.mesh, self.places) + 12
@@ -63,16 +65,18 @@ class RankColumns:
                 y = self.at((rank, row))[1]
                 yield svg.box(x, y, self.width, _HEIGHT, "none", rx=4, stroke=NEUTRAL, **dashes)
 
-    def _piece(self, slot: Slot, piece: Chunk, strong: bool = False, **more: object) -> Markup:
-        """Tinted by its one source, or with a stripe for each rank that has gone into it."""
-        colours = {rank: device_colour(self.mesh, self.places[rank]) for rank in piece.sources}
+    def _chunk(
+        self, slot: BufferSlot, chunk: Chunk, strong: bool = False, **more: object
+    ) -> Markup:
+        """A chunk, with a stripe for each rank whose data is in it."""
+        colours = {rank: device_colour(self.mesh, self.places[rank]) for rank in chunk.sources}
         colour = next(iter(colours.values())) if len(colours) == 1 else NEUTRAL
-        share = (self.width - 6) / self.film.ranks
+        share = (self.width - 6) / self.animation.ranks
         marks = [
             svg.box(0, 0, self.width, _HEIGHT, "none", rx=4, cls="hpx-paper"),
             svg.box(0, 0, self.width, _HEIGHT, colour, fill_opacity=0.22, stroke=colour, rx=4),
             svg.text(
-                self.width / 2, 13, _text(piece), font_size=13, font_weight=400 + 300 * strong
+                self.width / 2, 13, _text(chunk), font_size=13, font_weight=400 + 300 * strong
             ),
             *(
                 svg.box(3 + rank * share, _HEIGHT - 8, share - 1, 5, colours[rank], rx=1)
@@ -81,49 +85,49 @@ class RankColumns:
         ]
         return svg.placed(*self.at(slot), tag("g", marks, **more))
 
-    def _flying(self, flight: Flight) -> Markup:
-        (x, y), (to_x, to_y) = self.at(flight.start), self.at(flight.end)
+    def _in_transit(self, transfer: Transfer) -> Markup:
+        (x, y), (to_x, to_y) = self.at(transfer.start), self.at(transfer.end)
         way = f"--from:{x - to_x:.0f}px {y - to_y:.0f}px"
-        return self._piece(flight.end, flight.piece, cls="hpx-flies", style=way, opacity=0)
+        return self._chunk(transfer.end, transfer.chunk, cls="hpx-flies", style=way, opacity=0)
 
-    def _arrow(self, flight: Flight) -> Child:
-        (x, y), (to_x, to_y) = self.at(flight.start), self.at(flight.end)
-        if flight.start[0] == flight.end[0]:
+    def _arrow(self, transfer: Transfer) -> Child:
+        (x, y), (to_x, to_y) = self.at(transfer.start), self.at(transfer.end)
+        if transfer.start[0] == transfer.end[0]:
             return None
         if y != to_y:
             # Down the gap beside the sender, across between the buffers, and down to its place.
-            lane = self.at((0, self.second))[1] - 26 + 20 * flight.start[0] / self.film.ranks
+            lane = self.at((0, self.second))[1] - 26 + 20 * transfer.start[0] / self.animation.ranks
             right, left = x + self.width, to_x - 15
             path = f"M{right} {y + 16}h13V{lane:.0f}H{left}V{to_y + 16}h14m-6 -4l6 4l-6 4"
-            colour = device_colour(self.mesh, self.places[flight.start[0]])
+            colour = device_colour(self.mesh, self.places[transfer.start[0]])
             return svg.lines(path, 1, stroke=colour, stroke_width=2, stroke_linejoin="round")
         y += _HEIGHT / 2
         start = x + self.width + 2
         # The ring closes outside the picture: the last rank's arrow comes back in at the left.
         shaft = f"M{start} {y}H{to_x - 2}" if to_x > x else f"M{start} {y}h24M{to_x - 26} {y}h24"
-        sign = self.film.reduction and len(flight.piece.sources) < self.film.ranks
-        label = _SIGNS.get(self.film.reduction or "", self.film.reduction)
+        sign = self.animation.reduction and len(transfer.chunk.sources) < self.animation.ranks
+        label = _SIGNS.get(self.animation.reduction or "", self.animation.reduction)
         return (
             svg.lines(f"{shaft}m-6 -4l6 4l-6 4", 0.9, stroke_width=1.6),
             svg.text(to_x - 19, y - 9, label, font_weight=700) if sign else None,
         )
 
 
-def _text(piece: Chunk) -> str:
-    more = " …" * (len(piece.values) > SHOWN_VALUES)
-    return ", ".join(map(number_text, piece.values[:SHOWN_VALUES])) + more or "empty"
+def _text(chunk: Chunk) -> str:
+    more = " …" * (len(chunk.values) > SHOWN_VALUES)
+    return ", ".join(map(number_text, chunk.values[:SHOWN_VALUES])) + more or "empty"
 
 
-def player_html(stage: RankColumns, *notes: str) -> Markup:
-    """All frames; the browser shows one at a time."""
-    frames, hops = stage.film.frames, len(stage.film.frames) - 1
+def player_html(columns: RankColumns, *notes: str) -> Markup:
+    """The player with all its frames, of which the browser shows one at a time."""
+    frames, hops = columns.animation.frames, len(columns.animation.frames) - 1
     figures = [
         tag(
             "figure",
             tag(
                 "figcaption", tag("b", f"Hop {n} of {hops}." if n else "Start."), " ", frame.caption
             ),
-            stage.picture(n),
+            columns.picture(n),
             hidden=n > 0,
         )
         for n, frame in enumerate(frames)
@@ -132,7 +136,7 @@ def player_html(stage: RankColumns, *notes: str) -> Markup:
         tag("button", "Play", data_play="toggle", cls="primary"),
         tag("button", "Back", data_play="-1", aria_label="Step back"),
         tag("button", "Step", data_play="1"),
-        tag("b", stage.film.kind.replace("_", "-")),
+        tag("b", columns.animation.kind.replace("_", "-")),
     ]
     return tag(
         "div",

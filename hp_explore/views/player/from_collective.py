@@ -1,4 +1,4 @@
-"""From one of a plan's collectives to a film: with a run's own numbers where there are any."""
+"""The player for one of a plan's collectives, with a run's own numbers where there are any."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -17,20 +17,20 @@ from hp_explore.views.player.hops import Animation, Chunk, direct, ring
 
 MOST_RANKS = 8
 _MOST_ELEMENTS = 1 << 20
-_RANKS_IN_A_SKETCH = 4
+_RANKS_IN_AN_EXAMPLE = 4
 
 
-def piece_of(tensor: Any, rank: int) -> Chunk:
+def chunk_of(tensor: Any, rank: int) -> Chunk:
     first = tensor.flatten()[: SHOWN_VALUES + 1].tolist()
     return Chunk(tuple(first), tensor.numel() * tensor.element_size(), frozenset({rank}))
 
 
-def cut(tensor: Any, rank: int, count: int) -> list[Chunk]:
-    return [piece_of(part, rank) for part in tensor.flatten().tensor_split(count)]
+def chunks_of(tensor: Any, rank: int, count: int) -> list[Chunk]:
+    return [chunk_of(part, rank) for part in tensor.flatten().tensor_split(count)]
 
 
-def example_pieces(kind: str, ranks: int, size: float) -> list[list[Chunk]]:
-    """Small numbers for a sum; otherwise ones that say where they come from, as 21 does."""
+def example_chunks(kind: str, ranks: int, size: float) -> list[list[Chunk]]:
+    """Example chunks: small numbers for a sum, and otherwise 10 * (rank + 1) + the chunk's row."""
 
     def number(rank: int, row: int) -> int:
         if kind in ("all_reduce", "reduce_scatter"):
@@ -44,20 +44,20 @@ def example_pieces(kind: str, ranks: int, size: float) -> list[list[Chunk]]:
 
 
 def collective_player(collective: Collective, mesh: Mesh, run: Any = None) -> Markup:
-    """It shows the group that has the mesh's first device."""
+    """The player for the group of ranks that has the mesh's first device."""
     hop, step = collective.hop, collective.step
     if isinstance(step, Send):
         axis = mesh.axis(collective.axes[0])
         stages = [step.source.stage or 0, step.target.stage or 0]
         places = [first_place(mesh, ((axis, stage),)) for stage in stages]
         shards = _sent(collective, run)
-        shard = piece_of(shards[places[0]], 0) if shards else _stand_in(collective.bytes, 0)
+        shard = chunk_of(shards[places[0]], 0) if shards else _example_shard(collective.bytes, 0)
         places = places if collective.phase == "forward" else places[::-1]
         return _framed(direct("send", [shard, None], [1]), mesh, places, bool(shards))
     axes = hop.axes if hop else (mesh.axis(collective.axes[0]),)
     count = ways(axes) if hop else len(getattr(step, "stages", ()))
     if count > MOST_RANKS:
-        return _sketch(collective, count)
+        return _small_example(collective, count)
     start = 0
     if hop and isinstance(step, Reshard) and (shards := _sent(collective, run)):
         start = next(place for place, shard in enumerate(shards) if shard is not None)
@@ -67,45 +67,45 @@ def collective_player(collective: Collective, mesh: Mesh, run: Any = None) -> Ma
     if hop and hop.kind == "permute":
         ranks = [mesh.ranks[place] for place in places]
         receivers = {hop.sender(rank): position for position, rank in enumerate(ranks)}
-        whole = [
-            piece_of(shards[place], n) if shards else _stand_in(collective.bytes, n)
+        own = [
+            chunk_of(shards[place], n) if shards else _example_shard(collective.bytes, n)
             for n, place in enumerate(places)
         ]
-        film = direct("permute", whole, [receivers[rank] for rank in ranks])
+        animation = direct("permute", own, [receivers[rank] for rank in ranks])
     else:
-        pieces = _real(collective, shards, places) if shards else _examples(collective, count)
-        film = ring(collective.kind, pieces, (hop and hop.reduction) or "sum")
-    return _framed(film, mesh, places, bool(shards))
+        chunks = _real(collective, shards, places) if shards else _examples(collective, count)
+        animation = ring(collective.kind, chunks, (hop and hop.reduction) or "sum")
+    return _framed(animation, mesh, places, bool(shards))
 
 
-def _framed(film: Animation, mesh: Mesh, places: Sequence[int], real: bool) -> Markup:
+def _framed(animation: Animation, mesh: Mesh, places: Sequence[int], real: bool) -> Markup:
     numbers = (
-        "The numbers are those of the run: the first of each piece."
+        "The numbers are those of the run: the first of each chunk."
         if real
         else "The numbers are examples. After a run, a small forward collective shows its own."
     )
-    return player_html(RankColumns(film, mesh, places), numbers)
+    return player_html(RankColumns(animation, mesh, places), numbers)
 
 
-def _stand_in(size: float, rank: int) -> Chunk:
+def _example_shard(size: float, rank: int) -> Chunk:
     return Chunk((10 * (rank + 1),), size, frozenset({rank}))
 
 
 def _examples(collective: Collective, count: int) -> list[list[Chunk]]:
     hops = (count - 1) * (2 if collective.kind == "all_reduce" else 1)
-    return example_pieces(collective.kind, count, collective.bytes / hops)
+    return example_chunks(collective.kind, count, collective.bytes / hops)
 
 
-def _sketch(collective: Collective, count: int) -> Markup:
-    ranks = _RANKS_IN_A_SKETCH
+def _small_example(collective: Collective, count: int) -> Markup:
+    ranks = _RANKS_IN_AN_EXAMPLE
     if collective.kind == "permute":
-        shards = [_stand_in(4, rank) for rank in range(ranks)]
-        film = direct("permute", shards, [(rank + 1) % ranks for rank in range(ranks)])
+        shards = [_example_shard(4, rank) for rank in range(ranks)]
+        animation = direct("permute", shards, [(rank + 1) % ranks for rank in range(ranks)])
     else:
         reduction = (collective.hop and collective.hop.reduction) or "sum"
-        film = ring(collective.kind, example_pieces(collective.kind, ranks, 4), reduction)
+        animation = ring(collective.kind, example_chunks(collective.kind, ranks, 4), reduction)
     why = f"A group of {count:,} is too wide to draw, so this is a small one with example numbers."
-    return player_html(RankColumns(film, Mesh(group=ranks), range(ranks)), why)
+    return player_html(RankColumns(animation, Mesh(group=ranks), range(ranks)), why)
 
 
 def _sent(collective: Collective, run: Any) -> Shards | None:
@@ -132,14 +132,14 @@ def _sent(collective: Collective, run: Any) -> Shards | None:
 def _real(collective: Collective, shards: Shards, places: Sequence[int]) -> list[list[Chunk]]:
     held: list[Any] = [shards[place] for place in places]
     if collective.kind == "all_gather":
-        return [[piece_of(shard, rank)] for rank, shard in enumerate(held)]
+        return [[chunk_of(shard, rank)] for rank, shard in enumerate(held)]
     if collective.kind == "all_reduce":
-        return [cut(shard, rank, len(held)) for rank, shard in enumerate(held)]
+        return [chunks_of(shard, rank, len(held)) for rank, shard in enumerate(held)]
     assert collective.hop is not None and isinstance(collective.step, Reshard)
     incoming = transfers(collective.hop, collective.step.source.value.type.shape)
 
     def part(rank: int, receiver: int) -> Chunk:
         boxes = [each.read for each in incoming[receiver] if each.sender == places[rank]]
-        return piece_of(take(held[rank], boxes[0]) if boxes else held[rank].new_empty(0), rank)
+        return chunk_of(take(held[rank], boxes[0]) if boxes else held[rank].new_empty(0), rank)
 
     return [[part(rank, receiver) for receiver in places] for rank in range(len(held))]

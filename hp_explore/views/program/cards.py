@@ -8,18 +8,20 @@ from hp_explore.graph.program import Call
 from hp_explore.views.html.markup import Child, tag
 from hp_explore.views.html.svg import fitted
 from hp_explore.views.html.words import type_text
-from hp_explore.views.layout.layout_summary import facts_html, layout_html
-from hp_explore.views.layout.pieces import copy_axes
+from hp_explore.views.layout.layout_summary import facts_html, layout_html, partial_text
+from hp_explore.views.layout.pieces import replica_axes
 from hp_explore.views.layout.tensor_map import tensor_map_svg
 from hp_explore.views.program.index import Focus
-from hp_explore.views.program.tensors import Shown
+from hp_explore.views.program.tensors import ShownTensor
 
 MOST_CARDS = 4
 _INFIX = {"matmul": "@", "mm": "@", "bmm": "@", "add": "+", "sub": "−", "mul": "×", "div": "÷"}
 
 
-def card_html(tensor: Shown, controls: Child = None, *, names: Sequence[str | None] = ()) -> Markup:
-    """`controls` replace the plain layout. `names` are what its dimensions are called."""
+def card_html(
+    tensor: ShownTensor, controls: Child = None, *, names: Sequence[str | None] = ()
+) -> Markup:
+    """A tensor's card. `controls` replace the plain layout, and `names` are its dimensions'."""
     kind = tensor.value.type
     heading = tag("span", type_text(kind.dtype, kind.shape), cls="hpx-type")
     return tag(
@@ -39,20 +41,14 @@ def card_html(tensor: Shown, controls: Child = None, *, names: Sequence[str | No
     )
 
 
-def legend_html(tensors: Sequence[Shown]) -> Markup:
+def legend_html(tensors: Sequence[ShownTensor]) -> Markup:
     """How to read these cards."""
-    hints: list[Child] = [
-        (
-            tag("code", "pinned", cls="hpx-layout pinned"),
-            " ",
-            tag("code", "inferred", cls="hpx-layout"),
-        ),
-        "numbers are ranks",
-    ]
-    if any(copy_axes(tensor.layout, tensor.on) for tensor in tensors):
-        hints.append("ranks in one cell: copies")
-    if any(tensor.layout.partials for tensor in tensors):
-        hints.append("hatched: still to be reduced")
+    key = layout_html("pinned", pinned=True), " ", layout_html("inferred")
+    hints: list[Child] = [key, "numbers are ranks"]
+    if any(replica_axes(tensor.layout, tensor.on) for tensor in tensors):
+        hints.append("ranks in one cell: replicas")
+    if partial := partial_text(*(tensor.layout for tensor in tensors)):
+        hints.append(f"hatched: {partial}")
     return tag("div", [tag("span", hint) for hint in hints], cls="hpx-legend")
 
 

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from markupsafe import Markup
 
-from hp_explore.views.html.markup import join, tag
+from hp_explore.views.html.markup import badge, join, tag
 
 if TYPE_CHECKING:
     from hp_explore.codegen import Forward, Line
@@ -62,7 +62,7 @@ def _statement(line: str) -> str:
 
 
 def _anchor(line: Line) -> Hashable:
-    """A line that was rewritten still stands beside the one that made the same call."""
+    """What a line is aligned by: its call, so that a rewritten line stays beside its original."""
     return line.calls[0] if line.calls and line.mark != "added" else _statement(line.text)
 
 
@@ -115,7 +115,7 @@ def forward_html(
         )
         for title, column in zip(titles, columns, strict=True)
     ]
-    form = tag("span", f"form {forward.form}", title=forward.form_name, cls="hpx-badge")
+    form = badge(f"form {forward.form}: {forward.form_name}")
     return join(
         tag("div", panes, cls="hpx-code", style=f"--rows:{len(columns[0]) + 1}"),
         tag("p", form, " ", forward.why, cls="hpx-note hpx-form"),

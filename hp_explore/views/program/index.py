@@ -8,8 +8,6 @@ from hp_explore.graph.program import Call, Region, Value
 from hp_explore.inference.collectives import collectives_of, list_collectives
 from hp_explore.inference.steps import (
     Collective,
-    Compute,
-    Control,
     Enter,
     Leave,
     RankProgram,
@@ -28,11 +26,8 @@ Focus = Region | Call
 class ProgramIndex:
     def __init__(self, rank_program: RankProgram) -> None:
         self.rank_program = rank_program
-        self.program, self.plan, self.mesh = (
-            rank_program.program,
-            rank_program.plan,
-            rank_program.mesh,
-        )
+        self.program, self.plan = rank_program.program, rank_program.plan
+        self.mesh = rank_program.mesh
         self._sent: dict[object, dict[int, Collective]] = {}
 
     @cached_property
@@ -69,7 +64,7 @@ class ProgramIndex:
         return {n: each for step in self._holders for n, each in self.sent_by(step).items()}
 
     def find(self, number: int) -> Collective | None:
-        """A click may arrive just after an edit has removed its collective."""
+        """The collective of this number, or None if an edit has removed it since the click."""
         return self.sent_by(self._holders[number % len(self._holders)]).get(number)
 
     def collective(self, number: int) -> Collective:
@@ -92,19 +87,14 @@ class ProgramIndex:
         return any(source.grad is not None for source in self.rank_program.sources.values())
 
     def steps_of(self, focus: Focus) -> Sequence[Step]:
-        """A module's steps from `Enter` to `Leave`, or a call's and the moves that feed it."""
+        """A module's steps from `Enter` to `Leave`, or a call's and the reshards that feed it."""
         if isinstance(focus, Region):
             if not focus.parent:
                 return self.steps
             first, last = self._enters[focus], self._leaves[focus]
             return self.steps[self._positions[first] : self._positions[last] + 1]
-        own: list[Step] = [
-            step
-            for step in self.steps
-            if (isinstance(step, Compute | Control) and step.call is focus)
-            or (isinstance(step, Compute) and step.part_of is focus)
-        ]
-        wanted = {local for step in own for local in getattr(step, "operands", ())}
+        own = [step for step in self.steps if step.recorded_call is focus]
+        wanted = {local for step in own for local in step.reads}
         for step in reversed(self.steps):
             if isinstance(step, Reshard | Send) and step.target in wanted:
                 wanted.add(step.source)
@@ -116,18 +106,10 @@ class ProgramIndex:
         """How the ranks hold `value` in `layout`, preferably in the steps of `near`."""
         for steps in (self.steps_of(near), self.steps):
             for step in steps:
-                for local in _locals_in(step):
+                for local in (*step.makes, *step.reads):
                     if local.value is value and local.layout == layout:
                         return local
         source = self.rank_program.sources.get(value)
-        return (
-            source.local
-            if source and source.local.layout == layout
-            else ShardedValue(value, layout)
-        )
-
-
-def _locals_in(step: Step) -> Sequence[ShardedValue]:
-    if isinstance(step, Compute | Control):
-        return step.operands + step.results
-    return (step.target, step.source) if isinstance(step, Reshard | Send) else ()
+        if source and source.local.layout == layout:
+            return source.local
+        return ShardedValue(value, layout)

@@ -1,12 +1,14 @@
 """What the ranks do and why, as a short list: calls, collectives, and their reasons."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from markupsafe import Markup
 
+from hp_explore.display import listed
 from hp_explore.graph.program import Call, Region
+from hp_explore.graph.wording import module_words, value_words
 from hp_explore.inference.steps import (
     Collective,
     Compute,
@@ -16,13 +18,13 @@ from hp_explore.inference.steps import (
     Source,
     Step,
 )
-from hp_explore.layout import Layout
+from hp_explore.layout import Axis, Hop, Layout
 from hp_explore.plan.layer_numbers import fold_layers
-from hp_explore.views.html.markup import Child, button, classes, do, join, note, tag
+from hp_explore.views.html.markup import Child, badge, button, classes, do, join, note, tag
 from hp_explore.views.html.words import bytes_text, counted
-from hp_explore.views.layout.layout_summary import layout_html
+from hp_explore.views.layout.layout_summary import layout_html, parts_html
 from hp_explore.views.program.index import Focus, ProgramIndex
-from hp_explore.views.program.tensors import short_name
+from hp_explore.views.program.tensors import gradient_name, short_name
 
 # Past this many calls, those that need nothing are left out.
 FEW_CALLS = 5
@@ -34,7 +36,7 @@ MOST_CALLS = 200
 
 @dataclass(frozen=True, slots=True)
 class StepLine:
-    """One thing that the ranks do. `collective` is its number in the scene."""
+    """One call or reshard in the list. `collective` is its number in the `ProgramIndex`."""
 
     title: str
     subject: str
@@ -51,24 +53,33 @@ def collective_text(collective: Collective) -> str:
     return f"{collective.kind.replace('_', '-')} over {', '.join(collective.axes)}"
 
 
-def moved_local(collective: Collective) -> ShardedValue:
-    """What a collective carries, or carries the gradient of."""
+def local_hop_text(hop: Hop) -> str:
+    """The name of a hop that sends nothing."""
+    return "slice" if hop.kind == "slice" else "make partial"
+
+
+def axes_used(collectives: Iterable[Collective]) -> list[Axis]:
+    return [axis for each in collectives if each.hop for axis in each.hop.axes]
+
+
+def value_sent(collective: Collective) -> ShardedValue:
+    """The value that a collective sends, or sends the gradient of."""
     assert collective.step is not None
     return collective.step.local if isinstance(collective.step, Source) else collective.step.source
 
 
 def lines_of(
-    scene: ProgramIndex,
+    index: ProgramIndex,
     focus: Focus,
     phase: str = "forward",
     wrong: Call | None = None,
     *,
     every: bool = False,
 ) -> list[StepLine]:
-    """Of many calls, unless `every` is asked for, only those that tell something."""
+    """The steps of `focus`. Of many calls, unless `every`, it keeps only the noteworthy."""
     region = focus.region if isinstance(focus, Call) else focus
-    steps = scene.steps_of(focus)
-    count = count_calls(scene, focus)
+    steps = index.steps_of(focus)
+    count = count_calls(index, focus)
     brief = count > (MOST_CALLS if every else FEW_CALLS)
     lines: list[StepLine] = []
     for step in steps if phase == "forward" else reversed(steps):
@@ -78,24 +89,24 @@ def lines_of(
                 not brief
                 or not step.has_rule
                 or is_wrong
-                or (count <= MOST_CALLS and _leaves_pending(step, phase))
+                or (count <= MOST_CALLS and _leaves_partial(step, phase))
             ):
                 lines += _call_lines(step, region, phase)
-        elif scene.sent_by(step) or (not brief and isinstance(step, Reshard)):
-            lines += _move_lines(scene, step, region, phase, brief)
+        elif index.sent_by(step) or (not brief and isinstance(step, Reshard)):
+            lines += _reshard_lines(index, step, region, phase, brief)
     if phase == "backward":
         used = {local.value for step in steps for local in getattr(step, "operands", ())}
-        for value, source in scene.rank_program.sources.items():
+        for value, source in index.rank_program.sources.items():
             if value in used or region.parent is None:
-                lines += _move_lines(scene, source, region, phase, brief)
+                lines += _reshard_lines(index, source, region, phase, brief)
     return lines
 
 
-def count_calls(scene: ProgramIndex, focus: Focus) -> int:
-    return sum(type(step) is Compute for step in scene.steps_of(focus))
+def count_calls(index: ProgramIndex, focus: Focus) -> int:
+    return sum(type(step) is Compute for step in index.steps_of(focus))
 
 
-def _leaves_pending(step: Compute, phase: str) -> bool:
+def _leaves_partial(step: Compute, phase: str) -> bool:
     return phase == "forward" and any(
         len(local.layout.partials) > len(step.passed) for local in step.results
     )
@@ -104,6 +115,7 @@ def _leaves_pending(step: Compute, phase: str) -> bool:
 def _call_lines(step: Compute, region: Region, phase: str) -> Iterator[StepLine]:
     name, call = step.call.op.name, step.recorded_call
     inside = step.region.name.removeprefix(region.name).lstrip(".")
+    inside = inside and f"in {module_words(inside)}"
     if phase == "forward":
         before = tuple(local.layout for local in step.operands)
         after = tuple(local.layout for local in step.results)
@@ -113,42 +125,37 @@ def _call_lines(step: Compute, region: Region, phase: str) -> Iterator[StepLine]
     after = tuple(local.grad for local in step.operands if local.grad)
     if before and after:
         partial = [
-            short_name(local.value, region)
+            value_words(local.value)
             for local in step.operands
             if local.grad and local.grad.partials
         ]
         why = "Each rank differentiates its own call."
         if partial:
-            why += f" That gives it only a summand of the gradient of {' and '.join(partial)}."
+            why += f" That leaves the gradient of {listed(partial)} as a partial sum."
         yield StepLine(name, inside, before, after, why, call=call, has_rule=step.has_rule)
 
 
-def _move_lines(
-    scene: ProgramIndex, step: Step | Source, region: Region, phase: str, brief: bool
+def _reshard_lines(
+    index: ProgramIndex, step: Step | Source, region: Region, phase: str, brief: bool
 ) -> Iterator[StepLine]:
-    listed = [n for n, each in scene.sent_by(step).items() if each.phase == phase]
+    numbers = [n for n, each in index.sent_by(step).items() if each.phase == phase]
     if isinstance(step, Reshard) and phase == "forward" and not brief:
         name = short_name(step.source.value, region)
         for hop in step.forward:
             if hop.communicates:
-                yield _collective_line(scene, listed.pop(0), region)
+                yield _collective_line(index, numbers.pop(0), region)
             else:
-                kept = (
-                    "keeps its own part"
-                    if hop.kind == "slice"
-                    else f"takes a share of the {hop.reduction}"
-                )
-                title = "slice" if hop.kind == "slice" else "share out"
-                yield StepLine(
-                    title, name, (hop.source,), (hop.target,), f"Each rank {kept}; nothing is sent."
-                )
-    yield from (_collective_line(scene, number, region) for number in listed)
+                kept = "its own shard" if hop.kind == "slice" else f"a term of the {hop.reduction}"
+                why = f"Each rank keeps {kept}; nothing is sent."
+                yield StepLine(local_hop_text(hop), name, (hop.source,), (hop.target,), why)
+    yield from (_collective_line(index, number, region) for number in numbers)
 
 
-def _collective_line(scene: ProgramIndex, number: int, region: Region) -> StepLine:
-    collective = scene.collective(number)
-    local, hop = moved_local(collective), collective.hop
-    name = short_name(local.value, region) + ".grad" * collective.of_gradient
+def _collective_line(index: ProgramIndex, number: int, region: Region) -> StepLine:
+    collective = index.collective(number)
+    local, hop = value_sent(collective), collective.hop
+    name = short_name(local.value, region)
+    name = gradient_name(name) if collective.of_gradient else name
     if isinstance(collective.step, Send):
         name += f", stage {collective.step.source.stage} and {collective.step.target.stage}"
     before, after = ((hop.source,), (hop.target,)) if hop else ((), ())
@@ -163,20 +170,12 @@ def _collective_line(scene: ProgramIndex, number: int, region: Region) -> StepLi
     )
 
 
-def traffic_text(scene: ProgramIndex, lines: Sequence[StepLine]) -> str:
-    sent = [
-        scene.collective(line.collective).bytes for line in lines if line.collective is not None
-    ]
-    if not sent:
-        return "no communication"
-    return f"{counted(len(sent), 'collective')}, {bytes_text(sum(sent))} sent by a device"
-
-
-def traffic_html(scene: ProgramIndex, lines: Sequence[StepLine]) -> Markup:
-    sends = any(line.collective is not None for line in lines)
-    return tag(
-        "span", traffic_text(scene, lines), cls=classes("hpx-badge", sends=sends, good=not sends)
-    )
+def traffic_html(index: ProgramIndex, lines: Sequence[StepLine]) -> Markup:
+    numbers = [line.collective for line in lines if line.collective is not None]
+    if not numbers:
+        return badge("no communication", "good")
+    sent = bytes_text(sum(index.collective(number).bytes for number in numbers))
+    return badge(f"{counted(len(numbers), 'collective')}, {sent} sent by a device", "sends")
 
 
 def _folded(lines: Sequence[StepLine]) -> list[tuple[StepLine, int]]:
@@ -193,42 +192,48 @@ def _folded(lines: Sequence[StepLine]) -> list[tuple[StepLine, int]]:
 
 
 def lines_html(
-    scene: ProgramIndex,
+    index: ProgramIndex,
     lines: Sequence[StepLine],
     *,
     live: bool = False,
     wrong: Call | None = None,
     chosen: Collective | None = None,
 ) -> Markup:
-    """With `live`, collectives and calls are buttons. `wrong` is the call that a run refuted."""
+    """The list. With `live`, its steps are buttons. `wrong` is the call that failed a run."""
     if not lines:
         return note("Each rank works on its own shards, and nothing is sent.")
     folded = _folded(lines)
     rows = [
-        _row(scene, line, count, live, wrong, chosen)
+        _row(index, line, count, live, wrong, chosen)
         for line, count in folded[: MOST_CALLS + MOST_STEPS]
     ]
     left_out = len(folded) - len(rows)
-    return join(tag("ol", rows, cls="hpx-steps"), left_out > 0 and note(f"And {left_out:,} more."))
+    sent = [index.collective(line.collective) for line, _ in folded if line.collective is not None]
+    axes = [axis for line, _ in folded for each in line.before + line.after for axis in each.axes]
+    return join(
+        tag("ol", rows, cls="hpx-steps"),
+        left_out > 0 and note(f"And {left_out:,} more."),
+        parts_html([*axes, *axes_used(sent)]),
+    )
 
 
 def _row(
-    scene: ProgramIndex,
+    index: ProgramIndex,
     line: StepLine,
     count: int,
     live: bool,
     wrong: Call | None,
     chosen: Collective | None,
 ) -> Markup:
-    is_open = line.collective is not None and scene.collective(line.collective) is chosen
+    is_open = line.collective is not None and index.collective(line.collective) is chosen
     label: Child = line.title
     action = None
     if line.collective is not None:
-        label = line.title, tag("small", bytes_text(scene.collective(line.collective).bytes))
+        label = line.title, tag("small", bytes_text(index.collective(line.collective).bytes))
         action = (
             do("close_collective") if is_open else do("open_collective", number=line.collective)
         )
-    elif live and line.call and line.call.results and len(scene.program.calls) > 1:
+    elif live and line.call and line.call.results and len(index.program.calls) > 1:
         action = do("focus_call", value=line.call.results[0].name)
     head = (
         button(label, action, on=is_open or None, cls="hpx-what")
@@ -236,7 +241,7 @@ def _row(
         else tag("span", label, cls="hpx-what")
     )
     made = line.call.results if live and line.call and not line.has_rule else ()
-    refuted = wrong is not None and line.call is wrong
+    is_wrong = wrong is not None and line.call is wrong
     flow = [
         map(layout_html, line.before),
         bool(line.after) and tag("span", "→"),
@@ -250,14 +255,14 @@ def _row(
             tag(
                 "div",
                 line.subject and tag("span", line.subject, cls="hpx-subject"),
-                count > 1 and tag("span", f"×{count}", cls="hpx-badge"),
+                count > 1 and badge(f"×{count}"),
                 flow,
-                not line.has_rule and tag("span", "no rule", cls="hpx-badge warn"),
+                not line.has_rule and badge("no rule", "warn"),
                 [button("Guess a rule", do("guess_rule", value=value.name)) for value in made[:1]],
-                refuted and tag("span", "first wrong result", cls="hpx-badge bad"),
+                is_wrong and badge("first wrong result", "bad"),
                 cls="hpx-flow",
             ),
             tag("p", line.why, line.remedy and tag("span", f" {line.remedy}", cls="hpx-remedy")),
         ),
-        cls=classes("hpx-step", sends=line.collective is not None, wrong=refuted),
+        cls=classes("hpx-step", sends=line.collective is not None, wrong=is_wrong),
     )

@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from hp_explore.graph.program import Call, Program, Region, Value
+from hp_explore.graph.wording import module_words, value_words
 from hp_explore.inference.analysis.program_facts import facts_of
 from hp_explore.inference.steps import Compute, Control, Enter, Leave, ShardedValue
 from hp_explore.layout import Layout
@@ -25,7 +26,7 @@ class PinSite(NamedTuple):
 
 
 @dataclass(frozen=True, slots=True)
-class Shown:
+class ShownTensor:
     """A tensor on screen. `site` is None where no pin sets this very layout."""
 
     name: str
@@ -46,52 +47,52 @@ class Shown:
 
 
 def shown(
-    scene: ProgramIndex, name: str, role: str, local: ShardedValue, site: PinSite | None = None
-) -> Shown:
-    source, pipeline = scene.rank_program.sources.get(local.value), scene.rank_program.pipeline
+    index: ProgramIndex, name: str, role: str, local: ShardedValue, site: PinSite | None = None
+) -> ShownTensor:
+    source, pipeline = index.rank_program.sources.get(local.value), index.rank_program.pipeline
     stages = (local.stage,) if local.stage is not None else source.stages if source else ()
     if pipeline is None or not stages:
-        return Shown(name, role, local, local.layout, site)
-    return Shown(name, role, local, local.layout, site, stages, ((pipeline, stages[0]),))
+        return ShownTensor(name, role, local, local.layout, site)
+    return ShownTensor(name, role, local, local.layout, site, stages, ((pipeline, stages[0]),))
 
 
 def tensors_around(
-    scene: ProgramIndex, focus: Focus, phase: str = "forward"
-) -> tuple[list[Shown], list[Shown]]:
-    """What goes in and what comes out; in the backward phase, the gradients of those."""
-    before, after = _of_call(scene, focus) if isinstance(focus, Call) else _of_region(scene, focus)
+    index: ProgramIndex, focus: Focus, phase: str = "forward"
+) -> tuple[list[ShownTensor], list[ShownTensor]]:
+    """The inputs and results of a module or call; in the backward phase, their gradients."""
+    before, after = _of_call(index, focus) if isinstance(focus, Call) else _of_region(index, focus)
     if phase == "forward":
         return before, after
-    return _gradients(scene, before), _gradients(scene, after)
+    return _gradients(index, before), _gradients(index, after)
 
 
-def _of_region(scene: ProgramIndex, region: Region) -> tuple[list[Shown], list[Shown]]:
-    sources = scene.rank_program.sources
+def _of_region(index: ProgramIndex, region: Region) -> tuple[list[ShownTensor], list[ShownTensor]]:
+    sources = index.rank_program.sources
     if region.parent is None:
         inputs = {name: sources[value].local for name, value in region.inputs.items()}
-        outputs = dict(zip(region.outputs, scene.rank_program.outputs, strict=True))
+        outputs = dict(zip(region.outputs, index.rank_program.outputs, strict=True))
         into = [PinSite("inputs", name) for name in inputs]
         out_of = [PinSite("outputs", name) for name in outputs]
     else:
-        steps = scene.steps_of(region)
+        steps = index.steps_of(region)
         enter, leave = steps[0], steps[-1]
         assert isinstance(enter, Enter) and isinstance(leave, Leave)
-        inputs = {n: scene.local_of(v, enter.layouts[n], region) for n, v in region.inputs.items()}
+        inputs = {n: index.local_of(v, enter.layouts[n], region) for n, v in region.inputs.items()}
         outputs = {
-            n: scene.local_of(v, leave.layouts[n], region) for n, v in region.outputs.items()
+            n: index.local_of(v, leave.layouts[n], region) for n, v in region.outputs.items()
         }
         into = [PinSite("module_inputs", region.name, name) for name in inputs]
         out_of = [PinSite("module_outputs", region.name, name) for name in outputs]
     before = [
-        shown(scene, name, "input", local, site)
+        shown(index, name, "input", local, site)
         for (name, local), site in zip(inputs.items(), into, strict=True)
     ]
     before += [
-        shown(scene, name, "parameter", sources[value].local, PinSite("params", value.name))
-        for name, value in _parameters(scene.program, region).items()
+        shown(index, name, "parameter", sources[value].local, PinSite("params", value.name))
+        for name, value in _parameters(index.program, region).items()
     ]
     after = [
-        shown(scene, result_name(name, len(outputs)), "result", local, site)
+        shown(index, result_name(name, len(outputs)), "result", local, site)
         for (name, local), site in zip(outputs.items(), out_of, strict=True)
     ]
     return before, after
@@ -115,20 +116,28 @@ def _parameters(program: Program, region: Region) -> dict[str, Value]:
 
 
 def short_name(value: Value, region: Region) -> str:
-    """The value's name without the module that is on screen."""
-    name = value.name
-    if region.name and name.startswith((f"{region.name}.", f"{region.name}:")):
-        name = name[len(region.name) + 1 :]
-    return name.removeprefix(":")
+    """A label for a value within `region`: `weight`, `result of relu` or `output of up`."""
+    words, prefix = value_words(value).removeprefix("the "), f"{region.name}."
+    if words == value.name:
+        return words.removeprefix(prefix)
+    module = value.name.rpartition(":")[0]
+    if module == region.name:
+        return "output" if words.startswith("output") else words.partition(" in ")[0]
+    start, named, _ = words.rpartition(module_words(module))
+    return start + module_words(module.removeprefix(prefix)) if named else words
 
 
-def _of_call(scene: ProgramIndex, call: Call) -> tuple[list[Shown], list[Shown]]:
-    steps = [step for step in scene.steps_of(call) if isinstance(step, Compute | Control)]
+def gradient_name(name: str) -> str:
+    return f"gradient of {name}" if " " in name else f"{name}.grad"
+
+
+def _of_call(index: ProgramIndex, call: Call) -> tuple[list[ShownTensor], list[ShownTensor]]:
+    steps = [step for step in index.steps_of(call) if isinstance(step, Compute | Control)]
     used = {local.value: local for step in reversed(steps) for local in step.operands}
     made = {local.value: local for step in steps for local in step.results}
     before = [
         shown(
-            scene,
+            index,
             short_name(v, call.region),
             "as used",
             used[v],
@@ -140,16 +149,16 @@ def _of_call(scene: ProgramIndex, call: Call) -> tuple[list[Shown], list[Shown]]
     after = []
     for value in filter(made.__contains__, call.results):
         site = PinSite("values", value.name)
-        pin = pin_at(scene.plan, scene.program, site)
-        local = scene.local_of(value, pin, call.region) if pin else made[value]
-        after.append(shown(scene, short_name(value, call.region), "result", local, site))
+        pin = pin_at(index.plan, index.program, site)
+        local = index.local_of(value, pin, call.region) if pin else made[value]
+        after.append(shown(index, short_name(value, call.region), "result", local, site))
     return before, after
 
 
-def _gradients(scene: ProgramIndex, tensors: list[Shown]) -> list[Shown]:
+def _gradients(index: ProgramIndex, tensors: list[ShownTensor]) -> list[ShownTensor]:
     found = []
     for tensor in tensors:
-        source = scene.rank_program.sources.get(tensor.value)
+        source = index.rank_program.sources.get(tensor.value)
         stored = (
             source is not None
             and tensor.site is not None
@@ -162,7 +171,11 @@ def _gradients(scene: ProgramIndex, tensors: list[Shown]) -> list[Shown]:
         if layout is not None:
             found.append(
                 replace(
-                    tensor, name=f"{tensor.name}.grad", role="gradient", layout=layout, site=site
+                    tensor,
+                    name=gradient_name(tensor.name),
+                    role="gradient",
+                    layout=layout,
+                    site=site,
                 )
             )
     return found

@@ -1,1 +1,1 @@
-"""Pictures of a whole model under a plan: its tree, data flow, cost and rivals."""
+"""Pictures of a model under a plan: its tree, data flow and cost, and comparisons of plans."""

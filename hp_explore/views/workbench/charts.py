@@ -29,12 +29,12 @@ _LONGEST_LABEL = 24
 
 
 def plain(text: str) -> str:
-    """Plotly reads tags in every text, so a user's name must not look like one."""
+    """The text escaped, since plotly reads tags in every text."""
     return html.escape(text, quote=False)
 
 
 def axis_colour(mesh: Mesh, axes: str) -> str:
-    """`axes` is one axis, a part of one, or several with commas between."""
+    """The colour of one axis, a part of one, or several with commas between."""
     names, name = list(mesh.shape), axes.replace("/", "%").partition("%")[0]
     place = names.index(name) if name in names else len(names) + axes.count(",") - 1
     return _AXIS_HUES[place % len(_AXIS_HUES)]
@@ -148,7 +148,7 @@ def memory_figure(costs: Mapping[str, Cost]) -> Figure:
 
 
 def _by_module(
-    outline: ModuleIndex,
+    modules: ModuleIndex,
     amounts: Iterable[tuple[str, str, float]],
     parts: Mapping[str, tuple[str, str]],
 ) -> Figure:
@@ -156,8 +156,8 @@ def _by_module(
     stacks: dict[str, Counter[str]] = defaultdict(Counter)
     picks: dict[str, str] = {}
     for name, part, amount in amounts:
-        module = outline.owner(name)
-        label = outline.folded_name(module.name) or module.label
+        module = modules.owner(name)
+        label = modules.folded_name(module.name) or module.label
         stacks[label][part] += round(amount)
         picks.setdefault(label, module.name)
     ranked = sorted(stacks, key=lambda label: -stacks[label].total())
@@ -168,19 +168,19 @@ def _by_module(
     return _stacked(bars, parts, {label: picks.get(label, "") for label in bars})
 
 
-def memory_by_module_figure(outline: ModuleIndex, cost: Cost) -> Figure:
+def memory_by_module_figure(modules: ModuleIndex, cost: Cost) -> Figure:
     held = cost.memory_by_module().items()
     amounts = [(name, kind, size) for name, kinds in held for kind, size in kinds.items() if size]
-    chart = _by_module(outline, amounts, MEMORY_KINDS)
+    chart = _by_module(modules, amounts, MEMORY_KINDS)
     # It stands under `memory_figure`, whose legend serves both.
     chart["layout"] |= {"showlegend": False, "margin": chart["layout"]["margin"] | {"t": 4}}
     return chart
 
 
-def bytes_by_module_figure(outline: ModuleIndex, mesh: Mesh, cost: Cost) -> Figure:
+def bytes_by_module_figure(modules: ModuleIndex, mesh: Mesh, cost: Cost) -> Figure:
     parts = {axes: (axes, axis_colour(mesh, axes)) for axes in cost.bytes_by("axis")}
     sent = cost.bytes_by("module", "axis").items()
-    return _by_module(outline, [(name, axes, size) for (name, axes), size in sent], parts)
+    return _by_module(modules, [(name, axes, size) for (name, axes), size in sent], parts)
 
 
 def bytes_by_axis_figure(cost: Cost) -> Figure:

@@ -10,7 +10,7 @@ from markupsafe import Markup
 
 from hp_explore.layout import Mesh
 from hp_explore.views.html import svg
-from hp_explore.views.html.markup import Child, classes, do, tag
+from hp_explore.views.html.markup import Child, badge, classes, do, tag
 from hp_explore.views.html.words import counted
 from hp_explore.views.layout.devices import digits, sample
 
@@ -100,9 +100,9 @@ def _group_row(groups: Groups, group: int, chosen: bool) -> Markup:
         "button",
         tag("b", groups.name(group)),
         tag("span", boxes, cls="hpx-wb-boxes"),
-        tag("span", counted(len(nodes), "node"), cls=f"hpx-badge {'warn' if crosses else 'good'}"),
+        badge(counted(len(nodes), "node"), "warn" if crosses else "good"),
         cls=classes("hpx-wb-group", crosses=crosses),
-        data_do=do("light_group", group=group),
+        data_do=do("set_view", lit_group=group),
         aria_pressed=str(chosen).lower(),
     )
 
@@ -136,7 +136,7 @@ def _every_device(groups: Groups, chosen: int) -> Markup:
                         tag("rect", width=28, height=22, rx=4),
                         svg.text(14, 11, rank),
                         cls=_cell_class(groups, group, group == chosen),
-                        data_do=do("light_group", group=group),
+                        data_do=do("set_view", lit_group=group),
                     )
                 )
         row, column = divmod(node, columns)

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from markupsafe import Markup
@@ -10,23 +11,28 @@ from hp_explore.codegen import Forward, generate
 from hp_explore.cost import Cost
 from hp_explore.inference.steps import Collective
 from hp_explore.plan.difference import differences
-from hp_explore.views.html.markup import Child, classes, join, note, tag
+from hp_explore.views.html.markup import Child, badge, classes, join, note, tag
 from hp_explore.views.html.words import bytes_text, counted, seconds_text
+from hp_explore.views.layout.layout_summary import layout_html
 from hp_explore.views.program.code import diff_html
 from hp_explore.views.program.index import ProgramIndex
 from hp_explore.views.program.steps import collective_text
+from hp_explore.views.program.tensors import PARAMETER_SECTIONS
 from hp_explore.views.workbench.charts import MEMORY_KINDS
-from hp_explore.views.workbench.module_index import ModuleIndex, outline_of
-from hp_explore.views.workbench.pinned_layouts import PinnedLayouts
+from hp_explore.views.workbench.module_index import ModuleIndex, modules_of
+from hp_explore.views.workbench.pinned_layouts import PinnedLayouts, pinned_words
 
 _MOST_ROWS = 40
 _MOST_LISTINGS = 8
 _NOT_LAYOUTS = ("mesh", "pipeline", "module_overrides", "injections", "rules")
 
 
-class Side(NamedTuple):
+@dataclass(frozen=True)
+class Side:
+    """One of the two plans."""
+
     name: str
-    scene: ProgramIndex
+    index: ProgramIndex
     cost: Cost
 
 
@@ -45,16 +51,18 @@ class ComparisonRow(NamedTuple):
     differs: bool
 
 
-def kind_of(outline: ModuleIndex, collective: Collective) -> CollectiveGroup:
-    module = outline.folded_name(collective.module)
+def group_of(modules: ModuleIndex, collective: Collective) -> CollectiveGroup:
+    module = modules.folded_name(collective.module)
     return CollectiveGroup(module, collective_text(collective), collective.phase)
 
 
-def _collectives_by_kind(side: Side) -> dict[CollectiveGroup, list[Collective]]:
-    outline, found = outline_of(side.scene.program), defaultdict(list)
-    for each in side.scene.collectives:
-        if side.cost.training or each.phase == "forward":
-            found[kind_of(outline, each)].append(each)
+def grouped_collectives(
+    index: ProgramIndex, training: bool
+) -> dict[CollectiveGroup, list[Collective]]:
+    modules, found = modules_of(index.program), defaultdict(list)
+    for each in index.collectives:
+        if training or each.phase == "forward":
+            found[group_of(modules, each)].append(each)
     return dict(found)
 
 
@@ -74,7 +82,7 @@ def change_html(before: float, after: float, text: Callable[[float], str]) -> Ch
 def _table(
     title: str, names: Sequence[str], rows: Iterable[ComparisonRow], same: str = ""
 ) -> Markup:
-    """With `same`, a noun, the rows that agree are folded away under their count."""
+    """A table of both plans. With `same`, a noun, equal rows are folded away under their count."""
 
     def drawn(some: Sequence[ComparisonRow]) -> Markup:
         lines = [
@@ -128,7 +136,7 @@ def cost_rows(left: Cost, right: Cost) -> list[ComparisonRow]:
             yield ComparisonRow(heading, text(before), (text(after), change), change is not None)
 
     def verdict(cost: Cost) -> Child:
-        return "yes" if cost.fits else tag("span", "no", cls="hpx-badge bad")
+        return "yes" if cost.fits else badge("no", "bad")
 
     fits = f"fits {bytes_text(left.hardware.memory)}"
     return [
@@ -146,25 +154,25 @@ def time_parts(cost: Cost) -> dict[str, float]:
     return parts | {"pipeline bubble": cost.bubble}
 
 
-def _pins_by_tensor(scene: ProgramIndex) -> dict[tuple[str, str], dict[str, list[str]]]:
+def _pins_by_tensor(index: ProgramIndex) -> dict[tuple[str, str], dict[str, list[str]]]:
     """For a section and a tensor of all repeats: each pinned layout, and the names that have it."""
-    outline = outline_of(scene.program)
+    modules = modules_of(index.program)
     found: dict[tuple[str, str], dict[str, list[str]]] = defaultdict(dict)
-    for section, name, layout in PinnedLayouts(scene).by_name():
-        found[section, outline.folded_name(name)].setdefault(str(layout), []).append(name)
+    for section, name, layout in PinnedLayouts(index).by_name():
+        found[section, modules.folded_name(name)].setdefault(str(layout), []).append(name)
     return found
 
 
 def pin_rows(left: ProgramIndex, right: ProgramIndex) -> list[ComparisonRow]:
-    """Tensor by tensor, since two plans may spell the same pin with other patterns."""
-    outline, sides = outline_of(left.program), (_pins_by_tensor(left), _pins_by_tensor(right))
+    """A row per pinned tensor, since two plans may spell the same pin with other patterns."""
+    modules, sides = modules_of(left.program), (_pins_by_tensor(left), _pins_by_tensor(right))
 
     def cell(layouts: dict[str, list[str]]) -> Child:
         return [
             tag(
                 "div",
-                tag("code", layout, cls="hpx-layout pinned"),
-                len(names) < len(outline.counterparts(names[0]))
+                layout_html(layout, pinned=True),
+                len(names) < len(modules.counterparts(names[0]))
                 and tag(
                     "small", f" in {counted(len(names), 'repeat')}", title=", ".join(names[:8])
                 ),
@@ -181,16 +189,16 @@ def pin_rows(left: ProgramIndex, right: ProgramIndex) -> list[ComparisonRow]:
     ]
     for section, name in sides[0] | sides[1]:
         ours, theirs = (side.get((section, name), {}) for side in sides)
-        rows.append(
-            ComparisonRow(
-                (tag("small", section), " ", name), cell(ours), cell(theirs), ours != theirs
-            )
-        )
+        first = next(iter((ours or theirs).values()))[0]
+        words, module = pinned_words(left.program, section, first), modules.owner(first).name
+        folded = modules.folded_name(module).join(words.rsplit(module, 1)) if module else words
+        heading = tag("small", section), " ", name if section in PARAMETER_SECTIONS else folded
+        rows.append(ComparisonRow(heading, cell(ours), cell(theirs), ours != theirs))
     return rows
 
 
 def collective_rows(left: Side, right: Side) -> list[ComparisonRow]:
-    sides = [_collectives_by_kind(side) for side in (left, right)]
+    sides = [grouped_collectives(side.index, side.cost.training) for side in (left, right)]
     rows = []
     for kind in sides[0] | sides[1]:
         counts = [len(side.get(kind, ())) for side in sides]
@@ -213,15 +221,15 @@ def figures_html(left: Side, right: Side) -> Markup:
     names = left.name, right.name
     return join(
         _table("Estimated cost", names, cost_rows(left.cost, right.cost)),
-        _table("Pins", names, pin_rows(left.scene, right.scene), same="pin"),
+        _table("Pins", names, pin_rows(left.index, right.index), same="pin"),
         _table("Collectives", names, collective_rows(left, right), same="kind"),
     )
 
 
 def differing_code(left: Side, right: Side) -> list[tuple[str, Forward, Forward]]:
     """The modules whose generated `forward` differs, repeats once."""
-    outline = outline_of(left.scene.program)
-    codes = [generate(side.scene.rank_program).forwards for side in (left, right)]
+    modules = modules_of(left.index.program)
+    codes = [generate(side.index.rank_program).forwards for side in (left, right)]
     ours, theirs = ({name: each for each in code for name in each.modules} for code in codes)
     pairs: dict[tuple[str, str], tuple[list[str], Forward, Forward]] = {}
     for name in filter(theirs.__contains__, ours):
@@ -230,16 +238,10 @@ def differing_code(left: Side, right: Side) -> list[tuple[str, Forward, Forward]
             pairs.setdefault(texts, ([], ours[name], theirs[name]))[0].append(name)
     found = []
     for names, one, other in pairs.values():
-        folded = list(dict.fromkeys(map(outline.folded_name, names)))
+        folded = list(dict.fromkeys(map(modules.folded_name, names)))
         title = names[0] if len(names) == 1 else folded[0]
-        found.append(
-            (
-                (title or outline.root.label)
-                + (f" and {len(folded) - 1} more" if folded[1:] else ""),
-                one,
-                other,
-            )
-        )
+        more = f" and {len(folded) - 1} more" if folded[1:] else ""
+        found.append(((title or modules.root.label) + more, one, other))
     return found
 
 

@@ -9,6 +9,7 @@ from markupsafe import Markup
 
 from hp_explore.graph.program import Value
 from hp_explore.layout import Layout
+from hp_explore.layout.wording import parts_note
 from hp_explore.views.html import svg
 from hp_explore.views.html.markup import Child, classes, do, join, tag
 from hp_explore.views.html.words import counted, type_text
@@ -37,17 +38,17 @@ class _Box:
 
 
 class Diagram:
-    """The geometry is worked out once; `html` only marks what is chosen."""
+    """A module's diagram. Its geometry is computed once, and `html` marks what is chosen."""
 
     def __init__(
         self,
-        scene: ProgramIndex,
+        index: ProgramIndex,
         nodes: Sequence[FlowNode],
         phase: str,
         pinned: PinnedLayouts,
         describe: Describe,
     ) -> None:
-        self.scene, self.nodes, self.phase = scene, nodes, phase
+        self.index, self.nodes, self.phase = index, nodes, phase
         self._pinned, self._describe = pinned, describe
         used: dict[FlowNode, dict[Layout, list[FlowWire]]] = defaultdict(dict)
         for wire in dict.fromkeys(wire for node in nodes for wire in node.given):
@@ -130,7 +131,7 @@ class Diagram:
 
     def _tip(self, node: FlowNode) -> str:
         if node.collective is not None:
-            return self.scene.collective(node.collective).why
+            return self.index.collective(node.collective).why
         if node.kind == "local":
             return "Each rank does this alone; nothing is sent."
         return ", ".join(call.op.name for call in node.calls) or f"{node.title} {node.detail}"
@@ -139,9 +140,8 @@ class Diagram:
         marks = []
         for layout, (offset, wires) in box.tags.items():
             is_pinned = any(self._pinned.holds(wire.value, layout, self.phase) for wire in wires)
-            tip = [self._describe(wire.value) for wire in wires] + [
-                "pinned" if is_pinned else "inferred"
-            ]
+            tip = [self._describe(wire.value) for wire in wires]
+            tip.append(("Pinned." if is_pinned else "Inferred.") + parts_note(layout))
             width = _tag_width(layout)
             marks.append(
                 svg.placed(
@@ -151,20 +151,20 @@ class Diagram:
                     tag("path", d=f"M0 0L{-offset * 0.2:.1f} {-_STEM}", cls="hpx-wb-edge"),
                     tag("rect", x=-width / 2, width=width, height=_TAG_HEIGHT, rx=3),
                     svg.text(0, _TAG_HEIGHT / 2, str(layout)),
-                    cls=classes("hpx-wb-tag", pinned=is_pinned, pending=layout.partials),
+                    cls=classes("hpx-wb-tag", pinned=is_pinned, partial=layout.partials),
                 )
             )
         return join(marks)
 
 
 def value_text(value: Value, names: Sequence[str | None] = ()) -> str:
-    """`bf16[8, 128, 4096] (batch, sequence, hidden)`."""
+    """A value's type and dimension names: `bf16[8, 128, 4096] (batch, sequence, hidden)`."""
     named = f" ({', '.join(name or '·' for name in names)})" if any(names) else ""
     return type_text(value.type.dtype, value.type.shape) + named
 
 
 def _wrapped(title: str, width: int) -> list[str]:
-    """At most three lines, broken after a space, dot or underscore where there is one."""
+    """A title in at most three lines, broken after a space, dot or underscore if possible."""
     width, lines = max(width, min(len(title) // 2, 24)), [""]
     for word in re.findall(rf"[^\s._]{{1,{width}}}[\s._]?|[\s._]", title):
         if lines[-1] and len((lines[-1] + word).rstrip()) > width:

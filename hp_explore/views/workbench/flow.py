@@ -10,18 +10,21 @@ from hp_explore.inference.steps import Compute, Reshard, Send, ShardedValue, Sou
 from hp_explore.layout import Hop, Layout
 from hp_explore.views.html.words import bytes_text
 from hp_explore.views.program.index import ProgramIndex
-from hp_explore.views.program.tensors import short_name
-from hp_explore.views.workbench.module_index import outline_of
-from hp_explore.views.workbench.step_groups import StepGroup, pieces_of
+from hp_explore.views.program.steps import local_hop_text
+from hp_explore.views.program.tensors import result_name, short_name
+from hp_explore.views.workbench.module_index import modules_of
+from hp_explore.views.workbench.step_groups import StepGroup, step_groups_of
 
-MOST_PIECES = 60
+MOST_NODES = 60
 _MOST_CALLS_NAMED = 3
 
 
 @dataclass(eq=False, slots=True)
 class FlowNode:
-    """`kind` is input, stored, call, module, collective, local (a move that sends nothing),
-    output or rest. `inside` lists the collectives that have no node of their own."""
+    """A node of the diagram. `inside` lists the collectives that have no node of their own.
+
+    `kind` is input, stored, call, module, collective, local (a free reshard), output or rest.
+    """
 
     kind: str
     title: str
@@ -44,14 +47,14 @@ class FlowWire:
     layout: Layout
 
 
-def flow_of(scene: ProgramIndex, region: Region, phase: str = "forward") -> list[FlowNode]:
-    """The nodes, each after those that feed it."""
-    builder = _Builder(scene, region, phase)
-    pieces = pieces_of(scene, region)
-    for piece in pieces[:MOST_PIECES]:
-        builder.add(piece)
-    if rest := pieces[MOST_PIECES:]:
-        steps = [step for piece in rest for step in piece.steps]
+def flow_of(index: ProgramIndex, region: Region, phase: str = "forward") -> list[FlowNode]:
+    """The nodes of a module's diagram, each after those that feed it."""
+    builder = _Builder(index, region, phase)
+    groups = step_groups_of(index, region)
+    for group in groups[:MOST_NODES]:
+        builder.add(group)
+    if rest := groups[MOST_NODES:]:
+        steps = [step for group in rest for step in group.steps]
         builder.place(FlowNode("rest", f"{len(rest):,} more steps"), StepGroup(steps))
     builder.finish()
     feeding = {wire.node for node in builder.nodes for wire in node.given}
@@ -63,39 +66,39 @@ def flow_of(scene: ProgramIndex, region: Region, phase: str = "forward") -> list
 
 
 class _Builder:
-    def __init__(self, scene: ProgramIndex, region: Region, phase: str) -> None:
-        self.scene, self.region, self.phase = scene, region, phase
+    def __init__(self, index: ProgramIndex, region: Region, phase: str) -> None:
+        self.index, self.region, self.phase = index, region, phase
         self.nodes: list[FlowNode] = []
         self._made_by: dict[ShardedValue, FlowNode] = {}
         self._wires: dict[ShardedValue, FlowWire | None] = {}
         self._origins: dict[tuple[str, str], FlowNode] = {}
         self._names = {value: name for name, value in reversed(region.inputs.items())}
 
-    def add(self, piece: StepGroup) -> None:
-        if piece.move:
-            self._move(piece.move)
-        elif piece.modules:
-            module = outline_of(self.scene.program).modules[piece.modules[0].name]
-            many = len(piece.modules) > 1
+    def add(self, group: StepGroup) -> None:
+        if group.reshard:
+            self._reshard(group.reshard)
+        elif group.modules:
+            module = modules_of(self.index.program).by_name[group.modules[0].name]
+            many = len(group.modules) > 1
             title = module.name.removeprefix(self.region.name).removeprefix(".") or module.label
             if many:
-                title = f"{module.folded_label} ×{len(piece.modules)}"
-            self.place(FlowNode("module", title, module.kind, modules=piece.modules), piece)
+                title = f"{module.folded_label} ×{len(group.modules)}"
+            self.place(FlowNode("module", title, module.kind, modules=group.modules), group)
         else:
-            has_rule = all(step.has_rule for step in piece.steps if isinstance(step, Compute))
-            node = FlowNode("call", _title(piece.calls), calls=piece.calls, has_rule=has_rule)
-            self.place(node, piece)
+            has_rule = all(step.has_rule for step in group.steps if isinstance(step, Compute))
+            node = FlowNode("call", _title(group.calls), calls=group.calls, has_rule=has_rule)
+            self.place(node, group)
 
-    def place(self, node: FlowNode, piece: StepGroup) -> None:
-        made = {local: node for step in piece.steps for local in step.makes}
-        read = dict.fromkeys(at for step in piece.steps for at in step.reads if at not in made)
-        held: list[object] = list(piece.steps)
-        sources = self.scene.rank_program.sources
+    def place(self, node: FlowNode, group: StepGroup) -> None:
+        made = {local: node for step in group.steps for local in step.makes}
+        read = dict.fromkeys(at for step in group.steps for at in step.reads if at not in made)
+        held: list[object] = list(group.steps)
+        sources = self.index.rank_program.sources
         for local in read:
             value = local.value
-            if node.kind != "call" and value.is_stored and not self._is_moved(local, piece):
+            if node.kind != "call" and value.is_stored and not self._is_resharded(local, group):
                 held.append(sources[value])
-                if piece.is_leaf and value.kind == "param" and (layout := self._layout(local)):
+                if group.is_leaf and value.kind == "param" and (layout := self._layout(local)):
                     node.weights.append((value.name.rpartition(".")[2], value, layout))
             elif value.kind != "carried" and (wire := self._wire(local)):
                 node.given.append(wire)
@@ -103,13 +106,13 @@ class _Builder:
         self._made_by |= made
         self.nodes.append(node)
 
-    def _is_moved(self, local: ShardedValue, piece: StepGroup) -> bool:
+    def _is_resharded(self, local: ShardedValue, group: StepGroup) -> bool:
         """Whether a parameter comes by a node that is drawn, not straight from its module."""
-        reduced = piece.is_leaf and self._collectives(self.scene.rank_program.sources[local.value])
+        reduced = group.is_leaf and self._collectives(self.index.rank_program.sources[local.value])
         return local in self._wires or bool(reduced)
 
     def _collectives(self, step: object) -> list[int]:
-        return [n for n, each in self.scene.sent_by(step).items() if each.phase == self.phase]
+        return [n for n, each in self.index.sent_by(step).items() if each.phase == self.phase]
 
     def _layout(self, local: ShardedValue) -> Layout | None:
         return local.layout if self.phase == "forward" else local.grad
@@ -131,50 +134,52 @@ class _Builder:
         node = self._origins.setdefault((kind, name), FlowNode(kind, name))
         if node not in self.nodes:
             self.nodes.append(node)
-        source = self.scene.rank_program.sources.get(value)
+        source = self.index.rank_program.sources.get(value)
         if source and source.local is local and (value.is_stored or self.region.parent is None):
             node = self._gradient_chain(node, source)
         return node
 
     def _gradient_chain(self, node: FlowNode, source: Source) -> FlowNode:
         listed = self._collectives(source)
-        # The wires carry gradients, so the optimizer's moves of the weight get none.
-        node.inside += [n for n in listed if not self.scene.collective(n).of_gradient]
+        # The wires carry gradients, so the optimizer's reshards of the weight get none.
+        node.inside += [n for n in listed if not self.index.collective(n).of_gradient]
         for number in reversed([n for n in listed if n not in node.inside]):
-            hop = self.scene.collective(number).hop
+            hop = self.index.collective(number).hop
             wire = FlowWire(
                 node, source.local.value, hop.target if hop else source.grad or source.local.layout
             )
             node = self._hop(wire, hop, number)
         return node
 
-    def _move(self, move: Reshard | Send) -> None:
-        listed = self._collectives(move)
-        wire, forward = self._wire(move.source), self.phase == "forward"
-        value, layout = move.source.value, self._layout(move.target)
-        if isinstance(move, Send):
+    def _reshard(self, reshard: Reshard | Send) -> None:
+        listed = self._collectives(reshard)
+        wire, forward = self._wire(reshard.source), self.phase == "forward"
+        value, layout = reshard.source.value, self._layout(reshard.target)
+        if isinstance(reshard, Send):
             for number in listed:
-                wire = FlowWire(self._hop(wire, None, number), value, layout or move.target.layout)
+                wire = FlowWire(
+                    self._hop(wire, None, number), value, layout or reshard.target.layout
+                )
         else:
-            hops = move.forward if forward else move.backward[::-1]
-            at_hop = {id(self.scene.collective(number).hop): number for number in listed}
+            hops = reshard.forward if forward else reshard.backward[::-1]
+            at_hop = {id(self.index.collective(number).hop): number for number in listed}
             for hop in hops:
                 node = self._hop(wire, hop, at_hop.pop(id(hop), None))
                 wire = FlowWire(node, value, hop.target if forward else hop.source)
-            for number in at_hop.values():  # A weight that is gathered again: no gradient's way.
+            for number in at_hop.values():  # A weight's second all-gather, which is no gradient's.
                 self._hop(None, None, number).title += " again"
                 if wire:
                     self.nodes[-1].given.append(wire)
-        self._wires[move.target] = wire if layout else None
+        self._wires[reshard.target] = wire if layout else None
 
     def _hop(self, wire: FlowWire | None, hop: Hop | None, number: int | None) -> FlowNode:
         given = [wire] if wire else []
         if number is None:
             assert hop is not None
-            title = "slice" if hop.kind == "slice" else "share out"
-            node = FlowNode("local", f"{title} {', '.join(map(str, hop.axes))}", given=given)
+            title = f"{local_hop_text(hop)} {', '.join(map(str, hop.axes))}"
+            node = FlowNode("local", title, given=given)
         else:
-            collective = self.scene.collective(number)
+            collective = self.index.collective(number)
             title = f"{collective.kind.replace('_', '-')} {', '.join(collective.axes)}"
             node = FlowNode(
                 "collective", title, bytes_text(collective.bytes), given, collective=number
@@ -183,13 +188,12 @@ class _Builder:
         return node
 
     def finish(self) -> None:
-        layouts = self.scene.leaving(self.region)
+        layouts = self.index.leaving(self.region)
         held = {(local.value, local.layout): local for local in (*self._made_by, *self._wires)}
         for name, value in self.region.outputs.items():
             local = held.get((value, layouts[name]))
             if wire := local and self._wire(local):
-                lone = len(self.region.outputs) == 1
-                title = name if not name.isdigit() else "result" if lone else f"result {name}"
+                title = result_name(name, len(self.region.outputs))
                 self.nodes.append(FlowNode("output", title, given=[wire]))
 
 

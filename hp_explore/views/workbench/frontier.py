@@ -17,7 +17,7 @@ class Point(NamedTuple):
 
 
 def frontier_figure(found: Sequence[Point], limit: float, current: Point | None) -> Figure:
-    """`found` has the quickest first. A point's `customdata` is its place among them."""
+    """The plot of `found`, which has the quickest first. A point's `customdata` is its index."""
     per_x, x_unit = unit_for(max(each.memory for each in found), bytes_text)
     per_y, y_unit = unit_for(max(each.seconds for each in found), seconds_text)
 

@@ -1,4 +1,4 @@
-"""A program's modules by name, with repeated layers together. It holds under every plan."""
+"""A program's modules by name, with repeated layers together. It depends on no plan."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from hp_explore.inference.analysis.program_facts import facts_of
 
 @dataclass(eq=False)
 class Module:
-    """`region` is its first call. `repeats` are the siblings that are like it, itself included."""
+    """A module. `region` is its first call, and `repeats` its like siblings, with itself."""
 
     name: str
     region: Region
@@ -57,17 +57,17 @@ class Module:
 class ModuleIndex:
     def __init__(self, program: Program) -> None:
         self.root = Module("", program.root)
-        self.modules = {"": self.root}
+        self.by_name = {"": self.root}
         self._alike: dict[Module, tuple[Module, ...]] = {}
         for name, regions in facts_of(program).modules.items():
-            self.modules.setdefault(name, Module(name, regions[0], len(regions)))
-        for module in self.modules.values():
+            self.by_name.setdefault(name, Module(name, regions[0], len(regions)))
+        for module in self.by_name.values():
             module.repeats = (module,)
             if module is not self.root:
                 module.parent = self.owner(module.name.rpartition(".")[0])
                 module.parent.children.append(module)
         for repeat in repeats_of(program):
-            alike = tuple(dict.fromkeys(self.modules[region.name] for region in repeat.regions))
+            alike = tuple(dict.fromkeys(self.by_name[region.name] for region in repeat.regions))
             if all(m.parent is alike[0].parent and len(m.repeats) == 1 for m in alike):
                 for module in alike:
                     module.repeats = alike
@@ -78,9 +78,9 @@ class ModuleIndex:
 
     def owner(self, name: str) -> Module:
         """The module of this name, or else the nearest around a parameter or value of it."""
-        while name not in self.modules:
+        while name not in self.by_name:
             name = name[: max(name.rfind("."), name.rfind(":"), 0)]
-        return self.modules[name]
+        return self.by_name[name]
 
     def counterparts(self, name: str) -> list[str]:
         """That module, parameter or value in every repeat of the layers around it."""
@@ -92,9 +92,9 @@ class ModuleIndex:
         return tails
 
     def alike(self, module: Module) -> tuple[Module, ...]:
-        """Its counterparts, as modules."""
+        """A module's counterparts, as modules."""
         if module not in self._alike:
-            found = map(self.modules.get, self.counterparts(module.name))
+            found = map(self.by_name.get, self.counterparts(module.name))
             self._alike[module] = tuple(filter(None, found))
         return self._alike[module]
 
@@ -106,5 +106,5 @@ class ModuleIndex:
 
 
 @cached_analysis
-def outline_of(program: Program) -> ModuleIndex:
+def modules_of(program: Program) -> ModuleIndex:
     return ModuleIndex(program)

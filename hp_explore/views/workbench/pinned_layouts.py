@@ -2,17 +2,29 @@
 
 from collections.abc import Iterator
 
-from hp_explore.graph.program import Value
+from hp_explore.graph.program import Program, Value
+from hp_explore.graph.wording import module_words, value_words
 from hp_explore.inference.analysis.pins import resolve_pins
 from hp_explore.inference.analysis.program_facts import facts_of
 from hp_explore.layout import Layout
 from hp_explore.views.program.index import ProgramIndex
+from hp_explore.views.program.tensors import result_name
+
+
+def pinned_words(program: Program, section: str, name: str) -> str:
+    """A tensor that `PinnedLayouts.by_name` names, in words."""
+    if section == "values":
+        return value_words(facts_of(program).values[name])
+    if section in ("module_inputs", "module_outputs"):
+        module, _, port = name.rpartition(": ")
+        return f"{section.removeprefix('module_')[:-1]} {port} of {module_words(module)}"
+    return result_name(name, len(program.outputs)) if section == "outputs" else name
 
 
 class PinnedLayouts:
-    def __init__(self, scene: ProgramIndex) -> None:
-        self._outputs = scene.program.outputs
-        self._pins = resolve_pins(facts_of(scene.program), scene.plan)
+    def __init__(self, index: ProgramIndex) -> None:
+        self._outputs = index.program.outputs
+        self._pins = resolve_pins(facts_of(index.program), index.plan)
         self._at_borders = {
             (value, pin.layout)
             for modules in (self._pins.entering, self._pins.leaving)

@@ -22,7 +22,7 @@ _LANE_HEIGHT = 30
 
 
 class TimeSpan(NamedTuple):
-    """A stretch of a stage's time. Without `axes` it is computation."""
+    """An interval of a stage's time. Without `axes` it is computation."""
 
     name: str
     phase: str
@@ -54,7 +54,7 @@ def estimated_spans(events: Iterable[Event]) -> list[TimeSpan]:
 
 
 def measured_spans(timings: Sequence["Timing"]) -> list[TimeSpan]:
-    """One after the other. Where only a whole pass was timed, its calls are what is left of it."""
+    """A run's timings, end to end. Where only a pass was timed, compute is what is left of it."""
     by_call = {timing.phase for timing in timings if timing.kind == "call"}
     spans = []
     for timing in timings:
@@ -77,7 +77,7 @@ def end_to_end(spans: Sequence[TimeSpan]) -> list[TimeSpan]:
 
 
 def _merged(spans: Sequence[TimeSpan], by_module: bool) -> Iterator[TimeSpan]:
-    """Calls that follow each other are one bar: a model has too many to draw."""
+    """The spans with consecutive calls merged into one, since a model has too many to draw."""
 
     def kind(span: TimeSpan) -> object:
         return span if span.axes else (span.stage, span.phase, by_module and span.module)

@@ -13,8 +13,9 @@ from hp_explore.errors import PlanError
 from hp_explore.graph.program import Value
 from hp_explore.layout import Layout
 from hp_explore.plan.patterns import matching
-from hp_explore.views.html.markup import Child, classes, do, join, note, tag
+from hp_explore.views.html.markup import Child, badge, do, join, note, tag
 from hp_explore.views.html.words import bytes_text, counted
+from hp_explore.views.layout.layout_summary import layout_html
 from hp_explore.views.program.index import ProgramIndex
 from hp_explore.views.workbench.module_index import Module, ModuleIndex
 from hp_explore.views.workbench.pinned_layouts import PinnedLayouts
@@ -28,7 +29,7 @@ Amounts = tuple[Counter[Module], Counter[Module]]
 
 @dataclass(frozen=True, slots=True)
 class Row:
-    """`module` stands for all of `alike`: itself in every repeat of the layers around it."""
+    """A row of the tree. `module` stands for `alike`: itself in every repeat of its layers."""
 
     module: Module
     alike: tuple[Module, ...]
@@ -37,16 +38,16 @@ class Row:
     is_open: bool
 
 
-def first_open(outline: ModuleIndex) -> set[str]:
+def first_open(modules: ModuleIndex) -> set[str]:
     """The keys of the rows that start open: level by level, while they fit a screen."""
     keys: set[str] = set()
-    level, shown = [outline.root], 1
+    level, shown = [modules.root], 1
     while level:
         below = [child for module in level for child in _leaders(module)]
         shown += len(below)
         if keys and shown > _ROWS_AT_FIRST:
             break
-        keys.update(outline.folded_name(module.name) for module in level)
+        keys.update(modules.folded_name(module.name) for module in level)
         level = below
     return keys
 
@@ -56,15 +57,15 @@ def _leaders(module: Module) -> list[Module]:
 
 
 def visible_rows(
-    outline: ModuleIndex, chosen: Module, opened: Container[str], query: str = ""
+    modules: ModuleIndex, chosen: Module, opened: Container[str], query: str = ""
 ) -> list[Row]:
-    """A query leaves the modules whose name or class has all its patterns, and their parents."""
+    """The open rows. A query keeps the modules that match all its patterns, and their parents."""
     preferred, wanted = set(chosen.lineage()), None
     if words := query.lower().split():
-        wanted = _matches(outline, words)
+        wanted = _matches(modules, words)
 
     def under(module: Module, alike: tuple[Module, ...], depth: int) -> Iterator[Row]:
-        key = outline.folded_name(module.name)
+        key = modules.folded_name(module.name)
         groups = [
             [each for each in child.repeats if wanted is None or each in wanted]
             for child in _leaders(module)
@@ -73,15 +74,15 @@ def visible_rows(
         yield Row(module, alike, key, depth, is_open)
         for group in filter(None, groups if is_open else ()):
             child = next((each for each in group if each in preferred), group[0])
-            yield from under(child, outline.alike(child), depth + 1)
+            yield from under(child, modules.alike(child), depth + 1)
 
     if wanted is not None and not wanted:
         return []
-    return list(under(outline.root, (outline.root,), 0))
+    return list(under(modules.root, (modules.root,), 0))
 
 
-def _matches(outline: ModuleIndex, words: Sequence[str]) -> set[Module]:
-    left = {f"{each.name} {each.kind}".lower(): each for each in outline.modules.values()}
+def _matches(modules: ModuleIndex, words: Sequence[str]) -> set[Module]:
+    left = {f"{each.name} {each.kind}".lower(): each for each in modules.by_name.values()}
     for word in words:
         try:
             left = {text: left[text] for text in matching(f"*{word}*", left)}
@@ -93,24 +94,24 @@ def _matches(outline: ModuleIndex, words: Sequence[str]) -> set[Module]:
 class RowLayouts:
     """The layouts that the rows show under one plan, each looked up when it comes into view."""
 
-    def __init__(self, scene: ProgramIndex, pinned: PinnedLayouts) -> None:
-        self._scene, self._pinned = scene, pinned
+    def __init__(self, index: ProgramIndex, pinned: PinnedLayouts) -> None:
+        self._index, self._pinned = index, pinned
         self._drawn: dict[Module, Markup] = {}
 
     def _held(self, module: Module) -> list[Layout]:
-        """Its parameters as they are stored, and then its results as they leave."""
-        sources = self._scene.rank_program.sources
+        """The layouts of a module's stored parameters, and then of its results."""
+        sources = self._index.rank_program.sources
         held = [sources[value].local.layout for value in module.params.values()]
-        held += self._scene.leaving(module.region).values()
+        held += self._index.leaving(module.region).values()
         return held
 
     def _mark(self, name: str, value: Value, layout: Layout) -> Markup:
         pinned = self._pinned.holds(value, layout)
         tip = f"{name}, {'pinned' if pinned else 'inferred'}"
-        return tag("code", str(layout), cls=classes("hpx-layout", pinned=pinned), title=tip)
+        return layout_html(layout, pinned=pinned, title=tip)
 
     def html(self, row: Row) -> Markup:
-        """Its first parameter and its first result, and whether its repeats differ from it."""
+        """The layouts of a row's first parameter and result, and whether its repeats differ."""
         if (module := row.module) not in self._drawn:
             held, marks = self._held(module), []
             for name, value in list(module.params.items())[:1]:
@@ -119,20 +120,20 @@ class RowLayouts:
                 marks += [tag("span", "→"), self._mark("result", value, held[len(module.params)])]
             if others := sum(self._held(each) != held for each in row.alike):
                 tip = f"Other layouts in {counted(others, 'repeat')} of {len(row.alike)}"
-                marks.append(tag("span", "varies", cls="hpx-badge warn", title=tip))
+                marks.append(badge("varies", "warn", title=tip))
             self._drawn[module] = join(marks)
         return self._drawn[module]
 
 
-def amounts_of(outline: ModuleIndex, cost: Cost) -> Amounts:
+def amounts_of(modules: ModuleIndex, cost: Cost) -> Amounts:
     memory = {name: sum(kinds.values()) for name, kinds in cost.memory_by_module().items()}
-    return _rolled_up(outline, memory), _rolled_up(outline, cost.bytes_by("module"))
+    return _rolled_up(modules, memory), _rolled_up(modules, cost.bytes_by("module"))
 
 
-def _rolled_up(outline: ModuleIndex, own: Mapping[str, int]) -> Counter[Module]:
+def _rolled_up(modules: ModuleIndex, own: Mapping[str, int]) -> Counter[Module]:
     totals: Counter[Module] = Counter()
     for name, amount in own.items():
-        for module in outline.owner(name).lineage() if amount else ():
+        for module in modules.owner(name).lineage() if amount else ():
             totals[module] += amount
     return totals
 
@@ -140,7 +141,7 @@ def _rolled_up(outline: ModuleIndex, own: Mapping[str, int]) -> Counter[Module]:
 def tree_html(
     rows: Sequence[Row], layouts: RowLayouts, amounts: Amounts | None, chosen: Module
 ) -> Markup:
-    """`amounts` are None while they are being estimated."""
+    """The tree. `amounts` are None while they are being estimated."""
     if not rows:
         return note("No module has such a name or class.")
     lines = [_row(row, layouts, amounts, row.module is chosen) for row in rows[:MOST_ROWS]]
@@ -189,7 +190,7 @@ def _row(row: Row, layouts: RowLayouts, amounts: Amounts | None, chosen: bool) -
 
 
 def _amount(totals: Counter[Module] | None, row: Row, kind: str) -> Child:
-    """A figure over a bar that shows its share of the whole model's."""
+    """A figure over a bar that shows its share of the model's."""
     if totals is None:
         return tag("span", "…", cls=f"hpx-wb-amount {kind} none")
     amount = sum(totals[module] for module in row.alike)
@@ -203,5 +204,5 @@ def _amount(totals: Counter[Module] | None, row: Row, kind: str) -> Child:
 
 @functools.lru_cache(maxsize=1024)
 def _breakable(name: str) -> Markup:
-    """A long name wraps after an underscore or between its capitalised words."""
+    """The name with line breaks allowed after underscores and between capitalised words."""
     return Markup("<wbr>").join(re.split(r"(?<=_)|(?<=[a-z])(?=[A-Z])", name))

@@ -18,7 +18,7 @@ function listenToControls(root, act) {
     if (!control || control.matches(`form, ${FIELDS}`)) return;
     if (control.matches(".hpx-line") && !getSelection().isCollapsed) return;
     const menu = control.closest(".hpx-menu");
-    if (menu && !control.closest("[data-stay]")) {
+    if (menu) {
       menu.open = false;
       menu.querySelector("summary").focus();
     }

@@ -1,7 +1,6 @@
 // The explorer's frame. Python draws each slot; this puts them on the page and sends actions back.
 
 const MILLISECONDS_BEFORE_A_STILL = 1500;
-const MILLISECONDS_FOR_A_FIRST_FRAME = 100;
 // A shorter wait is not shown, which spares the eye and the browser.
 const MILLISECONDS_BEFORE_SLOW = 300;
 
@@ -54,7 +53,7 @@ class View {
     this.showWaiting();
   }
 
-  // Once a wait has lasted, a bar shows, and what is out of date fades and is out of reach.
+  // After a long wait a bar shows, and stale content fades and becomes inert.
   showWaiting() {
     const { root } = this;
     if (root.ariaBusy !== "true" && !root.hasAttribute("data-working")) {
@@ -174,14 +173,11 @@ export default {
     const paint = () => view.paint();
     model.on("change:_pulse", paint);
     paint();
-    // Being watched sets the kernel to work, which should not hold up the first frame.
-    let timer = setTimeout(() => {
-      view.act(view.root, '["watch", {}]');
-      // Where a widget took 2 s to load, anywidget drops all that the kernel sends to it.
-      const first = view.asked;
-      const text = "The kernel has not answered. If no cell is running, run this one again.";
-      timer = setTimeout(() => view.asked === first && view.showProblem({ text }), 10_000);
-    }, MILLISECONDS_FOR_A_FIRST_FRAME);
+    view.act(view.root, '["watch", {}]');
+    // Where a widget took 2 s to load, anywidget drops all that the kernel sends to it.
+    const first = view.asked;
+    const text = "The kernel has not answered. If no cell is running, run this one again.";
+    const timer = setTimeout(() => view.asked === first && view.showProblem({ text }), 10_000);
     return () => {
       clearTimeout(timer);
       model.off("change:_pulse", paint);

@@ -1,19 +1,10 @@
 // Turns the page into new HTML by changing only what differs, so that focus, scrolling, open
 // menus and half-typed text survive a paint.
 
-// Pictures are most of the HTML and hold no state, so each is parsed only if it has changed.
-const PICTURE = / data-picture="">(.*?)<\/div>/gs;
-
 function morph(target, html) {
-  const [template, pictures] = [document.createElement("template"), []];
-  template.innerHTML = html.replace(PICTURE, (_, picture) => {
-    pictures.push(picture);
-    return " data-picture></div>";
-  });
-  const frames = template.content.querySelectorAll("[data-picture]");
-  frames.forEach((frame, index) => (frame.picture = pictures[index]));
+  const template = document.createElement("template");
+  template.innerHTML = html;
   morphChildren(target, template.content);
-  for (const frame of frames) if (target.contains(frame)) frame.innerHTML = frame.picture;
 }
 
 function identity(node) {
@@ -77,12 +68,7 @@ function morphNode(old, fresh) {
     const value = fresh.getAttribute(name);
     if (!kept.includes(name) && old.getAttribute(name) !== value) old.setAttribute(name, value);
   }
-  if (fresh.picture !== undefined) {
-    if (old.picture !== fresh.picture) old.innerHTML = fresh.picture;
-  } else if (!isDrawn) {
-    morphChildren(old, fresh);
-  }
-  old.picture = fresh.picture;
+  if (!isDrawn) morphChildren(old, fresh);
   const isTyping = old.typing && old === document.activeElement;
   if (isField && old.defaultValue !== written && !isTyping) resetControl(old);
   if (old.nodeName === "SELECT" || old.type === "checkbox") resetControl(old);

@@ -1,4 +1,4 @@
-"""Calls to start from: a few that each teach something, and one for every operator."""
+"""The gallery's calls: a few featured ones, and the example of every operator with a rule."""
 
 import itertools
 from collections.abc import Mapping
@@ -17,7 +17,7 @@ MESH = Mesh(dp=2, tp=4)
 
 @dataclass(frozen=True)
 class Featured:
-    """`tensors` gives each name a type and a layout on `MESH`."""
+    """An entry of the gallery's menu. `tensors` gives each name a type and a layout on `MESH`."""
 
     title: str
     lesson: str
@@ -37,7 +37,7 @@ class Featured:
         return TypedCall(self.text, tensors)
 
     def plan(self, mesh: Mesh) -> Plan:
-        """On a mesh without dp and tp, its first and last axes take their parts."""
+        """The example's plan on `mesh`, whose first and last axes stand in for dp and tp."""
         inputs = {name: layout for name, (_, layout) in self.tensors.items()}
         tensor = "tp" if "tp" in mesh.shape else list(mesh.shape)[-1]
         others = [name for name in ("dp", *mesh.shape) if name in mesh.shape and name != tensor]
@@ -46,20 +46,20 @@ class Featured:
 
 
 def _without_ties(tensor: torch.Tensor) -> torch.Tensor:
-    """Each element's place in the order of all."""
+    """The tensor with each element replaced by its position in sorted order."""
     return tensor.flatten().argsort(stable=True).argsort().to(tensor.dtype).view(tensor.shape)
 
 
 FEATURED = (
     Featured(
         "matmul",
-        "A split inner dimension leaves a pending sum",
+        "A sharded inner dimension leaves a partial sum",
         "torch.matmul(a, b)",
         {"a": ("f32[8, 16]", "[dp, tp]"), "b": ("f32[16, 8]", "[tp, _]")},
     ),
     Featured(
         "argsort",
-        "Any dimension may be split but the sorted one",
+        "Any dimension may be sharded but the sorted one",
         "torch.argsort(x, dim=-1)",
         {"x": ("f32[8, 8]", "[dp, _]")},
         spread=99,
@@ -67,13 +67,13 @@ FEATURED = (
     ),
     Featured(
         "add",
-        "A broadcast operand follows the split",
+        "A broadcast operand is sharded to match",
         "x + bias",
         {"x": ("f32[8, 16]", "[dp, tp]"), "bias": ("f32[16]", "[tp]")},
     ),
     Featured(
         "linear",
-        "Row parallel: the bias is added once",
+        "Row-parallel: the bias is added once",
         "F.linear(x, weight, bias)",
         {
             "x": ("f32[8, 16]", "[dp, tp]"),
@@ -84,7 +84,7 @@ FEATURED = (
     ),
     Featured(
         "MLP",
-        "Column then row parallel, with one all-reduce",
+        "Column-parallel, then row-parallel: one all-reduce",
         "torch.relu(x @ up) @ down",
         {
             "x": ("f32[8, 8]", "[dp, _]"),
@@ -101,27 +101,27 @@ FEATURED = (
     ),
     Featured(
         "softmax",
-        "It needs whole rows",
+        "Its own dimension must be unsharded",
         "torch.softmax(x, dim=-1)",
         {"x": ("f32[8, 8]", "[dp, tp]")},
     ),
     Featured(
         "view",
-        "The split follows the heads",
+        "Sharded features become sharded heads",
         "x.view(4, 8, 2)",
         {"x": ("f32[4, 16]", "[dp, tp]")},
         spread=99,
     ),
     Featured(
         "chunk",
-        "Fused Q, K and V: three blocks, each split",
+        "Fused Q, K and V: three blocks, each sharded",
         "qkv.chunk(3, dim=-1)",
         {"qkv": ("f32[4, 24]", "[dp, 3*tp]")},
         spread=99,
     ),
     Featured(
         "embedding",
-        "A split vocabulary: look up, mask, sum",
+        "A sharded vocabulary: look up, mask, sum",
         "F.embedding(ids, table)",
         {"ids": ("i64[8]", "[dp]"), "table": ("f32[16, 4]", "[tp, _]")},
         spread=15,
@@ -135,7 +135,7 @@ FEATURED = (
     ),
     Featured(
         "cross_entropy",
-        "A loss over a split vocabulary, without gathering",
+        "A loss over a sharded vocabulary, without gathering",
         "F.cross_entropy(logits, labels)",
         {"logits": ("f32[8, 16]", "[dp, tp]"), "labels": ("i64[8]", "[dp]")},
         ["[]"],

@@ -24,7 +24,7 @@ def harmless_call(plan: Plan | None) -> TypedCall | None:
 
 
 def is_call(record: ModelRecord) -> bool:
-    """Whether it is of a typed call. A model's or a function's name is none."""
+    """Whether the record is of a typed call, and not just the name of a model or function."""
     try:
         return not isinstance(parsed(record.name or ""), ast.Name | ast.Constant | ast.Attribute)
     except TraceError:
@@ -32,7 +32,7 @@ def is_call(record: ModelRecord) -> bool:
 
 
 def saved_call(record: ModelRecord) -> TypedCall:
-    """It runs nothing until it is traced."""
+    """The record's call, which runs nothing until it is traced."""
     from hp_explore.widgets.gallery.shape_search import example_tensors
 
     text = record.name or ""

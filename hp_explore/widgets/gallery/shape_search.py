@@ -1,4 +1,4 @@
-"""Types that work for the tensors of a typed call, where the user has given none.
+"""A search for shapes and dtypes that suit a typed call, where the user has given none.
 
 Each candidate is tried by tracing it. The likeliest come first: what a name was before, what
 stood in its place, and what the gallery gives that operator.
@@ -34,15 +34,16 @@ _MOST_SIZES = 3
 _LARGEST_SIZE = 4096
 
 
-def working(
+def with_suitable_tensors(
     call: TypedCall,
     untyped: Sequence[str],
     earlier: Sequence[TypedCall],
     progress: Callable[[int], Any],
 ) -> tuple[TypedCall, Program]:
-    """`call` with tensors for the names in `untyped`. `earlier` has the latest call last.
+    """Find tensors for the names in `untyped`, and return the completed call and its program.
 
-    Where nothing suits its other tensors, those that the user has never resized change too.
+    `earlier` has the latest call last. Where nothing suits the call's other tensors, those that
+    the user has never resized change too.
     """
     if not untyped:
         return _as_it_is_or_like_the_example(call, earlier[-1], progress)
@@ -62,7 +63,7 @@ def working(
 def _as_it_is_or_like_the_example(
     call: TypedCall, last: TypedCall, progress: Callable[[int], Any]
 ) -> tuple[TypedCall, Program]:
-    """Another operator may need other shapes. Any other refusal is the answer to what was typed."""
+    """Trace the call. If it fails and has a new operator, try that operator's example shapes."""
     try:
         return call.traced(progress)
     except TraceError as error:
@@ -140,7 +141,7 @@ class _ShapeSearch:
     def _part_by_part(
         self, parts: list[str], options: dict[str, list[torch.Tensor]], chosen: Tensors
     ) -> Tensors | None:
-        """Each part brings only a few names, so far fewer combinations are tried."""
+        """Solve the inner calls one at a time: each has few names, and so few combinations."""
         if not parts:
             return chosen
         names = [name for name in tensor_names(parts[0]) if name in options and name not in chosen]
@@ -214,7 +215,7 @@ def _parts(text: str, names: list[str]) -> list[str]:
 
 
 def _combinations(options: dict[str, list[torch.Tensor]]) -> Iterator[Tensors]:
-    """With more than two names, one type for all comes first: the rest are too many to reach."""
+    """Every choice of a tensor for each name. Of over two names, one type for all goes first."""
     typed = [{(t.shape, t.dtype): t for t in tensors} for tensors in options.values()]
     for kind in typed[0] if len(typed) > 2 else ():
         if all(kind in each for each in typed):

@@ -51,15 +51,15 @@ _TYPE = re.compile(r"\s*(?:torch\.)?([a-z]\w*)?\s*[\[(]?([\s\d,x×]*)[\])]?\s*",
 
 @dataclass(frozen=True, eq=False)
 class TypedCall:
-    """`text` is a Python expression, and `tensors` the values of its free names."""
+    """A Python expression, and the tensors that its free names stand for."""
 
     text: str
     tensors: Mapping[str, torch.Tensor]
-    # What the user has given another type. Numbers are always drawn from these first tensors.
+    # The originals of the tensors that the user has retyped. New numbers are drawn from these.
     resized_from: Mapping[str, torch.Tensor] = field(default_factory=dict)
 
     def edited(self, text: str, typed: Mapping[str, str]) -> TypedCall:
-        """With other text, and the tensors in `typed` of another type, such as "f32[8, 16]"."""
+        """The call with other text, and with the types in `typed`, such as "f32[8, 16]"."""
         if isinstance(parsed(text), ast.Name | ast.Constant):
             raise TraceError(f"{text!r:.60} calls no operator. Write a call: torch.relu(x).")
         tensors, resized_from = {}, {}
@@ -82,7 +82,7 @@ class TypedCall:
         return {name: type_text(t.dtype, t.shape) for name, t in self.tensors.items()}
 
     def traced(self, progress: Callable[[int], Any] | None = None) -> tuple[TypedCall, Program]:
-        """The program, and the call that gave it: made-up indices are brought into range."""
+        """The call, with its made-up indices brought into range, and its program."""
         try:
             return self, self.trace(progress)
         except TraceError:
@@ -104,7 +104,7 @@ class TypedCall:
             yield TypedCall(self.text, {**self.tensors, **wrapped}, indices | {**self.resized_from})
 
     def trace(self, progress: Callable[[int], Any] | None = None) -> Program:
-        """With gradients where torch allows them."""
+        """Trace the call, with gradients where torch allows them."""
         forward, plain = self._function(), tuple(self.tensors.values())
         try:
             program = trace(forward, tuple(map(_with_gradient, plain)), progress=progress)
@@ -125,7 +125,7 @@ class TypedCall:
     def _function(self) -> Callable[..., Any]:
         source = f"def forward({', '.join(self.tensors)}):\n    return {self.text}\n"
         file = f"<call {hashlib.sha256(source.encode()).hexdigest()[:8]}>"
-        # The preview shows this source, which it finds as it would a notebook cell's.
+        # The Code tab shows this source, which it finds as it would a notebook cell's.
         linecache.cache[file] = (len(source), None, source.splitlines(keepends=True), file)
         namespace = {"__name__": "__main__", **_functions(parsed(self.text))}
         exec(compile(source, file, "exec"), namespace)
@@ -145,7 +145,7 @@ def read_type(name: str, text: str, dtype: torch.dtype) -> tuple[tuple[int, ...]
     match = _TYPE.fullmatch(text.lower()) if len(text) < 200 and text.strip() else None
     if match is None or not (match[2].strip() or "]" in text or ")" in text):
         raise TraceError(
-            f"{name}: write a type and whole sizes, as in f32[8, 16]; not {text!r:.60}."
+            f"{name}: write a dtype and integer sizes, as in f32[8, 16]; not {text!r:.60}."
         )
     if match[1] and match[1] not in _DTYPES:
         raise TraceError(f"{name}: {match[1]} is no dtype.{suggest(match[1], _DTYPES)}")
@@ -156,7 +156,7 @@ def read_type(name: str, text: str, dtype: torch.dtype) -> tuple[tuple[int, ...]
 
 
 def made_up(name: str, shape: tuple[int, ...], dtype: torch.dtype, spread: int = 3) -> torch.Tensor:
-    """Small whole numbers, so that a reader can check a sum by eye."""
+    """A tensor of small integer values, so that a reader can check a sum by eye."""
     if math.prod(shape) > _MOST_ELEMENTS:
         return torch.empty(shape, dtype=dtype, device="meta")
     low = -spread if dtype.is_floating_point or dtype.is_complex else 0
@@ -177,7 +177,7 @@ def _type(tensor: torch.Tensor) -> tuple[tuple[int, ...], torch.dtype]:
 
 
 def _like(old: torch.Tensor, name: str, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
-    """Drawn from the old numbers where it can be, which keeps indices and domains valid."""
+    """A tensor of the new type, drawn from `old` if possible, so that indices stay in range."""
     if (shape, dtype) == _type(old):
         return old
     count = math.prod(shape)

@@ -1,4 +1,4 @@
-"""What is being explored: its name, or the gallery's menu and the call that can be edited."""
+"""The program's name; in the gallery, the menu of operators and the editable call."""
 
 import functools
 import itertools
@@ -22,25 +22,20 @@ _MOST_FOUND = 30
 
 
 @dataclass
-class _OperatorSearch:
-    text: str = ""
-
-
-@dataclass
-class _PendingCall:
+class _UnappliedCall:
     """The tensor names of a call that is being traced, or was refused."""
 
     names: list[str] | None = None
 
 
 @pane("toolbar", order=10)
-def subject(session: Session) -> Child:
+def program_title(session: Session) -> Child:
     program = session.program
     if session.now.call is None:
         return tag("b", program.name, cls="hpx-title", title=program.name)
     titles = [entry.title for entry in examples.FEATURED if entry.text == program.name]
     label = titles[0] if titles else program.calls[-1].op.name if program.calls else "gallery"
-    text = session.state(_OperatorSearch).text
+    text = session.view.operator_search
     search = field(
         text,
         do("search_operators"),
@@ -78,10 +73,10 @@ def _found(text: str) -> Child:
 
 @action
 def search_operators(session: Session, value: str) -> None:
-    session.state(_OperatorSearch).text = value
+    session.view.operator_search = value
 
 
-def trace_beside(
+def trace_in_background(
     session: Session,
     work: Callable[[Callable[[int], Any]], tuple[TypedCall, Program]],
     done: Callable[[TypedCall, Program], None],
@@ -106,7 +101,7 @@ def open_featured(session: Session, title: str) -> None:
         if reasons:
             session.notice += ["Some of the example's pins do not fit this mesh.", *reasons]
 
-    trace_beside(session, entry.call().traced, done)
+    trace_in_background(session, entry.call().traced, done)
 
 
 @action
@@ -114,13 +109,13 @@ def open_operator(session: Session, name: str) -> None:
     def done(call: TypedCall, program: Program) -> None:
         session.replace(Plan(session.plan.mesh), program, call)
 
-    trace_beside(session, examples.call_of(name).traced, done)
-    session.state(_OperatorSearch).text = ""
+    trace_in_background(session, examples.call_of(name).traced, done)
+    session.view.operator_search = ""
 
 
 @action
 def open_first_found(session: Session, value: str) -> None:
-    """Enter in the search. The list on screen may still be that of an earlier keystroke."""
+    """Open the first match on Enter. It searches again, since the list on screen may be stale."""
     from hp_explore.rules.examples import search_operators
 
     if not value.strip():
@@ -132,43 +127,17 @@ def open_first_found(session: Session, value: str) -> None:
 
 @pane("banner", order=10)
 def call_editor(session: Session) -> Child:
-    call, pending = session.now.call, session.results(_PendingCall)
+    call, unapplied = session.now.call, session.results(_UnappliedCall)
     if call is None:
         return None
     # A refused call may bring new tensors, whose fields stay for as long as its message does.
     is_refused = session.problem is not None and session.problem.place == "call"
     if not is_refused and "trace" not in session.jobs.running:
-        pending.names = None
-    names = call.tensors if pending.names is None else pending.names
-    types = {name: call.types.get(name, "") for name in names}
-    plain = {"spellcheck": "false", "autocomplete": "off"}
-    fields = [
-        tag(
-            "label",
-            name,
-            tag(
-                "input",
-                name=f"type {name}",
-                value=kind,
-                aria_label=f"Type of {name}",
-                placeholder="automatic",
-                title="Leave it empty to have a type chosen",
-                style=f"width:{len(kind or 'automatic') + 3}ch",
-                **plain,
-            ),
-            data_key=name,
-        )
-        for name, kind in types.items()
-    ]
-    text = tag(
-        "input",
-        name="text",
-        value=call.text,
-        aria_label="Call",
-        cls="hpx-call",
-        style=f"--length:{len(call.text)}",
-        **plain,
-    )
+        unapplied.names = None
+    names = call.tensors if unapplied.names is None else unapplied.names
+    fields = [_type_field(name, call.types.get(name, "")) for name in names]
+    length = f"--length:{len(call.text)}"
+    text = field(call.text, None, "Call", name="text", cls="hpx-call", style=length)
     apply = tag("button", "Apply", type="submit")
     return tag(
         "form",
@@ -181,38 +150,51 @@ def call_editor(session: Session) -> Child:
     )
 
 
+def _type_field(name: str, text: str) -> Child:
+    typed = field(
+        text,
+        None,
+        f"Type of {name}",
+        name=f"type {name}",
+        placeholder="automatic",
+        title="Leave it empty to have a type chosen",
+        style=f"width:{len(text or 'automatic') + 3}ch",
+    )
+    return tag("label", name, typed, data_key=name)
+
+
 @action
 def edit_call(session: Session, text: str, **fields: str) -> None:
-    """Shapes and arguments change together, since one alone is often a call that torch rejects."""
-    session.results(_PendingCall).names = tensor_names(text)
+    """Apply the call's text and types together, since torch often rejects either change alone."""
+    session.results(_UnappliedCall).names = tensor_names(text)
     typed = {name.removeprefix("type "): kind for name, kind in fields.items() if kind.strip()}
     earlier = [edit.call for edit in (*session.past, session.now) if edit.call]
     call = earlier[-1].edited(text, typed)
     untyped = [name for name in call.tensors if name not in typed]
 
     def work(count: Callable[[int], Any]) -> tuple[TypedCall, Program]:
-        from hp_explore.widgets.gallery.shape_search import working
+        from hp_explore.widgets.gallery.shape_search import with_suitable_tensors
 
-        return working(call, untyped, earlier, count)
+        return with_suitable_tensors(call, untyped, earlier, count)
 
     def done(found: TypedCall, program: Program) -> None:
         resized = [name for name in typed if found.types.get(name) != call.types.get(name)]
         plan, reasons = on_program(session.plan, session.traced, program)
-        plan = _with_something_split(session, plan, found, program, {*untyped, *resized})
-        why = reasons[0] if reasons else "The new call has no place for that."
+        plan = _with_an_input_sharded(session, plan, found, program, {*untyped, *resized})
+        why = reasons[0] if reasons else "The new call has no such tensor."
         session.adapt(plan, program, found, why=why)
         session.notice[:0] = [
             f"{name} is now {found.types[name]}, since {call.types[name]} does not suit this call."
             for name in resized
         ]
 
-    trace_beside(session, work, done)
+    trace_in_background(session, work, done)
 
 
-def _with_something_split(
+def _with_an_input_sharded(
     session: Session, plan: Plan, call: TypedCall, program: Program, chosen: set[str]
 ) -> Plan:
-    """A tensor that comes back, under any name, brings its pin. Failing that, one is split."""
+    """The plan with the earlier pins of tensors that return, or else with one input sharded."""
     inputs, history = dict(cast(Pins, plan.inputs)), [*session.past, session.now]
     unpinned = [
         name

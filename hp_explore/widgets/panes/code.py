@@ -50,11 +50,11 @@ def _is_lit(session: Session, line: Line) -> bool:
 
 
 def _action(session: Session, line: Line) -> str | None:
-    """A click on a line chooses its collective, or else its outermost call."""
-    scene = session.index
-    sent = [number for step in line.steps for number in scene.sent_by(step)]
+    """The action of a click on a line: choose its collective, or else its outermost call."""
+    index = session.index
+    sent = [number for step in line.steps for number in index.sent_by(step)]
     for number in sent:
-        if scene.collective(number).phase == session.phase:
+        if index.collective(number).phase == session.phase:
             return do("open_collective", number=number)
     for node in reversed(line.calls) if len(session.program.calls) > 1 else ():
         if not isinstance(node, Call):

@@ -13,18 +13,31 @@ from typing import NamedTuple
 from hp_explore.errors import PlanError
 from hp_explore.graph.program import Program
 from hp_explore.plan import Plan
-from hp_explore.views.html.markup import Child, button, do, field, join, menu, menu_item, note, tag
+from hp_explore.views.html.markup import (
+    Child,
+    badge,
+    button,
+    close_button,
+    do,
+    field,
+    join,
+    menu,
+    menu_item,
+    note,
+    notice,
+    tag,
+)
 from hp_explore.widgets.error_messages import ErrorMessage
 from hp_explore.widgets.gallery.saved_calls import harmless_call, is_call, saved_call
 from hp_explore.widgets.gallery.typed_call import TypedCall
-from hp_explore.widgets.panes.call_editor import trace_beside
+from hp_explore.widgets.panes.call_editor import trace_in_background
 from hp_explore.widgets.registry import action, pane, tab
 from hp_explore.widgets.session import Session, UndoPoint
 
 
 @dataclasses.dataclass
 class Exported:
-    """Text that is ready. It can be downloaded whether or not it could be saved."""
+    """An export's text. It can be downloaded whether or not it could be saved."""
 
     edit: UndoPoint
     path: Path
@@ -132,7 +145,7 @@ def _exported(session: Session) -> Exported:
 
 @action
 def save_export(session: Session, replace: bool = False) -> None:
-    """A file with other content is replaced only on request, even one that was exported here."""
+    """Write the export. A file with other content is replaced only on request."""
     from hp_explore.plan.writing import write_file
 
     exported = _exported(session)
@@ -165,7 +178,7 @@ def save_export_beside(session: Session) -> None:
 def exported_notice(session: Session) -> Child:
     if job := session.jobs.running.get("export"):  # A model's code can take a minute.
         doing = tag("progress", aria_label=job.label), tag("span", f"{job.label}…")
-        return tag("div", doing, cls="hpx-notice", role="status", data_key="exported")
+        return notice(doing, key="exported")
     if (exported := session.state(FileState).exported) is None:
         return None
     name = tag("code", str(exported.path))
@@ -182,15 +195,13 @@ def exported_notice(session: Session) -> Child:
             button("Replace it", do("save_export", replace=True)),
             button("Keep both", do("save_export_beside")),
         )
-    return tag(
-        "div",
+    return notice(
         tag("span", says),
         offer,
         button("Download", do("download_export")),
-        button("×", do("forget_export"), cls="quiet", aria_label="Dismiss"),
-        cls="hpx-notice" + " good" * exported.is_saved,
-        role="status",
-        data_key="exported",
+        close_button("Dismiss", do("forget_export")),
+        key="exported",
+        good=exported.is_saved,
     )
 
 
@@ -207,7 +218,7 @@ def forget_export(session: Session) -> None:
 
 @action
 def load_plan(session: Session, path: str) -> None:
-    """A name may lack its ending, as it may under Export."""
+    """Load a plan file. Its suffix may be left out, as under Export."""
     typed = path.strip() or "plan.yaml"
     names = (typed + ending for ending in ("", ".yaml", ".yml", ".json"))
     name = next((name for name in names if Path(name).expanduser().is_file()), typed)
@@ -224,7 +235,7 @@ def upload_plan(session: Session, value: str, content: bytes = b"") -> None:
 
 
 def _take(session: Session, plan: Plan, name: str) -> None:
-    """In the gallery, the call that the plan was made for comes back with it."""
+    """Open a loaded plan, and in the gallery restore the call that it was made for."""
     record, shown, waiting = plan.model, session.now.call, session.results(_CallToAllow)
     waiting.plan = None
     if not (shown and record and record.differences(session.traced)):
@@ -249,7 +260,7 @@ def _take(session: Session, plan: Plan, name: str) -> None:
 def _show(
     session: Session, plan: Plan, name: str, call: TypedCall | None, program: Program
 ) -> None:
-    """A record that differs is left out: the screen says so, where inference would warn."""
+    """Show a loaded plan. Differences from its model record are a notice, not a warning."""
     differences = plan.model.differences(program) if plan.model else []
     session.replace(plan.replace(model=None) if differences else plan, program, call)
     session.message = f"Loaded {name}."
@@ -272,12 +283,12 @@ def _call_to_allow(session: Session) -> Child:
 
 @action
 def allow_call(session: Session, text: str) -> None:
-    """The button carries the text, so that a file which came after it is not run unseen."""
+    """Run a plan file's call. The button sends its text, so no later file can run unseen."""
     waiting = session.results(_CallToAllow)
     if (plan := waiting.plan) is None or plan.model is None or plan.model.name != text:
         raise PlanError("The screen has changed since. Load the file again.")
     show = functools.partial(_show, session, plan, waiting.file_name)
-    trace_beside(session, saved_call(plan.model).traced, show)
+    trace_in_background(session, saved_call(plan.model).traced, show)
 
 
 @tab("Plan", order=90)
@@ -290,7 +301,7 @@ def plan_text(session: Session) -> Child:
         is_stale = draft.plan != session.plan
         says = (
             button("Discard", do("discard_draft"), type="button"),
-            tag("span", "not applied", cls="hpx-badge warn"),
+            badge("not applied", "warn"),
             is_stale and note("The plan on screen has changed since you typed this."),
         )
     return tag(
@@ -318,7 +329,7 @@ def _text_of(plan: Plan) -> str:
 
 @action
 def keep_draft(session: Session, value: str) -> None:
-    """Typed text outlasts a click elsewhere, which would otherwise draw the plan over it."""
+    """Keep the Plan tab's text, which the next redraw would otherwise overwrite."""
     state = session.state(FileState)
     begun_on = state.draft.plan if state.draft else session.plan
     state.draft = UnappliedText(value, begun_on) if value != _text_of(session.plan) else None

@@ -3,10 +3,22 @@
 import itertools
 import re
 from collections.abc import Sequence
+from typing import Any
 
 from hp_explore.errors import LayoutError
 from hp_explore.layout import Mesh
-from hp_explore.views.html.markup import Child, button, chart, classes, do, field, menu, note, tag
+from hp_explore.views.html.markup import (
+    Child,
+    button,
+    chart,
+    classes,
+    close_button,
+    do,
+    field,
+    menu,
+    note,
+    tag,
+)
 from hp_explore.views.html.words import counted
 from hp_explore.views.layout.mesh import mesh_grids
 from hp_explore.views.layout.mesh_figure import mesh_figure
@@ -38,12 +50,8 @@ def mesh_editor(session: Session) -> Child:
                 style=f"width:{len(str(size)) + 3}ch",
             ),
             len(shape) > 1
-            and button(
-                "×",
-                do("remove_axis", axis=name),
-                cls="quiet",
-                aria_label=f"Remove {name}",
-                title=f"Remove {name}",
+            and close_button(
+                f"Remove {name}", do("remove_axis", axis=name), title=f"Remove {name}"
             ),
             cls="hpx-axis",
         )
@@ -61,18 +69,18 @@ def mesh_editor(session: Session) -> Child:
     )
 
 
-def _whole_number(text: str) -> int | str:
-    """Anything else goes to `Mesh` as it is, which says what is wrong with it."""
+def _integer(text: str) -> int | str:
+    """The integer in `text`, or else the text itself, for `Mesh` to refuse with its reason."""
     return int(text) if re.fullmatch(r"\s*-?[0-9]{1,18}\s*", text) else text
 
 
-def _take(session: Session, shape: dict) -> None:
+def _set_shape(session: Session, shape: dict[str, Any]) -> None:
     mesh = Mesh(ranks=_ranks_kept(session.plan.mesh, Mesh(**shape)), **shape)
     session.adapt(on_mesh(session.plan, mesh))
 
 
 def _ranks_kept(old: Mesh, new: Mesh) -> Sequence[int] | None:
-    """Ranks that the user listed stay with their devices, and new devices get free numbers."""
+    """The ranks of `new`: listed ones stay with their devices, and new devices get unused ones."""
     if new.size == old.size:
         return old.ranks
     if isinstance(old.ranks, range) or new.size > _MOST_RANKS_LISTED:
@@ -91,7 +99,7 @@ def _ranks_kept(old: Mesh, new: Mesh) -> Sequence[int] | None:
 @action
 def resize_axis(session: Session, axis: str, value: str) -> None:
     shape = session.plan.mesh.shape
-    _take(session, {name: _whole_number(value) if name == axis else shape[name] for name in shape})
+    _set_shape(session, {name: _integer(value) if name == axis else shape[name] for name in shape})
 
 
 @action
@@ -110,32 +118,29 @@ def rename_axis(session: Session, axis: str, value: str) -> None:
 def add_axis(session: Session) -> None:
     shape = session.plan.mesh.shape
     names = (*_USUAL_NAMES, *(f"axis{number}" for number in range(len(shape) + 1)))
-    # Outermost, so that the devices that there are keep their numbers and colours.
-    _take(session, {next(name for name in names if name not in shape): 2, **shape})
+    # Outermost, so that the existing devices keep their numbers and colours.
+    _set_shape(session, {next(name for name in names if name not in shape): 2, **shape})
 
 
 @action
 def remove_axis(session: Session, axis: str) -> None:
-    _take(session, {name: size for name, size in session.plan.mesh.shape.items() if name != axis})
+    _set_shape(
+        session, {name: size for name, size in session.plan.mesh.shape.items() if name != axis}
+    )
 
 
 @action
 def list_ranks(session: Session, value: str) -> None:
-    ranks = [_whole_number(word) for word in re.findall(r"[^\s,\[\]()]+", value)]
+    ranks = [_integer(word) for word in re.findall(r"[^\s,\[\]()]+", value)]
     mesh = Mesh(ranks=ranks or None, **session.plan.mesh.shape)  # type: ignore[arg-type]
     session.set_plan(on_mesh(session.plan, mesh))
-
-
-@action
-def view_mesh(session: Session, in_3d: bool) -> None:
-    session.view.mesh_in_3d = in_3d
 
 
 @pane("mesh")
 def mesh_picture(session: Session) -> Child:
     mesh, in_3d = session.plan.mesh, session.view.mesh_in_3d
     if in_3d:
-        picture = chart(mesh_figure(mesh), height=230, label=f"{mesh} in three dimensions")
+        picture = chart(mesh_figure(mesh), f"{mesh} in three dimensions")
     else:
         hint = "The mesh. Arrow keys light each device's shards."
         picture = tag(
@@ -148,7 +153,7 @@ def mesh_picture(session: Session) -> Child:
             aria_label=hint,
         )
     views = [
-        button(label, do("view_mesh", in_3d=value), on=in_3d == value)
+        button(label, do("set_view", mesh_in_3d=value), on=in_3d == value)
         for label, value in (("2-D", False), ("3-D", True))
     ]
     return tag(

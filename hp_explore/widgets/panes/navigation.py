@@ -1,7 +1,10 @@
-"""What holds the other panes together: undo and redo, the tabs, the focus and the jobs."""
+"""Undo and redo, the tabs, the choice of a module or call, and the jobs' progress."""
+
+import dataclasses
+from typing import Any
 
 from hp_explore.errors import PlanError
-from hp_explore.views.html.markup import Child, button, do, tag
+from hp_explore.views.html.markup import Child, button, close_button, do, notice, tab_button, tag
 from hp_explore.widgets.registry import action, drawn, pane, panes_in
 from hp_explore.widgets.session import Session, region_named
 
@@ -13,7 +16,7 @@ def watch(session: Session) -> None:
 
 @action
 def dismiss(session: Session) -> None:
-    """Any action takes the last message away, and this one does no more."""
+    """Clear the last message, as any action does."""
 
 
 @action
@@ -45,16 +48,13 @@ def history(session: Session) -> Child:
 
 
 @pane("banner", order=70)
-def notice(session: Session) -> Child:
-    """What the last edit took away. It stands at the top, since the foot may be out of sight."""
-    return bool(session.notice) and tag(
-        "div",
+def edit_notice(session: Session) -> Child:
+    """The notice of what the last edit removed. It is at the top, which is always in sight."""
+    return bool(session.notice) and notice(
         tag("span", " ".join(session.notice)),
         bool(session.past) and button("Undo this", do("undo")),
-        button("×", do("dismiss_notice"), cls="quiet", aria_label="Dismiss this notice"),
-        cls="hpx-notice",
-        role="status",
-        data_key="notice",
+        close_button("Dismiss this notice", do("dismiss_notice")),
+        key="notice",
     )
 
 
@@ -76,6 +76,11 @@ def focus_call(session: Session, value: str) -> None:
 
 
 @action
+def set_view(session: Session, **changes: Any) -> None:
+    session.view = dataclasses.replace(session.view, **changes)
+
+
+@action
 def open_tab(session: Session, title: str) -> None:
     session.tab = title
 
@@ -85,15 +90,7 @@ def tabs(session: Session) -> Child:
     listed = panes_in("tab", session)
     chosen = next((one for one in listed if one.title == session.tab), listed[0])
     heads = [
-        button(
-            one.title,
-            do("open_tab", title=one.title),
-            role="tab",
-            aria_selected=str(one is chosen).lower(),
-            tabindex=0 if one is chosen else -1,
-            data_key=one.title,
-        )
-        for one in listed
+        tab_button(one.title, do("open_tab", title=one.title), one is chosen) for one in listed
     ]
     return (
         tag("div", heads, role="tablist", cls="hpx-tabs"),

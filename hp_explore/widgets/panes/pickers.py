@@ -8,24 +8,26 @@ from markupsafe import Markup
 from hp_explore.errors import LayoutError, PlanError
 from hp_explore.layout import Layout
 from hp_explore.layout.split import axes_of
-from hp_explore.views.html.markup import Child, button, classes, do, field, note, tag
+from hp_explore.views.html.markup import Child, button, classes, close_button, do, field, note, tag
 from hp_explore.views.layout.layout_summary import layout_html
 from hp_explore.views.program.cards import card_html
-from hp_explore.views.program.tensors import PinSite, Shown, pin_at
-from hp_explore.views.workbench.module_index import outline_of
+from hp_explore.views.program.tensors import PinSite, ShownTensor, pin_at
+from hp_explore.views.workbench.module_index import modules_of
 from hp_explore.widgets import plan_edits
 from hp_explore.widgets.registry import action
 from hp_explore.widgets.session import Session
 
 
-def is_pinned(session: Session, tensor: Shown) -> bool:
+def is_pinned(session: Session, tensor: ShownTensor) -> bool:
     return tensor.site is not None and bool(pin_at(session.plan, session.program, tensor.site))
 
 
-def card(session: Session, tensor: Shown) -> Markup:
+def card(session: Session, tensor: ShownTensor) -> Markup:
     names = session.dimension_names(tensor.value)
     if tensor.site is None:
-        why = tensor.role == "as used" and note("As this call reads it. Pin it where it is made.")
+        why = tensor.role == "as used" and note(
+            "As this call reads it. Pin it on the call that makes it."
+        )
         return card_html(tensor, (layout_html(tensor.layout), why), names=names)
     pinned = is_pinned(session, tensor)
     name = tensor.name
@@ -36,18 +38,14 @@ def card(session: Session, tensor: Shown) -> Markup:
         cls=classes("hpx-layout", pinned=pinned),
         title="Pinned" if pinned else "Inferred: click an axis or type to pin it",
     )
-    unpin = button(
-        "×",
-        do("unpin", site=tensor.site),
-        cls="quiet",
-        aria_label=f"Unpin {name}",
-        title="Unpin: leave it to inference",
+    unpin = close_button(
+        f"Unpin {name}", do("unpin", site=tensor.site), title="Unpin: leave it to inference"
     )
     controls = tag("div", typed, pinned and unpin, cls="hpx-typed"), _pickers(session, tensor)
     return card_html(tensor, controls, names=names)
 
 
-def _pickers(session: Session, tensor: Shown) -> Child:
+def _pickers(session: Session, tensor: ShownTensor) -> Child:
     layout, pipeline = tensor.layout, session.plan.pipeline
     return axis_buttons(
         layout,
@@ -55,7 +53,7 @@ def _pickers(session: Session, tensor: Shown) -> Child:
         tensor.name,
         lambda dim, axis: do("pick_axis", site=tensor.site, dim=dim, axis=axis),
         session.dimension_names(tensor.value),
-        pending=tensor.value.kind != "param" or bool(layout.partials) or tensor.role == "gradient",
+        partial=tensor.value.kind != "param" or bool(layout.partials) or tensor.role == "gradient",
     )
 
 
@@ -66,7 +64,7 @@ def axis_buttons(
     pressed: Callable[[int | None, str | None], str],
     names: tuple[str, ...] = (),
     *,
-    pending: bool = True,
+    partial: bool = True,
 ) -> Child:
     """A row of buttons for each dimension. `pressed(dim, axis)` gives a button's action."""
     names = names or (("rows", "columns") if layout.ndim == 2 else ())
@@ -77,8 +75,8 @@ def axis_buttons(
                 axis or "_",
                 pressed(dim, axis),
                 on=on,
-                aria_label=f"{subject} {says} {axis or 'whole'}",
-                cls=None if axis else "whole",
+                aria_label=f"{subject} {says} {axis or 'none'}",
+                cls=None if axis else "none",
             )
 
         picks = [pick(None, not used), *(pick(axis, axis in used) for axis in axes)]
@@ -94,12 +92,12 @@ def axis_buttons(
         )
         for dim, split in enumerate(layout.dims)
     ]
-    if pending:
-        rows.append(row("pending", None, {axis.name for axis, _ in layout.partials}, "pending"))
+    if partial:
+        rows.append(row("partial", None, {axis.name for axis, _ in layout.partials}, "partial"))
     return tag("div", rows, cls="hpx-pickers")
 
 
-def _tensor_at(session: Session, site: list[str]) -> Shown:
+def _tensor_at(session: Session, site: list[str]) -> ShownTensor:
     before, after = session.tensors()
     for tensor in (*before, *after):
         if tensor.site == tuple(site):
@@ -110,19 +108,19 @@ def _tensor_at(session: Session, site: list[str]) -> Shown:
 def _pin(session: Session, site: list[str], layout: Layout | None) -> None:
     where, program = PinSite(*site), session.program
     is_one = not session.view.edit_all_repeats or where.section in ("inputs", "outputs")
-    names = [where.name] if is_one else outline_of(program).counterparts(where.name)
+    names = [where.name] if is_one else modules_of(program).counterparts(where.name)
     session.set_plan(plan_edits.pinned(session.plan, program, where, layout, names))
 
 
 @action
 def pick_axis(session: Session, site: list[str], dim: int | None, axis: str | None) -> None:
-    """No `dim` means the pending reductions, and no `axis` takes every axis off."""
+    """Toggle an axis on a dimension, or with no `dim` as a partial sum. No `axis` clears all."""
     _pin(session, site, plan_edits.toggled(_tensor_at(session, site).layout, axis, dim))
 
 
 @action
 def type_layout(session: Session, site: list[str], value: str) -> None:
-    """Takes the notation or a tensor map; nothing removes the pin."""
+    """Pin a layout that is typed in the notation or as a tensor map. No text removes the pin."""
     tensor, text, mesh = _tensor_at(session, site), value.strip(), session.plan.mesh
     if not text:
         return _pin(session, site, None)

@@ -13,7 +13,7 @@ from hp_explore.rules import rule_text
 from hp_explore.rules.registry import built_in, users_rule
 from hp_explore.rules.signature import read_signature
 from hp_explore.views.html import markup
-from hp_explore.views.html.markup import Child, button, do, note, tag
+from hp_explore.views.html.markup import Child, badge, button, do, note, tag
 from hp_explore.widgets.registry import action, tab
 from hp_explore.widgets.session import Session
 
@@ -39,7 +39,8 @@ def rules(session: Session) -> Child:
     return (
         note(
             "A rule names the factors of each operand's and result's dimensions. Any factor may be "
-            "split unless it is listed as whole; one that the result lacks leaves a pending sum."
+            "sharded unless it is in whole(…). Sharding one that the result lacks leaves a "
+            "partial sum."
         ),
         tag("div", rows, cls="hpx-rules hpx-scroll"),
     )
@@ -61,7 +62,7 @@ def _row(session: Session, call: Call) -> Child:
         says = (
             (_whose(session, name), " ", _how_far_tried(session, name))
             if own
-            else "No rule, so its operands are gathered whole. Write one, or ask for a guess."
+            else "No rule, so its operands are all-gathered. Write one, or ask for a guess."
         )
         guess = button("Guess a rule", do("guess_rule", value=value))
         found = session.results(_Guesses).by_operator.get(name)
@@ -78,24 +79,24 @@ def _whose(session: Session, name: str) -> str:
 
 
 def _how_far_tried(session: Session, name: str) -> Child:
-    """A run tests only those claims of a rule that the plan makes use of."""
+    """A sentence on which claims of a rule the plan uses, since a run tests only those."""
     from hp_explore.targets.check.untried_rules import rule_coverage
 
     claims = session.cached(rule_coverage, session.index.rank_program).get(name, {})
     tried = [claim for claim, is_used in claims.items() if is_used]
     untried = [claim for claim in claims if claim not in tried]
     if not claims:
-        return "It allows no split, so there is nothing to check."
+        return "It allows no sharding, so there is nothing to check."
     if not tried:
         return (
-            tag("span", "not tried", cls="hpx-badge warn"),
-            " This plan splits nothing here, so a run passes even if the rule is wrong. "
-            "Split an operand to try it.",
+            badge("not tried", "warn"),
+            " This plan shards nothing here, so a run passes even if the rule is wrong. "
+            "Shard an operand to try it.",
         )
     if not untried:
         return "This plan uses all that it allows, so a run checks it."
     return (
-        tag("span", "partly tried", cls="hpx-badge warn"),
+        badge("partly tried", "warn"),
         f" This plan {listed(tried)}, but never {listed(untried, 'or')}, so no run checks that.",
     )
 
@@ -105,7 +106,7 @@ def _guess(result: str, guess: Guess | None) -> Child:
         "div",
         tag(
             "div",
-            tag("span", "a guess", cls="hpx-badge warn"),
+            badge("a guess", "warn"),
             tag("code", guess.signature),
             button("Register it", do("write_rule", result=result, value=guess.signature)),
             cls="hpx-row",
@@ -119,7 +120,7 @@ def _guess(result: str, guess: Guess | None) -> Child:
 
 @action
 def guess_rule(session: Session, value: str) -> None:
-    """`value` names one of the call's results."""
+    """Start guessing a rule for the call that makes `value`."""
     from hp_explore.rule_guessing import guess
 
     call, guesses = session.call_making(value), session.results(_Guesses).by_operator
@@ -135,7 +136,7 @@ def guess_rule(session: Session, value: str) -> None:
 
 @action
 def write_rule(session: Session, result: str, value: str) -> None:
-    """Into the plan, for the operator that makes `result`. No text takes the plan's rule out."""
+    """Put a rule for the operator that makes `result` into the plan. No text removes it."""
     op, text = session.call_making(result).op, value.strip()
     rules = {name: rule for name, rule in session.plan.rules.items() if name != op.name}
     if text:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from hp_explore.graph.program import Call
-from hp_explore.views.html.markup import Child, button, do, join, menu, menu_item, note, tag
+from hp_explore.views.html.markup import Child, button, do, join, menu, menu_item, note, notice, tag
 from hp_explore.views.program.verdict import verdict_html
 from hp_explore.widgets.error_messages import ErrorMessage
 from hp_explore.widgets.jobs import Progress
@@ -189,22 +189,17 @@ def imports(session: Session) -> Child:
     if not (paths := _imports_to_allow(session)):
         return None
     listed = join([(n > 0 and ", ", tag("code", path)) for n, path in enumerate(paths)])
-    return tag(
-        "div",
-        tag(
-            "span",
-            "Running this plan imports and calls ",
-            listed,
-            ". Nothing is imported until you allow it.",
-        ),
-        button("Allow these imports", do("allow_imports", paths=paths)),
-        cls="hpx-notice",
-        data_key="imports",
+    says = (
+        "Running this plan imports and calls ",
+        listed,
+        ". Nothing is imported until you allow it.",
     )
+    allow = button("Allow these imports", do("allow_imports", paths=paths))
+    return notice(tag("span", says), allow, key="imports")
 
 
 @action
 def allow_imports(session: Session, paths: list[str]) -> None:
-    """The button carries the paths, so that a plan which came after it is not allowed unseen."""
+    """Allow imports. The button sends their paths, so no later plan's are allowed unseen."""
     session.state(_RunOptions).allowed_imports.update(paths)
     session.results(RunResult).failure = None

@@ -1,9 +1,10 @@
-"""The tensors around the focus, forward or backward."""
+"""The cards of the chosen module's or call's tensors, or of their gradients."""
 
 from hp_explore.graph.program import Call
-from hp_explore.views.html.markup import Child, button, classes, do, note, tag
+from hp_explore.views.html.markup import Child, button, do, note, tag
+from hp_explore.views.layout.layout_summary import layout_html
 from hp_explore.views.program.cards import MOST_CARDS, equation_html, legend_html
-from hp_explore.views.program.tensors import Shown
+from hp_explore.views.program.tensors import ShownTensor
 from hp_explore.widgets.panes.pickers import card, is_pinned
 from hp_explore.widgets.registry import action, pane
 from hp_explore.widgets.session import Session, is_model
@@ -11,7 +12,7 @@ from hp_explore.widgets.session import Session, is_model
 _MOST_CHIPS = 120
 
 
-def with_cards(session: Session) -> tuple[list[Shown], list[Shown]]:
+def with_cards(session: Session) -> tuple[list[ShownTensor], list[ShownTensor]]:
     """The tensors that get a card. Of many: one input, one parameter and one result."""
     before, after = session.tensors()
     if len(before) + len(after) <= MOST_CARDS or session.view.every_card:
@@ -20,8 +21,8 @@ def with_cards(session: Session) -> tuple[list[Shown], list[Shown]]:
     stored = [tensor for tensor in before if tensor.value.kind == "param"]
     given = [tensor for tensor in before if tensor.value.kind != "param"]
 
-    def latest(group: list[Shown], count: int) -> list[Shown]:
-        def age(tensor: Shown) -> int:
+    def latest(group: list[ShownTensor], count: int) -> list[ShownTensor]:
+        def age(tensor: ShownTensor) -> int:
             return chosen.index(tensor.name) if tensor.name in chosen else len(chosen)
 
         kept = sorted(group, key=age)[:count]
@@ -58,7 +59,7 @@ def tensors(session: Session) -> Child:
     )
 
 
-def _chips(session: Session, drawn: list[Shown]) -> Child:
+def _chips(session: Session, drawn: list[ShownTensor]) -> Child:
     """Every tensor's layout at a glance, where there are too many for cards."""
     every = [tensor for side in session.tensors() for tensor in side[:_MOST_CHIPS]]
     if len(every) <= MOST_CARDS:
@@ -67,11 +68,7 @@ def _chips(session: Session, drawn: list[Shown]) -> Child:
         button(
             (
                 tag("span", tensor.name),
-                tag(
-                    "code",
-                    str(tensor.layout),
-                    cls=classes("hpx-layout", pinned=is_pinned(session, tensor)),
-                ),
+                layout_html(tensor.layout, pinned=is_pinned(session, tensor)),
             ),
             do("choose_tensor", name=tensor.name),
             on=tensor in drawn,
@@ -81,7 +78,7 @@ def _chips(session: Session, drawn: list[Shown]) -> Child:
     is_all = session.view.every_card
     more = button(
         "Fewer cards" if is_all else "All cards",
-        do("show_every_card", every=not is_all),
+        do("set_view", every_card=not is_all),
         cls="quiet",
     )
     return tag("div", chips, more, cls="hpx-chips", data_key="chips")
@@ -93,13 +90,8 @@ def choose_tensor(session: Session, name: str) -> None:
     session.view.chosen_tensors = [name, *earlier[:15]]
 
 
-@action
-def show_every_card(session: Session, every: bool) -> None:
-    session.view.every_card = every
-
-
 def _way_back(session: Session) -> Child:
-    """A model has its tree for this."""
+    """A button from one call back to all calls. A model has its tree for this."""
     if not isinstance(focus := session.focus, Call) or is_model(session):
         return None
     return tag(

@@ -12,7 +12,7 @@ from hp_explore.graph import interpret
 from hp_explore.graph.program import Program, Value
 from hp_explore.views.html.markup import Child, button, do, join, note, tag, waiting
 from hp_explore.views.layout.layout_summary import layout_html
-from hp_explore.views.program.tensors import Shown
+from hp_explore.views.program.tensors import ShownTensor
 from hp_explore.widgets.panes.running import last_run
 from hp_explore.widgets.panes.tensors import with_cards
 from hp_explore.widgets.registry import tab
@@ -49,9 +49,9 @@ def values(session: Session) -> Child:
     return waiting() if html is None else tag("div", html, cls="hpx-values")
 
 
-def _tensors(program: Program, run: Run, tensors: list[Shown]) -> Markup:
+def _tensors(program: Program, run: Run, tensors: list[ShownTensor]) -> Markup:
     if run.is_twin:
-        return note("The run was of a scaled-down twin, whose tensors have other shapes.")
+        return note("The run was of a scaled-down model, whose tensors have other shapes.")
     truth = _unsharded(program) if run.mismatch else {}
     return join(
         tag(
@@ -64,7 +64,7 @@ def _tensors(program: Program, run: Run, tensors: list[Shown]) -> Markup:
 
 
 def _unsharded(program: Program) -> dict[Value, torch.Tensor]:
-    """Nothing where the run had other numbers: random ones, or stand-ins for meta tensors."""
+    """Every unsharded value, or none if the run drew random numbers or filled in meta tensors."""
     is_real = all(value.data is not None and value.data.is_cpu for value in program.sources)
     if not is_real or any(call.op.random or call.bodies for call in program.calls):
         return {}
@@ -72,7 +72,7 @@ def _unsharded(program: Program) -> dict[Value, torch.Tensor]:
         return interpret(program)
 
 
-def _numbers(run: Run, tensor: Shown, truth: torch.Tensor | None) -> Child:
+def _numbers(run: Run, tensor: ShownTensor, truth: torch.Tensor | None) -> Child:
     from hp_explore.views.layout.shards import values_html
 
     if tensor.value.type.numel > _MOST_ELEMENTS:
@@ -85,5 +85,5 @@ def _numbers(run: Run, tensor: Shown, truth: torch.Tensor | None) -> Child:
         shards = run.fetch_grad(tensor.value) if is_gradient else run.fetch(tensor.local)
     except RunError as error:
         return note(str(error))
-    other = layout != tensor.layout and note("As it is once reduced: ", layout_html(layout))
+    other = layout != tensor.layout and note("After its reduction: ", layout_html(layout))
     return other, values_html(layout, tensor.shape, shards, None if is_gradient else truth)

@@ -1,6 +1,6 @@
 """What the ranks do and why, and the panel that a click on a collective opens."""
 
-from hp_explore.views.html.markup import Child, button, do, tag
+from hp_explore.views.html.markup import Child, button, close_button, do, tag
 from hp_explore.views.program.collective import collective_html
 from hp_explore.views.program.steps import (
     FEW_CALLS,
@@ -9,8 +9,8 @@ from hp_explore.views.program.steps import (
     count_calls,
     lines_html,
     lines_of,
-    moved_local,
     traffic_html,
+    value_sent,
 )
 from hp_explore.widgets.panes.running import wrong_call
 from hp_explore.widgets.registry import action, drawn, pane, panes_in
@@ -24,7 +24,7 @@ def steps(session: Session) -> Child:
     count = session.cached(count_calls, index, session.focus)
     label = "Only what matters" if every else f"All {count} calls"
     switch = FEW_CALLS < count <= MOST_CALLS and button(
-        label, do("list_every_call", every=not every), cls="quiet"
+        label, do("set_view", every_call=not every), cls="quiet"
     )
     return tag(
         "div",
@@ -42,15 +42,10 @@ def steps(session: Session) -> Child:
     )
 
 
-@action
-def list_every_call(session: Session, every: bool) -> None:
-    session.view.every_call = every
-
-
 def _panel(session: Session) -> Child:
     if session.collective is None:
         return None
-    close = button("×", do("close_collective"), cls="quiet", aria_label="Close the collective")
+    close = close_button("Close the collective", do("close_collective"))
     return tag(
         "section",
         tag("header", tag("b", collective_text(session.collective)), close),
@@ -63,7 +58,7 @@ def _panel(session: Session) -> Child:
 @pane("collective", order=10)
 def collective(session: Session) -> Child:
     assert session.collective is not None
-    names = session.dimension_names(moved_local(session.collective).value)
+    names = session.dimension_names(value_sent(session.collective).value)
     return collective_html(session.index, session.collective, names)
 
 

@@ -49,10 +49,10 @@ def free(session: Session) -> Child:
             return waiting()
         listing.made_for, listing.found = key, found
     count = f"The first {most:,} layouts" if len(found) > most else counted(len(found), "layout")
-    params = " Parameters stay whole." * bool(program.params)
+    params = " Parameters stay replicated." * bool(program.params)
     return tag(
         "div",
-        note(f"{count} of the inputs under which nothing is sent.{params} Click one to take it."),
+        note(f"{count} of the inputs that need no communication.{params} Click one to take it."),
         tag("div", _table(session, found[:most]), cls="hpx-scroll"),
         len(found) > most and button("List more", do("list_more_free", most=most + _AT_A_TIME)),
     )

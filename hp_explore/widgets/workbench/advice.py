@@ -5,17 +5,21 @@ from pathlib import Path
 from hp_explore.cost import Advice, Explanation, advise, explain
 from hp_explore.errors import PlanError
 from hp_explore.graph.program import Call
+from hp_explore.graph.wording import module_words
+from hp_explore.inference.analysis.program_facts import facts_of
 from hp_explore.plan import Plan
 from hp_explore.plan.plan import pinned_layouts
-from hp_explore.views.html.markup import Child, button, do, tag
+from hp_explore.views.html.markup import Child, badge, button, do, tag
 from hp_explore.views.html.words import seconds_text
+from hp_explore.views.layout.layout_summary import layout_html
+from hp_explore.views.workbench.pinned_layouts import pinned_words
 from hp_explore.widgets.registry import action, pane
 from hp_explore.widgets.session import Session
-from hp_explore.widgets.workbench.common import estimated, options_of, page, waiting
+from hp_explore.widgets.workbench.common import busy_note, estimated, options_of, page
 
 _CHECKED = (
     "It fits the device's memory.",
-    "No operator is gathered for want of a rule.",
+    "No operator needs an all-gather for lack of a rule.",
     "No small change was found that removes a large collective.",
 )
 
@@ -36,8 +40,8 @@ def _explanation(session: Session) -> Explanation | None:
 def cause(session: Session) -> Child:
     found = _explanation(session)
     if found is None:
-        return waiting("Looking for its cause")
-    pins = [_pin(session.plan, section, key) for section, key in found.pins]
+        return busy_note("Looking for its cause")
+    pins = [_pin(session, section, key) for section, key in found.pins]
     fix = found.plan is not None and (
         found.change,
         " ",
@@ -52,16 +56,25 @@ def cause(session: Session) -> Child:
     return bool(rows) and tag("dl", rows, cls="hpx-wb-cause")
 
 
-def _pin(plan: Plan, section: str, key: str) -> Child:
-    layouts = [layout for keys, layout in pinned_layouts(plan) if keys[:2] == (section, key)]
-    marks = [tag("code", str(layout), cls="hpx-layout pinned") for layout in layouts]
-    return tag("div", tag("small", section), " ", tag("code", key), " ", marks)
+def _pin(session: Session, section: str, key: str) -> Child:
+    layouts = [
+        layout for keys, layout in pinned_layouts(session.plan) if keys[:2] == (section, key)
+    ]
+    marks = [layout_html(layout, pinned=True) for layout in layouts]
+    program = session.program
+    known = {"values": facts_of(program).values, "outputs": program.outputs}.get(section, ())
+    name = pinned_words(program, section, key) if key in known else tag("code", key)
+    return tag("div", tag("small", section), " ", name, " ", marks)
 
 
 def _operator(call: Call) -> Child:
     go = do("focus_call", value=call.results[0].name) if call.results else None
     line = [f" ({Path(span.file).name}:{span.line})" for span in call.spans[-1:]]
-    return button(call.op.name, go), call.region.name and f" in {call.region.name}", line
+    return (
+        button(call.op.name, go),
+        call.region.name and f" in {module_words(call.region.name)}",
+        line,
+    )
 
 
 def _apply(session: Session, plan: Plan | None) -> None:
@@ -90,7 +103,7 @@ def _advice(session: Session) -> list[Advice] | None:
 def advice(session: Session) -> Child:
     listed = _advice(session)
     if listed is None:
-        return waiting("Trying small changes to the plan")
+        return busy_note("Trying small changes to the plan")
     if not listed:
         checks = tag("ul", [tag("li", text) for text in _CHECKED])
         return tag("div", tag("b", "No advice for this plan"), checks, cls="hpx-wb-clear")
@@ -106,7 +119,7 @@ def _card(index: int, advice: Advice) -> Child:
     saves = (
         advice.plan is not None
         and advice.saves > 0
-        and tag("span", f"saves {seconds_text(advice.saves)} a step", cls="hpx-badge good")
+        and badge(f"saves {seconds_text(advice.saves)} a step", "good")
     )
     buttons = (
         advice.plan is not None

@@ -1,4 +1,4 @@
-"""What the workbench keeps for a session, and the work that its panes share."""
+"""What the workbench's pages share: the estimate and its options, kept plans, and markup."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -24,7 +24,7 @@ _CALLS_ESTIMATED_AT_ONCE = 400
 
 
 class EstimateOptions(NamedTuple):
-    """What estimates are made for. The fields are the options of `estimate`."""
+    """The options of `estimate` that the screen's menu sets."""
 
     hardware: Hardware = HARDWARE["h100"]
     training: bool = True
@@ -50,13 +50,13 @@ def page(title: str) -> Callable[[Draw], Draw]:
 
 
 def estimated(session: Session, name: str, work: Callable[[Progress], T], **how: Any) -> T | None:
-    """`Session.derived`, once for each setting too. It need not wait for a run or a trace."""
+    """`Session.derived`, once for each choice of options too. It waits for no run or trace."""
     how = {"exclusive": False} | how
     return session.derived(f"{name} {hash(options_of(session))}", work, **how)
 
 
 def cost_of(session: Session) -> Cost | None:
-    """None while it is being estimated."""
+    """The plan's estimated cost, or None while it is being estimated."""
     ranks, options = session.index.rank_program, options_of(session)._asdict()
     at_once = len(session.program.calls) <= _CALLS_ESTIMATED_AT_ONCE
     return estimated(session, "cost", lambda progress: estimate(ranks, **options), now=at_once)
@@ -72,12 +72,12 @@ def cost_or_problem(session: Session) -> Cost | ErrorMessage | None:
 
 
 def cost_if_any(session: Session) -> Cost | None:
-    """For panes that are of use without it. The strip above them says why there is none."""
+    """The cost, or None for any reason. The strip at the top shows that reason."""
     return found if isinstance(found := cost_or_problem(session), Cost) else None
 
 
 def keep(session: Session, plan: Plan, name: str) -> None:
-    """Under a name of its own: a number is added to one that another plan has."""
+    """Keep a plan for Compare. A number is added to a name that is taken."""
     kept = kept_plans(session)
     if plan in kept.values():
         return
@@ -108,17 +108,12 @@ def mesh_text(mesh: Mesh) -> str:
 
 
 def sent_text(plan: Plan) -> str:
-    """A pipeline's bytes are added up over its stages, so no one device sends them all."""
+    """The heading of the bytes sent, which in a pipeline are added up over the stages."""
     return "sent, all stages" if plan.pipeline else "sent by a device"
 
 
-def waiting(what: str) -> Child:
-    return tag("p", f"{what}…", cls="hpx-note hpx-wb-waiting", role="status")
-
-
-def waiting_page(key: str) -> Child:
-    """The page with this key stays, faded and out of reach, until its new figures are ready."""
-    return tag("div", waiting("Estimating"), data_waiting=True, data_key=key)
+def busy_note(what: str) -> Child:
+    return tag("p", f"{what}…", cls="hpx-note", role="status")
 
 
 def card(

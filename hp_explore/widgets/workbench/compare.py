@@ -7,7 +7,7 @@ from hp_explore.errors import PlanError
 from hp_explore.inference import partition
 from hp_explore.plan import Plan
 from hp_explore.views.html import markup
-from hp_explore.views.html.markup import Child, button, do, note, tag
+from hp_explore.views.html.markup import Child, button, chart, close_button, do, note, tag
 from hp_explore.views.program.index import ProgramIndex
 from hp_explore.views.workbench.charts import memory_figure
 from hp_explore.views.workbench.comparison import Side, code_html, figures_html
@@ -16,6 +16,7 @@ from hp_explore.widgets.registry import action, drawn
 from hp_explore.widgets.session import Session
 from hp_explore.widgets.workbench.common import (
     KeptPlans,
+    busy_note,
     card,
     estimated,
     kept_plans,
@@ -23,9 +24,7 @@ from hp_explore.widgets.workbench.common import (
     name_of,
     options_of,
     page,
-    waiting,
 )
-from hp_explore.widgets.workbench.costs import plotted
 
 ON_SCREEN = "On screen"
 _LONGEST_NAME = 60
@@ -43,7 +42,7 @@ def _plans(session: Session) -> dict[str, Plan]:
 
 
 def _pair(session: Session, plans: dict[str, Plan]) -> tuple[str, str]:
-    """Unless the user chose otherwise, the plan on screen beside the one kept last."""
+    """The names of the two plans compared: by default, the last kept and the one on screen."""
     left, right = session.state(Compared).names
     if right not in plans:
         right = name_of(session) or ON_SCREEN
@@ -84,11 +83,7 @@ def _plan_row(session: Session, name: str, plan: Plan, pair: tuple[str, str]) ->
         markup.field(name, do("rename_plan", name=name), f"Name of {name}")
         if is_kept
         else tag("b", name),
-        tag(
-            "span",
-            mesh_text(plan.mesh),
-            cls="hpx-muted",
-        ),
+        tag("span", mesh_text(plan.mesh), cls="hpx-muted"),
         button(
             "Open",
             None if plan == session.plan else do("open_kept", name=name),
@@ -96,8 +91,7 @@ def _plan_row(session: Session, name: str, plan: Plan, pair: tuple[str, str]) ->
         )
         if is_kept
         else button("Keep", do("keep_plan")),
-        is_kept
-        and button("×", do("forget_plan", name=name), cls="quiet", aria_label=f"Remove {name}"),
+        is_kept and close_button(f"Remove {name}", do("forget_plan", name=name)),
         data_key=name,
     )
 
@@ -116,17 +110,17 @@ def _comparison(session: Session, plans: dict[str, Plan]) -> Child:
     which = hash(tuple(plans.items()))
     sides = estimated(session, f"sides {which}", work)
     if sides is None:
-        return waiting("Comparing")
+        return busy_note("Comparing")
 
     def code(session: Session) -> Child:
         label = "Writing both plans' code"
         written = session.derived(f"code {which}", lambda _: code_html(*sides), label=label)
-        return written or waiting(label)
+        return written or busy_note(label)
 
     memory = memory_figure({side.name: side.cost for side in sides})
     figures = session.cached(figures_html, *sides)
     return (
-        card("Memory", plotted(memory, "Memory of both plans"), wide=True),
+        card("Memory", chart(memory, "Memory of both plans"), wide=True),
         tag("div", figures, cls="hpx-wb-card wide", data_key="figures"),
         card("Generated code", drawn(code, session), wide=True),
     )

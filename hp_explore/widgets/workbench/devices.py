@@ -1,8 +1,6 @@
 """The page that shows the mesh on a cluster's nodes, one axis's groups at a time."""
 
-from dataclasses import dataclass
-
-from hp_explore.views.html.markup import Child, button, do, note, tag
+from hp_explore.views.html.markup import Child, badge, button, do, note, tag
 from hp_explore.views.html.words import bytes_text, counted
 from hp_explore.views.workbench.cluster import (
     Groups,
@@ -11,42 +9,29 @@ from hp_explore.views.workbench.cluster import (
     groups_html,
     groups_of,
 )
-from hp_explore.widgets.registry import action
 from hp_explore.widgets.session import Session
 from hp_explore.widgets.workbench.common import card, options_of, page
 
 
-@dataclass
-class LitGroup:
-    axis: str = ""
-    group: int = 0
-
-
 @page("Devices")
 def devices(session: Session) -> Child:
-    mesh, hardware, lit = (
-        session.plan.mesh,
-        options_of(session).hardware,
-        session.state(LitGroup),
-    )
+    mesh, hardware, view = session.plan.mesh, options_of(session).hardware, session.view
     axes = {name: groups_of(mesh, name, hardware.node_size) for name in mesh.shape}
-    groups = axes.get(lit.axis) or list(axes.values())[-1]
-    chosen = lit.group if lit.group < groups.count else 0
+    groups = axes.get(view.lit_axis) or list(axes.values())[-1]
+    chosen = view.lit_group if view.lit_group < groups.count else 0
 
     def axis_button(each: Groups) -> Child:
         speed = hardware.network_bandwidth if each.crossing else hardware.link_bandwidth
         facts = (
             tag("b", each.axis),
             tag("span", f"{counted(each.count, 'group')} of {mesh.shape[each.axis]:,}"),
-            tag(
-                "span",
-                f"{crossing_text(each)}: {bytes_text(speed)}/s",
-                cls=f"hpx-badge {'warn' if each.crossing else 'good'}",
+            badge(
+                f"{crossing_text(each)}: {bytes_text(speed)}/s", "warn" if each.crossing else "good"
             ),
         )
         return button(
             facts,
-            do("light_axis", axis=each.axis),
+            do("set_view", lit_axis=each.axis, lit_group=0),
             on=each is groups,
             aria_label=f"Light the groups of {each.axis}",
         )
@@ -67,14 +52,3 @@ def devices(session: Session) -> Child:
         cls="hpx-wb-cards",
         data_key="devices",
     )
-
-
-@action
-def light_axis(session: Session, axis: str) -> None:
-    lit = session.state(LitGroup)
-    lit.axis, lit.group = axis, 0
-
-
-@action
-def light_group(session: Session, group: int) -> None:
-    session.state(LitGroup).group = group

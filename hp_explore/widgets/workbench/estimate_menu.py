@@ -88,14 +88,14 @@ def _number_field(label: str, value: object, action: str, keys: str = "decimal")
     return labelled(label, field(value, action, label, inputmode=keys))
 
 
-def positive_number(text: str, what: str, *, whole: bool = False) -> Any:
-    """A comma could mark thousands or decimals, so it is refused."""
+def positive_number(text: str, what: str, *, integer: bool = False) -> Any:
+    """Read a number above 0. A comma could mark thousands or decimals, so it is refused."""
     try:
-        number = int(text) if whole else float(text)
+        number = int(text) if integer else float(text)
     except ValueError:
         number = 0
     if not 0 < number < math.inf:
-        wanted = "a whole number above 0, such as 64" if whole else "a number above 0, such as 40.5"
+        wanted = "an integer above 0, such as 64" if integer else "a number above 0, such as 40.5"
         raise PlanError(f"{what} must be {wanted}; got {text.strip()!r:.40}.")
     return number
 
@@ -123,7 +123,7 @@ def choose_hardware(session: Session, value: str) -> None:
 @action
 def set_hardware_figure(session: Session, name: str, value: str) -> None:
     label, unit = _FIGURES[name]
-    figure = positive_number(value, label, whole=unit == 1) * unit
+    figure = positive_number(value, label, integer=unit == 1) * unit
     hardware = options_of(session).hardware
     if figure != getattr(hardware, name):
         _change(session, hardware=dataclasses.replace(hardware, name="custom", **{name: figure}))
@@ -131,9 +131,9 @@ def set_hardware_figure(session: Session, name: str, value: str) -> None:
 
 @action
 def resize_inputs(session: Session, what: str, value: str) -> None:
-    """A size that is still being traced counts, so that both can be changed in a row."""
+    """Trace again at another batch or length, keeping a size that is still being traced."""
     program, state = session.traced, session.state(_MenuState)
-    size = positive_number(value, _SIZES[what], whole=True)
+    size = positive_number(value, _SIZES[what], integer=True)
     sizes = state.sizes = (state.sizes if "resize" in session.jobs.running else {}) | {what: size}
 
     def work(progress: Progress) -> Program:

@@ -1,4 +1,4 @@
-"""Finding one's way in a model: the tree, the way to the chosen module, and its diagram."""
+"""The Modules page: the tree, the breadcrumb of the chosen module, and its data-flow diagram."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -9,7 +9,7 @@ from hp_explore.inference.steps import Collective, Source
 from hp_explore.views.html.markup import Child, button, choice, do, field, note, tag
 from hp_explore.views.workbench.diagram import Diagram, value_text
 from hp_explore.views.workbench.flow import FlowNode, flow_of
-from hp_explore.views.workbench.module_index import Module, outline_of
+from hp_explore.views.workbench.module_index import Module, modules_of
 from hp_explore.views.workbench.pinned_layouts import PinnedLayouts
 from hp_explore.views.workbench.tree import (
     RowLayouts,
@@ -42,28 +42,25 @@ class _ClickedInDiagram:
 
 
 def chosen_module(session: Session) -> Module:
-    return outline_of(session.program).modules[session.region.name]
+    return modules_of(session.program).by_name[session.region.name]
 
 
 @pane("side", when=is_model)
 def tree(session: Session) -> Child:
-    outline, state, chosen = (
-        outline_of(session.program),
-        session.state(TreeState),
-        chosen_module(session),
-    )
+    modules, state = modules_of(session.program), session.state(TreeState)
+    chosen = chosen_module(session)
     if session.collective:
-        chosen = outline.owner(session.collective.module)
+        chosen = modules.owner(session.collective.module)
     if state.opened is None:
-        state.opened = first_open(outline)
+        state.opened = first_open(modules)
     if state.followed != chosen.name:
         state.followed = chosen.name
-        state.opened.update(outline.folded_name(module.name) for module in chosen.lineage())
+        state.opened.update(modules.folded_name(module.name) for module in chosen.lineage())
     layouts = session.cached(
         RowLayouts, session.index, session.cached(PinnedLayouts, session.index)
     )
     cost = cost_if_any(session)
-    amounts = session.cached(amounts_of, outline, cost) if cost else None
+    amounts = session.cached(amounts_of, modules, cost) if cost else None
     find = field(
         state.query,
         do("find_modules"),
@@ -80,7 +77,7 @@ def tree(session: Session) -> Child:
         "nav",
         tag("header", find, columns),
         tree_html(
-            visible_rows(outline, chosen, state.opened, state.query), layouts, amounts, chosen
+            visible_rows(modules, chosen, state.opened, state.query), layouts, amounts, chosen
         ),
         cls="hpx-wb-tree",
     )
@@ -103,7 +100,7 @@ def breadcrumb(session: Session) -> Child:
     crumbs = [tag("li", _crumb(session, module)) for module in list(chosen.lineage())[::-1]]
     if isinstance(session.focus, Call):
         crumbs.append(tag("li", tag("b", session.focus.op.name)))
-    way = tag("ol", crumbs, aria_label="The way to the chosen module")
+    way = tag("ol", crumbs, aria_label="Path of the chosen module")
     return tag("div", way, _scope(session, chosen), cls="hpx-wb-crumbs", data_key="crumbs")
 
 
@@ -126,15 +123,15 @@ def _crumb(session: Session, module: Module) -> Child:
 
 
 def _scope(session: Session, chosen: Module) -> Child:
-    count = len(outline_of(session.program).counterparts(chosen.name))
+    count = len(modules_of(session.program).counterparts(chosen.name))
     everywhere = session.view.edit_all_repeats
     return count > 1 and tag(
         "div",
         tag("span", "Edit", cls="hpx-muted"),
         tag(
             "div",
-            button(f"all {count:,}", do("edit_repeats", everywhere=True), on=everywhere),
-            button("only this", do("edit_repeats", everywhere=False), on=not everywhere),
+            button(f"all {count:,}", do("set_view", edit_all_repeats=True), on=everywhere),
+            button("only this", do("set_view", edit_all_repeats=False), on=not everywhere),
             cls="hpx-segmented",
         ),
         cls="hpx-wb-scope",
@@ -142,16 +139,11 @@ def _scope(session: Session, chosen: Module) -> Child:
 
 
 @action
-def edit_repeats(session: Session, everywhere: bool) -> None:
-    session.view.edit_all_repeats = everywhere
-
-
-@action
 def choose_repeat(session: Session, name: str, value: str) -> None:
-    """The module on screen, but in repeat number `value` of the layer `name`."""
+    """Choose the module on screen in repeat number `value` of the layer `name`."""
     stem, dot, _ = name.rpartition(".")
     wanted = stem + dot + value + session.region.name.removeprefix(name)
-    session.focus, session.collective = outline_of(session.program).owner(wanted).region, None
+    session.focus, session.collective = modules_of(session.program).owner(wanted).region, None
 
 
 def diagram_region(session: Session) -> Region:
@@ -179,7 +171,7 @@ def _diagram(session: Session, region: Region, phase: str) -> Diagram | None:
 def flow(session: Session) -> Child:
     region, phase = diagram_region(session), session.phase
     diagram = session.cached(_diagram, session, region, phase)
-    label = outline_of(session.program).modules[region.name].label
+    label = modules_of(session.program).by_name[region.name].label
     title = f"{'Data' if phase == 'forward' else 'Gradient'} flow"
     key = [tag("code", word, cls=f"hpx-layout {word}") for word in ("pinned", "inferred")]
     return tag(
@@ -212,6 +204,6 @@ def show_collective(session: Session, number: int, in_diagram: bool = False) -> 
         clicked = session.results(_ClickedInDiagram)
         clicked.region = diagram_region(session) if in_diagram else None
         clicked.collective = collective
-        step, owner = collective.step, outline_of(session.program).owner(collective.module)
+        step, owner = collective.step, modules_of(session.program).owner(collective.module)
         session.focus = owner.region if step is None or isinstance(step, Source) else step.region
         session.collective, session.phase, session.page = collective, collective.phase, ""

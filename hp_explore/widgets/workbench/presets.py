@@ -20,7 +20,7 @@ _ROLES = {
     "expert": ("ep", "expert"),
     "pipeline": ("pp", "pipeline", "stage"),
 }
-_ZERO = ("off", "1: optimizer", "2: and gradients", "3: and parameters")
+_ZERO = ("off", "1: optimizer", "2: and gradients", "3: and parameters (FSDP)")
 
 
 @dataclass
@@ -31,7 +31,7 @@ class PresetForm:
 
 
 def usual_roles(mesh: Mesh) -> dict[str, str | None]:
-    """By the axes' names. Of other axes, the first is for data and the last for tensors."""
+    """Each role's axis, going by their names. Of the rest, the first is data, the last tensor."""
     roles = {
         role: next((n for n in mesh.shape if n.lower() in names), None)
         for role, names in _ROLES.items()
@@ -47,7 +47,8 @@ def usual_roles(mesh: Mesh) -> dict[str, str | None]:
 def preset_name(mesh: Mesh, options: Mapping[str, Any]) -> str:
     parts = [f"{role} {mesh.shape[options[role]]}" for role in _ROLES if options.get(role)]
     extras = ["sequence"] if options.get("sequence") else []
-    extras += [f"ZeRO-{options['zero']}"] if options.get("zero") else []
+    if zero := options.get("zero"):
+        extras.append("FSDP" if zero == 3 else f"ZeRO-{zero}")
     return ", ".join([" × ".join(parts) or "no roles", *extras])
 
 
@@ -74,7 +75,7 @@ def preset_menu(session: Session) -> Child:
     fields = tag(
         "form",
         [labelled(role.capitalize(), _select(role, axes, options[role] or "")) for role in _ROLES],
-        labelled("ZeRO", _select("zero", stages, str(options.get("zero", 0)))),
+        labelled("ZeRO stage", _select("zero", stages, str(options.get("zero", 0)))),
         labelled("Sequence parallel", sequence),
         tag("button", "Apply preset", type="submit", cls="primary"),
         data_do=do("apply_preset"),

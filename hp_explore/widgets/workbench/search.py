@@ -7,7 +7,7 @@ from hp_explore.errors import PlanError
 from hp_explore.graph.program import Program
 from hp_explore.layout import Mesh
 from hp_explore.plan import Plan
-from hp_explore.views.html.markup import Child, button, do, note, table, tag
+from hp_explore.views.html.markup import Child, badge, button, chart, do, note, table, tag
 from hp_explore.views.html.words import bytes_text, seconds_text
 from hp_explore.views.workbench.frontier import Point, frontier_figure
 from hp_explore.widgets.error_messages import ErrorMessage
@@ -17,6 +17,7 @@ from hp_explore.widgets.registry import action
 from hp_explore.widgets.session import Session
 from hp_explore.widgets.workbench.common import (
     EstimateOptions,
+    busy_note,
     card,
     cost_if_any,
     labelled,
@@ -24,13 +25,11 @@ from hp_explore.widgets.workbench.common import (
     open_and_keep,
     options_of,
     page,
-    waiting,
 )
-from hp_explore.widgets.workbench.costs import plotted
 from hp_explore.widgets.workbench.estimate_menu import positive_number
 
 
-class Found(NamedTuple):
+class SearchResults(NamedTuple):
     """What a search gave, without the estimates' per-rank programs, which are large."""
 
     plans: list[Plan]
@@ -39,24 +38,24 @@ class Found(NamedTuple):
     remark: str
 
 
-class Failure(NamedTuple):
+class FailedSearch(NamedTuple):
     problem: ErrorMessage
     closest: Plan | None
 
 
 @dataclass
 class SearchState:
-    """The form as it was sent, and what came of it for which program and setting."""
+    """The form as it was sent, and what came of it for which program and options."""
 
     devices: str = ""
     memory: str = ""
     seconds: str = "30"
     keep_pins: bool = False
     about: tuple[Program, EstimateOptions] | None = None
-    outcome: Found | Failure | None = None
+    outcome: SearchResults | FailedSearch | None = None
 
 
-def _outcome(session: Session) -> Found | Failure | None:
+def _outcome(session: Session) -> SearchResults | FailedSearch | None:
     state = session.state(SearchState)
     return state.outcome if state.about == (session.program, options_of(session)) else None
 
@@ -65,8 +64,8 @@ def _outcome(session: Session) -> Found | Failure | None:
 def search(session: Session) -> Child:
     outcome = _outcome(session)
     if "search" in session.jobs.running:
-        body = waiting("Searching")
-    elif isinstance(outcome, Found):
+        body = busy_note("Searching")
+    elif isinstance(outcome, SearchResults):
         body = _results(session, outcome)
     elif outcome:
         closest = outcome.closest is not None and button(
@@ -109,10 +108,10 @@ def _form(session: Session) -> Child:
     )
 
 
-def _results(session: Session, found: Found) -> Child:
+def _results(session: Session, found: SearchResults) -> Child:
     def opening(index: int) -> Child:
         if with_rules_of(session.plan, found.plans[index]) == session.plan:
-            return tag("span", "on screen", cls="hpx-badge good")
+            return badge("on screen", "good")
         go, label = do("open_found", value=index), f"Open plan {index + 1}"
         return button("Open", go, cls=None if index else "primary", aria_label=label)
 
@@ -130,7 +129,7 @@ def _results(session: Session, found: Found) -> Child:
     cost = cost_if_any(session)
     current = Point("on screen", cost.seconds, cost.total_memory) if cost else None
     figure = frontier_figure(found.points, found.limit, current)
-    plot = plotted(figure, "Search results", do("open_found"))
+    plot = chart(figure, "Search results", do("open_found"))
     listed = tag("div", table(("", "plan", "step", "memory", ""), rows), cls="hpx-wb-found")
     return (
         card("Time against memory", plot, note("Click a point to open its plan.")),
@@ -144,27 +143,27 @@ def start_search(
 ) -> None:
     state, program = session.state(SearchState), session.program
     state.devices, state.memory, state.seconds = devices, memory, seconds
-    state.keep_pins, setting = keep_pins, options_of(session)
+    state.keep_pins, chosen = keep_pins, options_of(session)
     where: Mesh | int = session.plan.mesh
     if devices.strip():
-        where = positive_number(devices, "Devices", whole=True)
+        where = positive_number(devices, "Devices", integer=True)
         if keep_pins:
             raise PlanError("Pins name this mesh's axes. Leave Devices empty, or do not keep them.")
-    limit = positive_number(memory, "Memory") * 1e9 if memory.strip() else setting.hardware.memory
-    options: dict[str, Any] = setting._asdict()
+    limit = positive_number(memory, "Memory") * 1e9 if memory.strip() else chosen.hardware.memory
+    options: dict[str, Any] = chosen._asdict()
     options["time_limit"] = positive_number(seconds, "The time limit")
     options["pins"] = session.plan if keep_pins else None
 
-    def work(progress: Progress) -> Found:
+    def work(progress: Progress) -> SearchResults:
         from hp_explore.planning.search import search
 
         plans = search(program, where, memory=limit, progress=progress, **options)
         named = zip(plans.labels, plans.costs, strict=True)
         points = [Point(label, cost.seconds, cost.total_memory) for label, cost in named]
-        return Found(list(plans), points, limit, _remark(plans.gap, plans.timed_out))
+        return SearchResults(list(plans), points, limit, _remark(plans.gap, plans.timed_out))
 
-    def settle(outcome: Found | Failure) -> None:
-        state.about, state.outcome = (program, setting), outcome
+    def settle(outcome: SearchResults | FailedSearch) -> None:
+        state.about, state.outcome = (program, chosen), outcome
 
     session.jobs.start(
         "search",
@@ -172,7 +171,7 @@ def start_search(
         settle,
         label="Searching",
         failed=lambda error: settle(
-            Failure(ErrorMessage.of(error), getattr(error, "closest", None))
+            FailedSearch(ErrorMessage.of(error), getattr(error, "closest", None))
         ),
         follows_plan=keep_pins,
         exclusive=False,
@@ -188,11 +187,11 @@ def _remark(gap: float | None, timed_out: bool) -> str:
 
 @action
 def open_found(session: Session, value: int) -> None:
-    if isinstance(found := _outcome(session), Found) and value < len(found.plans):
+    if isinstance(found := _outcome(session), SearchResults) and value < len(found.plans):
         open_and_keep(session, found.plans[value], f"search {value + 1}")
 
 
 @action
 def open_closest(session: Session) -> None:
-    if isinstance(failure := _outcome(session), Failure) and failure.closest:
+    if isinstance(failure := _outcome(session), FailedSearch) and failure.closest:
         open_and_keep(session, failure.closest, "closest to fitting")

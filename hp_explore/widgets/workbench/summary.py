@@ -5,12 +5,13 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from hp_explore.cost import Cost
+from hp_explore.graph.wording import module_words
 from hp_explore.inference.steps import Collective
 from hp_explore.plan import Plan
-from hp_explore.views.html.markup import Child, button, classes, do, tag
+from hp_explore.views.html.markup import Child, button, classes, do, tab_button, tag
 from hp_explore.views.html.words import bytes_text, seconds_text
-from hp_explore.views.workbench.comparison import CollectiveGroup, change_html, kind_of
-from hp_explore.views.workbench.module_index import Module, outline_of
+from hp_explore.views.workbench.comparison import CollectiveGroup, change_html, group_of
+from hp_explore.views.workbench.module_index import Module, modules_of
 from hp_explore.widgets.error_messages import ErrorMessage
 from hp_explore.widgets.plan_edits import with_rules_of
 from hp_explore.widgets.registry import action, pane
@@ -27,7 +28,7 @@ from hp_explore.widgets.workbench.common import (
 )
 from hp_explore.widgets.workbench.presets import preset_name, usual_roles
 
-_MOST_NEWS = 3
+_MOST_NEW = 3
 
 
 @dataclass(frozen=True, eq=False)
@@ -69,10 +70,13 @@ def summary(session: Session) -> Child:
     now, before = _figures(session, cost) if cost else (None, None)
     news = None
     if session.plan == with_rules_of(session.plan, Plan(session.plan.mesh)):
-        news = _first_step(session)
+        news = _preset_button(session)
     elif now and before and not session.page:
-        news = session.cached(_news, session, now, before)
-    pages = [_page_button(session, title) for title in ("", *PAGES)]
+        news = session.cached(_new_collectives, session, now, before)
+    pages = [
+        tab_button(title or "Modules", do("open_page", title=title), title == session.page)
+        for title in ("", *PAGES)
+    ]
     tabs = tag("div", pages, role="tablist", aria_label="Pages", cls="hpx-tabs")
     figures = _figures_html(session, now, before)
     return (
@@ -110,19 +114,8 @@ def _kept(session: Session) -> Child:
     return button("Keep plan", do("keep_plan"), title="Keep this plan, to compare it with others")
 
 
-def _page_button(session: Session, title: str) -> Child:
-    chosen = session.page == title
-    return button(
-        title or "Modules",
-        do("open_page", title=title),
-        role="tab",
-        aria_selected=str(chosen).lower(),
-        tabindex=0 if chosen else -1,
-    )
-
-
-def _first_step(session: Session) -> Child:
-    """Where nothing is pinned yet, the preset that the axes' names suggest is one click away."""
+def _preset_button(session: Session) -> Child:
+    """A button for the preset that the axes' names suggest, while nothing is pinned."""
     mesh = session.plan.mesh
     roles = {role: axis for role, axis in usual_roles(mesh).items() if axis}
     start = button(
@@ -133,22 +126,22 @@ def _first_step(session: Session) -> Child:
 
 def _added(session: Session, now: Figures, before: Figures) -> dict[CollectiveGroup, list[int]]:
     """Numbers of the collectives that an edit has added, repeats together."""
-    outline, added = outline_of(session.program), now.collectives - before.collectives
+    modules, added = modules_of(session.program), now.collectives - before.collectives
     training, kinds = options_of(session).training, defaultdict(list)
     for number, each in session.index.numbered().items():
         if added[_place(each)] > 0 and (training or each.phase == "forward"):
-            kinds[kind_of(outline, each)].append(number)
+            kinds[group_of(modules, each)].append(number)
     return kinds
 
 
-def _news(session: Session, now: Figures, before: Figures) -> Child:
+def _new_collectives(session: Session, now: Figures, before: Figures) -> Child:
     """After a small edit, a button for each new collective: forward first, and then by size."""
     listed, kinds = session.index.collective, _added(session, now, before)
-    if not kinds or not before.collectives or len(kinds) > 3 * _MOST_NEWS:
+    if not kinds or not before.collectives or len(kinds) > 3 * _MOST_NEW:
         return None
 
     def lineage(name: str) -> set[Module]:
-        return set(outline_of(session.program).owner(name).lineage())
+        return set(modules_of(session.program).owner(name).lineage())
 
     buttons, around = [], lineage(session.region.name)
     for kind in sorted(kinds, key=lambda k: (k.phase != "forward", -listed(kinds[k][0]).bytes)):
@@ -156,10 +149,10 @@ def _news(session: Session, now: Figures, before: Figures) -> Child:
         nearest = max(numbers, key=lambda n: len(around & lineage(listed(n).module)))
         text = kind.what + ("" if kind.phase == "forward" else f", {kind.phase}")
         label = text, len(numbers) > 1 and tag("small", f"×{len(numbers)}")
-        tip = f"{text} in {kind.module or 'the model'}"
+        tip = f"{text} in {module_words(kind.module)}"
         buttons.append(button(label, do("show_collective", number=nearest), title=tip))
-    more = len(buttons) > _MOST_NEWS and tag("span", f"+{len(buttons) - _MOST_NEWS}")
-    return tag("div", tag("span", "New"), buttons[:_MOST_NEWS], more, cls="hpx-wb-news")
+    more = len(buttons) > _MOST_NEW and tag("span", f"+{len(buttons) - _MOST_NEW}")
+    return tag("div", tag("span", "New"), buttons[:_MOST_NEW], more, cls="hpx-wb-news")
 
 
 @action
