@@ -70,13 +70,15 @@ class Sharded(Drawn):
         hardware: "str | Hardware | Mapping[str, Any]" = "h100",
         *,
         training: bool = True,
-        recompute: bool | str | Sequence[str] = False,
+        recompute: bool | str | Sequence[str] | None = None,
         optimizer: str = "adam",
+        trainer: str = "torch",
     ) -> "Cost":
         """Estimate the time and memory of one step on `hardware`: a name, or a GPU's figures.
 
-        `training=False` is one forward pass. `recompute` is True for every layer, or patterns of
-        modules. `optimizer` is "adam", "momentum" or "sgd".
+        `training=False` is one forward pass. `recompute` takes the place of the plan's own.
+        `optimizer` is "adam", "momentum" or "sgd". `trainer` is the stack that runs the plan:
+        "torch" (the exported file), "torchtitan", "megatron", "nanotron" or "fsdp".
         """
         from hp_explore.cost import estimate
 
@@ -86,6 +88,7 @@ class Sharded(Drawn):
             training=training,
             recompute=recompute,
             optimizer=optimizer,
+            trainer=trainer,
         )
 
     def run(
@@ -137,8 +140,9 @@ class Sharded(Drawn):
         *,
         hardware: "str | Hardware | Mapping[str, Any]" = "h100",
         training: bool = True,
-        recompute: bool | str | Sequence[str] = False,
+        recompute: bool | str | Sequence[str] | None = None,
         optimizer: str = "adam",
+        trainer: str = "torch",
     ) -> None:
         """Write the plan as code or in another tool's format, or raise `PlanError` if it cannot be.
 
@@ -149,7 +153,7 @@ class Sharded(Drawn):
         from hp_explore.exporters import export
 
         step = {"training": training, "recompute": recompute, "optimizer": optimizer}
-        export(self._rank_program, path, format, hardware=hardware, **step)
+        export(self._rank_program, path, format, hardware=hardware, trainer=trainer, **step)
 
     def __repr__(self) -> str:
         count = len(self.collectives)

@@ -54,7 +54,7 @@ def trace(
             "given none. Leave them out, and pass tensors of the size that you want."
         )
     program = record(_callable(callee), args, kwargs, progress)
-    program.origin = origin
+    program.origin, program.from_config = origin, callee is not fn_or_module
     return program
 
 

@@ -5,7 +5,7 @@ from hp_explore.cost.advice.explanation import Explanation, explain
 from hp_explore.cost.hardware import HARDWARE, Hardware, hardware_for
 from hp_explore.cost.network import crosses_nodes
 from hp_explore.cost.result import Cost, estimate
-from hp_explore.cost.timing import Event
+from hp_explore.cost.timeline import Event
 
 __all__ = [
     "HARDWARE",

@@ -1,121 +1,120 @@
-"""Activation memory: the tensors that autograd saves, or in inference those live at the peak."""
+"""The memory of one microbatch's activations: those saved for backward, or those alive at once."""
 
 import itertools
 from collections import defaultdict
 from typing import NamedTuple
 
-from hp_explore.cost.roofline import shard_bytes
+from hp_explore.cost.fusion import FusedKernel, fused_kernels
 from hp_explore.cost.step_costs import StepCosts
-from hp_explore.graph.program import Region
-from hp_explore.inference.steps import Compute, Enter, Leave, Reshard, ShardedValue, Step
+from hp_explore.inference.steps import Compute, Reshard, ShardedValue, Step
+from hp_explore.schedule.recompute import Checkpoint
 
 
 class Allocation(NamedTuple):
-    size: int
-    step: Step | None  # The first step that needs it; None for an input that the caller holds.
-    local: ShardedValue | None  # As that step sees it; None for its internal saved tensors.
-    recomputed: bool = False  # It exists for one microbatch at a time.
+    size: float
+    step: Step | None  # The first that needs it; None for an input that the caller holds.
+    local: ShardedValue | None  # As that step sees it; None for what only its backward sees.
 
 
 Allocations = dict[ShardedValue | Step, Allocation]
 
 
-class SharedMemory:
-    """Records which sharded values are views of others, and the bytes of each."""
+class Activations:
+    """What each stage holds for a microbatch, and what backward has to make again."""
 
     def __init__(self, costs: StepCosts) -> None:
+        self.costs = costs
         self.bases: dict[ShardedValue, ShardedValue] = {}  # Of views.
-        self.gathered: dict[ShardedValue, Reshard] = {}  # Weights, as under FSDP.
-        self._sizes: dict[ShardedValue, int] = {}
-        bases, calls, sizes = self.bases, costs.calls, self._sizes
-        stored = {weight.source.local for weight in costs.weights}
-        for step in costs.steps:
-            if type(step) is Compute and step.results:
-                work = calls[step]
-                for index, view in enumerate(work.saved.views):
-                    if view is None:
-                        sizes[step.results[index]] = work.sizes[len(step.operands) + index]
-                    else:
-                        bases[step.results[index]] = self.base(step.operands[view])
-            elif type(step) is Reshard:
-                base = self.base(step.source)
-                weight = base in stored or base in self.gathered
-                if weight and step.communicates:
-                    self.gathered[step.target] = step
-                elif weight or not step.forward:
-                    bases[step.target] = base
-        training = costs.settings.training
-        freed = {local for local, step in self.gathered.items() if step.regather or not training}
-        self.not_activations = stored | freed
+        self.by_stage: list[Allocations] = [{} for _ in range(costs.schedule.stages)]
+        # Saved only while that checkpoint is recomputed.
+        self.inside: dict[Checkpoint, Allocations] = defaultdict(dict)
+        self.regathered: set[Reshard] = set()
+        self.recomputed_kernels: set[FusedKernel] = set()
+        self._weights = {weight.source.local for weight in costs.weights}
+        self._gathers: dict[ShardedValue, Reshard] = {}
+        self._find_views()
+        if costs.settings.training:
+            self._find_saved()
+        else:
+            self._find_alive()
 
     def base(self, local: ShardedValue) -> ShardedValue:
         return self.bases.get(local, local)
 
-    def size(self, local: ShardedValue) -> int:
-        return self._sizes.get(local) or shard_bytes(local.value.type, local.layout)
+    def kernel_of(self, step: Step) -> FusedKernel | None:
+        """Find the norm or activation that a step belongs to, if backward makes that again."""
+        kernel = (call := step.recorded_call) and fused_kernels(self.costs.facts).get(call)
+        return kernel if kernel in self.recomputed_kernels else None
 
+    def _find_views(self) -> None:
+        bases, calls, settings = self.bases, self.costs.calls, self.costs.settings
+        for step in self.costs.steps:
+            if isinstance(step, Compute) and step.results:
+                for result, view in zip(step.results, calls[step].saved.views, strict=True):
+                    if view is not None:
+                        bases[result] = self.base(step.operands[view])
+            elif isinstance(step, Reshard):
+                base = self.base(step.source)
+                if not step.forward or (base in self._weights and not step.communicates):
+                    bases[step.target] = base
+                elif base in self._weights:
+                    if step.regather or not settings.training:
+                        self._weights.add(step.target)
+                elif settings.trainer.regathers_inputs and step.forward[0].kind == "all_gather":
+                    self._gathers[step.target] = step
 
-def activations_by_stage(costs: StepCosts, storage: SharedMemory) -> list[Allocations]:
-    return _saved(costs, storage) if costs.settings.training else _live(costs, storage)
+    def _find_saved(self) -> None:
+        costs, recomputation = self.costs, self.costs.settings.recomputation
+        made_in: dict[ShardedValue, Checkpoint] = {}
+        for step in costs.steps if recomputation else costs.differentiated:
+            if not isinstance(step, Compute | Reshard):
+                continue
+            held = self.by_stage[step.stage or 0]
+            if checkpoint := recomputation.checkpoint_of(step):
+                for local in step.reads:
+                    if made_in.get(local) is not checkpoint:
+                        self._save(local, step, held)
+                made_in.update(dict.fromkeys(step.makes, checkpoint))
+                held = self.inside[checkpoint]
+            if isinstance(step, Compute) and (work := costs.differentiated.get(step)):
+                tensors = step.operands + step.results
+                for index in work.kept:
+                    self._save(tensors[index], step, held)
+                if work.internal:
+                    held[step] = Allocation(work.internal, step, None)
 
+    def _save(self, local: ShardedValue, step: Compute | Reshard, held: Allocations) -> None:
+        base = self.base(local)
+        if gather := self._gathers.get(base):
+            self.regathered.add(gather)
+            base = self.base(local := gather.source)
+        if base in self._weights or base in held or base in self.by_stage[step.stage or 0]:
+            return
+        if self.costs.settings.recomputation.pointwise and (maker := base.value.producer):
+            kernel = fused_kernels(self.costs.facts).get(maker)
+            if kernel and kernel.saves_inputs and step.recorded_call not in kernel.calls:
+                self.recomputed_kernels.add(kernel)
+                return
+        held[base] = Allocation(self.costs.size(base), step, local)
 
-def _saved(costs: StepCosts, storage: SharedMemory) -> list[Allocations]:
-    """List what autograd saves. Recomputed modules save their inputs; the largest adds its own."""
-    stages: list[Allocations] = [{} for _ in costs.stages]
-    inner: list[dict[Region, Allocations]] = [defaultdict(dict) for _ in costs.stages]
-    made_in: dict[ShardedValue, Region] = {}
-    recomputed = costs.settings.recomputed
-
-    def save(local: ShardedValue, step: Step, allocations: Allocations) -> None:
-        base = storage.base(local)
-        if base not in allocations and base not in storage.not_activations:
-            allocations[base] = Allocation(storage.size(base), step, local)
-
-    for step in costs.steps if recomputed else costs.differentiated:
-        if not isinstance(step, Compute | Reshard):
-            continue
-        allocations = stages[step.stage or 0]
-        if outer := recomputed.get(step.region):
-            made_in.update(dict.fromkeys(step.makes, outer))
-            for local in step.reads:
-                if made_in.get(storage.base(local)) is not outer:
-                    save(local, step, allocations)
-            allocations = inner[step.stage or 0][outer]
-        if isinstance(step, Compute) and (work := costs.differentiated.get(step)):
-            for index in work.saved.indices:
-                save((step.operands + step.results)[index], step, allocations)
-            if work.internal:
-                allocations[step] = Allocation(work.internal, step, None)
-    for outside, modules in zip(stages, inner, strict=True):
-        extras = [{k: b for k, b in held.items() if k not in outside} for held in modules.values()]
-        largest = max(extras, key=lambda held: sum(b.size for b in held.values()), default={})
-        outside.update({key: each._replace(recomputed=True) for key, each in largest.items()})
-    return stages
-
-
-def _live(costs: StepCosts, storage: SharedMemory) -> list[Allocations]:
-    """List the tensors that are live at each stage's peak. Inputs and outputs stay to the end."""
-    steps = [step for step in costs.steps if not isinstance(step, Enter | Leave)]
-    ranks = costs.ranks
-    inputs = [ranks.sources[value].local for value in ranks.program.inputs.values()]
-    allocated = {local: (0, Allocation(storage.size(local), None, local)) for local in inputs}
-    last: dict[ShardedValue, int] = {}
-    for index, step in enumerate(steps):
-        for local in step.makes:
-            if local not in storage.bases and local not in storage.not_activations:
-                allocated[local] = index, Allocation(storage.size(local), step, local)
-                last[local] = index
-        for local in step.reads:
-            last[storage.base(local)] = index
-    last.update({storage.base(local): len(steps) for local in (*inputs, *ranks.outputs)})
-    stages: list[Allocations] = []
-    for stage in costs.stages:
-        own = {local: entry for local, entry in allocated.items() if local.stage in (stage, None)}
-        changes = [0] * (len(steps) + 2)
-        for local, (index, allocation) in own.items():
-            changes[index] += allocation.size
-            changes[last[local] + 1] -= allocation.size
-        totals = list(itertools.accumulate(changes))
-        peak = totals.index(max(totals))
-        stages.append({at: each for at, (index, each) in own.items() if index <= peak <= last[at]})
-    return stages
+    def _find_alive(self) -> None:
+        """Find each stage's fullest moment. The caller holds the inputs and gets the outputs."""
+        steps, ranks, size = self.costs.steps, self.costs.ranks, self.costs.size
+        inputs = [ranks.sources[value].local for value in ranks.program.inputs.values()]
+        born = {local: (0, Allocation(size(local), None, local)) for local in inputs}
+        last: dict[ShardedValue, int] = {}
+        for index, step in enumerate(steps):
+            for local in step.makes:
+                if local not in self.bases and local not in self._weights:
+                    born[local], last[local] = (index, Allocation(size(local), step, local)), index
+            last.update(dict.fromkeys(map(self.base, step.reads), index))
+        last.update(dict.fromkeys(map(self.base, (*inputs, *ranks.outputs)), len(steps)))
+        for stage, held in enumerate(self.by_stage):
+            own = {local: birth for local, birth in born.items() if local.stage in (stage, None)}
+            changes = [0.0] * (len(steps) + 2)
+            for local, (index, allocation) in own.items():
+                changes[index] += allocation.size
+                changes[last[local] + 1] -= allocation.size
+            totals = list(itertools.accumulate(changes))
+            peak = totals.index(max(totals))
+            held.update({at: it for at, (index, it) in own.items() if index <= peak <= last[at]})

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass
 from numbers import Integral, Real
 from types import MappingProxyType
-from typing import Any
+from typing import Any, NamedTuple
 
 from hp_explore.errors import PlanError, suggest
 
@@ -24,6 +24,15 @@ def is_number(figure: object) -> bool:
     return isinstance(figure, Real) and not isinstance(figure, bool) and math.isfinite(figure)
 
 
+class Measurement(NamedTuple):
+    """A row of nccl-tests, on devices that fill their nodes. `bytes` is its size column."""
+
+    kind: str
+    devices: int
+    bytes: float
+    bus_bandwidth: float
+
+
 @dataclass(frozen=True)
 class Hardware:
     """One device and its links, in bytes and seconds. Bandwidths are per device, one way."""
@@ -36,12 +45,31 @@ class Hardware:
     link_bandwidth: float  # To the devices of its own node.
     network_bandwidth: float  # To other nodes.
     node_size: int = 8  # Devices in a node; consecutive ranks share one.
-    efficiency: float = 0.7  # The share of `flops` that a large matmul reaches.
-    link_latency: float = 3e-6
-    network_latency: float = 10e-6
-    launch_seconds: float = 2e-6  # The least that a kernel or collective takes.
+    float32_share: float = 1 / 16  # Of `flops`, without tensor cores.
+    float64_share: float = 1 / 16
+    fp8_speedup: float = 0  # 0 for a card without 8-bit products.
+    multiprocessors: int = 132
+    # The rest is measured, or fitted to measurements. Shares are of the data sheet's figures.
+    efficiency: float = 0.78  # Of `flops`, for a large product on its own.
+    sustained: float = 0.9  # The share of that rate which lasts under a training step's load.
+    memory_efficiency: float = 0.9
+    launch_seconds: float = 3e-6  # The least that a kernel takes.
+    attention_efficiency: float = 0.6  # Of `flops`, for the best kernel on heads of 128.
+    flash_2_efficiency: float = 0.4  # The same for FlashAttention-2.
+    softmax_features: float = 90  # A score's softmax takes as long as products over this many.
+    attention_launch_seconds: float = 12e-6
+    link_efficiency: float = 0.75
+    network_efficiency: float = 0.9
+    switch_speedup: float = 1  # Of an all-reduce in a node, where the switches do the sums.
+    collective_launch_seconds: float = 6e-6
+    link_latency: float = 1e-6  # For each hop of a ring.
+    network_latency: float = 5e-6
+    ramp_bytes: float = 10.8e6  # What a large collective loses while it gathers speed.
+    collectives: tuple[Measurement, ...] = ()  # They correct the model of the links.
 
     def __post_init__(self) -> None:
+        rows = (Measurement(**row) if isinstance(row, Mapping) else row for row in self.collectives)
+        object.__setattr__(self, "collectives", tuple(rows))
         for field, unit in _RATES.items():
             self._require(field, _LEAST_RATE, math.inf, f"a number of {unit}")
         self._require("memory", 1, math.inf, "a number of bytes, as in 80e9")
@@ -58,23 +86,85 @@ class Hardware:
 
 
 HardwareSpec = str | Hardware | Mapping[str, Any]
+_A100 = Hardware(
+    "a100",
+    flops=312e12,
+    memory=80e9,
+    memory_bandwidth=2000e9,
+    link_bandwidth=300e9,
+    network_bandwidth=25e9,
+    multiprocessors=108,
+    efficiency=0.763,
+    sustained=1.0,
+    memory_efficiency=0.8,
+    launch_seconds=3.6e-6,
+    attention_efficiency=0.627,
+    flash_2_efficiency=0.6,
+    softmax_features=46,
+    attention_launch_seconds=6.6e-6,
+    link_efficiency=0.688,
+    switch_speedup=1.07,
+    collective_launch_seconds=9.6e-6,
+    link_latency=0.88e-6,
+)
+_H100 = Hardware(
+    "h100",
+    flops=989e12,
+    memory=80e9,
+    memory_bandwidth=3350e9,
+    link_bandwidth=450e9,
+    network_bandwidth=50e9,
+    float32_share=67 / 989,
+    float64_share=67 / 989,
+    fp8_speedup=2,
+    efficiency=0.828,
+    sustained=0.73,
+    flash_2_efficiency=0.47,
+    memory_efficiency=0.95,
+    launch_seconds=2.6e-6,
+    attention_efficiency=0.757,
+    softmax_features=92,
+    attention_launch_seconds=12.4e-6,
+    link_efficiency=0.769,
+    switch_speedup=1.21,
+    collective_launch_seconds=5e-6,
+    link_latency=0.82e-6,
+)
+_H200 = dataclasses.replace(
+    _H100,
+    name="h200",
+    memory=141e9,
+    memory_bandwidth=4800e9,
+    attention_efficiency=0.688,
+    attention_launch_seconds=14e-6,
+    link_efficiency=0.794,
+    collective_launch_seconds=4.7e-6,
+    link_latency=0.95e-6,
+)
+_B200 = dataclasses.replace(
+    _H100,
+    name="b200",
+    flops=2250e12,
+    memory=180e9,
+    memory_bandwidth=7700e9,
+    link_bandwidth=900e9,
+    float32_share=75 / 2250,
+    float64_share=37 / 2250,
+    multiprocessors=148,
+    efficiency=0.723,
+    memory_efficiency=0.9,
+    launch_seconds=2.3e-6,
+    attention_efficiency=0.575,
+    flash_2_efficiency=0.2,
+    softmax_features=650,
+    attention_launch_seconds=15.4e-6,
+    link_efficiency=0.658,
+    switch_speedup=0.94,
+    collective_launch_seconds=7.8e-6,
+    link_latency=1.3e-6,
+)
 HARDWARE: Mapping[str, Hardware] = MappingProxyType(
-    {
-        name: Hardware(
-            name,
-            flops=teraflops * 1e12,
-            memory=memory * 1e9,
-            memory_bandwidth=memory_bandwidth * 1e9,
-            link_bandwidth=link * 1e9,
-            network_bandwidth=network * 1e9,
-        )
-        for name, teraflops, memory, memory_bandwidth, link, network in [
-            ("a100", 312, 80, 2000, 300, 25),
-            ("h100", 989, 80, 3350, 450, 50),
-            ("h200", 989, 141, 4800, 450, 50),
-            ("b200", 2250, 180, 7700, 900, 50),
-        ]
-    }
+    {each.name: each for each in (_A100, _H100, _H200, _B200)}
 )
 
 

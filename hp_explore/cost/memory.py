@@ -1,68 +1,153 @@
-"""Bytes on a device of each pipeline stage, by kind and by module."""
+"""The memory of each pipeline rank over a step: by kind, by module, and at its peak."""
 
-from collections.abc import Iterator
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
 
-from hp_explore.cost.activations import Allocations, SharedMemory, activations_by_stage
+from hp_explore.cost.activations import Activations
+from hp_explore.cost.loss import implied_loss_costs
+from hp_explore.cost.simulate import RankRun, Simulation
 from hp_explore.cost.step_costs import StepCosts
+from hp_explore.cost.weight_tasks import unit_of
+from hp_explore.inference.steps import Compute, Step
+from hp_explore.schedule.orders import BACKWARD, FORWARD, WEIGHT_GRADIENT
 
 KINDS = ("params", "grads", "optimizer", "activations", "temporary")
 
-MemoryUse = tuple[float, str, str]  # Bytes, their kind, and their module.
-_NOTHING: MemoryUse = (0, "temporary", "")
+
+class Held(NamedTuple):
+    size: float
+    kind: str
+    module: str
 
 
-def memory_by_stage(costs: StepCosts) -> list[list[MemoryUse]]:
-    storage = SharedMemory(costs)
-    return [
-        [
-            *_weights(costs, stage),
-            *_activations(costs, stage, allocations),
-            max(_gradients(costs, stage), default=_NOTHING),
-            max(_gathered_weights(costs, stage, storage, allocations), default=_NOTHING),
+class Memory:
+    def __init__(self, costs: StepCosts, activations: Activations, simulation: Simulation) -> None:
+        self.costs, self.simulation, self._activations = costs, simulation, activations
+        stages = range(costs.schedule.stages)
+        self._steps: list[list[Compute]] = [[] for _ in stages]
+        for step in reversed(costs.differentiated):
+            self._steps[step.stage or 0].append(step)
+        self._saved = [list(self._saved_by(stage)) for stage in stages]
+        self._temporary = [self._temporary_of(stage) for stage in stages]
+        self._saved_bytes = [_total(held) for held in self._saved]
+        self._temporary_bytes = [_total(held) for held in self._temporary]
+        self._weights = self._weights_by_rank()
+
+    def at_peak(self) -> list[Held]:
+        """List what the fullest device holds at its fullest moment."""
+        peaks = [self._peak(rank, run) for rank, run in enumerate(self.simulation.runs)]
+        rank = max(range(len(peaks)), key=lambda rank: peaks[rank][0])
+        _, stage, counts = peaks[rank]
+        saved = [
+            it._replace(size=it.size * n) for at, n in counts.items() for it in self._saved[at]
         ]
-        for stage, allocations in enumerate(activations_by_stage(costs, storage))
-    ]
+        return [*self._weights[rank], *saved, *self._temporary[stage]]
+
+    def over_time(self, rank: int, run: RankRun) -> Iterator[tuple[float, float]]:
+        """Yield seconds and bytes. A pass counts at its fullest from its start to its end."""
+        weights = _total(self._weights[rank])
+        yield 0, weights
+        for (start, _, times), (during, after, _) in zip(
+            run.passes, self._levels(run), strict=True
+        ):
+            yield start, weights + during
+            yield start + times.seconds, weights + after
+
+    def _levels(self, run: RankRun) -> Iterator[tuple[float, float, Counter[int]]]:
+        """Yield the bytes during and after each pass, with the microbatches held by stage."""
+        schedule, level, counts = self.costs.schedule, 0.0, Counter[int]()
+        frees = WEIGHT_GRADIENT if schedule.splits_backward else BACKWARD
+        for _, (kind, stage, _), _ in run.passes:
+            if kind == FORWARD:
+                level += self._saved_bytes[stage]
+                counts[stage] += 1
+            is_done = kind == frees or not schedule.training
+            during = level + self._temporary_bytes[stage] * (kind != FORWARD or is_done)
+            level -= self._saved_bytes[stage] * is_done
+            yield during, level, counts
+            counts[stage] -= is_done
+
+    def _peak(self, rank: int, run: RankRun) -> tuple[float, int, dict[int, float]]:
+        most, stage, held = -1.0, rank, dict[int, float]()
+        for (_, work, _), (during, _, counts) in zip(run.passes, self._levels(run), strict=True):
+            if during > most:
+                most, stage, held = during, work.stage, dict(counts)
+        schedule = self.costs.schedule
+        if schedule.name == "gpipe" and schedule.training:  # It holds those not simulated too.
+            held = dict.fromkeys(held, schedule.microbatches)
+        size = sum(self._saved_bytes[at] * count for at, count in held.items())
+        return _total(self._weights[rank]) + size + self._temporary_bytes[stage], stage, held
+
+    def _weights_by_rank(self) -> list[list[Held]]:
+        ranks, trainer = self.costs.schedule.ranks, self.costs.settings.trainer
+        keeps_gathered = trainer.keeps_gathered_weights and ranks > 1
+        found: list[list[Held]] = [[] for _ in range(ranks)]
+        gathered: list[Counter[object]] = [Counter() for _ in range(ranks)]
+        unreduced: list[Counter[object]] = [Counter() for _ in range(ranks)]
+        for weight in self.costs.weights:
+            costs, module = weight.costs, weight.module
+            for rank in {stage % ranks for stage in weight.stages}:
+                found[rank] += [
+                    Held(costs.params + costs.gathered * keeps_gathered, "params", module),
+                    Held(costs.grads, "grads", module),
+                    Held(costs.optimizer, "optimizer", module),
+                ]
+                if costs.gathered or costs.unreduced:
+                    unit = unit_of(weight.source.local.value)
+                    gathered[rank][unit] += costs.gathered * (not keeps_gathered)
+                    unreduced[rank][unit] += costs.unreduced
+        for rank, held in enumerate(found):
+            # FSDP holds the layer that runs, the one that it prefetches, and an unreduced gradient.
+            units = gathered[rank].most_common(1 + trainer.prefetches_weights)
+            held += [
+                Held(size, "temporary", "") for _, size in units + unreduced[rank].most_common(1)
+            ]
+        return found
+
+    def _share(self, step: Step | None) -> float:
+        """A chunked loss has only one chunk of its logits at a time."""
+        is_loss = step is not None and step.recorded_call in self.costs.loss_calls
+        return self._loss_share if is_loss else 1
+
+    def _saved_by(self, stage: int) -> Iterator[Held]:
+        for size, step, _ in self._activations.by_stage[stage].values():
+            yield Held(size * self._share(step), "activations", step.region.name if step else "")
+        if stage == self.costs.schedule.stages - 1 and self.costs.implied_loss:
+            yield Held(self._loss_share * implied_loss_costs(self.costs).saved, "activations", "")
+
+    @property
+    def _loss_share(self) -> float:
+        return 1 / self.costs.ranks.plan.loss_chunks
+
+    def _temporary_of(self, stage: int) -> list[Held]:
+        """Find the most that backward holds beyond the saved activations, which it frees."""
+        costs, activations = self.costs, self._activations
+        frees: dict[Step | None, float] = defaultdict(float)
+        for size, step, _ in activations.by_stage[stage].values():
+            frees[step] += size * self._share(step)
+        insides = {}
+        most, module, freed = 0.0, "", 0.0
+        if stage == costs.schedule.stages - 1:
+            loss = implied_loss_costs(costs)
+            most, freed = self._loss_share * loss.gradients, self._loss_share * loss.saved
+        makes_logits = costs.heads if costs.ranks.plan.loss_chunks > 1 else ()
+        for step in self._steps[stage]:
+            share = self._loss_share if step.recorded_call in makes_logits else self._share(step)
+            extra = costs.differentiated[step].gradients * share - freed
+            if checkpoint := activations.inside and costs.settings.recomputation.checkpoint_of(
+                step
+            ):
+                if checkpoint not in insides:
+                    insides[checkpoint] = sum(
+                        it.size for it in activations.inside[checkpoint].values()
+                    )
+                extra += insides[checkpoint]
+            if extra > most:
+                most, module = extra, step.region.name
+            freed += frees.get(step, 0)
+        return [Held(most, "temporary", module)]
 
 
-def in_flight(stages_left: int, microbatches: int) -> float:
-    """The share of the batch that a stage holds: under 1F1B, a microbatch for each stage left."""
-    return min(stages_left, microbatches) / microbatches
-
-
-def _weights(costs: StepCosts, stage: int) -> Iterator[MemoryUse]:
-    for weight in costs.weights:
-        if stage in weight.stages:
-            yield weight.params, "params", weight.module
-            yield weight.grads, "grads", weight.module
-            yield weight.optimizer, "optimizer", weight.module
-
-
-def _activations(costs: StepCosts, stage: int, allocations: Allocations) -> Iterator[MemoryUse]:
-    left = len(costs.stages) - stage if costs.settings.training else 1
-    share, one = in_flight(left, costs.microbatches), 1 / costs.microbatches
-    for size, step, _, recomputed in allocations.values():
-        yield size * (one if recomputed else share), "activations", step.region.name if step else ""
-
-
-def _gradients(costs: StepCosts, stage: int) -> Iterator[MemoryUse]:
-    """Yield the bytes of each call's operand and result gradients, held while backward runs it."""
-    sizes = {
-        work.gradients: step
-        for step, work in costs.differentiated.items()
-        if (step.stage or 0) == stage
-    }
-    for size, step in sizes.items():
-        yield size / costs.microbatches, "temporary", step.region.name
-
-
-def _gathered_weights(
-    costs: StepCosts, stage: int, storage: SharedMemory, saved: Allocations
-) -> Iterator[MemoryUse]:
-    """Yield the bytes of each gathered weight, and of each gradient before its reduce-scatter."""
-    for weight in costs.weights:
-        if 0 < weight.grads < weight.params and stage in weight.stages:
-            yield weight.params, "temporary", weight.module
-    for local, reshard in storage.gathered.items():
-        if (reshard.stage or 0) == stage:
-            copies = (local not in saved) + (costs.settings.training and local.grad is not None)
-            yield copies * storage.size(local), "temporary", reshard.region.name
+def _total(held: Iterable[Held]) -> float:
+    return sum([each.size for each in held])

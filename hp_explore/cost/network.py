@@ -2,8 +2,10 @@
 
 import functools
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable
+
+import numpy
 
 from hp_explore.cost.hardware import Hardware
 from hp_explore.layout import Axis, Mesh
@@ -11,6 +13,12 @@ from hp_explore.layout.split import ways
 
 # Consecutive ranks fall on nodes in a repeating pattern, so the first few nodes suffice.
 _DEVICES_LOOKED_AT = 64
+_LARGE = 1e8
+# These are fitted to NVIDIA's measurements on four cards; see docs/estimates.md.
+_PAIR = 0.84  # Two devices reach this share of the rate of more.
+_POINT_TO_POINT = 0.84  # And so do sends, of which an all-to-all is made.
+_HALF_RAMP_BYTES = 5.7e6
+_HANDSHAKE_HOPS, _HANDSHAKE_BYTES = 8.3, 59e3  # A larger send waits until its receiver is ready.
 
 
 def crosses_nodes(mesh: Mesh, axes: Iterable[str], hardware: Hardware) -> bool:
@@ -19,28 +27,66 @@ def crosses_nodes(mesh: Mesh, axes: Iterable[str], hardware: Hardware) -> bool:
     return _neighbours(mesh, group, hardware.node_size) < ways(group)
 
 
+def collective_seconds(
+    kind: str, axes: tuple[Axis, ...], mesh: Mesh, hardware: Hardware, sent: float
+) -> float:
+    """Time a collective in which the busiest device sends `sent` bytes."""
+    members, near = ways(axes), _neighbours(mesh, axes, hardware.node_size)
+    seconds = _modelled(kind, members, near, hardware, sent)
+    return seconds * _correction(kind, members, near, hardware, sent)
+
+
 @functools.lru_cache(maxsize=4096)
 def alpha_beta(
     kind: str, axes: tuple[Axis, ...], mesh: Mesh, hardware: Hardware
 ) -> tuple[float, float]:
-    """Seconds to start a collective, and seconds for each byte that its busiest device sends."""
-    members = ways(axes)
-    near = _neighbours(mesh, axes, hardware.node_size)
+    """Approximate a collective by seconds to start it, and seconds for each byte that it sends."""
+    start, large = (collective_seconds(kind, axes, mesh, hardware, sent) for sent in (0, _LARGE))
+    return start, (large - start) / _LARGE
+
+
+def _modelled(kind: str, members: int, near: int, hardware: Hardware, sent: float) -> float:
+    """Time a collective as NCCL runs it, on a group that has `near` members in each node."""
     nodes = math.ceil(members / near)
-    if kind in ("permute", "send"):
-        if nodes == 1:
-            return hardware.launch_seconds + hardware.link_latency, 1 / hardware.link_bandwidth
-        return hardware.launch_seconds + hardware.network_latency, 1 / hardware.network_bandwidth
-    if nodes == 1:
-        leaving = 0.0
-    elif kind == "all_to_all":
-        leaving = (members - near) / (members - 1)
-    else:
-        # What a node needs enters it once, and its members share that among their own ports.
-        leaving = min(1, (nodes - 1) / nodes / near * members / (members - 1))
-    per_byte = max((1 - leaving) / hardware.link_bandwidth, leaving / hardware.network_bandwidth)
-    latency = math.log2(near) * hardware.link_latency + math.log2(nodes) * hardware.network_latency
-    return hardware.launch_seconds + latency * (2 if kind == "all_reduce" else 1), per_byte
+    link = hardware.link_bandwidth * hardware.link_efficiency * (_PAIR if near == 2 else 1)
+    network = hardware.network_bandwidth * hardware.network_efficiency
+    start = hardware.collective_launch_seconds
+    if kind in ("all_to_all", "permute", "send"):
+        leaving = (members - near) / (members - 1) if kind == "all_to_all" else float(nodes > 1)
+        start += hardware.network_latency if nodes > 1 else 2 * hardware.link_latency
+        start += _HANDSHAKE_HOPS * hardware.link_latency * sent / (sent + _HANDSHAKE_BYTES)
+        return start + sent * max((1 - leaving) / (link * _POINT_TO_POINT), leaving / network)
+    # A ring's latency is linear in its members. Rings leave a node through each member's port.
+    latency = (members - nodes) * hardware.link_latency + (nodes - 1) * hardware.network_latency
+    if kind == "all_reduce":
+        link *= hardware.switch_speedup if near > 4 else 1
+        tree = (near - 1) * hardware.link_latency + math.log2(nodes) * hardware.network_latency
+        latency = 2 * min(latency, tree)
+    rate = link if nodes == 1 else min(link, near * network)
+    ramp = hardware.ramp_bytes * sent / (sent + _HALF_RAMP_BYTES) / link
+    return start + latency + ramp + sent / rate
+
+
+def _correction(kind: str, members: int, near: int, hardware: Hardware, sent: float) -> float:
+    """Interpolate measured over modelled time, among measurements on as many nodes."""
+    crosses, size = members > near, hardware.node_size
+    rows = [
+        row for row in hardware.collectives if row.kind == kind and (row.devices > size) == crosses
+    ]
+    if not rows:
+        return 1
+    ratios: dict[int, list[tuple[float, float]]] = defaultdict(list)
+    for _, devices, whole, bus_bandwidth in sorted(rows):
+        share = (devices - 1) / devices * (2 if kind == "all_reduce" else 1)
+        bus_bytes = whole * (1 if kind == "send" else share)
+        modelled = _modelled(kind, devices, min(devices, size), hardware, bus_bytes)
+        ratios[devices].append((bus_bytes, bus_bytes / bus_bandwidth / modelled))
+    return _between([(count, _between(points, sent)) for count, points in ratios.items()], members)
+
+
+def _between(points: list[tuple[float, float]], at: float) -> float:
+    """Interpolate on logarithmic scales. Beyond the ends, the nearest point holds."""
+    return math.exp(numpy.interp(math.log(max(at, 1)), *numpy.log(points).T))
 
 
 @functools.lru_cache(maxsize=1024)

@@ -1,10 +1,12 @@
-"""The roofline model: the time and bytes of one local call, on the rank with the largest shards."""
+"""The time and the bytes of one local call, on the rank with the largest shards."""
 
 import functools
 import math
 from typing import NamedTuple
 
-from hp_explore.cost.hardware import Hardware
+import torch
+
+from hp_explore.cost.kernels import ATTENTION_BACKWARD, Device
 from hp_explore.cost.saved_tensors import SavedTensors, is_fused_attention
 from hp_explore.graph.program import Op, TensorType
 from hp_explore.layout import Layout
@@ -12,87 +14,154 @@ from hp_explore.layout.split import ways
 from hp_explore.rules import Rule
 from hp_explore.rules.binding import Bound
 
-# These read no more of a tensor than they return.
+# These read no more of a tensor than they give.
 _LOOKUPS = frozenset({"embedding", "gather", "getitem", "index", "index_select", "take"})
 
 
 class Work(NamedTuple):
+    """The cost of a call on one microbatch. Tensors are numbered as its operands and results."""
+
     saved: SavedTensors
-    forward: float  # Seconds, for all microbatches together.
-    backward: float
-    sizes: tuple[int, ...]  # Bytes of each operand and result.
-    internal: int  # Bytes of the other tensors that autograd saves.
-    gradients: int  # Bytes of the activation gradients that backward holds at this call.
+    sizes: tuple[float, ...]  # Bytes.
+    forward: float = 0  # Seconds.
+    input_gradient: float = 0
+    weight_gradient: float = 0
+    launches: bool = False  # Whether the host starts a kernel for it.
+    kept: tuple[int, ...] = ()  # The tensors that are saved for backward,
+    internal: float = 0  # and the bytes that are saved beside them.
+    gradients: float = 0  # Bytes of the gradients that backward holds here, but for weights'.
+
+    @property
+    def backward(self) -> float:
+        return self.input_gradient + self.weight_gradient
+
+
+class Fused(NamedTuple):
+    """A call's part in a fused kernel."""
+
+    in_memory: tuple[int, ...]  # The tensors that it reads or writes for the kernel.
+    saves_inputs: bool
+    is_last: bool
 
 
 @functools.lru_cache(maxsize=4096)
-def _elements(shape: tuple[int, ...], layout: Layout) -> int:
+def shard_elements(shape: tuple[int, ...], layout: Layout) -> int:
     return math.prod(layout.local_shape(shape))
 
 
 def shard_bytes(tensor: TensorType, layout: Layout) -> int:
-    return _elements(tensor.shape, layout) * tensor.dtype.itemsize
+    return shard_elements(tensor.shape, layout) * tensor.dtype.itemsize
 
 
-@functools.lru_cache(maxsize=1024)  # An edit to a plan leaves most calls as they were.
+def useful_flops(rule: Rule) -> float:
+    """Count a call's arithmetic, without the half that causal attention skips."""
+    op = rule.op
+    is_causal = op.name == "scaled_dot_product_attention" and Bound(op).get("is_causal")
+    return rule.flops / 2 if is_causal else rule.flops
+
+
+@functools.lru_cache(maxsize=1024)
 def work_of(
     rule: Rule,
     saved: SavedTensors,
     layouts: tuple[Layout, ...],
     shards: int,
-    hardware: Hardware,
-    microbatches: int,
-    weights: tuple[int, ...],
+    device: Device,
+    microbatches: int = 1,
+    unbatched: tuple[int, ...] = (),
+    fused: Fused | None = None,
 ) -> Work:
-    """Estimate one call, given its operands' and results' `layouts` and its number of `shards`.
+    """Price a call whose work is split into `shards`, given its tensors' `layouts`.
 
-    The operands numbered in `weights` are read again for each microbatch.
+    The tensors in `unbatched`, such as weights, are as large for a microbatch as for the batch.
     """
-    op = saved.op
-    tensors, count = op.operands + op.results, len(op.operands)
-    sizes = tuple(map(shard_bytes, tensors, layouts))
+    op, count = saved.op, len(saved.op.operands)
+    tensors = op.operands + op.results
+    sizes = tuple(
+        shard_bytes(tensor, layout) / (1 if index in unbatched else microbatches)
+        for index, (tensor, layout) in enumerate(zip(tensors, layouts, strict=True))
+    )
     shares = [
         size / (tensor.numel * tensor.dtype.itemsize) if size else 0
         for size, tensor in zip(sizes, tensors, strict=True)
     ]
     # Uneven shards leave the first rank more than its part.
-    excess = [share * ways(at.split_axes) for share, at in zip(shares, layouts, strict=True)]
-    share = max(excess) / shards
+    excess = (
+        shard_elements(t.shape, at) * ways(at.split_axes) / (t.numel or 1)
+        for t, at in zip(tensors, layouts, strict=True)
+    )
+    share = max(excess) / shards / (1 if count in unbatched else microbatches)
     internal = sum(size * (share if at is None else shares[at]) for size, at in saved.internal)
     if None not in saved.views and not saved.indices and not internal:
-        return Work(saved, 0, 0, sizes, 0, 0)
+        return Work(saved, sizes)
 
-    flops = rule.flops * share
-    if is_fused_attention(op) and Bound(op).get("is_causal"):
-        if ways(layouts[0].dims[2]) == 1:
-            flops /= 2
-        else:
-            # Sharded queries need an explicit mask, so the kernel skips nothing.
-            rows = layouts[0].local_shape(op.operands[0].shape)[2]
-            internal += rows * op.operands[1].shape[2] * op.operands[0].dtype.itemsize
-    made = sum(sizes[count:])
-    read = [0 if index in rule.shape_only else size for index, size in enumerate(sizes[:count])]
+    moved = [0 if index in rule.shape_only else size for index, size in enumerate(sizes)]
     if op.name in _LOOKUPS:
-        read = [min(size, made) for size in read]
-    else:
-        read = [size * (microbatches if i in weights else 1) for i, size in enumerate(read)]
-    arithmetic = flops / _rate(op, hardware)
-    launches = hardware.launch_seconds * microbatches
-    forward = launches + max(arithmetic, (sum(read) + made) / hardware.memory_bandwidth)
-
-    differentiable = [each.index for each in op.operands if each.requires_grad]
-    traffic = made + internal + sum(max(sizes[index], read[index]) for index in differentiable)
-    traffic += sum(read[index] if index < count else sizes[index] for index in saved.indices)
-    # Each factor's gradient is one more matmul of the same size; a bias needs none.
-    products = min(2, sum(index not in rule.addends for index in differentiable))
-    backward = launches + max(products * arithmetic, traffic / hardware.memory_bandwidth)
-    gradients = sum(
-        sizes[i] for i, each in enumerate(tensors) if each.requires_grad and i not in weights
+        moved[:count] = [min(size, sum(sizes[count:])) for size in moved[:count]]
+    kept = saved.indices
+    if fused:
+        moved = [size if index in fused.in_memory else 0 for index, size in enumerate(moved)]
+        inputs = [index for index in fused.in_memory if index < count]
+        kept = tuple(inputs if fused.saves_inputs else [at for at in kept if at < count])
+        internal *= op.random  # A dropout mask cannot be computed again.
+    flowing = [i for i, each in enumerate(tensors) if each.requires_grad and moved[i]]
+    gradients = sum(sizes[index] for index in flowing if index not in unbatched)
+    work = Work(saved, sizes, launches=not fused or fused.is_last, kept=kept, internal=internal)
+    if is_fused_attention(op):
+        return _attention(work._replace(gradients=gradients), rule, layouts, share, device)
+    # Backward goes through what was saved beside the tensors, such as a log-softmax, too.
+    work = work._replace(gradients=gradients + (0 if op.random else internal))
+    if rule.flops:
+        return _product(work, rule, rule.flops * share, unbatched, device)
+    backward = internal + sum(sizes[index] for index in flowing) + sum(moved[at] for at in kept)
+    return work._replace(
+        forward=device.pointwise(sum(moved) + internal, work.launches),
+        input_gradient=device.pointwise(backward, work.launches),
     )
-    return Work(saved, forward, backward, sizes, math.ceil(internal), gradients)
 
 
-def _rate(op: Op, hardware: Hardware) -> float:
-    """FLOP/s for this operator. Tensor cores do half as much on values twice as wide."""
-    width = max((each.dtype.itemsize for each in op.operands[:2]), default=2)
-    return hardware.flops * hardware.efficiency * 2 / width
+def _product(
+    work: Work, rule: Rule, flops: float, unbatched: tuple[int, ...], device: Device
+) -> Work:
+    """Each factor's gradient is one more product of the same size. A bias's gradient is a sum."""
+    op, sizes = work.saved.op, work.sizes
+    factors = [each for each in op.operands if each.index not in rule.addends]
+    dtype, traffic = factors[0].dtype, sum(sizes) + work.internal
+    if len(factors) != 2:  # A recurrent layer, or attention that no fused kernel takes.
+        forward = device.product(flops, traffic, dtype)
+        return work._replace(forward=forward, input_gradient=2 * forward)
+    left, right = (sizes[each.index] / dtype.itemsize for each in factors)
+    result = sizes[len(op.operands)] / dtype.itemsize
+    casting = 0.0
+    if device.fp8 and dtype.itemsize == 2 and any(each.index in unbatched for each in factors):
+        # Each tensor is read for its largest value, read again, and written in 8 bits.
+        dtype, casting = torch.float8_e4m3fn, device.memory_seconds(5 * (left + right + result)) / 3
+    gradients = [0.0, 0.0]  # Of inputs, and of weights.
+    for factor, elements in zip(
+        factors, [(result, right, left), (left, result, right)], strict=True
+    ):
+        if factor.requires_grad:
+            seconds = casting + device.product(flops, traffic, dtype, elements)
+            gradients[factor.index in unbatched] += seconds
+    if any(op.operands[index].requires_grad for index in rule.addends):
+        gradients[1] += device.pointwise(sizes[len(op.operands)])
+    forward = casting + device.product(flops, traffic, dtype, (left, right, result))
+    return work._replace(forward=forward, input_gradient=gradients[0], weight_gradient=gradients[1])
+
+
+def _attention(
+    work: Work, rule: Rule, layouts: tuple[Layout, ...], share: float, device: Device
+) -> Work:
+    op: Op = work.saved.op
+    query, keys = op.operands[0], op.operands[1].shape[2]
+    flops, internal = useful_flops(rule) * share, work.internal
+    if flops < rule.flops * share and ways(layouts[0].dims[2]) > 1:
+        # Sharded queries need a mask that says where they stand, and nothing is skipped.
+        flops = rule.flops * share
+        internal += layouts[0].local_shape(query.shape)[2] * keys * query.dtype.itemsize
+        if Bound(op).get("enable_gqa"):  # With a mask, only the kernel that saves scores takes it.
+            internal += work.sizes[0] / query.dtype.itemsize / query.shape[3] * keys * 4
+    forward = device.attention(flops, sum(work.sizes) + internal, query.dtype, query.shape[3], keys)
+    return work._replace(
+        forward=forward, input_gradient=ATTENTION_BACKWARD * forward, internal=internal
+    )

@@ -62,9 +62,13 @@ def saved_by_call(program: Program) -> SavedByCall:
 
 def is_fused_attention(op: Op) -> bool:
     """Whether a GPU runs it in one kernel, which never stores the scores."""
-    return op.name == "scaled_dot_product_attention" and all(
-        each.ndim == 4 and each.dtype != torch.float64 for each in op.operands[:3]
-    )
+    if op.name != "scaled_dot_product_attention":
+        return False
+    if any(each.ndim != 4 or each.dtype == torch.float64 for each in op.operands[:3]):
+        return False
+    # Only flash attention takes fewer KV heads, and it takes no mask and no float32.
+    query, key = op.operands[:2]
+    return query.shape[1] == key.shape[1] or (len(op.operands) == 3 and query.dtype.itemsize == 2)
 
 
 def _saved_by(op: Op, strides: Sequence[Strides]) -> SavedTensors:

@@ -204,6 +204,7 @@ class Program:
     example: tuple[tuple[Any, ...], dict[str, Any]]  # A copy of the arguments that were traced.
     updates: dict[Value, Value] = field(default_factory=dict)  # Written source -> last version.
     origin: str | None = None  # The id or path of a Hugging Face model that was opened by one.
+    from_config: bool = False  # Its model and inputs were made from a Hugging Face config.
     state: PythonState = field(default_factory=PythonState)
     device_type: str = "cpu"  # What its tensors reported while it was traced.
     analyses: Analyses = field(default_factory=Analyses, init=False)

@@ -9,6 +9,8 @@ from hp_explore.graph.wording import sentence, value_words
 from hp_explore.inference.steps import Collective, RankProgram, Reshard, Send, Source, all_steps
 from hp_explore.layout import Layout, Route
 from hp_explore.layout.wording import axes_words, parts_note
+from hp_explore.plan import Plan
+from hp_explore.plan.precision import ITEMSIZES
 
 
 def list_collectives(ranks: RankProgram) -> list[Collective]:
@@ -28,12 +30,21 @@ def collectives_of(ranks: RankProgram, step: Reshard | Send | Source) -> list[Co
     return [*_forward(ranks, step), *_backward(ranks, step)]
 
 
+def sent_itemsize(plan: Plan, value: Value, of_gradient: bool) -> int:
+    """The bytes that are sent for an element. Weights' gradients may have a dtype of their own."""
+    if of_gradient and value.kind == "param" and plan.precision and value.type.dtype.itemsize == 2:
+        return ITEMSIZES[plan.precision.reduce]
+    return value.type.dtype.itemsize
+
+
 def _forward(ranks: RankProgram, step: Reshard | Send) -> Iterator[Collective]:
     if isinstance(step, Send):
         why = f"{value_words(step.source.value)} is needed in stage {step.target.stage} or later."
         yield _send(ranks, step, "forward", sentence(why))
     elif step.communicates:
-        yield from _along(step, step.forward, step.cause.why, step.cause.remedy, phase="forward")
+        yield from _along(
+            ranks, step, step.forward, step.cause.why, step.cause.remedy, phase="forward"
+        )
 
 
 def _backward(ranks: RankProgram, step: Reshard | Send) -> Iterator[Collective]:
@@ -45,7 +56,7 @@ def _backward(ranks: RankProgram, step: Reshard | Send) -> Iterator[Collective]:
         return
     if step.regather:
         why = f"FSDP: {name} was freed after use to save memory, and is all-gathered again."
-        yield from _along(step, step.forward, why, "Store it as it is used.")
+        yield from _along(ranks, step, step.forward, why, "Store it as it is used.")
     kinds = [hop.kind for hop in step.forward + step.backward]
     if source.value.kind == "param" and kinds == ["all_gather", "reduce_scatter"]:
         why = (
@@ -59,7 +70,7 @@ def _backward(ranks: RankProgram, step: Reshard | Send) -> Iterator[Collective]:
         ) + parts_note(source.layout, target.layout)
     else:
         why = step.cause.why
-    yield from _along(step, step.backward, why, step.cause.remedy, of_gradient=True)
+    yield from _along(ranks, step, step.backward, why, step.cause.remedy, of_gradient=True)
 
 
 def _gradient(ranks: RankProgram, source: Source) -> Iterator[Collective]:
@@ -73,9 +84,13 @@ def _gradient(ranks: RankProgram, source: Source) -> Iterator[Collective]:
             f"The ranks along {axes_words(axis for axis, _ in arrives.partials)} use the same "
             f"{name} on different data, so each has only a partial sum of its gradient."
         )
-    yield from _along(source, source.reduction, why, of_gradient=True)
-    if (count := len(source.stages)) > 1:
-        sent = math.ceil(2 * _shard_bytes(value, source.grad) * (count - 1) / count)
+    yield from _along(ranks, source, source.reduction, why, of_gradient=True)
+    # A rank's virtual stages share its weights, and their gradients.
+    if ranks.pipeline and (count := len({s % ranks.pipeline.size for s in source.stages})) > 1:
+        elements = math.prod(source.grad.local_shape(value.type.shape))
+        sent = math.ceil(
+            2 * elements * sent_itemsize(ranks.plan, value, True) * (count - 1) / count
+        )
         why = f"Stages {listed(source.stages)} all use {name}, so they add up its gradient."
         axes, module = (str(ranks.pipeline),), name.rpartition(".")[0]
         yield Collective("all_reduce", axes, sent, "backward", module, why, "", source, None, True)
@@ -83,14 +98,15 @@ def _gradient(ranks: RankProgram, source: Source) -> Iterator[Collective]:
         updates = f"The optimizer updates {name} as {source.optimizer}"
         remedy = "Shard its gradient and optimizer state like the parameter, or further."
         why = f"{updates}, which is not a part of what each rank stores."
-        yield from _along(source, source.cut, why, remedy)
+        yield from _along(ranks, source, source.cut, why, remedy)
         why = f"{updates}, but its gradient is kept as {source.grad}."
-        yield from _along(source, source.to_optimizer, why, remedy, of_gradient=True)
+        yield from _along(ranks, source, source.to_optimizer, why, remedy, of_gradient=True)
         why = f"Each rank updates only its shard of {name}, and then gets the others' shards."
-        yield from _along(source, source.uncut, why)
+        yield from _along(ranks, source, source.uncut, why)
 
 
 def _along(
+    ranks: RankProgram,
     step: Reshard | Source,
     hops: Route,
     why: str,
@@ -100,9 +116,10 @@ def _along(
 ) -> Iterator[Collective]:
     value = step.source.value if isinstance(step, Reshard) else step.local.value
     module = step.region.name if isinstance(step, Reshard) else value.name.rpartition(".")[0]
+    itemsize = sent_itemsize(ranks.plan, value, of_gradient)
     for hop in hops:
         if hop.communicates:
-            sent = math.ceil(hop.elements(value.type.shape) * value.type.dtype.itemsize)
+            sent = math.ceil(hop.elements(value.type.shape) * itemsize)
             axes = tuple(map(str, hop.axes))
             yield Collective(
                 hop.kind, axes, sent, phase, module, why, remedy, step, hop, of_gradient

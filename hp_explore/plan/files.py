@@ -12,7 +12,8 @@ from hp_explore.plan.fields import as_list, at, count, mapping, record, saying_w
 from hp_explore.plan.model_record import ModelRecord
 from hp_explore.plan.pins import Pins
 from hp_explore.plan.pipeline import Pipeline
-from hp_explore.plan.plan import SECTIONS, Plan
+from hp_explore.plan.plan import SECTIONS, Plan, given_sections
+from hp_explore.plan.precision import Precision, precision_data
 from hp_explore.plan.source_rules import SourceRule, rule_data
 
 FORMAT = 1
@@ -45,7 +46,7 @@ def plan_from_text(text: str | bytes, name: str = "plan.yaml") -> Plan:
 
 def plan_data(plan: Plan) -> dict[str, Any]:
     """Convert the plan to plain dicts, lists, text and numbers, without its empty sections."""
-    sections = {key: getattr(plan, key) for key in ("model", "mesh", *SECTIONS)}
+    sections = {"model": plan.model, "mesh": plan.mesh, **given_sections(plan)}
     return {"format": FORMAT} | {key: _plain(value) for key, value in sections.items() if value}
 
 
@@ -67,6 +68,8 @@ def _plain(value: Any) -> Any:
             return dict(shape) | ({} if isinstance(ranks, range) else {"ranks": list(ranks)})
         case Pipeline():
             return _plain(Pins(dataclasses.asdict(value)))
+        case Precision():
+            return precision_data(value)
         case SourceRule():
             return rule_data(value)
         case ModelRecord():

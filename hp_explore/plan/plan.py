@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -15,7 +16,9 @@ from hp_explore.plan.model_record import ModelRecord, read_model
 from hp_explore.plan.patterns import PatternBudget
 from hp_explore.plan.pins import Pins
 from hp_explore.plan.pipeline import Pipeline, read_pipeline
+from hp_explore.plan.precision import Precision, read_precision
 from hp_explore.plan.source_rules import SourceRule, read_rules
+from hp_explore.plan.step import read_count, read_recompute
 
 Spec = str | Sequence[Any] | Layout
 Boundary = tuple[Layout | None, ...] | Pins[str, Layout]
@@ -75,6 +78,10 @@ _READERS: dict[str, Callable[[Mesh, Any], Any]] = {
     **dict.fromkeys(("module_inputs", "module_outputs"), functools.partial(_pins, read=_ports)),
     "values": _pins,
     "pipeline": read_pipeline,
+    "microbatches": lambda mesh, spec: read_count(spec),
+    "recompute": lambda mesh, spec: read_recompute(spec),
+    "precision": lambda mesh, spec: read_precision(spec),
+    "loss_chunks": lambda mesh, spec: read_count(spec),
     "module_overrides": lambda mesh, spec: read_rules("module_overrides", spec),
     "injections": lambda mesh, spec: read_rules("injections", spec),
     "rules": _signatures,
@@ -105,6 +112,10 @@ class Plan(Drawn):
     module_outputs: Pins[str, Pins[str | int, Layout]]
     values: Pins[str, Layout]
     pipeline: Pipeline | None
+    microbatches: int  # Of a replica's batch. With a pipeline, it is `pipeline.microbatches`.
+    recompute: tuple[str, ...]
+    precision: Precision | None
+    loss_chunks: int
     module_overrides: tuple[SourceRule, ...]
     injections: tuple[SourceRule, ...]
     rules: Pins[str, str]
@@ -125,6 +136,10 @@ class Plan(Drawn):
         module_outputs: Mapping[str, Mapping[Any, Spec]] | None = None,
         values: Mapping[str, Spec] | None = None,
         pipeline: Pipeline | Mapping[str, Any] | None = None,
+        microbatches: int | None = None,
+        recompute: bool | str | Sequence[str] | None = None,
+        precision: Precision | Mapping[str, Any] | str | None = None,
+        loss_chunks: int | None = None,
         module_overrides: Sequence[SourceRule | Mapping[str, Any]] = (),
         injections: Sequence[SourceRule | Mapping[str, Any]] = (),
         rules: Mapping[str, str] | None = None,
@@ -143,6 +158,7 @@ class Plan(Drawn):
             with at("model"):
                 object.__setattr__(self, "model", read_model(model))
             self._check_pipeline_axis()
+            self._agree_on_microbatches(microbatches is not None)
         object.__setattr__(self, "_hash", hash(self._key()))
 
     @property
@@ -154,7 +170,12 @@ class Plan(Drawn):
         """Return a copy of the plan with these sections, or this mesh, in place of its own."""
         with saying_where():
             record(sections, _FIELDS)
-        return Plan(**self._fields() | sections)
+        fields = self._fields()
+        if "pipeline" in sections and (self.pipeline or sections["pipeline"]):
+            fields["microbatches"] = None
+        elif "microbatches" in sections and self.pipeline:
+            fields["pipeline"] = dataclasses.replace(self.pipeline, microbatches=1)
+        return Plan(**fields | sections)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the plan as JSON if `path` ends in .json, or else as YAML."""
@@ -181,6 +202,19 @@ class Plan(Drawn):
                         "Shard over another axis."
                     )
 
+    def _agree_on_microbatches(self, is_given: bool) -> None:
+        if (pipeline := self.pipeline) is None:
+            return
+        if not is_given:
+            object.__setattr__(self, "microbatches", pipeline.microbatches)
+        elif pipeline.microbatches not in (1, self.microbatches):
+            raise PlanError(
+                f"microbatches is {self.microbatches}, and the pipeline's is "
+                f"{pipeline.microbatches}. Give it once."
+            )
+        spec = dataclasses.replace(pipeline, microbatches=self.microbatches)
+        object.__setattr__(self, "pipeline", read_pipeline(self.mesh, spec))
+
     def _fields(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in _FIELDS}
 
@@ -200,8 +234,15 @@ class Plan(Drawn):
         return functools.partial(Plan, **self._fields()), ()
 
     def __repr__(self) -> str:
-        given = (f", {name}={getattr(self, name)}" for name in SECTIONS if getattr(self, name))
+        given = (f", {name}={section}" for name, section in given_sections(self).items())
         return f"Plan({self.mesh}{''.join(given)})"
+
+
+def given_sections(plan: Plan) -> dict[str, Any]:
+    """Give the sections that say something. A pipeline has the microbatches in it."""
+    sections = {name: getattr(plan, name) for name in SECTIONS}
+    sections |= {"microbatches": 1} if plan.pipeline else {}
+    return {name: section for name, section in sections.items() if section and section != 1}
 
 
 def pinned_layouts(plan: Plan) -> Iterator[tuple[KeyPath, Layout]]:

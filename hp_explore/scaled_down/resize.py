@@ -38,5 +38,5 @@ def trace_at_size(
         return resized(tensor, [changes.get((name or "", size)) or size for name, size in dims])
 
     again = record(program.root.callee, *with_example(program, sized), progress)
-    again.origin = program.origin
+    again.origin, again.from_config = program.origin, program.from_config
     return again

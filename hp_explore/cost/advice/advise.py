@@ -11,8 +11,8 @@ from hp_explore.cost.advice.plan_edits import PlanEdit, with_layouts, with_weigh
 from hp_explore.cost.advice.remedies import EditResult, Remedies
 from hp_explore.cost.hardware import HardwareSpec
 from hp_explore.cost.network import crosses_nodes
+from hp_explore.cost.result import Sent
 from hp_explore.cost.settings import settings_for
-from hp_explore.cost.step_costs import TimedCollective
 from hp_explore.display import bytes_text, seconds_text
 from hp_explore.graph.program import Value
 from hp_explore.graph.wording import module_words, value_words
@@ -67,9 +67,9 @@ def advise(
 class _RepeatedCollective:
     """One forward collective, added up over the repeated layers that issue it."""
 
-    def __init__(self, reshard: Reshard, members: list[TimedCollective]) -> None:
+    def __init__(self, reshard: Reshard, members: list[Sent]) -> None:
         self.reshard, self.value, self.first = reshard, reshard.source.value, members[0].collective
-        self.seconds = sum(timed.seconds + timed.again for timed in members)
+        self.seconds = sum(timed.seconds for timed in members)
         sent, time = bytes_text(sum(timed.bytes for timed in members)), seconds_text(self.seconds)
         self.text = f"{self.first.why} That sends {sent} a step, in {time}."
 
@@ -77,8 +77,8 @@ class _RepeatedCollective:
 class _Adviser:
     def __init__(self, remedies: Remedies) -> None:
         self.remedies, self.ranks, self.cost = remedies, remedies.ranks, remedies.cost
-        alike: dict[object, tuple[Reshard, list[TimedCollective]]] = {}
-        for timed in remedies.costs.timed_collectives:
+        alike: dict[object, tuple[Reshard, list[Sent]]] = {}
+        for timed in remedies.cost.sent:
             made = timed.collective
             if isinstance(made.step, Reshard) and made.phase == "forward":
                 key = fold_layers(made.step.source.value.name), made.kind, made.axes
@@ -112,7 +112,7 @@ class _Adviser:
         )
         fix = next((o for o in self.remedies.results(self._zero()) if o.cost.fits), None)
         if fix is None:
-            recompute = cost.training and not self.remedies.settings.recomputed
+            recompute = cost.training and not self.remedies.costs.settings.recomputation
             fewer = "recompute=True or a smaller batch" if recompute else "a smaller batch"
             more = fewer if kind in ("activations", "temporary") else "more devices"
             detail += f" Try {more}, or let hp.search look for a plan that fits."

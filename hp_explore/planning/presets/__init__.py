@@ -1,5 +1,8 @@
 """Presets: the standard ways to parallelise a model, found from its graph and not its names."""
 
+from collections.abc import Mapping, Sequence
+from typing import Any
+
 from hp_explore.errors import PlanError
 from hp_explore.graph.gc_pause import collector_paused
 from hp_explore.graph.program import Program
@@ -33,6 +36,12 @@ def preset(
     expert: str | None = None,
     pipeline: str | None = None,
     microbatches: int | None = None,
+    replicate: str | None = None,
+    schedule: str | None = None,
+    virtual_stages: int | None = None,
+    recompute: bool | str | Sequence[str] | None = None,
+    precision: str | Mapping[str, Any] | None = None,
+    loss_chunks: int | None = None,
 ) -> Plan:
     """Write a standard plan, in which each named mesh axis has that role. Every role is optional.
 
@@ -66,8 +75,11 @@ def preset(
     if "pipeline" in axes:
         first, dim = next(iter(batch.items()))
         local_batch = draft.stored(first).local_shape(first.type.shape)[dim]
-        split_into_stages(draft, axes["pipeline"], local_batch, microbatches)
-    return draft.plan()
+        split_into_stages(
+            draft, axes["pipeline"], local_batch, microbatches, schedule, virtual_stages
+        )
+    step = {"recompute": recompute, "precision": precision, "loss_chunks": loss_chunks}
+    return draft.plan().replace(microbatches=microbatches or draft.plan().microbatches, **step)
 
 
 def _axes(mesh: Mesh, roles: dict[str, str | None]) -> dict[str, Axis]:

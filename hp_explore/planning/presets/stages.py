@@ -17,11 +17,17 @@ MICROBATCHES_PER_STAGE = 4
 
 
 def split_into_stages(
-    draft: DraftPlan, axis: Axis, local_batch: int, microbatches: int | None
+    draft: DraftPlan,
+    axis: Axis,
+    local_batch: int,
+    microbatches: int | None,
+    schedule: str | None,
+    virtual_stages: int | None,
 ) -> None:
     work = _work(draft)
-    units = _units(draft, work, axis)
-    starts = _balanced([work[unit] for unit in units], axis.size)
+    stages = axis.size * (virtual_stages or 1)
+    units = _units(draft, work, axis, stages)
+    starts = _balanced([work[unit] for unit in units], stages)
     counts = [count for count in range(1, local_batch + 1) if local_batch % count == 0]
     if microbatches is None:
         microbatches = max(n for n in counts if n <= MICROBATCHES_PER_STAGE * axis.size)
@@ -30,7 +36,9 @@ def split_into_stages(
             f"Cannot split each replica's batch of {local_batch} into {microbatches!r} "
             f"microbatches. Use microbatches={listed(counts, 'or')}."
         )
-    draft.pipeline = Pipeline(axis.name, tuple(units[at].name for at in starts), microbatches)
+    draft.pipeline = Pipeline(
+        axis.name, tuple(units[at].name for at in starts), microbatches, schedule or "1f1b"
+    )
 
 
 def _work(draft: DraftPlan) -> Counter[Region]:
@@ -45,7 +53,7 @@ def _work(draft: DraftPlan) -> Counter[Region]:
     return work
 
 
-def _units(draft: DraftPlan, work: Counter[Region], axis: Axis) -> list[Region]:
+def _units(draft: DraftPlan, work: Counter[Region], axis: Axis, stages: int) -> list[Region]:
     """List the modules at which a stage may start: layers, or their parts if those are too few."""
 
     def children(region: Region) -> list[Region]:
@@ -63,7 +71,7 @@ def _units(draft: DraftPlan, work: Counter[Region], axis: Axis) -> list[Region]:
     while True:
         # A stage is named by its first module, so only a module's first call can start one.
         named = [unit for unit in units if draft.facts.modules[unit.name][0] is unit]
-        if len(named) >= axis.size:
+        if len(named) >= stages:
             return named
         finer = [part for unit in units for part in children(unit) or [unit]]
         if finer == units:

@@ -7,7 +7,6 @@ from typing import NamedTuple
 
 from hp_explore.cost.network import alpha_beta
 from hp_explore.cost.settings import Settings
-from hp_explore.cost.timing import equal_stages_bubble
 from hp_explore.graph.program import Program
 from hp_explore.graph.repeats import numbered_modules
 from hp_explore.inference.analysis.input_dims import input_sizes
@@ -16,6 +15,7 @@ from hp_explore.layout import Mesh
 from hp_explore.layout.split import ways
 from hp_explore.planning.presets.stages import MICROBATCHES_PER_STAGE
 from hp_explore.rules import rule_for
+from hp_explore.schedule.orders import equal_stages_bubble
 
 # Outermost first: the roles that send most often get the ranks that share a node.
 AXIS_NAMES = {"pipeline": "pp", "data": "dp", "expert": "ep", "context": "cp", "tensor": "tp"}

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from hp_explore.cost.result import Cost
 from hp_explore.cost.roofline import Work, shard_bytes, work_of
 from hp_explore.cost.saved_tensors import saved_by_call
-from hp_explore.cost.step_costs import StepCosts, weight_costs, weights_among
+from hp_explore.cost.step_costs import StepCosts, WeightLayouts, unbatched_values, weight_costs
 from hp_explore.graph.program import Call, Program, Value
 from hp_explore.inference import partition
 from hp_explore.inference.analysis.program_facts import facts_of
@@ -97,9 +97,12 @@ class NodeOptions(dict[SearchNode, list[Option]]):
             self._layouts[op, seen] = possible_layouts(rule, seen, problem)
         backward = not problem.needs.with_gradient.isdisjoint(call.results)
         given = differentiable_operands(op) if backward else []
-        forwards = sum(1 + (each.region in problem.settings.recomputed) for each in node.calls)
-        counts, weights = self._saved_counts(node), weights_among(call.operands)
-        hardware, microbatches = problem.settings.hardware, problem.microbatches
+        forwards = sum(
+            1 + (each.region in problem.settings.recomputation.modules) for each in node.calls
+        )
+        counts, unbatched = self._saved_counts(node), unbatched_values(self._facts)
+        fixed = tuple(at for at, v in enumerate(call.operands + call.results) if v in unbatched)
+        device, microbatches = problem.settings.device, problem.microbatches
         for choice in self._layouts[op, seen]:
             layouts, shards = choice.operands + choice.results, ways(choice.split)
             if not problem.leaves_microbatches(call, layouts):
@@ -108,11 +111,12 @@ class NodeOptions(dict[SearchNode, list[Option]]):
                 yield self._expanded(node, choice, sum(counts.values()) / max(1, len(counts)))
                 continue
             saved = self._saved[call]
-            work = work_of(rule, saved, layouts, shards, hardware, microbatches, weights)
+            work = work_of(rule, saved, layouts, shards, device, microbatches, fixed)
             seconds = forwards * work.forward + backward * len(node.calls) * work.backward
             sizes, internal = work.sizes, work.internal
             memory = sum(n * (internal if i is None else sizes[i]) for i, n in counts.items())
-            temporary = backward * work.gradients / microbatches
+            seconds, memory = seconds * microbatches, memory * microbatches
+            temporary = backward * work.gradients
             if problem.exhaustive and not problem.settings.training:
                 # Which call sets the peak depends on the layouts; each needs at least this.
                 memory, temporary = 0, self._live_bytes(call, work)
@@ -124,7 +128,7 @@ class NodeOptions(dict[SearchNode, list[Option]]):
                 offers = map(self._pair, call.results, choice.results, itertools.repeat(partials))
                 yield Option(uses, tuple(offers), seconds * problem.pass_share, memory, temporary)
 
-    def _live_bytes(self, call: Call, work: Work) -> int:
+    def _live_bytes(self, call: Call, work: Work) -> float:
         sizes = dict(zip(call.operands + call.results, work.sizes, strict=True))
         made = {value: value.producer for value in sizes if value.producer}
         return sum(sizes[value] for value, maker in made.items() if maker.op.aliases is None)
@@ -160,7 +164,7 @@ class NodeOptions(dict[SearchNode, list[Option]]):
         if call.op not in self._expansions:
             self._expansions[call.op] = expansion_of(rule_for(call.op))
         ranks = partition(self._expansions[call.op], Plan(problem.mesh, list(choice.operands)))
-        cost = Cost(StepCosts(ranks, dataclasses.replace(problem.settings, recomputed={})))
+        cost = Cost(StepCosts(ranks, dataclasses.replace(problem.settings, recompute=())))
         return Option(
             tuple(map(self._pair, call.operands, choice.operands)),
             tuple(map(self._pair, call.results, (local.layout for local in ranks.outputs))),
@@ -221,7 +225,8 @@ class NodeOptions(dict[SearchNode, list[Option]]):
             return Option((), (LayoutPair(layout, None),), 0, size * copies, used_as=used_as)
         grad = pins.grads[value].layout if value in pins.grads else grad.with_partials()
         updated = pins.optimizer[value].layout if value in pins.optimizer else grad
-        size, grads, state, seconds = weight_costs(problem.settings, tensor, layout, grad, updated)
+        layouts = WeightLayouts(layout, layout, grad, updated)
+        size, grads, state, *_, seconds = weight_costs(problem.settings, tensor, layouts, False)
         seconds += problem.reshard_time(grad, updated, tensor)
         seconds += problem.reshard_time(updated, layout.with_partials(), tensor)
         memory, full = (size + grads + state) * copies, size * (grads < size)

@@ -36,7 +36,7 @@ def _try_all(candidates: Candidates, assignments: Sequence[Assignment], pins: Pl
             plain.append((each, sequence, added.cost))
     for each, sequence, cost in sorted(plain, key=lambda entry: entry[2].seconds):
         # ZeRO sends no less, and speeds up nothing but the optimizer.
-        update = sum(event.seconds for event in cost.timeline() if event.phase == "optimizer")
+        update = max(each.seconds for each in cost.simulation.updates)
         if _has_replicas(each) and cost.seconds - update <= candidates.seconds_to_beat:
             for zero in (1, 2, 3):
                 if candidates.has_time(_SHARE_OF_TIME):

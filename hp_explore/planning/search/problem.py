@@ -7,13 +7,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from hp_explore.cost.activations import SharedMemory, activations_by_stage
-from hp_explore.cost.memory import in_flight
+from hp_explore.cost.activations import Activations
 from hp_explore.cost.network import alpha_beta
 from hp_explore.cost.roofline import shard_bytes
 from hp_explore.cost.settings import Settings
 from hp_explore.cost.step_costs import StepCosts
-from hp_explore.cost.timing import equal_stages_bubble
 from hp_explore.graph.program import Call, Program, TensorType, Value
 from hp_explore.inference import RankProgram, partition
 from hp_explore.inference.analysis.dimension_names import dimension_names
@@ -23,6 +21,7 @@ from hp_explore.layout.split import is_even, ways
 from hp_explore.plan import Plan
 from hp_explore.plan.plan import sharding_axes
 from hp_explore.planning.search.search_graph import SearchGraph
+from hp_explore.schedule.orders import equal_stages_bubble
 
 
 class LayoutPair(NamedTuple):
@@ -49,8 +48,11 @@ class AutogradNeeds:
         held += [local for step in costs.steps for local in step.makes]
         self.with_gradient = {local.value for local in held if local.grad and settings.training}
         self.saved_bytes: dict[Call, list[SavedBytes]] = defaultdict(list)
-        (allocations,) = activations_by_stage(costs, SharedMemory(costs))
-        for size, step, local, recomputed in allocations.values():
+        activations = Activations(costs)
+        insides = [[*each.values()] for each in activations.inside.values()]
+        largest = max(insides, key=lambda inside: sum(each.size for each in inside), default=[])
+        saved = [(each, False) for each in activations.by_stage[0].values()]
+        for (size, step, local), recomputed in saved + [(each, True) for each in largest]:
             if isinstance(step, Compute) and size:
                 index = (step.operands + step.results).index(local) if local else None
                 times = size / max(1, shard_bytes(local.value.type, local.layout)) if local else 1
@@ -75,7 +77,10 @@ class SearchProblem:
         self._rates: dict[tuple[Layout, Layout, object], tuple[float, float]] = {}
         # Stages are taken to be equal. These turn sums over all stages into the step's figures.
         self.pass_share = (1 + equal_stages_bubble(self.stages, self.microbatches)) / self.stages
-        held = in_flight(self.stages if self.settings.training else 1, self.microbatches)
+        # Under 1F1B, the first stage holds a microbatch for each stage.
+        held = (
+            min(self.stages if self.settings.training else 1, self.microbatches) / self.microbatches
+        )
         self.activation_share = held / self.stages if self.settings.training else held
 
     @property

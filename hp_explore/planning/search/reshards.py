@@ -43,7 +43,9 @@ class Reshards:
     def transitions(self, edge: Edge, reader: Port) -> Iterator[Transition]:
         price = self._of_weight if edge.value.kind == "param" else self._of_value
         calls = [call for chain in edge.chains for port, call in chain.readers if port == reader]
-        again = sum(call.region in self.problem.settings.recomputed for call in calls if call)
+        again = sum(
+            call.region in self.problem.settings.recomputation.modules for call in calls if call
+        )
         addend = any(call and reader.position in rule_for(call.op).addends for call in calls[:1])
         for offer, use in self._pairs(edge, reader):
             # Padding a shard into a partial sum only hides its gather in a later reduction.

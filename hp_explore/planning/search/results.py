@@ -5,7 +5,6 @@ import math
 from collections.abc import Iterator
 
 from hp_explore.cost import HARDWARE, Cost
-from hp_explore.cost.settings import settings_for
 from hp_explore.cost.step_costs import StepCosts
 from hp_explore.display import bytes_text, seconds_text
 from hp_explore.errors import PlanError
@@ -83,8 +82,7 @@ def _remedies(candidates: Candidates, closest: Candidate) -> Iterator[str]:
     settings, cost, limit = candidates.settings, closest.cost, candidates.limit
     total = cost.total_memory
     if settings.training:
-        recomputed = settings_for(candidates.program, recompute=True).recomputed
-        costs = StepCosts(closest.ranks, dataclasses.replace(settings, recomputed=recomputed))
+        costs = StepCosts(closest.ranks, dataclasses.replace(settings, recompute=("layers",)))
         if (needed := Cost(costs).total_memory) <= limit:
             yield f"recompute=True, with which it needs {bytes_text(needed)}"
     room = limit - (total - cost.memory["activations"])

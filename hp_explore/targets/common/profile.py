@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from hp_explore.cost import Cost
 from hp_explore.display import bytes_text, seconds_text
 from hp_explore.inference.steps import RankProgram
+from hp_explore.schedule.orders import FORWARD
 from hp_explore.targets.job import Timing
 
 _LINES_SHOWN = 20
@@ -49,10 +50,14 @@ def profile_of(
     stages = rank_program.pipeline.size if rank_program.pipeline else 1
     expected: dict[tuple[object, object, str], float] = collections.defaultdict(float)
     passes: dict[str, float] = collections.defaultdict(float)
-    for event in cost.timeline():
-        passes[event.phase] += event.seconds / stages
-        key = (event.step, event.collective and event.collective.hop, event.phase)
-        expected[key] = max(expected[key], event.seconds)  # Each stage has its own event.
+    for event in cost.timeline(calls=False):
+        passes[event.phase] += event.seconds / stages * (event.stream == "compute")
+    for (kind, _), tasks in cost.simulation.step.passes.items():
+        phase = "forward" if kind == FORWARD else "backward"
+        for task in (task for task in tasks if not task.messages):
+            expected[task.step, None, phase] += task.seconds * rank_program.plan.microbatches
+    for collective, *_, seconds in cost.sent:
+        expected[collective.step, collective.hop, collective.phase] += seconds
 
     def estimated(timing: Timing) -> Timing:
         seconds = passes[timing.phase] if timing.kind == "pass" else None

@@ -1,0 +1,23 @@
+"""What the trainers' constants were fitted to, and how far the estimates were from those runs."""
+
+from typing import NamedTuple
+
+
+class Calibration(NamedTuple):
+    source: str
+    cards: tuple[str, ...]
+    devices: int  # The most in one run.
+    schedules: tuple[str, ...]
+    error: float  # Nine in ten step times were within this share.
+
+
+CALIBRATIONS = {
+    "nanotron": Calibration("the Ultra-Scale Playbook", ("h100",), 128, ("1f1b",), 0.14),
+    "fsdp": Calibration("MosaicML's benchmarks", ("a100", "h100"), 512, (), 0.06),
+    "megatron": Calibration(
+        "Korthikanti et al. 2022", ("a100",), 280, ("1f1b", "interleaved"), 0.05
+    ),
+}
+MEASURED_CARDS = ("a100", "h100")
+# For a step unlike the measured runs. It is a judgement, not a measurement.
+UNCALIBRATED_ERROR = 0.3

@@ -1,0 +1,1 @@
+"""The order of a training step: pipeline schedules, microbatches and recomputation."""
