@@ -126,7 +126,12 @@ class Memory:
         frees: dict[Step | None, float] = defaultdict(float)
         for size, step, _ in activations.by_stage[stage].values():
             frees[step] += size * self._share(step)
-        insides = {}
+        checkpoints = map(costs.settings.recomputation.checkpoint_of, self._steps[stage])
+        insides = {
+            checkpoint: sum(each.size for each in activations.inside[checkpoint].values())
+            for checkpoint in (dict.fromkeys(checkpoints) if activations.inside else ())
+            if checkpoint
+        }
         most, module, freed = 0.0, "", 0.0
         if stage == costs.schedule.stages - 1:
             loss = implied_loss_costs(costs)
@@ -135,18 +140,16 @@ class Memory:
         for step in self._steps[stage]:
             share = self._loss_share if step.recorded_call in makes_logits else self._share(step)
             extra = costs.differentiated[step].gradients * share - freed
-            if checkpoint := activations.inside and costs.settings.recomputation.checkpoint_of(
-                step
-            ):
-                if checkpoint not in insides:
-                    insides[checkpoint] = sum(
-                        it.size for it in activations.inside[checkpoint].values()
-                    )
+            if insides and (checkpoint := costs.settings.recomputation.checkpoint_of(step)):
                 extra += insides[checkpoint]
             if extra > most:
                 most, module = extra, step.region.name
             freed += frees.get(step, 0)
-        return [Held(most, "temporary", module)]
+        inside = max(insides.values(), default=0)
+        return [
+            Held(inside, "activations", module),
+            Held(max(0, most - inside), "temporary", module),
+        ]
 
 
 def _total(held: Iterable[Held]) -> float:

@@ -1,16 +1,18 @@
 """Estimated activations against what autograd really keeps, and against published formulas."""
 
+import collections
 import math
 
 import pytest
 import torch
 from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import hp_explore as hp
 from tests.support.models import FAMILIES, tiny
 
 
-def really_kept(model, call):
+def really_kept(model, call, has_mask=False):
     """Bytes of the distinct blocks of memory that autograd holds, the model's own aside."""
     own = {t.untyped_storage().data_ptr() for t in (*model.parameters(), *model.buffers())}
     blocks = {}
@@ -19,7 +21,14 @@ def really_kept(model, call):
         blocks[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage()
         return tensor.detach()
 
-    with torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor):
+    # In float32, a GPU has no fused attention for fewer KV heads than heads. The CPU has one.
+    config = getattr(model, "config", None)
+    is_grouped = getattr(config, "num_key_value_heads", 0) not in (
+        0,
+        getattr(config, "num_attention_heads", 0),
+    )
+    kernels = [SDPBackend.MATH] + [SDPBackend.FLASH_ATTENTION] * (has_mask or not is_grouped)
+    with sdpa_kernel(kernels), torch.autograd.graph.saved_tensors_hooks(pack, lambda t: t):
         call()
     return sum(block.nbytes() for address, block in blocks.items() if address not in own)
 
@@ -45,7 +54,7 @@ def test_padding_mask_and_loss_are_counted():
     mask = torch.ones_like(inputs["input_ids"])
     mask[0, :3] = 0
     inputs |= {"attention_mask": mask, "labels": inputs["input_ids"].clone()}
-    want = really_kept(model, lambda: model(**inputs))
+    want = really_kept(model, lambda: model(**inputs), has_mask=True)  # Which repeats the KV heads.
     assert estimated(hp.trace(model, (), inputs)) == pytest.approx(want, rel=0.05)
 
 
@@ -132,6 +141,29 @@ def test_korthikanti_unsharded(stack):
 def test_korthikanti_under_tensor_parallelism(stack, t):
     want = S * B * H * (10 + 24 / t + 5 * A * S / (H * t))
     assert estimated(stack, megatron(t)) / LAYERS == pytest.approx(want, rel=0.005)
+
+
+@pytest.mark.parametrize(("recompute", "scores"), [(None, 5 * A * S / H), ("attention", 0)])
+def test_korthikanti_under_megatrons_sequence_parallelism(stack, recompute, scores):
+    plan = hp.preset(stack, hp.Mesh(tp=8), tensor="tp", sequence=True, recompute=recompute)
+    modules = hp.infer(stack, plan).cost(trainer="megatron").memory_by_module()
+    second_layer = sum(own["activations"] for name, own in modules.items() if name[:1] == "1")
+    assert second_layer == pytest.approx(S * B * H * (34 + scores) / 8, rel=0.005)
+
+
+def test_recomputing_pointwise_calls_drops_the_results_of_norms_and_activations(stack):
+    two_norms_and_gelu = S * B * H * (2 + 2 + 8)
+    assert estimated(stack) - estimated(stack, recompute="pointwise") >= LAYERS * two_norms_and_gelu
+
+
+def test_a_model_without_numbered_modules_recomputes_its_children():
+    blocks = {name: nn.Sequential() for name in ("down", "up")}
+    for block in blocks.values():
+        block.add_module("linear", nn.Linear(64, 64))
+        block.add_module("gelu", nn.GELU())
+    program = hp.trace(nn.Sequential(collections.OrderedDict(blocks)), (torch.randn(8, 64),))
+    # Each block saves its input and the GELU's. Recomputed, only one has the GELU's at a time.
+    assert (estimated(program), estimated(program, recompute=True)) == (4 * 2048, 3 * 2048)
 
 
 def test_full_recomputation_keeps_each_input_and_one_whole_layer(stack):

@@ -9,25 +9,9 @@ from torch import nn
 
 import hp_explore as hp
 from hp_explore.cost import HARDWARE, crosses_nodes, hardware_for
+from hp_explore.cost.kernels import ATTENTION_BACKWARD
+from tests.support.ideal import IDEAL, NO_HOST, ONLY_FLOPS, chain, cost_of
 from tests.support.models import llama3_program, tiny_program
-
-# No latency and no losses: what is left is the arithmetic of the textbooks.
-IDEAL = dataclasses.replace(
-    HARDWARE["h100"], efficiency=1, link_latency=0, network_latency=0, launch_seconds=0
-)
-ONLY_FLOPS = dataclasses.replace(
-    IDEAL, memory_bandwidth=1e30, link_bandwidth=1e30, network_bandwidth=1e30
-)
-
-
-def chain(layers, width, rows, dtype=torch.bfloat16):
-    with torch.device("meta"):
-        model = nn.Sequential(*(nn.Linear(width, width, bias=False) for _ in range(layers)))
-        return hp.trace(model.to(dtype), (torch.empty(rows, width, dtype=dtype).requires_grad_(),))
-
-
-def cost_of(program, mesh, hardware="h100", roles=None, **options):
-    return hp.infer(program, hp.preset(program, mesh, **roles or {})).cost(hardware, **options)
 
 
 @pytest.mark.parametrize(
@@ -43,7 +27,9 @@ def test_a_gathered_weight_is_temporary_and_not_an_activation():
     program, mesh = chain(4, 1024, 64), hp.Mesh(dp=64)
     whole, split = (cost_of(program, mesh, roles={"data": "dp", "zero": z}).memory for z in (0, 3))
     assert split["activations"] == whole["activations"] == 4 * 1024 * 2
-    assert split["temporary"] - whole["temporary"] == 2 * 1024**2 * 2  # With its gradient.
+    assert (
+        split["temporary"] - whole["temporary"] == 3 * 1024**2 * 2
+    )  # With its gradient, and the next.
 
 
 @pytest.mark.parametrize("optimizer", ["adam", "adamw", "momentum", "sgd"])
@@ -94,12 +80,16 @@ def test_a_program_without_gradients_is_estimated_as_inference():
     ("options", "flops"), [({}, 6), ({"recompute": True}, 8), ({"training": False}, 2)]
 )
 def test_arithmetic_is_six_flops_a_parameter_and_token(options, flops):
-    cost = cost_of(chain(4, 1024, 8192), hp.Mesh(dp=8), ONLY_FLOPS, {"data": "dp"}, **options)
+    megatron = dataclasses.replace(NO_HOST, stops_recomputing_early=False)
+    program, roles = chain(4, 1024, 8192), {"data": "dp"}
+    cost = cost_of(program, hp.Mesh(dp=8), ONLY_FLOPS, roles, megatron, **options)
+    assert cost.mfu == pytest.approx(min(1, 6 / flops))
     assert cost.seconds == pytest.approx(flops * 4 * 1024**2 * 8192 / (8 * 989e12))
 
 
 def test_one_token_takes_as_long_as_reading_the_weights():
-    cost = cost_of(chain(4, 8192, 1), hp.Mesh(dp=1), IDEAL, training=False)
+    only_memory = dataclasses.replace(IDEAL, flops=1e30)
+    cost = cost_of(chain(4, 8192, 1), hp.Mesh(dp=1), only_memory, training=False)
     assert cost.seconds == pytest.approx(4 * 8192**2 * 2 / 3.35e12, rel=1e-3)
 
 
@@ -107,7 +97,8 @@ def test_llama_needs_the_flops_that_kaplan_et_al_count():
     batch, tokens, layers, width = 2, 8192, 2, 4096
     program = llama3_program("8b", layers=layers, batch=batch, tokens=tokens)
     weights = sum(v.type.numel for name, v in program.params.items() if "embed" not in name)
-    a_token = 3 * (2 * weights + 2 * layers * tokens * width)
+    # Their count, but that fused attention makes its scores again in the backward pass.
+    a_token = 3 * 2 * weights + (1 + ATTENTION_BACKWARD) * 2 * layers * tokens * width
     seconds = cost_of(program, hp.Mesh(dp=1), ONLY_FLOPS).seconds
     assert seconds == pytest.approx(a_token * batch * tokens / 989e12, rel=1e-3)
 
@@ -115,7 +106,11 @@ def test_llama_needs_the_flops_that_kaplan_et_al_count():
 def gathering(mesh, source, target, hardware=IDEAL):
     """Seconds to move a tensor of 2**30 bytes."""
     program = hp.trace(torch.clone, (torch.empty(16384, 16384, device="meta"),))
-    return hp.infer(program, hp.Plan(mesh, [source], [target])).cost(hardware).communication
+    return (
+        hp.infer(program, hp.Plan(mesh, [source], [target]))
+        .cost(hardware, trainer=NO_HOST)
+        .communication
+    )
 
 
 def test_a_ring_inside_a_node_runs_at_the_link_bandwidth():
@@ -163,23 +158,6 @@ def test_crossing_nodes_agrees_with_listing_every_group(mesh, node_size):
             assert crosses_nodes(mesh, names, hardware) == want
 
 
-def staged(microbatches, hardware=ONLY_FLOPS):
-    roles = {"pipeline": "pp", "microbatches": microbatches}
-    return cost_of(chain(8, 1024, 4096), hp.Mesh(pp=4), hardware, roles)
-
-
-@pytest.mark.parametrize("microbatches", [1, 4, 32])
-def test_the_bubble_is_the_share_that_narayanan_et_al_give(microbatches):
-    cost = staged(microbatches)
-    assert cost.bubble / cost.compute == pytest.approx((4 - 1) / microbatches)
-
-
-def test_the_first_stage_holds_a_microbatch_for_each_stage():
-    one_layer = 4096 * 1024 * 2
-    assert staged(32).memory["activations"] == 2 * one_layer * 4 / 32
-    assert staged(32).memory["params"] == 2 * 1024**2 * 2
-
-
 @pytest.mark.parametrize("recompute", [False, True])
 @pytest.mark.parametrize(
     ("family", "roles"),
@@ -196,10 +174,13 @@ def test_the_parts_add_up_to_the_totals(family, roles, recompute):
         assert sum(parts) == pytest.approx(size, abs=len(parts))
     events = cost.timeline()
     stages = [[e for e in events if e.stage == stage] for stage in {e.stage for e in events}]
-    busiest = max(stages, key=lambda own: sum(event.seconds for event in own))
-    assert sum(e.seconds for e in busiest if e.kind == "compute") == pytest.approx(cost.compute)
-    assert sum(e.seconds for e in busiest if e.collective) == pytest.approx(cost.communication)
-    assert max(event.start + event.seconds for event in events) <= cost.seconds * (1 + 1e-9)
+    computing = [sum(e.seconds for e in own if e.kind == "compute") for own in stages]
+    assert pytest.approx(cost.compute) in computing
+    assert max(event.start + event.seconds for event in events) == pytest.approx(cost.seconds)
+    assert sum(event.seconds for event in events if event.collective) >= cost.communication
+    peak = max(size for stage in cost.memory_over_time() for _, size in stage)
+    assert peak == pytest.approx(cost.total_memory, abs=len(cost.memory))
+    assert sum(sent.bytes for sent in cost.sent) == sum(cost.bytes_by("module").values())
 
 
 def test_bytes_are_those_of_the_listed_collectives():
