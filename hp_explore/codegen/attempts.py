@@ -7,24 +7,15 @@ from typing import Any
 
 import torch
 
-from hp_explore.codegen.emit.listing import (
-    EDITED,
-    PRINTED,
-    UNTOUCHED,
-    WRAPPED,
-    Line,
-    Rewrite,
-    text_of,
-)
+from hp_explore.codegen.emit.listing import Form, Line, Rewrite, text_of
 from hp_explore.codegen.emit.namespace import Borrowed, Namespace
 from hp_explore.codegen.emit.reshard_calls import reshard_text
 from hp_explore.codegen.modules.module_call import ModuleCall
-from hp_explore.codegen.modules.module_calls import ModuleCalls
 from hp_explore.codegen.modules.reshard_trees import ReshardTrees
-from hp_explore.codegen.patcher.function_source import FunctionSource, unbound_forward
+from hp_explore.codegen.patcher.function_source import FunctionSource
 from hp_explore.codegen.patcher.insert_collectives import CollectiveInserter
 from hp_explore.codegen.patcher.local_sizes import LocalSizeMode, Resize, own_devices, streams
-from hp_explore.codegen.patcher.original import calls_by_line, file_of
+from hp_explore.codegen.patcher.original import calls_by_line
 from hp_explore.codegen.patcher.splice import Edit, EditedLines
 from hp_explore.codegen.patcher.value_map import ValueMap
 from hp_explore.codegen.patcher.wrap import Boundary
@@ -36,7 +27,7 @@ from hp_explore.codegen.validate.compare import (
     kinds_of_rank,
     rehearsed,
 )
-from hp_explore.codegen.validate.retrace import Unproved
+from hp_explore.codegen.validate.on_shards import Rejected
 from hp_explore.inference.steps import Compute
 
 
@@ -44,7 +35,7 @@ from hp_explore.inference.steps import Compute
 class Selection:
     """The form of all frames that are alike. `make` gives the forward that was traced back."""
 
-    form: int
+    form: Form
     why: str
     make: Maker | None = None
     subject: FunctionSource | None = None
@@ -52,54 +43,51 @@ class Selection:
     resizes: Sequence[Resize] = ()
 
 
-def simplest_form(outline: ModuleCalls, frame: ModuleCall) -> Selection:
-    """For `PRINTED`, `why` is only the reason."""
+def simplest_form(frame: ModuleCall) -> Selection:
+    """For `Form.PRINTED`, `why` is only the reason."""
     flow = ReshardTrees(frame)
-    attempts: list[Callable[[ModuleCalls, ReshardTrees], Selection]] = [_edited]
+    attempts: list[Callable[[ReshardTrees], Selection]] = [_edited]
     draws = any(isinstance(x, Compute) and stream_of(x) for x in flow.items)
     if not (flow.moves or draws or frame.region.named_devices):
         attempts.insert(0, _untouched)
     because = ""
     for attempt in attempts:
         try:
-            return attempt(outline, flow)
-        except Unproved as failure:
+            return attempt(flow)
+        except Rejected as failure:
             because = str(failure)
     try:
-        return _wrapped(outline, flow, because)
-    except Unproved:
-        return Selection(PRINTED, because)
+        return _wrapped(flow, because)
+    except Rejected:
+        return Selection(Form.PRINTED, because)
 
 
-def _untouched(outline: ModuleCalls, flow: ReshardTrees) -> Selection:
-    forward = unbound_forward(flow.frame)
-
+def _untouched(flow: ReshardTrees) -> Selection:
     def make(names: dict[str, Any]) -> Any:
-        return forward
+        return flow.frame.unbound_forward
 
-    check(outline, flow.frame, make)
-    return Selection(UNTOUCHED, "Untouched: as it is written, it does each rank's part.", make)
+    check(flow.frame, make)
+    return Selection(Form.UNTOUCHED, "Untouched: as it is written, it does each rank's part.", make)
 
 
-def _edited(outline: ModuleCalls, flow: ReshardTrees) -> Selection:
+def _edited(flow: ReshardTrees) -> Selection:
     subject = FunctionSource(flow.frame)
     list(subject.standing_alone(Namespace(), ""))  # It may refuse.
-    seen = ValueMap(outline, flow.frame, subject)
+    seen = ValueMap(flow.frame, subject)
     placed: list[Edit] | None = None
     failure = None
     for early in (True, False):
         try:
             before, placed = placed, CollectiveInserter(flow, seen, subject.taken, early).edits
             if placed != before:
-                return _with_calls_edited(outline, flow, subject, seen, placed)
-        except Unproved as error:
+                return _with_calls_edited(flow, subject, seen, placed)
+        except Rejected as error:
             failure = failure or error
     assert failure is not None
     raise failure
 
 
 def _with_calls_edited(
-    outline: ModuleCalls,
     flow: ReshardTrees,
     subject: FunctionSource,
     seen: ValueMap,
@@ -110,21 +98,19 @@ def _with_calls_edited(
     placed = [*devices, *placed]
 
     def maker(*edits: Edit) -> Maker:
-        text = text_of(
-            EditedLines(subject.method, frame, rehearsed).lines([*edits, *drawn, *placed], {})
-        )
-        return functools.partial(subject.compiled, subject.parsed(text))
+        lines = EditedLines(subject.method, frame, rehearsed).lines([*edits, *drawn, *placed], {})
+        return functools.partial(subject.compiled, subject.parsed(text_of(lines)))
 
     forcing = LocalSizeMode(flow, seen)
     if forcing.edits:
-        run = RetraceOnShards(outline, frame, kinds_of_rank(outline, frame)[0])
+        run = RetraceOnShards(frame, kinds_of_rank(frame)[0])
         run.run(maker(*forcing.edits)(run.names | {"force_size": forcing.force_size}))
     resizes = forcing.resizes
     make = maker(*(edit for each in resizes for edit in each.edits(lambda _, n: str(n))))
-    check(outline, frame, make)
+    check(frame, make)
     used = {spelt.function for move in flow.moves if (spelt := reshard_text(move))}
     if subject.variables & used:
-        raise Unproved("one of its variables has the name of a collective")
+        raise Rejected("one of its variables has the name of a collective")
     done = [
         _counted(len({e.moves[0] for e in placed if hasattr(e, "moves")}), "change", "of layout"),
         _counted(len(resizes), "size argument", "adapted"),
@@ -132,17 +118,17 @@ def _with_calls_edited(
         _counted(len(drawn), "random call", "drawing by shard"),
     ]
     why = f"Edited: its own source with {' and '.join(filter(None, done))}, traced back to check."
-    return Selection(EDITED, why, make, subject, [*drawn, *placed], resizes)
+    return Selection(Form.EDITED, why, make, subject, [*drawn, *placed], resizes)
 
 
 def _counted(count: int, noun: str, rest: str) -> str:
     return f"{count} {noun}{'s' * (count > 1)} {rest}" if count else ""
 
 
-def _wrapped(outline: ModuleCalls, flow: ReshardTrees, because: str) -> Selection:
-    boundary, body = Boundary(flow), unbound_forward(flow.frame)
+def _wrapped(flow: ReshardTrees, because: str) -> Selection:
+    boundary, body = Boundary(flow), flow.frame.unbound_forward
     if boundary.inner or not flow.moves or flow.frame.region.named_devices:
-        raise Unproved("it moves values inside")
+        raise Rejected("it moves values inside")
     namespace = Namespace()
     text = text_of(boundary.lines(lambda _: "original_body", rehearsed, namespace.refer))
     scope = {name: binding.value for name, binding in namespace.bindings.items()}
@@ -151,19 +137,17 @@ def _wrapped(outline: ModuleCalls, flow: ReshardTrees, because: str) -> Selectio
         exec(text, found := scope | names | {"original_body": body, "torch": torch})
         return found["forward"]
 
-    check(outline, flow.frame, make)
-    return Selection(
-        WRAPPED, f"Wrapped, with the original body kept whole, because {because}.", make
-    )
+    check(flow.frame, make)
+    return Selection(Form.WRAPPED, f"Wrapped around the original forward, because {because}.", make)
 
 
-def can_be_wrapped(verdict: Selection, outline: ModuleCalls, frame: ModuleCall) -> bool:
+def can_be_wrapped(verdict: Selection, frame: ModuleCall) -> bool:
     """Whether the original body does the frame's work, once its arguments have been moved."""
-    if verdict.form != EDITED:
-        return verdict.form != PRINTED
+    if verdict.form is not Form.EDITED:
+        return verdict.form is not Form.PRINTED
     try:
-        return bool(_wrapped(outline, ReshardTrees(frame), ""))
-    except Unproved:
+        return bool(_wrapped(ReshardTrees(frame), ""))
+    except Rejected:
         return False
 
 
@@ -174,9 +158,9 @@ def written(verdict: Selection, frame: ModuleCall, namespace: Namespace) -> Rewr
         edits = [*subject.standing_alone(namespace, frame.region.name)]
         edits += [edit for each in verdict.resizes for edit in each.edits(namespace.constant)]
         edits += verdict.edits
-        calls = calls_by_line(frame.region, file_of(subject.function))
+        calls = calls_by_line(frame.region, subject.function)
         lines = EditedLines(subject.method, frame, reshard_text).lines(edits, calls)
-    elif verdict.form == WRAPPED:
+    elif verdict.form is Form.WRAPPED:
         body = functools.partial(original_body, frame, namespace)
         lines = Boundary(ReshardTrees(frame)).lines(body, reshard_text, namespace.refer)
     return Rewrite(verdict.form, verdict.why, tuple(lines))

@@ -4,7 +4,7 @@ import functools
 import threading
 
 from hp_explore.capture.patches import patches_kept
-from hp_explore.codegen.emit.listing import UNTOUCHED, Forward
+from hp_explore.codegen.emit.listing import Form, Forward
 from hp_explore.codegen.emit.namespace import Namespace
 from hp_explore.codegen.file.assemble import Variant, file_text, variants_of
 from hp_explore.codegen.file.traced_record import AcceptedCalls
@@ -61,8 +61,6 @@ class Generated:
         with self._lock:
             rewrite = self._forms.rewrite(frame)
         original = tuple(original_lines(frame))
-        title = (
-            type(frame.module).__name__ if frame.module is not None else self._ranks.program.name
-        )
-        generated = original if rewrite.form == UNTOUCHED else rewrite.lines
+        title = self._ranks.program.name if frame.module is None else type(frame.module).__name__
+        generated = original if rewrite.form is Form.UNTOUCHED else rewrite.lines
         return Forward(title, modules, rewrite.form, note + rewrite.why, original, generated)

@@ -10,15 +10,14 @@ import torch
 
 from hp_explore.capture.record import is_operator
 from hp_explore.codegen.attempts import Selection, can_be_wrapped, simplest_form, written
-from hp_explore.codegen.emit.listing import PRINTED, Rewrite
+from hp_explore.codegen.emit.listing import Form, Rewrite
 from hp_explore.codegen.emit.namespace import Namespace
 from hp_explore.codegen.modules.cache_key import likeness
 from hp_explore.codegen.modules.containers import holds_tensors, is_plain, leaves
 from hp_explore.codegen.modules.dead_calls import failing_dead_call
 from hp_explore.codegen.modules.module_call import Item, ModuleCall, needed_items
 from hp_explore.codegen.modules.module_calls import ModuleCalls
-from hp_explore.codegen.modules.signature import binds
-from hp_explore.codegen.patcher.function_source import unbound_forward
+from hp_explore.codegen.modules.signature import declared_signature
 from hp_explore.codegen.patcher.source_rules import (
     ModuleRules,
     inside_wrapper,
@@ -31,6 +30,7 @@ from hp_explore.codegen.printer.stages import print_stages
 from hp_explore.graph.analysis_cache import cached_analysis
 from hp_explore.graph.program import Program, Value
 from hp_explore.graph.torch_private import has_forward_hooks
+from hp_explore.graph.wording import module_words
 from hp_explore.inference.steps import Compute, Control, RankProgram, Reshard, ShardedValue
 
 _MOST_SELECTIONS = 512
@@ -57,7 +57,7 @@ class Forms:
     @functools.cached_property
     def _calls_of(self) -> dict[int, list[ModuleCall]]:
         found = defaultdict(list)
-        for frame in self.outline.frames.values():
+        for frame in self.outline:
             found[id(frame.module)].append(frame)
         return found
 
@@ -82,12 +82,12 @@ class Forms:
         host = self.host(frame.parent)
         if self._can_be_printed_as_call(frame):
             return frame
-        is_as_written = host is frame.parent and self.rewrite(host).form != PRINTED
+        is_as_written = host is frame.parent and self.rewrite(host).form is not Form.PRINTED
         return frame if is_as_written else host
 
     def is_printed(self, frame: ModuleCall) -> bool:
         """Whether generated lines stand in place of the frame's own Python code."""
-        return self.host(frame) is not frame or self.verdict(frame).form == PRINTED
+        return self.host(frame) is not frame or self.verdict(frame).form is Form.PRINTED
 
     def _can_be_printed_as_call(self, frame: ModuleCall) -> bool:
         arguments = leaves((frame.region.args, frame.region.kwargs))
@@ -108,7 +108,7 @@ class Forms:
     def key(self, frame: ModuleCall) -> Hashable:
         """Equal for frames that get the same code."""
         if frame not in self._keys:
-            stored = [local.layout for local in self.outline.stored_in(frame)]
+            stored = [local.layout for local in frame.stored]
             steps = likeness(frame, self._can_be_printed_as_call)
             self._keys[frame] = frame.parent is None, steps, *stored
         return self._keys[frame]
@@ -121,20 +121,19 @@ class Forms:
             frame = pending.pop()
             first = firsts.setdefault((self.key(frame), self.rulings.get(frame.region.name)), frame)
             yield frame, first
-            items = (
-                self.printed_items(frame) if self.rewrite(first).form == PRINTED else frame.items
-            )
+            is_printed = self.rewrite(first).form is Form.PRINTED
+            items = self.printed_items(frame) if is_printed else frame.items
             called = [item for item in items if isinstance(item, ModuleCall)]
             pending += reversed([child for child in called if not self.why_inlined(child)])
 
     def verdict(self, frame: ModuleCall) -> Selection:
         if why := self.why_only_printed(frame):
-            return Selection(PRINTED, why)
+            return Selection(Form.PRINTED, why)
         known, key = _selections_of(self.ranks.program), self.key(frame)
         if (verdict := known.get(key)) is None:
             if len(known) >= _MOST_SELECTIONS:
                 known.clear()
-            verdict = known[key] = simplest_form(self.outline, frame)
+            verdict = known[key] = simplest_form(frame)
         return verdict
 
     def rewrite(self, frame: ModuleCall) -> Rewrite:
@@ -145,20 +144,20 @@ class Forms:
 
     def _plain(self, frame: ModuleCall) -> Rewrite:
         verdict = self.verdict(frame)
-        if verdict.form == PRINTED:
+        if verdict.form is Form.PRINTED:
             return self.printed(frame, verdict.why)
         return written(verdict, frame, self.namespace)
 
     def _ruled(self, frame: ModuleCall, ruling: ModuleRules) -> Rewrite:
         if frame.parent is None and self.ranks.pipeline:
             raise refusal(frame, "each pipeline stage runs only a part of it")
-        if ruling.has_body or can_be_wrapped(self.verdict(frame), self.outline, frame):
+        if ruling.has_body or can_be_wrapped(self.verdict(frame), frame):
             return under_rule(frame, ruling, self.namespace)
         return inside_wrapper(self._plain(frame), ruling, self.namespace)
 
     def _check_rules(self) -> None:
         """A rule needs a module whose own forward runs."""
-        for frame in self.outline.frames.values() if self.rulings else ():
+        for frame in self.outline if self.rulings else ():
             if frame.region.name in self.rulings and self.host(frame) is not frame:
                 raise refusal(frame, self.why_inlined(frame) or "its caller is printed with it")
 
@@ -168,7 +167,7 @@ class Forms:
             lines = print_stages(self.ranks, frame, items, updates, self.namespace)
         else:
             lines = print_forward(frame, items, updates, self.namespace)
-        return Rewrite(PRINTED, f"Printed from the graph, because {because}.", tuple(lines))
+        return Rewrite(Form.PRINTED, f"Printed from the graph, because {because}.", tuple(lines))
 
     def why_only_printed(self, frame: ModuleCall) -> str:
         region, module = frame.region, frame.module
@@ -178,19 +177,18 @@ class Forms:
             return "each pipeline stage runs only a part of it"
         if module is not None and (has_forward_hooks(module) or "forward" in vars(module)):
             return "its forward is hooked or replaced"
-        if not binds(frame) or not inspect.isfunction(unbound_forward(frame)):
+        if not declared_signature(frame) or not inspect.isfunction(frame.unbound_forward):
             return "it is not a plain function of its arguments"
         if module is None and frame.children:
             return "the modules that a function closes over cannot be given other forwards"
         for child in frame.children:
             if why := self.why_inlined(child):
-                return (
-                    f"it takes over the work of {frame.path_of(child) or child.region.name}: {why}"
-                )
+                name = frame.path_of(child) or child.region.name
+                return f"it takes over the work of {module_words(name)}: {why}"
         for item in needed_items(frame.items, frame.kept):
             if why := self._why_not_as_written(item):
                 return why
-        if dead := failing_dead_call(frame, self.outline.stored_in(frame)):
+        if dead := failing_dead_call(frame):
             return f"nothing uses the result of its {dead.op.name}, which could fail on shards"
         crossing = [(each.region.args, each.region.kwargs) for each in (frame, *frame.children)]
         for _, leaf in leaves([*crossing, region.result]):

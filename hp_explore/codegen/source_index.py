@@ -7,20 +7,12 @@ import linecache
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, Literal
+from types import CodeType
+from typing import Any
 
 Function = ast.FunctionDef | ast.AsyncFunctionDef
-Shape = Literal["value", "tuple", "other"]
 
 _SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda, ast.ClassDef)
-_COLLECTIONS = (ast.List, ast.Dict, ast.Set, ast.ListComp, ast.DictComp, ast.GeneratorExp)
-
-
-@dataclass(frozen=True)
-class Parameter:
-    name: str
-    kind: Literal["positional-only", "either", "*", "keyword-only", "**"]
-    has_default: bool = False
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,9 +21,6 @@ class Method:
 
     source: "SourceFile"
     node: Function
-    qualified_name: str
-    in_class: bool
-    is_nested: bool
 
     @property
     def first_line(self) -> int:
@@ -43,39 +32,15 @@ class Method:
         return self.node.end_lineno or self.node.lineno
 
     @property
-    def decorators(self) -> list[str]:
-        return [self.source.text_of(node) for node in self.node.decorator_list]
-
-    @functools.cached_property
-    def parameters(self) -> list[Parameter]:
-        given = self.node.args
-        positional = [*given.posonlyargs, *given.args]
-        first_default = len(positional) - len(given.defaults)
-        found = [
-            Parameter(
-                arg.arg,
-                "positional-only" if index < len(given.posonlyargs) else "either",
-                index >= first_default,
-            )
-            for index, arg in enumerate(positional)
-        ]
-        found += [Parameter(given.vararg.arg, "*")] if given.vararg else []
-        for arg, default in zip(given.kwonlyargs, given.kw_defaults, strict=True):
-            found.append(Parameter(arg.arg, "keyword-only", default is not None))
-        return found + ([Parameter(given.kwarg.arg, "**")] if given.kwarg else [])
-
-    @property
     def first_statement(self) -> ast.stmt | None:
         """The first after the docstring and the imports that open the body."""
         body = self.node.body[ast.get_docstring(self.node, clean=False) is not None :]
         return next((s for s in body if not isinstance(s, ast.Import | ast.ImportFrom)), None)
 
     @functools.cached_property
-    def returns(self) -> list[tuple[ast.Return, Shape]]:
-        """Its own `return`s, not those of the functions inside it."""
-        found = [node for node in own_nodes(self.node) if isinstance(node, ast.Return)]
-        found.sort(key=lambda node: (node.lineno, node.col_offset))
-        return [(node, _shape_of(node.value)) for node in found]
+    def returns(self) -> list[ast.Return]:
+        """Its own `return` statements, without those of nested functions."""
+        return [node for node in own_nodes(self.node) if isinstance(node, ast.Return)]
 
     @functools.cached_property
     def parents(self) -> dict[ast.AST, ast.AST]:
@@ -118,37 +83,14 @@ def own_nodes(scope: ast.AST) -> Iterator[ast.AST]:
             pending += ast.iter_child_nodes(node)
 
 
-def _shape_of(value: ast.expr | None) -> Shape:
-    if isinstance(value, ast.Tuple):
-        return "other" if any(isinstance(each, ast.Starred) for each in value.elts) else "tuple"
-    if isinstance(value, ast.IfExp):
-        return "value" if _shape_of(value.body) == _shape_of(value.orelse) == "value" else "other"
-    is_none = value is None or (isinstance(value, ast.Constant) and value.value is None)
-    return "other" if is_none or isinstance(value, _COLLECTIONS) else "value"
-
-
 class SourceFile:
     """One file or notebook cell. Lines count from 1, and columns in UTF-8 bytes, as in `ast`."""
 
     def __init__(self, text: str) -> None:
         self.lines = re.split(r"\r\n|\r|\n", text.removeprefix("\ufeff"))
-        self.classes: dict[str, ast.ClassDef] = {}
-        self.methods: list[Method] = []
-        self._index(ast.parse("\n".join(self.lines)), "", in_class=False, is_nested=False)
-
-    def _index(self, scope: ast.AST, prefix: str, in_class: bool, is_nested: bool) -> None:
-        pending = list(reversed(getattr(scope, "body", ())))
-        while pending:
-            node = pending.pop()
-            if isinstance(node, ast.ClassDef):
-                self.classes[prefix + node.name] = node
-                self._index(node, f"{prefix}{node.name}.", True, is_nested)
-            elif isinstance(node, Function):
-                self.methods.append(Method(self, node, prefix + node.name, in_class, is_nested))
-                self._index(node, f"{prefix}{node.name}.<locals>.", False, True)
-            else:
-                inside = [n for n in ast.iter_child_nodes(node) if not isinstance(n, ast.expr)]
-                pending += reversed(inside)
+        nodes = ast.walk(ast.parse("\n".join(self.lines)))
+        functions = (node for node in nodes if isinstance(node, Function))
+        self.methods = [Method(self, node) for node in sorted(functions, key=lambda x: x.lineno)]
 
     def column(self, line: int, byte: int) -> int:
         """The index into the line's text."""
@@ -187,9 +129,14 @@ def source_of(file: str) -> SourceFile | None:
     return _read[file][1]
 
 
+def code_of(function: Any) -> CodeType | None:
+    """The code object of a function or bound method, inside its decorators."""
+    return getattr(inspect.unwrap(getattr(function, "__func__", function)), "__code__", None)
+
+
 def method_of(function: Any) -> Method | None:
     """Where a function, inside its decorators, is defined. None for a lambda or without source."""
-    code = getattr(inspect.unwrap(getattr(function, "__func__", function)), "__code__", None)
+    code = code_of(function)
     source = code and source_of(code.co_filename)
     if code is None or not source:
         return None

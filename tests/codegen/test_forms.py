@@ -12,6 +12,7 @@ import torch
 import hp_explore as hp
 from hp_explore.codegen import attempts
 from hp_explore.codegen.emit.link_runtime import library
+from hp_explore.codegen.emit.listing import Form
 from hp_explore.codegen.patcher import insert_collectives
 from tests.support import forwards
 from tests.support.exported import code_of, forms_of, inferred
@@ -31,7 +32,7 @@ def fresh_mlp():
 def test_each_forward_gets_the_plainest_form_that_is_right(name):
     shown = code_of(case(name)).preview()
     assert shown.form == CASES[name][0], shown.why
-    assert shown.why.startswith(shown.form_name.capitalize())
+    assert shown.why.startswith(shown.form.value.capitalize())
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -40,7 +41,7 @@ def test_the_file_holds_the_previewed_bodies(name):
     functions = [x for x in ast.parse(code.text_as_traced).body if isinstance(x, ast.FunctionDef)]
     bodies = [[*map(ast.dump, function.body)] for function in functions]
     for shown in code.forwards:
-        if shown.form > 1:
+        if shown.form is not Form.UNTOUCHED:
             assert [*map(ast.dump, ast.parse(shown.generated_text).body[0].body)] in bodies
 
 
@@ -77,18 +78,18 @@ def test_a_size_read_from_a_shard_is_made_whole_where_the_call_needs_that():
 
 
 def test_a_patch_that_does_not_trace_back_steps_down(monkeypatch):
-    assert forms_of(fresh_mlp())[""] == 2
+    assert forms_of(fresh_mlp())[""] is Form.EDITED
     monkeypatch.setattr(insert_collectives.CollectiveInserter, "edits", [])
-    assert forms_of(fresh_mlp())[""] == 3
+    assert forms_of(fresh_mlp())[""] is Form.WRAPPED
     monkeypatch.setattr(attempts.Boundary, "_passed", lambda self: ["-x"])
-    assert forms_of(fresh_mlp())[""] == 4
+    assert forms_of(fresh_mlp())[""] is Form.PRINTED
 
 
 def test_a_preview_traces_back_one_module_and_an_edit_elsewhere_none(monkeypatch):
     traced, choose = [], attempts.simplest_form
     monkeypatch.setattr(
         "hp_explore.codegen.select.simplest_form",
-        lambda outline, frame: traced.append(frame.region.name) or choose(outline, frame),
+        lambda call: traced.append(call.region.name) or choose(call),
     )
     program = hp.trace(Stack(depth=3), (tokens(),))
     norm = program.root.nodes[1].nodes[0]
@@ -107,7 +108,7 @@ def test_a_module_that_is_printed_inline_shows_its_caller():
     sharded = case("one module in two layouts")
     soft = next(node for node in sharded.program.root.nodes if node.name == "soft")
     shown = code_of(sharded).preview(soft)
-    assert (shown.title, shown.form) == ("SharesAModule", 4)
+    assert (shown.title, shown.form) == ("SharesAModule", Form.PRINTED)
     assert shown.why.startswith("soft has no forward of its own")
 
 

@@ -10,6 +10,7 @@ import torch
 from torch.distributed.pipelining import Schedule1F1B, ScheduleGPipe
 
 import hp_explore as hp
+from hp_explore.codegen.emit.listing import Form
 from tests.support.exported import Export, close, code_of, cut, forms_of, refused
 from tests.support.gloo import on_workers, succeeded
 from tests.support.models import BATCH, TOKENS, VOCABULARY, tiny, tiny_program
@@ -45,14 +46,14 @@ def test_attention_and_mlp_keep_their_own_source(family, modules):
     forms = forms_of(sharded(family, "tensor"))
     inside = {name: form for name, form in forms.items() if name.startswith(tuple(modules))}
     assert inside.keys() > set(modules)
-    assert set(inside.values()) <= {1, 2}
+    assert set(inside.values()) <= {Form.UNTOUCHED, Form.EDITED}
 
 
 def test_a_cache_is_named_as_the_reason_for_printing():
     model, inputs = tiny("llama")
     program = hp.trace(model, (), inputs | {"use_cache": True})
     code = code_of(hp.infer(program, hp.preset(program, hp.Mesh(tp=2), tensor="tp")))
-    assert code.preview().form == 4
+    assert code.preview().form is Form.PRINTED
     assert "use_cache=False" in code.preview().why
     compile(code.text_as_traced, "parallel.py", "exec")
 

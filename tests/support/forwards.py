@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import hp_explore as hp
+from hp_explore.codegen.emit.listing import Form
 from tests.support.exported import inferred
 from tests.support.small_models import HOSTILE, Stack, hostile_model
 
@@ -272,19 +273,19 @@ _SEQUENCE = {"inputs": ["[dp, tp, _]"], "outputs": ["[dp, tp, _]"]}
 
 # Each gives a `Sharded`, whose root module has the form that stands beside it.
 CASES = {
-    "data parallel": (1, _megatron(Mlp, params={})),
-    "stack": (1, _megatron(Stack)),
-    "row sum": (2, _megatron(Mlp)),
-    "shared gather": (2, _megatron(Gated, **_SEQUENCE)),
-    "fused heads": (2, _megatron(Heads, params=_FUSED)),
-    "sizes in a generator": (4, _megatron(Attention, params=_FUSED)),
-    "decorated and inherited": (2, _megatron(Inherits)),
-    "containers": (2, _containers),
-    "divides by the batch": (2, _megatron(DividesByBatch, params={})),
-    "loop": (2, _megatron(Loop, params={"weights.*": "[tp, _]"})),
-    "notebook cell": (2, _megatron(from_a_cell)),
+    "data parallel": (Form.UNTOUCHED, _megatron(Mlp, params={})),
+    "stack": (Form.UNTOUCHED, _megatron(Stack)),
+    "row sum": (Form.EDITED, _megatron(Mlp)),
+    "shared gather": (Form.EDITED, _megatron(Gated, **_SEQUENCE)),
+    "fused heads": (Form.EDITED, _megatron(Heads, params=_FUSED)),
+    "sizes in a generator": (Form.PRINTED, _megatron(Attention, params=_FUSED)),
+    "decorated and inherited": (Form.EDITED, _megatron(Inherits)),
+    "containers": (Form.EDITED, _containers),
+    "divides by the batch": (Form.EDITED, _megatron(DividesByBatch, params={})),
+    "loop": (Form.EDITED, _megatron(Loop, params={"weights.*": "[tp, _]"})),
+    "notebook cell": (Form.EDITED, _megatron(from_a_cell)),
     "function": (
-        2,
+        Form.EDITED,
         lambda: inferred(
             product,
             (torch.randn(4, 6), torch.randn(6, 5, requires_grad=True)),
@@ -294,18 +295,18 @@ CASES = {
         ),
     ),
     "result by key": (
-        3,
+        Form.WRAPPED,
         _megatron(ReturnsByKey, params=_COLUMN, outputs=["[dp, _, tp]", "[dp, _, _]"]),
     ),
-    "no source": (4, _megatron(lambda: from_a_cell(has_source=False))),
-    "move in a helper": (4, _megatron(MovesInHelper, params=_COLUMN)),
-    "branch on the batch": (4, _megatron(BranchesOnBatch, params={})),
-    "one module in two layouts": (4, _megatron(SharesAModule)),
+    "no source": (Form.PRINTED, _megatron(lambda: from_a_cell(has_source=False))),
+    "move in a helper": (Form.PRINTED, _megatron(MovesInHelper, params=_COLUMN)),
+    "branch on the batch": (Form.PRINTED, _megatron(BranchesOnBatch, params={})),
+    "one module in two layouts": (Form.PRINTED, _megatron(SharesAModule)),
     "buffers and writes": (None, _megatron(Counts)),
-    "reads a value": (4, _megatron(ReadsAValue)),
-    "unused index": (4, _megatron(IndexesInVain)),
-    "hooks": (4, _megatron(with_hooks)),
-    "closure": (4, _megatron(closure, params={}, outputs=["[_, _]"])),
+    "reads a value": (Form.PRINTED, _megatron(ReadsAValue)),
+    "unused index": (Form.PRINTED, _megatron(IndexesInVain)),
+    "hooks": (Form.PRINTED, _megatron(with_hooks)),
+    "closure": (Form.PRINTED, _megatron(closure, params={}, outputs=["[_, _]"])),
     "returned twice": (
         None,
         _megatron(

@@ -39,17 +39,20 @@ class Unprintable(Exception):
     """An object that source text cannot rebuild."""
 
 
-@dataclasses.dataclass(frozen=True)
-class Code:
-    """Source text, standing where a value would."""
+class RawSource(str):
+    """Source text that `literal` and `repr` pass on as it is."""
 
-    text: str
+    def __repr__(self) -> str:
+        return str(self)
 
 
 def quoted(text: str) -> str:
-    """A string literal on one line."""
-    literal = ascii(text)
-    return f'"{literal[1:-1]}"' if literal[0] == "'" and '"' not in text else literal
+    """A string literal on one line, in double quotes. It is valid YAML too."""
+    return '"' + _escaped(text.replace("\\", "\\\\").replace('"', '\\"')) + '"'
+
+
+def _escaped(text: str) -> str:
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
 
 def is_name(text: Any) -> bool:
@@ -77,7 +80,7 @@ def unused(name: str, *taken: Container[str]) -> str:
 
 def in_comment(text: str) -> str:
     """`text` so that it cannot end the comment that it stands in."""
-    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text).rstrip()
+    return _escaped(text).rstrip()
 
 
 def comment_lines(text: str) -> list[str]:
@@ -95,7 +98,11 @@ def keywords(items: Mapping[str, str]) -> list[str]:
     return named + ([f"**{{{', '.join(others)}}}"] if others else [])
 
 
-def literal(value: Any, refer: Refer, leaf: Leaf = lambda value: None) -> str:
+def _bare_name(kind: type) -> str:
+    return kind.__name__
+
+
+def literal(value: Any, refer: Refer = _bare_name, leaf: Leaf = lambda value: None) -> str:
     """An expression for `value`. `leaf` is asked first; `refer` names classes and functions."""
 
     def spell(value: Any) -> str:
@@ -131,8 +138,8 @@ def literal(value: Any, refer: Refer, leaf: Leaf = lambda value: None) -> str:
 
 
 def _scalar(value: Any) -> str | None:
-    if isinstance(value, Code):
-        return value.text
+    if isinstance(value, RawSource):
+        return str(value)
     if value is Placeholder.DEVICE or isinstance(value, torch.device):
         return "MESH.device"
     if isinstance(value, Extent | Positions):
@@ -140,9 +147,7 @@ def _scalar(value: Any) -> str | None:
         return f"{function}({value.size}, {quoted(split_text(value.split))})"
     if isinstance(value, enum.Enum):
         return None
-    if value is None or isinstance(value, bool | bytes):
-        return repr(value)
-    if isinstance(value, torch.dtype | torch.layout | torch.memory_format):
+    if isinstance(value, bool | bytes | torch.dtype | torch.layout | torch.memory_format | None):
         return repr(value)
     if value is ...:
         return "..."

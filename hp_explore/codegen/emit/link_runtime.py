@@ -15,8 +15,7 @@ from hp_explore.rules import kernels
 # Base classes, decorators and types stand before their users.
 _RUNTIME = (
     *("mesh", "autograd", "collectives", "irregular", "transport", "regather", "rng_streams"),
-    "experts",
-    *("install", "argument_checks", "gradients", "call_check", "pipeline"),
+    *("experts", "install", "forward_helpers", "value_checks", "gradients", "guard", "pipeline"),
 )
 
 

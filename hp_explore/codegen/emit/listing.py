@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import enum
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
@@ -10,8 +11,14 @@ if TYPE_CHECKING:
     from hp_explore.graph.program import Call, Region
     from hp_explore.inference.steps import Step
 
-UNTOUCHED, EDITED, WRAPPED, PRINTED = 1, 2, 3, 4
-FORM_NAMES = {UNTOUCHED: "untouched", EDITED: "edited", WRAPPED: "wrapped", PRINTED: "printed"}
+
+class Form(enum.Enum):
+    """How a module's forward is produced, from the simplest way to the most general."""
+
+    UNTOUCHED = "untouched"  # The module's own forward already does each rank's part.
+    EDITED = "edited"  # A copy of its source, with collectives and local sizes.
+    WRAPPED = "wrapped"  # The original forward, between reshards of its arguments and results.
+    PRINTED = "printed"  # Its steps from the per-rank program, one a line.
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,7 +39,7 @@ def text_of(lines: Iterable[Line]) -> str:
 class Rewrite:
     """The code that runs for one call of a module. An untouched one has no lines."""
 
-    form: int
+    form: Form
     why: str
     lines: tuple[Line, ...] = ()
     wrapper: str = ""  # The name of a function that goes around it when it is installed.
@@ -48,14 +55,10 @@ class Forward:
 
     title: str
     modules: tuple[str, ...]
-    form: int
+    form: Form
     why: str
     original: tuple[Line, ...]
     generated: tuple[Line, ...]
-
-    @property
-    def form_name(self) -> str:
-        return FORM_NAMES[self.form]
 
     @property
     def original_text(self) -> str:

@@ -52,14 +52,10 @@ def _torch_functions() -> dict[int, tuple[Any, str]]:
 
 
 @functools.lru_cache(maxsize=256)
-def _is_importable(module: str) -> bool:
-    """Whether another process with the same packages and path could import it."""
-    package = module.partition(".")[0]
+def _is_found(package: str) -> bool:
     if package in ("__main__", "__mp_main__", "hp_explore") or not is_name(package):
         return False
-    if package in sys.stdlib_module_names:
-        return True
-    return any(_finds(finder, package) for finder in sys.meta_path)
+    return package in sys.stdlib_module_names or any(_finds(x, package) for x in sys.meta_path)
 
 
 def _finds(finder: Any, package: str) -> bool:
@@ -68,7 +64,8 @@ def _finds(finder: Any, package: str) -> bool:
 
 
 def is_importable(module: str | None) -> bool:
-    return module is not None and module in sys.modules and _is_importable(module)
+    """Whether another process with the same packages and path could import the module."""
+    return module is not None and module in sys.modules and _is_found(module.partition(".")[0])
 
 
 class Namespace:
@@ -103,7 +100,7 @@ class Namespace:
         self, name: str, value: Any, home: str | None, owner: str, known_as: str = ""
     ) -> str:
         """Bind what source in the module `home` calls `name`. `owner` can lend it, if need be."""
-        origin = _import_from(name, value, home) or Borrowed(owner, known_as or name)
+        origin = import_of(name, value, home) or Borrowed(owner, known_as or name)
         return self.bind(name, value, origin)
 
     def by_path(self, dotted: str) -> str:
@@ -136,7 +133,7 @@ class Namespace:
         name = identifier(getattr(value, "__name__", None) or type(value).__name__.lower())
         if getattr(torch.return_types, name, None) is value:
             return f"torch.return_types.{name}"
-        return self.bind(name, value, _import_of(value) or Borrowed("", name))
+        return self.bind(name, value, _import_by_own_name(value) or Borrowed("", name))
 
     def imports(self, names: Iterable[str]) -> list[Import]:
         origins = {name: binding.origin for name, binding in self.bindings.items()}
@@ -149,19 +146,15 @@ def _imported(line: Import) -> Any:
     return getattr(module, line.name) if line.name else module
 
 
-def can_import(name: str, value: Any, home: str | None) -> bool:
-    return _import_from(name, value, home) is not None
-
-
-def _import_from(name: str, value: Any, home: str | None) -> Import | None:
+def import_of(name: str, value: Any, home: str | None) -> Import | None:
     """From where it is defined or else from `home`, the module that calls it `name`."""
-    if own := _import_of(value):
+    if own := _import_by_own_name(value):
         return own
     is_there = home and is_importable(home) and vars(sys.modules[home]).get(name) is value
     return Import(home or "", name, name) if is_there else None
 
 
-def _import_of(value: Any) -> Import | None:
+def _import_by_own_name(value: Any) -> Import | None:
     if inspect.ismodule(value):
         return Import(value.__name__, None, "") if is_importable(value.__name__) else None
     name, home = getattr(value, "__name__", None), getattr(value, "__module__", None)

@@ -19,18 +19,10 @@ class RuntimeCall(NamedTuple):
     options: dict[str, object]
 
     def arguments(self) -> list[str]:
-        return [f"{name}={_text(value)}" for name, value in self.options.items()]
+        return [f"{name}={literal(value)}" for name, value in self.options.items()]
 
-    def on(self, operand: str, *more: str) -> str:
-        return f"{self.function}({', '.join([operand, *self.arguments(), *more])})"
-
-
-def _text(value: object) -> str:
-    if isinstance(value, dict):
-        return "{" + ", ".join(f"{key}: {_text(item)}" for key, item in value.items()) + "}"
-    if isinstance(value, tuple):
-        return f"({', '.join(map(_text, value))})"
-    return quoted(value) if isinstance(value, str) else repr(value)
+    def on(self, operand: str) -> str:
+        return f"{self.function}({', '.join([operand, *self.arguments()])})"
 
 
 def group_text(axes: Sequence[Axis]) -> str:
@@ -80,9 +72,8 @@ def _spell_hop(hop: Hop, shape: Shape) -> list[RuntimeCall]:
     gathers = [dim for dim, axes in shrunk.items() if set(axes) == set(hop.axes)]
     if len(changed) == 1 and splits + gathers and hop.kind != "all_to_all":
         (dim,) = changed
-        return [
-            RuntimeCall(hop.kind, {"dim": dim, "group": group_text(grown[dim] or shrunk[dim])} | op)
-        ]
+        axes = grown[dim] or shrunk[dim]
+        return [RuntimeCall(hop.kind, {"dim": dim, "group": group_text(axes)} | op)]
     if len(changed) == 2 and splits and gathers and grown[splits[0]] == shrunk[gathers[0]]:
         options = {"gather": gathers[0], "split": splits[0], "group": group_text(grown[splits[0]])}
         return [RuntimeCall("all_to_all", options)]
@@ -109,6 +100,10 @@ def _lambda(call: RuntimeCall, name: str) -> str:
     return f"lambda {name}: {call.on(name)}"
 
 
+def _backward_argument(calls: Sequence[RuntimeCall]) -> list[str]:
+    return [f"backward=[{', '.join(_lambda(call, 'grad') for call in calls)}]"] if calls else []
+
+
 def layouts_note(step: Reshard) -> str:
     if step.offsets:
         return "rows go to their experts" if step.target.ragged else "and back to their tokens"
@@ -132,7 +127,7 @@ def moved(wrapping: ReshardText | None, operand: str, path: Sequence[object]) ->
     assert wrapping is not None
     if not path:
         return wrapping.on(operand)
-    return f"changed_at({operand}, {literal(tuple(path), str)}, lambda x: {wrapping.on('x')})"
+    return f"changed_at({operand}, {literal(tuple(path))}, lambda x: {wrapping.on('x')})"
 
 
 def reshard_text(step: Reshard, offsets: str = "") -> ReshardText | None:
@@ -140,45 +135,35 @@ def reshard_text(step: Reshard, offsets: str = "") -> ReshardText | None:
     shape = step.source.value.type.shape
     if step.offsets:
         function = "all_to_all_to_experts" if step.target.ragged else "all_to_all_from_experts"
-        arguments = [offsets, f"group={quoted(group_text(step.forward[0].axes))}"]
-        if back := spell_route(step.backward[1:], shape):
-            arguments.append(f"backward=[{', '.join(_lambda(call, 'grad') for call in back)}]")
-        return ReshardText(function, tuple(arguments))
+        group = f"group={quoted(group_text(step.forward[0].axes))}"
+        backward = _backward_argument(spell_route(step.backward[1:], shape))
+        return ReshardText(function, (offsets, group, *backward))
     there, back = spell_route(step.forward, shape), spell_route(step.backward, shape)
     if not there and not back:
         return None
     if step.target.grad is None and step.target.value.type.requires_grad:
         # Autograd may still come by, with zeros for a tensor whose shape alone was read.
         back = (RuntimeCall("no_gradient", there[0].options if len(there) == 1 else {}),)
-    if not there and len(back) == 1 and back[0] == ("all_reduce", _only_group(back[0])):
+    if not there and back == (("all_reduce", {"group": back[0].options.get("group")}),):
         return ReshardText("sum_gradient", tuple(back[0].arguments()))
     again = step.regather and step.target.grad is not None
     alike = len(there) == len(back) == 1 and there[0].options == back[0].options
     if again and alike and there[0].function == "all_gather":
-        return ReshardText(
-            "all_gather_twice", (*there[0].arguments(), f"backward={back[0].function}")
-        )
+        backward = [f"backward={back[0].function}"]
+        return ReshardText("all_gather_twice", (*there[0].arguments(), *backward))
     if len(there) == 1 and len(back) <= 1 and not again:
         if not back:
             return ReshardText(there[0].function, tuple(there[0].arguments()))
         if short := _short_backward(there[0], back[0]):
             return ReshardText(there[0].function, (*there[0].arguments(), f"backward={short}"))
-    arguments = [_lambda(call, "t") for call in there]
-    if back:
-        arguments.append(f"backward=[{', '.join(_lambda(call, 'grad') for call in back)}]")
+    arguments = [_lambda(call, "t") for call in there] + _backward_argument(back)
     return ReshardText("redistribute_twice" if again else "redistribute", tuple(arguments))
-
-
-def _only_group(call: RuntimeCall) -> dict[str, object]:
-    return {"group": call.options.get("group")}
 
 
 def spell_for_many(hops: Route, shape: Shape) -> list[str]:
     """The route for a list of tensors, merged into one collective wherever shards are equal."""
     mergeable = ("all_reduce", "all_gather", "reduce_scatter")
     return [
-        RuntimeCall("merged" if call.function in mergeable else "singly", call.options).on(
-            call.function
-        )
-        for call in spell_route(hops, shape)
+        RuntimeCall("merged" if function in mergeable else "singly", options).on(function)
+        for function, options in spell_route(hops, shape)
     ]

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from hp_explore.codegen.emit.expressions import comment_lines, is_name, snake_case, unused, wrapped
 from hp_explore.codegen.emit.imports import import_block
 from hp_explore.codegen.emit.link_runtime import global_names, needed
-from hp_explore.codegen.emit.listing import EDITED, PRINTED, UNTOUCHED, Rewrite
+from hp_explore.codegen.emit.listing import Form, Rewrite
 from hp_explore.codegen.emit.name_lists import names_summary, names_text
 from hp_explore.codegen.emit.namespace import Borrowed
 from hp_explore.codegen.file.parallelize import parallelize_text, pipeline_stage_text
@@ -42,12 +42,8 @@ def variants_of(forms: Forms) -> list[Variant]:
     found: dict[object, Variant] = {}
     for frame, first in forms.in_use():
         rewrite = forms.rewrite(first)
-        key = (
-            type(frame.region.callee),
-            frame.parent is None,
-            rewrite.text,
-            forms.rulings.get(frame.region.name),
-        )
+        ruling = forms.rulings.get(frame.region.name)
+        key = type(frame.region.callee), frame.parent is None, rewrite.text, ruling
         found.setdefault(key, Variant(rewrite, [])).frames.append(frame)
     return list(found.values())
 
@@ -57,7 +53,7 @@ def file_text(forms: Forms, variants: Sequence[Variant], leeway: AcceptedCalls) 
     functions: dict[str, str] = {}
     installing: list[tuple[int, str]] = []
     for variant in variants:
-        if variant.rewrite.form != UNTOUCHED:
+        if variant.rewrite.form is not Form.UNTOUCHED:
             name = _name(variant, forms, functions)
             functions[name] = _function(variant, name)
             depth = max(module.count(".") + bool(module) for module in variant.modules)
@@ -77,7 +73,7 @@ def file_text(forms: Forms, variants: Sequence[Variant], leeway: AcceptedCalls) 
         parts += [pipeline_stage_text(forms.ranks)] if forms.ranks.pipeline else []
     plumbing, names = needed([*global_names("\n".join(parts)), *offered])
     head = [_docstring(forms), "\n".join(_layouts(forms))]
-    if any(variant.rewrite.form == EDITED for variant in variants):
+    if any(variant.rewrite.form is Form.EDITED for variant in variants):
         head.append("from __future__ import annotations")  # As its source's own file may have.
     head += import_block(namespace.imports(names))
     head.append("\n".join(f"{name} = {x.value}" for name, x in bindings.items() if not x.origin))
@@ -91,10 +87,8 @@ def _name(variant: Variant, forms: Forms, taken: dict[str, str]) -> str:
     first = variant.frames[0]
     if first.parent is None:
         return "forward"
-    name, own = (
-        f"{snake_case(type(first.module).__name__)}_forward",
-        first.region.name.split(".")[-1],
-    )
+    name = f"{snake_case(type(first.module).__name__)}_forward"
+    own = first.region.name.split(".")[-1]
     if name in taken and is_name(own):
         name = f"{snake_case(own)}_forward"
     return unused(name, taken, forms.namespace)
@@ -115,21 +109,22 @@ def _function(variant: Variant, name: str) -> str:
 
 def _installing(variant: Variant, name: str, forms: Forms) -> list[str]:
     first, rewrite, modules = variant.frames[0], variant.rewrite, names_text(variant.modules)
+    is_edited = rewrite.form is Form.EDITED
     if first.module is None:
-        return [f"function = {f'redecorated(model, {name})' if rewrite.form == EDITED else name}"]
-    lines = [f"{'patch' if rewrite.form == EDITED else 'install'}(model, {modules}, {name})"]
+        return [f"function = {f'redecorated(model, {name})' if is_edited else name}"]
+    lines = [f"{'patch' if is_edited else 'install'}(model, {modules}, {name})"]
     if (ruling := forms.rulings.get(first.region.name)) and ruling.replacement:
         factory = forms.namespace.by_path(ruling.replacement)
-        made = (
-            f"replace(model, {modules}, {factory})" if first.parent else f"model = {factory}(model)"
-        )
-        lines.insert(0, made)
+        replacing = f"replace(model, {modules}, {factory})"
+        lines.insert(0, replacing if first.parent else f"model = {factory}(model)")
     return lines + ([f"wrap(model, {modules}, {rewrite.wrapper})"] if rewrite.wrapper else [])
 
 
 def _on_this_device(variants: Sequence[Variant]) -> list[str]:
     """Printed code names the device. Source that is kept may leave it to torch's default."""
-    kept = [frame for each in variants if each.rewrite.form != PRINTED for frame in each.frames]
+    kept = [
+        frame for each in variants if each.rewrite.form is not Form.PRINTED for frame in each.frames
+    ]
     frames = [frame for frame in kept if frame.region.uses_default_device]
     if frames and frames[0].module is None:
         return ["function = on_this_device(function)"]
@@ -149,6 +144,5 @@ def _layouts(forms: Forms) -> Iterator[str]:
     made = dict(zip(ranks.program.outputs, ranks.outputs, strict=True))
     for kind, locals_ in (("Input", given), ("Output", made)):
         for name, local in locals_.items():
-            yield from comment_lines(
-                f"{kind} {name}: {list(local.value.type.shape)} as {local.layout}"
-            )
+            shape = list(local.value.type.shape)
+            yield from comment_lines(f"{kind} {name}: {shape} as {local.layout}")

@@ -9,7 +9,7 @@ from hp_explore.codegen.file.storage import StorageLines
 from hp_explore.codegen.file.traced_record import AcceptedCalls, traced_text
 from hp_explore.codegen.select import Forms
 from hp_explore.graph.torch_private import has_forward_hooks
-from hp_explore.inference.steps import Compute, RankProgram, Reshard, all_steps
+from hp_explore.inference.steps import Compute, RankProgram, Reshard, steps_of_kind
 
 _PARALLELIZE = '''\
 def parallelize(model, device_mesh, *, constants=None, bucket_bytes=25 * 2**20):
@@ -29,7 +29,7 @@ def pipeline_stage(model):
 
 
 def is_random(ranks: RankProgram) -> bool:
-    return any(isinstance(s, Compute) and s.call.op.random for s in all_steps(ranks.steps))
+    return any(step.call.op.random for step in steps_of_kind(Compute, ranks.steps))
 
 
 def pipeline_stage_text(ranks: RankProgram) -> str:
@@ -41,7 +41,7 @@ def parallelize_text(
 ) -> str:
     """`installing` are the lines that give modules their forwards, or a function its own."""
     storage, root = StorageLines(forms.outline), forms.outline.root
-    shape, groups = literal(dict(forms.ranks.mesh.shape), str), literal(storage.groups(), str)
+    shape, groups = literal(dict(forms.ranks.mesh.shape)), literal(storage.groups())
     lines = [f"global {', '.join(borrowed)}"] if borrowed else []
     lines += [f"MESH.connect(device_mesh, {shape}, groups={groups})"]
     lines += [f"traced = {traced_text(forms, storage, leeway)}", "require_model(model, traced)"]
@@ -68,7 +68,7 @@ def parallelize_text(
 
 
 def _wrappers(ranks: RankProgram) -> Iterator[str]:
-    if any(isinstance(step, Reshard) and step.regather for step in all_steps(ranks.steps)):
+    if any(step.regather for step in steps_of_kind(Reshard, ranks.steps)):
         yield "regathering({})"
     if is_random(ranks):
         stage = f", MESH.here[{quoted(str(ranks.pipeline))}]" if ranks.pipeline else ""

@@ -4,12 +4,12 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
-from hp_explore.codegen.emit.expressions import as_tuple, literal, quoted
+from hp_explore.codegen.emit.expressions import literal, quoted
 from hp_explore.codegen.emit.name_lists import names_text
 from hp_explore.codegen.emit.reshard_calls import groups_of, spell_for_many, spell_route
 from hp_explore.codegen.modules.module_calls import ModuleCalls
 from hp_explore.graph.program import Value
-from hp_explore.inference.steps import Reshard, Source, all_steps
+from hp_explore.inference.steps import Reshard, Source, all_steps, steps_of_kind
 from hp_explore.layout import Route, route
 from hp_explore.layout.split import split_text
 
@@ -20,8 +20,8 @@ class StorageLines:
     def __init__(self, outline: ModuleCalls) -> None:
         self.ranks = ranks = outline.ranks
         used = {local.value for step in all_steps(ranks.steps) for local in step.reads}
-        used.update(local.value for frame in outline.frames.values() for local in frame.kept)
-        used.update(value for frame in outline.frames.values() for value in frame.arguments)
+        used.update(local.value for frame in outline for local in frame.kept)
+        used.update(value for frame in outline for value in frame.arguments)
         self.closed_over = [v for v in ranks.sources if v in used and outline.is_closed_over(v)]
         self.sources = {
             value: source
@@ -32,9 +32,8 @@ class StorageLines:
     def groups(self) -> list[str]:
         """The process groups that the file needs besides those of the mesh's axes."""
         routes: list[tuple[Route, Value]] = []
-        for step in all_steps(self.ranks.steps):
-            if isinstance(step, Reshard):
-                routes += [(hops, step.source.value) for hops in (step.forward, step.backward)]
+        for step in steps_of_kind(Reshard, self.ranks.steps):
+            routes += [(hops, step.source.value) for hops in (step.forward, step.backward)]
         for value, source in self.sources.items():
             routes += [(hops, value) for hops in (_to_pending(source), *_routes(source).values())]
         found = {group for hops, value in routes for group in groups_of(hops, value.type.shape)}
@@ -47,17 +46,16 @@ class StorageLines:
         return [f"stage_group({quoted(str(self.ranks.pipeline))}, {x})" for x in sorted(shared)]
 
     def cutting(self) -> Iterator[str]:
-        for value in self.closed_over:
-            yield _keeping(value)
+        yield from map(_keeping, self.closed_over)
         cut, pending, dropped = defaultdict(list), defaultdict(list), defaultdict(list)
         whole = defaultdict(list)
         for value, source in self.sources.items():
             layout, shape = source.local.layout, value.type.shape
             if any(layout.dims):
                 cuts = [quoted(split_text(split)) for split in layout.dims]
-                cut[", ".join([as_tuple([*map(str, shape)]), *cuts])].append(value.name)
+                cut[", ".join([literal(shape), *cuts])].append(value.name)
             elif value.kind == "param" or value.type.requires_grad:
-                whole[as_tuple([*map(str, shape)])].append(value.name)
+                whole[literal(shape)].append(value.name)
             for order, call in enumerate(spell_route(_to_pending(source), shape)):
                 pending[order, call.on("x")].append(value.name)
             if self.ranks.pipeline and 0 < len(source.stages) < self.ranks.pipeline.size:
@@ -122,6 +120,6 @@ def _keeping(value: Value) -> str:
     data: Any = value.data
     name, default = quoted(value.name), ""
     if not data.is_meta and 0 < data.numel() <= _MOST_EMBEDDED_ELEMENTS:
-        default = f", torch.tensor({literal(data.tolist(), str)}, dtype={data.dtype})"
+        default = f", torch.tensor({literal(data.tolist())}, dtype={data.dtype})"
     tracked = ", requires_grad=True" if value.type.requires_grad else ""
     return f"keep({name}, borrowed(model, {name}, constants{default}){tracked})"

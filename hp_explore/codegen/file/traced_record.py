@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from hp_explore.codegen.emit.expressions import Code, literal
+from hp_explore.codegen.emit.expressions import RawSource, literal
 from hp_explore.codegen.emit.name_lists import names_text
 from hp_explore.codegen.file.storage import StorageLines
 from hp_explore.codegen.modules.signature import like, pattern, signature_of
@@ -49,7 +49,7 @@ def traced_text(forms: Forms, storage: StorageLines, leeway: AcceptedCalls) -> s
         return like(root.arguments[value], refer, leeway.names.get(value))
 
     given = signature_of(root).given
-    arguments = {name: Code(pattern(each, tensor, refer)) for name, each in given.items()}
+    arguments = {name: RawSource(pattern(each, tensor, refer)) for name, each in given.items()}
     fields: dict[str, Any] = {
         "modules": _modules(forms),
         "sizes": dict(leeway.sizes),
@@ -66,11 +66,11 @@ def traced_text(forms: Forms, storage: StorageLines, leeway: AcceptedCalls) -> s
     return f"Traced({', '.join([literal(arguments, refer), *shown])})"
 
 
-def _names(names: Sequence[str]) -> Code | None:
-    return Code(names_text(names)) if names else None
+def _names(names: Sequence[str]) -> RawSource | None:
+    return RawSource(names_text(names)) if names else None
 
 
-def _modules(forms: Forms) -> dict[str, Code | None]:
+def _modules(forms: Forms) -> dict[str, RawSource | None]:
     """The modules that were called, and the lists that hold them, by kind."""
     root = forms.outline.root
     called = {id(region.callee) for region in regions_in(root.region)}
@@ -95,7 +95,7 @@ def _modes(forms: Forms) -> dict[str, Any]:
     return {"training": training, "other_mode": _names(others)}
 
 
-def _grouped(settings: Sequence[StateValue]) -> list[tuple[Code | None, str, Any]]:
+def _grouped(settings: Sequence[StateValue]) -> list[tuple[RawSource | None, str, Any]]:
     alike = defaultdict(list)
     for setting in settings:
         alike[setting.path, repr(setting.value)].append(setting)

@@ -5,20 +5,20 @@ Each distinct forward is traced alone under each of them, at the unsharded shape
 
 import contextlib
 import functools
-import inspect
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Hashable, Iterator
 from typing import Any
 
 import torch
 
 from hp_explore.capture.calls.materialize import compute
 from hp_explore.capture.calls.refusal import Refusal
-from hp_explore.codegen.emit.listing import EDITED
+from hp_explore.codegen.emit.listing import Form
 from hp_explore.codegen.modules.containers import holds_tensors, leaves
 from hp_explore.codegen.modules.module_call import ModuleCall
-from hp_explore.codegen.patcher.function_source import unbound_forward
 from hp_explore.codegen.select import Forms
-from hp_explore.codegen.validate.retrace import Retrace, Unproved
+from hp_explore.codegen.source_index import code_of
+from hp_explore.codegen.validate.on_shards import Rejected
+from hp_explore.codegen.validate.retrace import Retrace, meta_tensor
 from hp_explore.graph.op_names import CASTS
 from hp_explore.graph.program import Call, Operand, Value
 from hp_explore.graph.pytree import flat
@@ -33,7 +33,7 @@ def unchecked_conditions(forms: Forms) -> dict[str, str]:
     program, found = forms.ranks.program, dict[str, str]()
     traced = {value.type.dtype for value in program.params.values()}
     distinct: dict[Hashable, ModuleCall] = {}
-    for frame in forms.outline.frames.values():
+    for frame in forms.outline:
         distinct.setdefault((forms.key(frame), forms.host(frame) is frame), frame)
     for frame in distinct.values():
         for condition in _minded_by(forms, frame, traced):
@@ -46,22 +46,22 @@ def _minded_by(forms: Forms, frame: ModuleCall, traced: set[torch.dtype]) -> Ite
     dtypes = [dtype for dtype in _DTYPES if dtype not in traced]
     if is_printed and _passes_a_dtype(frame):
         yield from map(str, dtypes)
-    as_traced = functools.cache(lambda: _calls(forms, frame))
+    as_traced = functools.cache(lambda: _calls(frame))
     for dtype in dtypes if region.reads_dtype else ():
-        calls = _calls(forms, frame, dtype)
+        calls = _calls(frame, dtype)
         # Printed lines have the dtypes that were read, and the limits of those, written in.
         described = _in_full if is_printed else _names
         is_known = None not in (calls, as_traced())
         if described(calls) != described(as_traced()) if is_known else is_printed:
             yield str(dtype)
-    code = getattr(inspect.unwrap(unbound_forward(frame)), "__code__", None)
+    code = code_of(frame.unbound_forward)
     is_library = code is None or is_in_library(code.co_filename)
-    if is_library and (is_printed or forms.verdict(frame).form != EDITED):
+    if is_library and (is_printed or forms.verdict(frame).form is not Form.EDITED):
         return  # A library's other ways are kernels for the same result, so they suit shards too.
     trials: dict[str, dict[str, Any]] = {"no_grad": {"grad": False}}
     others = {"cpu", "cuda"} - {forms.ranks.program.device_type} if region.reads_device else ()
     for condition, options in (trials | {kind: {"device_type": kind} for kind in others}).items():
-        both = [_calls(forms, frame, **options), as_traced()]
+        both = [_calls(frame, **options), as_traced()]
         if code and is_library:  # But an edit may stand on a line that is then left out.
             both = [x and [c for c in x if c.spans[-1].function == code.co_name] for x in both]
         if None not in both and _names(both[0]) != _names(both[1]):
@@ -75,24 +75,16 @@ def _passes_a_dtype(frame: ModuleCall) -> bool:
     return any(isinstance(leaf, torch.dtype) and leaf.is_floating_point for _, leaf in given)
 
 
-class _Unsharded(Retrace):
-    def __init__(self, forms: Forms, frame: ModuleCall, dtype: torch.dtype | None) -> None:
-        super().__init__(forms.outline, frame, lambda local: local.value.type.shape)
-        self.dtype = dtype
-
-    def _empty(self, local: ShardedValue) -> torch.Tensor:
-        kind = local.value.type
-        if kind.dtype.is_floating_point:
-            made = torch.empty(kind.shape, dtype=self.dtype or kind.dtype, device="meta")
-            return made.requires_grad_(kind.requires_grad)
-        if any(isinstance(node, Call) and not node.results for node in self.frame.region.nodes):
-            with contextlib.suppress(Refusal):  # Python reads a value, as of a padding mask.
-                return compute(local.value, "")
-        return super()._empty(local)
+def _unsharded(frame: ModuleCall, dtype: torch.dtype | None, local: ShardedValue) -> torch.Tensor:
+    if local.value.type.dtype.is_floating_point:
+        return meta_tensor(local, dtype=dtype)
+    if any(isinstance(node, Call) and not node.results for node in frame.region.nodes):
+        with contextlib.suppress(Refusal):  # Python reads a value, as of a padding mask.
+            return compute(local.value, "")
+    return meta_tensor(local)
 
 
 def _calls(
-    forms: Forms,
     frame: ModuleCall,
     dtype: torch.dtype | None = None,
     grad: bool = True,
@@ -102,12 +94,10 @@ def _calls(
     given = leaves((frame.region.args, frame.region.kwargs))
     if any(not isinstance(leaf, Value) and holds_tensors(leaf) for _, leaf in given):
         return None
-    forward: Callable[..., Any] = unbound_forward(frame)
+    forward = frame.unbound_forward if grad else torch.no_grad()(frame.unbound_forward)
     try:
-        events = _Unsharded(forms, frame, dtype).run(
-            forward if grad else torch.no_grad()(forward), **options
-        )
-    except Unproved:
+        events = Retrace(frame, functools.partial(_unsharded, frame, dtype)).run(forward, **options)
+    except Rejected:
         return None
     return [event for event in events if isinstance(event, Call) and not event.implicit]
 

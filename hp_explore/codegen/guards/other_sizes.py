@@ -14,7 +14,7 @@ from hp_explore.capture.example_inputs import resized, with_example
 from hp_explore.capture.record import record
 from hp_explore.capture.state.tracked import Decision
 from hp_explore.capture.watch import Watch
-from hp_explore.codegen.emit.listing import PRINTED, Rewrite
+from hp_explore.codegen.emit.listing import Form, Rewrite
 from hp_explore.codegen.emit.reshard_calls import reshard_text
 from hp_explore.codegen.file.parallelize import is_random
 from hp_explore.codegen.file.storage import StorageLines
@@ -24,7 +24,7 @@ from hp_explore.codegen.modules.containers import leaves
 from hp_explore.codegen.modules.module_call import ModuleCall
 from hp_explore.codegen.select import Forms
 from hp_explore.codegen.validate.compare import check
-from hp_explore.codegen.validate.retrace import Unproved, copy_of
+from hp_explore.codegen.validate.on_shards import Rejected, copy_modules
 from hp_explore.errors import ExploreError
 from hp_explore.graph.program import Operand, Program, StateRead, Value
 from hp_explore.graph.pytree import flat
@@ -58,9 +58,8 @@ class OtherSizes:
 
     def _cuts(self, name: str) -> Iterator[tuple[int, Split]]:
         for value, names in self.names.items():
-            dims = zip(
-                names, value.type.shape, self.ranks.sources[value].local.layout.dims, strict=True
-            )
+            splits = self.ranks.sources[value].local.layout.dims
+            dims = zip(names, value.type.shape, splits, strict=True)
             yield from ((size, split) for each, size, split in dims if each == name)
 
     def _trace(self, example: Any = None, callee: Any = None, **options: Any) -> Program | None:
@@ -69,10 +68,7 @@ class OtherSizes:
         callee = root.callee if callee is None else callee
         if callee is root.callee and isinstance(callee, torch.nn.Module):
             switched = [x for x in self.forms.outline.frames if x.callee.training != x.training]
-            copies = copy_of(callee, lambda tensor: tensor) if switched else {}
-            for region in (x for x in switched if id(x.callee) in copies):
-                copies[id(region.callee)].training = bool(region.training)
-            callee = copies.get(id(callee), callee)
+            callee = copy_modules(callee, switched)[id(callee)] if switched else callee
         args, kwargs = example or self.program.example
         try:
             return record(callee, args, kwargs, device_type=self.program.device_type, **options)
@@ -115,7 +111,7 @@ class OtherSizes:
         root = self.forms.outline.root
         if root.module is None:
             return True
-        copy = copy_of(root.module, lambda tensor: tensor)[id(root.module)]
+        copy = copy_modules(root.module)[id(root.module)]
         if any(region.training != root.region.training for region in self.forms.outline.frames):
             return False
         copy.train(not root.region.training)
@@ -132,7 +128,7 @@ class OtherSizes:
         unsharded = len(watch.log.decisions)
         for inferred in tries[bool(self.ranks.pipeline) :]:
             del watch.log.decisions[unsharded:]
-            with contextlib.suppress(ExploreError, Unproved):
+            with contextlib.suppress(ExploreError, Rejected):
                 other = Forms(inferred(program), self.forms.namespace)
                 is_alike = _arrangement(other) == _arrangement(self.forms)
                 if is_alike and self._code_serves(other, watch):
@@ -146,9 +142,9 @@ class OtherSizes:
         return not program.state.draws and changed <= set(self.program.state.writes)
 
     def _code_serves(self, other: Forms, watch: Watch) -> bool:
-        """Raises `Unproved` where a forward does not trace back."""
+        """Raises `Rejected` where a forward does not trace back."""
         forms = self.forms
-        ours, theirs = (list(each.outline.frames.values()) for each in (forms, other))
+        ours, theirs = list(forms.outline), list(other.outline)
         if [f.region.name for f in ours] != [f.region.name for f in theirs]:
             return False
         if is_random(other.ranks) and not is_random(self.ranks):
@@ -171,7 +167,7 @@ class OtherSizes:
         if (ruling := self.forms.rulings.get(frame.region.name)) and ruling.has_body:
             return other.rewrite(twin).text == self.forms.rewrite(frame).text
         verdict = self.forms.verdict(frame)
-        if verdict.form == PRINTED:
+        if verdict.form is Form.PRINTED:
             return _code(other.printed(twin)) == _code(self.forms.printed(frame))
         if verdict.make is None or other.why_only_printed(twin):
             return False
@@ -179,7 +175,7 @@ class OtherSizes:
             return False
         is_same_code = twin.region.training == frame.region.training and not twin.region.reads_size
         if not (is_same_code and _steps_of(twin) == _steps_of(frame)):
-            check(other.outline, twin, verdict.make, make_tracer=watch.tracer)
+            check(twin, verdict.make, make_tracer=watch.tracer)
         return True
 
 
@@ -231,8 +227,7 @@ def _code(rewrite: Rewrite) -> str:
 
 def _arrangement(forms: Forms) -> list[Any]:
     """What `parallelize` and its caller do outside the forwards."""
-    ranks: RankProgram = forms.ranks
-    storage = StorageLines(forms.outline)
+    ranks, storage = forms.ranks, StorageLines(forms.outline)
     ends = [ranks.sources[value].local for value in ranks.program.inputs.values()]
     layouts = [(local.layout, local.grad) for local in (*ends, *ranks.outputs)]
     return [layouts, list(storage.cutting()), storage.reductions()]

@@ -1,9 +1,9 @@
 """The same layouts for the same calls at other sizes, where inference might prefer others."""
 
-import dataclasses
+from dataclasses import replace
 from typing import Any
 
-from hp_explore.codegen.validate.retrace import Unproved
+from hp_explore.codegen.validate.on_shards import Rejected
 from hp_explore.graph.program import Program
 from hp_explore.graph.walk import regions_in
 from hp_explore.inference.solver.localise import compute_step, needs_expansion
@@ -33,60 +33,60 @@ class _Carrier:
         self.ranks, self.program, old = ranks, program, ranks.program
         before, after = (_parts(each) for each in (old, program))
         if [getattr(x, "op", x).name for x in before] != [getattr(x, "op", x).name for x in after]:
-            raise Unproved("it makes other calls")
+            raise Rejected("it makes other calls")
         self.twins: dict[Any, Any] = dict(zip(before, after, strict=True))
         for call in old.calls:
             if [x.ndim for x in call.op.results] != [x.ndim for x in self.twins[call].op.results]:
-                raise Unproved("its results have other dimensions")
+                raise Rejected("its results have other dimensions")
             if [self.twins.get(value) for value in call.operands] != [*self.twins[call].operands]:
-                raise Unproved("its calls take other operands")
+                raise Rejected("its calls take other operands")
 
     def carried(self) -> RankProgram:
-        ranks = self.ranks
+        ranks, program = self.ranks, self.program
         sources = {
-            self.twin(value): dataclasses.replace(source, local=self.local(source.local))
+            self.twin(value): replace(source, local=self.local(source.local))
             for value, source in ranks.sources.items()
         }
         outputs = tuple(map(self.local, ranks.outputs))
-        if [local.value for local in outputs] != list(self.program.outputs.values()):
-            raise Unproved("it returns other values")
+        if [local.value for local in outputs] != list(program.outputs.values()):
+            raise Rejected("it returns other values")
         updates = {self.twin(value): self.local(last) for value, last in ranks.updates.items()}
         steps = [self.step(step) for step in ranks.steps]
-        return RankProgram(self.program, ranks.plan, sources, steps, outputs, updates)
+        return replace(
+            ranks, program=program, sources=sources, steps=steps, outputs=outputs, updates=updates
+        )
 
     def twin(self, part: Any) -> Any:
         if part not in self.twins:
-            raise Unproved("it has steps that are not calls of the program")
+            raise Rejected("it has steps that are not calls of the program")
         return self.twins[part]
 
     def local(self, local: ShardedValue) -> ShardedValue:
         if local not in self.twins:
-            self.twins[local] = dataclasses.replace(local, value=self.twin(local.value))
+            self.twins[local] = replace(local, value=self.twin(local.value))
             local.layout.check(self.twins[local].value.type.shape)
         return self.twins[local]
 
     def step(self, step: Step) -> Step:
         region = self.twin(step.region)
         if isinstance(step, Enter | Leave):
-            return dataclasses.replace(step, region=region)
+            return replace(step, region=region)
         if isinstance(step, Compute) and step.results:
             return self.compute(step)
-        if not isinstance(step, Reshard):
-            raise Unproved("it has guards, branches or stages")
+        if not isinstance(step, Reshard) or step.offsets:
+            raise Rejected("it has guards, branches, stages or expert dispatch")
         source, target = self.local(step.source), self.local(step.target)
 
         def again(hops: Route) -> Route:
             return hops and route(hops[0].source, hops[-1].target, source.value.type.shape)
 
-        there, back = again(step.forward), again(step.backward)
-        return dataclasses.replace(
-            step, source=source, target=target, forward=there, backward=back, region=region
-        )
+        step = replace(step, source=source, target=target, region=region)
+        return replace(step, forward=again(step.forward), backward=again(step.backward))
 
     def compute(self, step: Compute) -> Compute:
         call = self.twin(step.call)
         if (choice := _same_choice(rule_for(call.op), step, self.ranks.mesh)) is None:
-            raise Unproved(f"the layouts do not suit {call.op.name} at this size")
+            raise Rejected(f"the layouts do not suit {call.op.name} at this size")
         operands, results = (tuple(map(self.local, x)) for x in (step.operands, step.results))
         return compute_step(call, choice, operands, results)
 
@@ -95,9 +95,8 @@ def _same_choice(rule: Rule, step: Compute, mesh: Mesh) -> Strategy | None:
     given, made = (tuple(local.layout for local in each) for each in (step.operands, step.results))
     tensors = (*rule.op.operands, *rule.op.results)
     splits: dict[str, Split] = {}
-    for index, each in enumerate(
-        zip(rule.operands + rule.results, tensors, given + made, strict=True)
-    ):
+    described = zip(rule.operands + rule.results, tensors, given + made, strict=True)
+    for index, each in enumerate(described):
         splits |= factor_splits(*each) if index not in rule.shape_only else {}
     passes = {
         axis: (reduction, group)

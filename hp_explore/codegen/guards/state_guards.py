@@ -23,7 +23,7 @@ _SIZED_BY_FLOATS = ("interpolate", "upsample", "arange", "range", "fractional_ma
 class StateGuards:
     def __init__(self, forms: Forms, probes: OtherSizes) -> None:
         self.forms, self.program = forms, forms.ranks.program
-        frames = forms.outline.frames.values()
+        frames = forms.outline
         self.printed = {frame.region.name for frame in frames if forms.is_printed(frame)}
         self.printed |= {region.name for region in forms.outline.in_control}
         self.reads = [read for read in self.program.state.reads if not self._is_replaced(read)]
@@ -65,7 +65,7 @@ class StateGuards:
 
     def _copied_by_edits(self) -> set[StateRead]:
         """An edited forward sees globals and closures as they were when it was installed."""
-        frames = (x for x in self.forms.outline.frames.values() if self.forms.verdict(x).subject)
+        frames = (x for x in self.forms.outline if self.forms.verdict(x).subject)
         reads = (read for frame in frames for read in frame.region.state)
         numbers = (read for read in reads if type(read.value) in (int, float))
         return {read for read in numbers if not hasattr(read.holder, "__dict__")}

@@ -6,7 +6,6 @@ from typing import Any
 from hp_explore.capture.state.reads import value_of
 from hp_explore.codegen.modules.containers import is_plain, leaves
 from hp_explore.codegen.modules.module_call import Item, ModuleCall
-from hp_explore.codegen.modules.signature import function_of
 from hp_explore.graph.program import StateRead, Value
 from hp_explore.graph.state_values import summary
 from hp_explore.inference.steps import Compute, Reshard, ShardedValue
@@ -33,10 +32,6 @@ def likeness(frame: ModuleCall, is_called: Callable[[ModuleCall], bool]) -> Hash
 
         return id(type(given)), *[(path, leaf(item)) for path, item in leaves(given)]
 
-    def call(each: ModuleCall) -> Hashable:
-        region = each.region
-        return tree((region.args, region.kwargs), each.arguments), *map(id, region.spans[:1])
-
     def step(item: Item) -> Hashable:
         if isinstance(item, Compute):
             made = (*map(held, item.operands), *map(held, item.results))
@@ -45,15 +40,16 @@ def likeness(frame: ModuleCall, is_called: Callable[[ModuleCall], bool]) -> Hash
             return item.forward, item.backward, item.regather, held(item.source), held(item.target)
         if not isinstance(item, ModuleCall):
             return item
-        start: tuple[Any, ...] = frame.path_of(item), call(item)
+        region = item.region
+        given = tree((region.args, region.kwargs), item.arguments), *map(id, region.spans[:1])
         inside = None if is_called(item) else (*map(step, item.items), updated(item))
-        start += (type(item.module),)
-        return *start, inside, tree(item.region.result, item.results)
+        returned = tree(region.result, item.results)
+        return frame.path_of(item), given, id(type(item.module)), inside, returned
 
     def updated(each: ModuleCall) -> Hashable:
         return (*[(frame.attribute(v) or v, held(last)) for v, last in each.updates.items()],)
 
-    function, region = function_of(frame), frame.region
+    function, region = frame.forward, frame.region
     return (
         id(type(region.callee)),
         id(getattr(function, "__func__", function)),

@@ -52,7 +52,7 @@ def path_text(path: Path, refer: Refer) -> str:
 def is_plain(leaf: Any) -> bool:
     """Whether a literal can stand for it."""
     try:
-        literal(leaf, lambda _: "")
+        literal(leaf)
     except Unprintable:
         return False
     return True

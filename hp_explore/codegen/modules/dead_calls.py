@@ -3,14 +3,12 @@
 Tracing back finds those that fail on the shapes that it tries, but not those that fail on values.
 """
 
-from collections.abc import Iterable
-
 import torch
 
 from hp_explore.codegen.modules.module_call import ModuleCall, needed_items
 from hp_explore.graph.program import Call, Op
 from hp_explore.inference.solver.strategy import leaves_empty
-from hp_explore.inference.steps import Compute, ShardedValue
+from hp_explore.inference.steps import Compute
 from hp_explore.rules import rule_for
 
 _CHECKING = ("linalg_", "cholesky", "inverse", "lu", "binary_cross_entropy", "one_hot")
@@ -18,9 +16,9 @@ _CHECKING = ("linalg_", "cholesky", "inverse", "lu", "binary_cross_entropy", "on
 _ON_ANY_INTEGERS = {"add", "sub", "mul", "diff", "cat", "where", "eq", "ne", "lt", "le", "gt", "ge"}
 
 
-def failing_dead_call(frame: ModuleCall, stored: Iterable[ShardedValue]) -> Call | None:
+def failing_dead_call(frame: ModuleCall) -> Call | None:
     """One that might raise on shards, such as an index into a dimension that is split."""
-    locals_ = [*frame.arguments.values(), *stored, *(x for i in frame.items for x in i.makes)]
+    locals_ = [*frame.arguments.values(), *frame.stored, *(x for i in frame.items for x in i.makes)]
     if not any(local.layout.partials or any(local.layout.dims) for local in locals_):
         return None
     steps = [item for item in needed_items(frame.items, frame.kept) if isinstance(item, Compute)]

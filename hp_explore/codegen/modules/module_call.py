@@ -9,15 +9,9 @@ from typing import Any
 
 import torch
 
-from hp_explore.codegen.modules.attribute_paths import AttributePaths
+from hp_explore.codegen.modules.attribute_paths import AttributePaths, attribute_paths_of
 from hp_explore.graph.program import Region, Value
-from hp_explore.inference.steps import (
-    Compute,
-    Control,
-    Reshard,
-    Send,
-    ShardedValue,
-)
+from hp_explore.inference.steps import Compute, Control, RankProgram, Reshard, Send, ShardedValue
 
 
 @dataclass(eq=False)
@@ -26,7 +20,7 @@ class ModuleCall:
 
     region: Region
     parent: ModuleCall | None
-    whereabouts: AttributePaths
+    ranks: RankProgram
     entering: Mapping[str, Any]
     leaving: Mapping[str, Any] = field(default_factory=dict)
     items: list[Item] = field(default_factory=list)
@@ -34,9 +28,7 @@ class ModuleCall:
     gives: dict[ShardedValue, None] = field(default_factory=dict)  # Made inside and used outside.
     arguments: dict[Value, ShardedValue] = field(default_factory=dict)  # What its caller passes,
     results: dict[Value, ShardedValue] = field(default_factory=dict)  # and what it returns.
-    updates: dict[Value, ShardedValue] = field(
-        default_factory=dict
-    )  # The sources that it writes back.
+    updates: dict[Value, ShardedValue] = field(default_factory=dict)  # Sources it writes back.
     result: Any = None  # As `region.result`, with the keys of `results` in it.
     stages: set[int] = field(default_factory=set)
     depth: int = 0
@@ -47,12 +39,30 @@ class ModuleCall:
         callee = self.region.callee
         return callee if isinstance(callee, torch.nn.Module) else None
 
+    @property
+    def forward(self) -> Any:
+        """The module's bound `forward`, or the traced function."""
+        return self.region.callee if self.module is None else self.module.forward
+
+    @property
+    def unbound_forward(self) -> Any:
+        return self.region.callee if self.module is None else type(self.module).forward
+
+    @property
+    def paths(self) -> AttributePaths:
+        return attribute_paths_of(self.ranks.program)
+
+    @property
+    def stored(self) -> list[ShardedValue]:
+        """The parameters and buffers whose shapes its Python code could read."""
+        return [self.ranks.sources[value].local for value in self.paths.stored_in(self.region)]
+
     def attribute(self, value: Value) -> str | None:
         """Where the module keeps a parameter, buffer or other tensor."""
-        return self.whereabouts.path(self.region, value) if value.is_stored else None
+        return self.paths.path(self.region, value) if value.is_stored else None
 
     def path_of(self, child: ModuleCall) -> str | None:
-        return self.whereabouts.path(self.region, child.region)
+        return self.paths.path(self.region, child.region)
 
     @functools.cached_property
     def children(self) -> list[ModuleCall]:

@@ -1,17 +1,13 @@
 """The per-rank program cut into module calls, with the arguments and results of each."""
 
 import copy
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-import torch
-
-from hp_explore.codegen.modules.attribute_paths import attribute_paths_of
 from hp_explore.codegen.modules.module_call import ModuleCall, traced_value
 from hp_explore.graph.program import Region, Value
 from hp_explore.graph.pytree import map_only
 from hp_explore.inference.steps import (
-    Control,
     Enter,
     Leave,
     RankProgram,
@@ -26,11 +22,9 @@ class ModuleCalls:
     """The frames of a per-rank program. Modules inside a branch or loop get none."""
 
     def __init__(self, ranks: RankProgram) -> None:
-        self.ranks, self._whereabouts = ranks, attribute_paths_of(ranks.program)
+        self.ranks = ranks
         self.frames: dict[Region, ModuleCall] = {}
-        self.in_control: dict[
-            Region, ModuleCall
-        ] = {}  # Each with the frame around its branch or loop.
+        self.in_control: dict[Region, ModuleCall] = {}  # The call around each branch or loop.
         self._made_in: dict[ShardedValue, ModuleCall] = {}
         self._source_users: dict[Value, list[ModuleCall]] = {}
         self.root = self._nest(ranks.steps)
@@ -50,28 +44,16 @@ class ModuleCalls:
         self.root.results[own := copy.copy(value)] = self.ranks.outputs[len(self.root.results)]
         return own
 
-    def stored(self, tensor: torch.Tensor) -> ShardedValue | None:
-        """How one of the model's own tensors is stored."""
-        value = self._whereabouts.value_of(tensor)
-        return self.ranks.sources[value].local if value else None
-
-    def stored_in(self, frame: ModuleCall) -> list[ShardedValue]:
-        """The parameters and buffers whose shapes the frame's Python code could read."""
-        sources = self.ranks.sources
-        return [sources[value].local for value in self._whereabouts.stored_in(frame.region)]
+    def __iter__(self) -> Iterator[ModuleCall]:
+        return iter(self.frames.values())
 
     def _nest(self, steps: Sequence[Step]) -> ModuleCall:
         frame: Any = None
         for step in steps:
             if isinstance(step, Enter):
-                inner = ModuleCall(
-                    step.region,
-                    frame,
-                    self._whereabouts,
-                    step.layouts,
-                    depth=frame.depth + 1 if frame else 0,
-                )
+                inner = ModuleCall(step.region, frame, self.ranks, step.layouts)
                 if frame:
+                    inner.depth = frame.depth + 1
                     frame.items.append(inner)
                     self._check_reach(inner)
                 frame = self.frames[step.region] = inner
@@ -82,9 +64,7 @@ class ModuleCalls:
                     frame = frame.parent
             else:
                 frame.items.append(step)
-                if isinstance(step, Control):
-                    inside = steps_of_kind(Enter, [step])
-                    self.in_control.update({each.region: frame for each in inside})
+                self.in_control |= {each.region: frame for each in steps_of_kind(Enter, [step])}
                 for local in step.reads:
                     self._use(local, frame)
                 for local in step.makes:
@@ -155,7 +135,7 @@ class ModuleCalls:
         for item in frame.items:
             if isinstance(item, ModuleCall):
                 inputs = item.region.inputs
-                item.arguments = self._crossing(item, item.takes, inputs, "reads")
+                item.arguments = self._at_boundary(item, item.takes, inputs, "reads")
                 for name, value in inputs.items():
                     if value not in item.arguments:
                         if local := nearest(value, item.entering.get(name)):
@@ -170,7 +150,7 @@ class ModuleCalls:
         if frame.parent is None:
             return
         outputs, frame.result = frame.region.outputs, frame.region.result
-        frame.results = self._crossing(frame, frame.gives, outputs, "makes")
+        frame.results = self._at_boundary(frame, frame.gives, outputs, "makes")
         for name, value in outputs.items():
             if value not in frame.results:
                 if local := nearest(value, frame.leaving.get(name)):
@@ -180,15 +160,11 @@ class ModuleCalls:
         if len(frame.stages) > 1:
             frame.leak = "it lies in several pipeline stages"
 
-    def _crossing(
-        self,
-        frame: ModuleCall,
-        crossing: Mapping[ShardedValue, None],
-        named: Mapping[str, Value],
-        verb: str,
+    def _at_boundary(
+        self, frame: ModuleCall, used: Iterable[ShardedValue], named: Mapping[str, Value], verb: str
     ) -> dict[Value, ShardedValue]:
         found: dict[Value, ShardedValue] = {}
-        for local in crossing:
+        for local in used:
             value = traced_value(local)
             if local.ragged:
                 frame.leak = "the number of its rows depends on the routing"

@@ -9,7 +9,7 @@ import torch
 
 from hp_explore.capture.record import is_operator
 from hp_explore.codegen.emit.expressions import (
-    Code,
+    RawSource,
     Refer,
     as_tuple,
     identifier,
@@ -48,7 +48,7 @@ def pattern(tree: Any, tensor: Callable[[Value], str], refer: Refer) -> str:
     if isinstance(tree, Value):
         return tensor(tree)
     if isinstance(tree, Mapping):
-        return literal({k: Code(pattern(v, tensor, refer)) for k, v in tree.items()}, refer)
+        return literal({k: RawSource(pattern(v, tensor, refer)) for k, v in tree.items()}, refer)
     if isinstance(tree, tuple | list):
         return as_tuple([pattern(item, tensor, refer) for item in tree])
     if dataclasses.is_dataclass(tree) and values_in(tree):
@@ -71,37 +71,24 @@ class ForwardSignature(NamedTuple):
         def shown(parameter: Parameter) -> Parameter:
             default = parameter.default
             if default is not Parameter.empty:
-                default = _AsIs(literal(default, refer) if is_plain(default) else "None")
+                default = RawSource(literal(default, refer) if is_plain(default) else "None")
             return Parameter(parameter.name, parameter.kind, default=default)
 
         listed = str(inspect.Signature([*map(shown, self.parameters)]))[1:-1]
         return ", ".join([*first, listed] if listed else first)
 
 
-class _AsIs(str):
-    def __repr__(self) -> str:
-        return str(self)
-
-
-def function_of(frame: ModuleCall) -> Any:
-    return frame.module.forward if frame.module is not None else frame.region.callee
-
-
 def signature_of(frame: ModuleCall) -> ForwardSignature:
-    return _as_declared(frame) or _as_called(function_of(frame), frame.region)
+    return declared_signature(frame) or _as_called(frame.forward, frame.region)
 
 
-def binds(frame: ModuleCall) -> bool:
-    """Whether the forward's own signature takes the traced arguments."""
-    return _as_declared(frame) is not None
-
-
-def _as_declared(frame: ModuleCall) -> ForwardSignature | None:
+def declared_signature(frame: ModuleCall) -> ForwardSignature | None:
+    """The forward's own signature, or None if that does not take the traced arguments."""
     region = frame.region
     if is_operator(region.callee):
         return None
     try:
-        found = inspect.signature(function_of(frame))
+        found = inspect.signature(frame.forward)
         bound = found.bind(*region.args, **region.kwargs)
     except (TypeError, ValueError):  # A decorator or hook takes other arguments.
         return None
@@ -110,9 +97,8 @@ def _as_declared(frame: ModuleCall) -> ForwardSignature | None:
 
 def _as_called(function: Any, region: Region) -> ForwardSignature:
     given: dict[str, Any] = {}
-    for name, argument in zip(
-        positional_names(function, len(region.args)), region.args, strict=True
-    ):
+    names = positional_names(function, len(region.args))
+    for name, argument in zip(names, region.args, strict=True):
         given[unused(identifier(name), given, region.kwargs)] = argument
     parameters = [Parameter(name, Parameter.POSITIONAL_OR_KEYWORD) for name in given]
     for name, argument in region.kwargs.items():

@@ -11,44 +11,38 @@ from typing import Any
 
 from hp_explore.codegen.emit.expressions import names_in
 from hp_explore.codegen.emit.link_runtime import global_names
-from hp_explore.codegen.emit.namespace import Namespace, can_import
+from hp_explore.codegen.emit.namespace import Namespace, import_of
 from hp_explore.codegen.modules.module_call import ModuleCall
 from hp_explore.codegen.patcher.splice import Edit, Replace
 from hp_explore.codegen.runtime.install import redecorated
 from hp_explore.codegen.source_index import method_of, own_nodes
-from hp_explore.codegen.validate.retrace import Unproved
-
-
-def unbound_forward(frame: ModuleCall) -> Any:
-    return frame.region.callee if frame.module is None else type(frame.module).forward
+from hp_explore.codegen.validate.on_shards import Rejected
 
 
 class FunctionSource:
     def __init__(self, frame: ModuleCall) -> None:
-        self.decorated = unbound_forward(frame)
+        self.decorated = frame.unbound_forward
         self.function = inspect.unwrap(self.decorated)
         method = method_of(self.function)
         if method is None or not inspect.isfunction(self.decorated):
-            raise Unproved("its source cannot be found")
+            raise Rejected("its source cannot be found")
         self.method = method
         nodes = list(ast.walk(method.node))
         if any(isinstance(node, ast.Global | ast.Nonlocal) for node in nodes):
-            raise Unproved("it has a global or nonlocal statement")
+            raise Rejected("it has a global or nonlocal statement")
         self.sees = dict(self.function.__globals__)
-        cells = zip(
-            self.function.__code__.co_freevars, self.function.__closure__ or (), strict=True
-        )
-        for name, cell in cells:
+        code, closure = self.function.__code__, self.function.__closure__ or ()
+        for name, cell in zip(code.co_freevars, closure, strict=True):
             with contextlib.suppress(ValueError):  # A variable that is not bound yet.
                 self.sees[name] = cell.cell_contents
         stored = [x for x in nodes if isinstance(x, ast.Name) and not isinstance(x.ctx, ast.Load)]
-        self.variables = {node.id for node in stored} | set(self.function.__code__.co_varnames)
+        self.variables = {node.id for node in stored} | set(code.co_varnames)
         self.taken = self.variables | names_in(method.node)
 
     def compiled(self, tree: Any, names: Mapping[str, Any]) -> Callable[..., Any]:
         """A changed copy of the function, inside the original's decorators."""
         if not self.variables.isdisjoint(names):
-            raise Unproved("one of its variables has the name of a collective")
+            raise Rejected("one of its variables has the name of a collective")
         tree = copy.copy(tree)
         tree.decorator_list, tree.returns, tree.args = [], None, _bare(tree.args)
         # In a class, the copy gets a `__class__` cell for `super()`.
@@ -62,7 +56,7 @@ class FunctionSource:
         try:
             return ast.parse(textwrap.dedent(text)).body[0]
         except SyntaxError:
-            raise Unproved("its layout on the page leaves no room for an edit") from None
+            raise Rejected("its layout on the page leaves no room for an edit") from None
 
     def standing_alone(self, namespace: Namespace, owner: str) -> Iterator[Edit]:
         """Edits that let the function stand in another file, whose names it then uses."""
@@ -80,27 +74,23 @@ class FunctionSource:
                 name = namespace.global_of(each.id, self.sees[each.id], home, owner)
                 if name != each.id:
                     if self.variables & {name, each.id}:
-                        raise Unproved(f"the name {each.id} means two things")
+                        raise Rejected(f"the name {each.id} means two things")
                     yield Replace(each, name)
         for each in own_nodes(node):
             if isinstance(each, ast.Call) and ast.unparse(each) == "super()":
                 kind = self.sees["__class__"]
                 name = namespace.global_of(kind.__name__, kind, None, owner, "__class__")
-                yield Replace(each, f"super({name}, {self.method.parameters[0].name})")
+                yield Replace(each, f"super({name}, {self.function.__code__.co_varnames[0]})")
 
     def _signature_edits(self, home: str) -> Iterator[tuple[Edit, ast.AST]]:
         """Drop annotations and defaults that need more than an import. Defaults are put back."""
         node = self.method.node
 
         def stands(part: ast.AST) -> bool:
-            found = [x for x in ast.walk(part) if isinstance(x, ast.Name | ast.Constant)]
-            return all(
-                not isinstance(x.value, str)
-                if isinstance(x, ast.Constant)
-                else can_import(x.id, self.sees[x.id], home)
-                if x.id in self.sees
-                else hasattr(builtins, x.id)
-                for x in found
+            has_string = any(isinstance(getattr(x, "value", None), str) for x in ast.walk(part))
+            return not has_string and all(
+                import_of(x, self.sees[x], home) if x in self.sees else hasattr(builtins, x)
+                for x in names_in(part)
             )
 
         for each in ast.walk(node):

@@ -13,8 +13,9 @@ from hp_explore.codegen.modules.module_call import ModuleCall, traced_value
 from hp_explore.codegen.modules.reshard_trees import ReshardTrees
 from hp_explore.codegen.patcher.splice import RETURN, Edit, Insert, Replace, Wrap, has_own_lines
 from hp_explore.codegen.patcher.value_map import SeenValue, ValueMap, operands_of
-from hp_explore.codegen.validate.retrace import Unproved
+from hp_explore.codegen.validate.on_shards import Rejected
 from hp_explore.graph.program import Call, Region
+from hp_explore.graph.wording import value_words
 from hp_explore.inference.steps import Compute, Reshard, ShardedValue
 
 _SIMPLE = (ast.Assign, ast.AugAssign, ast.AnnAssign, ast.Return, ast.Expr)
@@ -48,14 +49,8 @@ class CollectiveInserter:
         """In a loop, one edit stands for a move in each round."""
         move = self.flow.frame.items[edit.moves[0]]
         assert isinstance(move, Reshard)
-        key = (
-            type(edit),
-            edit.node,
-            edit.path,
-            getattr(edit, "target", ""),
-            depth,
-            reshard_text(move),
-        )
+        target = getattr(edit, "target", "")
+        key = type(edit), edit.node, edit.path, target, depth, reshard_text(move)
         if isinstance(known := self._edits.get(key), Wrap | Insert):
             edit = dataclasses.replace(edit, moves=known.moves + edit.moves)
         self._edits[key] = edit
@@ -76,9 +71,8 @@ class CollectiveInserter:
         named = [each for each in found if each.variable and self._anchor(each)]
         where = next(iter(named or [each for each in found if maker and not each.variable]), None)
         if where is not None:
-            for depth, edit in enumerate(
-                self._changing(where, [self.flow.index[m] for m in trunk])
-            ):
+            indices = [self.flow.index[move] for move in trunk]
+            for depth, edit in enumerate(self._changing(where, indices)):
                 self._add(edit, depth)
             self._done.update(trunk)
 
@@ -88,13 +82,12 @@ class CollectiveInserter:
         if name and (anchor := self._anchor(where)):
             return [Insert(anchor, anchor is where.node, name, name, path, (i,)) for i in moves]
         statement = self.method.parents[where.node]
-        if path or not (
-            isinstance(statement, ast.Return) and has_own_lines(statement, self.method)
-        ):
+        has_room = isinstance(statement, ast.Return) and has_own_lines(statement, self.method)
+        if path or not has_room:
             return [Wrap(where.node, path, (index,)) for index in moves]
-        name = unused("out", self.taken)
+        name, last = unused("out", self.taken), self.method.statement_of(where.node)
         targets = zip([*[name] * len(moves[1:]), RETURN], moves, strict=True)
-        return [Insert(statement, True, target, name, (), (index,)) for target, index in targets]
+        return [Insert(last, True, target, name, (), (index,)) for target, index in targets]
 
     def _anchor(self, where: SeenValue) -> ast.stmt | None:
         """The statement beside which a line can change the variable."""
@@ -105,9 +98,7 @@ class CollectiveInserter:
         chains: dict[tuple[OperandSite, tuple[Reshard, ...]], None] = {}
         for user, local, occurrence in self.flow.uses:
             if chain := tuple(move for move in self.flow.chain(local) if move not in self._done):
-                chains.update(
-                    dict.fromkeys((s, chain) for s in self._sites(user, local, occurrence))
-                )
+                chains |= {(site, chain): None for site in self._sites(user, local, occurrence)}
         sites: dict[Reshard, list[OperandSite]] = defaultdict(list)
         for site, chain in chains:
             for move in chain:
@@ -122,11 +113,11 @@ class CollectiveInserter:
                 elif not site.path and self._can_hoist(site):
                     name = names[move] = self._hoist(site, move, name, depth)
                 elif is_shared:
-                    raise Unproved(f"no line fits the move of {move.source.value.name}")
+                    raise Rejected(f"no line fits the move of {move.source.value.name}")
                 else:
                     self._add(Wrap(*site, (self.flow.index[move],)), depth)
             if name and site.path:
-                raise Unproved(f"{chain[0].source.value.name} is shared from inside a container")
+                raise Rejected(f"{chain[0].source.value.name} is shared from inside a container")
             if name and name != getattr(site.node, "id", ""):
                 self._edits[site] = Replace(site.node, name, is_change=True)
 
@@ -137,24 +128,19 @@ class CollectiveInserter:
         time = self._time(user)
         found = [each for each in self.seen.of[traced_value(local)] if each.time <= time]
         if user is None:
-            returned = {
-                node for statement, _ in self.method.returns for node in ast.walk(statement)
-            }
-            sites = [OperandSite(x.node, ()) for x in found if x.node in returned and not x.path][
-                -1:
-            ]
+            returned = {node for statement in self.method.returns for node in ast.walk(statement)}
+            sites = [OperandSite(x.node, ()) for x in found if x.node in returned and not x.path]
+            del sites[:-1]
         else:
             operands = list(operands_of(self.seen.node_of(_call_of(user))))
-            held = {
-                OperandSite(x.node, x.path) for x in found if x.node in operands and not x.variable
-            }
+            given = (x for x in found if x.node in operands and not x.variable)
+            held = {OperandSite(x.node, x.path) for x in given}
             sites = sorted(held, key=lambda site: (operands.index(site.node), str(site.path)))  # type: ignore[arg-type]
-            if isinstance(user, Compute) and len(set(_alike(user, local))) > 1:
+            alike = {operand for operand in user.reads if operand.value is local.value}
+            if isinstance(user, Compute) and len(alike) > 1:
                 sites = sites[occurrence : occurrence + 1]
         if not sites:
-            raise Unproved(
-                f"{local.value.name.lstrip(':')} must be moved where its own lines do not reach"
-            )
+            raise Rejected(f"{value_words(local.value)} must be resharded outside its own lines")
         yield from sites
 
     def _can_hoist(self, site: OperandSite) -> bool:
@@ -187,7 +173,3 @@ class CollectiveInserter:
 
 def _call_of(user: Compute | ModuleCall) -> Call | Region:
     return user.region if isinstance(user, ModuleCall) else user.call
-
-
-def _alike(user: Compute, local: ShardedValue) -> list[ShardedValue]:
-    return [operand for operand in user.operands if operand.value is local.value]

@@ -10,7 +10,7 @@ from hp_explore.codegen.patcher.splice import Edit, Replace, Surround
 from hp_explore.codegen.patcher.value_map import ValueMap, operands_of
 from hp_explore.codegen.printer.local_calls import stream_of
 from hp_explore.codegen.source_index import Method
-from hp_explore.codegen.validate.retrace import Unproved
+from hp_explore.codegen.validate.on_shards import Rejected
 from hp_explore.graph.program import Region
 from hp_explore.graph.pytree import flat
 from hp_explore.inference.steps import Compute
@@ -59,7 +59,7 @@ def streams(flow: ReshardTrees, seen: ValueMap) -> Iterator[Edit]:
     drawn = [item for item in flow.items if isinstance(item, Compute) and stream_of(item)]
     for node, axes in {seen.node_of(step.call): stream_of(step) for step in drawn}.items():
         if not isinstance(node, ast.Call):
-            raise Unproved("it draws random numbers outside a call")
+            raise Rejected("it draws random numbers outside a call")
         yield Surround(node.func, f"own_stream({quoted(axes)}, ", ")")
 
 
@@ -68,7 +68,7 @@ def own_devices(region: Region, method: Method) -> Iterator[Edit]:
     for span, *inner in dict.fromkeys(spans for spans in region.named_devices if spans):
         node = method.node_at(span.line, span.column, span.end_line, span.end_column)
         if inner or not isinstance(node, ast.Call):
-            raise Unproved("it names a device outside its own forward")
+            raise Rejected("it names a device outside its own forward")
         function, name = node.func, getattr(node.func, "attr", "")
         named = [keyword.value for keyword in node.keywords if keyword.arg == "device"]
         if named := named or (node.args[:1] if name == "to" else []):
@@ -79,7 +79,7 @@ def own_devices(region: Region, method: Method) -> Iterator[Edit]:
             method_call.col_offset = function.end_col_offset - len(name)
             yield Replace(method_call, "to(MESH.device)", is_change=True)
         else:
-            raise Unproved("it names a device in a way that cannot be edited")
+            raise Rejected("it names a device in a way that cannot be edited")
 
 
 class LocalSizeMode:
@@ -110,12 +110,7 @@ class LocalSizeMode:
         cuts = dims if len(dims) == len(new) else [()] * len(new)
         for (node, index, before), after, cut in zip(written, new, cuts, strict=False):
             is_settled = after == before and isinstance(node, ast.Constant)
-            if (
-                isinstance(after, int)
-                and before > 0
-                and not is_settled
-                and node not in seen.varying
-            ):
+            if isinstance(after, int) and before > 0 and not (is_settled or node in seen.varying):
                 self._wanted.setdefault(node, {})[index] = after, cut
 
     def force_size(self, given: Any, number: int) -> Any:
@@ -125,7 +120,7 @@ class LocalSizeMode:
             small, large = sorted((sizes[index], size))
             if small != large:
                 if small <= 0 or large % small:
-                    raise Unproved(f"a size of {sizes[index]} in it must become {size}")
+                    raise Rejected(f"a size of {sizes[index]} in it must become {size}")
                 factor = SizeFactor(large // small, size == small, self._cutting(cut, small, large))
                 self._factors.setdefault(node, {})[None if is_lone else index] = factor
                 sizes[index] = size

@@ -1,6 +1,5 @@
 """The left pane: a module's own source, each line with the calls that were traced on it."""
 
-import inspect
 import linecache
 from collections import defaultdict
 from typing import Any
@@ -11,23 +10,19 @@ from hp_explore.codegen.emit.listing import Line
 from hp_explore.codegen.emit.namespace import Namespace
 from hp_explore.codegen.modules.containers import path_text, values_in
 from hp_explore.codegen.modules.module_call import ModuleCall
-from hp_explore.codegen.modules.signature import function_of, signature_of
+from hp_explore.codegen.modules.signature import signature_of
 from hp_explore.codegen.printer.function import header
-from hp_explore.codegen.source_index import Method, method_of
+from hp_explore.codegen.source_index import Method, code_of, method_of
 from hp_explore.graph.program import Call, Region, Value
 
 
-def calls_by_line(region: Region, file: str) -> dict[int, tuple[Call | Region, ...]]:
+def calls_by_line(region: Region, function: Any) -> dict[int, tuple[Call | Region, ...]]:
     found: dict[int, list[Call | Region]] = defaultdict(list)
+    code = code_of(function)
     for node in region.nodes:
-        if node.spans and node.spans[0].file == file:
+        if code and node.spans and node.spans[0].file == code.co_filename:
             found[node.spans[0].line].append(node)
     return {line: tuple(nodes) for line, nodes in found.items()}
-
-
-def file_of(function: Any) -> str:
-    code = getattr(inspect.unwrap(getattr(function, "__func__", function)), "__code__", None)
-    return code.co_filename if code else ""
 
 
 def dedented(line: str, method: Method) -> str:
@@ -39,15 +34,15 @@ def dedented(line: str, method: Method) -> str:
 
 
 def original_lines(frame: ModuleCall) -> list[Line]:
-    function = function_of(frame)
+    function = frame.forward
     if is_operator(frame.region.callee):
         return _operator_call(frame)
-    file = file_of(function)
-    calls = calls_by_line(frame.region, file)
+    calls = calls_by_line(frame.region, function)
     if method := method_of(function):
         numbers = range(method.first_line, method.last_line + 1)
         texts = [dedented(method.source.lines[number - 1], method) for number in numbers]
     else:  # A lambda, perhaps.
+        file = getattr(code_of(function), "co_filename", "")
         numbers = range(min(calls, default=0), max(calls, default=-1) + 1)
         texts = [linecache.getline(file, number).strip() for number in numbers]
     if not any(texts):

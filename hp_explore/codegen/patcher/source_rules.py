@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from hp_explore.codegen.emit.expressions import comment_lines
-from hp_explore.codegen.emit.listing import WRAPPED, Line, Rewrite
+from hp_explore.codegen.emit.listing import Form, Line, Rewrite
 from hp_explore.codegen.emit.namespace import Namespace
 from hp_explore.codegen.emit.reshard_calls import layouts_note, reshard_text
 from hp_explore.codegen.modules.containers import values_in
@@ -33,10 +33,7 @@ class ModuleRules:
 def rulings_of(outline: ModuleCalls) -> dict[str, ModuleRules]:
     """By the qualified name of each module that a rule applies to."""
     rules, root = outline.ranks.plan.source_rules, outline.root.region.callee
-    called = (
-        {region.name: frame.module for region, frame in outline.frames.items()} if rules else {}
-    )
-    called = {name: module for name, module in called.items() if module is not None}
+    called = {x.region.name: x.module for x in outline if rules and x.module is not None}
     found: dict[str, dict[str, str]] = {}
     for rule in rules:
         resolve(rule.match, called, "source rules")
@@ -70,9 +67,8 @@ def under_rule(frame: ModuleCall, ruling: ModuleRules, namespace: Namespace) -> 
 
     notes = list(_contract(frame, boundary)) if ruling.has_body else []
     lines = boundary.lines(body, reshard_text, namespace.refer, notes)
-    return Rewrite(
-        WRAPPED, f"Wrapped, because {_what(ruling)}. Only a run can check that.", (*lines,)
-    )
+    why = f"Wrapped, because {_what(ruling)}. Only a run can check that."
+    return Rewrite(Form.WRAPPED, why, tuple(lines))
 
 
 def inside_wrapper(rewrite: Rewrite, ruling: ModuleRules, namespace: Namespace) -> Rewrite:
@@ -95,9 +91,8 @@ def _what(ruling: ModuleRules) -> str:
 def _contract(frame: ModuleCall, boundary: Boundary) -> Iterator[str]:
     """What the user's code is given and must give, and the moves that it takes over."""
     for name, value in frame.region.inputs.items():
-        yield from comment_lines(
-            f"Gets {name} as {boundary.inside(frame.arguments[value]).layout}."
-        )
+        local = boundary.inside(frame.arguments[value])
+        yield from comment_lines(f"Gets {name} as {local.layout}.")
     for move in boundary.inner:
         yield from comment_lines(f"Must itself move {move.source.value.name}: {layouts_note(move)}")
     for name, (_, value) in zip(frame.region.outputs, values_in(frame.result), strict=False):

@@ -12,7 +12,7 @@ from hp_explore.codegen.modules.containers import Path
 from hp_explore.codegen.modules.module_call import ModuleCall
 from hp_explore.codegen.patcher.original import dedented
 from hp_explore.codegen.source_index import Method
-from hp_explore.codegen.validate.retrace import Unproved
+from hp_explore.codegen.validate.on_shards import Rejected
 from hp_explore.graph.program import Call, Region
 from hp_explore.inference.steps import Reshard
 
@@ -68,9 +68,8 @@ def has_own_lines(statement: ast.AST, method: Method) -> bool:
     """Whether lines can go before and after it: not so in `if a: b` or `a; b`."""
     assert isinstance(statement, ast.stmt)
     source, last = method.source, statement.end_lineno or statement.lineno
-    before = source.lines[statement.lineno - 1][
-        : source.column(statement.lineno, statement.col_offset)
-    ]
+    first = statement.lineno
+    before = source.lines[first - 1][: source.column(first, statement.col_offset)]
     after = source.lines[last - 1][source.column(last, statement.end_col_offset or 0) :]
     return not before.strip() and not after.partition("#")[0].strip()
 
@@ -104,9 +103,8 @@ class EditedLines:
         return found
 
     def _moves(self, edit: Wrap | Insert) -> list[Reshard]:
-        return [
-            move for index in edit.moves if isinstance(move := self.frame.items[index], Reshard)
-        ]
+        items = (self.frame.items[index] for index in edit.moves)
+        return [item for item in items if isinstance(item, Reshard)]
 
     def _apply(self, edit: Edit, order: int) -> None:
         node = edit.node
@@ -118,7 +116,7 @@ class EditedLines:
             return self._insert(edit, first, last)
         if isinstance(edit, Replace):
             if first != last:
-                raise Unproved("an expression that must be replaced stands on several lines")
+                raise Rejected("an expression that must be replaced stands on several lines")
             self._splices[first].append((start, (2,), end - start, edit.text))
             if edit.is_change:
                 self._changed.setdefault(first, [])
@@ -182,12 +180,11 @@ class EditedLines:
         """Their indentation is part of a value."""
         node = self.method.node
         body = node.body[not docstring and ast.get_docstring(node) is not None :]
-        found = [
-            x for s in body for x in ast.walk(s) if isinstance(x, ast.Constant | ast.JoinedStr)
-        ]
+        nodes = (x for statement in body for x in ast.walk(statement))
         return {
             number
-            for x in found
+            for x in nodes
+            if isinstance(x, ast.Constant | ast.JoinedStr)
             if (x.end_lineno or 0) > x.lineno and _is_one_string(self.method.source.text_of(x))
             for number in range(x.lineno + 1, (x.end_lineno or 0) + 1)
         }

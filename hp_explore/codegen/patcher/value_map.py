@@ -10,10 +10,10 @@ import torch
 
 from hp_explore.codegen.modules.containers import Path, leaves
 from hp_explore.codegen.modules.module_call import ModuleCall, traced_value
-from hp_explore.codegen.modules.module_calls import ModuleCalls
 from hp_explore.codegen.patcher.function_source import FunctionSource
 from hp_explore.codegen.source_index import Method
-from hp_explore.codegen.validate.retrace import Retrace, SetAside, Unproved
+from hp_explore.codegen.validate.on_shards import Rejected
+from hp_explore.codegen.validate.retrace import Marker, Retrace
 from hp_explore.graph.program import Call, Region, Value
 
 _WATCHED = (ast.Name, ast.Attribute, ast.Call, ast.BinOp, ast.UnaryOp, ast.Subscript, ast.Compare)
@@ -33,14 +33,14 @@ class SeenValue(NamedTuple):
 
 
 class ValueMap:
-    def __init__(self, outline: ModuleCalls, frame: ModuleCall, subject: FunctionSource) -> None:
+    def __init__(self, frame: ModuleCall, subject: FunctionSource) -> None:
         self.method: Method = subject.method
         self.of: dict[Value, list[SeenValue]] = defaultdict(list)
         self.sizes: dict[ast.AST, Any] = {}  # The int, or sequence of them, that each gave first.
         self.varying: set[ast.AST] = set()
         self.nodes = [n for n in frame.region.nodes if not getattr(n, "implicit", False)]
         self.times = {node: time for time, node in enumerate(self.nodes)}
-        self._run = Retrace(outline, frame, lambda local: local.value.type.shape)
+        self._run = Retrace(frame)
         watching = _Watching(self.method.node)
         self._watched = watching.watched
         self._read(self._run.run(subject.compiled(watching.tree, {"sighted": self._sighted})))
@@ -54,18 +54,18 @@ class ValueMap:
         elif not callable(held):
             for path, leaf in leaves(held):
                 if isinstance(leaf, torch.Tensor):
-                    self._run.note(SeenValue(node, variable, path, 0), leaf)
+                    self._run.mark(SeenValue(node, variable, path, 0), leaf)
         return held
 
-    def _read(self, events: Iterator[Call | SetAside]) -> None:
+    def _read(self, events: Iterator[Call | Marker]) -> None:
         """Walk the new trace beside the first, whose values each of the new ones stands for."""
         values = {value: [traced_value(local)] for value, local in self._run.locals.items()}
         self._values: dict[Value, list[Value]] = defaultdict(list, values)
         self._time = 0
         for event in events:
-            if not isinstance(event, SetAside):
+            if not isinstance(event, Marker):
                 self._read_call(event)
-            elif isinstance(seen := event.subject, SeenValue):
+            elif isinstance(seen := event.tag, SeenValue):
                 self._pass_copies(seen.node)
                 for value in self._values[event.value]:
                     self.of[value].append(seen._replace(time=self._time))
@@ -79,14 +79,13 @@ class ValueMap:
         if call.op.name != "contiguous":
             self._pass_copies()
         if (known := self._next()) and known.op.name == call.op.name:
-            self._values.update(
-                {new: [old] for new, old in zip(call.results, known.results, strict=False)}
-            )
+            for new, old in zip(call.results, known.results, strict=False):
+                self._values[new] = [old]
             self._time += 1
         elif call.op.name == "contiguous":
             self._values[call.results[0]] = self._values[call.operands[0]]
         else:
-            raise Unproved(f"traced once more, it calls {call.op.name} in another place")
+            raise Rejected(f"traced once more, it calls {call.op.name} in another place")
 
     def _next(self) -> Call | None:
         known = self.nodes[self._time : self._time + 1]
@@ -111,7 +110,7 @@ class ValueMap:
         """The expression or statement of the forward that makes a call, perhaps in a helper."""
         node = self.written_at(call)
         if not node or call not in self.times:
-            raise Unproved("a call that needs an edit is not written in its forward")
+            raise Rejected("a call that needs an edit is not written in its forward")
         return node
 
 

@@ -54,9 +54,8 @@ class Boundary:
 
         def moving(name: str, path: Path, move: Reshard, last: bool = False) -> Iterator[Line]:
             text = f"    {'return' if last else f'{name} ='} {moved(spell(move), name, path)}"
-            return (
-                Line(each, "added", (), (move,)) for each in commented(text, layouts_note(move))
-            )
+            texts = commented(text, layouts_note(move))
+            return (Line(each, "added", (), (move,)) for each in texts)
 
         lines = header("forward", self.signature.text(refer, *first))
         lines += [line for each in self.entering for line in moving(*each)]

@@ -24,7 +24,7 @@ from hp_explore.codegen.modules.module_call import Item, ModuleCall
 from hp_explore.codegen.printer.local_calls import is_adapted
 from hp_explore.codegen.source_index import source_of
 from hp_explore.graph.program import Call, Operand, Region, Span
-from hp_explore.inference.steps import Compute, Control, Reshard, ShardedValue, Step
+from hp_explore.inference.steps import Compute, Reshard, ShardedValue, Step
 
 NEVER = 1 << 62  # When a variable that is kept for good is last used.
 
@@ -106,8 +106,8 @@ class FunctionBody:
             calls = (item.region,)
         elif isinstance(item, Reshard):
             steps, mark = (item,), "added"
-        elif isinstance(item, Compute | Control):
-            calls, steps = (getattr(item, "part_of", None) or item.call,), (item,)
+        elif item and item.recorded_call:
+            calls, steps = (item.recorded_call,), (item,)
             mark = mark or ("changed" if isinstance(item, Compute) and is_adapted(item) else "")
         for line in commented("    " * self._indent + text, comment):
             self.lines.append(Line(line, mark, calls, steps))

@@ -5,13 +5,7 @@ from typing import Any
 
 import torch
 
-from hp_explore.codegen.emit.expressions import (
-    Code,
-    Refer,
-    call_text,
-    is_method,
-    quoted,
-)
+from hp_explore.codegen.emit.expressions import RawSource, Refer, call_text, is_method, quoted
 from hp_explore.codegen.emit.reshard_calls import group_text
 from hp_explore.codegen.modules.signature import local_sizes
 from hp_explore.graph.arguments import READS_MEMORY
@@ -42,12 +36,8 @@ def local_call_text(
         operands[0] += ".clone(memory_format=torch.contiguous_format)"
     elif fn is op.fn and op.name in ("view", "view_as", "_unsafe_view"):
         keeps_dtype = op.operands[0].dtype == op.results[0].dtype
-        if (
-            is_method(fn)
-            and keeps_dtype
-            and not step.local.kwargs
-            and torch.dtype not in map(type, args)
-        ):
+        names_dtype = step.local.kwargs or torch.dtype in map(type, args)
+        if is_method(fn) and keeps_dtype and not names_dtype:
             fn = getattr(torch.Tensor, op.name.replace("view", "reshape"))
         else:
             operands[0] += ".contiguous()"
@@ -76,5 +66,5 @@ def _open_sizes(step: Compute, operand: str) -> list[Any]:
     while kept < min(len(before), len(sizes) - 1) and before[kept] == sizes[kept]:
         kept += 1
     if kept:
-        return [Code(f"*{operand}.shape[:{kept}]"), *sizes[kept:]]
+        return [RawSource(f"*{operand}.shape[:{kept}]"), *sizes[kept:]]
     return sizes if -1 in sizes else [-1, *sizes[1:]]

@@ -100,13 +100,9 @@ def _forward(
 ) -> list[Line]:
     printer = start_function(root, signature, [], [], namespace)
     refer, axis = printer.refer, str(ranks.pipeline)
-    parcels = [
-        [
-            (tuple(local_sizes(send.source)), send.source.value.type.dtype, bool(send.target.grad))
-            for send in border
-        ]
-        for border in borders
-    ]
+
+    def meta(send: Send) -> tuple[object, ...]:
+        return tuple(local_sizes(send.source)), send.source.value.type.dtype, bool(send.target.grad)
 
     def traced(name: str) -> str:
         described = pattern(signature.given[name], lambda v: like(root.arguments[v], refer), refer)
@@ -114,7 +110,7 @@ def _forward(
 
     arguments = [
         f"[{', '.join(f'stage_{stage}' for stage in range(len(borders) + 1))}]",
-        literal(parcels, refer),
+        literal([[*map(meta, border)] for border in borders]),
         quoted(axis),
         "{" + ", ".join(map(traced, inputs)) + "}",
         *receiver(printer),
@@ -124,9 +120,8 @@ def _forward(
         for path, value in values_in(signature.given[name]):
             source = ranks.sources[value]
             if source.grad is not None and len(source.stages) > 1:
-                summed = ReshardText(
-                    "sum_gradient_of_stages", (quoted(axis), str((*sorted(source.stages),)))
-                )
+                stages = literal(tuple(sorted(source.stages)))
+                summed = ReshardText("sum_gradient_of_stages", (quoted(axis), stages))
                 printer.emit(f"{name} = {moved(summed, name, path)}", mark="added")
     printer.emit(f"return run_stage({', '.join(arguments)})")
     return [*header("forward", signature.text(refer, *receiver(printer))), *printer.lines]

@@ -1,8 +1,9 @@
 """Steps of the per-rank program as statements, one by one."""
 
 import contextlib
+import functools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, assert_never
 
 import torch
 
@@ -16,14 +17,14 @@ from hp_explore.codegen.emit.expressions import (
     quoted,
 )
 from hp_explore.codegen.emit.reshard_calls import layouts_note, reshard_text
-from hp_explore.codegen.modules.containers import entries, path_text, values_in
+from hp_explore.codegen.modules.containers import entries, leaves, path_text, values_in
 from hp_explore.codegen.modules.module_call import Item, ModuleCall
 from hp_explore.codegen.modules.signature import local_sizes
 from hp_explore.codegen.printer.body import NEVER, FunctionBody
 from hp_explore.codegen.printer.local_calls import local_call_text
 from hp_explore.graph.program import Call, Operand, Value
 from hp_explore.graph.spans import place
-from hp_explore.inference.steps import Block, Compute, Control, Enter, Leave, Reshard, Step
+from hp_explore.inference.steps import Block, Compute, Control, Enter, Leave, Reshard, Send, Step
 from hp_explore.layout.split import axes_of
 
 
@@ -43,18 +44,18 @@ class Printer(FunctionBody):
             self._anchor(item)
         elif isinstance(item, ModuleCall):
             self._module(item)
-        else:
-            assert isinstance(item, Enter | Leave), "stages are printed one at a time"
+        elif isinstance(item, Send):
+            raise AssertionError("stages are printed one at a time")
+        elif not isinstance(item, Enter | Leave):
+            assert_never(item)
 
     def _move(self, step: Reshard) -> None:
         operand = self.name(step.source)
         wrapping = reshard_text(step, self.name(step.offsets) if step.offsets else "")
         if wrapping is None:
             self.names[step.target] = operand
-            for name in self._busy_until.keys() & {operand}:
-                self._busy_until[name] = max(
-                    self._busy_until[name], self._last_use.get(step.target, 0)
-                )
+            if (until := self._busy_until.get(operand)) is not None:
+                self._busy_until[operand] = max(until, self._last_use.get(step.target, 0))
             return
         hint = operand if is_name(operand) else step.source.value.name.rpartition(".")[2]
         target = self.define(step.target, hint)
@@ -72,9 +73,7 @@ class Printer(FunctionBody):
             return
         before = self._now
         self._now -= bool(call.op.mutates)  # A copy may not take the name of another operand.
-        targets = [
-            self.define(local, hint) for local, hint in zip(step.results, hints, strict=True)
-        ]
+        targets = list(map(self.define, step.results, hints))
         self._now = before
         if not step.idle:
             self._work(step, operands, targets)
@@ -110,7 +109,7 @@ class Printer(FunctionBody):
         untracked = self.under("with torch.no_grad():", step)
         with untracked if tracked and not op.grad_enabled else contextlib.nullcontext():
             returned = [leaf for _, leaf in entries(op.returned) or [(0, op.returned)]]
-            count = _slots(op.returned)
+            count = sum(isinstance(leaf, Operand) for _, leaf in leaves(op.returned))
             operands = [f"{x}.clone()" if i in op.mutates else x for i, x in enumerate(operands)]
             # The written copies that the call does not return come last among its results.
             silent = op.mutates[len(op.mutates) - (len(targets) - count) :]
@@ -139,17 +138,13 @@ class Printer(FunctionBody):
     def _module(self, child: ModuleCall) -> None:
         region, refer = child.region, self.refer
 
-        def spell(argument: Any) -> str:
-            def leaf(item: Any) -> str | None:
-                return self.name(child.arguments[item]) if isinstance(item, Value) else None
+        def leaf(item: Any) -> str | None:
+            return self.name(child.arguments[item]) if isinstance(item, Value) else None
 
-            return literal(argument, refer, leaf)
-
+        spell = functools.partial(literal, refer=refer, leaf=leaf)
         path = self.frame.path_of(child) or ""
-        given = [
-            *map(spell, region.args),
-            *keywords({k: spell(v) for k, v in region.kwargs.items()}),
-        ]
+        named = keywords({key: spell(value) for key, value in region.kwargs.items()})
+        given = [*map(spell, region.args), *named]
         text = f"{attribute_text(self.owner, self.frame.module, path)}({', '.join(given)})"
         passed = set(child.arguments.values())
         made = {
@@ -209,12 +204,6 @@ class Printer(FunctionBody):
 
     def _hand_over(self, targets: list[str], values: list[str], step: Control) -> None:
         self.emit(f"{', '.join(targets)} = {', '.join(values)}" if targets else "pass", step)
-
-
-def _slots(returned: Any) -> int:
-    if isinstance(returned, Operand):
-        return 1
-    return sum(_slots(item) for _, item in entries(returned) or ())
 
 
 def _unpacked(targets: Sequence[str]) -> str:

@@ -11,7 +11,8 @@ from hp_explore.codegen.runtime.mesh import MESH
 Hop = Callable[[torch.Tensor], torch.Tensor]
 
 
-def along(hops: Sequence[Hop], x: torch.Tensor) -> torch.Tensor:
+def along(hops: Sequence[Callable[[Any], Any]], x: Any) -> Any:
+    """Applies each hop of a route in turn, to a tensor or to a list of them."""
     for hop in hops:
         x = hop(x)
     return x

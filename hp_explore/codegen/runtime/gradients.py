@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, Self
 
 import torch
 
+from hp_explore.codegen.runtime.autograd import along
 from hp_explore.codegen.runtime.install import STORED
 from hp_explore.codegen.runtime.mesh import MESH
 from hp_explore.graph.torch_private import after_backward
@@ -39,12 +40,6 @@ def merged(collective: Callable[..., torch.Tensor], **options: Any) -> Many:
         ]
 
     return run
-
-
-def through(hops: Sequence[Many], tensors: list[torch.Tensor]) -> list[torch.Tensor]:
-    for hop in hops:
-        tensors = hop(tensors)
-    return tensors
 
 
 class Reduction(NamedTuple):
@@ -143,7 +138,7 @@ class Gradients:
             raise RuntimeError("A weight was replaced after sharded_optimizer(). Call that again.")
         onward = bucket.to_optimizer if params[0] in self.pieces else bucket.to_param
         fresh = [torch.zeros_like(p) if p.grad is None else p.grad.to_dense() for p in params]
-        for param, grad in zip(params, through([*bucket.reduce, *onward], fresh), strict=True):
+        for param, grad in zip(params, along([*bucket.reduce, *onward], fresh), strict=True):
             param.grad = self.earlier.pop(param)
             owner = self.pieces.get(param, param)
             owner.grad = grad if owner.grad is None else owner.grad.add_(grad)
@@ -184,7 +179,7 @@ def sharded_optimizer(
     split = [each for each in gradients.reductions if each.cut or each.uncut]
     buckets = [bucket for each in split for bucket in each.buckets(here, gradients.bucket_bytes)]
     for bucket in buckets:
-        parts = through(bucket.cut, [param.detach() for param in bucket.params])
+        parts = along(bucket.cut, [param.detach() for param in bucket.params])
         pieces.update(zip(bucket.params, map(torch.nn.Parameter, parts), strict=True))
 
     def trained() -> Iterator[tuple[Reduction, list[torch.Tensor]]]:
@@ -196,13 +191,13 @@ def sharded_optimizer(
     def cut(*_: Any) -> None:
         """Before each step, so that weights which were loaded in between count."""
         for bucket, params in trained():
-            for param, piece in zip(params, through(bucket.cut, params), strict=True):
+            for param, piece in zip(params, along(bucket.cut, params), strict=True):
                 pieces[param].data = piece
 
     @torch.no_grad()
     def gather(*_: Any) -> None:
         for bucket, params in trained():
-            wholes = through(bucket.uncut, [pieces[param] for param in params])
+            wholes = along(bucket.uncut, [pieces[param] for param in params])
             for param, whole in zip(params, wholes, strict=True):
                 param.copy_(whole)
 

@@ -1,7 +1,5 @@
 """Cutting a model's tensors and giving its modules their new forwards."""
 
-import copy
-import dataclasses
 import functools
 import inspect
 import itertools
@@ -122,22 +120,6 @@ def keep(name: str, whole: torch.Tensor, requires_grad: bool = False) -> None:
     KEPT[name] = whole, version_of(whole)
 
 
-def write_back(tensor: torch.Tensor, last: torch.Tensor) -> None:
-    """The traced code wrote to `tensor` in place, and left `last` in it."""
-    with torch.set_grad_enabled(torch.is_grad_enabled() and not tensor.is_leaf):
-        tensor.copy_(last)
-
-
-def tensors_in(value: Any) -> list[torch.Tensor]:
-    if isinstance(value, dict):
-        value = list(value.values())
-    elif dataclasses.is_dataclass(value):
-        value = list(vars(value).values())
-    if isinstance(value, list | tuple):
-        return [tensor for item in value for tensor in tensors_in(item)]
-    return [value] if isinstance(value, torch.Tensor) else []
-
-
 def redecorated(original: Any, body: Callable[..., Any]) -> Any:
     """`body` inside copies of the decorators that are around `original`, with its defaults."""
     inner = getattr(original, "__wrapped__", None)
@@ -191,32 +173,6 @@ def without_hooks(model: torch.nn.Module) -> None:
 def patch(model: Any, names: list[str], body: Callable[..., Any]) -> None:
     """Install a changed copy of the modules' own forward, which keeps its decorators."""
     install(model, names, redecorated(type(find(model, names[0])).forward, body))
-
-
-def changed_at(value: Any, path: tuple[Any, ...], change: Callable[..., Any]) -> Any:
-    """A copy of `value` with `change` applied to what the indices and keys in `path` lead to."""
-    if not path:
-        return change(value)
-    key, rest = path[0], path[1:]
-    if isinstance(value, tuple):
-        items = changed_at(list(value), path, change)
-        return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
-    value = copy.copy(value)
-    if isinstance(value, list | dict):
-        value[key] = changed_at(value[key], rest, change)
-    else:
-        object.__setattr__(value, key, changed_at(getattr(value, key), rest, change))
-    return value
-
-
-def divided(sizes: Iterable[int], ways: dict[int, int]) -> tuple[int, ...]:
-    """`sizes` with some of them made local. `ways` says which, and into how many parts."""
-    return tuple(size // ways.get(index, 1) for index, size in enumerate(sizes))
-
-
-def multiplied(sizes: Iterable[int], ways: dict[int, int]) -> tuple[int, ...]:
-    """`sizes` with some of them made whole. `ways` says which, and from how many parts."""
-    return tuple(size * ways.get(index, 1) for index, size in enumerate(sizes))
 
 
 def replace(model: torch.nn.Module, names: list[str], factory: Callable[..., Any]) -> None:

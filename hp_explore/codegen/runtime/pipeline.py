@@ -7,16 +7,15 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from hp_explore.codegen.runtime.argument_checks import require
 from hp_explore.codegen.runtime.autograd import redistribute
+from hp_explore.codegen.runtime.forward_helpers import tensors_in
 from hp_explore.codegen.runtime.gradients import Many
-from hp_explore.codegen.runtime.install import STORED, found, tensors_in
+from hp_explore.codegen.runtime.install import STORED, found
 from hp_explore.codegen.runtime.mesh import MESH, Group, issue
 from hp_explore.codegen.runtime.transport import as_bytes
+from hp_explore.codegen.runtime.value_checks import require
 
-TensorMeta = tuple[
-    tuple[int, ...], torch.dtype, bool
-]  # Shape, dtype, and whether a gradient returns.
+TensorMeta = tuple[tuple[int, ...], torch.dtype, bool]  # The last: whether a gradient returns.
 SCHEDULED: contextvars.ContextVar[Any] = contextvars.ContextVar("received", default=None)
 
 
@@ -27,15 +26,12 @@ def send_all(tensors: Sequence[torch.Tensor], axis: str, step: int) -> None:
 
 
 def receive_all(parcels: Sequence[TensorMeta], axis: str, step: int) -> list[torch.Tensor]:
-    group, got = MESH.groups[axis], blanks(parcels)
+    group = MESH.groups[axis]
+    got = [torch.empty(shape, dtype=dtype, device=MESH.device) for shape, dtype, _ in parcels]
     for x in got:
         source = group.ranks[group.position + step]
         issue("recv", group, dist.recv, as_bytes(x.detach()), group_src=source)
     return got
-
-
-def blanks(parcels: Sequence[TensorMeta]) -> list[torch.Tensor]:
-    return [torch.empty(shape, dtype=dtype, device=MESH.device) for shape, dtype, _ in parcels]
 
 
 class ToNextStage(torch.autograd.Function):

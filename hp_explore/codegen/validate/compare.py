@@ -3,12 +3,11 @@
 Calls are compared as expressions, so that their order and unused results do not matter.
 """
 
-import functools
 import itertools
 import math
 import types
 from collections import Counter, defaultdict
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -17,15 +16,15 @@ from hp_explore.codegen.emit.expressions import quoted
 from hp_explore.codegen.emit.reshard_calls import ReshardText, reshard_text
 from hp_explore.codegen.modules.containers import is_plain, leaves
 from hp_explore.codegen.modules.module_call import ModuleCall, needed_items
-from hp_explore.codegen.modules.module_calls import ModuleCalls
 from hp_explore.codegen.printer.local_calls import stream_of
-from hp_explore.codegen.runtime.install import changed_at, divided, multiplied
-from hp_explore.codegen.validate.retrace import Retrace, SetAside, TensorSlot, Unproved
-from hp_explore.graph.program import Op, Operand, Value
+from hp_explore.codegen.runtime.forward_helpers import changed_at, divided, multiplied
+from hp_explore.codegen.validate.on_shards import Rejected, call_key, local_shape
+from hp_explore.codegen.validate.retrace import Marker, Retrace, TensorSlot, meta_tensor
+from hp_explore.graph.program import Call, Op, Value
 from hp_explore.graph.pytree import flat
 from hp_explore.graph.spans import place
 from hp_explore.inference.steps import Compute, Reshard, ShardedValue
-from hp_explore.layout.split import Coordinates, axes_of, is_even, segments
+from hp_explore.layout.split import Coordinates, axes_of, is_even
 from hp_explore.rules.per_rank import Extent, LocalCall
 
 Maker = Callable[[dict[str, Any]], Callable[..., Any]]  # From the names that edits use, a forward.
@@ -49,23 +48,23 @@ def _text(move: Reshard) -> str:
     return wrapping.on("x") if wrapping else ""
 
 
-def check(outline: ModuleCalls, frame: ModuleCall, make: Maker, **options: Any) -> None:
-    """Raise `Unproved` unless the forward does the frame's steps, on every kind of rank."""
-    for at in kinds_of_rank(outline, frame):
-        run = RetraceOnShards(outline, frame, at)
+def check(frame: ModuleCall, make: Maker, **options: Any) -> None:
+    """Raise `Rejected` unless the forward does the frame's steps, on every kind of rank."""
+    for at in kinds_of_rank(frame):
+        run = RetraceOnShards(frame, at)
         _Comparison(run).compare(run.run(make(run.names), **options))
 
 
-def kinds_of_rank(outline: ModuleCalls, frame: ModuleCall) -> list[Coordinates]:
+def kinds_of_rank(frame: ModuleCall) -> list[Coordinates]:
     """One rank for each set of local sizes that occurs."""
-    locals_ = [*frame.arguments.values(), *outline.stored_in(frame)]
+    locals_ = [*frame.arguments.values(), *frame.stored]
     locals_ += [local for item in frame.items for local in (*item.reads, *item.makes)]
     cuts = {cut for x in locals_ for cut in zip(x.value.type.shape, x.layout.dims, strict=True)}
     uneven = [(size, split) for size, split in cuts if not is_even(size, split)]
     axes = {axis.name: axis.full_size for _, split in uneven for axis in axes_of(split)}
     if math.prod(axes.values()) > _MOST_PLACES:
-        raise Unproved("its shards are uneven over too many ranks to check them all")
-    origin = dict.fromkeys(outline.ranks.mesh.shape, 0)
+        raise Rejected("its shards are uneven over too many ranks to check them all")
+    origin = dict.fromkeys(frame.ranks.mesh.shape, 0)
     found: dict[tuple[int, ...], Coordinates] = {}
     for position in itertools.product(*map(range, axes.values())):
         at = origin | dict(zip(axes, position, strict=True))
@@ -73,36 +72,31 @@ def kinds_of_rank(outline: ModuleCalls, frame: ModuleCall) -> list[Coordinates]:
     return list(found.values())
 
 
-def _shape_at(at: Coordinates, local: ShardedValue) -> tuple[int, ...]:
-    cuts = zip(local.value.type.shape, local.layout.dims, strict=True)
-    return tuple(sum(map(len, segments(size, cut, at))) if cut else size for size, cut in cuts)
-
-
 class RetraceOnShards(Retrace):
     """A rehearsal with the shapes of the rank at `at`. `names` stand in for the runtime."""
 
-    def __init__(self, outline: ModuleCalls, frame: ModuleCall, at: Coordinates) -> None:
-        super().__init__(outline, frame, functools.partial(_shape_at, at))
+    def __init__(self, frame: ModuleCall, at: Coordinates) -> None:
+        super().__init__(frame, lambda local: meta_tensor(local, local_shape(local, at)))
         self.at, self.items = at, needed_items(frame.items, frame.kept)
         self._moves: dict[Hashable, list[Reshard]] = defaultdict(list)
         for move in (item for item in self.items if isinstance(item, Reshard)):
             kind = move.source.value.type
-            self._moves[_text(move), self.shape_of(move.source), kind.dtype].append(move)
+            self._moves[_text(move), local_shape(move.source, at), kind.dtype].append(move)
         self.names: dict[str, Any] = {"rehearse_move": self._move, "own_stream": self._stream}
         self.names["MESH"] = types.SimpleNamespace(device=torch.device("cpu"))
         self.names |= {each.__name__: each for each in (changed_at, divided, multiplied)}
 
     def _move(self, x: torch.Tensor, text: str) -> torch.Tensor:
         if not (moves := self._moves[text, tuple(x.shape), x.dtype]):
-            raise Unproved("a collective would run more often than planned, or on another tensor")
-        self.note(move := moves.pop(0), x)
-        return self.handles[move.target]
+            raise Rejected("a collective would run more often than planned, or on another tensor")
+        self.mark(move := moves.pop(0), x)
+        return self.tensors[move.target]
 
     def _stream(self, axes: str, function: Callable[..., Any]) -> Callable[..., Any]:
         def call(*args: Any, **kwargs: Any) -> Any:
-            self.note(axes)
+            self.mark(axes)
             result = function(*args, **kwargs)
-            self.note("")
+            self.mark("")
             return result
 
         return call
@@ -127,36 +121,24 @@ class _Side:
         self.of[target] = self.number(text, self.get(source)) if text else self.get(source)
         self.moves[self.of[target]] += bool(text)
 
-    def call(
-        self,
-        op: Op,
-        how: Op | LocalCall,
-        operands: Sequence[Any],
-        results: Mapping[Any, tuple[int, ...]],
-        first_shape: tuple[int, ...] | None,
-        stream: str,
-    ) -> None:
-        numbers = [*map(self.get, operands)]
+    def call(self, op: Op, how: Op | LocalCall, step: Call | Compute, stream: str) -> None:
+        def shape_of(tensor: Any) -> tuple[int, ...]:
+            return tensor.type.shape if isinstance(tensor, Value) else local_shape(tensor, self.at)
+
+        numbers = [*map(self.get, step.operands)]
+        results = {result: shape_of(result) for result in step.results}
         kind = _BY_SHAPE.get(op.name) if how.fn in (op.fn, torch.reshape) else None
         if kind and op.results[0].dtype == op.operands[0].dtype:
-            if op.grad_enabled and [*results.values()] == [first_shape]:
+            if op.grad_enabled and [*results.values()] == [shape_of(step.operands[0])]:
                 self.of.update(dict.fromkeys(results, numbers[0]))
                 return
             call = self.number(kind, numbers[0], op.grad_enabled)
         else:
-            arguments = self._flat((how.args, sorted(how.kwargs.items())), numbers)
-            call = self.number(how.fn, op.grad_enabled, *arguments)
+            call = self.number(op.grad_enabled, *flat(call_key(how, numbers, self.at)))
         if op.random:
             self.draws.append(call := self.number(call, stream, len(self.draws)))
         for index, (result, shape) in enumerate(results.items()):
             self.of[result] = self.number(call, index, shape)
-
-    def _flat(self, tree: Any, operands: Sequence[int]) -> Iterator[Hashable]:
-        for leaf in flat(tree):
-            if isinstance(leaf, Operand):
-                yield operands[leaf.index]
-            else:
-                yield repr(leaf.at(self.at) if isinstance(leaf, Extent) else leaf)
 
     def tree(self, tree: Any, locals_: Mapping[Value, ShardedValue] | None = None) -> list[Any]:
         def shown(leaf: Any) -> Any:
@@ -177,54 +159,51 @@ class _Comparison:
         self._read_plan()
         self._read_trace(events)
         same = +planned.moves == +traced.moves and planned.draws == traced.draws
-        for crossing in run.crossings:
-            if child := crossing.child:
+        for child, tree in run.passed:
+            if child:
                 wanted = planned.tree((child.region.args, child.region.kwargs), child.arguments)
             else:
-                wanted = planned.tree(run.frame.result, run.frame.results)
-            same &= wanted == traced.tree(crossing.tree)
+                wanted = planned.tree(run.module_call.result, run.module_call.results)
+            same &= wanted == traced.tree(tree)
         written = {
             local.value: traced.get(last)
             for source, last in run.updates.items()
             if (local := run.locals.get(source)) and self._is_kept(local)
         }
-        if not same or written != {v: planned.get(last) for v, last in run.frame.updates.items()}:
-            raise Unproved(self._first_difference())
+        if not same or written != {
+            v: planned.get(last) for v, last in run.module_call.updates.items()
+        }:
+            raise Rejected(self._first_difference())
 
     def _is_kept(self, local: ShardedValue) -> bool:
         """Whether a write to it is this frame's to make, and lasts beyond the model's call."""
-        source, frame = self.run.outline.ranks.sources.get(local.value), self.run.frame
+        frame = self.run.module_call
+        source = frame.ranks.sources.get(local.value)
         is_passed = frame.parent is not None and local.value in frame.arguments
         return source is not None and source.local is local and not is_passed
 
     def _read_plan(self) -> None:
-        shape_of = self.run.shape_of
         for step in self.run.items:
             if isinstance(step, Reshard):
                 self.planned.move(_text(step), step.source, step.target)
             elif isinstance(step, Compute):
-                results = {local: shape_of(local) for local in step.results}
-                first = shape_of(step.operands[0]) if step.operands else None
-                op = step.call.op
-                self.planned.call(op, step.local, step.operands, results, first, stream_of(step))
+                self.planned.call(step.call.op, step.local, step, stream_of(step))
 
     def _read_trace(self, events: Iterator[Any]) -> None:
         traced, stream = self.traced, ""
         values = {local: value for value, local in self.run.locals.items()}
         traced.of |= {value: traced.number(local) for local, value in values.items()}
         for event in events:
-            if not isinstance(event, SetAside):
+            if not isinstance(event, Marker):
                 if not event.results or event.bodies:
-                    raise Unproved("on shards it reads a tensor's value")
-                results = {value: value.type.shape for value in event.results}
-                first = event.operands[0].type.shape if event.operands else None
-                traced.call(event.op, event.op, event.operands, results, first, stream)
-            elif isinstance(event.subject, Reshard):
-                traced.move(_text(event.subject), event.value, values[event.subject.target])
-            elif isinstance(event.subject, str):
-                stream = event.subject
+                    raise Rejected("on shards it reads a tensor's value")
+                traced.call(event.op, event.op, event, stream)
+            elif isinstance(event.tag, Reshard):
+                traced.move(_text(event.tag), event.value, values[event.tag.target])
+            elif isinstance(event.tag, str):
+                stream = event.tag
             else:
-                traced.of[event.subject] = traced.get(event.value)
+                traced.of[event.tag] = traced.get(event.value)
 
     def _first_difference(self) -> str:
         planned, seen = self.planned, set(self.traced.of.values())

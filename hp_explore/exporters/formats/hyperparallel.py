@@ -2,13 +2,13 @@
 
 from collections.abc import Iterator
 
+from hp_explore.codegen.emit.expressions import literal
 from hp_explore.errors import LayoutError
 from hp_explore.exporters.globs import as_globs
 from hp_explore.exporters.hooks.check import Hooked, hooked, tensor_axes
 from hp_explore.exporters.hooks.extract import BorderTensor, Hook
 from hp_explore.exporters.hooks.fsdp import data_parallel
 from hp_explore.exporters.hooks.parallel_modules import ModuleKind, stored
-from hp_explore.exporters.literals import literal
 from hp_explore.exporters.refusal import refuse
 from hp_explore.graph.program import Region
 from hp_explore.importers.hyperparallel import MODEL_AXES
@@ -31,14 +31,9 @@ _HEADER = """\
 
 def plan_overrides(rank_program: RankProgram) -> str:
     mesh, model = rank_program.mesh, rank_program.program.root.callee
-    refuse(
-        FORM,
-        (
-            f"Weights are split over {name}, and its axes are called {', '.join(MODEL_AXES)}."
-            for name in tensor_axes(rank_program)
-            if name not in MODEL_AXES
-        ),
-    )
+    others = [name for name in tensor_axes(rank_program) if name not in MODEL_AXES]
+    known = ", ".join(MODEL_AXES)
+    refuse(FORM, (f"Weights are split over {x}, and its axes are called {known}." for x in others))
     axes = [name for name in live_axes(mesh) if name in MODEL_AXES]
     found = hooked(rank_program, axes, FORM, injections=True)
     data = data_parallel(found)
@@ -56,11 +51,9 @@ def plan_overrides(rank_program: RankProgram) -> str:
     found.rehearse()
 
     text = _HEADER.format(mesh=mesh)
-    for over, what in ((data.replicas, "copied"), (data.shards, "sharded")):
-        if over:
-            text += (
-                f"# Set in the trainer: data parallel over {', '.join(over)}, parameters {what}.\n"
-            )
+    for over, what in ((data.replicas, "replicated"), (data.shards, "sharded")):
+        if listed := ", ".join(over):
+            text += f"# Set in the trainer: data parallel over {listed}, parameters {what}.\n"
     entries = {name: lines for name, lines in entries.items() if lines}
     globs = as_globs(entries, [name for name, _ in model.named_modules()], spans_dots=True)
     listed = "".join(f"\n  - match: {literal(glob)}{lines}" for glob, lines in globs.items())
@@ -84,20 +77,13 @@ def _as_block(region: Region, hook: Hook, inner: dict[Region, Hook]) -> Hook | N
     """The module's border, if it can take over the one move inside: that of its own result."""
     kinds = {border.kind for border in inner.values()}
     moving = [each for each, border in inner.items() if border.moves]
-    if (
-        not {ModuleKind.COLUMNS, ModuleKind.ROWS}
-        <= kinds
-        <= {ModuleKind.COLUMNS, ModuleKind.ROWS, ModuleKind.SHARED}
-    ):
+    linears = {ModuleKind.COLUMNS, ModuleKind.ROWS}
+    if kinds - {ModuleKind.SHARED} != linears or len(moving) != 1:
         return None
-    if (
-        len(moving) != 1
-        or moving[0].result is not region.outputs.get("0")
-        or "0" not in hook.outputs
-    ):
+    if moving[0].result is not region.outputs.get("0") or "0" not in hook.outputs:
         return None
     last = inner[moving[0]]
-    if any(port.given != port.wanted for port in (*last.inputs.values(), *hook.outputs.values())):
+    if any(port.moves for port in (*last.inputs.values(), *hook.outputs.values())):
         return None
     return Hook(None, hook.inputs, {"0": last.outputs["0"]})
 
@@ -130,7 +116,7 @@ def _lines(found: Hooked, module: str, names: list[str], border: Hook | None) ->
     inputs: dict[str, BorderTensor] = border.inputs if border else {}
     outputs = dict(border.outputs) if border else {}
     first = {"output": outputs.pop("0")} if "0" in outputs else {}
-    if any(port.given != port.wanted for port in outputs.values()):
+    if any(port.moves for port in outputs.values()):
         raise LayoutError("Only a module's first output can be moved.")
     fields = {
         "params": {name.removeprefix(f"{module}."): layout for name, layout in held.items()},

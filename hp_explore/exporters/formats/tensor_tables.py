@@ -4,8 +4,9 @@ import json
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from hp_explore.codegen.emit.expressions import RawSource, literal
 from hp_explore.errors import LayoutError
-from hp_explore.exporters.literals import RawSource, assignment, literal
+from hp_explore.exporters.multiline import assignment
 from hp_explore.exporters.refusal import refuse
 from hp_explore.inference import RankProgram
 from hp_explore.inference.steps import ShardedValue
@@ -93,10 +94,8 @@ def _table(
 ) -> Table:
     table: Table = {section: {} for section in sections}
     reasons = []
-    if rank_program.pipeline:
-        reasons.append(
-            f"It has no pipeline stages, and the plan has them on {rank_program.pipeline}."
-        )
+    if axis := rank_program.pipeline:
+        reasons.append(f"It has no pipeline stages, and the plan has them on {axis}.")
     for section, name, local in _tensors(rank_program):
         if section in table:
             try:

@@ -1,12 +1,13 @@
 """A script that shards the unmodified model with `parallelize_module` and `fully_shard`."""
 
-import re
-
+from hp_explore.codegen.emit.expressions import literal
+from hp_explore.codegen.emit.imports import import_block
+from hp_explore.codegen.emit.link_runtime import Import, global_names
 from hp_explore.exporters.formats.torch_styles import Styles, style_code
 from hp_explore.exporters.globs import as_globs
 from hp_explore.exporters.hooks.check import Hooked, hooked, one_tensor_axis
 from hp_explore.exporters.hooks.fsdp import DataParallel, data_parallel
-from hp_explore.exporters.literals import assignment, literal, spread
+from hp_explore.exporters.multiline import assignment, spread
 from hp_explore.graph.program import Program
 from hp_explore.graph.pytree import unique
 from hp_explore.graph.repeats import relative_name, repeats_of
@@ -162,12 +163,6 @@ def _layers(program: Program) -> list[str]:
 
 
 def _imports(code: str) -> str:
-    unquoted = re.sub(r'"(\\.|[^"\\])*"', "", code)
-    lines = ""
-    for module, names in _IMPORTS.items():
-        used = [name for name in names if f"{name}(" in unquoted]
-        line = f"from {module} import {', '.join(used)}\n"
-        if len(line) > 100:
-            line = f"from {module} import {spread('(', used, ')')}\n"
-        lines += line if used else ""
-    return lines and f"{lines}\n"
+    used = global_names(code)
+    lines = (Import(module, x, x) for module, names in _IMPORTS.items() for x in names if x in used)
+    return "".join(f"{paragraph}\n\n" for paragraph in import_block(lines))

@@ -3,11 +3,18 @@
 import dataclasses
 from collections.abc import Iterator
 
+from hp_explore.codegen.emit.expressions import RawSource, literal
 from hp_explore.errors import LayoutError
 from hp_explore.exporters.hooks.check import Hooked
 from hp_explore.exporters.hooks.extract import BorderTensor, Hook, direct_inputs, direct_outputs
-from hp_explore.exporters.hooks.parallel_modules import ModuleKind, own_parameters, stored
-from hp_explore.exporters.literals import RawSource, literal, spread
+from hp_explore.exporters.hooks.parallel_modules import (
+    ModuleKind,
+    is_within,
+    own_calls,
+    own_parameters,
+    stored,
+)
+from hp_explore.exporters.multiline import spread
 from hp_explore.exporters.refusal import refuse
 from hp_explore.graph.program import Call, Region, Value
 from hp_explore.graph.walk import readers
@@ -58,7 +65,7 @@ class Styles:
             return
         if hook.kind is ModuleKind.SHARED:
             self.weights[region.name] = _shared(region, hook)
-        moved = {name: port for name, port in hook.inputs.items() if port.given != port.wanted}
+        moved = {name: port for name, port in hook.inputs.items() if port.moves}
         if region in self._unwrapped:
             name = self._unwrapped[region]
             moved[name] = hook.inputs[name]
@@ -66,9 +73,7 @@ class Styles:
         if moved or shared:
             keeps = moved.keys() <= shared.keys()
             self.inputs[region.name] = _prepare_input(region, shared if keeps else moved, keeps)
-        if moved := {
-            name: port for name, port in hook.outputs.items() if port.given != port.wanted
-        }:
+        if moved := {name: port for name, port in hook.outputs.items() if port.moves}:
             self.outputs[region.name] = _prepare_output(region, moved)
 
     def _weighted(self, region: Region, hook: Hook) -> Style:
@@ -77,20 +82,16 @@ class Styles:
         for value in own_parameters(region):
             _placement(stored(self._hooked.rank_program, value, self._hooked.axes))
         port, output = next(iter(hook.inputs.values()), None), hook.outputs["0"]
-        if port and _placement(port.wanted) != (
-            _LAST if hook.kind is ModuleKind.ROWS else _REPLICATE
-        ):
+        computes_on = _LAST if hook.kind is ModuleKind.ROWS else _REPLICATE
+        if port and _placement(port.wanted) != computes_on:
             raise LayoutError(f"{name} cannot compute on an input that is {port.wanted}.")
         options: dict[str, object] = {}
         if (given := _placement(port.given) if port else _REPLICATE) != takes:
             options["input_layouts"] = given
         if (wanted := _placement(output.wanted)) != gives:
             options["output_layouts"] = wanted
-        if (
-            hook.kind is ModuleKind.VOCABULARY
-            and output.wanted.axes
-            and self._carry(region, output)
-        ):
+        is_sharded_lookup = hook.kind is ModuleKind.VOCABULARY and output.wanted.axes
+        if is_sharded_lookup and self._carry(region, output):
             options["use_local_output"] = False
         return name, options
 
@@ -98,7 +99,9 @@ class Styles:
         """Keep a split embedding a DTensor up to its readers, so that code between them, which
         makes positions and masks from its shape, sees the whole sequence."""
         value = region.result
-        if region.parent is None or any(value in call.operands for call in _calls(region.parent)):
+        if region.parent is None or any(
+            value in call.operands for call in own_calls(region.parent)
+        ):
             return False
         takers = {
             sibling: name
@@ -111,9 +114,8 @@ class Styles:
         if read < len(self._readers.get(value, ())) or value in region.parent.outputs.values():
             return False
         whole = Layout.replicated(port.given.mesh, port.given.ndim)
-        self._seen[region] = dataclasses.replace(
-            self._seen[region], outputs={"0": BorderTensor(port.given, whole)}
-        )
+        outputs = {"0": BorderTensor(port.given, whole)}
+        self._seen[region] = dataclasses.replace(self._seen[region], outputs=outputs)
         for taker, name in takers.items():
             hook = self._seen[taker]
             seen = hook.inputs | {name: BorderTensor(whole, hook.inputs[name].wanted)}
@@ -122,7 +124,7 @@ class Styles:
         return True
 
     def _reads_in(self, region: Region, value: Value) -> list[Call]:
-        return [call for call in self._readers.get(value, ()) if _is_within(call.region, region)]
+        return [call for call in self._readers.get(value, ()) if is_within(call.region, [region])]
 
     def _shared_inputs(self, region: Region, hook: Hook) -> Iterator[str]:
         """Inputs that only this module's column-split Linears read. Handed to them as one
@@ -131,19 +133,9 @@ class Styles:
             value, hooks = region.inputs[name], self._hooked.hooks
             users = {call.region for call in self._reads_in(region, value)}
             columns = all(u.parent is region and hooks[u].kind is ModuleKind.COLUMNS for u in users)
-            worth_it = len(users) > 1 or (users and port.given != port.wanted)
+            worth_it = len(users) > 1 or (users and port.moves)
             if columns and worth_it and value.type.requires_grad and not port.wanted.axes:
                 yield name
-
-
-def _calls(region: Region) -> list[Call]:
-    return [node for node in region.nodes if isinstance(node, Call)]
-
-
-def _is_within(region: Region | None, outer: Region) -> bool:
-    while region is not None and region is not outer:
-        region = region.parent
-    return region is outer
 
 
 def _placement(layout: Layout) -> RawSource:
@@ -157,7 +149,7 @@ def _placement(layout: Layout) -> RawSource:
 
 def _shared(region: Region, hook: Hook) -> Style:
     port, output = next(iter(hook.inputs.values()), None), hook.outputs.get("0")
-    is_norm = all(call.op.name in _NORM_OPERATORS for call in _calls(region))
+    is_norm = all(call.op.name in _NORM_OPERATORS for call in own_calls(region))
     trains = all(value.type.requires_grad for value in own_parameters(region))
     if not (port and output and is_norm and trains) or port.wanted != output.given:
         raise LayoutError(

@@ -44,9 +44,8 @@ def distributed_config(rank_program: RankProgram) -> str:
     shards = data_parallel(found).shards
     copies = [name for name in live_axes(mesh) if name not in (*shards, *found.axes)]
     styles, reasons = _styles(found, model)
-    if (order := [*copies, *shards, *found.axes]) != live_axes(mesh) or not isinstance(
-        mesh.ranks, range
-    ):
+    order = [*copies, *shards, *found.axes]
+    if order != live_axes(mesh) or not isinstance(mesh.ranks, range):
         reasons.append(
             f"transformers makes its own mesh, with plain ranks and the axes in the order "
             f"{', '.join(order)}."
@@ -80,15 +79,12 @@ def _styles(found: Hooked, model: Any) -> tuple[dict[str, str], list[str]]:
         elif style:
             reasons.append(f"{region.name} needs {style}, which the installed transformers lacks.")
         elif hook.kind or hook.moves:
-            reasons.append(
-                f"No style does what {region.name} needs: {', '.join(_needs(found, region, hook))}."
-            )
+            needs = ", ".join(_needs(found, region, hook))
+            reasons.append(f"No style does what {region.name} needs: {needs}.")
     styles = {rule_key(name): style for name, style in by_module.items()}
     for name, _ in model.named_modules() if not reasons else ():
-        if styles.get(rule_key(name)) != by_module.get(name):
-            reasons.append(
-                f"A rule holds for every layer, and {name} differs from another {rule_key(name)}."
-            )
+        if styles.get(key := rule_key(name)) != by_module.get(name):
+            reasons.append(f"A rule holds for every layer, and {name} differs from another {key}.")
     for key in model.tp_plan or ():
         # A stock rule on a parameter comes before the rule on its module.
         if key not in styles and key.rpartition(".")[0] in styles:
@@ -106,16 +102,13 @@ def _style(found: Hooked, model: Any, region: Region, hook: Hook) -> str | None:
     for name in _CANDIDATES.get(hook.kind, ()):
         style = STYLES[name]
         assert style.takes is not None and style.makes is not None and style.gives is not None
-        split = style.split(
-            mesh.axis(found.axes[0]), heads_in(model, style, parameters[0].type.shape)
-        )
+        heads = heads_in(model, style, parameters[0].type.shape)
+        split = style.split(mesh.axis(found.axes[0]), heads)
+        ends = [placed(mesh, at, split, output.given.ndim) for at in (style.makes, style.gives)]
         if (
             held == [style.parameter(mesh, split, layout.ndim) for layout in held]
             and taken == [placed(mesh, style.takes, split, layout.ndim) for layout in taken]
-            and output
-            == tuple(
-                placed(mesh, at, split, output.given.ndim) for at in (style.makes, style.gives)
-            )
+            and list(output) == ends
         ):
             return name
     return None
@@ -128,5 +121,5 @@ def _needs(found: Hooked, region: Region, hook: Hook) -> Iterator[str]:
         yield f"{value.name.rpartition('.')[2]} {'in fused blocks ' * fused}as {layout}"
     for side, ports in (("input", hook.inputs), ("output", hook.outputs)):
         for port in ports.values():
-            if port.given != port.wanted:
+            if port.moves:
                 yield f"an {side} that goes from {port.given} to {port.wanted}"

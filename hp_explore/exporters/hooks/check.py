@@ -7,14 +7,19 @@ from torch import nn
 
 from hp_explore.exporters.hooks.extract import Hook, HookReader
 from hp_explore.exporters.hooks.masks import side_values
-from hp_explore.exporters.hooks.parallel_modules import ModuleKind, unowned_splits, weighted_modules
+from hp_explore.exporters.hooks.parallel_modules import (
+    ModuleKind,
+    is_within,
+    unowned_splits,
+    weighted_modules,
+)
 from hp_explore.exporters.hooks.validate import differences_on_shards
 from hp_explore.exporters.refusal import refuse
 from hp_explore.graph.program import Region, Value
 from hp_explore.graph.walk import ancestors
 from hp_explore.importers.placements import live_axes, on_axes, transfers
 from hp_explore.inference import RankProgram, partition
-from hp_explore.inference.steps import Compute, Control, Leave, Reshard, ShardedValue
+from hp_explore.inference.steps import Compute, Control, Reshard, ShardedValue
 from hp_explore.layout import Layout
 from hp_explore.layout.split import without
 from hp_explore.plan.patterns import escape
@@ -112,17 +117,14 @@ def _with_sums_finished(
             for region in makers[step.source]:
                 if region.result.type.shape == step.target.value.type.shape:
                     goals[region] = step.target.layout
-        elif isinstance(step, Leave) and step.region.parent is None:
-            left.update(
-                region for local in rank_program.outputs for region in makers.get(local, ())
-            )
+    left.update(region for local in rank_program.outputs for region in makers.get(local, ()))
+    if not left:
+        return rank_program
     pins = {
         escape(region.name): {0: goal}
         for region, goal in goals.items()
         if region.parent and weighted[region] is not ModuleKind.INJECTED
     }
-    if not left:
-        return rank_program
     plan = rank_program.plan
     finishing = plan.replace(module_outputs=plan.module_outputs | pins, model=None)
     return partition(rank_program.program, finishing)
@@ -135,12 +137,11 @@ def _lost_summands(
     for step in rank_program.steps:
         if not isinstance(step, Compute) or not any(local.grad for local in step.results):
             continue
-        around: Region | None = step.region
-        while around is not None and around not in weighted:
-            around = around.parent
+        if is_within(step.region, weighted):
+            continue
         divided = [axis for axis in step.split if axis.name in axes]
         ignored = rule_for(step.call.op).shape_only
-        for index, local in enumerate(step.operands if around is None else ()):
+        for index, local in enumerate(step.operands):
             # On a part of an axis, the module that made the copies adds up their gradients.
             has = {axis.name for axis in local.layout.axes}
             whole = [axis for axis in without(divided, local.layout.axes) if axis.name not in has]
@@ -156,10 +157,8 @@ def _other_traffic(
     rank_program: RankProgram, reader: HookReader, side: set[Value]
 ) -> Iterator[str]:
     # What only Python's own branches read need not move: each rank may take its own path.
-    needed = {
-        *rank_program.program.outputs.values(),
-        *(v for call in ancestors(rank_program.program.outputs.values()) for v in call.operands),
-    }
+    outputs = rank_program.program.outputs.values()
+    needed = {*outputs, *(value for call in ancestors(outputs) for value in call.operands)}
     planned = transfers(
         (step.forward, value)
         for step in rank_program.steps

@@ -27,6 +27,10 @@ class BorderTensor(NamedTuple):
     given: Layout
     wanted: Layout
 
+    @property
+    def moves(self) -> bool:
+        return self.given != self.wanted
+
 
 @dataclass
 class Hook:
@@ -38,8 +42,7 @@ class Hook:
 
     @property
     def moves(self) -> bool:
-        ports = (*self.inputs.values(), *self.outputs.values())
-        return any(port.given != port.wanted for port in ports)
+        return any(port.moves for port in (*self.inputs.values(), *self.outputs.values()))
 
 
 class Read(NamedTuple):
@@ -111,11 +114,9 @@ class HookReader:
                 for local in self._operands(step):
                     read = Read(position, self._live(local.layout), step.region)
                     self.reads[local.value].append(read)
+        end, root = len(rank_program.steps), rank_program.program.root
         for local in rank_program.outputs:
-            last = Read(
-                len(rank_program.steps), self._live(local.layout), rank_program.program.root
-            )
-            self.reads[local.value].append(last)
+            self.reads[local.value].append(Read(end, self._live(local.layout), root))
 
     def _operands(self, step: Compute) -> list[ShardedValue]:
         ignored = rule_for(step.call.op).shape_only
@@ -128,9 +129,8 @@ class HookReader:
         for position, step in enumerate(rank_program.steps):
             if isinstance(step, Enter) and injected is None:
                 outside.append(self._enter(step.region, position))
-                injected = (
-                    step.region if self.hooks[step.region].kind is ModuleKind.INJECTED else None
-                )
+                if self.hooks[step.region].kind is ModuleKind.INJECTED:
+                    injected = step.region
             elif isinstance(step, Leave) and injected in (None, step.region):
                 injected = None
                 self._held |= outside.pop()
@@ -189,10 +189,8 @@ class HookReader:
         even = knows_shape or all(map(is_even, value.type.shape, given.dims))
         if len(wanted) == 1 and held not in wanted and even:
             (target,) = wanted
-            rest, port = (
-                on_axes(held, self._others),
-                BorderTensor(given, on_axes(target, self._axes)),
-            )
+            rest = on_axes(held, self._others)
+            port = BorderTensor(given, on_axes(target, self._axes))
             if (held, target) == (nested(rest, port.given), nested(rest, port.wanted)):
                 self.routes.append((route(held, target, value.type.shape), value))
                 self._held[value] = target

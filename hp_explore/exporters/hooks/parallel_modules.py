@@ -1,7 +1,7 @@
 """The modules that a library runs for us, because their weights are split or meet split work."""
 
 import enum
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Container, Iterator
 
 from torch import nn
 
@@ -9,7 +9,7 @@ from hp_explore.graph.program import Call, Region, Value
 from hp_explore.graph.walk import regions_in
 from hp_explore.importers.placements import on_axes
 from hp_explore.inference import RankProgram
-from hp_explore.layout import Axis, Layout
+from hp_explore.layout import Layout
 from hp_explore.plan.patterns import matching
 
 
@@ -39,14 +39,23 @@ def weighted_modules(rank_program: RankProgram, axes: Collection[str]) -> dict[R
     return {region: kind for region, kind in found.items() if region.parent not in found}
 
 
+def own_calls(region: Region) -> list[Call]:
+    return [node for node in region.nodes if isinstance(node, Call)]
+
+
 def own_parameters(region: Region) -> list[Value]:
     """The parameters that the module's own calls read, in order."""
-    calls = (node for node in region.nodes if isinstance(node, Call))
-    return list(dict.fromkeys(v for call in calls for v in call.operands if v.kind == "param"))
+    operands = (value for call in own_calls(region) for value in call.operands)
+    return list(dict.fromkeys(value for value in operands if value.kind == "param"))
 
 
 def stored(rank_program: RankProgram, value: Value, axes: Collection[str]) -> Layout:
     return on_axes(rank_program.sources[value].local.layout, axes)
+
+
+def is_within(region: Region | None, outer: Container[Region]) -> bool:
+    """Whether a module call is one of `outer`, or lies inside one."""
+    return region is not None and (region in outer or is_within(region.parent, outer))
 
 
 def unowned_splits(
@@ -58,12 +67,8 @@ def unowned_splits(
         if value not in read and (layout := stored(rank_program, value, axes)).axes:
             yield f"{value.name} is {layout} and never used, so no style follows from it."
     for call in rank_program.program.calls:
-        around: Region | None = call.region
-        while around is not None and around not in weighted:
-            around = around.parent
-        for value in call.operands if around is None else ():
-            is_held = value.kind in ("param", "buffer", "constant")
-            if is_held and (layout := stored(rank_program, value, axes)).axes:
+        for value in () if is_within(call.region, weighted) else call.operands:
+            if value.is_stored and (layout := stored(rank_program, value, axes)).axes:
                 yield (
                     f"{value.name} is {layout} in a {type(call.region.callee).__name__}. Only the "
                     "weights of a plain nn.Linear or nn.Embedding can be split, on one dimension."
@@ -91,11 +96,8 @@ def _kind(rank_program: RankProgram, region: Region, axes: Collection[str]) -> M
     call, weight = calls[0], layouts[0]
     if not isinstance(call, Call) or not _only_scales(call, region):
         return None
-    if (
-        weight.partials
-        or sum(map(bool, weight.dims)) != 1
-        or call.operands[0] is not region.args[0]
-    ):
+    is_sharded_once = not weight.partials and sum(map(bool, weight.dims)) == 1
+    if not is_sharded_once or call.operands[0] is not region.args[0]:
         return None
     for (module_class, operator), kinds in _BY_SPLIT_DIMENSION.items():
         if isinstance(region.callee, module_class) and call.op.name == operator:
@@ -122,11 +124,10 @@ def _only_scales(first: Call, region: Region) -> bool:
 
 def _is_shared(rank_program: RankProgram, region: Region, axes: Collection[str]) -> bool:
     """Whether ranks get summands of the gradients, in a module that reads nothing else."""
-    calls = [node for node in region.nodes if isinstance(node, Call)]
-    parameters = own_parameters(region)
+    calls, parameters = own_calls(region), own_parameters(region)
     known = {*region.inputs.values(), *parameters, *(v for call in calls for v in call.results)}
     if not all(call.operands and known.issuperset(call.operands) for call in calls):
         return False
     arriving = (rank_program.sources[value].local.grad for value in parameters)
-    pending: list[Axis] = [axis for grad in arriving if grad for axis, _ in grad.partials]
-    return len(calls) == len(region.nodes) and any(axis.name in axes for axis in pending)
+    partial = {axis.name for grad in arriving if grad for axis, _ in grad.partials}
+    return len(calls) == len(region.nodes) and not partial.isdisjoint(axes)

@@ -1,6 +1,5 @@
 """A copy of a model in which hooks and the modules that a library runs only change shapes."""
 
-import copy
 import functools
 import itertools
 from collections.abc import Iterator
@@ -9,11 +8,12 @@ from typing import Any
 import torch
 from torch import nn
 
+from hp_explore.codegen.validate.on_shards import copy_modules, local_shape
 from hp_explore.exporters.hooks.extract import Hook, direct_inputs, direct_outputs
 from hp_explore.graph.program import Region, Value
 from hp_explore.graph.pytree import map_named, substitute
 from hp_explore.inference import RankProgram
-from hp_explore.inference.steps import Compute
+from hp_explore.inference.steps import Compute, steps_of_kind
 from hp_explore.layout import Layout
 from hp_explore.layout.split import longest
 
@@ -34,30 +34,23 @@ class ModuleStub(torch.autograd.Function):
         return tuple(inputs[0].new_empty(shape, dtype=dtype) for shape, dtype in types)
 
 
-def with_stand_ins(rank_program: RankProgram, hooks: dict[Region, Hook]) -> nn.Module:
+def with_stubs(rank_program: RankProgram, hooks: dict[Region, Hook]) -> nn.Module:
     """A copy of the model, on the same weights, whose hooks change nothing but shapes."""
     model = rank_program.program.root.callee
-    memo: dict[int, Any] = {id(each): each for each in (*model.parameters(), *model.buffers())}
-    copied = copy.deepcopy(model, memo)
-    made = {
-        local.value: local.layout.local_shape(local.value.type.shape)
-        for step in rank_program.steps
-        if isinstance(step, Compute)
-        for local in step.results
-    }
-    calls: dict[nn.Module, list[Region]] = {}
+    copies = copy_modules(model, hooks, deep=True)
+    steps = steps_of_kind(Compute, rank_program.steps)
+    made = {local.value: local_shape(local) for step in steps for local in step.results}
+    calls: dict[int, list[Region]] = {}
     for region in hooks:
-        if module := memo.get(id(region.callee)):
-            module.training = region.training
-            calls.setdefault(module, []).append(region)
-    for module, regions in calls.items():
-        if hooks[regions[0]].kind or hooks[regions[0]].moves:
-            turns = itertools.cycle(regions)
-            module.forward = functools.partial(_stand_in, module.forward, turns, hooks, made)
-    return copied
+        calls.setdefault(id(region.callee), []).append(region)
+    for key, regions in calls.items():
+        if key in copies and (hooks[regions[0]].kind or hooks[regions[0]].moves):
+            module, turns = copies[key], itertools.cycle(regions)
+            module.forward = functools.partial(_stub_forward, module.forward, turns, hooks, made)
+    return copies[id(model)]
 
 
-def _stand_in(
+def _stub_forward(
     forward: Any,
     turns: Iterator[Region],
     hooks: dict[Region, Hook],
@@ -82,7 +75,7 @@ def _stand_in(
     else:
         result = forward(*args, **kwargs)
     lone = isinstance(region.result, Value)
-    if not any(port.given != port.wanted for port in hook.outputs.values()):
+    if not any(port.moves for port in hook.outputs.values()):
         return result
     items = [result] if lone else list(result)
     for name, index in direct_outputs(region).items():

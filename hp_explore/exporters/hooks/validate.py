@@ -10,16 +10,15 @@ from typing import Any, NamedTuple
 
 import torch
 
-from hp_explore.capture import trace
-from hp_explore.errors import TraceError
+from hp_explore.codegen.validate.on_shards import Rejected, call_key, local_shape, trace_on_shards
 from hp_explore.exporters.hooks import stubs
 from hp_explore.exporters.hooks.extract import Hook
 from hp_explore.exporters.hooks.masks import evaluate, side_values
-from hp_explore.exporters.hooks.stubs import CollectiveStub, ModuleStub, with_stand_ins
+from hp_explore.exporters.hooks.stubs import CollectiveStub, ModuleStub, with_stubs
 from hp_explore.graph import op_name
 from hp_explore.graph.arguments import fill, results_of
 from hp_explore.graph.program import Call, Operand, Program, Region, Value
-from hp_explore.graph.pytree import map_named, substitute
+from hp_explore.graph.pytree import map_named
 from hp_explore.graph.spans import place
 from hp_explore.graph.walk import ancestors, calls_in
 from hp_explore.inference import RankProgram
@@ -49,14 +48,14 @@ def differences_on_shards(
     shards = iter(_input_shards(rank_program, mesh.ranks[0]))
     args, kwargs = map_named(program.example, "", lambda path, tensor: next(shards))
     try:
-        model = with_stand_ins(rank_program, hooks)
+        model = with_stubs(rank_program, hooks)
     except (TypeError, RuntimeError) as error:
         yield f"The model cannot be copied, so its code cannot be tried on shards: {error}"
         return
     try:
-        local = trace(model, args, kwargs)
-    except TraceError as error:
-        yield f"The model's own code fails on shards: {error}"
+        local = trace_on_shards(model, args, kwargs, located=True)
+    except Rejected as error:
+        yield f"Hooks leave the model as it is, and {error}."
         return
     local_side = side_values(local, opaque=(op_name(CollectiveStub), op_name(ModuleStub)))
     calls = [
@@ -75,9 +74,8 @@ def differences_on_shards(
         for index, (planned, value) in enumerate(zip(_operands(step), call.operands, strict=True)):
             if planned is not None and planned.value in side and index not in ignored:
                 pairs.append((planned, value, where))
-    for planned, value in zip(rank_program.outputs, local.outputs.values(), strict=True):
-        if planned.value in side:
-            pairs.append((planned, value, ""))
+    outputs = zip(rank_program.outputs, local.outputs.values(), strict=True)
+    pairs += [(planned, value, "") for planned, value in outputs if planned.value in side]
     yield from _unequal(rank_program, local, local_side, pairs)
 
 
@@ -125,9 +123,8 @@ def _uneven(expected: list[Compute | _Sealed]) -> Iterator[str]:
 def _shard(tensor: torch.Tensor, layout: Layout, rank: int) -> torch.Tensor:
     for dim, held in enumerate(layout.indices(tensor.shape, rank)):
         if layout.dims[dim]:
-            tensor = tensor.index_select(
-                dim, torch.tensor(held, dtype=torch.long, device=tensor.device)
-            )
+            index = torch.tensor(held, dtype=torch.long, device=tensor.device)
+            tensor = tensor.index_select(dim, index)
     return tensor
 
 
@@ -139,26 +136,18 @@ def _input_shards(rank_program: RankProgram, rank: int) -> list[torch.Tensor]:
     ]
 
 
-def _local_shapes(locals_: Sequence[ShardedValue]) -> list[tuple[int, ...]]:
-    return [local.layout.local_shape(local.value.type.shape) for local in locals_]
-
-
 def _is_same(step: Compute | _Sealed, call: Call) -> bool:
     if isinstance(step, _Sealed):
         return call.op.name == op_name(ModuleStub) and len(call.operands) == len(step.region.inputs)
     op = call.op
     if step.part_of or op.name != step.call.op.name or len(call.operands) != len(step.operands):
         return False
-    if _local_shapes(step.results) != [result.shape for result in op.results]:
+    if [*map(local_shape, step.results)] != [result.shape for result in op.results]:
         return False
-    planned = (step.local.fn, _plain(step.local.args), _plain(dict(step.local.kwargs)))
-    if planned == (op.fn, _plain(op.args), _plain(dict(op.kwargs))):
+    numbers = range(len(op.operands))
+    if call_key(step.local, numbers) == call_key(op, numbers):
         return True
     return op.aliases is not None and _views(step.local, op.operands) == _views(op, op.operands)
-
-
-def _plain(arguments: Any) -> str:
-    return repr(substitute(arguments, lambda a: {a.index} if isinstance(a, Operand) else a))
 
 
 def _views(call: Any, operands: Sequence[Operand]) -> Any:

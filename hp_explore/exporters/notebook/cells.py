@@ -9,7 +9,7 @@ from nbformat.v4 import new_code_cell, new_markdown_cell, new_notebook
 
 from hp_explore.cost import HARDWARE
 from hp_explore.cost.settings import settings_for
-from hp_explore.exporters.literals import block
+from hp_explore.exporters.multiline import block
 from hp_explore.exporters.notebook.reproduce import IMPORTS, rebuilding_code
 from hp_explore.graph.program import Program
 from hp_explore.inference import RankProgram
@@ -31,9 +31,7 @@ def notebook_text(rank_program: RankProgram, source: str | None, cost: Mapping[s
     program, plan = rank_program.program, rank_program.plan
     trains = cost.get("training", True) and any(each.grad for each in rank_program.sources.values())
     options = f"backward={trains}" + ", allow_imports=False" * bool(plan.source_rules)
-    check = (
-        "Each rank computes on its own shards, and the results are compared with unsharded torch."
-    )
+    check = "Each rank computes on its shards, and the results are compared with unsharded torch."
     if plan.source_rules:
         check += " The plan's source rules import code: set `allow_imports=True` if you trust it."
     layouts = "What the plan leaves open is inferred."
@@ -72,9 +70,7 @@ def _text(words: str) -> str:
 
 def _plan_code(plan: Plan) -> str:
     data = plan_data(plan)
-    sections = "".join(
-        f"    {key}={block(data[key], '    ')},\n" for key in SECTIONS if key in data
-    )
+    sections = "".join(f"    {k}={block(data[k], '    ')},\n" for k in SECTIONS if k in data)
     return f"plan = hp.Plan(\n    hp.{plan.mesh},\n{sections})"
 
 

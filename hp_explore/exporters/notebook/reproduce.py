@@ -4,7 +4,6 @@ import base64
 import copy
 import inspect
 import io
-import math
 import pkgutil
 import sys
 import textwrap
@@ -17,8 +16,9 @@ import torch
 from torch import nn
 
 from hp_explore.capture.hub.load import is_hub_model
+from hp_explore.codegen.emit.expressions import RawSource, literal
 from hp_explore.errors import RunError
-from hp_explore.exporters.literals import RawSource, block, literal
+from hp_explore.exporters.multiline import block
 from hp_explore.exporters.refusal import ExportError
 from hp_explore.graph.program import Program
 from hp_explore.graph.pytree import substitute
@@ -28,14 +28,7 @@ from hp_explore.targets.distributed import serialize
 IMPORTS = "import torch\nimport torch.nn.functional as F\n\nimport hp_explore as hp"
 _MOST_NUMBERS_WRITTEN_OUT = 256
 _MOST_BYTES_OF_WEIGHTS = 1_000_000
-_NAMESPACES = (
-    "torch",
-    "torch.nn.functional",
-    "torch.linalg",
-    "torch.fft",
-    "torch.special",
-    "torch.Tensor",
-)
+_NAMESPACES = ("", ".nn.functional", ".linalg", ".fft", ".special", ".Tensor")  # Of torch.
 _TRACE = "program = hp.trace(model, args, kwargs)"
 
 
@@ -98,8 +91,8 @@ def _readable_models(callee: Any) -> Iterator[str]:
         )
     name = getattr(callee, "__name__", "")
     for space in _NAMESPACES if name.isidentifier() else ():
-        if getattr(pkgutil.resolve_name(space), name, None) is callee:
-            yield f"model = {space}.{name}"
+        if getattr(pkgutil.resolve_name(f"torch{space}"), name, None) is callee:
+            yield f"model = torch{space}.{name}"
     if inspect.isfunction(callee) and name.isidentifier():
         try:
             yield f"{textwrap.dedent(inspect.getsource(callee))}\n\nmodel = {name}"
@@ -132,9 +125,7 @@ def _inputs(program: Program) -> str | None:
         args, kwargs = substitute(program.example, _argument)
     except TypeError:
         return None
-    if not all(
-        type(each) in (tuple, list, dict, RawSource) for each in _containers((args, kwargs))
-    ):
+    if {*map(type, _containers((args, kwargs)))} - {tuple, list, dict, RawSource}:
         return None
     return f"torch.manual_seed(0)\nargs = {block(args)}\nkwargs = {block(kwargs)}"
 
@@ -149,8 +140,6 @@ def _containers(tree: Any) -> Iterator[Any]:
 def _argument(leaf: Any) -> RawSource:
     if isinstance(leaf, torch.Tensor):
         return RawSource(_tensor(leaf))
-    if type(leaf) is float and not math.isfinite(leaf):
-        return RawSource(f'float("{leaf}")')
     if type(leaf) in (int, float, bool, str, type(None), torch.dtype):
         return RawSource(literal(leaf))
     raise TypeError(type(leaf))

@@ -115,7 +115,7 @@ def forward_html(
         )
         for title, column in zip(titles, columns, strict=True)
     ]
-    form = badge(f"form {forward.form}: {forward.form_name}")
+    form = badge(forward.form.value)
     return join(
         tag("div", panes, cls="hpx-code", style=f"--rows:{len(columns[0]) + 1}"),
         tag("p", form, " ", forward.why, cls="hpx-note hpx-form"),

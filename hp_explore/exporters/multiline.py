@@ -1,39 +1,20 @@
-"""Plain data as Python source. Whatever a name holds, it stays a string."""
+"""Python literals laid out over several lines."""
 
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from hp_explore.codegen.emit.expressions import Unprintable, literal
+
 _WIDTH = 72  # Leaves room for a name in front.
-
-
-class RawSource(str):
-    """Source text that `literal` passes on as it is."""
-
-
-def literal(value: Any) -> str:
-    """Like `repr`, with double quotes. Its strings are valid YAML too."""
-    match value:
-        case RawSource():
-            return value
-        case str():
-            escaped = (each if each.isprintable() else ascii(each)[1:-1] for each in _quoted(value))
-            return f'"{"".join(escaped)}"'
-        case dict():
-            return f"{{{', '.join(f'{literal(k)}: {literal(v)}' for k, v in value.items())}}}"
-        case list():
-            return f"[{', '.join(map(literal, value))}]"
-        case tuple():
-            return f"({', '.join(map(literal, value))}{',' * (len(value) == 1)})"
-    return repr(value)
-
-
-def _quoted(text: str) -> str:
-    return text.replace("\\", "\\\\").replace('"', '\\"')
 
 
 def block(value: Any, indent: str = "") -> str:
     """`literal`, with a line for each item of a container that would not fit on one."""
-    text, inner = literal(value), indent + "    "
+    inner = indent + "    "
+    try:
+        text = literal(value)
+    except Unprintable:  # Such as a set.
+        return repr(value)
     if len(text) + len(indent) <= _WIDTH or not isinstance(value, dict | list | tuple):
         return text
     if isinstance(value, dict):

@@ -10,10 +10,10 @@ from typing import Any, NamedTuple, Self
 import torch
 import torch.distributed as dist
 
-from hp_explore.codegen.runtime.argument_checks import require
 from hp_explore.codegen.runtime.gradients import Gradients, Reduction
 from hp_explore.codegen.runtime.install import CONSTANTS, KEPT, STORED
 from hp_explore.codegen.runtime.mesh import MESH
+from hp_explore.codegen.runtime.value_checks import require
 from hp_explore.graph.state_values import UNSET, state_at, summary
 from hp_explore.graph.torch_private import version_of
 

@@ -86,17 +86,3 @@ def same_as_traced(got: Any, want: Any, where: str) -> None:
             f"{where}Python read {want!r:.80} here when this was traced, and these inputs give "
             f"{got!r:.80}. Trace and export again with them."
         )
-
-
-class NotComputed:
-    """Stands in a result for an object that the generated code does not make, such as a cache."""
-
-    def __init__(self, kind: str) -> None:
-        self.kind = kind
-
-    def __repr__(self) -> str:
-        return f"<a {self.kind} that was not computed>"
-
-    def __getattr__(self, name: str) -> Any:
-        kind = vars(self).get("kind")
-        raise AttributeError(f"The generated code does not compute the traced {kind}.")
