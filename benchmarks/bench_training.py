@@ -91,8 +91,8 @@ def build() -> tuple[nn.Sequential, torch.Tensor]:
 def by_hand(model: nn.Sequential, mesh: DeviceMesh) -> nn.Module:
     for layer in model:
         layer.__class__ = MegatronLayer
-        cuts = [(f"{name}.{kind}", 0) for name in COLUMNS for kind in ("weight", "bias")]
-        for name, dim in cuts + [(f"{name}.weight", 1) for name in ROWS]:
+        sharded = [(f"{name}.{kind}", 0) for name in COLUMNS for kind in ("weight", "bias")]
+        for name, dim in sharded + [(f"{name}.weight", 1) for name in ROWS]:
             param = layer.get_parameter(name)
             param.data = param.data.chunk(RANKS, dim)[mesh.get_local_rank()].contiguous()
     return model

@@ -14,7 +14,7 @@ __all__ = ["Forward", "Line", "generate"]
 
 @cached_analysis
 def generate(rank_program: "RankProgram") -> "Generated":
-    """Its code, made as far as it is asked for, and kept for as long as the program is."""
+    """The code of a per-rank program. It is generated lazily, and cached on the program."""
     # Imported here, so that the source index can be used without torch.
     from hp_explore.codegen.generated import Generated
 

@@ -1,4 +1,4 @@
-"""Trying forms 1 to 3 in turn. Each stands only if it traces back to the per-rank program."""
+"""Tries the untouched, edited and wrapped forms in turn, and validates each by retracing."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -14,18 +14,18 @@ from hp_explore.codegen.modules.module_call import ModuleCall
 from hp_explore.codegen.modules.reshard_trees import ReshardTrees
 from hp_explore.codegen.patcher.function_source import FunctionSource
 from hp_explore.codegen.patcher.insert_collectives import CollectiveInserter
-from hp_explore.codegen.patcher.local_sizes import LocalSizeMode, Resize, own_devices, streams
+from hp_explore.codegen.patcher.local_sizes import Resize, SizeFactors, own_devices, streams
 from hp_explore.codegen.patcher.original import calls_by_line
-from hp_explore.codegen.patcher.splice import Edit, EditedLines
+from hp_explore.codegen.patcher.splice import Edit, EditedLines, Insert, Wrap
 from hp_explore.codegen.patcher.value_map import ValueMap
-from hp_explore.codegen.patcher.wrap import Boundary
+from hp_explore.codegen.patcher.wrap import BodyWrapper
 from hp_explore.codegen.printer.local_calls import stream_of
 from hp_explore.codegen.validate.compare import (
     Maker,
     RetraceOnShards,
-    check,
     kinds_of_rank,
-    rehearsed,
+    reshard_stub,
+    validate,
 )
 from hp_explore.codegen.validate.on_shards import Rejected
 from hp_explore.inference.steps import Compute
@@ -33,54 +33,56 @@ from hp_explore.inference.steps import Compute
 
 @dataclass(frozen=True)
 class Selection:
-    """The form of all frames that are alike. `make` gives the forward that was traced back."""
+    """The form chosen for all calls with one cache key. `make` builds its forward."""
 
     form: Form
     why: str
     make: Maker | None = None
-    subject: FunctionSource | None = None
+    source: FunctionSource | None = None
     edits: Sequence[Edit] = ()
     resizes: Sequence[Resize] = ()
 
 
-def simplest_form(frame: ModuleCall) -> Selection:
-    """For `Form.PRINTED`, `why` is only the reason."""
-    flow = ReshardTrees(frame)
+def simplest_form(call: ModuleCall) -> Selection:
+    """The first form that passes validation. For `PRINTED`, `why` is the bare reason."""
+    trees = ReshardTrees(call)
     attempts: list[Callable[[ReshardTrees], Selection]] = [_edited]
-    draws = any(isinstance(x, Compute) and stream_of(x) for x in flow.items)
-    if not (flow.moves or draws or frame.region.named_devices):
+    draws = any(isinstance(x, Compute) and stream_of(x) for x in trees.items)
+    if not (trees.reshards or draws or call.region.named_devices):
         attempts.insert(0, _untouched)
     because = ""
     for attempt in attempts:
         try:
-            return attempt(flow)
+            return attempt(trees)
         except Rejected as failure:
             because = str(failure)
     try:
-        return _wrapped(flow, because)
+        return _wrapped(trees, because)
     except Rejected:
         return Selection(Form.PRINTED, because)
 
 
-def _untouched(flow: ReshardTrees) -> Selection:
+def _untouched(trees: ReshardTrees) -> Selection:
     def make(names: dict[str, Any]) -> Any:
-        return flow.frame.unbound_forward
+        return trees.module_call.unbound_forward
 
-    check(flow.frame, make)
-    return Selection(Form.UNTOUCHED, "Untouched: as it is written, it does each rank's part.", make)
+    validate(trees.module_call, make)
+    return Selection(
+        Form.UNTOUCHED, "Untouched: as written, it already does each rank's part.", make
+    )
 
 
-def _edited(flow: ReshardTrees) -> Selection:
-    subject = FunctionSource(flow.frame)
-    list(subject.standing_alone(Namespace(), ""))  # It may refuse.
-    seen = ValueMap(flow.frame, subject)
+def _edited(trees: ReshardTrees) -> Selection:
+    source = FunctionSource(trees.module_call)
+    list(source.relocation_edits(Namespace(), ""))  # This may raise Rejected.
+    values = ValueMap(trees.module_call, source)
     placed: list[Edit] | None = None
     failure = None
     for early in (True, False):
         try:
-            before, placed = placed, CollectiveInserter(flow, seen, subject.taken, early).edits
+            before, placed = placed, CollectiveInserter(trees, values, source.taken, early).edits
             if placed != before:
-                return _with_calls_edited(flow, subject, seen, placed)
+                return _with_calls_edited(trees, source, values, placed)
         except Rejected as error:
             failure = failure or error
     assert failure is not None
@@ -88,85 +90,86 @@ def _edited(flow: ReshardTrees) -> Selection:
 
 
 def _with_calls_edited(
-    flow: ReshardTrees,
-    subject: FunctionSource,
-    seen: ValueMap,
+    trees: ReshardTrees,
+    source: FunctionSource,
+    values: ValueMap,
     placed: list[Edit],
 ) -> Selection:
-    frame, drawn = flow.frame, list(streams(flow, seen))
-    devices = list(own_devices(frame.region, subject.method))
+    call, drawn = trees.module_call, list(streams(trees, values))
+    devices = list(own_devices(call.region, source.method))
     placed = [*devices, *placed]
 
     def maker(*edits: Edit) -> Maker:
-        lines = EditedLines(subject.method, frame, rehearsed).lines([*edits, *drawn, *placed], {})
-        return functools.partial(subject.compiled, subject.parsed(text_of(lines)))
+        lines = EditedLines(source.method, call, reshard_stub).lines([*edits, *drawn, *placed], {})
+        return functools.partial(source.compiled, source.parsed(text_of(lines)))
 
-    forcing = LocalSizeMode(flow, seen)
-    if forcing.edits:
-        run = RetraceOnShards(frame, kinds_of_rank(frame)[0])
-        run.run(maker(*forcing.edits)(run.names | {"force_size": forcing.force_size}))
-    resizes = forcing.resizes
+    factors = SizeFactors(trees, values)
+    if factors.edits:
+        run = RetraceOnShards(call, kinds_of_rank(call)[0])
+        run.run(maker(*factors.edits)(run.names | {"force_size": factors.force_size}))
+    resizes = factors.resizes
     make = maker(*(edit for each in resizes for edit in each.edits(lambda _, n: str(n))))
-    check(frame, make)
-    used = {spelt.function for move in flow.moves if (spelt := reshard_text(move))}
-    if subject.variables & used:
+    validate(call, make)
+    used = {text.function for reshard in trees.reshards if (text := reshard_text(reshard))}
+    if source.variables & used:
         raise Rejected("one of its variables has the name of a collective")
+    inserted = {edit.reshards[0] for edit in placed if isinstance(edit, Wrap | Insert)}
     done = [
-        _counted(len({e.moves[0] for e in placed if hasattr(e, "moves")}), "change", "of layout"),
-        _counted(len(resizes), "size argument", "adapted"),
+        _counted(len(inserted), "reshard", "inserted"),
+        _counted(len(resizes), "size argument", "made local"),
         _counted(len(devices), "device", "made this rank's"),
-        _counted(len(drawn), "random call", "drawing by shard"),
+        _counted(len(drawn), "random call", "seeded by shard"),
     ]
-    why = f"Edited: its own source with {' and '.join(filter(None, done))}, traced back to check."
-    return Selection(Form.EDITED, why, make, subject, [*drawn, *placed], resizes)
+    why = f"Edited: its own source with {' and '.join(filter(None, done))}, checked by retracing."
+    return Selection(Form.EDITED, why, make, source, [*drawn, *placed], resizes)
 
 
 def _counted(count: int, noun: str, rest: str) -> str:
     return f"{count} {noun}{'s' * (count > 1)} {rest}" if count else ""
 
 
-def _wrapped(flow: ReshardTrees, because: str) -> Selection:
-    boundary, body = Boundary(flow), flow.frame.unbound_forward
-    if boundary.inner or not flow.moves or flow.frame.region.named_devices:
-        raise Rejected("it moves values inside")
+def _wrapped(trees: ReshardTrees, because: str) -> Selection:
+    wrapper, body = BodyWrapper(trees), trees.module_call.unbound_forward
+    if wrapper.inner or not trees.reshards or trees.module_call.region.named_devices:
+        raise Rejected("it reshards values inside")
     namespace = Namespace()
-    text = text_of(boundary.lines(lambda _: "original_body", rehearsed, namespace.refer))
+    text = text_of(wrapper.lines(lambda _: "original_body", reshard_stub, namespace.refer))
     scope = {name: binding.value for name, binding in namespace.bindings.items()}
 
     def make(names: dict[str, Any]) -> Any:
         exec(text, found := scope | names | {"original_body": body, "torch": torch})
         return found["forward"]
 
-    check(flow.frame, make)
+    validate(trees.module_call, make)
     return Selection(Form.WRAPPED, f"Wrapped around the original forward, because {because}.", make)
 
 
-def can_be_wrapped(verdict: Selection, frame: ModuleCall) -> bool:
-    """Whether the original body does the frame's work, once its arguments have been moved."""
-    if verdict.form is not Form.EDITED:
-        return verdict.form is not Form.PRINTED
+def can_be_wrapped(selection: Selection, call: ModuleCall) -> bool:
+    """Whether the original forward does the call's work once its arguments are resharded."""
+    if selection.form is not Form.EDITED:
+        return selection.form is not Form.PRINTED
     try:
-        return bool(_wrapped(ReshardTrees(frame), ""))
+        return bool(_wrapped(ReshardTrees(call), ""))
     except Rejected:
         return False
 
 
-def written(verdict: Selection, frame: ModuleCall, namespace: Namespace) -> Rewrite:
-    """The lines of form 1, 2 or 3 for one frame."""
+def rewrite_of(selection: Selection, call: ModuleCall, namespace: Namespace) -> Rewrite:
+    """The lines of an untouched, edited or wrapped forward for one module call."""
     lines: list[Line] = []
-    if subject := verdict.subject:
-        edits = [*subject.standing_alone(namespace, frame.region.name)]
-        edits += [edit for each in verdict.resizes for edit in each.edits(namespace.constant)]
-        edits += verdict.edits
-        calls = calls_by_line(frame.region, subject.function)
-        lines = EditedLines(subject.method, frame, reshard_text).lines(edits, calls)
-    elif verdict.form is Form.WRAPPED:
-        body = functools.partial(original_body, frame, namespace)
-        lines = Boundary(ReshardTrees(frame)).lines(body, reshard_text, namespace.refer)
-    return Rewrite(verdict.form, verdict.why, tuple(lines))
+    if source := selection.source:
+        edits = [*source.relocation_edits(namespace, call.region.name)]
+        edits += [edit for each in selection.resizes for edit in each.edits(namespace.constant)]
+        edits += selection.edits
+        calls = calls_by_line(call.region, source.function)
+        lines = EditedLines(source.method, call, reshard_text).lines(edits, calls)
+    elif selection.form is Form.WRAPPED:
+        body = functools.partial(_original_body, call, namespace)
+        lines = BodyWrapper(ReshardTrees(call)).lines(body, reshard_text, namespace.refer)
+    return Rewrite(selection.form, selection.why, tuple(lines))
 
 
-def original_body(frame: ModuleCall, namespace: Namespace, owner: str) -> str:
-    if frame.module is not None:
+def _original_body(call: ModuleCall, namespace: Namespace, owner: str) -> str:
+    if call.module is not None:
         return f"type({owner}).forward"
-    return namespace.bind("original", frame.region.callee, Borrowed("", ""))
+    return namespace.bind("original", call.region.callee, Borrowed("", ""))

@@ -1,4 +1,4 @@
-"""`Generated`: the code of one per-rank program, made as far as it is asked for."""
+"""The previews and the exported file of one per-rank program."""
 
 import functools
 import threading
@@ -11,56 +11,58 @@ from hp_explore.codegen.file.traced_record import AcceptedCalls
 from hp_explore.codegen.guards.accepted_calls import accepted_calls
 from hp_explore.codegen.modules.module_call import ModuleCall
 from hp_explore.codegen.patcher.original import original_lines
-from hp_explore.codegen.select import Forms
+from hp_explore.codegen.select import Selector
 from hp_explore.graph.program import Region
 from hp_explore.inference.steps import RankProgram
 
 
 class Generated:
+    """The code of one per-rank program. Each part is generated when it is first asked for."""
+
     def __init__(self, ranks: RankProgram) -> None:
         self._ranks = ranks
         self._lock = threading.RLock()  # A preview may be drawn while an export runs.
 
     @functools.cached_property
-    def _forms(self) -> Forms:
-        return Forms(self._ranks, Namespace())
+    def _selector(self) -> Selector:
+        return Selector(self._ranks, Namespace())
 
     @functools.cached_property
     def _variants(self) -> list[Variant]:
         with self._lock:
-            return variants_of(self._forms)
+            return variants_of(self._selector)
 
     @functools.cached_property
     def text(self) -> str:
-        """The standalone file. It accepts other sizes and the other mode, where those hold."""
-        # On forms of its own, so that no preview waits for it.
-        forms = Forms(self._ranks, Namespace())
+        """The standalone file. It accepts other sizes and modes where the code is right."""
+        # It has a selector of its own, so that no preview waits for it.
+        selector = Selector(self._ranks, Namespace())
         with patches_kept():
-            return file_text(forms, variants_of(forms), accepted_calls(forms))
+            return file_text(selector, variants_of(selector), accepted_calls(selector))
 
     @functools.cached_property
     def text_as_traced(self) -> str:
-        """The same file, quicker to make, for a run of the traced call."""
+        """The file for the traced call alone, which is quicker to make. Runs use it."""
         with self._lock:
-            return file_text(self._forms, self._variants, AcceptedCalls())
+            return file_text(self._selector, self._variants, AcceptedCalls())
 
     @functools.cached_property
     def forwards(self) -> list[Forward]:
         """Every distinct forward, the root's first."""
-        return [self._forward(each.frames[0], tuple(each.modules)) for each in self._variants]
+        return [self._forward(each.calls[0], tuple(each.modules)) for each in self._variants]
 
     def preview(self, region: Region | None = None) -> Forward:
         """The code that does the work of one call of a module, or of the root."""
         with self._lock:
-            outline, region = self._forms.outline, region or self._ranks.program.root
-            host = self._forms.host(outline.frames.get(region) or outline.in_control[region])
+            calls, region = self._selector.calls, region or self._ranks.program.root
+            host = self._selector.host(calls.by_region.get(region) or calls.in_control[region])
             inside = f"{region.name} has no forward of its own here; this is its caller's. "
             return self._forward(host, (host.region.name,), inside * (host.region is not region))
 
-    def _forward(self, frame: ModuleCall, modules: tuple[str, ...], note: str = "") -> Forward:
+    def _forward(self, call: ModuleCall, modules: tuple[str, ...], note: str = "") -> Forward:
         with self._lock:
-            rewrite = self._forms.rewrite(frame)
-        original = tuple(original_lines(frame))
-        title = self._ranks.program.name if frame.module is None else type(frame.module).__name__
+            rewrite = self._selector.rewrite(call)
+        original = tuple(original_lines(call))
+        title = self._ranks.program.name if call.module is None else type(call.module).__name__
         generated = original if rewrite.form is Form.UNTOUCHED else rewrite.lines
         return Forward(title, modules, rewrite.form, note + rewrite.why, original, generated)

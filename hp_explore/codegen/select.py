@@ -1,4 +1,4 @@
-"""Which code runs for each call of a module: the plainest form that is known to be right."""
+"""Chooses the code for each module call: the simplest form that is known to be right."""
 
 import functools
 import inspect
@@ -9,10 +9,10 @@ from typing import Any
 import torch
 
 from hp_explore.capture.record import is_operator
-from hp_explore.codegen.attempts import Selection, can_be_wrapped, simplest_form, written
+from hp_explore.codegen.attempts import Selection, can_be_wrapped, rewrite_of, simplest_form
 from hp_explore.codegen.emit.listing import Form, Rewrite
 from hp_explore.codegen.emit.namespace import Namespace
-from hp_explore.codegen.modules.cache_key import likeness
+from hp_explore.codegen.modules.cache_key import cache_key
 from hp_explore.codegen.modules.containers import holds_tensors, is_plain, leaves
 from hp_explore.codegen.modules.dead_calls import failing_dead_call
 from hp_explore.codegen.modules.module_call import Item, ModuleCall, needed_items
@@ -22,7 +22,7 @@ from hp_explore.codegen.patcher.source_rules import (
     ModuleRules,
     inside_wrapper,
     refusal,
-    rulings_of,
+    rules_by_module,
     under_rule,
 )
 from hp_explore.codegen.printer.function import print_forward
@@ -38,17 +38,17 @@ _MOST_SELECTIONS = 512
 
 @cached_analysis
 def _selections_of(program: Program) -> dict[Hashable, Selection]:
-    """Selections outlive a plan: an edit leaves most modules as they were, already validated."""
+    """The selections for a program under any plan: an edit leaves most modules as they were."""
     return {}
 
 
-class Forms:
-    """Decides lazily, so that a look at one module does not pay for the others."""
+class Selector:
+    """Selects forms lazily, so that previewing one module does not pay for the others."""
 
     def __init__(self, ranks: RankProgram, namespace: Namespace) -> None:
         self.ranks, self.namespace = ranks, namespace
-        self.outline = ModuleCalls(ranks)
-        self.rulings = rulings_of(self.outline)
+        self.calls = ModuleCalls(ranks)
+        self.source_rules = rules_by_module(self.calls)
         self._rewrites: dict[ModuleCall, Rewrite] = {}
         self._keys: dict[ModuleCall, Hashable] = {}
         self._conflicts: dict[int, bool] = {}
@@ -57,147 +57,152 @@ class Forms:
     @functools.cached_property
     def _calls_of(self) -> dict[int, list[ModuleCall]]:
         found = defaultdict(list)
-        for frame in self.outline:
-            found[id(frame.module)].append(frame)
+        for call in self.calls:
+            found[id(call.module)].append(call)
         return found
 
-    def why_inlined(self, frame: ModuleCall) -> str:
+    def why_inlined(self, call: ModuleCall) -> str:
         """Why this call of a module can have no forward of its own; "" if it can."""
-        assert frame.module is not None
-        if frame.leak:
-            return frame.leak
-        if has_forward_hooks(frame.module):
+        assert call.module is not None
+        if call.why_inlined:
+            return call.why_inlined
+        if has_forward_hooks(call.module):
             return "it has a forward hook, which would run on shards that it was not written for"
-        if id(frame.module) not in self._conflicts:
-            calls = [each for each in self._calls_of[id(frame.module)] if not each.leak]
+        if id(call.module) not in self._conflicts:
+            calls = [each for each in self._calls_of[id(call.module)] if not each.why_inlined]
             distinct = {self.key(each): each for each in calls} if len(calls) > 1 else {}
             texts = {self.rewrite(each).text for each in distinct.values()}
-            self._conflicts[id(frame.module)] = len(texts) > 1
-        return "its calls need different code" if self._conflicts[id(frame.module)] else ""
+            self._conflicts[id(call.module)] = len(texts) > 1
+        return "its calls need different code" if self._conflicts[id(call.module)] else ""
 
-    def host(self, frame: ModuleCall) -> ModuleCall:
-        """The frame whose code holds this one's steps: itself, unless it is printed inline."""
-        if frame.parent is None:
-            return frame
-        host = self.host(frame.parent)
-        if self._can_be_printed_as_call(frame):
-            return frame
-        is_as_written = host is frame.parent and self.rewrite(host).form is not Form.PRINTED
-        return frame if is_as_written else host
+    def host(self, call: ModuleCall) -> ModuleCall:
+        """The call whose code holds this one's steps: itself, unless it is inlined."""
+        if call.parent is None:
+            return call
+        host = self.host(call.parent)
+        if self._can_be_printed_as_call(call):
+            return call
+        is_as_written = host is call.parent and self.rewrite(host).form is not Form.PRINTED
+        return call if is_as_written else host
 
-    def is_printed(self, frame: ModuleCall) -> bool:
-        """Whether generated lines stand in place of the frame's own Python code."""
-        return self.host(frame) is not frame or self.verdict(frame).form is Form.PRINTED
+    def is_printed(self, call: ModuleCall) -> bool:
+        """Whether printed lines replace the call's own Python code."""
+        return self.host(call) is not call or self.select(call).form is Form.PRINTED
 
-    def _can_be_printed_as_call(self, frame: ModuleCall) -> bool:
-        arguments = leaves((frame.region.args, frame.region.kwargs))
-        return not self.why_inlined(frame) and all(_is_printable(leaf) for _, leaf in arguments)
+    def _can_be_printed_as_call(self, call: ModuleCall) -> bool:
+        arguments = leaves((call.region.args, call.region.kwargs))
+        return not self.why_inlined(call) and all(_is_printable(leaf) for _, leaf in arguments)
 
-    def printed_items(self, frame: ModuleCall) -> Iterator[Item]:
-        for item in frame.items:
+    def printed_items(self, call: ModuleCall) -> Iterator[Item]:
+        for item in call.items:
             if isinstance(item, ModuleCall) and not self._can_be_printed_as_call(item):
                 yield from self.printed_items(item)
             else:
                 yield item
 
-    def _printed_updates(self, frame: ModuleCall) -> dict[Value, ShardedValue]:
-        inline = [child for child in frame.children if not self._can_be_printed_as_call(child)]
+    def _printed_updates(self, call: ModuleCall) -> dict[Value, ShardedValue]:
+        inline = [child for child in call.children if not self._can_be_printed_as_call(child)]
         inside = {v: last for child in inline for v, last in self._printed_updates(child).items()}
-        return inside | frame.updates
+        return inside | call.updates
 
-    def key(self, frame: ModuleCall) -> Hashable:
-        """Equal for frames that get the same code."""
-        if frame not in self._keys:
-            stored = [local.layout for local in frame.stored]
-            steps = likeness(frame, self._can_be_printed_as_call)
-            self._keys[frame] = frame.parent is None, steps, *stored
-        return self._keys[frame]
+    def key(self, call: ModuleCall) -> Hashable:
+        """The cache key, which is equal for calls that get the same code."""
+        if call not in self._keys:
+            stored = [local.layout for local in call.stored]
+            steps = cache_key(call, self._can_be_printed_as_call)
+            self._keys[call] = call.parent is None, steps, *stored
+        return self._keys[call]
 
     def in_use(self) -> Iterator[tuple[ModuleCall, ModuleCall]]:
-        """Each frame whose own code runs, with the first one that is like it."""
+        """Each call whose own code runs, with the first call that has the same key."""
         firsts: dict[Hashable, ModuleCall] = {}
-        pending = [self.outline.root]
-        while pending:
-            frame = pending.pop()
-            first = firsts.setdefault((self.key(frame), self.rulings.get(frame.region.name)), frame)
-            yield frame, first
+        stack = [self.calls.root]
+        while stack:
+            call = stack.pop()
+            first = firsts.setdefault(
+                (self.key(call), self.source_rules.get(call.region.name)), call
+            )
+            yield call, first
             is_printed = self.rewrite(first).form is Form.PRINTED
-            items = self.printed_items(frame) if is_printed else frame.items
+            items = self.printed_items(call) if is_printed else call.items
             called = [item for item in items if isinstance(item, ModuleCall)]
-            pending += reversed([child for child in called if not self.why_inlined(child)])
+            stack += reversed([child for child in called if not self.why_inlined(child)])
 
-    def verdict(self, frame: ModuleCall) -> Selection:
-        if why := self.why_only_printed(frame):
+    def select(self, call: ModuleCall) -> Selection:
+        if why := self.why_only_printed(call):
             return Selection(Form.PRINTED, why)
-        known, key = _selections_of(self.ranks.program), self.key(frame)
-        if (verdict := known.get(key)) is None:
+        known, key = _selections_of(self.ranks.program), self.key(call)
+        if (selection := known.get(key)) is None:
             if len(known) >= _MOST_SELECTIONS:
                 known.clear()
-            verdict = known[key] = simplest_form(frame)
-        return verdict
+            selection = known[key] = simplest_form(call)
+        return selection
 
-    def rewrite(self, frame: ModuleCall) -> Rewrite:
-        if frame not in self._rewrites:
-            ruling = self.rulings.get(frame.region.name)
-            self._rewrites[frame] = self._ruled(frame, ruling) if ruling else self._plain(frame)
-        return self._rewrites[frame]
+    def rewrite(self, call: ModuleCall) -> Rewrite:
+        if call not in self._rewrites:
+            rules = self.source_rules.get(call.region.name)
+            self._rewrites[call] = (
+                self._with_rules(call, rules) if rules else self._without_rules(call)
+            )
+        return self._rewrites[call]
 
-    def _plain(self, frame: ModuleCall) -> Rewrite:
-        verdict = self.verdict(frame)
-        if verdict.form is Form.PRINTED:
-            return self.printed(frame, verdict.why)
-        return written(verdict, frame, self.namespace)
+    def _without_rules(self, call: ModuleCall) -> Rewrite:
+        selection = self.select(call)
+        if selection.form is Form.PRINTED:
+            return self.printed(call, selection.why)
+        return rewrite_of(selection, call, self.namespace)
 
-    def _ruled(self, frame: ModuleCall, ruling: ModuleRules) -> Rewrite:
-        if frame.parent is None and self.ranks.pipeline:
-            raise refusal(frame, "each pipeline stage runs only a part of it")
-        if ruling.has_body or can_be_wrapped(self.verdict(frame), frame):
-            return under_rule(frame, ruling, self.namespace)
-        return inside_wrapper(self._plain(frame), ruling, self.namespace)
+    def _with_rules(self, call: ModuleCall, rules: ModuleRules) -> Rewrite:
+        if call.parent is None and self.ranks.pipeline:
+            raise refusal(call, "each pipeline stage runs only a part of it")
+        if rules.has_body or can_be_wrapped(self.select(call), call):
+            return under_rule(call, rules, self.namespace)
+        return inside_wrapper(self._without_rules(call), rules, self.namespace)
 
     def _check_rules(self) -> None:
-        """A rule needs a module whose own forward runs."""
-        for frame in self.outline if self.rulings else ():
-            if frame.region.name in self.rulings and self.host(frame) is not frame:
-                raise refusal(frame, self.why_inlined(frame) or "its caller is printed with it")
+        """Refuses a source rule for a module that is inlined in its caller."""
+        for call in self.calls if self.source_rules else ():
+            if call.region.name in self.source_rules and self.host(call) is not call:
+                raise refusal(call, self.why_inlined(call) or "its caller is printed with it")
 
-    def printed(self, frame: ModuleCall, because: str = "") -> Rewrite:
-        items, updates = list(self.printed_items(frame)), self._printed_updates(frame)
-        if frame.parent is None and self.ranks.pipeline:
-            lines = print_stages(self.ranks, frame, items, updates, self.namespace)
+    def printed(self, call: ModuleCall, because: str = "") -> Rewrite:
+        items, updates = list(self.printed_items(call)), self._printed_updates(call)
+        if call.parent is None and self.ranks.pipeline:
+            lines = print_stages(self.ranks, call, items, updates, self.namespace)
         else:
-            lines = print_forward(frame, items, updates, self.namespace)
+            lines = print_forward(call, items, updates, self.namespace)
         return Rewrite(Form.PRINTED, f"Printed from the graph, because {because}.", tuple(lines))
 
-    def why_only_printed(self, frame: ModuleCall) -> str:
-        region, module = frame.region, frame.module
+    def why_only_printed(self, call: ModuleCall) -> str:
+        """Why the module's own source cannot be kept in any form, if it cannot."""
+        region, module = call.region, call.module
         if is_operator(region.callee):
             return "an operator has no source to edit"
-        if frame.parent is None and self.ranks.pipeline:
+        if call.parent is None and self.ranks.pipeline:
             return "each pipeline stage runs only a part of it"
         if module is not None and (has_forward_hooks(module) or "forward" in vars(module)):
             return "its forward is hooked or replaced"
-        if not declared_signature(frame) or not inspect.isfunction(frame.unbound_forward):
+        if not declared_signature(call) or not inspect.isfunction(call.unbound_forward):
             return "it is not a plain function of its arguments"
-        if module is None and frame.children:
+        if module is None and call.children:
             return "the modules that a function closes over cannot be given other forwards"
-        for child in frame.children:
+        for child in call.children:
             if why := self.why_inlined(child):
-                name = frame.path_of(child) or child.region.name
+                name = call.path_of(child) or child.region.name
                 return f"it takes over the work of {module_words(name)}: {why}"
-        for item in needed_items(frame.items, frame.kept):
+        for item in needed_items(call.items, call.kept):
             if why := self._why_not_as_written(item):
                 return why
-        if dead := failing_dead_call(frame):
+        if dead := failing_dead_call(call):
             return f"nothing uses the result of its {dead.op.name}, which could fail on shards"
-        crossing = [(each.region.args, each.region.kwargs) for each in (frame, *frame.children)]
-        for _, leaf in leaves([*crossing, region.result]):
+        passed = [(each.region.args, each.region.kwargs) for each in (call, *call.children)]
+        for _, leaf in leaves([*passed, region.result]):
             if not _is_printable(leaf) and holds_tensors(leaf):
                 return (
                     f"tensors pass through a {type(leaf).__name__}, which tracing does not follow "
                     "(for a cache, trace with use_cache=False)"
                 )
-        for _, leaf in leaves([child.region.result for child in frame.children]):
+        for _, leaf in leaves([child.region.result for child in call.children]):
             if not _is_printable(leaf):
                 return f"a module returns a {type(leaf).__name__} to it"
         return ""
@@ -208,7 +213,7 @@ class Forms:
         if isinstance(item, Reshard) and item.offsets:
             return "it sends each token to the rank that has its expert"
         for local in item.reads:
-            if local.value.data is not None and self.outline.is_closed_over(local.value):
+            if local.value.data is not None and self.calls.is_closed_over(local.value):
                 return f"it uses {local.value.name}, which belongs to no module of the model"
         if not isinstance(item, Compute):
             return ""

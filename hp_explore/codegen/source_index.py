@@ -1,4 +1,4 @@
-"""Where classes, methods and their parts stand in a source file. Loads no torch."""
+"""An index of the functions in a source file or notebook cell. It loads no torch."""
 
 import ast
 import functools
@@ -17,14 +17,14 @@ _SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda, ast.ClassDef)
 
 @dataclass(frozen=True, eq=False)
 class Method:
-    """A function at the top of its file, in a class or, if `is_nested`, in another function."""
+    """A function definition in a source file, with lookups from positions to its AST nodes."""
 
     source: "SourceFile"
     node: Function
 
     @property
     def first_line(self) -> int:
-        """That of its first decorator, as in `co_firstlineno`."""
+        """The line of its first decorator, as in `co_firstlineno`."""
         return min(node.lineno for node in (self.node, *self.node.decorator_list))
 
     @property
@@ -33,7 +33,7 @@ class Method:
 
     @property
     def first_statement(self) -> ast.stmt | None:
-        """The first after the docstring and the imports that open the body."""
+        """The first statement after the docstring and any leading imports."""
         body = self.node.body[ast.get_docstring(self.node, clean=False) is not None :]
         return next((s for s in body if not isinstance(s, ast.Import | ast.ImportFrom)), None)
 
@@ -57,7 +57,7 @@ class Method:
     def node_at(
         self, line: int, column: int | None, end_line: int, end_column: int | None
     ) -> ast.expr | ast.stmt | None:
-        """The innermost node around a stretch from `co_positions` that ends where it does.
+        """The innermost node around a span from `co_positions` that ends where it does.
 
         It may begin earlier: Python starts a method call on several lines at the method's name.
         """
@@ -76,11 +76,11 @@ class Method:
 
 def own_nodes(scope: ast.AST) -> Iterator[ast.AST]:
     """The nodes of a function, without what is inside the functions and classes that it defines."""
-    pending = list(ast.iter_child_nodes(scope))
-    while pending:
-        yield (node := pending.pop())
+    stack = list(ast.iter_child_nodes(scope))
+    while stack:
+        yield (node := stack.pop())
         if not isinstance(node, _SCOPES):
-            pending += ast.iter_child_nodes(node)
+            stack += ast.iter_child_nodes(node)
 
 
 class SourceFile:
@@ -93,7 +93,7 @@ class SourceFile:
         self.methods = [Method(self, node) for node in sorted(functions, key=lambda x: x.lineno)]
 
     def column(self, line: int, byte: int) -> int:
-        """The index into the line's text."""
+        """Converts a column in UTF-8 bytes to an index into the line's text."""
         return len(self.lines[line - 1].encode()[:byte].decode())
 
     def text_of(self, node: ast.expr | ast.stmt) -> str:

@@ -1,4 +1,4 @@
-"""A plan in other tools' forms. Each is exact, or refuses and lists what it cannot say."""
+"""Writes a plan in other tools' formats. Each is exact, or lists what it cannot express."""
 
 from hp_explore.exporters.refusal import ExportError
 from hp_explore.exporters.registry import FORMATS, Format, export, export_text

@@ -1,4 +1,4 @@
-"""The formats that other parts of the package write, and that can say every plan."""
+"""The formats that other parts of the package write, and that can express every plan."""
 
 from collections.abc import Mapping
 from typing import Any

@@ -118,7 +118,7 @@ def export(
     format: str | None = None,
     **options: Any,
 ) -> None:
-    """Write the file in one step. A refusal or a failure leaves what was there."""
+    """Writes the file in one step. A refusal or a failure leaves what was there."""
     write_file(path, export_text(rank_program, format_for(path, format).name, **options))
 
 

@@ -196,7 +196,7 @@ def test_an_exported_notebook_calls_the_users_function(command):
         ("export MODEL plan.yaml", "name a file with --output"),
         ("export MODEL plan.yaml -o cli_net.py", "the model's own file"),
         ("export MODEL plan.yaml -o absent/out.py", "absent/out.py: No such file"),
-        ("export MODEL plan.yaml -f transformers", "cannot say this plan"),
+        ("export MODEL plan.yaml -f transformers", "cannot express this plan"),
     ],
 )
 def test_a_mistake_gets_a_message_and_no_traceback(command, line, message):

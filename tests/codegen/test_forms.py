@@ -29,7 +29,7 @@ def fresh_mlp():
 
 
 @pytest.mark.parametrize("name", [name for name, (form, _) in CASES.items() if form])
-def test_each_forward_gets_the_plainest_form_that_is_right(name):
+def test_each_forward_gets_the_simplest_form_that_is_right(name):
     shown = code_of(case(name)).preview()
     assert shown.form == CASES[name][0], shown.why
     assert shown.why.startswith(shown.form.value.capitalize())
@@ -73,19 +73,19 @@ def test_size_arguments_are_divided_by_a_named_constant():
     assert "\nTP = 2\n" in code_of(case("fused heads")).text_as_traced
 
 
-def test_a_size_read_from_a_shard_is_made_whole_where_the_call_needs_that():
+def test_a_size_read_from_a_shard_is_made_unsharded_where_the_call_needs_that():
     assert "self.up(x) / (x.shape[0] * DP)" in generated("divides by the batch")
 
 
-def test_a_patch_that_does_not_trace_back_steps_down(monkeypatch):
+def test_a_patch_that_fails_validation_gives_way_to_the_next_form(monkeypatch):
     assert forms_of(fresh_mlp())[""] is Form.EDITED
     monkeypatch.setattr(insert_collectives.CollectiveInserter, "edits", [])
     assert forms_of(fresh_mlp())[""] is Form.WRAPPED
-    monkeypatch.setattr(attempts.Boundary, "_passed", lambda self: ["-x"])
+    monkeypatch.setattr(attempts.BodyWrapper, "_passed", lambda self: ["-x"])
     assert forms_of(fresh_mlp())[""] is Form.PRINTED
 
 
-def test_a_preview_traces_back_one_module_and_an_edit_elsewhere_none(monkeypatch):
+def test_a_preview_retraces_one_module_and_an_edit_elsewhere_none(monkeypatch):
     traced, choose = [], attempts.simplest_form
     monkeypatch.setattr(
         "hp_explore.codegen.select.simplest_form",
@@ -137,11 +137,11 @@ def test_hostile_module_names_stay_text():
 
 def test_a_tensor_in_a_container_that_code_cannot_open_is_refused():
     sharded = inferred(lambda queue: queue[0] * 2, (collections.deque([tokens()]),), MESH)
-    with pytest.raises(hp.PlanError, match=r"input queue\.0, which stands in a container"):
+    with pytest.raises(hp.PlanError, match=r"queue\.0, an input in a container"):
         sharded.code  # noqa: B018
 
 
-def test_the_plumbing_needs_only_itself_torch_and_the_standard_library():
+def test_the_runtime_needs_only_itself_torch_and_the_standard_library():
     definitions, imports = library()
     known = {*definitions, *imports, *dir(__import__("builtins"))}
     assert {name for each in definitions.values() for name in each.uses} <= known

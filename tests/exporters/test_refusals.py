@@ -1,4 +1,4 @@
-"""What a format cannot say exactly, it refuses, and it names the cause."""
+"""What a format cannot express exactly, it refuses, and it names the cause."""
 
 import threading
 
@@ -64,8 +64,8 @@ def test_code_that_reads_its_sizes_from_its_tensors_is_exported(format, tmp_path
         (lambda self, h, mask: h + torch.arange(h.shape[-1]), "makes something else"),
         (lambda self, h, mask: h * torch.arange(len(h))[:, None], "makes something else"),
         (lambda self, h, mask: h * mask.max(), "all-reduce over dp"),
-        (lambda self, h, mask: h * self.gain, "only a summand of its gradient"),
-        (lambda self, h, mask: h * h.sum(-1, keepdim=True), "no hook on a module can move it"),
+        (lambda self, h, mask: h * self.gain, "only a partial sum of its gradient"),
+        (lambda self, h, mask: h * h.sum(-1, keepdim=True), "no hook on a module can reshard it"),
         (lambda self, h, mask: h + self.up.weight[:, 0], "up.weight is [tp, _] in a Around"),
     ],
 )

@@ -1,4 +1,4 @@
-"""Python values and operator calls as source text. Whatever a user named stays text."""
+"""Python values and operator calls as source text. Users' names are always quoted or escaped."""
 
 import ast
 import dataclasses
@@ -61,7 +61,7 @@ def is_name(text: Any) -> bool:
 
 
 def identifier(text: str) -> str:
-    """A name that recalls `text`."""
+    """A valid Python name that resembles `text`."""
     name = re.sub(r"[^A-Za-z0-9]+", "_", text).strip("_")[:40] or "value"
     return name if is_name(name) else f"{name}_" if name[0].isalpha() else f"x_{name}"
 
@@ -79,12 +79,12 @@ def unused(name: str, *taken: Container[str]) -> str:
 
 
 def in_comment(text: str) -> str:
-    """`text` so that it cannot end the comment that it stands in."""
+    """Escapes `text`, so that it cannot end the comment that it is put in."""
     return _escaped(text).rstrip()
 
 
 def comment_lines(text: str) -> list[str]:
-    """`text` as comments that fit in a function's body."""
+    """Wraps `text` into comment lines that fit in a function's body."""
     return textwrap.wrap(in_comment(text), WIDTH - 4, initial_indent="# ", subsequent_indent="# ")
 
 
@@ -105,22 +105,22 @@ def _bare_name(kind: type) -> str:
 def literal(value: Any, refer: Refer = _bare_name, leaf: Leaf = lambda value: None) -> str:
     """An expression for `value`. `leaf` is asked first; `refer` names classes and functions."""
 
-    def spell(value: Any) -> str:
+    def to_text(value: Any) -> str:
         if (text := leaf(value) or _scalar(value)) is not None:
             return text
         kind = type(value)
         if kind is list:
-            return f"[{', '.join(map(spell, value))}]"
+            return f"[{', '.join(map(to_text, value))}]"
         if kind is tuple or kind is torch.Size:
-            return as_tuple([*map(spell, value)])
+            return as_tuple([*map(to_text, value)])
         if kind is dict:
-            return "{" + ", ".join(f"{spell(k)}: {spell(v)}" for k, v in value.items()) + "}"
+            return "{" + ", ".join(f"{to_text(k)}: {to_text(v)}" for k, v in value.items()) + "}"
         if kind is slice or kind is range:
-            ends = ", ".join(map(spell, (value.start, value.stop, value.step)))
+            ends = ", ".join(map(to_text, (value.start, value.stop, value.step)))
             ends = ends.removesuffix(", 1" if kind is range else ", None")
             return f"{kind.__name__}({ends})"
         if isinstance(value, tuple):
-            items = [*map(spell, value)]
+            items = [*map(to_text, value)]
             if hasattr(value, "_fields"):
                 return f"{refer(kind)}({', '.join(items)})"
             return f"{refer(kind)}({as_tuple(items)})"
@@ -129,12 +129,12 @@ def literal(value: Any, refer: Refer = _bare_name, leaf: Leaf = lambda value: No
         if dataclasses.is_dataclass(value) and not isinstance(value, type):
             fields = {f.name: getattr(value, f.name) for f in dataclasses.fields(value) if f.init}
             given = value if isinstance(value, Mapping) else fields
-            return f"{refer(kind)}({', '.join(keywords({k: spell(given[k]) for k in given}))})"
+            return f"{refer(kind)}({', '.join(keywords({k: to_text(given[k]) for k in given}))})"
         if isinstance(value, dict) and not hasattr(value, "default_factory"):
-            return f"{refer(kind)}({spell(dict(value))})"
+            return f"{refer(kind)}({to_text(dict(value))})"
         raise Unprintable(kind.__name__)
 
-    return spell(value)
+    return to_text(value)
 
 
 def _scalar(value: Any) -> str | None:
@@ -171,13 +171,13 @@ def call_text(
     fn: Any,
     args: Sequence[Any],
     kwargs: Mapping[str, Any],
-    spell: Callable[[Any], str],
+    to_text: Callable[[Any], str],
     refer: Refer,
     around: Callable[[str], str] | None = None,
 ) -> str:
-    """The call as a person would write it. `around` wraps the function before it is called."""
-    texts = [*map(spell, args)]
-    named = keywords({key: spell(value) for key, value in kwargs.items()})
+    """The source of a call, as a person would write it. `around` wraps the function."""
+    texts = [*map(to_text, args)]
+    named = keywords({key: to_text(value) for key, value in kwargs.items()})
     name = getattr(fn, "__name__", "")
     if around is None and args:
         first = _bracketed(texts[0])
@@ -186,7 +186,7 @@ def call_text(
         if is_method(fn) and not isinstance(args[0], numbers.Number):
             if len(args) == 2 and not kwargs:
                 if name == "__getitem__":
-                    return f"{first}[{index_text(args[1], spell)}]"
+                    return f"{first}[{index_text(args[1], to_text)}]"
                 if symbol := _OPERATORS.get(name) or _DUNDERS.get(name):
                     return f"{first} {symbol} {_bracketed(texts[1])}"
                 if name in _REFLECTED and isinstance(args[1], int | float):
@@ -200,11 +200,11 @@ def _bracketed(text: str) -> str:
     return text if _ATOM.fullmatch(text) else f"({text})"
 
 
-def index_text(index: Any, spell: Callable[[Any], str]) -> str:
+def index_text(index: Any, to_text: Callable[[Any], str]) -> str:
     def part(item: Any) -> str:
         if not isinstance(item, slice):
-            return spell(item)
-        ends = ["" if end is None else spell(end) for end in (item.start, item.stop, item.step)]
+            return to_text(item)
+        ends = ["" if end is None else to_text(end) for end in (item.start, item.stop, item.step)]
         return ":".join(ends if ends[2] else ends[:2])
 
     if type(index) is tuple and index:
@@ -213,7 +213,7 @@ def index_text(index: Any, spell: Callable[[Any], str]) -> str:
 
 
 def attribute_text(owner: str, module: Any, path: str) -> str:
-    """How to get from `module`, which is called `owner`, to what has this qualified name."""
+    """The expression that leads from `module`, named `owner`, to a qualified name in it."""
     for key in path.split("."):
         inner = getattr(module, key)
         indexed = isinstance(module, _LISTS) and key.isdecimal()
@@ -226,7 +226,7 @@ def attribute_text(owner: str, module: Any, path: str) -> str:
 
 
 def wrapped(line: str) -> list[str]:
-    """One line of our own code, without a comment, as several if it is too long."""
+    """Wraps one generated line, which has no comment, if it is too long."""
     if len(line) <= WIDTH or not (found := _widest_brackets(line)):
         return [line]
     start, commas, end = found
@@ -245,7 +245,7 @@ def wrapped(line: str) -> list[str]:
 
 
 def _widest_brackets(line: str) -> tuple[int, list[int], int] | None:
-    """Where the widest outermost pair opens, has its own commas, and closes."""
+    """The positions of the widest outermost brackets, and of the commas directly inside."""
     pairs, depth, start = [], 0, 0
     commas: list[int] = []
     for token in re.finditer(r"""'(?:\\.|[^'\\])*'|"(?:\\.|[^"\\])*"|[][(){},]""", line):

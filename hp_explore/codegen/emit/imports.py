@@ -1,4 +1,4 @@
-"""Import statements, in the order that isort and ruff want."""
+"""Import statements, sorted and wrapped as ruff's default rule I001 requires."""
 
 import sys
 from collections import defaultdict

@@ -1,4 +1,4 @@
-"""The definitions that an exported file may carry: the runtime's, and the rules' kernels."""
+"""Links the runtime and the rules' kernels into an exported file, one definition at a time."""
 
 import ast
 import functools
@@ -33,7 +33,7 @@ class Import(NamedTuple):
 
 
 class Library(NamedTuple):
-    definitions: dict[str, Definition]  # Each after those that it needs at once.
+    definitions: dict[str, Definition]  # Each after those that it needs at import time.
     imports: dict[str, Import]
 
 
@@ -89,11 +89,11 @@ def _defined(node: ast.stmt) -> str | None:
 
 
 def needed(names: Iterable[str]) -> tuple[list[str], set[str]]:
-    """The text of the definitions that `names` lead to, and every name met on the way."""
+    """The source of the definitions that `names` depend on, and all the names that those use."""
     definitions = library().definitions
-    seen, pending = set(), list(names)
-    while pending:
-        if (name := pending.pop()) not in seen:
+    seen, stack = set(), list(names)
+    while stack:
+        if (name := stack.pop()) not in seen:
             seen.add(name)
-            pending += definitions[name].uses if name in definitions else ()
+            stack += definitions[name].uses if name in definitions else ()
     return [each.text for name, each in definitions.items() if name in seen], seen

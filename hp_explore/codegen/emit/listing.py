@@ -1,4 +1,4 @@
-"""Code as the preview shows it: lines, each with what it stands for."""
+"""Generated code for the preview: lines, each linked to the calls and steps behind it."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ class Form(enum.Enum):
 
 @dataclass(frozen=True, slots=True)
 class Line:
-    """`mark` is "", "added" or "changed". Lines of both panes that share a call belong together."""
+    """One line of code. `mark` is "", "added" or "changed". Lines with a common call are linked."""
 
     text: str
     mark: str = ""

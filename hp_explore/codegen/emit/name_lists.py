@@ -32,7 +32,7 @@ def names_text(names: Iterable[str]) -> str:
 
 
 def names_summary(names: Iterable[str], most: int = 3) -> str:
-    """For people to read: `layers.*.mlp, head`."""
+    """A short list for a comment, such as `layers.*.mlp, head`."""
     parts = [
         before if not numbers else f"{before}{'*' if numbers[1:] else numbers[0]}{after}"
         for (before, after), numbers in _folded(names).items()

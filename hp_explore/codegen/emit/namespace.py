@@ -1,4 +1,4 @@
-"""The global names of an exported file: what each stands for, and how the file gets it."""
+"""The global names of an exported file: what each refers to, and how the file gets it."""
 
 import builtins
 import functools
@@ -32,7 +32,7 @@ class Borrowed(NamedTuple):
 
 
 class Number(int):
-    """A constant of the file's own."""
+    """A named constant that the file defines, such as `TP`."""
 
 
 class Binding(NamedTuple):
@@ -99,18 +99,18 @@ class Namespace:
     def global_of(
         self, name: str, value: Any, home: str | None, owner: str, known_as: str = ""
     ) -> str:
-        """Bind what source in the module `home` calls `name`. `owner` can lend it, if need be."""
+        """Binds a global of the Python module `home`, by import or from `owner`'s forward."""
         origin = import_of(name, value, home) or Borrowed(owner, known_as or name)
         return self.bind(name, value, origin)
 
     def by_path(self, dotted: str) -> str:
-        """The name of something that the file imports, and we do not."""
+        """Binds a dotted path that the file will import, without importing it now."""
         module, _, name = dotted.rpartition(".")
         unloaded = self._unloaded.setdefault(dotted, object())
         return self.bind(name, unloaded, Import(module, name, name))
 
     def constant(self, name: str, number: int) -> str:
-        """A named number, which the file defines after its imports."""
+        """Binds a number that the file defines after its imports."""
         return self.bind(name, self._numbers.setdefault((name, number), Number(number)), None)
 
     def refer(self, value: Any) -> str:
@@ -147,7 +147,7 @@ def _imported(line: Import) -> Any:
 
 
 def import_of(name: str, value: Any, home: str | None) -> Import | None:
-    """From where it is defined or else from `home`, the module that calls it `name`."""
+    """The import of `value` from where it is defined, or else as `name` from `home`."""
     if own := _import_by_own_name(value):
         return own
     is_there = home and is_importable(home) and vars(sys.modules[home]).get(name) is value
@@ -160,7 +160,7 @@ def _import_by_own_name(value: Any) -> Import | None:
     name, home = getattr(value, "__name__", None), getattr(value, "__module__", None)
     if not (isinstance(name, str) and isinstance(home, str) and is_importable(home)):
         return None
-    # Private modules, such as _operator, have a public twin.
+    # Private modules, such as _operator, have a public counterpart.
     for module in (home.lstrip("_"), home):
         if module in sys.modules and vars(sys.modules[module]).get(name) is value:
             return Import(module, name, name)

@@ -1,4 +1,4 @@
-"""A route between layouts, spelled as calls of the runtime."""
+"""Reshards and their routes, written as calls of the runtime."""
 
 import functools
 from collections.abc import Sequence
@@ -30,20 +30,20 @@ def group_text(axes: Sequence[Axis]) -> str:
 
 
 @functools.lru_cache(maxsize=4096)
-def spell_route(hops: Route, shape: Shape) -> tuple[RuntimeCall, ...]:
-    return tuple(call for hop in hops for call in _spell_hop(hop, shape))
+def route_calls(hops: Route, shape: Shape) -> tuple[RuntimeCall, ...]:
+    return tuple(call for hop in hops for call in _hop_calls(hop, shape))
 
 
 def groups_of(hops: Route, shape: Shape) -> list[str]:
-    """The groups that the spelt route names."""
-    options = [call.options for call in spell_route(hops, shape)]
+    """The process groups that a route's calls use."""
+    options = [call.options for call in route_calls(hops, shape)]
     return [str(each["group"]) for each in options if "group" in each]
 
 
-def _spell_hop(hop: Hop, shape: Shape) -> list[RuntimeCall]:
+def _hop_calls(hop: Hop, shape: Shape) -> list[RuntimeCall]:
     dims = enumerate(zip(shape, hop.source.dims, hop.target.dims, strict=True))
     changed = {dim: (size, old, new) for dim, (size, old, new) in dims if old != new}
-    recut = {dim: (n, split_text(old), split_text(new)) for dim, (n, old, new) in changed.items()}
+    changes = {dim: (n, split_text(old), split_text(new)) for dim, (n, old, new) in changed.items()}
     op: dict[str, object] = {"op": hop.reduction} if hop.reduction not in (None, "sum") else {}
     group: dict[str, object] = {"group": group_text(hop.axes)}
     if hop.kind == "all_reduce":
@@ -53,10 +53,10 @@ def _spell_hop(hop: Hop, shape: Shape) -> list[RuntimeCall]:
         senders = tuple(members.index(hop.sender(member)) for member in members)
         return [RuntimeCall("permute", group | {"senders": senders})]
     if hop.kind == "pend":
-        calls = [RuntimeCall("fill_out", {"recut": recut, **op})] if recut else []
-        copied = without(hop.axes, hop.source.split_axes)
-        if copied and hop.reduction != "avg":
-            calls.insert(0, RuntimeCall("on_first_rank", {"group": group_text(copied), **op}))
+        calls = [RuntimeCall("fill_out", {"changes": changes, **op})] if changes else []
+        replicated = without(hop.axes, hop.source.split_axes)
+        if replicated and hop.reduction != "avg":
+            calls.insert(0, RuntimeCall("on_first_rank", {"group": group_text(replicated), **op}))
         return calls
 
     grown = {dim: _added(n, old, new) for dim, (n, old, new) in changed.items()}
@@ -67,7 +67,7 @@ def _spell_hop(hop: Hop, shape: Shape) -> list[RuntimeCall]:
                 RuntimeCall("own_part", {"dim": dim, "group": group_text(axes)})
                 for dim, axes in grown.items()
             ]
-        return [RuntimeCall("irregular_part", {"recut": recut})]
+        return [RuntimeCall("irregular_part", {"changes": changes})]
     splits = [dim for dim, axes in grown.items() if set(axes) == set(hop.axes)]
     gathers = [dim for dim, axes in shrunk.items() if set(axes) == set(hop.axes)]
     if len(changed) == 1 and splits + gathers and hop.kind != "all_to_all":
@@ -77,18 +77,18 @@ def _spell_hop(hop: Hop, shape: Shape) -> list[RuntimeCall]:
     if len(changed) == 2 and splits and gathers and grown[splits[0]] == shrunk[gathers[0]]:
         options = {"gather": gathers[0], "split": splits[0], "group": group_text(grown[splits[0]])}
         return [RuntimeCall("all_to_all", options)]
-    return [RuntimeCall(f"irregular_{hop.kind}", {**group, "recut": recut, **op})]
+    return [RuntimeCall(f"irregular_{hop.kind}", {**group, "changes": changes, **op})]
 
 
 def _added(size: int, coarse: Split, fine: Split) -> tuple[Axis, ...]:
-    """The axes by which `fine` cuts each shard of `coarse` into equal runs, if that is all."""
+    """The axes by which `fine` splits each shard of `coarse` evenly, if that is all it does."""
     extra = fine[len(coarse) :]
     plain = fine[: len(coarse)] == coarse and axes_of(fine) == fine
     return axes_of(extra) if plain and is_even(size, fine) else ()
 
 
 def _short_backward(there: RuntimeCall, back: RuntimeCall) -> str | None:
-    """The name that, with the forward call's own options, is the backward call."""
+    """The function that does the backward call when given the forward call's options."""
     if there.options == back.options:
         return back.function
     swapped = there.options | {"gather": there.options.get("split")}
@@ -113,7 +113,7 @@ def layouts_note(step: Reshard) -> str:
 
 
 class ReshardText(NamedTuple):
-    """A move as text to put around its operand: `function(operand, *arguments)`."""
+    """A reshard as text to put around its operand: `function(operand, *arguments)`."""
 
     function: str
     arguments: tuple[str, ...]
@@ -122,8 +122,8 @@ class ReshardText(NamedTuple):
         return f"{self.function}({', '.join([operand, *self.arguments])})"
 
 
-def moved(wrapping: ReshardText | None, operand: str, path: Sequence[object]) -> str:
-    """The move of the tensor that the indices and keys in `path` lead to."""
+def resharded(wrapping: ReshardText | None, operand: str, path: Sequence[object]) -> str:
+    """The source that reshards the tensor at `path` inside `operand`."""
     assert wrapping is not None
     if not path:
         return wrapping.on(operand)
@@ -131,14 +131,14 @@ def moved(wrapping: ReshardText | None, operand: str, path: Sequence[object]) ->
 
 
 def reshard_text(step: Reshard, offsets: str = "") -> ReshardText | None:
-    """None where neither the value nor its gradient changes on any rank."""
+    """The call for a reshard, or None if neither the value nor its gradient changes."""
     shape = step.source.value.type.shape
     if step.offsets:
         function = "all_to_all_to_experts" if step.target.ragged else "all_to_all_from_experts"
         group = f"group={quoted(group_text(step.forward[0].axes))}"
-        backward = _backward_argument(spell_route(step.backward[1:], shape))
+        backward = _backward_argument(route_calls(step.backward[1:], shape))
         return ReshardText(function, (offsets, group, *backward))
-    there, back = spell_route(step.forward, shape), spell_route(step.backward, shape)
+    there, back = route_calls(step.forward, shape), route_calls(step.backward, shape)
     if not there and not back:
         return None
     if step.target.grad is None and step.target.value.type.requires_grad:
@@ -146,24 +146,24 @@ def reshard_text(step: Reshard, offsets: str = "") -> ReshardText | None:
         back = (RuntimeCall("no_gradient", there[0].options if len(there) == 1 else {}),)
     if not there and back == (("all_reduce", {"group": back[0].options.get("group")}),):
         return ReshardText("sum_gradient", tuple(back[0].arguments()))
-    again = step.regather and step.target.grad is not None
+    regathers = step.regather and step.target.grad is not None
     alike = len(there) == len(back) == 1 and there[0].options == back[0].options
-    if again and alike and there[0].function == "all_gather":
+    if regathers and alike and there[0].function == "all_gather":
         backward = [f"backward={back[0].function}"]
         return ReshardText("all_gather_twice", (*there[0].arguments(), *backward))
-    if len(there) == 1 and len(back) <= 1 and not again:
+    if len(there) == 1 and len(back) <= 1 and not regathers:
         if not back:
             return ReshardText(there[0].function, tuple(there[0].arguments()))
         if short := _short_backward(there[0], back[0]):
             return ReshardText(there[0].function, (*there[0].arguments(), f"backward={short}"))
     arguments = [_lambda(call, "t") for call in there] + _backward_argument(back)
-    return ReshardText("redistribute_twice" if again else "redistribute", tuple(arguments))
+    return ReshardText("redistribute_twice" if regathers else "redistribute", tuple(arguments))
 
 
-def spell_for_many(hops: Route, shape: Shape) -> list[str]:
-    """The route for a list of tensors, merged into one collective wherever shards are equal."""
+def bucket_calls(hops: Route, shape: Shape) -> list[str]:
+    """The calls of a route for a bucket of tensors, merged wherever shards are equal."""
     mergeable = ("all_reduce", "all_gather", "reduce_scatter")
     return [
         RuntimeCall("merged" if function in mergeable else "singly", options).on(function)
-        for function, options in spell_route(hops, shape)
+        for function, options in route_calls(hops, shape)
     ]

@@ -7,15 +7,15 @@ from hp_explore.codegen.emit.name_lists import names_text
 from hp_explore.codegen.emit.namespace import Borrowed
 from hp_explore.codegen.file.storage import StorageLines
 from hp_explore.codegen.file.traced_record import AcceptedCalls, traced_text
-from hp_explore.codegen.select import Forms
+from hp_explore.codegen.select import Selector
 from hp_explore.graph.torch_private import has_forward_hooks
 from hp_explore.inference.steps import Compute, RankProgram, Reshard, steps_of_kind
 
 _PARALLELIZE = '''\
 def parallelize(model, device_mesh, *, constants=None, bucket_bytes=25 * 2**20):
-    """Cut `model` down to this rank's shards, in place, and give what to call in its stead.
+    """Shards `model` in place for this rank, and returns the module or function to call.
 
-    `constants` has, by name, whatever the traced code used that cannot be imported or found.
+    `constants` gives, by name, whatever the traced code used that cannot be imported or found.
     Gradients are reduced in buckets of about `bucket_bytes`.
     """'''
 
@@ -37,25 +37,31 @@ def pipeline_stage_text(ranks: RankProgram) -> str:
 
 
 def parallelize_text(
-    forms: Forms, installing: Sequence[str], borrowed: Mapping[str, Borrowed], leeway: AcceptedCalls
+    selector: Selector,
+    installing: Sequence[str],
+    borrowed: Mapping[str, Borrowed],
+    accepted: AcceptedCalls,
 ) -> str:
-    """`installing` are the lines that give modules their forwards, or a function its own."""
-    storage, root = StorageLines(forms.outline), forms.outline.root
-    shape, groups = literal(dict(forms.ranks.mesh.shape)), literal(storage.groups())
+    """The source of `parallelize`. `installing` are the lines that install the forwards."""
+    storage, root = StorageLines(selector.calls), selector.calls.root
+    shape, groups = literal(dict(selector.ranks.mesh.shape)), literal(storage.groups())
     lines = [f"global {', '.join(borrowed)}"] if borrowed else []
     lines += [f"MESH.connect(device_mesh, {shape}, groups={groups})"]
-    lines += [f"traced = {traced_text(forms, storage, leeway)}", "require_model(model, traced)"]
+    lines += [
+        f"traced = {traced_text(selector, storage, accepted)}",
+        "require_model(model, traced)",
+    ]
     for name, (module, path) in borrowed.items():
         owner = f"find(model, {quoted(module)})" if module else "model"
         lines.append(f"{name} = borrowed({owner}, {quoted(path)}, constants)")
-    lines += [*storage.stage_groups(), *storage.cutting()]
+    lines += [*storage.stage_groups(), *storage.sharding()]
     if root.module is not None:
         others = storage.plain_attributes()
         lines.append(f"to_device(model, {names_text(others)})" if others else "to_device(model)")
         lines += ["without_hooks(model)"] if has_forward_hooks(root.module) else []
-        lines += [f"unset(model, {names_text(leeway.unset)})"] if leeway.unset else []
+        lines += [f"unset(model, {names_text(accepted.unset)})"] if accepted.unset else []
     lines += installing
-    for wrapper in _wrappers(forms.ranks):
+    for wrapper in _wrappers(selector.ranks):
         lines.append(
             f"function = {wrapper.format('function')}"
             if root.module is None
@@ -72,4 +78,4 @@ def _wrappers(ranks: RankProgram) -> Iterator[str]:
         yield "regathering({})"
     if is_random(ranks):
         stage = f", MESH.here[{quoted(str(ranks.pipeline))}]" if ranks.pipeline else ""
-        yield f"in_step({{}}, device_mesh{stage})"
+        yield f"with_common_stream({{}}, device_mesh{stage})"

@@ -1,4 +1,4 @@
-"""The lines of `parallelize` that cut the stored tensors and arrange for their gradients."""
+"""The lines of `parallelize` that shard the stored tensors and set up gradient reduction."""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -6,7 +6,7 @@ from typing import Any
 
 from hp_explore.codegen.emit.expressions import literal, quoted
 from hp_explore.codegen.emit.name_lists import names_text
-from hp_explore.codegen.emit.reshard_calls import groups_of, spell_for_many, spell_route
+from hp_explore.codegen.emit.reshard_calls import bucket_calls, groups_of, route_calls
 from hp_explore.codegen.modules.module_calls import ModuleCalls
 from hp_explore.graph.program import Value
 from hp_explore.inference.steps import Reshard, Source, all_steps, steps_of_kind
@@ -17,16 +17,16 @@ _MOST_EMBEDDED_ELEMENTS = 256
 
 
 class StorageLines:
-    def __init__(self, outline: ModuleCalls) -> None:
-        self.ranks = ranks = outline.ranks
+    def __init__(self, calls: ModuleCalls) -> None:
+        self.ranks = ranks = calls.ranks
         used = {local.value for step in all_steps(ranks.steps) for local in step.reads}
-        used.update(local.value for frame in outline for local in frame.kept)
-        used.update(value for frame in outline for value in frame.arguments)
-        self.closed_over = [v for v in ranks.sources if v in used and outline.is_closed_over(v)]
+        used.update(local.value for call in calls for local in call.kept)
+        used.update(value for call in calls for value in call.arguments)
+        self.closed_over = [v for v in ranks.sources if v in used and calls.is_closed_over(v)]
         self.sources = {
             value: source
             for value, source in ranks.sources.items()
-            if outline.root.attribute(value) or (value in used and value.kind != "input")
+            if calls.root.attribute(value) or (value in used and value.kind != "input")
         }
 
     def groups(self) -> list[str]:
@@ -35,7 +35,7 @@ class StorageLines:
         for step in steps_of_kind(Reshard, self.ranks.steps):
             routes += [(hops, step.source.value) for hops in (step.forward, step.backward)]
         for value, source in self.sources.items():
-            routes += [(hops, value) for hops in (_to_pending(source), *_routes(source).values())]
+            routes += [(hops, value) for hops in (_to_partial(source), *_routes(source).values())]
         found = {group for hops, value in routes for group in groups_of(hops, value.type.shape)}
         return sorted(found - self.ranks.mesh.shape.keys())
 
@@ -45,27 +45,27 @@ class StorageLines:
         shared = {tuple(sorted(x.stages)) for x in inputs if x.grad is not None and x.stages[1:]}
         return [f"stage_group({quoted(str(self.ranks.pipeline))}, {x})" for x in sorted(shared)]
 
-    def cutting(self) -> Iterator[str]:
+    def sharding(self) -> Iterator[str]:
         yield from map(_keeping, self.closed_over)
-        cut, pending, dropped = defaultdict(list), defaultdict(list), defaultdict(list)
-        whole = defaultdict(list)
+        sharded, partial, dropped = defaultdict(list), defaultdict(list), defaultdict(list)
+        replicated = defaultdict(list)
         for value, source in self.sources.items():
             layout, shape = source.local.layout, value.type.shape
             if any(layout.dims):
-                cuts = [quoted(split_text(split)) for split in layout.dims]
-                cut[", ".join([literal(shape), *cuts])].append(value.name)
+                splits = [quoted(split_text(split)) for split in layout.dims]
+                sharded[", ".join([literal(shape), *splits])].append(value.name)
             elif value.kind == "param" or value.type.requires_grad:
-                whole[literal(shape)].append(value.name)
-            for order, call in enumerate(spell_route(_to_pending(source), shape)):
-                pending[order, call.on("x")].append(value.name)
+                replicated[literal(shape)].append(value.name)
+            for order, call in enumerate(route_calls(_to_partial(source), shape)):
+                partial[order, call.on("x")].append(value.name)
             if self.ranks.pipeline and 0 < len(source.stages) < self.ranks.pipeline.size:
                 dropped[tuple(sorted(source.stages))].append(value.name)
-        for how, names in cut.items():
+        for how, names in sharded.items():
             yield f"shard(model, {names_text(names)}, {how})"
-        for how, names in whole.items():
+        for how, names in replicated.items():
             yield f"replicate(model, {names_text(names)}, {how})"
-        for (_, hop), names in sorted(pending.items()):
-            yield f"as_pending(model, {names_text(names)}, lambda x: {hop})"
+        for (_, hop), names in sorted(partial.items()):
+            yield f"as_partial(model, {names_text(names)}, lambda x: {hop})"
         for stages, names in dropped.items():
             test = f"!= {stages[0]}" if len(stages) == 1 else f"not in {stages}"
             yield f"if MESH.here[{quoted(str(self.ranks.pipeline))}] {test}:"
@@ -88,7 +88,7 @@ class StorageLines:
     def reductions(self) -> list[str]:
         alike = defaultdict(list)
         for value, source in self.sources.items():
-            hops = {key: spell_for_many(r, value.type.shape) for key, r in _routes(source).items()}
+            hops = {key: bucket_calls(r, value.type.shape) for key, r in _routes(source).items()}
             is_shared = source.grad is not None and len(source.stages) > 1
             if is_shared:
                 axis, stages = quoted(str(self.ranks.pipeline)), tuple(sorted(source.stages))
@@ -99,24 +99,24 @@ class StorageLines:
         return [f"Reduction({names_text(n)}, {how})" for how, n in alike.items()]
 
 
-def _to_pending(source: Source) -> Route:
+def _to_partial(source: Source) -> Route:
     layout = source.local.layout
     return route(layout.with_partials(), layout, source.local.value.type.shape)
 
 
 def _routes(source: Source) -> dict[str, Route]:
-    """The routes of a `Reduction`, by their names there."""
+    """The routes of a `Reduction`, by the names of its fields."""
     if source.grad is None:
         return {}
     shape, stored = source.local.value.type.shape, source.local.layout.with_partials()
     routes = {"reduce": source.reduction, "to_param": route(source.grad, stored, shape)}
     if source.optimizer not in (None, stored):
-        routes |= {"to_optimizer": source.to_optimizer, "cut": source.cut, "uncut": source.uncut}
+        routes |= {"to_optimizer": source.to_optimizer, "slice": source.cut, "gather": source.uncut}
     return routes
 
 
 def _keeping(value: Value) -> str:
-    """A small tensor is also written out, for when it cannot be found by its name."""
+    """The line that copies a closed-over tensor. A small one is written out, as a fallback."""
     data: Any = value.data
     name, default = quoted(value.name), ""
     if not data.is_meta and 0 < data.numel() <= _MOST_EMBEDDED_ELEMENTS:

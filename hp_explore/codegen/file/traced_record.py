@@ -1,4 +1,4 @@
-"""The text of the `Traced` record, with which an exported file compares each call."""
+"""The source of the `Traced` record, which an exported file compares each call with."""
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -11,7 +11,7 @@ from hp_explore.codegen.emit.expressions import RawSource, literal
 from hp_explore.codegen.emit.name_lists import names_text
 from hp_explore.codegen.file.storage import StorageLines
 from hp_explore.codegen.modules.signature import like, pattern, signature_of
-from hp_explore.codegen.select import Forms
+from hp_explore.codegen.select import Selector
 from hp_explore.graph.program import Value
 from hp_explore.graph.state_values import summary
 from hp_explore.graph.walk import regions_in
@@ -42,25 +42,25 @@ class AcceptedCalls:
     unchecked: Mapping[str, str] = field(default_factory=dict)
 
 
-def traced_text(forms: Forms, storage: StorageLines, leeway: AcceptedCalls) -> str:
-    root, refer = forms.outline.root, forms.namespace.refer
+def traced_text(selector: Selector, storage: StorageLines, accepted: AcceptedCalls) -> str:
+    root, refer = selector.calls.root, selector.namespace.refer
 
     def tensor(value: Value) -> str:
-        return like(root.arguments[value], refer, leeway.names.get(value))
+        return like(root.arguments[value], refer, accepted.names.get(value))
 
     given = signature_of(root).given
     arguments = {name: RawSource(pattern(each, tensor, refer)) for name, each in given.items()}
     fields: dict[str, Any] = {
-        "modules": _modules(forms),
-        "sizes": dict(leeway.sizes),
-        "why_fixed": leeway.why_fixed,
-        "equal_on": list(leeway.equal_on),
+        "modules": _modules(selector),
+        "sizes": dict(accepted.sizes),
+        "why_fixed": accepted.why_fixed,
+        "equal_on": list(accepted.equal_on),
         "frozen": _names(storage.frozen()),
         "tied": storage.tied(),
-        **({} if leeway.any_mode else _modes(forms)),
-        "state": _grouped(leeway.state),
-        "caches": _grouped(leeway.caches),
-        "unchecked": dict(leeway.unchecked),
+        **({} if accepted.any_mode else _modes(selector)),
+        "state": _grouped(accepted.state),
+        "caches": _grouped(accepted.caches),
+        "unchecked": dict(accepted.unchecked),
     }
     shown = [f"{k}={literal(v, refer)}" for k, v in fields.items() if v or k == "training"]
     return f"Traced({', '.join([literal(arguments, refer), *shown])})"
@@ -70,9 +70,9 @@ def _names(names: Sequence[str]) -> RawSource | None:
     return RawSource(names_text(names)) if names else None
 
 
-def _modules(forms: Forms) -> dict[str, RawSource | None]:
+def _modules(selector: Selector) -> dict[str, RawSource | None]:
     """The modules that were called, and the lists that hold them, by kind."""
-    root = forms.outline.root
+    root = selector.calls.root
     called = {id(region.callee) for region in regions_in(root.region)}
     by_kind = defaultdict(list)
     for name, module in root.module.named_modules() if root.module is not None else ():
@@ -82,15 +82,15 @@ def _modules(forms: Forms) -> dict[str, RawSource | None]:
     return {kind: _names(names) for kind, names in by_kind.items()}
 
 
-def _modes(forms: Forms) -> dict[str, Any]:
-    root = forms.outline.root
+def _modes(selector: Selector) -> dict[str, Any]:
+    root = selector.calls.root
     if root.module is None:
         return {}
     training = bool(root.region.training)
     named = list(root.module.named_modules(remove_duplicate=False))
     is_switched = root.module.training != training  # Since it was traced.
     modes = {} if is_switched else {id(module): module.training for _, module in named}
-    modes |= {id(region.callee): bool(region.training) for region in forms.outline.frames}
+    modes |= {id(region.callee): bool(region.training) for region in selector.calls.by_region}
     others = [name for name, module in named if modes.get(id(module), training) != training]
     return {"training": training, "other_mode": _names(others)}
 

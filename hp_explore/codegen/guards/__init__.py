@@ -1,1 +1,1 @@
-"""Which sizes, dtypes, modes and Python state the generated code is right for."""
+"""Finds the sizes, dtypes, modes and Python state that the generated code is right for."""

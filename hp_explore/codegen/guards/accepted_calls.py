@@ -1,4 +1,4 @@
-"""What an exported file accepts besides the traced call, and which models it cannot be made for."""
+"""Collects what an exported file accepts besides the traced call, or refuses the model."""
 
 from hp_explore.capture.record import is_operator
 from hp_explore.codegen.file.traced_record import AcceptedCalls
@@ -8,40 +8,40 @@ from hp_explore.codegen.guards.other_sizes import OtherSizes
 from hp_explore.codegen.guards.size_ranges import SizeRanges
 from hp_explore.codegen.guards.state_guards import StateGuards
 from hp_explore.codegen.modules.containers import holds_tensors, is_plain, leaves
-from hp_explore.codegen.select import Forms
+from hp_explore.codegen.select import Selector
 from hp_explore.errors import PlanError
 from hp_explore.graph.program import Program, Value
 
 
-def accepted_calls(forms: Forms) -> AcceptedCalls:
-    program = forms.ranks.program
+def accepted_calls(selector: Selector) -> AcceptedCalls:
+    program = selector.ranks.program
     if is_operator(program.root.callee):
         return AcceptedCalls()
     _refuse_tensors_in_objects(program)
-    probes = OtherSizes(forms)
-    state = StateGuards(forms, probes)
-    ranges = SizeRanges(probes.traced, probes.sample, forms.ranks.mesh.size)
+    other_sizes = OtherSizes(selector)
+    state = StateGuards(selector, other_sizes)
+    ranges = SizeRanges(other_sizes.traced, other_sizes.sample, selector.ranks.mesh.size)
     sizes = ranges.widest()
     names = {
         value: {dim: name for dim, name in enumerate(named) if name and name in sizes}
-        for value, named in probes.names.items()
+        for value, named in other_sizes.names.items()
     }
-    any_mode = probes.other_mode_holds()
+    any_mode = other_sizes.other_mode_holds()
     return AcceptedCalls(
         names,
         sizes,
         ranges.why_fixed(sizes),
-        axes_needing_equal_shards(forms, names),
+        axes_needing_equal_shards(selector, names),
         any_mode,
-        state.settings(probes.served),
+        state.settings(other_sizes.accepted),
         state.caches(),
         state.unset(),
-        unchecked_conditions(forms),
+        unchecked_conditions(selector),
     )
 
 
 def _refuse_tensors_in_objects(program: Program) -> None:
-    """Those that an object brings would be constants, and those that it is given would be lost."""
+    """Refuses objects such as a KV cache: its tensors would be constants, and updates lost."""
     root = program.root
     returned = {id(leaf) for _, leaf in leaves(root.result) if not is_plain(leaf)}
     for _, leaf in leaves((root.args, root.kwargs)):

@@ -1,17 +1,19 @@
-"""Whether generated code takes for granted that all ranks were given shards of one size."""
+"""Finds the axes along which the generated code needs input shards of equal size."""
 
 from collections.abc import Mapping
 
-from hp_explore.codegen.select import Forms
+from hp_explore.codegen.select import Selector
 from hp_explore.graph.program import Value
 from hp_explore.inference.steps import Compute, Reshard, Step, all_steps
 from hp_explore.layout.split import axes_of
 from hp_explore.rules.kernels import mean_part
 
 
-def axes_needing_equal_shards(forms: Forms, names: Mapping[Value, Mapping[int, str]]) -> list[str]:
-    """Of the axes that split a size which may vary. Plain data parallelism needs none."""
-    ranks = forms.ranks
+def axes_needing_equal_shards(
+    selector: Selector, names: Mapping[Value, Mapping[int, str]]
+) -> list[str]:
+    """The axes that shard a size which may vary, if the code assumes equal shards on them."""
+    ranks = selector.ranks
     axes = {
         axis.name
         for value, named in names.items()
@@ -20,9 +22,9 @@ def axes_needing_equal_shards(forms: Forms, names: Mapping[Value, Mapping[int, s
     }
     if not axes:
         return []
-    resizes = (x for _, first in forms.in_use() for x in forms.verdict(first).resizes)
+    resizes = (x for _, first in selector.in_use() for x in selector.select(first).resizes)
     if any(not factor.divided for resize in resizes for factor in resize.factors.values()):
-        return sorted(axes)  # It takes a shard's size times the number of ranks for the whole's.
+        return sorted(axes)  # It computes an unsharded size as the local one times the ranks.
     return sorted(axes if any(_assumes(step, axes) for step in all_steps(ranks.steps)) else ())
 
 

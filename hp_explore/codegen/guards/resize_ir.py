@@ -1,4 +1,4 @@
-"""The same layouts for the same calls at other sizes, where inference might prefer others."""
+"""Reuses a per-rank program's layouts at other sizes, where inference might choose others."""
 
 from dataclasses import replace
 from typing import Any
@@ -23,52 +23,58 @@ from hp_explore.rules.from_plans import with_rules
 from hp_explore.rules.rule import Rule
 
 
-def carried_over(ranks: RankProgram, program: Program) -> RankProgram:
-    """`ranks` for a program that makes the same calls. Each call's rule must allow that."""
-    return _Carrier(ranks, with_rules(program, ranks.plan.rules)).carried()
+def resize_ir(ranks: RankProgram, program: Program) -> RankProgram:
+    """`ranks` for a program that makes the same calls at other sizes, if the rules allow it."""
+    return _Resizer(ranks, with_rules(program, ranks.plan.rules)).resized()
 
 
-class _Carrier:
+class _Resizer:
     def __init__(self, ranks: RankProgram, program: Program) -> None:
         self.ranks, self.program, old = ranks, program, ranks.program
         before, after = (_parts(each) for each in (old, program))
         if [getattr(x, "op", x).name for x in before] != [getattr(x, "op", x).name for x in after]:
             raise Rejected("it makes other calls")
-        self.twins: dict[Any, Any] = dict(zip(before, after, strict=True))
+        self.counterparts: dict[Any, Any] = dict(zip(before, after, strict=True))
         for call in old.calls:
-            if [x.ndim for x in call.op.results] != [x.ndim for x in self.twins[call].op.results]:
+            if [x.ndim for x in call.op.results] != [
+                x.ndim for x in self.counterparts[call].op.results
+            ]:
                 raise Rejected("its results have other dimensions")
-            if [self.twins.get(value) for value in call.operands] != [*self.twins[call].operands]:
+            if [self.counterparts.get(value) for value in call.operands] != [
+                *self.counterparts[call].operands
+            ]:
                 raise Rejected("its calls take other operands")
 
-    def carried(self) -> RankProgram:
+    def resized(self) -> RankProgram:
         ranks, program = self.ranks, self.program
         sources = {
-            self.twin(value): replace(source, local=self.local(source.local))
+            self.counterpart(value): replace(source, local=self.local(source.local))
             for value, source in ranks.sources.items()
         }
         outputs = tuple(map(self.local, ranks.outputs))
         if [local.value for local in outputs] != list(program.outputs.values()):
             raise Rejected("it returns other values")
-        updates = {self.twin(value): self.local(last) for value, last in ranks.updates.items()}
+        updates = {
+            self.counterpart(value): self.local(last) for value, last in ranks.updates.items()
+        }
         steps = [self.step(step) for step in ranks.steps]
         return replace(
             ranks, program=program, sources=sources, steps=steps, outputs=outputs, updates=updates
         )
 
-    def twin(self, part: Any) -> Any:
-        if part not in self.twins:
+    def counterpart(self, part: Any) -> Any:
+        if part not in self.counterparts:
             raise Rejected("it has steps that are not calls of the program")
-        return self.twins[part]
+        return self.counterparts[part]
 
     def local(self, local: ShardedValue) -> ShardedValue:
-        if local not in self.twins:
-            self.twins[local] = replace(local, value=self.twin(local.value))
-            local.layout.check(self.twins[local].value.type.shape)
-        return self.twins[local]
+        if local not in self.counterparts:
+            self.counterparts[local] = replace(local, value=self.counterpart(local.value))
+            local.layout.check(self.counterparts[local].value.type.shape)
+        return self.counterparts[local]
 
     def step(self, step: Step) -> Step:
-        region = self.twin(step.region)
+        region = self.counterpart(step.region)
         if isinstance(step, Enter | Leave):
             return replace(step, region=region)
         if isinstance(step, Compute) and step.results:
@@ -77,21 +83,21 @@ class _Carrier:
             raise Rejected("it has guards, branches, stages or expert dispatch")
         source, target = self.local(step.source), self.local(step.target)
 
-        def again(hops: Route) -> Route:
+        def rerouted(hops: Route) -> Route:
             return hops and route(hops[0].source, hops[-1].target, source.value.type.shape)
 
         step = replace(step, source=source, target=target, region=region)
-        return replace(step, forward=again(step.forward), backward=again(step.backward))
+        return replace(step, forward=rerouted(step.forward), backward=rerouted(step.backward))
 
     def compute(self, step: Compute) -> Compute:
-        call = self.twin(step.call)
-        if (choice := _same_choice(rule_for(call.op), step, self.ranks.mesh)) is None:
+        call = self.counterpart(step.call)
+        if (strategy := _same_strategy(rule_for(call.op), step, self.ranks.mesh)) is None:
             raise Rejected(f"the layouts do not suit {call.op.name} at this size")
         operands, results = (tuple(map(self.local, x)) for x in (step.operands, step.results))
-        return compute_step(call, choice, operands, results)
+        return compute_step(call, strategy, operands, results)
 
 
-def _same_choice(rule: Rule, step: Compute, mesh: Mesh) -> Strategy | None:
+def _same_strategy(rule: Rule, step: Compute, mesh: Mesh) -> Strategy | None:
     given, made = (tuple(local.layout for local in each) for each in (step.operands, step.results))
     tensors = (*rule.op.operands, *rule.op.results)
     splits: dict[str, Split] = {}
@@ -107,9 +113,10 @@ def _same_choice(rule: Rule, step: Compute, mesh: Mesh) -> Strategy | None:
     }
     if needs_expansion(rule, given) or not all(factor in rule.splittable for factor in splits):
         return None
-    choice = realise(rule, mesh, splits, passes, given)
-    is_same = choice and (choice.operands, choice.results) == (given, made)
-    return choice if choice and is_same and set(choice.split_axes) == set(step.split) else None
+    if (strategy := realise(rule, mesh, splits, passes, given)) is None:
+        return None
+    is_same = (strategy.operands, strategy.results) == (given, made)
+    return strategy if is_same and set(strategy.split_axes) == set(step.split) else None
 
 
 def _parts(program: Program) -> list[Any]:

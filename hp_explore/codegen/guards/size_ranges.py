@@ -1,8 +1,8 @@
-"""The batch sizes and sequence lengths that the generated code is right for.
+"""Searches for the batch sizes and sequence lengths that the generated code is right for.
 
-Each sample logs what Python decided by sizes, unsharded and on shards. If the corners of a range
-hold and decided alike, every size inside takes the same path. If not, the range is cut where the
-first decision turns, and each part must hold.
+Each sample logs the decisions that Python made by size, unsharded and on shards. If the code is
+right at the corners of a range and they decided alike, every size inside takes the same path. If
+they did not, the range is divided where the first decision flips, and each part is checked.
 """
 
 import bisect
@@ -17,7 +17,7 @@ from hp_explore.capture.state.tracked import Decision
 
 # On a rank: the least size tried, and the largest unless eight times the traced one is more.
 ENDS = {"batch": (1, 256), "sequence": (2, 8192)}
-_MOST_CUTS = 16
+_MOST_SPLITS = 16
 _EQUALITIES = (operator.eq, operator.ne)
 
 Sizes = dict[str, int]
@@ -25,11 +25,11 @@ Ranges = dict[str, range]
 Sample = Callable[[Sizes], Sequence[Decision] | None]  # None where the code does not hold.
 
 
-class _Turn(NamedTuple):
+class _Flip(NamedTuple):
     """The first decision that is not the same at two sizes."""
 
     decision: Decision
-    share: float | None  # How far from the first to the second it turns; None if again and again.
+    share: float | None  # How far from the first to the second it flips; None if repeatedly.
 
 
 class SizeRanges:
@@ -37,26 +37,26 @@ class SizeRanges:
         self.traced, self.devices = traced, devices
         self._sample = functools.cache(lambda sizes: sample(dict(sizes)))
         self._reasons: dict[str, Decision] = {}
-        self._cuts_left = 0
+        self._splits_left = 0
 
     def widest(self) -> Ranges:
-        """Both sizes at once where that holds, as it mostly does; else each on its own."""
-        whole = {name: self._widest(name, 1) for name in self.traced}
-        if not whole or self.hold(whole):
-            return whole
+        """The widest ranges found: of both sizes at once where that holds, else of each."""
+        full = {name: self._widest(name, 1) for name in self.traced}
+        if not full or self.hold(full):
+            return full
         found = {name: each for name in self.traced if len(each := self._range(name)) > 1}
         return found if len(found) < 2 or self.hold(found) else dict([*found.items()][:1])
 
     def why_fixed(self, ranges: Ranges) -> str:
         return "".join(
             f"The {name} size is fixed because of {os.path.basename(x.file)}:{x.line}, which "
-            f"{'branches on it' if x.test else 'turns it into a plain Python number'}. "
+            f"{'branches on it' if x.test else 'flips it into a plain Python number'}. "
             for name, x in self._reasons.items()
             if name not in ranges
         )
 
     def hold(self, ranges: Ranges) -> bool:
-        self._cuts_left = _MOST_CUTS
+        self._splits_left = _MOST_SPLITS
         return self._hold({name: range(n, n + 1) for name, n in self.traced.items()} | ranges)
 
     def _at(self, sizes: Sizes) -> Sequence[Decision] | None:
@@ -70,35 +70,35 @@ class SizeRanges:
             return True
         slanted = []
         for name in (name for name in box if len(box[name]) > 1):
-            turns, edges = [], []
+            flips, edges = [], []
             for corner in (least, most):
                 ends = [self._at(corner | {name: box[name][end]}) for end in (0, -1)]
                 if ends[0] is None or ends[1] is None:
                     return False
-                turns.append(_first_turn(ends[0], ends[1], len(box[name]) - 1))
+                flips.append(_first_flip(ends[0], ends[1], len(box[name]) - 1))
                 edges.append({n: range(x, x + 1) for n, x in corner.items()} | {name: box[name]})
-            for turn in filter(None, turns):
-                self._reasons.setdefault(name, turn.decision)
-                if turn.share is None:
+            for flip in filter(None, flips):
+                self._reasons.setdefault(name, flip.decision)
+                if flip.share is None:
                     return False
-            if turns[0] and turns[1] and turns[0].share == turns[1].share:
+            if flips[0] and flips[1] and flips[0].share == flips[1].share:
                 if len(box[name]) > 2:
-                    return self._parts_hold(box, name, turns[0])
-            elif any(turns):
-                # It turns along a curve, as a limit on batch times sequence does. Each side of
+                    return self._parts_hold(box, name, flips[0])
+            elif any(flips):
+                # It flips along a curve, as a limit on batch times sequence does. Each side of
                 # that reaches the edges, but the curve itself may not.
-                for turn in filter(None, turns):
-                    if turn.decision.test in _EQUALITIES and len(box[name]) > 2:
-                        return self._parts_hold(box, name, turn)
+                for flip in filter(None, flips):
+                    if flip.decision.test in _EQUALITIES and len(box[name]) > 2:
+                        return self._parts_hold(box, name, flip)
                 slanted += edges
         return all(map(self._hold, slanted))
 
-    def _parts_hold(self, box: Ranges, name: str, turn: _Turn) -> bool:
-        self._cuts_left -= 1
-        if turn.share is None or self._cuts_left < 0:
+    def _parts_hold(self, box: Ranges, name: str, flip: _Flip) -> bool:
+        self._splits_left -= 1
+        if flip.share is None or self._splits_left < 0:
             return False
         sizes = box[name]
-        at = min(max(math.floor(turn.share * (len(sizes) - 1) + 1e-9), 0), len(sizes) - 2) + 1
+        at = min(max(math.floor(flip.share * (len(sizes) - 1) + 1e-9), 0), len(sizes) - 2) + 1
         return all(self._hold(box | {name: part}) for part in (sizes[:at], sizes[at:]))
 
     def _widest(self, name: str, step: int) -> range:
@@ -131,9 +131,9 @@ class SizeRanges:
 
 
 def _ends_suffice(first: Sequence[Decision], last: Sequence[Decision]) -> bool:
-    """Whether the least and the largest sizes, having decided alike, speak for all between.
+    """Whether the smallest and the largest sizes, having decided alike, cover all between.
 
-    So it is where a size that never falls is compared with a constant, or with its equal.
+    They do where a size that never falls is compared with a constant, or with its equal.
     """
 
     def is_simple(one: Decision, other: Decision) -> bool:
@@ -143,25 +143,25 @@ def _ends_suffice(first: Sequence[Decision], last: Sequence[Decision]) -> bool:
         is_steady = one.grows and (has_constant or is_level)
         return one.divisions == other.divisions and (is_constant or is_steady)
 
-    return all(map(is_simple, first, last)) and _first_turn(first, last, 1) is None
+    return all(map(is_simple, first, last)) and _first_flip(first, last, 1) is None
 
 
-def _first_turn(first: Sequence[Decision], last: Sequence[Decision], steps: int) -> _Turn | None:
-    """The two samples are `steps` steps apart."""
+def _first_flip(first: Sequence[Decision], last: Sequence[Decision], steps: int) -> _Flip | None:
+    """The first decision that differs between two samples, which are `steps` steps apart."""
     for one, other in zip(first, last, strict=False):
         if one[:3] != other[:3] or len(one.divisions) != len(other.divisions):
-            return _Turn(one, 0.5)
+            return _Flip(one, 0.5)
         # A remainder must be the same at each step, as it is for multiples of the divisor.
         for (a, b), (c, d) in zip(one.divisions, other.divisions, strict=True):
             if b != d or (c - a) % (b * steps):
-                return _Turn(one, None)
+                return _Flip(one, None)
         start, end = one.left - one.right, other.left - other.right
         if one.test is None:
             if start != end:
-                return _Turn(one, None)
+                return _Flip(one, None)
         elif one.test(start, 0) != one.test(end, 0) or (
             one.test in _EQUALITIES and start * end < 0
         ):
-            return _Turn(one, start / (start - end) if math.isfinite(start - end) else 0.5)
+            return _Flip(one, start / (start - end) if math.isfinite(start - end) else 0.5)
     longer = max(first, last, key=len)
-    return _Turn(longer[-1], 0.5) if len(first) != len(last) else None
+    return _Flip(longer[-1], 0.5) if len(first) != len(last) else None

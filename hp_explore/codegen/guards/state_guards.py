@@ -1,4 +1,4 @@
-"""Which Python state an exported file must find as it was traced.
+"""Finds the Python state that an exported file must compare with the traced values.
 
 A number may change if the code only passes it to torch calls, in source that the file keeps, and
 their layouts do not depend on it. All else that was read is compared on each call.
@@ -10,7 +10,7 @@ from typing import Any
 from hp_explore.capture.watch import ArgumentUse
 from hp_explore.codegen.file.traced_record import StateValue
 from hp_explore.codegen.guards.other_sizes import OtherSizes
-from hp_explore.codegen.select import Forms
+from hp_explore.codegen.select import Selector
 from hp_explore.errors import PlanError
 from hp_explore.graph.program import Call, Program, StateRead
 from hp_explore.graph.state_values import UNSET
@@ -21,24 +21,24 @@ _SIZED_BY_FLOATS = ("interpolate", "upsample", "arange", "range", "fractional_ma
 
 
 class StateGuards:
-    def __init__(self, forms: Forms, probes: OtherSizes) -> None:
-        self.forms, self.program = forms, forms.ranks.program
-        frames = forms.outline
-        self.printed = {frame.region.name for frame in frames if forms.is_printed(frame)}
-        self.printed |= {region.name for region in forms.outline.in_control}
+    def __init__(self, selector: Selector, other_sizes: OtherSizes) -> None:
+        self.selector, self.program = selector, selector.ranks.program
+        calls = selector.calls
+        self.printed = {call.region.name for call in calls if selector.is_printed(call)}
+        self.printed |= {region.name for region in selector.calls.in_control}
         self.reads = [read for read in self.program.state.reads if not self._is_replaced(read)]
         self.free: set[StateRead] = set()
         self.keys: dict[StateRead, set[Any]] = {}
-        self._watch(probes)
+        self._watch(other_sizes)
         self._refuse_changes()
 
     def _is_replaced(self, read: StateRead) -> bool:
-        """A source rule's factory may give a module that has other attributes."""
-        names = (name for name, ruling in self.forms.rulings.items() if ruling.replacement)
+        """Whether a source rule replaces the module, which may then have other attributes."""
+        names = (name for name, rules in self.selector.source_rules.items() if rules.replacement)
         return any(not name or f"{read.module}.".startswith(f"{name}.") for name in names)
 
-    def _watch(self, probes: OtherSizes) -> None:
-        again = probes.with_state_tracked([read for read in self.reads if not read.is_cache])
+    def _watch(self, other_sizes: OtherSizes) -> None:
+        again = other_sizes.with_state_tracked([read for read in self.reads if not read.is_cache])
         if self.program.state.draws and (again is None or again.program.state.draws):
             raise PlanError(
                 f"Cannot export {self.program.name}: it draws random numbers from Python or "
@@ -46,7 +46,7 @@ class StateGuards:
                 "with torch, and use them as tensors, as in torch.where(torch.rand(()) < p, a, b)."
             )
         if again is None:
-            if not probes.is_repeatable():
+            if not other_sizes.is_repeatable():
                 raise PlanError(
                     f"Cannot export {self.program.name}: it makes other calls each time that it "
                     "is traced, as code does that reads a clock or a new random generator. Pass "
@@ -54,30 +54,32 @@ class StateGuards:
                 )
             return
         log = again.watch.log
-        steps = steps_of_kind(Compute, self.forms.ranks.steps)
+        steps = steps_of_kind(Compute, self.selector.ranks.steps)
         by_call = {step.recorded_call: step for step in steps}
-        twins = dict(zip(again.program.calls, self.program.calls, strict=True))
-        held = {use.read for use in again.watch.uses if not self._may_vary(use, twins, by_call)}
+        counterparts = dict(zip(again.program.calls, self.program.calls, strict=True))
+        held = {
+            use.read for use in again.watch.uses if not self._may_vary(use, counterparts, by_call)
+        }
         held |= self._copied_by_edits()
         unread = again.tracked - log.decided_by - held
         self.free = unread - log.keys.keys()
         self.keys = {read: keys for read, keys in log.keys.items() if read in unread}
 
     def _copied_by_edits(self) -> set[StateRead]:
-        """An edited forward sees globals and closures as they were when it was installed."""
-        frames = (x for x in self.forms.outline if self.forms.verdict(x).subject)
-        reads = (read for frame in frames for read in frame.region.state)
+        """The global and closure numbers that an edited forward copies when it is installed."""
+        calls = (x for x in self.selector.calls if self.selector.select(x).source)
+        reads = (read for call in calls for read in call.region.state)
         numbers = (read for read in reads if type(read.value) in (int, float))
         return {read for read in numbers if not hasattr(read.holder, "__dict__")}
 
     def _may_vary(
-        self, use: ArgumentUse, twins: dict[Call, Call], steps: dict[Call, Compute]
+        self, use: ArgumentUse, counterparts: dict[Call, Call], steps: dict[Call, Compute]
     ) -> bool:
         if use.module in self.printed:
             return False
         if use.call is None:  # Such as dropout in eval(), which draws in train() unless p is 0.
             return bool(use.value)
-        if (step := steps.get(twins.get(use.call, use.call))) is None:
+        if (step := steps.get(counterparts.get(use.call, use.call))) is None:
             return False
         name = step.call.op.name
         if name in _ARITHMETIC:
@@ -100,7 +102,7 @@ class StateGuards:
                 )
 
     def settings(self, others: Iterable[Program]) -> list[StateValue]:
-        """`others` were traced at other sizes or in the other mode, and may have read more."""
+        """The state to compare, with what `others`, traced at other sizes or modes, read."""
         found = {(read.module, read.path): read for read in self.reads}
         for read in (read for program in others for read in program.state.reads):
             if not (read.changed or self._is_replaced(read)):
@@ -109,7 +111,7 @@ class StateGuards:
         return [setting for read in guarded for setting in self._settings_of(read)]
 
     def _settings_of(self, read: StateRead) -> list[StateValue]:
-        """Of a dict in which only some names were looked up, the other entries may change."""
+        """The values to compare for one read. Of a dict, only the entries that were read."""
         keys = self.keys.get(read, {None})
         if isinstance(read.value, dict) and all(type(k) is str and k.isidentifier() for k in keys):
             paths = {f"{read.path}.{key}": read.value.get(key, UNSET) for key in sorted(keys)}

@@ -1,1 +1,1 @@
-"""The per-rank program, cut into calls of modules."""
+"""The per-rank program, grouped into module calls."""

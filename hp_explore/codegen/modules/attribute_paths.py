@@ -1,4 +1,4 @@
-"""Where modules keep their tensors and submodules. No plan changes that, so it is remembered."""
+"""The attribute paths from modules to their tensors and submodules, cached for each program."""
 
 from typing import Any
 

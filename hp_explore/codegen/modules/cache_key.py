@@ -1,4 +1,4 @@
-"""A key that is equal for calls of modules which do the same to the same layouts."""
+"""The key under which module calls with the same steps and layouts share their code."""
 
 from collections.abc import Callable, Hashable
 from typing import Any
@@ -11,8 +11,8 @@ from hp_explore.graph.state_values import summary
 from hp_explore.inference.steps import Compute, Reshard, ShardedValue
 
 
-def likeness(frame: ModuleCall, is_called: Callable[[ModuleCall], bool]) -> Hashable:
-    """It holds no step, so it also matches across plans. Modules not `is_called` count in full."""
+def cache_key(call: ModuleCall, is_called: Callable[[ModuleCall], bool]) -> Hashable:
+    """The key holds no step, so it matches across plans. Inlined submodules are part of it."""
     numbers: dict[ShardedValue, int] = {}
 
     def held(local: ShardedValue) -> Hashable:
@@ -20,8 +20,8 @@ def likeness(frame: ModuleCall, is_called: Callable[[ModuleCall], bool]) -> Hash
             return numbers[local]
         numbers[local] = len(numbers)
         value = local.value
-        is_passed = value.data is None or value in frame.arguments
-        where = None if is_passed else frame.attribute(value) or value
+        is_passed = value.data is None or value in call.arguments
+        where = None if is_passed else call.attribute(value) or value
         return where, value.type, local.layout, local.grad is None
 
     def tree(given: Any, locals_: dict[Value, ShardedValue]) -> Hashable:
@@ -44,26 +44,26 @@ def likeness(frame: ModuleCall, is_called: Callable[[ModuleCall], bool]) -> Hash
         given = tree((region.args, region.kwargs), item.arguments), *map(id, region.spans[:1])
         inside = None if is_called(item) else (*map(step, item.items), updated(item))
         returned = tree(region.result, item.results)
-        return frame.path_of(item), given, id(type(item.module)), inside, returned
+        return call.path_of(item), given, id(type(item.module)), inside, returned
 
     def updated(each: ModuleCall) -> Hashable:
-        return (*[(frame.attribute(v) or v, held(last)) for v, last in each.updates.items()],)
+        return (*[(call.attribute(v) or v, held(last)) for v, last in each.updates.items()],)
 
-    function, region = frame.forward, frame.region
+    function, region = call.forward, call.region
     return (
         id(type(region.callee)),
         id(getattr(function, "__func__", function)),
-        tree((region.args, region.kwargs), frame.arguments),
-        *map(step, frame.items),
-        tree(frame.result, frame.results),
-        updated(frame),
+        tree((region.args, region.kwargs), call.arguments),
+        *map(step, call.items),
+        tree(call.result, call.results),
+        updated(call),
         region.training,
         *map(_state, region.state),
     )
 
 
 def _state(read: StateRead) -> Hashable:
-    """The same calls may come of other code, as of `x / (self.width or x.shape[1])`."""
+    """Python state is in the key, since `x / (self.width or x.shape[1])` hides a branch."""
     value = value_of(read)
     is_opaque = read.value == summary(object()) or callable(value)
     return read.key, repr(read.value), is_opaque and id(getattr(value, "__func__", value))

@@ -1,4 +1,7 @@
-"""What arguments and results hold, with the path that Python code would take to each leaf."""
+"""The leaves of arguments and results, with the paths by which generated code reaches them.
+
+Unlike `graph.pytree`, this opens only the containers that `[key]` or `.field` can index.
+"""
 
 import dataclasses
 import inspect
@@ -50,7 +53,7 @@ def path_text(path: Path, refer: Refer) -> str:
 
 
 def is_plain(leaf: Any) -> bool:
-    """Whether a literal can stand for it."""
+    """Whether a value can be written as a literal."""
     try:
         literal(leaf)
     except Unprintable:

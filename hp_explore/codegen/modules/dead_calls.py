@@ -1,6 +1,7 @@
-"""Calls whose results nothing uses. No operand is moved for them, yet the source still makes them.
+"""Finds unused calls that could fail on shards.
 
-Tracing back finds those that fail on the shapes that it tries, but not those that fail on values.
+Inference reshards no operand for them, but kept source still makes them. Retracing finds those
+that fail on shapes, and not those that fail on values.
 """
 
 import torch
@@ -16,14 +17,24 @@ _CHECKING = ("linalg_", "cholesky", "inverse", "lu", "binary_cross_entropy", "on
 _ON_ANY_INTEGERS = {"add", "sub", "mul", "diff", "cat", "where", "eq", "ne", "lt", "le", "gt", "ge"}
 
 
-def failing_dead_call(frame: ModuleCall) -> Call | None:
-    """One that might raise on shards, such as an index into a dimension that is split."""
-    locals_ = [*frame.arguments.values(), *frame.stored, *(x for i in frame.items for x in i.makes)]
+def failing_dead_call(module_call: ModuleCall) -> Call | None:
+    """An unused call that might raise on shards, such as an index into a sharded dimension."""
+    locals_ = [
+        *module_call.arguments.values(),
+        *module_call.stored,
+        *(x for i in module_call.items for x in i.makes),
+    ]
     if not any(local.layout.partials or any(local.layout.dims) for local in locals_):
         return None
-    steps = [item for item in needed_items(frame.items, frame.kept) if isinstance(item, Compute)]
+    steps = [
+        item
+        for item in needed_items(module_call.items, module_call.kept)
+        if isinstance(item, Compute)
+    ]
     needed = {step.recorded_call for step in steps}
-    dead = (node for node in frame.region.nodes if isinstance(node, Call) and node not in needed)
+    dead = (
+        node for node in module_call.region.nodes if isinstance(node, Call) and node not in needed
+    )
     if any(any(map(leaves_empty, x.value.type.shape, x.layout.dims)) for x in locals_):
         return next(dead, None)  # Many operators refuse an empty shard.
     return next((call for call in dead if _checks_values(call.op)), None)

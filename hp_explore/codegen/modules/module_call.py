@@ -1,4 +1,4 @@
-"""One call of a module in the per-rank program, and what crosses its boundary."""
+"""One call of a module in the per-rank program, with its arguments and results."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from hp_explore.inference.steps import Compute, Control, RankProgram, Reshard, S
 
 @dataclass(eq=False)
 class ModuleCall:
-    """One call of a module. `items` are its own steps, and a frame for each module it calls."""
+    """One call of a module. `items` are its own steps and the calls of its submodules."""
 
     region: Region
     parent: ModuleCall | None
@@ -32,7 +32,7 @@ class ModuleCall:
     result: Any = None  # As `region.result`, with the keys of `results` in it.
     stages: set[int] = field(default_factory=set)
     depth: int = 0
-    leak: str = ""  # Why it cannot be a function of its arguments alone, if it cannot.
+    why_inlined: str = ""  # Why it is not a function of its arguments alone, if so.
 
     @property
     def module(self) -> torch.nn.Module | None:
@@ -58,7 +58,7 @@ class ModuleCall:
         return [self.ranks.sources[value].local for value in self.paths.stored_in(self.region)]
 
     def attribute(self, value: Value) -> str | None:
-        """Where the module keeps a parameter, buffer or other tensor."""
+        """The attribute path at which the module keeps a parameter, buffer or other tensor."""
         return self.paths.path(self.region, value) if value.is_stored else None
 
     def path_of(self, child: ModuleCall) -> str | None:
@@ -78,7 +78,7 @@ class ModuleCall:
 
     @property
     def kept(self) -> list[ShardedValue]:
-        """What must exist when it returns."""
+        """The values that must exist when it returns."""
         return [*self.results.values(), *self.updates.values(), *self.gives]
 
 
@@ -86,7 +86,7 @@ Item = Compute | Reshard | Send | Control | ModuleCall
 
 
 def traced_value(local: ShardedValue) -> Value:
-    """The program's value that it stands for. A rank that sorts its own tokens has its own."""
+    """The traced value behind `local`, also where expert dispatch gave it a per-rank one."""
     value = local.value
     made = value.producer.results if value.producer else ()
     if not made or value in made:

@@ -1,4 +1,4 @@
-"""The per-rank program cut into module calls, with the arguments and results of each."""
+"""Groups the steps of a per-rank program into a tree of module calls."""
 
 import copy
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -7,6 +7,7 @@ from typing import Any
 from hp_explore.codegen.modules.module_call import ModuleCall, traced_value
 from hp_explore.graph.program import Region, Value
 from hp_explore.graph.pytree import map_only
+from hp_explore.graph.wording import module_words, value_words
 from hp_explore.inference.steps import (
     Enter,
     Leave,
@@ -19,11 +20,11 @@ from hp_explore.inference.steps import (
 
 
 class ModuleCalls:
-    """The frames of a per-rank program. Modules inside a branch or loop get none."""
+    """The module calls of a per-rank program, without those inside a branch or loop."""
 
     def __init__(self, ranks: RankProgram) -> None:
         self.ranks = ranks
-        self.frames: dict[Region, ModuleCall] = {}
+        self.by_region: dict[Region, ModuleCall] = {}
         self.in_control: dict[Region, ModuleCall] = {}  # The call around each branch or loop.
         self._made_in: dict[ShardedValue, ModuleCall] = {}
         self._source_users: dict[Value, list[ModuleCall]] = {}
@@ -45,44 +46,44 @@ class ModuleCalls:
         return own
 
     def __iter__(self) -> Iterator[ModuleCall]:
-        return iter(self.frames.values())
+        return iter(self.by_region.values())
 
     def _nest(self, steps: Sequence[Step]) -> ModuleCall:
-        frame: Any = None
+        call: Any = None
         for step in steps:
             if isinstance(step, Enter):
-                inner = ModuleCall(step.region, frame, self.ranks, step.layouts)
-                if frame:
-                    inner.depth = frame.depth + 1
-                    frame.items.append(inner)
+                inner = ModuleCall(step.region, call, self.ranks, step.layouts)
+                if call:
+                    inner.depth = call.depth + 1
+                    call.items.append(inner)
                     self._check_reach(inner)
-                frame = self.frames[step.region] = inner
+                call = self.by_region[step.region] = inner
             elif isinstance(step, Leave):
-                frame.leaving = step.layouts
-                if frame.parent:
-                    frame.parent.stages |= frame.stages
-                    frame = frame.parent
+                call.leaving = step.layouts
+                if call.parent:
+                    call.parent.stages |= call.stages
+                    call = call.parent
             else:
-                frame.items.append(step)
-                self.in_control |= {each.region: frame for each in steps_of_kind(Enter, [step])}
+                call.items.append(step)
+                self.in_control |= {each.region: call for each in steps_of_kind(Enter, [step])}
                 for local in step.reads:
-                    self._use(local, frame)
+                    self._use(local, call)
                 for local in step.makes:
-                    self._made_in[local] = frame
+                    self._made_in[local] = call
                     if local.stage is not None:
-                        frame.stages.add(local.stage)
+                        call.stages.add(local.stage)
                 if isinstance(step, Send):
-                    frame.stages.add(step.source.stage)
-        return frame
+                    call.stages.add(step.source.stage)
+        return call
 
-    def _check_reach(self, frame: ModuleCall) -> None:
-        """Only the root is sure to get at a module that its caller does not own."""
-        if frame.parent is None or frame.parent.path_of(frame) is not None:
+    def _check_reach(self, call: ModuleCall) -> None:
+        """Inlines, up to the root, a module that is no submodule of its caller."""
+        if call.parent is None or call.parent.path_of(call) is not None:
             return
-        frame.leak = "its caller does not hold it as a submodule"
-        name = frame.region.name
-        while (frame := frame.parent or frame).parent:
-            frame.leak = f"it calls {name}, which is no submodule of it"
+        call.why_inlined = "its caller does not hold it as a submodule"
+        name = call.region.name
+        while (call := call.parent or call).parent:
+            call.why_inlined = f"it calls {module_words(name)}, which is no submodule of it"
 
     def _use(self, local: ShardedValue, user: ModuleCall) -> None:
         maker = self._made_in.get(local)
@@ -104,26 +105,26 @@ class ModuleCalls:
                 maker.gives[local] = None
                 maker = maker.parent
 
-    def _holds(self, frame: ModuleCall, value: Value) -> bool:
-        """Whether a frame gets at a source without being passed it."""
-        if value.kind == "input" or value in frame.region.inputs.values():
+    def _holds(self, call: ModuleCall, value: Value) -> bool:
+        """Whether a module call can reach a source without being passed it."""
+        if value.kind == "input" or value in call.region.inputs.values():
             return False
-        return bool(frame.attribute(value)) or self.is_closed_over(value)
+        return bool(call.attribute(value)) or self.is_closed_over(value)
 
     def is_closed_over(self, value: Value) -> bool:
         """Whether the file keeps this source itself, because no module of the model does."""
-        root = self.frames[self.ranks.program.root]
+        root = self.by_region[self.ranks.program.root]
         return value.kind != "input" and root.attribute(value) is None
 
     def _writer(self, source: Value, last: ShardedValue) -> ModuleCall:
-        """A module writes its own buffer back, unless others read it too."""
+        """The call that writes a source back: its own module, unless others read it too."""
         maker = self._made_in.get(last, self.root)
         alone = all(user is maker for user in self._source_users.get(source, ()))
         return maker if alone and maker.attribute(source) else self.root
 
-    def _bind(self, frame: ModuleCall) -> None:
-        """Choose the local that each argument and result of the frame's children stands for."""
-        seen: dict[Value, list[ShardedValue]] = {v: [local] for v, local in frame.arguments.items()}
+    def _bind(self, call: ModuleCall) -> None:
+        """Chooses the sharded value for each argument and result of a call and its children."""
+        seen: dict[Value, list[ShardedValue]] = {v: [local] for v, local in call.arguments.items()}
 
         def nearest(value: Value, layout: Any) -> ShardedValue | None:
             known = seen.get(value)
@@ -132,7 +133,7 @@ class ModuleCalls:
             known = [x for x in known or () if x.layout == layout] or known
             return known[-1] if known else None
 
-        for item in frame.items:
+        for item in call.items:
             if isinstance(item, ModuleCall):
                 inputs = item.region.inputs
                 item.arguments = self._at_boundary(item, item.takes, inputs, "reads")
@@ -141,35 +142,35 @@ class ModuleCalls:
                         if local := nearest(value, item.entering.get(name)):
                             item.arguments[value] = local
                         else:
-                            item.leak = f"its argument {name} comes from elsewhere"
+                            item.why_inlined = f"its argument {name} comes from elsewhere"
                 if {local.stage for local in item.arguments.values()} - {None, *item.stages}:
-                    item.leak = "one of its arguments stays in an earlier pipeline stage"
+                    item.why_inlined = "one of its arguments stays in an earlier pipeline stage"
                 self._bind(item)
             for local in item.results.values() if isinstance(item, ModuleCall) else item.makes:
                 seen.setdefault(traced_value(local), []).append(local)
-        if frame.parent is None:
+        if call.parent is None:
             return
-        outputs, frame.result = frame.region.outputs, frame.region.result
-        frame.results = self._at_boundary(frame, frame.gives, outputs, "makes")
+        outputs, call.result = call.region.outputs, call.region.result
+        call.results = self._at_boundary(call, call.gives, outputs, "makes")
         for name, value in outputs.items():
-            if value not in frame.results:
-                if local := nearest(value, frame.leaving.get(name)):
-                    frame.results[value] = local
+            if value not in call.results:
+                if local := nearest(value, call.leaving.get(name)):
+                    call.results[value] = local
                 else:
-                    frame.leak = f"its result {name} comes from elsewhere"
-        if len(frame.stages) > 1:
-            frame.leak = "it lies in several pipeline stages"
+                    call.why_inlined = f"its result {name} comes from elsewhere"
+        if len(call.stages) > 1:
+            call.why_inlined = "it lies in several pipeline stages"
 
     def _at_boundary(
-        self, frame: ModuleCall, used: Iterable[ShardedValue], named: Mapping[str, Value], verb: str
+        self, call: ModuleCall, used: Iterable[ShardedValue], named: Mapping[str, Value], verb: str
     ) -> dict[Value, ShardedValue]:
         found: dict[Value, ShardedValue] = {}
         for local in used:
             value = traced_value(local)
             if local.ragged:
-                frame.leak = "the number of its rows depends on the routing"
+                call.why_inlined = "the number of its rows depends on the routing"
             if value not in named.values():
-                frame.leak = f"it {verb} {value.name}, which is neither argument nor result"
+                call.why_inlined = f"it {verb} {value_words(value)}, which is no argument or result"
             elif found.setdefault(value, local) is not local:
-                frame.leak = f"it {verb} {value.name} in two layouts"
+                call.why_inlined = f"it {verb} {value_words(value)} in two layouts"
         return found

@@ -1,4 +1,4 @@
-"""A traced call's arguments: the signature that takes them, and how a guard describes them."""
+"""The signature of a traced call, and the patterns that guards compare its arguments with."""
 
 import dataclasses
 import inspect
@@ -30,12 +30,12 @@ Parameter = inspect.Parameter
 
 
 def local_sizes(local: ShardedValue) -> list[Any]:
-    """Its local shape, with an `Extent` where ranks differ."""
+    """The shape of a shard, with an `Extent` where ranks differ."""
     return list(map(extent, local.value.type.shape, local.layout.dims))
 
 
 def like(local: ShardedValue, refer: Refer, named: Mapping[int, str] | None = None) -> str:
-    """The runtime's description of an input, with a name for each size that may vary."""
+    """The source of the runtime's `Like` for an input, naming each size that may vary."""
     kind, named = local.value.type, named or {}
     sizes = [literal(named.get(dim, size), refer) for dim, size in enumerate(local_sizes(local))]
     could_be_tracked = kind.dtype.is_floating_point or kind.dtype.is_complex
@@ -44,7 +44,7 @@ def like(local: ShardedValue, refer: Refer, named: Mapping[int, str] | None = No
 
 
 def pattern(tree: Any, tensor: Callable[[Value], str], refer: Refer) -> str:
-    """What a guard compares an argument with."""
+    """The source of the pattern that a guard compares an argument with."""
     if isinstance(tree, Value):
         return tensor(tree)
     if isinstance(tree, Mapping):
@@ -78,17 +78,17 @@ class ForwardSignature(NamedTuple):
         return ", ".join([*first, listed] if listed else first)
 
 
-def signature_of(frame: ModuleCall) -> ForwardSignature:
-    return declared_signature(frame) or _as_called(frame.forward, frame.region)
+def signature_of(call: ModuleCall) -> ForwardSignature:
+    return declared_signature(call) or _as_called(call.forward, call.region)
 
 
-def declared_signature(frame: ModuleCall) -> ForwardSignature | None:
+def declared_signature(call: ModuleCall) -> ForwardSignature | None:
     """The forward's own signature, or None if that does not take the traced arguments."""
-    region = frame.region
+    region = call.region
     if is_operator(region.callee):
         return None
     try:
-        found = inspect.signature(frame.forward)
+        found = inspect.signature(call.forward)
         bound = found.bind(*region.args, **region.kwargs)
     except (TypeError, ValueError):  # A decorator or hook takes other arguments.
         return None

@@ -1,4 +1,4 @@
-"""A forward that is to be edited: its source, the names that it sees, and changed copies of it."""
+"""The source of a forward that is to be edited, the names that it sees, and edited copies."""
 
 import ast
 import builtins
@@ -20,8 +20,8 @@ from hp_explore.codegen.validate.on_shards import Rejected
 
 
 class FunctionSource:
-    def __init__(self, frame: ModuleCall) -> None:
-        self.decorated = frame.unbound_forward
+    def __init__(self, call: ModuleCall) -> None:
+        self.decorated = call.unbound_forward
         self.function = inspect.unwrap(self.decorated)
         method = method_of(self.function)
         if method is None or not inspect.isfunction(self.decorated):
@@ -40,7 +40,7 @@ class FunctionSource:
         self.taken = self.variables | names_in(method.node)
 
     def compiled(self, tree: Any, names: Mapping[str, Any]) -> Callable[..., Any]:
-        """A changed copy of the function, inside the original's decorators."""
+        """Compiles an edited copy of the function, inside the original's decorators."""
         if not self.variables.isdisjoint(names):
             raise Rejected("one of its variables has the name of a collective")
         tree = copy.copy(tree)
@@ -56,10 +56,10 @@ class FunctionSource:
         try:
             return ast.parse(textwrap.dedent(text)).body[0]
         except SyntaxError:
-            raise Rejected("its layout on the page leaves no room for an edit") from None
+            raise Rejected("its formatting leaves no room for an edit") from None
 
-    def standing_alone(self, namespace: Namespace, owner: str) -> Iterator[Edit]:
-        """Edits that let the function stand in another file, whose names it then uses."""
+    def relocation_edits(self, namespace: Namespace, owner: str) -> Iterator[Edit]:
+        """The edits that let the function live in the exported file, with that file's names."""
         node, home = self.method.node, self.function.__module__
         dropped: set[ast.AST] = set()
         for edit, part in self._signature_edits(home):
@@ -83,10 +83,10 @@ class FunctionSource:
                 yield Replace(each, f"super({name}, {self.function.__code__.co_varnames[0]})")
 
     def _signature_edits(self, home: str) -> Iterator[tuple[Edit, ast.AST]]:
-        """Drop annotations and defaults that need more than an import. Defaults are put back."""
+        """Drops annotations and defaults that cannot be imported. `patch` restores defaults."""
         node = self.method.node
 
-        def stands(part: ast.AST) -> bool:
+        def is_portable(part: ast.AST) -> bool:
             has_string = any(isinstance(getattr(x, "value", None), str) for x in ast.walk(part))
             return not has_string and all(
                 import_of(x, self.sees[x], home) if x in self.sees else hasattr(builtins, x)
@@ -95,15 +95,15 @@ class FunctionSource:
 
         for each in ast.walk(node):
             note = getattr(each, "annotation", None) or getattr(each, "returns", None)
-            if note and not stands(note):
+            if note and not is_portable(note):
                 yield Replace(note, "Any"), note
         for default in (*node.args.defaults, *node.args.kw_defaults):
-            if default and names_in(default) and not stands(default):
+            if default and names_in(default) and not is_portable(default):
                 yield Replace(default, "..."), default
 
 
 def _bare(arguments: ast.arguments) -> ast.arguments:
-    """Without annotations and defaults, which may use names that only the class body saw."""
+    """The parameters without annotations and defaults, which may use the class body's names."""
     bare = copy.deepcopy(arguments)
     bare.defaults, bare.kw_defaults = [], [None] * len(bare.kwonlyargs)
     for node in ast.walk(bare):

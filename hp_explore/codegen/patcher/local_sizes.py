@@ -1,4 +1,4 @@
-"""Edits of the calls themselves: local sizes, the rank's device, a random stream per shard."""
+"""Edits to the calls in a forward: local sizes, the rank's device, a random stream per shard."""
 
 import ast
 from collections.abc import Callable, Iterator
@@ -22,11 +22,11 @@ _TIGHT = (ast.Name, ast.Attribute, ast.Constant, ast.Call, ast.Subscript)
 
 
 class SizeFactor(NamedTuple):
-    """By how much a size is off: it is `divided`, or else multiplied."""
+    """The number by which a size argument must be divided, or else multiplied."""
 
     number: int
     divided: bool
-    axes: tuple[Axis, ...]  # Whose sizes make up the number, where that is plain.
+    axes: tuple[Axis, ...]  # The axes whose sizes multiply to the number, if they are known.
 
     def text(self, constant: Callable[[str, int], str]) -> str:
         names = [constant(axis.name.upper(), axis.size) for axis in self.axes]
@@ -55,16 +55,16 @@ class Resize(NamedTuple):
                 yield Surround(self.node, f"{function}(", f", {{{listed}}})")
 
 
-def streams(flow: ReshardTrees, seen: ValueMap) -> Iterator[Edit]:
-    drawn = [item for item in flow.items if isinstance(item, Compute) and stream_of(item)]
-    for node, axes in {seen.node_of(step.call): stream_of(step) for step in drawn}.items():
+def streams(trees: ReshardTrees, values: ValueMap) -> Iterator[Edit]:
+    drawn = [item for item in trees.items if isinstance(item, Compute) and stream_of(item)]
+    for node, axes in {values.node_of(step.call): stream_of(step) for step in drawn}.items():
         if not isinstance(node, ast.Call):
             raise Rejected("it draws random numbers outside a call")
         yield Surround(node.func, f"own_stream({quoted(axes)}, ", ")")
 
 
 def own_devices(region: Region, method: Method) -> Iterator[Edit]:
-    """`MESH.device` in place of `"cuda:0"`, `.cuda()` and the like."""
+    """The edits that put `MESH.device` in place of `"cuda:0"`, `.cuda()` and the like."""
     for span, *inner in dict.fromkeys(spans for spans in region.named_devices if spans):
         node = method.node_at(span.line, span.column, span.end_line, span.end_column)
         if inner or not isinstance(node, ast.Call):
@@ -82,59 +82,65 @@ def own_devices(region: Region, method: Method) -> Iterator[Edit]:
             raise Rejected("it names a device in a way that cannot be edited")
 
 
-class LocalSizeMode:
-    """Gives each call in the forward the sizes that the plan has, and learns what it would get.
+class SizeFactors:
+    """Finds the factor for each size argument, by forcing the planned sizes during a retrace.
 
-    A size read from a shard may be right already, too large where it comes from the module's
-    settings, or too small where the call needs the whole.
+    A size may be right already, too large where it comes from the module's settings, or too small
+    where it is read from a shard and the call needs the unsharded size.
     """
 
-    def __init__(self, flow: ReshardTrees, seen: ValueMap) -> None:
-        self._flow, self._parents = flow, seen.method.parents
+    def __init__(self, trees: ReshardTrees, values: ValueMap) -> None:
+        self._flow, self._parents = trees, values.method.parents
         self._wanted: dict[ast.expr, dict[int, tuple[int, Split]]] = {}
         self._factors: dict[ast.expr, dict[int | None, SizeFactor]] = {}
-        for step in flow.items:
-            if isinstance(step, Compute) and len(step.call.spans) == 1 and step.call in seen.times:
-                self._read(step, seen)
+        for step in trees.items:
+            if (
+                isinstance(step, Compute)
+                and len(step.call.spans) == 1
+                and step.call in values.times
+            ):
+                self._read(step, values)
         self._nodes = list(self._wanted)
         self.edits = [Surround(x, "force_size(", f", {i})") for i, x in enumerate(self._nodes)]
 
-    def _read(self, step: Compute, seen: ValueMap) -> None:
+    def _read(self, step: Compute, values: ValueMap) -> None:
         old, new = _ints(step.call.op), _ints(step.local)
-        nodes = [node for node in operands_of(seen.written_at(step.call)) if node in seen.sizes]
-        written = [(node, i, n) for node in nodes for i, n in enumerate(flat(seen.sizes[node]))]
+        nodes = [node for node in operands_of(values.written_at(step.call)) if node in values.sizes]
+        written = [(node, i, n) for node in nodes for i, n in enumerate(flat(values.sizes[node]))]
         if len(old) != len(new) or [n for *_, n in written] != old[: len(written)]:
             return
-        # Where there is a size for each dimension of the result, that says what cuts it.
+        # Where there is a size for each dimension of the result, its layout gives the axes.
         dims = step.results[0].layout.dims
-        cuts = dims if len(dims) == len(new) else [()] * len(new)
-        for (node, index, before), after, cut in zip(written, new, cuts, strict=False):
+        splits = dims if len(dims) == len(new) else [()] * len(new)
+        for (node, index, before), after, split in zip(written, new, splits, strict=False):
             is_settled = after == before and isinstance(node, ast.Constant)
-            if isinstance(after, int) and before > 0 and not (is_settled or node in seen.varying):
-                self._wanted.setdefault(node, {})[index] = after, cut
+            if isinstance(after, int) and before > 0 and not (is_settled or node in values.varying):
+                self._wanted.setdefault(node, {})[index] = after, split
 
     def force_size(self, given: Any, number: int) -> Any:
         node, is_lone = self._nodes[number], isinstance(given, int)
         sizes = [given] if is_lone else list(given)
-        for index, (size, cut) in self._wanted[node].items():
+        for index, (size, split) in self._wanted[node].items():
             small, large = sorted((sizes[index], size))
             if small != large:
                 if small <= 0 or large % small:
                     raise Rejected(f"a size of {sizes[index]} in it must become {size}")
-                factor = SizeFactor(large // small, size == small, self._cutting(cut, small, large))
+                factor = SizeFactor(
+                    large // small, size == small, self._axes_for(split, small, large)
+                )
                 self._factors.setdefault(node, {})[None if is_lone else index] = factor
                 sizes[index] = size
         return sizes[0] if is_lone else tuple(sizes)
 
-    def _cutting(self, cut: Split, small: int, large: int) -> tuple[Axis, ...]:
-        """The axes that cut a dimension down so: those of `cut`, or else some in the frame."""
-        found = {axes_of(cut)} if small * ways(cut) == large else set()
+    def _axes_for(self, split: Split, small: int, large: int) -> tuple[Axis, ...]:
+        """The axes that shard `large` down to `small`: those of `split`, or others nearby."""
+        found = {axes_of(split)} if small * ways(split) == large else set()
         found = found or {
-            axes_of(split)
+            axes_of(other)
             for item in self._flow.items
             for local in (*item.reads, *item.makes)
-            for size, split in zip(local.value.type.shape, local.layout.dims, strict=True)
-            if size == large == small * ways(split)
+            for size, other in zip(local.value.type.shape, local.layout.dims, strict=True)
+            if size == large == small * ways(other)
         }
         axes = found.pop() if len(found) == 1 else ()
         return axes if all(axis.size == axis.full_size for axis in axes) else ()

@@ -1,4 +1,4 @@
-"""The left pane: a module's own source, each line with the calls that were traced on it."""
+"""A module's original source for the preview, with the calls that were traced on each line."""
 
 import linecache
 from collections import defaultdict
@@ -26,45 +26,45 @@ def calls_by_line(region: Region, function: Any) -> dict[int, tuple[Call | Regio
 
 
 def dedented(line: str, method: Method) -> str:
-    """A line of a method as it would stand at the top of a file, with spaces for tabs."""
+    """A line of a method without the method's indentation, and with spaces for tabs."""
     first = method.source.lines[method.node.lineno - 1]
     line = line.removeprefix(first[: len(first) - len(first.lstrip())])
     text = line.lstrip()
     return (line[: len(line) - len(text)].replace("\t", "    ") + text).rstrip()
 
 
-def original_lines(frame: ModuleCall) -> list[Line]:
-    function = frame.forward
-    if is_operator(frame.region.callee):
-        return _operator_call(frame)
-    calls = calls_by_line(frame.region, function)
+def original_lines(call: ModuleCall) -> list[Line]:
+    function = call.forward
+    if is_operator(call.region.callee):
+        return _operator_call(call)
+    by_line = calls_by_line(call.region, function)
     if method := method_of(function):
         numbers = range(method.first_line, method.last_line + 1)
         texts = [dedented(method.source.lines[number - 1], method) for number in numbers]
     else:  # A lambda, perhaps.
         file = getattr(code_of(function), "co_filename", "")
-        numbers = range(min(calls, default=0), max(calls, default=-1) + 1)
+        numbers = range(min(by_line, default=0), max(by_line, default=-1) + 1)
         texts = [linecache.getline(file, number).strip() for number in numbers]
     if not any(texts):
-        return [Line("# Its source cannot be found.", calls=tuple(frame.region.nodes))]
-    return [Line(text, calls=calls.get(n, ())) for n, text in zip(numbers, texts, strict=True)]
+        return [Line("# Its source cannot be found.", calls=tuple(call.region.nodes))]
+    return [Line(text, calls=by_line.get(n, ())) for n, text in zip(numbers, texts, strict=True)]
 
 
-def _operator_call(frame: ModuleCall) -> list[Line]:
-    """An operator has no Python source, so this is the function that would call it."""
-    region, signature, refer = frame.region, signature_of(frame), Namespace().refer
+def _operator_call(call: ModuleCall) -> list[Line]:
+    """A function that calls the traced operator, which has no Python source of its own."""
+    region, signature, refer = call.region, signature_of(call), Namespace().refer
     names = {
         value: name + path_text(path, refer)
         for name, given in signature.given.items()
         for path, value in values_in(given)
     }
 
-    def spell(argument: Any) -> str:
+    def to_text(argument: Any) -> str:
         try:
             return literal(argument, refer, lambda x: names[x] if isinstance(x, Value) else None)
         except Unprintable:
             return refer(argument)
 
-    text = call_text(region.callee, region.args, region.kwargs, spell, refer)
+    text = call_text(region.callee, region.args, region.kwargs, to_text, refer)
     body = [Line(line, calls=tuple(region.nodes)) for line in wrapped(f"    return {text}")]
     return [*header("forward", signature.text(refer)), *body]

@@ -1,4 +1,4 @@
-"""The plan's source rules in generated code. Their targets are named here, and never imported."""
+"""Applies the plan's source rules to generated code. Their targets are named, never imported."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -11,14 +11,15 @@ from hp_explore.codegen.modules.containers import values_in
 from hp_explore.codegen.modules.module_call import ModuleCall
 from hp_explore.codegen.modules.module_calls import ModuleCalls
 from hp_explore.codegen.modules.reshard_trees import ReshardTrees
-from hp_explore.codegen.patcher.wrap import Boundary
+from hp_explore.codegen.patcher.wrap import BodyWrapper
 from hp_explore.errors import PlanError
+from hp_explore.graph.wording import module_words, value_words
 from hp_explore.plan.patterns import matching, resolve
 
 
 @dataclass(frozen=True)
 class ModuleRules:
-    """What the rules say of one module, as dotted paths. For each kind, the last rule wins."""
+    """The targets of one module's rules, as dotted paths. For each kind, the last rule wins."""
 
     replacement: str | None = None
     compute: str | None = None
@@ -30,10 +31,10 @@ class ModuleRules:
         return bool(self.replacement or self.compute)
 
 
-def rulings_of(outline: ModuleCalls) -> dict[str, ModuleRules]:
-    """By the qualified name of each module that a rule applies to."""
-    rules, root = outline.ranks.plan.source_rules, outline.root.region.callee
-    called = {x.region.name: x.module for x in outline if rules and x.module is not None}
+def rules_by_module(calls: ModuleCalls) -> dict[str, ModuleRules]:
+    """The source rules of each module that has any, by its qualified name."""
+    rules, root = calls.ranks.plan.source_rules, calls.root.region.callee
+    called = {x.region.name: x.module for x in calls if rules and x.module is not None}
     found: dict[str, dict[str, str]] = {}
     for rule in rules:
         resolve(rule.match, called, "source rules")
@@ -50,51 +51,52 @@ def rulings_of(outline: ModuleCalls) -> dict[str, ModuleRules]:
     return {name: ModuleRules(**paths) for name, paths in found.items()}
 
 
-def refusal(frame: ModuleCall, why: str) -> PlanError:
+def refusal(call: ModuleCall, why: str) -> PlanError:
     return PlanError(
-        f"A source rule names {frame.region.name or 'the model'}, which has no forward of its own "
+        f"A source rule names {module_words(call.region.name)}, which has no forward of its own "
         f"under this plan: {why}. Name another module, or pin its inputs and outputs."
     )
 
 
-def under_rule(frame: ModuleCall, ruling: ModuleRules, namespace: Namespace) -> Rewrite:
-    """The moves of the module's arguments and results stay; the user's code runs between them."""
-    boundary = Boundary(ReshardTrees(frame))
+def under_rule(call: ModuleCall, rules: ModuleRules, namespace: Namespace) -> Rewrite:
+    """A forward that runs the user's code between the reshards of arguments and results."""
+    wrapper = BodyWrapper(ReshardTrees(call))
 
     def body(owner: str) -> str:
-        text = namespace.by_path(ruling.compute) if ruling.compute else f"type({owner}).forward"
-        return f"{namespace.by_path(ruling.wrapper)}({text})" if ruling.wrapper else text
+        text = namespace.by_path(rules.compute) if rules.compute else f"type({owner}).forward"
+        return f"{namespace.by_path(rules.wrapper)}({text})" if rules.wrapper else text
 
-    notes = list(_contract(frame, boundary)) if ruling.has_body else []
-    lines = boundary.lines(body, reshard_text, namespace.refer, notes)
-    why = f"Wrapped, because {_what(ruling)}. Only a run can check that."
+    notes = list(_contract(call, wrapper)) if rules.has_body else []
+    lines = wrapper.lines(body, reshard_text, namespace.refer, notes)
+    why = f"Wrapped, because {_what(rules)}. Only a run can check that."
     return Rewrite(Form.WRAPPED, why, tuple(lines))
 
 
-def inside_wrapper(rewrite: Rewrite, ruling: ModuleRules, namespace: Namespace) -> Rewrite:
-    """For a forward with edits inside it: the wrapper goes around all of it."""
-    assert ruling.wrapper is not None
-    note = Line(f"# Runs inside {ruling.wrapper}.", "added")
-    why = f"{rewrite.why} Also, {_what(ruling)}."
-    return Rewrite(rewrite.form, why, (note, *rewrite.lines), namespace.by_path(ruling.wrapper))
+def inside_wrapper(rewrite: Rewrite, rules: ModuleRules, namespace: Namespace) -> Rewrite:
+    """Puts the user's wrapper around the entire edited or printed forward."""
+    assert rules.wrapper is not None
+    note = Line(f"# Runs inside {rules.wrapper}.", "added")
+    why = f"{rewrite.why} Also, {_what(rules)}."
+    return Rewrite(rewrite.form, why, (note, *rewrite.lines), namespace.by_path(rules.wrapper))
 
 
-def _what(ruling: ModuleRules) -> str:
+def _what(rules: ModuleRules) -> str:
     said = (
-        ruling.replacement and f"replaces the module by what {ruling.replacement} makes of it",
-        ruling.compute and f"runs {ruling.compute} in place of its body",
-        ruling.wrapper and f"puts {ruling.wrapper} around its body",
+        rules.replacement and f"replaces the module by what {rules.replacement} makes of it",
+        rules.compute and f"runs {rules.compute} in place of its body",
+        rules.wrapper and f"puts {rules.wrapper} around its body",
     )
     return f"the plan {' and '.join(filter(None, said))}"
 
 
-def _contract(frame: ModuleCall, boundary: Boundary) -> Iterator[str]:
-    """What the user's code is given and must give, and the moves that it takes over."""
-    for name, value in frame.region.inputs.items():
-        local = boundary.inside(frame.arguments[value])
+def _contract(call: ModuleCall, wrapper: BodyWrapper) -> Iterator[str]:
+    """Comments on the layouts that the user's code gets and gives, and on its own reshards."""
+    for name, value in call.region.inputs.items():
+        local = wrapper.inside(call.arguments[value])
         yield from comment_lines(f"Gets {name} as {local.layout}.")
-    for move in boundary.inner:
-        yield from comment_lines(f"Must itself move {move.source.value.name}: {layouts_note(move)}")
-    for name, (_, value) in zip(frame.region.outputs, values_in(frame.result), strict=False):
-        local = boundary.inside(frame.results[value])
+    for reshard in wrapper.inner:
+        what = value_words(reshard.source.value)
+        yield from comment_lines(f"Must itself reshard {what}: {layouts_note(reshard)}")
+    for name, (_, value) in zip(call.region.outputs, values_in(call.result), strict=False):
+        local = wrapper.inside(call.results[value])
         yield from comment_lines(f"Must give output {name} as {local.layout}.")

@@ -1,4 +1,4 @@
-"""Edits of a function's text, which leave its comments and formatting as they are."""
+"""Applies edits to a function's text, and leaves its comments and formatting as they are."""
 
 import ast
 from collections import defaultdict
@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from hp_explore.codegen.emit.expressions import WIDTH, commented
 from hp_explore.codegen.emit.listing import Line
-from hp_explore.codegen.emit.reshard_calls import ReshardText, layouts_note, moved
+from hp_explore.codegen.emit.reshard_calls import ReshardText, layouts_note, resharded
 from hp_explore.codegen.modules.containers import Path
 from hp_explore.codegen.modules.module_call import ModuleCall
 from hp_explore.codegen.patcher.original import dedented
@@ -16,14 +16,14 @@ from hp_explore.codegen.validate.on_shards import Rejected
 from hp_explore.graph.program import Call, Region
 from hp_explore.inference.steps import Reshard
 
-Spell = Callable[[Reshard], ReshardText | None]
+ReshardWriter = Callable[[Reshard], ReshardText | None]
 RETURN = "return"
 _HOLE = "\0"
 
 
 @dataclass(frozen=True)
 class Replace:
-    """`text` in place of an expression. Only `is_change` marks the line."""
+    """An edit that puts `text` in place of an expression. Only `is_change` marks the line."""
 
     node: ast.AST
     text: str
@@ -39,16 +39,16 @@ class Surround:
 
 @dataclass(frozen=True)
 class Wrap:
-    """A move around an expression. `moves` index the frame's items: several in a loop."""
+    """A reshard around an expression. `reshards` index the call's items: several in a loop."""
 
     node: ast.AST
     path: Path
-    moves: tuple[int, ...]
+    reshards: tuple[int, ...]
 
 
 @dataclass(frozen=True)
 class Insert:
-    """`target = move(operand)` on a line of its own, before or after the statement `node`.
+    """A new line, `target = reshard(operand)`, before or after the statement `node`.
 
     After a `return`, which then assigns to `operand`, the target may be `RETURN`.
     """
@@ -58,14 +58,14 @@ class Insert:
     target: str
     operand: str
     path: Path
-    moves: tuple[int, ...]
+    reshards: tuple[int, ...]
 
 
 Edit = Replace | Surround | Wrap | Insert
 
 
 def has_own_lines(statement: ast.AST, method: Method) -> bool:
-    """Whether lines can go before and after it: not so in `if a: b` or `a; b`."""
+    """Whether lines can go before and after a statement, unlike in `if a: b` or `a; b`."""
     assert isinstance(statement, ast.stmt)
     source, last = method.source, statement.end_lineno or statement.lineno
     first = statement.lineno
@@ -77,8 +77,8 @@ def has_own_lines(statement: ast.AST, method: Method) -> bool:
 class EditedLines:
     """A function's lines while they are edited."""
 
-    def __init__(self, method: Method, frame: ModuleCall, spell: Spell) -> None:
-        self.method, self.frame, self.spell = method, frame, spell
+    def __init__(self, method: Method, call: ModuleCall, to_text: ReshardWriter) -> None:
+        self.method, self.module_call, self.to_text = method, call, to_text
         self._splices: dict[int, list[tuple[int, tuple[int, ...], int, str]]] = defaultdict(list)
         self._changed: dict[int, list[Reshard]] = {}
         self._above: dict[int, list[Line]] = defaultdict(list)
@@ -97,13 +97,13 @@ class EditedLines:
         inside_strings = self._lines_inside_strings()
         for number, text in texts.items():
             text = text if number in inside_strings else dedented(text, self.method)
-            mark, moves = "changed" * (number in self._changed), self._changed.get(number, ())
-            line = Line(text, mark, calls.get(number, ()), tuple(moves))
+            mark, reshards = "changed" * (number in self._changed), self._changed.get(number, ())
+            line = Line(text, mark, calls.get(number, ()), tuple(reshards))
             found += [*self._above[number], line, *self._below[number]]
         return found
 
-    def _moves(self, edit: Wrap | Insert) -> list[Reshard]:
-        items = (self.frame.items[index] for index in edit.moves)
+    def _reshards(self, edit: Wrap | Insert) -> list[Reshard]:
+        items = (self.module_call.items[index] for index in edit.reshards)
         return [item for item in items if isinstance(item, Reshard)]
 
     def _apply(self, edit: Edit, order: int) -> None:
@@ -121,30 +121,30 @@ class EditedLines:
             if edit.is_change:
                 self._changed.setdefault(first, [])
             return None
-        moves = self._moves(edit) if isinstance(edit, Wrap) else []
+        reshards = self._reshards(edit) if isinstance(edit, Wrap) else []
         if isinstance(edit, Wrap):
-            before, after = moved(self.spell(moves[0]), _HOLE, edit.path).split(_HOLE)
-            self._notes[self.method.statement_of(node)].append(moves[0])
+            before, after = resharded(self.to_text(reshards[0]), _HOLE, edit.path).split(_HOLE)
+            self._notes[self.method.statement_of(node)].append(reshards[0])
         else:
             before, after = edit.before, edit.after
         # At one place, ends come before starts, wider nodes go outside, and later edits too.
         self._splices[first].append((start, (1, -last, -end, -order), 0, before))
         self._splices[last].append((end, (0, -first, -start, order), 0, after))
         for number in {first, last}:
-            self._changed.setdefault(number, []).extend(moves)
+            self._changed.setdefault(number, []).extend(reshards)
         return None
 
     def _insert(self, edit: Insert, first: int, last: int) -> None:
-        moves = self._moves(edit)
-        text = moved(self.spell(moves[0]), edit.operand, edit.path)
+        reshards = self._reshards(edit)
+        text = resharded(self.to_text(reshards[0]), edit.operand, edit.path)
         text = f"return {text}" if edit.target == RETURN else f"{edit.target} = {text}"
-        texts = commented(self._indent(first) + text, layouts_note(moves[0]))
+        texts = commented(self._indent(first) + text, layouts_note(reshards[0]))
         if edit.target == RETURN:
             start = self.method.source.column(first, edit.node.col_offset)
             self._splices[first].append((start, (2,), len(RETURN), f"{edit.operand} ="))
             self._changed.setdefault(first, [])
         place = self._below[last] if edit.is_after else self._above[self._with_comments(first)]
-        place += [Line(each, "added", (), tuple(moves)) for each in texts]
+        place += [Line(each, "added", (), tuple(reshards)) for each in texts]
 
     def _indent(self, number: int) -> str:
         line = dedented(self.method.source.lines[number - 1], self.method)
@@ -165,19 +165,23 @@ class EditedLines:
         return text
 
     def _add_notes(self, texts: dict[int, str]) -> None:
-        """The layouts of the moves inside a statement go beside it, or else above it."""
-        for statement, moves in self._notes.items():
-            number, note = statement.lineno, "; ".join(map(layouts_note, moves))
+        """Adds the layouts of a statement's reshards as a comment beside it, or above it."""
+        for statement, reshards in self._notes.items():
+            number, note = statement.lineno, "; ".join(map(layouts_note, reshards))
             beside = f"{texts[number].rstrip()}  # {note}"
             fits = len(dedented(beside, self.method)) <= WIDTH and "#" not in texts[number]
             if fits and statement.end_lineno == number and not texts[number].endswith("\\"):
                 texts[number] = beside
             elif has_own_lines(statement, self.method):
-                comments = [f"{self._indent(number)}# {layouts_note(move)}" for move in moves]
-                self._above[number] += [Line(text, "added", (), tuple(moves)) for text in comments]
+                comments = [
+                    f"{self._indent(number)}# {layouts_note(reshard)}" for reshard in reshards
+                ]
+                self._above[number] += [
+                    Line(text, "added", (), tuple(reshards)) for text in comments
+                ]
 
     def _lines_inside_strings(self, docstring: bool = False) -> set[int]:
-        """Their indentation is part of a value."""
+        """The lines inside multi-line strings, whose indentation must not change."""
         node = self.method.node
         body = node.body[not docstring and ast.get_docstring(node) is not None :]
         nodes = (x for statement in body for x in ast.walk(statement))
@@ -191,5 +195,5 @@ class EditedLines:
 
 
 def _is_one_string(text: str) -> bool:
-    """Not several short ones side by side, between which indentation means nothing."""
+    """Whether a literal is one multi-line string, and not several adjacent ones."""
     return '"""' in text or "'''" in text or "\\\n" in text

@@ -1,4 +1,4 @@
-"""Which expression of a forward holds which value, seen by tracing it with each one watched."""
+"""Maps traced values to the expressions that hold them, by retracing an instrumented forward."""
 
 import ast
 import copy
@@ -20,8 +20,8 @@ _WATCHED = (ast.Name, ast.Attribute, ast.Call, ast.BinOp, ast.UnaryOp, ast.Subsc
 _GROUPING = (ast.Tuple, ast.List, ast.Dict, ast.Starred, ast.Slice, ast.keyword)
 
 
-class SeenValue(NamedTuple):
-    """An expression held a value or, with a `variable`, that did once a statement had run.
+class ValueSite(NamedTuple):
+    """An expression that held a value, or a `variable` that held it after a statement.
 
     For a parameter, the statement is the function. `time` counts the calls that had been made.
     """
@@ -33,19 +33,21 @@ class SeenValue(NamedTuple):
 
 
 class ValueMap:
-    def __init__(self, frame: ModuleCall, subject: FunctionSource) -> None:
-        self.method: Method = subject.method
-        self.of: dict[Value, list[SeenValue]] = defaultdict(list)
+    def __init__(self, call: ModuleCall, source: FunctionSource) -> None:
+        self.method: Method = source.method
+        self.of: dict[Value, list[ValueSite]] = defaultdict(list)
         self.sizes: dict[ast.AST, Any] = {}  # The int, or sequence of them, that each gave first.
         self.varying: set[ast.AST] = set()
-        self.nodes = [n for n in frame.region.nodes if not getattr(n, "implicit", False)]
+        self.nodes = [n for n in call.region.nodes if not getattr(n, "implicit", False)]
         self.times = {node: time for time, node in enumerate(self.nodes)}
-        self._run = Retrace(frame)
-        watching = _Watching(self.method.node)
-        self._watched = watching.watched
-        self._read(self._run.run(subject.compiled(watching.tree, {"sighted": self._sighted})))
+        self._run = Retrace(call)
+        instrumenter = _Instrumenter(self.method.node)
+        self._watched = instrumenter.watched
+        self._read(
+            self._run.run(source.compiled(instrumenter.tree, {"observe_value": self._observe}))
+        )
 
-    def _sighted(self, held: Any, index: int) -> Any:
+    def _observe(self, held: Any, index: int) -> Any:
         node, variable = self._watched[index]
         items = held if isinstance(held, tuple | list) else [held]
         if all(type(item) is int for item in items):
@@ -54,22 +56,22 @@ class ValueMap:
         elif not callable(held):
             for path, leaf in leaves(held):
                 if isinstance(leaf, torch.Tensor):
-                    self._run.mark(SeenValue(node, variable, path, 0), leaf)
+                    self._run.mark(ValueSite(node, variable, path, 0), leaf)
         return held
 
     def _read(self, events: Iterator[Call | Marker]) -> None:
-        """Walk the new trace beside the first, whose values each of the new ones stands for."""
+        """Walks the new trace beside the original one, and matches their values."""
         values = {value: [traced_value(local)] for value, local in self._run.locals.items()}
         self._values: dict[Value, list[Value]] = defaultdict(list, values)
         self._time = 0
         for event in events:
             if not isinstance(event, Marker):
                 self._read_call(event)
-            elif isinstance(seen := event.tag, SeenValue):
-                self._pass_copies(seen.node)
+            elif isinstance(site := event.tag, ValueSite):
+                self._pass_copies(site.node)
                 for value in self._values[event.value]:
-                    self.of[value].append(seen._replace(time=self._time))
-            elif isinstance(seen, ModuleCall):
+                    self.of[value].append(site._replace(time=self._time))
+            elif isinstance(site, ModuleCall):
                 self._pass_copies()
                 self._time += 1
 
@@ -85,14 +87,14 @@ class ValueMap:
         elif call.op.name == "contiguous":
             self._values[call.results[0]] = self._values[call.operands[0]]
         else:
-            raise Rejected(f"traced once more, it calls {call.op.name} in another place")
+            raise Rejected(f"when it is retraced, it calls {call.op.name} in another place")
 
     def _next(self) -> Call | None:
         known = self.nodes[self._time : self._time + 1]
         return known[0] if known and isinstance(known[0], Call) else None
 
     def _pass_copies(self, made_by: ast.AST | None = None) -> None:
-        """Strides may differ from the first trace, where `contiguous` then had to copy."""
+        """Skips `contiguous` calls that only the original trace recorded, for its strides."""
         while (known := self._next()) and known.op.name == "contiguous":
             if made_by is not None and made_by is not self.written_at(known):
                 return
@@ -115,7 +117,7 @@ class ValueMap:
 
 
 def operands_of(node: ast.AST | None) -> Iterator[ast.expr]:
-    """What a call or operator is applied to, in order, looking into tuples, lists and slices."""
+    """The operands of a call or operator, in order, looking into tuples, lists and slices."""
     parts = list(ast.iter_child_nodes(node)) if node else []
     if isinstance(node, ast.Call):
         parts[:1] = [node.func.value] if isinstance(node.func, ast.Attribute) else []
@@ -126,8 +128,8 @@ def operands_of(node: ast.AST | None) -> Iterator[ast.expr]:
             yield part
 
 
-class _Watching(ast.NodeTransformer):
-    """A copy of a function in which every expression and assigned variable goes by `sighted`."""
+class _Instrumenter(ast.NodeTransformer):
+    """Copies a function, passing each expression and assigned variable to `observe_value`."""
 
     def __init__(self, function: Any) -> None:
         self.watched: list[tuple[ast.AST, str]] = []
@@ -142,7 +144,7 @@ class _Watching(ast.NodeTransformer):
     def _call(self, expression: Any, node: ast.AST, variable: str = "") -> ast.expr:
         self.watched.append((node, variable))
         arguments = [expression, ast.Constant(len(self.watched) - 1)]
-        return ast.Call(ast.Name("sighted", ast.Load()), arguments, [])
+        return ast.Call(ast.Name("observe_value", ast.Load()), arguments, [])
 
     def _after(self, statement: ast.AST, names: list[str]) -> list[ast.stmt]:
         return [ast.Expr(self._call(ast.Name(x, ast.Load()), statement, x)) for x in names]

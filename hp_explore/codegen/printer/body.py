@@ -1,4 +1,4 @@
-"""The body of a function while it is written: its variables and its lines."""
+"""The variables and lines of a function while it is printed."""
 
 import ast
 import contextlib
@@ -26,7 +26,7 @@ from hp_explore.codegen.source_index import source_of
 from hp_explore.graph.program import Call, Operand, Region, Span
 from hp_explore.inference.steps import Compute, Reshard, ShardedValue, Step
 
-NEVER = 1 << 62  # When a variable that is kept for good is last used.
+NEVER = 1 << 62  # The last use of a variable that stays live to the end.
 
 
 @functools.lru_cache(maxsize=4096)
@@ -46,16 +46,16 @@ def _written_at(span: Span) -> tuple[str, tuple[str, ...]]:
 
 
 class FunctionBody:
-    """Lines for `items`. A variable is used again once its value is no longer needed."""
+    """Collects the lines for `items`, and reuses a variable once its value is dead."""
 
     def __init__(
         self,
-        frame: ModuleCall,
+        call: ModuleCall,
         namespace: Namespace,
         items: Sequence[Item],
         kept: Iterable[ShardedValue],
     ) -> None:
-        self.frame, self.namespace, self.items = frame, namespace, items
+        self.module_call, self.namespace, self.items = call, namespace, items
         self.lines: list[Line] = []
         self.names: dict[ShardedValue, str] = {}
         self.owner = "self"
@@ -67,7 +67,7 @@ class FunctionBody:
         self._last_use.update(dict.fromkeys(kept, NEVER))
 
     def reserve(self, name: str, local: ShardedValue | None = None) -> None:
-        """Take `name` for a parameter: for as long as `local` is needed, or for good."""
+        """Takes `name` for a parameter, for as long as `local` is needed or for good."""
         self._busy_until[name] = self._last_use.get(local, 0) if local else NEVER
         self._parameters.add(name)
 
@@ -78,14 +78,14 @@ class FunctionBody:
 
     def name(self, local: ShardedValue) -> str:
         if local not in self.names:
-            path = self.frame.attribute(local.value)
+            path = self.module_call.attribute(local.value)
             if path is None:
                 return f"CONSTANTS[{quoted(local.value.name)}]"
-            return attribute_text(self.owner, self.frame.module, path)
+            return attribute_text(self.owner, self.module_call.module, path)
         return self.names[local]
 
     def variable(self, hint: str, until: int) -> str:
-        # In a branch or loop, what is needed when is not followed.
+        # Liveness is not tracked inside a branch or loop.
         now = self._now if self._indent == 1 else -1
         busy = {name for name, last in self._busy_until.items() if last > now}
         own = is_name(hint) and hint != "_" and hint in self._busy_until and hint not in busy
@@ -132,7 +132,7 @@ class FunctionBody:
         self._indent -= 1
         self._last_assignment = None
 
-    def spell(self, value: Any, operands: Sequence[str] = ()) -> str:
+    def to_text(self, value: Any, operands: Sequence[str] = ()) -> str:
         def leaf(item: Any) -> str | None:
             if isinstance(item, Operand):
                 return operands[item.index]
@@ -146,7 +146,7 @@ class FunctionBody:
         return literal(value, self.refer, leaf)
 
     def _hints(self, spans: Sequence[Span], count: int, otherwise: str) -> list[str]:
-        """Quote the line of source, and give the names that it has for `count` results."""
+        """Emits the source line as a comment, and returns its names for `count` results."""
         text, names = _written_at(spans[-1]) if spans else ("", ())
         if text and text != self._source_line:
             self.emit(f"# {text}")

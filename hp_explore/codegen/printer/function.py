@@ -1,4 +1,4 @@
-"""Form 4: a whole function, printed from the steps of a frame."""
+"""Prints a complete forward from the steps of a module call."""
 
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -12,18 +12,19 @@ from hp_explore.codegen.modules.signature import ForwardSignature, signature_of
 from hp_explore.codegen.printer.statements import Printer
 from hp_explore.errors import PlanError
 from hp_explore.graph.program import Value
+from hp_explore.graph.wording import value_words
 from hp_explore.inference.steps import ShardedValue
 
 
 def print_forward(
-    frame: ModuleCall,
+    call: ModuleCall,
     items: Sequence[Item],
     updates: dict[Value, ShardedValue],
     namespace: Namespace,
 ) -> list[Line]:
-    """`items` and `updates` include those of the modules that are printed inline."""
-    signature = signature_of(frame)
-    printer = start_function(frame, signature, items, [*frame.kept, *updates.values()], namespace)
+    """The lines of a printed forward. `items` and `updates` include inlined submodules'."""
+    signature = signature_of(call)
+    printer = start_function(call, signature, items, [*call.kept, *updates.values()], namespace)
     printer.print_all()
     write_back(printer, updates)
     return_result(printer)
@@ -36,29 +37,29 @@ def header(name: str, parameters: str) -> list[Line]:
 
 def receiver(printer: Printer) -> list[str]:
     """The parameter that takes the module, unless a function was traced."""
-    return [printer.owner] if printer.frame.module is not None else []
+    return [printer.owner] if printer.module_call.module is not None else []
 
 
 def start_function(
-    frame: ModuleCall,
+    call: ModuleCall,
     signature: ForwardSignature,
     items: Sequence[Item],
     kept: Iterable[ShardedValue],
     namespace: Namespace,
 ) -> Printer:
-    """A printer that knows under which parameter each of the frame's arguments comes."""
-    kept = [*kept, *(local for value, local in frame.arguments.items() if value in frame.updates)]
-    printer = Printer(frame, namespace, needed_items(items, kept), kept)
+    """A printer in which the call's arguments are bound to the signature's parameters."""
+    kept = [*kept, *(local for value, local in call.arguments.items() if value in call.updates)]
+    printer = Printer(call, namespace, needed_items(items, kept), kept)
     printer.owner = unused("self", [parameter.name for parameter in signature.parameters])
     printer.reserve(printer.owner)
     for parameter in signature.parameters:
         held = values_in(signature.given.get(parameter.name))
         for path, value in held:
             text = parameter.name + path_text(path, printer.refer)
-            printer.names.setdefault(frame.arguments[value], text)
+            printer.names.setdefault(call.arguments[value], text)
         is_lone = [path for path, _ in held] == [()]
-        printer.reserve(parameter.name, frame.arguments[held[0][1]] if is_lone else None)
-    _refuse_unreachable(frame.arguments, signature.given, "input")
+        printer.reserve(parameter.name, call.arguments[held[0][1]] if is_lone else None)
+    _refuse_unreachable(call.arguments, signature.given, "input")
     return printer
 
 
@@ -66,16 +67,16 @@ def _refuse_unreachable(values: Iterable[Value], tree: Any, kind: str) -> None:
     reached = {value for _, value in values_in(tree)}
     if lost := next((value for value in values if value not in reached), None):
         raise PlanError(
-            f"Cannot write code for the {kind} {lost.name}, which stands in a container of a kind "
+            f"Cannot write code for {value_words(lost)}, an {kind} in a container of a kind "
             "that generated code cannot open. Use tuples, lists, dicts or dataclasses."
         )
 
 
 def write_back(printer: Printer, updates: dict[Value, ShardedValue]) -> None:
-    frame = printer.frame
+    call = printer.module_call
     for source, last in updates.items():
-        target = printer.name(frame.arguments.get(source) or ShardedValue(source, last.layout))
-        is_own = source.kind == "buffer" and frame.attribute(source) and not source.other_names
+        target = printer.name(call.arguments.get(source) or ShardedValue(source, last.layout))
+        is_own = source.kind == "buffer" and call.attribute(source) and not source.other_names
         if is_own and not target.endswith(")"):  # Backward may still need the old tensor.
             printer.emit(f"{target} = {printer.name(last)}.detach()")
         else:
@@ -83,14 +84,14 @@ def write_back(printer: Printer, updates: dict[Value, ShardedValue]) -> None:
 
 
 def return_result(printer: Printer) -> None:
-    frame = printer.frame
-    _refuse_unreachable(frame.results, frame.result, "output")
+    call = printer.module_call
+    _refuse_unreachable(call.results, call.result, "output")
 
     def leaf(item: Any) -> str | None:
         if isinstance(item, Value):
-            return printer.name(frame.results[item])
+            return printer.name(call.results[item])
         if entries(item) is None and not is_plain(item):
             return f"NotComputed({quoted(type(item).__name__)})"
         return None
 
-    printer.finish(literal(frame.result, printer.refer, leaf))
+    printer.finish(literal(call.result, printer.refer, leaf))

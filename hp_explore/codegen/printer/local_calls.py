@@ -1,4 +1,4 @@
-"""The call that a rank makes in one step, as source text."""
+"""The source of the call that a rank makes in one step."""
 
 from collections.abc import Callable
 from typing import Any
@@ -26,9 +26,9 @@ def is_adapted(step: Compute) -> bool:
 
 
 def local_call_text(
-    step: Compute, operands: list[str], spell: Callable[..., str], refer: Refer, open_sizes: bool
+    step: Compute, operands: list[str], to_text: Callable[..., str], refer: Refer, open_sizes: bool
 ) -> str:
-    """With `open_sizes`, a reshape is written so that it may hold at other sizes too."""
+    """The source of a step's call. With `open_sizes`, a reshape also fits other batches."""
     op, fn, args = step.call.op, step.local.fn, step.local.args
     operands = list(operands)
     # A shard's strides need not be those of the traced tensor.
@@ -50,14 +50,14 @@ def local_call_text(
         fn,
         args,
         {name: value for name, value in step.local.kwargs.items() if name != "_stacklevel"},
-        lambda value: spell(value, operands),
+        lambda value: to_text(value, operands),
         refer,
         (lambda function: f"own_stream({quoted(axes)}, {function})") if axes else None,
     )
 
 
 def _open_sizes(step: Compute, operand: str) -> list[Any]:
-    """The sizes of a reshape, with those left open that follow from the batch and the sequence."""
+    """The sizes of a reshape, taking those of the batch and the sequence from its operand."""
     _, *sizes = step.local.args
     sizes = list(sizes[0]) if len(sizes) == 1 and isinstance(sizes[0], tuple | list) else sizes
     if not sizes or not all(type(size) is int and size for size in sizes):

@@ -1,11 +1,11 @@
-"""A pipeline plan: one printed function for each stage, and a forward that runs this rank's."""
+"""Prints a pipeline plan: a function for each stage, and a forward that runs this rank's."""
 
 from collections.abc import Sequence
 
 from hp_explore.codegen.emit.expressions import as_tuple, identifier, literal, quoted, unused
 from hp_explore.codegen.emit.listing import Line
 from hp_explore.codegen.emit.namespace import Namespace
-from hp_explore.codegen.emit.reshard_calls import ReshardText, moved
+from hp_explore.codegen.emit.reshard_calls import ReshardText, resharded
 from hp_explore.codegen.modules.containers import values_in
 from hp_explore.codegen.modules.module_call import Item, ModuleCall
 from hp_explore.codegen.modules.signature import (
@@ -49,18 +49,18 @@ def print_stages(
         updates = {v: last for v, last in written.items() if (last.stage or 0) == stage}
         kept = list(root.results.values()) if sent is None else [send.source for send in sent]
         printer = start_function(root, signature, own, [*kept, *updates.values()], namespace)
-        parcel = unused("received", signature.given)
-        printer.reserve(parcel)
+        inbox = unused("received", signature.given)
+        printer.reserve(inbox)
         if received:
             names = [printer.define(send.target, _hint(send)) for send in received]
-            _emit_sends(printer, f"{as_tuple(names)} = {parcel}", received)
+            _emit_sends(printer, f"{as_tuple(names)} = {inbox}", received)
         printer.print_all()
         write_back(printer, updates)
         if sent is None:
             return_result(printer)
         else:
             _emit_sends(printer, f"return {as_tuple([*map(printer.name, kept)])}", sent)
-        parameters = ", ".join([*receiver(printer), parcel, *inputs])
+        parameters = ", ".join([*receiver(printer), inbox, *inputs])
         lines += [*_GAP, *header(f"stage_{stage}", parameters), *printer.lines]
     return lines
 
@@ -77,7 +77,7 @@ def _by_stage(items: Sequence[Item], count: int) -> list[list[Item]]:
 
 
 def _hint(send: Send) -> str:
-    """What the next module calls the value, if it takes it."""
+    """A variable name for a received value: the next module's name for it, if it has one."""
     value = send.source.value
     takers = (node.inputs for node in send.region.nodes if hasattr(node, "inputs"))
     names = (name for inputs in takers for name, each in inputs.items() if each is value)
@@ -122,6 +122,6 @@ def _forward(
             if source.grad is not None and len(source.stages) > 1:
                 stages = literal(tuple(sorted(source.stages)))
                 summed = ReshardText("sum_gradient_of_stages", (quoted(axis), stages))
-                printer.emit(f"{name} = {moved(summed, name, path)}", mark="added")
+                printer.emit(f"{name} = {resharded(summed, name, path)}", mark="added")
     printer.emit(f"return run_stage({', '.join(arguments)})")
     return [*header("forward", signature.text(refer, *receiver(printer))), *printer.lines]

@@ -1,4 +1,4 @@
-"""Steps of the per-rank program as statements, one by one."""
+"""Prints each step of the per-rank program as statements."""
 
 import contextlib
 import functools
@@ -36,7 +36,7 @@ class Printer(FunctionBody):
 
     def _print(self, item: Item | Step) -> None:
         if isinstance(item, Reshard):
-            self._move(item)
+            self._reshard(item)
         elif isinstance(item, Compute):
             self._compute(item)
         elif isinstance(item, Control):
@@ -49,7 +49,7 @@ class Printer(FunctionBody):
         elif not isinstance(item, Enter | Leave):
             assert_never(item)
 
-    def _move(self, step: Reshard) -> None:
+    def _reshard(self, step: Reshard) -> None:
         operand = self.name(step.source)
         wrapping = reshard_text(step, self.name(step.offsets) if step.offsets else "")
         if wrapping is None:
@@ -67,7 +67,7 @@ class Printer(FunctionBody):
         hints = self._hints(call.spans, len(step.results), "out" if is_lone else call.op.name)
         operands = [self.name(local) for local in step.operands]
         if not step.results:
-            observed = self.spell(call.observed)
+            observed = self.to_text(call.observed)
             text = self._call(step, operands)
             self.emit(f"same_as_traced({text}, {observed}, {self._where(call)})", step)
             return
@@ -79,10 +79,10 @@ class Printer(FunctionBody):
             self._work(step, operands, targets)
             for local, target in zip(step.results, targets, strict=True):
                 if call.op.shapes_depend_on_data and target != "_":
-                    shape = self.spell(tuple(local_sizes(local)))
+                    shape = self.to_text(tuple(local_sizes(local)))
                     self.emit(f"same_shape({target}, {shape}, {self._where(call)})", step)
             return
-        with self.under(f"if {' or '.join(f'{self.spell(e)} == 0' for e in step.idle)}:", step):
+        with self.under(f"if {' or '.join(f'{self.to_text(e)} == 0' for e in step.idle)}:", step):
             self._idle(step, operands, targets)
         with self.under("else:", step):
             self._work(step, operands, targets)
@@ -94,10 +94,10 @@ class Printer(FunctionBody):
         empty = [axis for each in step.idle for axis in axes_of(each.split)]
         results = []
         for local in step.results:
-            pending = [op for axis, op in local.layout.partials if any(map(axis.overlaps, empty))]
+            partial = [op for axis, op in local.layout.partials if any(map(axis.overlaps, empty))]
             dtype = local.value.type.dtype
-            fill = f"neutral({quoted(pending[0])}, {dtype})" if pending else "0"
-            shape = self.spell(tuple(local_sizes(local)))
+            fill = f"neutral({quoted(partial[0])}, {dtype})" if partial else "0"
+            shape = self.to_text(tuple(local_sizes(local)))
             results.append(as_tuple([shape, str(dtype), fill, str(local.grad is not None)]))
         needed = [name for name, local in zip(operands, step.operands, strict=True) if local.grad]
         given = ", ".join([f"[{', '.join(results)}]", *needed])
@@ -119,8 +119,8 @@ class Printer(FunctionBody):
             note = ", ".join(str(local.layout) for local in step.results[:3])
             if op.fn is step.local.fn is torch.Tensor.__setitem__:
                 _, index, value = step.local.args
-                place_ = index_text(index, lambda item: self.spell(item, operands))
-                self.emit(f"{operands[0]}[{place_}] = {self.spell(value, operands)}", step, note)
+                place_ = index_text(index, lambda item: self.to_text(item, operands))
+                self.emit(f"{operands[0]}[{place_}] = {self.to_text(value, operands)}", step, note)
             elif not count:
                 self.emit(self._call(step, operands), step, note)
             elif isinstance(op.returned, Operand):
@@ -132,8 +132,8 @@ class Printer(FunctionBody):
                 self.assign(_unpacked(targets[:count]), text, step, note)
 
     def _call(self, step: Compute, operands: list[str]) -> str:
-        in_module = self.frame.module is not None
-        return local_call_text(step, operands, self.spell, self.refer, open_sizes=in_module)
+        in_module = self.module_call.module is not None
+        return local_call_text(step, operands, self.to_text, self.refer, open_sizes=in_module)
 
     def _module(self, child: ModuleCall) -> None:
         region, refer = child.region, self.refer
@@ -141,11 +141,11 @@ class Printer(FunctionBody):
         def leaf(item: Any) -> str | None:
             return self.name(child.arguments[item]) if isinstance(item, Value) else None
 
-        spell = functools.partial(literal, refer=refer, leaf=leaf)
-        path = self.frame.path_of(child) or ""
-        named = keywords({key: spell(value) for key, value in region.kwargs.items()})
-        given = [*map(spell, region.args), *named]
-        text = f"{attribute_text(self.owner, self.frame.module, path)}({', '.join(given)})"
+        to_text = functools.partial(literal, refer=refer, leaf=leaf)
+        path = self.module_call.path_of(child) or ""
+        named = keywords({key: to_text(value) for key, value in region.kwargs.items()})
+        given = [*map(to_text, region.args), *named]
+        text = f"{attribute_text(self.owner, self.module_call.module, path)}({', '.join(given)})"
         passed = set(child.arguments.values())
         made = {
             child.results[value]: at
@@ -181,16 +181,16 @@ class Printer(FunctionBody):
         if step.call.op.name == "cond":
             for header, block in ((f"if {operands[0]}:", first), ("else:", second)):
                 with self.under(header, step):
-                    self._hand_over(results, self._block(block, operands[1:]), step)
+                    self._assign_all(results, self._block(block, operands[1:]), step)
             return
-        self._hand_over(results, operands, step)
+        self._assign_all(results, operands, step)
         with self.under("while True:", step):
             with self.under(f"if not {self._block(first, results)[0]}:", step):
                 self.emit("break", step)
-            self._hand_over(results, self._block(second, results), step)
+            self._assign_all(results, self._block(second, results), step)
 
     def _anchor(self, step: Control) -> None:
-        """In a pipeline stage, keep in the autograd graph what the path taken has not read."""
+        """Keeps what an untaken branch reads in the autograd graph: other stages wait for it."""
         anchors = ", ".join(dict.fromkeys(self.name(local) for local in step.reads if local.grad))
         if step.stage is not None and anchors:
             for name in (self.name(local) for local in step.results if local.grad):
@@ -202,7 +202,7 @@ class Printer(FunctionBody):
             self._print(step)
         return [self.name(local) for local in block.results]
 
-    def _hand_over(self, targets: list[str], values: list[str], step: Control) -> None:
+    def _assign_all(self, targets: list[str], values: list[str], step: Control) -> None:
         self.emit(f"{', '.join(targets)} = {', '.join(values)}" if targets else "pass", step)
 
 

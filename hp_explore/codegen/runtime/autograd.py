@@ -1,4 +1,4 @@
-"""How a change of layout takes part in autograd: forward and backward are chosen apart."""
+"""Reshards in autograd: the forward route and the gradient's route are given separately."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -33,18 +33,18 @@ class Redistribute(torch.autograd.Function):
 
 
 def redistribute(x: torch.Tensor, *hops: Hop, backward: Sequence[Hop] = ()) -> torch.Tensor:
-    """Send `x` along `hops`, and its gradient along `backward`."""
+    """Sends `x` along `hops`, and its gradient along `backward`."""
     if x.requires_grad and torch.is_grad_enabled():
         return Redistribute.apply(x, hops, backward)
     return along(hops, x)
 
 
 def no_gradient(grad: torch.Tensor, **options: Any) -> None:
-    """The way back for a tensor that no gradient reaches."""
+    """The backward hop of a tensor that no gradient reaches."""
 
 
 def differentiable(hop: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
-    """Add `backward=`, which gets the gradient and the same options. Without, it just passes."""
+    """Adds `backward=`, the gradient's hop, called with the same options. Default: identity."""
 
     @functools.wraps(hop)
     def call(x: torch.Tensor, *, backward: Any = None, **options: Any) -> torch.Tensor:

@@ -1,4 +1,4 @@
-"""Changes of layout where one dimension is cut into equal pieces. They take any sizes."""
+"""Reshards in which one dimension is split into equal shards. They take any sizes."""
 
 import math
 
@@ -11,7 +11,7 @@ from hp_explore.codegen.runtime.transport import exchange, gather_rows, reduce_r
 
 
 def pieces_of(x: torch.Tensor, dim: int, group: str) -> torch.Tensor:
-    """`x` cut along `dim` into a piece per member, stacked."""
+    """Splits `x` along `dim` into one piece for each rank of the group, stacked."""
     count = len(MESH.groups[group].ranks)
     if x.shape[dim] % count:
         raise ValueError(
@@ -40,7 +40,7 @@ def all_reduce(
 
 
 def sum_gradient(x: torch.Tensor, group: str) -> torch.Tensor:
-    """`x` itself. Each rank goes on to compute a part of its gradient; backward adds them up."""
+    """Returns `x`, and all-reduces its gradient, of which each rank computes a partial sum."""
     return redistribute(x, backward=[lambda grad: all_reduce(grad, group=group)])
 
 
@@ -56,14 +56,14 @@ def reduce_scatter(x: torch.Tensor, dim: int, group: str, op: str = "sum") -> to
 
 @differentiable
 def own_part(x: torch.Tensor, dim: int, group: str) -> torch.Tensor:
-    """This rank's piece of `x`. Nothing is sent."""
+    """This rank's shard of `x`. Nothing is sent."""
     mine = pieces_of(x, dim, group)[MESH.groups[group].position]
     return mine.clone(memory_format=torch.contiguous_format)
 
 
 @differentiable
 def all_to_all(x: torch.Tensor, gather: int, split: int, group: str) -> torch.Tensor:
-    """Make dimension `gather` whole, and cut dimension `split` in its place."""
+    """Gathers dimension `gather`, and shards dimension `split` in its place."""
     pieces = list(pieces_of(x, split, group))
     got = exchange("all_to_all", pieces, [piece.numel() for piece in pieces], MESH.groups[group])
     return torch.cat([piece.view(pieces[0].shape) for piece in got], gather)
@@ -75,7 +75,7 @@ def reverse_all_to_all(x: torch.Tensor, gather: int, split: int, group: str) -> 
 
 @differentiable
 def permute(x: torch.Tensor, group: str, senders: tuple[int, ...]) -> torch.Tensor:
-    """Member `i` gets the shard of member `senders[i]`."""
+    """Gives member `i` of the group the shard of member `senders[i]`."""
     members = MESH.groups[group]
     pieces = [x if sender == members.position else x.new_empty(0) for sender in senders]
     sender = senders[members.position]

@@ -1,4 +1,4 @@
-"""Expert parallelism: rows that are sorted by expert go to the ranks that have those, and back."""
+"""Expert parallelism: all-to-alls of rows, sorted by expert, to their experts and back."""
 
 import math
 from collections.abc import Sequence
@@ -12,25 +12,25 @@ from hp_explore.rules.kernels import expert_traffic
 
 
 def expert_routes(offsets: torch.Tensor, group: str) -> list[Hop]:
-    """The way out and the way back."""
+    """The hops that dispatch rows to their experts, and that bring them back."""
     members = MESH.groups[group]
     sent, got, order = expert_traffic(offsets, len(members.ranks), members.position)
 
-    def deal(rows: torch.Tensor, leaving: list[int], coming: list[int]) -> torch.Tensor:
+    def send(rows: torch.Tensor, leaving: list[int], coming: list[int]) -> torch.Tensor:
         counts = [count * math.prod(rows.shape[1:]) for count in coming]
         arrived = exchange("all_to_all", list(rows.split(leaving)), counts, members)
         return torch.cat(arrived).view(sum(coming), *rows.shape[1:])
 
     return [
-        lambda rows: deal(rows, sent, got)[order],
-        lambda rows: deal(rows[order.argsort()], got, sent),
+        lambda rows: send(rows, sent, got)[order],
+        lambda rows: send(rows[order.argsort()], got, sent),
     ]
 
 
 def all_to_all_to_experts(
     rows: torch.Tensor, offsets: torch.Tensor, group: str, backward: Sequence[Hop] = ()
 ) -> torch.Tensor:
-    """The gradient comes back the same way, and then goes along `backward`."""
+    """Dispatches rows. Their gradient comes back the same way, then goes along `backward`."""
     out, back = expert_routes(offsets, group)
     return redistribute(rows, out, backward=[back, *backward])
 

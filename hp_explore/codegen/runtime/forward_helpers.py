@@ -9,7 +9,7 @@ import torch
 
 
 def write_back(tensor: torch.Tensor, last: torch.Tensor) -> None:
-    """The traced code wrote to `tensor` in place, and left `last` in it."""
+    """Copies `last` into `tensor`, which the traced code wrote to in place."""
     with torch.set_grad_enabled(torch.is_grad_enabled() and not tensor.is_leaf):
         tensor.copy_(last)
 
@@ -41,17 +41,17 @@ def changed_at(value: Any, path: tuple[Any, ...], change: Callable[..., Any]) ->
 
 
 def divided(sizes: Iterable[int], ways: dict[int, int]) -> tuple[int, ...]:
-    """`sizes` with some of them made local. `ways` says which, and into how many parts."""
+    """Unsharded `sizes` made local. `ways` maps an index to its number of shards."""
     return tuple(size // ways.get(index, 1) for index, size in enumerate(sizes))
 
 
 def multiplied(sizes: Iterable[int], ways: dict[int, int]) -> tuple[int, ...]:
-    """`sizes` with some of them made whole. `ways` says which, and from how many parts."""
+    """Local `sizes` made unsharded. `ways` maps an index to its number of shards."""
     return tuple(size * ways.get(index, 1) for index, size in enumerate(sizes))
 
 
 class NotComputed:
-    """Stands in a result for an object that the generated code does not make, such as a cache."""
+    """A placeholder for a result that the generated code does not make, such as a cache."""
 
     def __init__(self, kind: str) -> None:
         self.kind = kind

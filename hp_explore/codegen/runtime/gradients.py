@@ -1,4 +1,4 @@
-"""Parameter gradients: each is reduced once for each backward pass, in buckets."""
+"""Gradient reduction in buckets, once for each backward pass, and the ZeRO optimizer."""
 
 import contextlib
 import functools
@@ -20,7 +20,7 @@ def singly(hop: Callable[..., torch.Tensor], **options: Any) -> Many:
 
 
 def merged(collective: Callable[..., torch.Tensor], **options: Any) -> Many:
-    """One collective for many tensors. Each gives a row to every rank that gets a piece of it."""
+    """A hop that makes one collective for all the tensors of a bucket."""
 
     def run(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
         if "dim" not in options:
@@ -43,14 +43,14 @@ def merged(collective: Callable[..., torch.Tensor], **options: Any) -> Many:
 
 
 class Reduction(NamedTuple):
-    """What becomes of some parameters' gradients. Routes from `to_param` on serve ZeRO 1 and 2."""
+    """The routes of some parameters' gradients. Those from `to_param` on serve ZeRO 1 and 2."""
 
     names: list[str]
     reduce: Sequence[Many] = ()
     to_param: Sequence[Many] = ()  # Of a reduced gradient, to the parameter's layout.
     to_optimizer: Sequence[Many] = ()  # The same, to the layout of the optimizer's state.
-    cut: Sequence[Many] = ()  # Of the parameter, to that layout.
-    uncut: Sequence[Many] = ()
+    slice: Sequence[Many] = ()  # Of the parameter, to that layout.
+    gather: Sequence[Many] = ()  # Of the stepped pieces, back to the parameter's layout.
     joins_stages: bool = False  # Then it waits until the earlier stages have their gradients.
     params: Sequence[torch.Tensor] = ()  # Of one bucket.
 
@@ -69,7 +69,7 @@ class Reduction(NamedTuple):
 
 
 class Gradients:
-    """Keeps what a backward pass adds apart from the `.grad` that was reduced before it."""
+    """Reduces what each backward pass adds, keeping it apart from the `.grad` reduced before."""
 
     def __init__(self, reductions: list[Reduction], bucket_bytes: int) -> None:
         self.reductions, self.bucket_bytes, self.done = reductions, bucket_bytes, 0
@@ -85,7 +85,7 @@ class Gradients:
         return type(self)(self.reductions, self.bucket_bytes)
 
     def attach(self, weights: Mapping[str, torch.Tensor]) -> None:
-        """Follow the weights as they are now: they may have been replaced or unfrozen."""
+        """Hooks the weights as they are now: they may have been replaced or unfrozen."""
         self.weights = dict(weights)
         if not torch.is_grad_enabled():
             return
@@ -116,7 +116,7 @@ class Gradients:
             after_backward(self.finish)
 
     def _after_adding(self, *_: Any) -> None:
-        """Reduce the buckets that are full, always in one order, so that all ranks agree."""
+        """Reduces the buckets that are full, always in one order, so that all ranks agree."""
         while not self.deferred and self.done < len(self.buckets):
             bucket = self.buckets[self.done]
             if bucket.joins_stages or any(p not in self.earlier for p in reversed(bucket.params)):
@@ -153,7 +153,7 @@ def gradients_of(model: Any) -> Gradients:
 
 @contextlib.contextmanager
 def accumulating(model: Any) -> Iterator[None]:
-    """Reduce the gradients once, on leaving, and not after each backward pass inside."""
+    """Reduces the gradients once, on leaving, and not after each backward pass inside."""
     gradients = gradients_of(model)
     outer, gradients.deferred = gradients.deferred, True
     try:
@@ -167,19 +167,19 @@ def accumulating(model: Any) -> Iterator[None]:
 def sharded_optimizer(
     model: torch.nn.Module, optimizer: Callable[..., torch.optim.Optimizer], **options: Any
 ) -> torch.optim.Optimizer:
-    """`optimizer(params, **options)` with its state and gradients split as the plan says.
+    """`optimizer(params, **options)` with its state and gradients sharded as the plan says.
 
-    It steps this rank's piece of each such parameter, and then gathers the pieces. Those
+    It steps this rank's piece of each such parameter, and then all-gathers the pieces. Those
     parameters no longer get a `.grad`; the pieces in `param_groups` do.
     """
     gradients = gradients_of(model)
     pieces = gradients.pieces
     # Frozen weights get pieces too, in case they are trained later.
     here = {name: x for name, x in gradients.weights.items() if STORED[name].is_here}
-    split = [each for each in gradients.reductions if each.cut or each.uncut]
+    split = [each for each in gradients.reductions if each.slice or each.gather]
     buckets = [bucket for each in split for bucket in each.buckets(here, gradients.bucket_bytes)]
     for bucket in buckets:
-        parts = along(bucket.cut, [param.detach() for param in bucket.params])
+        parts = along(bucket.slice, [param.detach() for param in bucket.params])
         pieces.update(zip(bucket.params, map(torch.nn.Parameter, parts), strict=True))
 
     def trained() -> Iterator[tuple[Reduction, list[torch.Tensor]]]:
@@ -188,20 +188,20 @@ def sharded_optimizer(
                 yield bucket, params
 
     @torch.no_grad()
-    def cut(*_: Any) -> None:
-        """Before each step, so that weights which were loaded in between count."""
+    def take_pieces(*_: Any) -> None:
+        """Slices the weights before each step, so that any which were loaded since count."""
         for bucket, params in trained():
-            for param, piece in zip(params, along(bucket.cut, params), strict=True):
+            for param, piece in zip(params, along(bucket.slice, params), strict=True):
                 pieces[param].data = piece
 
     @torch.no_grad()
     def gather(*_: Any) -> None:
         for bucket, params in trained():
-            wholes = along(bucket.uncut, [pieces[param] for param in params])
-            for param, whole in zip(params, wholes, strict=True):
-                param.copy_(whole)
+            gathered = along(bucket.gather, [pieces[param] for param in params])
+            for param, stepped in zip(params, gathered, strict=True):
+                param.copy_(stepped)
 
     made = optimizer([pieces.get(p, p) for p in model.parameters()], **options)
-    made.register_step_pre_hook(cut)
+    made.register_step_pre_hook(take_pieces)
     made.register_step_post_hook(gather)
     return made

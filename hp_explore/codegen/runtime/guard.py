@@ -1,4 +1,4 @@
-"""The check before each call: the model and its arguments are what the file is right for."""
+"""The guard before each call: it checks the model, its arguments, its state and the mode."""
 
 import functools
 import inspect
@@ -22,7 +22,7 @@ NONE: Mapping[str, Any] = types.MappingProxyType({})
 
 
 class Traced(NamedTuple):
-    """What was so when the model was traced, and how far a call may differ from that."""
+    """The facts of the traced call, and how far another call may differ from it."""
 
     arguments: dict[str, Any]  # Any other must be at its default.
     modules: Mapping[str, Sequence[str]] = NONE  # By kind.
@@ -39,9 +39,9 @@ class Traced(NamedTuple):
 
 
 def require_model(model: Any, traced: Traced) -> None:
-    """Raise unless `model` has the traced modules, and parameters that are tied as they were."""
+    """Raises unless `model` has the traced modules, and the same tied parameters."""
     if "parallel_plan" in getattr(model, "__dict__", ()):
-        raise ValueError("This model is parallelized already. Pass a whole, unsharded one.")
+        raise ValueError("This model is parallelized already. Pass an unsharded one.")
     if not isinstance(model, torch.nn.Module):
         return
     modules = dict(model.named_modules(remove_duplicate=False))
@@ -71,8 +71,8 @@ def require_ties(params: Mapping[str, torch.Tensor], tied: Sequence[Sequence[str
             )
 
 
-class Parallel:
-    """What `parallelize` keeps on a model. It knows modules by name, so a copy gets its own."""
+class Guard:
+    """The guard that `parallelize` keeps on a model. It finds modules by name, in a copy too."""
 
     def __init__(self, model: Any, traced: Traced, gradients: Gradients) -> None:
         self.traced, self.gradients, self.grid = traced, gradients, MESH.grid
@@ -96,7 +96,7 @@ class Parallel:
         raise TypeError("A parallelized model cannot be pickled. Save its state_dict() instead.")
 
     def modules(self, model: Any) -> dict[str, Any]:
-        """By the names that they were traced under, whatever has been wrapped around them since."""
+        """The model's modules by their traced names, whatever has wrapped them since."""
         if self.function:
             return {"": self.function}
         found = {name: each for each in model.modules() for name in vars(each).get("traced_as", ())}
@@ -105,7 +105,7 @@ class Parallel:
         return found
 
     def follow_weights(self, model: Any, modules: Mapping[str, Any]) -> None:
-        """Have the gradients of the weights that the model has now reduced."""
+        """Checks the weights that the model has now, and hooks their gradient reductions."""
 
         def current(names: Iterable[str]) -> dict[str, torch.Tensor]:
             places = ((name, name.rpartition(".")) for name in names)
@@ -117,7 +117,7 @@ class Parallel:
             STORED[name].require(name, weight)
             if weight.requires_grad and STORED[name].is_here and name in self.frozen:
                 raise ValueError(
-                    f"{name} was frozen when the model was traced, so the plan does not complete "
+                    f"{name} was frozen when the model was traced, so the plan does not reduce "
                     f"its gradient. Freeze it, {AGAIN}"
                 )
         require_ties(weights | current(itertools.chain(*self.traced.tied)), self.traced.tied)
@@ -126,12 +126,12 @@ class Parallel:
             if param.requires_grad and param not in known:
                 raise ValueError(
                     f"{name} is no parameter of the traced model, so the plan does not "
-                    f"complete its gradient. Remove or freeze it, {AGAIN}"
+                    f"reduce its gradient. Remove or freeze it, {AGAIN}"
                 )
         self.gradients.attach(weights)
 
     def before_call(self, model: Any, given: dict[str, tuple[Any, Any]]) -> None:
-        """`given` has each argument, beside what it should be."""
+        """Runs every check. `given` pairs each argument with its traced pattern."""
         if not torch.equal(MESH.grid, self.grid):
             raise ValueError(
                 "parallelize() has since been called with other ranks, and a file serves one "
@@ -143,8 +143,8 @@ class Parallel:
         self.follow_weights(model, modules)
         require_state(modules, self.traced)
         require_conditions(model, self.traced)
-        for name, (whole, version) in self.kept.items():
-            if version_of(whole) != version:
+        for name, (original, version) in self.kept.items():
+            if version_of(original) != version:
                 raise ValueError(
                     f"{name} was changed after parallelize() had copied it. Change "
                     f"CONSTANTS[{name!r}] instead, or make it a buffer of the model."
@@ -205,7 +205,7 @@ def require_state(modules: Mapping[str, Any], traced: Traced) -> None:
 
 
 def require_conditions(model: Any, traced: Traced) -> None:
-    """Under each of these, some module's code does what the plan has not been checked for."""
+    """Raises under a dtype, device or grad mode in which some module makes other calls."""
     if not traced.unchecked:
         return
     weights = model.parameters() if isinstance(model, torch.nn.Module) else ()
@@ -225,7 +225,7 @@ def guarded(
     model: Any, forward: Any, traced: Traced, reductions: list[Reduction], bucket_bytes: int
 ) -> Any:
     """The model, or the traced function's `forward`, with the check before each call."""
-    plan = Parallel(model, traced, Gradients(reductions, bucket_bytes))
+    guard = Guard(model, traced, Gradients(reductions, bucket_bytes))
     signature = inspect.signature(forward)
 
     def check(owner: Any, args: Any, kwargs: Any) -> None:
@@ -238,18 +238,18 @@ def guarded(
             pairs[name] = given.get(name, default), traced.arguments.get(name, default)
         owner.parallel_plan.before_call(owner, pairs)
 
-    body: Callable[..., Any] = forward if plan.function else forward.__func__
+    body: Callable[..., Any] = forward if guard.function else forward.__func__
 
     @functools.wraps(body)
     def call(*args: Any, **kwargs: Any) -> Any:
         eager = torch.compiler.disable(check) if torch.compiler.is_compiling() else check
-        owner, given = (call, args) if plan.function else (args[0], args[1:])
+        owner, given = (call, args) if guard.function else (args[0], args[1:])
         eager(owner, given, kwargs)
         return body(*args, **kwargs)
 
-    result = call if plan.function else model
-    vars(result)["parallel_plan"] = plan
-    if not plan.function:
+    result = call if guard.function else model
+    vars(result)["parallel_plan"] = guard
+    if not guard.function:
         model.forward = types.MethodType(call, model)
-    plan.follow_weights(result, plan.modules(result))
+    guard.follow_weights(result, guard.modules(result))
     return result

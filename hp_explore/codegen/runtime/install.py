@@ -1,4 +1,4 @@
-"""Cutting a model's tensors and giving its modules their new forwards."""
+"""Shards a model's tensors, and gives its modules their new forwards."""
 
 import functools
 import inspect
@@ -15,7 +15,7 @@ from hp_explore.graph.torch_private import version_of
 
 
 class Stored(NamedTuple):
-    """How this rank holds a weight."""
+    """The shape of this rank's shard of a weight."""
 
     shape: tuple[int, ...]
     largest: int  # The most elements that any rank has.
@@ -25,7 +25,7 @@ class Stored(NamedTuple):
         if self.is_here and weight.shape != self.shape:
             raise ValueError(
                 f"{name} has shape {list(weight.shape)}, but this rank's shard of it has "
-                f"{list(self.shape)}. Load the whole weights before parallelize(), or shards after."
+                f"{list(self.shape)}. Load unsharded weights before parallelize(), or shards after."
             )
 
 
@@ -48,20 +48,20 @@ def found(model: Any, names: Iterable[str]) -> list[torch.Tensor]:
     return [CONSTANTS[name] if name in CONSTANTS else find(model, name) for name in names]
 
 
-def shard(model: Any, names: list[str], shape: tuple[int, ...], *cuts: str) -> None:
-    """Keep this rank's part of each tensor. It stays the same object, so tied weights stay tied."""
+def shard(model: Any, names: list[str], shape: tuple[int, ...], *splits: str) -> None:
+    """Keeps this rank's shard of each tensor in the same object, so tied weights stay tied."""
     for name, tensor in zip(names, found(model, names), strict=True):
         if tensor.shape != shape:
             raise ValueError(
                 f"{name} has shape {list(tensor.shape)}, but had {list(shape)} when it was traced. "
-                "Pass the whole, unsharded model that this file was made for."
+                "Pass the unsharded model that this file was made for."
             )
         part, largest = tensor.detach(), list(shape)
-        for dim, cut in enumerate(cuts):
-            if cut != "_":
-                mine = indices(held(shape[dim], cut, MESH.here), part.device)
+        for dim, split in enumerate(splits):
+            if split != "_":
+                mine = indices(held(shape[dim], split, MESH.here), part.device)
                 part = part.index_select(dim, mine)
-                largest[dim] = sum(map(len, held(shape[dim], cut, dict.fromkeys(MESH.shape, 0))))
+                largest[dim] = sum(map(len, held(shape[dim], split, dict.fromkeys(MESH.shape, 0))))
         tensor.data, tensor.grad = part, None
         if tensor.requires_grad or isinstance(tensor, torch.nn.Parameter):
             STORED[name] = Stored(tuple(part.shape), math.prod(largest))
@@ -71,21 +71,21 @@ def replicate(model: Any, names: list[str], shape: tuple[int, ...]) -> None:
     shard(model, names, shape)
 
 
-def as_pending(model: Any, names: list[str], hop: Callable[..., torch.Tensor]) -> None:
-    """Turn each rank's copy into its operand of a reduction."""
+def as_partial(model: Any, names: list[str], hop: Callable[..., torch.Tensor]) -> None:
+    """Turns each replicated tensor into this rank's term of a partial reduction."""
     for tensor in found(model, names):
         tensor.data = hop(tensor.detach())
 
 
 def to_device(model: torch.nn.Module, others: Iterable[str] = ()) -> None:
-    """Move the shards to this rank's device. Those on meta wait for a checkpoint."""
+    """Moves the shards to this rank's device. Those on meta wait for a checkpoint."""
     for tensor in itertools.chain(model.parameters(), model.buffers(), found(model, others)):
         if not tensor.is_meta:
             tensor.data = tensor.data.to(MESH.device)
 
 
 def borrowed(owner: Any, path: str, given: Mapping[str, Any] | None, default: Any = None) -> Any:
-    """What a module or function calls `path`: an attribute, or a variable that it can see."""
+    """Looks up `path` in `given`, among the names that `owner` sees, or among its attributes."""
     if not path or (given and path in given):
         return given[path] if given and path else owner
     owner = inspect.unwrap(owner)
@@ -114,10 +114,10 @@ def borrowed(owner: Any, path: str, given: Mapping[str, Any] | None, default: An
     return item
 
 
-def keep(name: str, whole: torch.Tensor, requires_grad: bool = False) -> None:
-    """Copy a tensor that the traced code closed over into `CONSTANTS`."""
-    CONSTANTS[name] = whole.detach().to(MESH.device, copy=True).requires_grad_(requires_grad)
-    KEPT[name] = whole, version_of(whole)
+def keep(name: str, original: torch.Tensor, requires_grad: bool = False) -> None:
+    """Copies a tensor that the traced code closed over into `CONSTANTS`."""
+    CONSTANTS[name] = original.detach().to(MESH.device, copy=True).requires_grad_(requires_grad)
+    KEPT[name] = original, version_of(original)
 
 
 def redecorated(original: Any, body: Callable[..., Any]) -> Any:
@@ -157,31 +157,31 @@ def on_this_device(forward: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def unset(model: Any, names: list[str]) -> None:
-    """Delete attributes that the original forward updates and the printed one does not."""
+    """Deletes attributes that the original forward updates and the printed one does not."""
     for name in names:
         owner, _, key = name.rpartition(".")
         vars(find(model, owner)).pop(key, None)
 
 
 def without_hooks(model: torch.nn.Module) -> None:
-    """What the model's forward hooks did is part of its printed forward."""
+    """Bypasses the model's forward hooks, whose work is part of its printed forward."""
     kind = type(model)
     call = {"__call__": lambda self, *args, **kwargs: self.forward(*args, **kwargs)}
     model.__class__ = type(kind.__name__, (kind,), call)
 
 
 def patch(model: Any, names: list[str], body: Callable[..., Any]) -> None:
-    """Install a changed copy of the modules' own forward, which keeps its decorators."""
+    """Installs an edited copy of the modules' own forward, inside its decorators."""
     install(model, names, redecorated(type(find(model, names[0])).forward, body))
 
 
 def replace(model: torch.nn.Module, names: list[str], factory: Callable[..., Any]) -> None:
-    """Put what `factory` makes of each module, whose tensors are shards by now, in its place."""
+    """Replaces each module, whose tensors are shards by now, by what `factory` makes of it."""
     for name in names:
         model.set_submodule(name, factory(find(model, name)))
 
 
 def wrap(model: Any, names: list[str], wrapper: Callable[..., Any]) -> None:
-    """Put `wrapper` around the forwards that these modules have now."""
+    """Puts `wrapper` around the forwards that these modules have now."""
     for name in names:
         install(model, [name], wrapper(find(model, name).forward.__func__))

@@ -1,7 +1,7 @@
-"""Changes of layout with blocks, uneven shards, or several dimensions at once.
+"""Reshards with fused blocks, uneven shards, or several dimensions at once.
 
-`recut` gives each dimension that changes: `{1: (131, "tp", "_")}` makes dimension 1, of global
-size 131, whole where it was split over tp.
+`changes` gives each dimension that changes: `{1: (131, "tp", "_")}` takes dimension 1, of global
+size 131, from sharded over tp to replicated.
 """
 
 import functools
@@ -15,7 +15,7 @@ from hp_explore.codegen.runtime.collectives import neutral
 from hp_explore.codegen.runtime.mesh import MESH, held, indices, own_extent
 from hp_explore.codegen.runtime.transport import exchange, gather_rows, reduce_rows
 
-Recut = dict[int, tuple[int, str, str]]
+Changes = dict[int, tuple[int, str, str]]
 
 
 @functools.lru_cache(maxsize=4096)
@@ -32,15 +32,15 @@ def overlap(had: tuple[range, ...], wanted: tuple[range, ...]) -> tuple[int, Any
 
 
 class Overlap:
-    """What the rank at `sender` has of the shard that the rank at `receiver` is to get."""
+    """The part of the `sender`'s shard that lies in the `receiver`'s new shard."""
 
     def __init__(
-        self, x: torch.Tensor, recut: Recut, sender: dict[str, int], receiver: dict[str, int]
+        self, x: torch.Tensor, changes: Changes, sender: dict[str, int], receiver: dict[str, int]
     ) -> None:
         self.shape = list(x.shape)
         self.source: dict[int, Any] = {}
         self.target: dict[int, Any] = {}
-        for dim, (size, old, new) in recut.items():
+        for dim, (size, old, new) in changes.items():
             runs = tuple(held(size, old, sender)), tuple(held(size, new, receiver))
             self.shape[dim], self.source[dim], self.target[dim] = overlap(*runs)
         self.count = math.prod(self.shape)
@@ -64,9 +64,9 @@ class Overlap:
         out.movedim(dims, front)[torch.meshgrid(*lists, indexing="ij")] = data.movedim(dims, front)
 
 
-def shape_after(x: torch.Tensor, recut: Recut) -> list[int]:
+def shape_after(x: torch.Tensor, changes: Changes) -> list[int]:
     shape = list(x.shape)
-    for dim, (size, old, new) in recut.items():
+    for dim, (size, old, new) in changes.items():
         if shape[dim] != own_extent(size, old):
             raise ValueError(
                 f"Dimension {dim} has size {shape[dim]} on this rank, but this file was made for "
@@ -77,32 +77,32 @@ def shape_after(x: torch.Tensor, recut: Recut) -> list[int]:
 
 
 def padded(x: torch.Tensor, count: int) -> torch.Tensor:
-    """`x` flat and filled up to `count` elements: backends want equal sizes on all ranks."""
+    """Flattens `x` and pads it to `count` elements: backends want equal sizes on all ranks."""
     flat = x.reshape(-1)
     return flat if len(flat) == count else torch.cat([flat, flat.new_zeros(count - len(flat))])
 
 
 @differentiable
-def irregular_part(x: torch.Tensor, recut: Recut) -> torch.Tensor:
-    """This rank's piece of `x`. Nothing is sent."""
-    shape_after(x, recut)
-    mine = Overlap(x, recut, MESH.here, MESH.here).take(x)
+def irregular_part(x: torch.Tensor, changes: Changes) -> torch.Tensor:
+    """This rank's shard of `x`. Nothing is sent."""
+    shape_after(x, changes)
+    mine = Overlap(x, changes, MESH.here, MESH.here).take(x)
     return mine.clone(memory_format=torch.contiguous_format)
 
 
 @differentiable
-def fill_out(x: torch.Tensor, recut: Recut, op: str = "sum") -> torch.Tensor:
-    """`x` in its place in a larger shard, neutral elsewhere. Nothing is sent."""
-    out = x.new_full(shape_after(x, recut), neutral(op, x.dtype))
-    piece = Overlap(x, recut, MESH.here, MESH.here)
+def fill_out(x: torch.Tensor, changes: Changes, op: str = "sum") -> torch.Tensor:
+    """Places `x` in a larger shard that is neutral elsewhere. Nothing is sent."""
+    out = x.new_full(shape_after(x, changes), neutral(op, x.dtype))
+    piece = Overlap(x, changes, MESH.here, MESH.here)
     piece.put(out, piece.take(x))
     return out
 
 
 @differentiable
-def irregular_all_gather(x: torch.Tensor, group: str, recut: Recut) -> torch.Tensor:
-    members, out = MESH.groups[group], x.new_empty(shape_after(x, recut))
-    pieces = [Overlap(x, recut, place, MESH.here) for place in members.places]
+def irregular_all_gather(x: torch.Tensor, group: str, changes: Changes) -> torch.Tensor:
+    members, out = MESH.groups[group], x.new_empty(shape_after(x, changes))
+    pieces = [Overlap(x, changes, place, MESH.here) for place in members.places]
     rows = gather_rows(padded(x, max(piece.count for piece in pieces)), members)
     for piece, row in zip(pieces, rows, strict=True):
         piece.put(out, row)
@@ -111,20 +111,20 @@ def irregular_all_gather(x: torch.Tensor, group: str, recut: Recut) -> torch.Ten
 
 @differentiable
 def irregular_reduce_scatter(
-    x: torch.Tensor, group: str, recut: Recut, op: str = "sum"
+    x: torch.Tensor, group: str, changes: Changes, op: str = "sum"
 ) -> torch.Tensor:
-    members, shape = MESH.groups[group], shape_after(x, recut)
-    pieces = [Overlap(x, recut, MESH.here, place) for place in members.places]
+    members, shape = MESH.groups[group], shape_after(x, changes)
+    pieces = [Overlap(x, changes, MESH.here, place) for place in members.places]
     longest = max(piece.count for piece in pieces)
     rows = torch.stack([padded(piece.take(x), longest) for piece in pieces])
     return reduce_rows(rows, op, members)[: math.prod(shape)].view(shape)
 
 
 @differentiable
-def irregular_all_to_all(x: torch.Tensor, group: str, recut: Recut) -> torch.Tensor:
-    members, out = MESH.groups[group], x.new_empty(shape_after(x, recut))
-    sent = [Overlap(x, recut, MESH.here, place).take(x) for place in members.places]
-    pieces = [Overlap(x, recut, place, MESH.here) for place in members.places]
+def irregular_all_to_all(x: torch.Tensor, group: str, changes: Changes) -> torch.Tensor:
+    members, out = MESH.groups[group], x.new_empty(shape_after(x, changes))
+    sent = [Overlap(x, changes, MESH.here, place).take(x) for place in members.places]
+    pieces = [Overlap(x, changes, place, MESH.here) for place in members.places]
     got = exchange("all_to_all", sent, [piece.count for piece in pieces], members)
     for piece, data in zip(pieces, got, strict=True):
         piece.put(out, data)

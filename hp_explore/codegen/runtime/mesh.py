@@ -1,4 +1,4 @@
-"""Where this rank stands, and the process groups of the plan's axes."""
+"""This rank's coordinates on the mesh, and the process groups of the plan's axes."""
 
 import itertools
 import re
@@ -94,7 +94,7 @@ MESH = Mesh()
 
 
 def issue(kind: str, group: Group, function: Callable[..., Any], *tensors: Any, **how: Any) -> None:
-    """Every collective goes through here, result first. Replace it to log or time them."""
+    """Calls a collective, whose result is the first tensor. Replace this to log or time them."""
     if tensors[0].device.type == "cpu" or dist.get_backend(group.process_group) != "gloo":
         function(*tensors, group=group.process_group, **how)
     else:  # gloo has only some collectives for tensors on a GPU.
@@ -109,10 +109,10 @@ def by_rank(group: Group, items: Iterable[Any]) -> list[Any]:
     return [item for _, item in sorted(zip(group.ranks, items, strict=True), key=lambda p: p[0])]
 
 
-def held(size: int, cut: str, at: dict[str, int]) -> list[range]:
-    """The runs of indices that the rank at `at` holds of a dimension cut as in `3*tp`."""
+def held(size: int, split: str, at: dict[str, int]) -> list[range]:
+    """The ranges of a dimension that the rank at `at` holds, under a split such as `3*tp`."""
     runs = [range(size)]
-    for term in cut.split("*") if cut != "_" else ():
+    for term in split.split("*") if split != "_" else ():
         pieces = []
         for run in runs:
             if term.isdigit():
@@ -128,9 +128,9 @@ def held(size: int, cut: str, at: dict[str, int]) -> list[range]:
     return [run for run in runs if run]
 
 
-def own_extent(size: int, cut: str) -> int:
+def own_extent(size: int, split: str) -> int:
     """How much this rank holds of a dimension of `size`."""
-    return sum(map(len, held(size, cut, MESH.here)))
+    return sum(map(len, held(size, split, MESH.here)))
 
 
 def indices(runs: list[range], device: torch.device | str) -> torch.Tensor:
@@ -138,6 +138,6 @@ def indices(runs: list[range], device: torch.device | str) -> torch.Tensor:
     return torch.cat(pieces) if len(pieces) > 1 else pieces[0]
 
 
-def own_positions(size: int, cut: str) -> torch.Tensor:
+def own_positions(size: int, split: str) -> torch.Tensor:
     """The global indices that this rank holds of a dimension of `size`."""
-    return indices(held(size, cut, MESH.here), MESH.device)
+    return indices(held(size, split, MESH.here), MESH.device)

@@ -25,9 +25,9 @@ def send_all(tensors: Sequence[torch.Tensor], axis: str, step: int) -> None:
         issue("send", group, dist.send, as_bytes(x), group_dst=group.ranks[group.position + step])
 
 
-def receive_all(parcels: Sequence[TensorMeta], axis: str, step: int) -> list[torch.Tensor]:
+def receive_all(metas: Sequence[TensorMeta], axis: str, step: int) -> list[torch.Tensor]:
     group = MESH.groups[axis]
-    got = [torch.empty(shape, dtype=dtype, device=MESH.device) for shape, dtype, _ in parcels]
+    got = [torch.empty(shape, dtype=dtype, device=MESH.device) for shape, dtype, _ in metas]
     for x in got:
         source = group.ranks[group.position + step]
         issue("recv", group, dist.recv, as_bytes(x.detach()), group_src=source)
@@ -36,34 +36,34 @@ def receive_all(parcels: Sequence[TensorMeta], axis: str, step: int) -> list[tor
 
 class ToNextStage(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, axis: str, parcels: Sequence[TensorMeta], *tensors: torch.Tensor) -> Any:
-        ctx.axis, ctx.parcels, ctx.anchors = axis, parcels, len(tensors) - len(parcels)
-        send_all(tensors[: len(parcels)], axis, 1)
+    def forward(ctx: Any, axis: str, metas: Sequence[TensorMeta], *tensors: torch.Tensor) -> Any:
+        ctx.axis, ctx.metas, ctx.anchors = axis, metas, len(tensors) - len(metas)
+        send_all(tensors[: len(metas)], axis, 1)
         return torch.zeros((), device=MESH.device)
 
     @staticmethod
     def backward(ctx: Any, *_: torch.Tensor) -> Any:
-        got = iter(receive_all([each for each in ctx.parcels if each[2]], ctx.axis, 1))
-        grads = [next(got) if each[2] else None for each in ctx.parcels]
+        got = iter(receive_all([each for each in ctx.metas if each[2]], ctx.axis, 1))
+        grads = [next(got) if each[2] else None for each in ctx.metas]
         return None, None, *grads, *[None] * ctx.anchors
 
 
-class FromLastStage(torch.autograd.Function):
+class FromPreviousStage(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, axis: str, parcels: Sequence[TensorMeta], *anchors: torch.Tensor) -> Any:
-        ctx.axis, ctx.parcels, ctx.anchors = axis, parcels, len(anchors)
-        got = receive_all(parcels, axis, -1)
-        ctx.mark_non_differentiable(*(x for x, p in zip(got, parcels, strict=True) if not p[2]))
+    def forward(ctx: Any, axis: str, metas: Sequence[TensorMeta], *anchors: torch.Tensor) -> Any:
+        ctx.axis, ctx.metas, ctx.anchors = axis, metas, len(anchors)
+        got = receive_all(metas, axis, -1)
+        ctx.mark_non_differentiable(*(x for x, p in zip(got, metas, strict=True) if not p[2]))
         return tuple(got)
 
     @staticmethod
     def backward(ctx: Any, *grads: torch.Tensor) -> Any:
-        send_all([g for g, each in zip(grads, ctx.parcels, strict=True) if each[2]], ctx.axis, -1)
+        send_all([g for g, each in zip(grads, ctx.metas, strict=True) if each[2]], ctx.axis, -1)
         return None, None, *[None] * ctx.anchors
 
 
 class Anchored(torch.autograd.Function):
-    """Backward goes on to `anchors`, for which other stages may wait, whichever branch ran."""
+    """Leads backward on to `anchors`, for which other stages may wait, whichever branch ran."""
 
     @staticmethod
     def forward(ctx: Any, x: torch.Tensor, *anchors: torch.Tensor) -> torch.Tensor:
@@ -90,16 +90,16 @@ def run_stage(
     *model: torch.nn.Module,
     **inputs: Any,
 ) -> Any:
-    """This rank's stage. Before the last, it gives a scalar whose `backward()` joins in theirs."""
+    """Runs this rank's stage. All but the last return a scalar to call `backward()` on."""
     stage = MESH.here[axis]
     if (received := SCHEDULED.get()) is not None:
         return stages[stage](*model, received, **inputs)
-    for name, want in traced.items():  # The borders have the traced sizes.
+    for name, want in traced.items():  # The sent tensors have the traced sizes.
         require(name, inputs[name], want, {})
-    parcels = borders[stage - 1] if stage else ()
+    metas = borders[stage - 1] if stage else ()
     # Sends hang on these in the autograd graph, so that backward has them, and has them first.
     anchors = [torch.zeros((), requires_grad=True), *tensors_in(inputs), *shared_weights(*model)]
-    received = FromLastStage.apply(axis, parcels, *anchors) if parcels else ()
+    received = FromPreviousStage.apply(axis, metas, *anchors) if metas else ()
     made = stages[stage](*model, received, **inputs)
     if stage == len(borders):
         return made
@@ -147,7 +147,7 @@ def stage_group(axis: str, stages: tuple[int, ...]) -> Group:
 
 
 def among_stages(axis: str, stages: tuple[int, ...]) -> Many:
-    """Sum the gradients of a weight that several stages use."""
+    """A hop that sums the gradients of a weight that several stages use."""
     group = stage_group(axis, stages)
 
     def run(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
@@ -160,7 +160,7 @@ def among_stages(axis: str, stages: tuple[int, ...]) -> Many:
 
 
 def sum_gradient_of_stages(x: torch.Tensor, axis: str, stages: tuple[int, ...]) -> torch.Tensor:
-    """An input that several stages use. Under a schedule, each keeps its part of the gradient."""
+    """Sums an input's gradient over stages. Under a schedule, each keeps its own part."""
     if MESH.here[axis] not in stages or SCHEDULED.get() is not None:
         return x
     total = among_stages(axis, stages)
@@ -168,7 +168,7 @@ def sum_gradient_of_stages(x: torch.Tensor, axis: str, stages: tuple[int, ...]) 
 
 
 def drop(model: Any, names: list[str]) -> None:
-    """Free the parameters and buffers that only other stages use. Their names stay."""
+    """Frees the parameters and buffers that only other stages use. Their names stay."""
     for name, tensor in zip(names, found(model, names), strict=True):
         tensor.requires_grad_(False).data = tensor.new_empty(0)
         if name in STORED:

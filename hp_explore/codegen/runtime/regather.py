@@ -1,4 +1,4 @@
-"""ZeRO 3: a gathered parameter is not kept for the backward pass, but gathered again there."""
+"""FSDP (ZeRO 3): an all-gathered parameter is freed after use, and gathered again in backward."""
 
 import functools
 import weakref
@@ -12,20 +12,20 @@ from hp_explore.codegen.runtime.collectives import all_gather
 
 
 class Regathered:
-    """A gathered parameter that is let go, and is gathered once more when it is needed."""
+    """An all-gathered parameter that is freed, and gathered again when backward needs it."""
 
     def __init__(self, part: torch.Tensor, hops: Sequence[Hop]) -> None:
         self.part, self.hops = part.detach(), hops
-        self.whole: torch.Tensor | None = None
+        self.gathered: torch.Tensor | None = None
 
     def fetch(self) -> torch.Tensor:
-        if self.whole is None:
-            self.whole = along(self.hops, self.part)
-        return self.whole
+        if self.gathered is None:
+            self.gathered = along(self.hops, self.part)
+        return self.gathered
 
     def release(self, grad: torch.Tensor) -> torch.Tensor:
         self.fetch()  # Other ranks may have needed it, even if this one did not.
-        self.whole = None
+        self.gathered = None
         return grad
 
 
@@ -35,16 +35,16 @@ GATHERED: weakref.WeakKeyDictionary[torch.UntypedStorage, Regathered] = weakref.
 def redistribute_twice(
     part: torch.Tensor, *hops: Hop, backward: Sequence[Hop] = ()
 ) -> torch.Tensor:
-    """Autograd does not keep the result: `hops` run again in the backward pass."""
+    """As `redistribute`, but the result is freed, and `hops` run again in the backward pass."""
     again = Regathered(part, hops)
-    whole = redistribute(part, *hops, backward=[again.release, *backward])
-    if whole.numel():
-        GATHERED[whole.untyped_storage()] = again
-    return whole
+    gathered = redistribute(part, *hops, backward=[again.release, *backward])
+    if gathered.numel():
+        GATHERED[gathered.untyped_storage()] = again
+    return gathered
 
 
 def all_gather_twice(part: torch.Tensor, *, backward: Any, **options: Any) -> torch.Tensor:
-    """As `all_gather`, but the result is let go, and gathered again in the backward pass."""
+    """As `all_gather`, but the result is freed, and gathered again in the backward pass."""
     there, back = (functools.partial(hop, **options) for hop in (all_gather, backward))
     return redistribute_twice(part, there, backward=[back])
 

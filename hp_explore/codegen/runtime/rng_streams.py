@@ -1,4 +1,4 @@
-"""Random numbers: copies of a tensor draw the same ones, and its shards different ones."""
+"""Random streams: the replicas of a tensor draw the same numbers, and its shards their own."""
 
 import contextlib
 import functools
@@ -26,7 +26,7 @@ def next_seed(generator: torch.Generator | None = None) -> int:
     return int(torch.randint(1 << 62, (), generator=generator, device="cpu"))
 
 
-def in_step(forward: Callable[..., Any], device_mesh: DeviceMesh, stage: int = 0) -> Any:
+def with_common_stream(forward: Callable[..., Any], device_mesh: DeviceMesh, stage: int = 0) -> Any:
     """`forward` with the same random stream on all ranks, which the first rank's seed decides."""
     seed = torch.tensor(next_seed(), device=MESH.device)
     for name in MESH.shape:

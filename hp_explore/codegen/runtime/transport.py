@@ -9,7 +9,7 @@ from hp_explore.codegen.runtime.mesh import Group, by_rank, issue
 
 
 def as_bytes(x: torch.Tensor) -> torch.Tensor:
-    """Backends disagree on which dtypes they move, but all of them move bytes."""
+    """`x` as flat bytes, which every backend can send, whatever dtypes it supports."""
     flat = x.resolve_conj().resolve_neg().reshape(-1)
     if flat.stride(0) != 1:
         flat = flat.clone(memory_format=torch.contiguous_format)
@@ -28,7 +28,7 @@ def gather_rows(x: torch.Tensor, group: Group) -> torch.Tensor:
 def exchange(
     kind: str, pieces: list[torch.Tensor], counts: list[int], group: Group
 ) -> list[torch.Tensor]:
-    """Send each member its piece, and get `counts` elements from each."""
+    """Sends each member its piece, and receives `counts` elements from each."""
     sent = torch.cat([piece.reshape(-1) for piece in by_rank(group, pieces)])
     got = sent.new_empty(sum(counts))
     issue(
@@ -50,7 +50,7 @@ def reduce_with(
     op: str,
     group: Group,
 ) -> torch.Tensor:
-    """Have `run` reduce `x`, in terms that every backend computes as torch itself would."""
+    """Reduces `x` by `run`, in a form that every backend computes as torch itself would."""
     if x.dtype == torch.bool:
         as_numbers = "min" if op in ("min", "prod") else "max"
         return reduce_with(run, x.to(torch.uint8), as_numbers, group).bool()
@@ -65,8 +65,8 @@ def reduce_with(
         return -reduce_with(run, -x, "max", group)
     if op == "max" and x.is_floating_point():
         # Backends may drop a NaN. Integers in the floats' order, with NaN on top, keep it.
-        wide, whole = (x.double(), torch.int64) if x.itemsize == 8 else (x.float(), torch.int32)
-        top, bits = torch.iinfo(whole).max, wide.view(whole)
+        wide, integer = (x.double(), torch.int64) if x.itemsize == 8 else (x.float(), torch.int32)
+        top, bits = torch.iinfo(integer).max, wide.view(integer)
         keys = torch.where(bits < 0, bits ^ top, bits).masked_fill(wide.isnan(), top)
         keys = run(keys, dist.ReduceOp.MAX)
         return torch.where(keys < 0, keys ^ top, keys).view(wide.dtype).to(x.dtype)
@@ -74,7 +74,7 @@ def reduce_with(
 
 
 def reduce_rows(rows: torch.Tensor, op: str, group: Group) -> torch.Tensor:
-    """Given a row for each member, the reduction of the rows that are meant for this one."""
+    """Reduce-scatters `rows`, which has one row for each member of the group."""
     if op == "prod" and rows.is_complex():  # No backend multiplies complex numbers.
         got = exchange("reduce_scatter", list(rows), [rows[0].numel()] * len(rows), group)
         return torch.stack(got).prod(0).reshape(rows.shape[1:])

@@ -1,4 +1,4 @@
-"""Comparing arguments, and values that Python reads, with the traced ones."""
+"""Checks of one value against the traced one: an argument, or a value that Python reads."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -9,7 +9,7 @@ from hp_explore.graph.state_values import state_at, summary
 
 
 class Like:
-    """Stands for a tensor of this dtype and shape. A size may be the name of one that can vary."""
+    """A pattern for a tensor's dtype and shape. A size that may vary is given by its name."""
 
     def __init__(self, dtype: torch.dtype, *shape: int | str, grad: bool = True) -> None:
         self.dtype, self.shape, self.grad = dtype, shape, grad
@@ -27,7 +27,7 @@ class Like:
 
 
 class Described:
-    """Stands for an object that has no literal: its `summary`, and those of some attributes."""
+    """A pattern for an object that has no literal: its `summary`, and some attributes'."""
 
     def __init__(self, kind: Any, /, **attributes: Any) -> None:
         self.kind, self.attributes = kind, attributes
@@ -41,13 +41,13 @@ class Described:
 
 
 def require(name: str, got: Any, want: Any, sizes: dict[str, int], why: str = "") -> None:
-    """Raise unless `got` is what was traced. `why` says why no other shape will do."""
+    """Raises unless `got` matches the traced `want`. `why` says why the shape is fixed."""
     if isinstance(want, Like):
         same = want.fits(got, sizes)
         if same and not want.grad and got.requires_grad and torch.is_grad_enabled():
             raise ValueError(
                 f"{name} requires a gradient, but did not when it was traced, so the plan does "
-                "not complete its gradient. Detach it, or trace and export again."
+                "not reduce its gradient. Detach it, or trace and export again."
             )
     elif isinstance(want, dict):
         held: Any = got if isinstance(got, Mapping) else getattr(got, "__dict__", None)
@@ -71,7 +71,7 @@ def require(name: str, got: Any, want: Any, sizes: dict[str, int], why: str = ""
 
 
 def same_shape(got: torch.Tensor, want: tuple[int, ...], where: str) -> None:
-    """For a result whose size depends on the data, as the lines after it do on that size."""
+    """Raises if a data-dependent shape differs from the traced one, which later lines assume."""
     if got.shape != want:
         raise ValueError(
             f"{where}this had shape {list(want)} when it was traced, and these inputs give "
@@ -80,7 +80,7 @@ def same_shape(got: torch.Tensor, want: tuple[int, ...], where: str) -> None:
 
 
 def same_as_traced(got: Any, want: Any, where: str) -> None:
-    """Python read a tensor's value while it was traced, and went on by what it read."""
+    """Raises if a value that Python read from a tensor differs from the traced one."""
     if got != want and repr(got) != repr(want):
         raise ValueError(
             f"{where}Python read {want!r:.80} here when this was traced, and these inputs give "

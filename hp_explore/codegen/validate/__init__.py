@@ -1,1 +1,1 @@
-"""Validation retraces a generated `forward` on shards and compares it with the steps."""
+"""Validation retraces code on shards, and compares it with the per-rank program."""

@@ -1,6 +1,6 @@
-"""The proof of forms 1 to 3: traced on shards, the code gives the per-rank program's data flow.
+"""Checks that a forward, retraced on shards, has the data flow of the per-rank program.
 
-Calls are compared as expressions, so that their order and unused results do not matter.
+Both are value-numbered, so the order of calls and unused results do not matter.
 """
 
 import itertools
@@ -23,74 +23,77 @@ from hp_explore.codegen.validate.retrace import Marker, Retrace, TensorSlot, met
 from hp_explore.graph.program import Call, Op, Value
 from hp_explore.graph.pytree import flat
 from hp_explore.graph.spans import place
+from hp_explore.graph.wording import value_words
 from hp_explore.inference.steps import Compute, Reshard, ShardedValue
 from hp_explore.layout.split import Coordinates, axes_of, is_even
 from hp_explore.rules.per_rank import Extent, LocalCall
 
 Maker = Callable[[dict[str, Any]], Callable[..., Any]]  # From the names that edits use, a forward.
 
-# The shape of the result says all that these do, however it was asked for.
+# These are compared by the shape of their result, however their arguments give it.
 _BY_SHAPE = {
     **dict.fromkeys(("view", "reshape", "view_as", "reshape_as", "flatten"), "reshape"),
     **dict.fromkeys(("unflatten", "squeeze", "unsqueeze", "contiguous"), "reshape"),
     **dict.fromkeys(("expand", "expand_as", "broadcast_to"), "expand"),
 }
-_MOST_PLACES = 1 << 14
+_MOST_RANKS = 1 << 14
 
 
-def rehearsed(move: Reshard) -> ReshardText:
-    """What stands for a move while code is traced back."""
-    return ReshardText("rehearse_move", (quoted(_text(move)),))
+def reshard_stub(reshard: Reshard) -> ReshardText:
+    """The call that replaces a reshard while code is retraced."""
+    return ReshardText("reshard_stub", (quoted(_text(reshard)),))
 
 
-def _text(move: Reshard) -> str:
-    wrapping = reshard_text(move)
+def _text(reshard: Reshard) -> str:
+    wrapping = reshard_text(reshard)
     return wrapping.on("x") if wrapping else ""
 
 
-def check(frame: ModuleCall, make: Maker, **options: Any) -> None:
-    """Raise `Rejected` unless the forward does the frame's steps, on every kind of rank."""
-    for at in kinds_of_rank(frame):
-        run = RetraceOnShards(frame, at)
+def validate(call: ModuleCall, make: Maker, **options: Any) -> None:
+    """Raises `Rejected` unless the forward does the call's steps on every kind of rank."""
+    for at in kinds_of_rank(call):
+        run = RetraceOnShards(call, at)
         _Comparison(run).compare(run.run(make(run.names), **options))
 
 
-def kinds_of_rank(frame: ModuleCall) -> list[Coordinates]:
+def kinds_of_rank(call: ModuleCall) -> list[Coordinates]:
     """One rank for each set of local sizes that occurs."""
-    locals_ = [*frame.arguments.values(), *frame.stored]
-    locals_ += [local for item in frame.items for local in (*item.reads, *item.makes)]
-    cuts = {cut for x in locals_ for cut in zip(x.value.type.shape, x.layout.dims, strict=True)}
-    uneven = [(size, split) for size, split in cuts if not is_even(size, split)]
+    locals_ = [*call.arguments.values(), *call.stored]
+    locals_ += [local for item in call.items for local in (*item.reads, *item.makes)]
+    splits = {dim for x in locals_ for dim in zip(x.value.type.shape, x.layout.dims, strict=True)}
+    uneven = [(size, split) for size, split in splits if not is_even(size, split)]
     axes = {axis.name: axis.full_size for _, split in uneven for axis in axes_of(split)}
-    if math.prod(axes.values()) > _MOST_PLACES:
+    if math.prod(axes.values()) > _MOST_RANKS:
         raise Rejected("its shards are uneven over too many ranks to check them all")
-    origin = dict.fromkeys(frame.ranks.mesh.shape, 0)
+    origin = dict.fromkeys(call.ranks.mesh.shape, 0)
     found: dict[tuple[int, ...], Coordinates] = {}
     for position in itertools.product(*map(range, axes.values())):
         at = origin | dict(zip(axes, position, strict=True))
-        found.setdefault(tuple(Extent(*cut).at(at) for cut in uneven), at)
+        found.setdefault(tuple(Extent(*dim).at(at) for dim in uneven), at)
     return list(found.values())
 
 
 class RetraceOnShards(Retrace):
-    """A rehearsal with the shapes of the rank at `at`. `names` stand in for the runtime."""
+    """A retrace with the shapes of the rank at `at`. `names` are stubs for the runtime."""
 
-    def __init__(self, frame: ModuleCall, at: Coordinates) -> None:
-        super().__init__(frame, lambda local: meta_tensor(local, local_shape(local, at)))
-        self.at, self.items = at, needed_items(frame.items, frame.kept)
-        self._moves: dict[Hashable, list[Reshard]] = defaultdict(list)
-        for move in (item for item in self.items if isinstance(item, Reshard)):
-            kind = move.source.value.type
-            self._moves[_text(move), local_shape(move.source, at), kind.dtype].append(move)
-        self.names: dict[str, Any] = {"rehearse_move": self._move, "own_stream": self._stream}
+    def __init__(self, call: ModuleCall, at: Coordinates) -> None:
+        super().__init__(call, lambda local: meta_tensor(local, local_shape(local, at)))
+        self.at, self.items = at, needed_items(call.items, call.kept)
+        self._reshards: dict[Hashable, list[Reshard]] = defaultdict(list)
+        for reshard in (item for item in self.items if isinstance(item, Reshard)):
+            kind = reshard.source.value.type
+            self._reshards[_text(reshard), local_shape(reshard.source, at), kind.dtype].append(
+                reshard
+            )
+        self.names: dict[str, Any] = {"reshard_stub": self._reshard, "own_stream": self._stream}
         self.names["MESH"] = types.SimpleNamespace(device=torch.device("cpu"))
         self.names |= {each.__name__: each for each in (changed_at, divided, multiplied)}
 
-    def _move(self, x: torch.Tensor, text: str) -> torch.Tensor:
-        if not (moves := self._moves[text, tuple(x.shape), x.dtype]):
+    def _reshard(self, x: torch.Tensor, text: str) -> torch.Tensor:
+        if not (reshards := self._reshards[text, tuple(x.shape), x.dtype]):
             raise Rejected("a collective would run more often than planned, or on another tensor")
-        self.mark(move := moves.pop(0), x)
-        return self.tensors[move.target]
+        self.mark(reshard := reshards.pop(0), x)
+        return self.tensors[reshard.target]
 
     def _stream(self, axes: str, function: Callable[..., Any]) -> Callable[..., Any]:
         def call(*args: Any, **kwargs: Any) -> Any:
@@ -102,13 +105,13 @@ class RetraceOnShards(Retrace):
         return call
 
 
-class _Side:
-    """One of the two programs, with a number for each of its tensors: equal for equal ones."""
+class _Numbering:
+    """Numbers the tensors of one of the two programs, so that equal expressions are equal."""
 
     def __init__(self, numbers: dict[Hashable, int], at: Coordinates) -> None:
         self.numbers, self.at = numbers, at
         self.of: dict[Any, int] = {}
-        self.moves: Counter[int] = Counter()
+        self.reshards: Counter[int] = Counter()
         self.draws: list[int] = []
 
     def number(self, *expression: Hashable) -> int:
@@ -117,9 +120,9 @@ class _Side:
     def get(self, tensor: Any) -> int:
         return self.of[tensor] if tensor in self.of else self.number(tensor)
 
-    def move(self, text: str, source: Any, target: Any) -> None:
+    def reshard(self, text: str, source: Any, target: Any) -> None:
         self.of[target] = self.number(text, self.get(source)) if text else self.get(source)
-        self.moves[self.of[target]] += bool(text)
+        self.reshards[self.of[target]] += bool(text)
 
     def call(self, op: Op, how: Op | LocalCall, step: Call | Compute, stream: str) -> None:
         def shape_of(tensor: Any) -> tuple[int, ...]:
@@ -152,13 +155,13 @@ class _Side:
 class _Comparison:
     def __init__(self, run: RetraceOnShards) -> None:
         self.run, numbers = run, dict[Hashable, int]()
-        self.planned, self.traced = _Side(numbers, run.at), _Side(numbers, run.at)
+        self.planned, self.traced = _Numbering(numbers, run.at), _Numbering(numbers, run.at)
 
     def compare(self, events: Iterator[Any]) -> None:
         run, planned, traced = self.run, self.planned, self.traced
         self._read_plan()
         self._read_trace(events)
-        same = +planned.moves == +traced.moves and planned.draws == traced.draws
+        same = +planned.reshards == +traced.reshards and planned.draws == traced.draws
         for child, tree in run.passed:
             if child:
                 wanted = planned.tree((child.region.args, child.region.kwargs), child.arguments)
@@ -176,16 +179,16 @@ class _Comparison:
             raise Rejected(self._first_difference())
 
     def _is_kept(self, local: ShardedValue) -> bool:
-        """Whether a write to it is this frame's to make, and lasts beyond the model's call."""
-        frame = self.run.module_call
-        source = frame.ranks.sources.get(local.value)
-        is_passed = frame.parent is not None and local.value in frame.arguments
+        """Whether a write to `local` is this call's to make, and outlasts the model's call."""
+        call = self.run.module_call
+        source = call.ranks.sources.get(local.value)
+        is_passed = call.parent is not None and local.value in call.arguments
         return source is not None and source.local is local and not is_passed
 
     def _read_plan(self) -> None:
         for step in self.run.items:
             if isinstance(step, Reshard):
-                self.planned.move(_text(step), step.source, step.target)
+                self.planned.reshard(_text(step), step.source, step.target)
             elif isinstance(step, Compute):
                 self.planned.call(step.call.op, step.local, step, stream_of(step))
 
@@ -199,7 +202,7 @@ class _Comparison:
                     raise Rejected("on shards it reads a tensor's value")
                 traced.call(event.op, event.op, event, stream)
             elif isinstance(event.tag, Reshard):
-                traced.move(_text(event.tag), event.value, values[event.tag.target])
+                traced.reshard(_text(event.tag), event.value, values[event.tag.target])
             elif isinstance(event.tag, str):
                 stream = event.tag
             else:
@@ -212,5 +215,5 @@ class _Comparison:
                 where = place("", step.call.spans).removesuffix(": ")
                 return f"as written, it would not make the planned {step.call.op.name} at {where}"
             if isinstance(step, Reshard) and planned.get(step.target) not in seen:
-                return f"{step.source.value.name} would not be moved as planned"
+                return f"{value_words(step.source.value)} would not be resharded as planned"
         return "on shards it passes on or returns other values than the plan has"

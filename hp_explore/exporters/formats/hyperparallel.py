@@ -1,16 +1,17 @@
-"""HyperParallel's `plan_overrides`: each module's parameters and borders, as placements."""
+"""HyperParallel's `plan_overrides`: the placements of each module's weights and activations."""
 
 from collections.abc import Iterator
 
 from hp_explore.codegen.emit.expressions import literal
 from hp_explore.errors import LayoutError
 from hp_explore.exporters.globs import as_globs
-from hp_explore.exporters.hooks.check import Hooked, hooked, tensor_axes
-from hp_explore.exporters.hooks.extract import BorderTensor, Hook
+from hp_explore.exporters.hooks.check import HookedModel, hooked, tensor_axes
+from hp_explore.exporters.hooks.extract import Hook, HookLayouts
 from hp_explore.exporters.hooks.fsdp import data_parallel
 from hp_explore.exporters.hooks.parallel_modules import ModuleKind, stored
 from hp_explore.exporters.refusal import refuse
 from hp_explore.graph.program import Region
+from hp_explore.graph.wording import module_words
 from hp_explore.importers.hyperparallel import MODEL_AXES
 from hp_explore.importers.model_axis_pins import parameters_by_name
 from hp_explore.importers.placements import live_axes
@@ -20,7 +21,7 @@ from hp_explore.layout.peers import placement_specs
 from hp_explore.layout.split import is_even
 from hp_explore.plan.patterns import matching
 
-FORM = "HyperParallel's plan_overrides"
+TITLE = "HyperParallel's plan_overrides"
 
 _HEADER = """\
 # Written by hp-explore for {mesh}, and not tested against HyperParallel itself.
@@ -33,9 +34,9 @@ def plan_overrides(rank_program: RankProgram) -> str:
     mesh, model = rank_program.mesh, rank_program.program.root.callee
     others = [name for name in tensor_axes(rank_program) if name not in MODEL_AXES]
     known = ", ".join(MODEL_AXES)
-    refuse(FORM, (f"Weights are split over {x}, and its axes are called {known}." for x in others))
+    refuse(TITLE, (f"Weights are sharded over {x}, but its axes are {known}." for x in others))
     axes = [name for name in live_axes(mesh) if name in MODEL_AXES]
-    found = hooked(rank_program, axes, FORM, injections=True)
+    found = hooked(rank_program, axes, TITLE, injections=True)
     data = data_parallel(found)
     borders = _borders(found)
     owned: dict[str, list[str]] = {name: [] for name in borders}
@@ -46,9 +47,9 @@ def plan_overrides(rank_program: RankProgram) -> str:
         try:
             entries[module] = "".join(_lines(found, module, names, borders.get(module)))
         except LayoutError as error:
-            reasons.append(f"{module or 'The model'}: {error}")
-    refuse(FORM, reasons)
-    found.rehearse()
+            reasons.append(f"{module_words(module)}: {error}")
+    refuse(TITLE, reasons)
+    found.validate()
 
     text = _HEADER.format(mesh=mesh)
     for over, what in ((data.replicas, "replicated"), (data.shards, "sharded")):
@@ -60,30 +61,30 @@ def plan_overrides(rank_program: RankProgram) -> str:
     return f"{text}plan_overrides:{listed or ' []'}\n"
 
 
-def _borders(found: Hooked) -> dict[str, Hook]:
-    """The modules that get a contract. A block of split Linears gets one for all of them."""
+def _borders(found: HookedModel) -> dict[str, Hook]:
+    """The modules that get an entry. A block of parallel Linears gets one for all of them."""
     borders: dict[Region, Hook] = {}
     for region, hook in reversed(found.hooks.items()):
         inner = {node: borders[node] for node in region.nodes if node in borders}  # type: ignore[index]
         if region.parent and (block := _as_block(region, hook, inner)):
             borders = {each: border for each, border in borders.items() if each not in inner}
             borders[region] = block
-        elif hook.kind or hook.moves:
+        elif hook.kind or hook.reshards:
             borders[region] = hook
     return {region.name: hook for region, hook in reversed(borders.items())}
 
 
 def _as_block(region: Region, hook: Hook, inner: dict[Region, Hook]) -> Hook | None:
-    """The module's border, if it can take over the one move inside: that of its own result."""
+    """The hook of a block, if it can take over the only reshard inside: its result's."""
     kinds = {border.kind for border in inner.values()}
-    moving = [each for each, border in inner.items() if border.moves]
+    resharding = [each for each, border in inner.items() if border.reshards]
     linears = {ModuleKind.COLUMNS, ModuleKind.ROWS}
-    if kinds - {ModuleKind.SHARED} != linears or len(moving) != 1:
+    if kinds - {ModuleKind.SHARED} != linears or len(resharding) != 1:
         return None
-    if moving[0].result is not region.outputs.get("0") or "0" not in hook.outputs:
+    if resharding[0].result is not region.outputs.get("0") or "0" not in hook.outputs:
         return None
-    last = inner[moving[0]]
-    if any(port.moves for port in (*last.inputs.values(), *hook.outputs.values())):
+    last = inner[resharding[0]]
+    if any(port.reshards for port in (*last.inputs.values(), *hook.outputs.values())):
         return None
     return Hook(None, hook.inputs, {"0": last.outputs["0"]})
 
@@ -100,7 +101,7 @@ def _owner(parameter: str, borders: dict[str, Hook]) -> str:
     return block if module not in borders and is_block else module
 
 
-def _lines(found: Hooked, module: str, names: list[str], border: Hook | None) -> Iterator[str]:
+def _lines(found: HookedModel, module: str, names: list[str], border: Hook | None) -> Iterator[str]:
     rank_program = found.rank_program
     values = parameters_by_name(rank_program.program)
     held = {name: stored(rank_program, values[name], found.axes) for name in names}
@@ -110,14 +111,12 @@ def _lines(found: Hooked, module: str, names: list[str], border: Hook | None) ->
         return
     for name, layout in held.items():
         if not all(map(is_even, values[name].type.shape, layout.dims)):
-            raise LayoutError(
-                f"{layout} cuts {name} unevenly, and HyperParallel needs equal shards."
-            )
-    inputs: dict[str, BorderTensor] = border.inputs if border else {}
+            raise LayoutError(f"{layout} shards {name} unevenly, but shards must be equal.")
+    inputs: dict[str, HookLayouts] = border.inputs if border else {}
     outputs = dict(border.outputs) if border else {}
     first = {"output": outputs.pop("0")} if "0" in outputs else {}
-    if any(port.moves for port in outputs.values()):
-        raise LayoutError("Only a module's first output can be moved.")
+    if any(port.reshards for port in outputs.values()):
+        raise LayoutError("Only a module's first output can be resharded.")
     fields = {
         "params": {name.removeprefix(f"{module}."): layout for name, layout in held.items()},
         "in_src": {name: port.given for name, port in inputs.items()},
@@ -153,11 +152,11 @@ def _placements(layout: Layout, axes: tuple[str, ...]) -> str:
     try:
         specs = dict(zip(layout.mesh.shape, placement_specs(layout), strict=True))
     except LayoutError:
-        raise LayoutError(f"replicate, partial and shard(N) cannot say {layout}.") from None
+        raise LayoutError(f"replicate, partial and shard(N) cannot express {layout}.") from None
     words = []
     for name in axes:
         kind, arguments = specs[name]
         if kind == "Partial" and arguments != ("sum",):
-            raise LayoutError(f"partial is a sum, so it cannot say {layout}.")
+            raise LayoutError(f"partial is a sum, so it cannot express {layout}.")
         words.append(f"{name}: {f'shard({arguments[0]})' if kind == 'Shard' else kind.lower()}")
     return f"{{{', '.join(words)}}}"

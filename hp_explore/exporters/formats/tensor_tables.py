@@ -45,8 +45,8 @@ def shardings(mesh, specs=PARAMS):
 def tensor_maps(rank_program: RankProgram) -> str:
     mesh = rank_program.mesh
     lines = [
-        "# Per dimension: the mesh axis's number counted from the right, -1 for whole, a list",
-        "# for several. Written by hp-explore.",
+        "# Per dimension: the mesh axis's number counted from the right, -1 for replicated,",
+        "# a list for several. Written by hp-explore.",
         f"mesh_shape: {list(mesh.shape.values())}",
         f"alias_name: {json.dumps(list(mesh.shape))}",
     ]
@@ -69,7 +69,7 @@ def partition_specs(rank_program: RankProgram) -> str:
 def _tensor_map(local: ShardedValue) -> dict[str, Any]:
     layout = local.layout
     if any(axis.size < axis.full_size for axis, _ in layout.partials):
-        raise LayoutError(f"A tensor map cannot say {layout}: it is pending on a part of an axis.")
+        raise LayoutError(f"A tensor map cannot express {layout}: only entire axes are partial.")
     return {"tensor_map": layout.tensor_map} | (
         {"partial": layout.partial} if layout.partials else {}
     )
@@ -78,10 +78,10 @@ def _tensor_map(local: ShardedValue) -> dict[str, Any]:
 def _spec(local: ShardedValue) -> RawSource:
     layout, shape = local.layout, local.value.type.shape
     if layout.partials:
-        raise LayoutError(f"{layout} has a pending reduction.")
+        raise LayoutError(f"{layout} is partial, which a PartitionSpec cannot express.")
     names = axis_names(layout, "A PartitionSpec")
     if not all(map(is_even, shape, layout.dims)):
-        raise LayoutError(f"{layout} cuts {list(shape)} unevenly, and JAX needs equal shards.")
+        raise LayoutError(f"{layout} shards {list(shape)} unevenly, and JAX needs equal shards.")
     entries = (axes if len(axes) > 1 else axes[0] if axes else None for axes in names)
     return RawSource(f"P({', '.join(map(literal, entries))})")
 
@@ -89,8 +89,8 @@ def _spec(local: ShardedValue) -> RawSource:
 def _table(
     rank_program: RankProgram,
     sections: tuple[str, ...],
-    spell: Callable[[ShardedValue], Any],
-    form: str,
+    to_text: Callable[[ShardedValue], Any],
+    title: str,
 ) -> Table:
     table: Table = {section: {} for section in sections}
     reasons = []
@@ -99,10 +99,10 @@ def _table(
     for section, name, local in _tensors(rank_program):
         if section in table:
             try:
-                table[section][name] = spell(local)
+                table[section][name] = to_text(local)
             except LayoutError as error:
                 reasons.append(f"{name}: {error}")
-    refuse(form, reasons)
+    refuse(title, reasons)
     return table
 
 

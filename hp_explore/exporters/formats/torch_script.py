@@ -5,7 +5,7 @@ from hp_explore.codegen.emit.imports import import_block
 from hp_explore.codegen.emit.link_runtime import Import, global_names
 from hp_explore.exporters.formats.torch_styles import Styles, style_code
 from hp_explore.exporters.globs import as_globs
-from hp_explore.exporters.hooks.check import Hooked, hooked, one_tensor_axis
+from hp_explore.exporters.hooks.check import HookedModel, hooked, one_tensor_axis
 from hp_explore.exporters.hooks.fsdp import DataParallel, data_parallel
 from hp_explore.exporters.multiline import assignment, spread
 from hp_explore.graph.program import Program
@@ -15,7 +15,7 @@ from hp_explore.graph.walk import readers
 from hp_explore.inference import RankProgram
 from hp_explore.layout import Mesh
 
-FORM = "parallelize_module with fully_shard"
+TITLE = "parallelize_module with fully_shard"
 
 _HEADER = '''\
 """Shards the model with torch's own tensor and data parallelism. Written by hp-explore.
@@ -26,7 +26,7 @@ _HEADER = '''\
 Build the model with the same weights on every rank. Each rank passes its shards of the inputs and
 gets its shards of the outputs, as LAYOUTS has them. Gradients are added up over the ranks, not
 averaged: divide each rank's part of the loss by the global count. Seed all ranks of a tensor group
-alike, so that dropout keeps their copies equal.
+alike, so that dropout keeps their replicas equal.
 """
 '''
 _IMPORTS = {
@@ -46,7 +46,7 @@ def parallelize(model, device_mesh):
         raise ValueError(f"This plan is for the mesh {AXES}, not {dict(given)}.")
 """
 _REGROUP = """\
-    # fully_shard takes an axis of copies and one of shards, of the same mesh as the tensor axis.
+    # fully_shard takes an axis of replicas and one of shards, of the same mesh as the tensor axis.
     ranks = device_mesh.mesh.permute({order}).reshape({shape})
     mesh = DeviceMesh(device_mesh.device_type, ranks, mesh_dim_names={names})
 """
@@ -69,17 +69,17 @@ _DATA = """\
 
 
 def torch_script(rank_program: RankProgram) -> str:
-    found = hooked(rank_program, one_tensor_axis(rank_program, FORM), FORM)
+    found = hooked(rank_program, one_tensor_axis(rank_program, TITLE), TITLE)
     data, styles = data_parallel(found), Styles(found)
     program, mesh = rank_program.program, rank_program.mesh
     constants = [
         f"AXES = {literal(dict(mesh.shape))}\n",
         assignment("LAYOUTS", _layouts(rank_program)),
     ]
-    body, whole = _START, "device_mesh"
+    body, mesh_name = _START, "device_mesh"
     reduces, groups = bool(data.replicas or data.shards), _groups(found, data)
     if reduces and [name for name, _ in groups.values()] != list(mesh.shape):
-        body, whole = body + _regrouped(mesh, dict(groups.values())), "mesh"
+        body, mesh_name = body + _regrouped(mesh, dict(groups.values())), "mesh"
 
     modules = [name for name, _ in program.root.callee.named_modules(remove_duplicate=False)]
     tables = {"INPUTS": styles.inputs, "WEIGHTS": styles.weights, "OUTPUTS": styles.outputs}
@@ -87,14 +87,16 @@ def torch_script(rank_program: RankProgram) -> str:
         for title in titles:
             globs = as_globs(tables[title], modules, spans_dots=False)
             constants.append(assignment(title, {key: style_code(key, globs[key]) for key in globs}))
-        body += _TENSOR.format(tables=", ".join(titles), mesh=f"{whole}[{literal(found.axes[0])}]")
+        body += _TENSOR.format(
+            tables=", ".join(titles), mesh=f"{mesh_name}[{literal(found.axes[0])}]"
+        )
     if tied := _tied(found):
         constants.append(assignment("TIED", tied))
         body += _TIE
     if reduces:
         constants.append(f"LAYERS = {spread('[', map(literal, _layers(program)), ']')}\n")
-        names = [literal(groups[role][0]) for role in ("copies", "shards") if role in groups]
-        body += _DATA.format(mesh=f"{whole}[{', '.join(names)}]")
+        names = [literal(groups[role][0]) for role in ("replicas", "shards") if role in groups]
+        body += _DATA.format(mesh=f"{mesh_name}[{', '.join(names)}]")
     code = "\n".join(constants) + body + "    return model\n"
     return f"{_HEADER}\n{_imports(code)}{code}"
 
@@ -107,13 +109,13 @@ def _layouts(rank_program: RankProgram) -> dict[str, str]:
     return {name: str(local.layout) for name, local in named.items()}
 
 
-def _groups(found: Hooked, data: DataParallel) -> dict[str, tuple[str, tuple[str, ...]]]:
+def _groups(found: HookedModel, data: DataParallel) -> dict[str, tuple[str, tuple[str, ...]]]:
     """For each role, the name of its axis in the regrouped mesh, and the plan's axes in it."""
     shape = found.rank_program.mesh.shape
     busy = (*data.replicas, *data.shards, *found.axes)
     roles = {
         "idle": tuple(name for name in shape if name not in busy),
-        "copies": data.replicas,
+        "replicas": data.replicas,
         "shards": data.shards,
         "tensor": found.axes,
     }
@@ -132,8 +134,8 @@ def _regrouped(mesh: Mesh, groups: dict[str, tuple[str, ...]]) -> str:
     )
 
 
-def _tied(found: Hooked) -> dict[str, str]:
-    """Further names of the tied weights that a style replaces."""
+def _tied(found: HookedModel) -> dict[str, str]:
+    """Maps the other names of each tied weight that a style replaces to the replaced one."""
     styled = {region.name for region, hook in found.hooks.items() if hook.kind}
     tied: dict[str, str] = {}
     for value in found.rank_program.program.params.values():

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 
 from hp_explore.codegen.emit.expressions import RawSource, literal
 from hp_explore.errors import LayoutError
-from hp_explore.exporters.hooks.check import Hooked
-from hp_explore.exporters.hooks.extract import BorderTensor, Hook, direct_inputs, direct_outputs
+from hp_explore.exporters.hooks.check import HookedModel
+from hp_explore.exporters.hooks.extract import Hook, HookLayouts, direct_inputs, direct_outputs
 from hp_explore.exporters.hooks.parallel_modules import (
     ModuleKind,
     is_within,
@@ -18,6 +18,7 @@ from hp_explore.exporters.multiline import spread
 from hp_explore.exporters.refusal import refuse
 from hp_explore.graph.program import Call, Region, Value
 from hp_explore.graph.walk import readers
+from hp_explore.graph.wording import module_words
 from hp_explore.layout import Layout
 from hp_explore.layout.peers import axis_names
 
@@ -26,13 +27,13 @@ Style = tuple[str, dict[str, object]]
 
 _REPLICATE, _LAST = RawSource("Replicate()"), RawSource("Shard(-1)")
 # The class, and the placements that it assumes for the input and the output.
-_WEIGHTED = {
+_PARALLEL = {
     ModuleKind.COLUMNS: ("ColwiseParallel", _REPLICATE, _LAST),
     ModuleKind.FEATURES: ("ColwiseParallel", _REPLICATE, _LAST),
     ModuleKind.ROWS: ("RowwiseParallel", _LAST, _REPLICATE),
     ModuleKind.VOCABULARY: ("RowwiseParallel", _LAST, _REPLICATE),
 }
-# What norms are made of. On these, DTensor keeps a split as it is, in every version.
+# What norms are made of. On these, DTensor keeps its input's placements, in every version.
 _NORM_OPERATORS = frozenset(
     {"layer_norm", "rms_norm", "mean", "var", "pow", "square", "sqrt", "rsqrt", "add", "sub", "mul"}
     | {"div", "to", "float", "type", "type_as", "contiguous"}
@@ -40,14 +41,14 @@ _NORM_OPERATORS = frozenset(
 
 
 class Styles:
-    """By module name, in the order in which they are applied: `inputs`, `weights`, `outputs`."""
+    """The styles by module name, applied in this order: `inputs`, `weights`, `outputs`."""
 
-    def __init__(self, hooked: Hooked) -> None:
+    def __init__(self, hooked: HookedModel) -> None:
         self.inputs: dict[str, Style] = {}
         self.weights: dict[str, Style] = {}
         self.outputs: dict[str, Style] = {}
         self._hooked, self._readers = hooked, readers(hooked.rank_program.program)
-        # The hooks as the model's own code sees them: a DTensor shows its whole shape.
+        # The hooks as the model's own code sees them: a DTensor shows its unsharded shape.
         self._seen = dict(hooked.hooks)
         self._unwrapped: dict[Region, str] = {}
         reasons = []
@@ -55,30 +56,30 @@ class Styles:
             try:
                 self._add(region, hook)
             except LayoutError as error:
-                reasons.append(f"{region.name or 'The model'}: {error}")
-        refuse(hooked.form, reasons)
-        dataclasses.replace(hooked, hooks=self._seen).rehearse()
+                reasons.append(f"{module_words(region.name)}: {error}")
+        refuse(hooked.title, reasons)
+        dataclasses.replace(hooked, hooks=self._seen).validate()
 
     def _add(self, region: Region, hook: Hook) -> None:
-        if hook.kind in _WEIGHTED:
-            self.weights[region.name] = self._weighted(region, hook)
+        if hook.kind in _PARALLEL:
+            self.weights[region.name] = self._parallel(region, hook)
             return
         if hook.kind is ModuleKind.SHARED:
             self.weights[region.name] = _shared(region, hook)
-        moved = {name: port for name, port in hook.inputs.items() if port.moves}
+        resharded = {name: port for name, port in hook.inputs.items() if port.reshards}
         if region in self._unwrapped:
             name = self._unwrapped[region]
-            moved[name] = hook.inputs[name]
+            resharded[name] = hook.inputs[name]
         shared = {name: hook.inputs[name] for name in self._shared_inputs(region, hook)}
-        if moved or shared:
-            keeps = moved.keys() <= shared.keys()
-            self.inputs[region.name] = _prepare_input(region, shared if keeps else moved, keeps)
-        if moved := {name: port for name, port in hook.outputs.items() if port.moves}:
-            self.outputs[region.name] = _prepare_output(region, moved)
+        if resharded or shared:
+            keeps = resharded.keys() <= shared.keys()
+            self.inputs[region.name] = _prepare_input(region, shared if keeps else resharded, keeps)
+        if resharded := {name: port for name, port in hook.outputs.items() if port.reshards}:
+            self.outputs[region.name] = _prepare_output(region, resharded)
 
-    def _weighted(self, region: Region, hook: Hook) -> Style:
+    def _parallel(self, region: Region, hook: Hook) -> Style:
         assert hook.kind is not None
-        name, takes, gives = _WEIGHTED[hook.kind]
+        name, takes, gives = _PARALLEL[hook.kind]
         for value in own_parameters(region):
             _placement(stored(self._hooked.rank_program, value, self._hooked.axes))
         port, output = next(iter(hook.inputs.values()), None), hook.outputs["0"]
@@ -91,13 +92,15 @@ class Styles:
         if (wanted := _placement(output.wanted)) != gives:
             options["output_layouts"] = wanted
         is_sharded_lookup = hook.kind is ModuleKind.VOCABULARY and output.wanted.axes
-        if is_sharded_lookup and self._carry(region, output):
+        if is_sharded_lookup and self._keep_dtensor(region, output):
             options["use_local_output"] = False
         return name, options
 
-    def _carry(self, region: Region, port: BorderTensor) -> bool:
-        """Keep a split embedding a DTensor up to its readers, so that code between them, which
-        makes positions and masks from its shape, sees the whole sequence."""
+    def _keep_dtensor(self, region: Region, port: HookLayouts) -> bool:
+        """Keeps a sharded embedding a DTensor up to its readers, if that can be done.
+
+        The code in between then makes positions and masks for the unsharded sequence.
+        """
         value = region.result
         if region.parent is None or any(
             value in call.operands for call in own_calls(region.parent)
@@ -113,12 +116,12 @@ class Styles:
         read = sum(len(self._reads_in(taker, value)) for taker in takers)
         if read < len(self._readers.get(value, ())) or value in region.parent.outputs.values():
             return False
-        whole = Layout.replicated(port.given.mesh, port.given.ndim)
-        outputs = {"0": BorderTensor(port.given, whole)}
+        replicated = Layout.replicated(port.given.mesh, port.given.ndim)
+        outputs = {"0": HookLayouts(port.given, replicated)}
         self._seen[region] = dataclasses.replace(self._seen[region], outputs=outputs)
         for taker, name in takers.items():
             hook = self._seen[taker]
-            seen = hook.inputs | {name: BorderTensor(whole, hook.inputs[name].wanted)}
+            seen = hook.inputs | {name: HookLayouts(replicated, hook.inputs[name].wanted)}
             self._seen[taker] = dataclasses.replace(hook, inputs=seen)
         self._unwrapped |= takers
         return True
@@ -127,20 +130,22 @@ class Styles:
         return [call for call in self._readers.get(value, ()) if is_within(call.region, [region])]
 
     def _shared_inputs(self, region: Region, hook: Hook) -> Iterator[str]:
-        """Inputs that only this module's column-split Linears read. Handed to them as one
-        DTensor, their summands of its gradient are reduced once."""
+        """The inputs that only this module's column-parallel Linears read.
+
+        Passed to them as one DTensor, each has its gradient all-reduced once.
+        """
         for name, port in hook.inputs.items() if hook.kind is None else ():
             value, hooks = region.inputs[name], self._hooked.hooks
             users = {call.region for call in self._reads_in(region, value)}
             columns = all(u.parent is region and hooks[u].kind is ModuleKind.COLUMNS for u in users)
-            worth_it = len(users) > 1 or (users and port.moves)
+            worth_it = len(users) > 1 or (users and port.reshards)
             if columns and worth_it and value.type.requires_grad and not port.wanted.axes:
                 yield name
 
 
 def _placement(layout: Layout) -> RawSource:
     if layout.partials:
-        raise LayoutError(f"A tensor is left as {layout}, and only a split weight's style adds up.")
+        raise LayoutError(f"A tensor is left as {layout}, but only RowwiseParallel reduces.")
     dims = [dim for dim, names in enumerate(axis_names(layout, "DTensor")) if names]
     if not dims:
         return _REPLICATE
@@ -153,8 +158,8 @@ def _shared(region: Region, hook: Hook) -> Style:
     trains = all(value.type.requires_grad for value in own_parameters(region))
     if not (port and output and is_norm and trains) or port.wanted != output.given:
         raise LayoutError(
-            "Its whole weights meet split data, and SequenceParallel adds up such gradients only "
-            "for a norm that is trained."
+            "Its replicated weights meet sharded data, and SequenceParallel reduces such gradients "
+            "only for a norm that is trained."
         )
     if _placement(port.wanted) == _REPLICATE or port.wanted.dims[-1]:
         raise LayoutError(f"SequenceParallel cannot compute on an input that is {port.wanted}.")
@@ -162,7 +167,7 @@ def _shared(region: Region, hook: Hook) -> Style:
     return "SequenceParallel", {"sequence_dim": dim, "use_local_output": True}
 
 
-def _prepare_input(region: Region, ports: dict[str, BorderTensor], keeps: bool) -> Style:
+def _prepare_input(region: Region, ports: dict[str, HookLayouts], keeps: bool) -> Style:
     places = {place: ports[name] for name, place in direct_inputs(region).items() if name in ports}
     options: dict[str, object] = {}
     for end, prefix in enumerate(("", "desired_")):
@@ -174,7 +179,7 @@ def _prepare_input(region: Region, ports: dict[str, BorderTensor], keeps: bool) 
     return "PrepareModuleInput", options | {"use_local_output": not keeps}
 
 
-def _prepare_output(region: Region, ports: dict[str, BorderTensor]) -> Style:
+def _prepare_output(region: Region, ports: dict[str, HookLayouts]) -> Style:
     count = len(region.result) if isinstance(region.result, tuple) else 1
     places = {index: ports[name] for name, index in direct_outputs(region).items() if name in ports}
     given, wanted = (

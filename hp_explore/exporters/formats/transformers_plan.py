@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from hp_explore.errors import PlanError
-from hp_explore.exporters.hooks.check import Hooked, hooked, one_tensor_axis
+from hp_explore.exporters.hooks.check import HookedModel, hooked, one_tensor_axis
 from hp_explore.exporters.hooks.extract import Hook
 from hp_explore.exporters.hooks.fsdp import data_parallel
 from hp_explore.exporters.hooks.parallel_modules import ModuleKind, own_parameters, stored
@@ -25,7 +25,7 @@ from hp_explore.importers.styles import (
 from hp_explore.inference import RankProgram
 from hp_explore.layout import Blocks
 
-FORM = "A transformers tp_plan"
+TITLE = "A transformers tp_plan"
 _CANDIDATES = {
     ModuleKind.COLUMNS: ("colwise", "colwise_gather_output", "unit_colwise", "packed_colwise"),
     ModuleKind.ROWS: ("rowwise", "rowwise_split_input"),
@@ -38,22 +38,22 @@ def distributed_config(rank_program: RankProgram) -> str:
     try:
         model = transformers_model(rank_program.program)
     except PlanError as error:
-        raise ExportError(FORM, [str(error)]) from None
+        raise ExportError(TITLE, [str(error)]) from None
     mesh = rank_program.mesh
-    found = hooked(rank_program, one_tensor_axis(rank_program, FORM), FORM)
+    found = hooked(rank_program, one_tensor_axis(rank_program, TITLE), TITLE)
     shards = data_parallel(found).shards
-    copies = [name for name in live_axes(mesh) if name not in (*shards, *found.axes)]
+    replicas = [name for name in live_axes(mesh) if name not in (*shards, *found.axes)]
     styles, reasons = _styles(found, model)
-    order = [*copies, *shards, *found.axes]
+    order = [*replicas, *shards, *found.axes]
     if order != live_axes(mesh) or not isinstance(mesh.ranks, range):
         reasons.append(
             f"transformers makes its own mesh, with plain ranks and the axes in the order "
             f"{', '.join(order)}."
         )
-    refuse(FORM, reasons)
-    found.rehearse()
+    refuse(TITLE, reasons)
+    found.validate()
 
-    sizes = {"tp_size": found.axes, "fsdp_size": shards, "dp_replicate_size": copies}
+    sizes = {"tp_size": found.axes, "fsdp_size": shards, "dp_replicate_size": replicas}
     config: dict[str, Any] = {
         key: math.prod(mesh.shape[name] for name in axes)
         for key, axes in sizes.items()
@@ -62,15 +62,15 @@ def distributed_config(rank_program: RankProgram) -> str:
     if found.axes:
         # It is merged over the stock plan, so each stock rule that is not wanted is turned off.
         config["tp_plan"] = dict.fromkeys(model.tp_plan or (), "replicate") | styles
-    if (shards or copies) and not model.fsdp_plan:
+    if (shards or replicas) and not model.fsdp_plan:
         layers = [each.regions[0].name for each in repeats_of(rank_program.program)]
         config["fsdp_plan"] = dict.fromkeys(map(rule_key, layers[:1]), "free_full_weight")
         if not layers:
-            raise ExportError(FORM, ["The model has no fsdp_plan, and no layers to make one of."])
+            raise ExportError(TITLE, ["The model has no fsdp_plan, and no layers to make one of."])
     return json.dumps(config, indent=2) + "\n"
 
 
-def _styles(found: Hooked, model: Any) -> tuple[dict[str, str], list[str]]:
+def _styles(found: HookedModel, model: Any) -> tuple[dict[str, str], list[str]]:
     by_module, reasons, installed = {}, [], installed_styles()
     for region, hook in found.hooks.items():
         style = _style(found, model, region, hook) if hook.kind else None
@@ -78,7 +78,7 @@ def _styles(found: Hooked, model: Any) -> tuple[dict[str, str], list[str]]:
             by_module[region.name] = style
         elif style:
             reasons.append(f"{region.name} needs {style}, which the installed transformers lacks.")
-        elif hook.kind or hook.moves:
+        elif hook.kind or hook.reshards:
             needs = ", ".join(_needs(found, region, hook))
             reasons.append(f"No style does what {region.name} needs: {needs}.")
     styles = {rule_key(name): style for name, style in by_module.items()}
@@ -92,9 +92,9 @@ def _styles(found: Hooked, model: Any) -> tuple[dict[str, str], list[str]]:
     return styles, reasons
 
 
-def _style(found: Hooked, model: Any, region: Region, hook: Hook) -> str | None:
+def _style(found: HookedModel, model: Any, region: Region, hook: Hook) -> str | None:
     if hook.kind is ModuleKind.SHARED:
-        return None if hook.moves else "replicated_with_grad_allreduce"
+        return None if hook.reshards else "replicated_with_grad_allreduce"
     assert hook.kind is not None
     mesh, parameters = found.rank_program.mesh, own_parameters(region)
     held = [stored(found.rank_program, value, found.axes) for value in parameters]
@@ -114,12 +114,12 @@ def _style(found: Hooked, model: Any, region: Region, hook: Hook) -> str | None:
     return None
 
 
-def _needs(found: Hooked, region: Region, hook: Hook) -> Iterator[str]:
+def _needs(found: HookedModel, region: Region, hook: Hook) -> Iterator[str]:
     for value in own_parameters(region) if hook.kind else ():
         layout = stored(found.rank_program, value, found.axes)
         fused = any(isinstance(term, Blocks) for split in layout.dims for term in split)
         yield f"{value.name.rpartition('.')[2]} {'in fused blocks ' * fused}as {layout}"
     for side, ports in (("input", hook.inputs), ("output", hook.outputs)):
         for port in ports.values():
-            if port.moves:
+            if port.reshards:
                 yield f"an {side} that goes from {port.given} to {port.wanted}"

@@ -1,4 +1,4 @@
-"""Whether hooks on an unmodified model do exactly what a plan does, and which hooks."""
+"""Finds the hooks that make an unmodified model do exactly what a plan does, or refuses."""
 
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
@@ -6,43 +6,45 @@ from dataclasses import dataclass
 from torch import nn
 
 from hp_explore.exporters.hooks.extract import Hook, HookReader
-from hp_explore.exporters.hooks.masks import side_values
+from hp_explore.exporters.hooks.masks import mask_values
 from hp_explore.exporters.hooks.parallel_modules import (
     ModuleKind,
     is_within,
-    unowned_splits,
-    weighted_modules,
+    parallel_modules,
+    unsupported_shards,
 )
 from hp_explore.exporters.hooks.validate import differences_on_shards
 from hp_explore.exporters.refusal import refuse
 from hp_explore.graph.program import Region, Value
 from hp_explore.graph.walk import ancestors
+from hp_explore.graph.wording import module_words, value_words
 from hp_explore.importers.placements import live_axes, on_axes, transfers
 from hp_explore.inference import RankProgram, partition
 from hp_explore.inference.steps import Compute, Control, Reshard, ShardedValue
 from hp_explore.layout import Layout
 from hp_explore.layout.split import without
+from hp_explore.layout.wording import axes_words
 from hp_explore.plan.patterns import escape
 from hp_explore.rules import rule_for
 
 
 @dataclass(frozen=True)
-class Hooked:
-    """`rank_program` is the plan's, with each sum finished by the module that makes it."""
+class HookedModel:
+    """A plan as hooks. In `rank_program`, each partial sum is reduced by the module making it."""
 
-    form: str
+    title: str
     rank_program: RankProgram
     axes: tuple[str, ...]
     hooks: dict[Region, Hook]
-    side: set[Value]
+    masks: set[Value]
 
-    def rehearse(self) -> None:
-        """Refuse unless the model's own code, given shards, makes the plan's local calls."""
-        refuse(self.form, differences_on_shards(self.rank_program, self.hooks, self.side))
+    def validate(self) -> None:
+        """Refuses unless the model's own code, given shards, makes the plan's local calls."""
+        refuse(self.title, differences_on_shards(self.rank_program, self.hooks, self.masks))
 
 
 def tensor_axes(rank_program: RankProgram) -> tuple[str, ...]:
-    """The axes that split a weight while an operator combines it with something else."""
+    """The axes over which a weight is sharded while an operator computes with it."""
     used = {
         axis.name
         for step in rank_program.steps
@@ -54,31 +56,31 @@ def tensor_axes(rank_program: RankProgram) -> tuple[str, ...]:
     return tuple(name for name in live_axes(rank_program.mesh) if name in used)
 
 
-def one_tensor_axis(rank_program: RankProgram, form: str) -> tuple[str, ...]:
-    """The axis that splits weights, if there is one, for a format that has no second."""
+def one_tensor_axis(rank_program: RankProgram, title: str) -> tuple[str, ...]:
+    """The tensor-parallel axis, if there is one, for a format that allows no second."""
     axes = tensor_axes(rank_program)
     if len(axes) > 1:
-        refuse(form, [f"It splits weights over one axis, and the plan over {' and '.join(axes)}."])
+        refuse(title, [f"It shards weights over one axis, and the plan over {' and '.join(axes)}."])
     return axes
 
 
 def hooked(
-    rank_program: RankProgram, axes: Collection[str], form: str, *, injections: bool = False
-) -> Hooked:
-    """The hooks on `axes`, or an `ExportError` for the format called `form`."""
-    refuse(form, _out_of_reach(rank_program, injections))
-    side = side_values(rank_program.program)
-    weighted = weighted_modules(rank_program, axes)
-    refuse(form, unowned_splits(rank_program, axes, weighted))
-    finished = _with_sums_finished(rank_program, weighted, axes)
-    weighted = weighted_modules(finished, axes)
-    reader = HookReader(finished, axes, weighted, side)
-    refuse(form, [*reader.reasons, *_lost_summands(finished, axes, weighted)])
-    refuse(form, [*_other_traffic(rank_program, reader, side), *_unlike_calls(reader.hooks)])
-    return Hooked(form, finished, tuple(axes), reader.hooks, side)
+    rank_program: RankProgram, axes: Collection[str], title: str, *, injections: bool = False
+) -> HookedModel:
+    """The hooks on `axes`, or an `ExportError` that names the format by its `title`."""
+    refuse(title, _unsupported_features(rank_program, injections))
+    masks = mask_values(rank_program.program)
+    parallel = parallel_modules(rank_program, axes)
+    refuse(title, unsupported_shards(rank_program, axes, parallel))
+    reduced = _with_sums_reduced(rank_program, parallel, axes)
+    parallel = parallel_modules(reduced, axes)
+    reader = HookReader(reduced, axes, parallel, masks)
+    refuse(title, [*reader.reasons, *_unreduced_gradients(reduced, axes, parallel)])
+    refuse(title, [*_other_collectives(rank_program, reader, masks), *_unlike_calls(reader.hooks)])
+    return HookedModel(title, reduced, tuple(axes), reader.hooks, masks)
 
 
-def _out_of_reach(rank_program: RankProgram, injections: bool) -> Iterator[str]:
+def _unsupported_features(rank_program: RankProgram, injections: bool) -> Iterator[str]:
     program, plan = rank_program.program, rank_program.plan
     if not isinstance(program.root.callee, nn.Module):
         yield f"It works on modules, and {program.name} is a function."
@@ -90,15 +92,15 @@ def _out_of_reach(rank_program: RankProgram, injections: bool) -> Iterator[str]:
         yield "It has no injections."
     for step in rank_program.steps:
         if isinstance(step, Control):
-            yield f"{step.region.name or program.name} calls torch.{step.call.op.name}."
+            yield f"{module_words(step.region.name)} calls torch.{step.call.op.name}."
 
 
-def _with_sums_finished(
-    rank_program: RankProgram, weighted: dict[Region, ModuleKind], axes: Collection[str]
+def _with_sums_reduced(
+    rank_program: RankProgram, parallel: dict[Region, ModuleKind], axes: Collection[str]
 ) -> RankProgram:
-    """Inference lets a sum stay pending through dropout and the like; these libraries do not."""
+    """Reduces each partial sum where it is made, as these libraries do and inference need not."""
     makers: dict[ShardedValue, list[Region]] = {}
-    made = {region.result: region for region in weighted if isinstance(region.result, Value)}
+    made = {region.result: region for region in parallel if isinstance(region.result, Value)}
     goals: dict[Region, Layout] = {}
     left: set[Region] = set()
     for step in rank_program.steps:
@@ -123,47 +125,47 @@ def _with_sums_finished(
     pins = {
         escape(region.name): {0: goal}
         for region, goal in goals.items()
-        if region.parent and weighted[region] is not ModuleKind.INJECTED
+        if region.parent and parallel[region] is not ModuleKind.INJECTED
     }
     plan = rank_program.plan
-    finishing = plan.replace(module_outputs=plan.module_outputs | pins, model=None)
-    return partition(rank_program.program, finishing)
+    reducing = plan.replace(module_outputs=plan.module_outputs | pins, model=None)
+    return partition(rank_program.program, reducing)
 
 
-def _lost_summands(
-    rank_program: RankProgram, axes: Collection[str], weighted: dict[Region, ModuleKind]
+def _unreduced_gradients(
+    rank_program: RankProgram, axes: Collection[str], parallel: dict[Region, ModuleKind]
 ) -> Iterator[str]:
-    """Where a whole tensor meets split work outside the modules that the library runs."""
+    """A reason for each replicated tensor whose gradient no hook would reduce."""
     for step in rank_program.steps:
         if not isinstance(step, Compute) or not any(local.grad for local in step.results):
             continue
-        if is_within(step.region, weighted):
+        if is_within(step.region, parallel):
             continue
         divided = [axis for axis in step.split if axis.name in axes]
         ignored = rule_for(step.call.op).shape_only
         for index, local in enumerate(step.operands):
-            # On a part of an axis, the module that made the copies adds up their gradients.
+            # On a part of an axis, the module that replicated the tensor sums its gradient.
             has = {axis.name for axis in local.layout.axes}
-            whole = [axis for axis in without(divided, local.layout.axes) if axis.name not in has]
-            if whole and local.grad and index not in ignored:
+            copies = [axis for axis in without(divided, local.layout.axes) if axis.name not in has]
+            if copies and local.grad and index not in ignored:
                 yield (
-                    f"{local.value.name.lstrip(':')} is whole on {whole[0]} and meets split work "
-                    f"in {step.region.name or 'the model'}, so each rank would be left with only "
-                    "a summand of its gradient."
+                    f"{value_words(local.value)} is replicated over {axes_words(copies[:1])} and "
+                    f"meets sharded work in {module_words(step.region.name)}, so each rank would "
+                    "be left with only a partial sum of its gradient."
                 )
 
 
-def _other_traffic(
-    rank_program: RankProgram, reader: HookReader, side: set[Value]
+def _other_collectives(
+    rank_program: RankProgram, reader: HookReader, masks: set[Value]
 ) -> Iterator[str]:
-    # What only Python's own branches read need not move: each rank may take its own path.
+    # What only Python's own branches read needs no reshard: each rank may take its own path.
     outputs = rank_program.program.outputs.values()
     needed = {*outputs, *(value for call in ancestors(outputs) for value in call.operands)}
     planned = transfers(
         (step.forward, value)
         for step in rank_program.steps
         if isinstance(step, Reshard) and (value := step.source.value).kind != "param"
-        if value not in side or value in needed
+        if value not in masks or value in needed
     )
     made = transfers(reader.routes)
     for (kind, axes, size), count in (made - planned).items():
@@ -176,5 +178,5 @@ def _unlike_calls(hooks: dict[Region, Hook]) -> Iterator[str]:
     first: dict[str, Hook] = {}
     for region, hook in hooks.items():
         other = first.setdefault(region.name, hook)
-        if other != hook and (hook.kind or hook.moves or other.kind or other.moves):
-            yield f"{region.name} is called several times, and would need other hooks each time."
+        if other != hook and (hook.kind or hook.reshards or other.kind or other.reshards):
+            yield f"{module_words(region.name)} would need other hooks on each of its calls."

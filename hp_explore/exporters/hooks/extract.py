@@ -1,7 +1,7 @@
-"""A per-rank program as an unmodified model with hooks on its modules.
+"""Reads a per-rank program as an unmodified model with hooks on its modules.
 
-That is all that DTensor's styles, a tp_plan and plan_overrides can say: each module's code runs
-as it is on local tensors, and data moves only as a tensor enters or leaves a module.
+That is all that DTensor's styles, a tp_plan and plan_overrides can express: each module's code
+runs as it is on local tensors, and a tensor is resharded only as it enters or leaves a module.
 """
 
 import functools
@@ -12,37 +12,39 @@ from typing import NamedTuple
 
 from hp_explore.exporters.hooks.parallel_modules import ModuleKind
 from hp_explore.graph.program import Region, Value
+from hp_explore.graph.wording import module_words, value_words
 from hp_explore.importers.placements import live_axes, nested, on_axes
 from hp_explore.inference import RankProgram
 from hp_explore.inference.passes.hoist import common_region
 from hp_explore.inference.steps import Compute, Enter, Leave, Reshard, ShardedValue
 from hp_explore.layout import Layout, Route, route
 from hp_explore.layout.split import is_even
+from hp_explore.layout.wording import parts_note
 from hp_explore.rules import rule_for
 
 
-class BorderTensor(NamedTuple):
-    """A tensor at a module's border: as it comes and as it goes on, on the hooked axes."""
+class HookLayouts(NamedTuple):
+    """The layouts of an input or output before and after its hook, on the hooked axes."""
 
     given: Layout
     wanted: Layout
 
     @property
-    def moves(self) -> bool:
+    def reshards(self) -> bool:
         return self.given != self.wanted
 
 
 @dataclass
 class Hook:
-    """The ports of one module call, by the names in `Region.inputs` and `Region.outputs`."""
+    """The hooks of one module call, by the names in `Region.inputs` and `Region.outputs`."""
 
     kind: ModuleKind | None
-    inputs: dict[str, BorderTensor] = field(default_factory=dict)
-    outputs: dict[str, BorderTensor] = field(default_factory=dict)
+    inputs: dict[str, HookLayouts] = field(default_factory=dict)
+    outputs: dict[str, HookLayouts] = field(default_factory=dict)
 
     @property
-    def moves(self) -> bool:
-        return any(port.moves for port in (*self.inputs.values(), *self.outputs.values()))
+    def reshards(self) -> bool:
+        return any(port.reshards for port in (*self.inputs.values(), *self.outputs.values()))
 
 
 class Read(NamedTuple):
@@ -73,23 +75,23 @@ def direct_outputs(region: Region) -> dict[str, int]:
 
 
 class HookReader:
-    """Walks the steps, and keeps track of the layout in which the model's own code has each value.
+    """Walks the steps, tracking the layout in which the model's own code has each value.
 
-    `hooks` has every module call. `reasons` names each move that no hook can make.
+    `hooks` has every module call. `reasons` names each reshard that no hook can make.
     """
 
     def __init__(
         self,
         rank_program: RankProgram,
         axes: Collection[str],
-        weighted: dict[Region, ModuleKind],
-        side: set[Value],
+        parallel: dict[Region, ModuleKind],
+        masks: set[Value],
     ) -> None:
         self.hooks: dict[Region, Hook] = {}
         self.routes: list[tuple[Route, Value]] = []
         self.reasons: list[str] = []
         self.reads: dict[Value, list[Read]] = defaultdict(list)
-        self._axes, self._weighted, self._side = axes, weighted, side
+        self._axes, self._parallel, self._masks = axes, parallel, masks
         live = live_axes(rank_program.mesh)
         self._others = [name for name in live if name not in axes]
         self._live = functools.cache(lambda layout: on_axes(layout, live))
@@ -121,7 +123,7 @@ class HookReader:
     def _operands(self, step: Compute) -> list[ShardedValue]:
         ignored = rule_for(step.call.op).shape_only
         operands = (local for index, local in enumerate(step.operands) if index not in ignored)
-        return [local for local in operands if local.value not in self._side]
+        return [local for local in operands if local.value not in self._masks]
 
     def _walk(self, rank_program: RankProgram) -> None:
         outside: list[dict[Value, Layout]] = []
@@ -140,16 +142,16 @@ class HookReader:
                     self._require(local, step.region)
                 self._held |= {local.value: self._live(local.layout) for local in step.results}
         for local in rank_program.outputs:
-            if local.value not in self._side:
+            if local.value not in self._masks:
                 self._require(local, rank_program.program.root)
 
     def _enter(self, region: Region, position: int) -> dict[Value, Layout]:
-        """Gives the caller's own layouts of the inputs, which hold again after the call."""
-        hook = self.hooks[region] = Hook(self._weighted.get(region))
+        """Hooks the inputs, and returns the caller's layouts of them, which hold again after."""
+        hook = self.hooks[region] = Hook(self._parallel.get(region))
         callers = {}
         for name in direct_inputs(region):
             value = region.inputs[name]
-            if value not in self._held or value in self._side or value in region.outputs.values():
+            if value not in self._held or value in self._masks or value in region.outputs.values():
                 continue
             reads = [r for r in self.reads[value] if position < r.position < self._ends[region]]
             callers[value] = self._held[value]
@@ -163,7 +165,7 @@ class HookReader:
         for name in direct_outputs(region):
             value = region.outputs[name]
             is_new = value.producer is not None and value not in region.inputs.values()
-            if value in self._side or value not in self._held or not is_new:
+            if value in self._masks or value not in self._held or not is_new:
                 continue
             reads = [read for read in self.reads[value] if read.position > position]
             own = hook.kind not in (None, ModuleKind.SHARED)
@@ -181,30 +183,31 @@ class HookReader:
             around = around.parent
         return False
 
-    def _port(self, value: Value, reads: list[Read], knows_shape: bool = False) -> BorderTensor:
-        """Move `value` here, if all of `reads` want it in one layout that a hook can give."""
+    def _port(self, value: Value, reads: list[Read], knows_shape: bool = False) -> HookLayouts:
+        """Reshards `value` here, if all of `reads` want one layout that a hook can give."""
         held, wanted = self._held[value], {read.layout for read in reads}
         given = on_axes(held, self._axes)
-        # A hook works out the whole shape from a shard's; only a weight's own style knows better.
+        # A hook works out the unsharded shape from a shard's; only a weight's own style knows better.
         even = knows_shape or all(map(is_even, value.type.shape, given.dims))
         if len(wanted) == 1 and held not in wanted and even:
             (target,) = wanted
             rest = on_axes(held, self._others)
-            port = BorderTensor(given, on_axes(target, self._axes))
+            port = HookLayouts(given, on_axes(target, self._axes))
             if (held, target) == (nested(rest, port.given), nested(rest, port.wanted)):
                 self.routes.append((route(held, target, value.type.shape), value))
                 self._held[value] = target
                 return port
-        return BorderTensor(given, given)
+        return HookLayouts(given, given)
 
     def _require(self, local: ShardedValue, region: Region) -> None:
         held, needed = self._held[local.value], self._live(local.layout)
-        if self._weighted.get(region) is ModuleKind.ROWS and local.value.kind == "param":
+        if self._parallel.get(region) is ModuleKind.ROWS and local.value.kind == "param":
             needed = needed.with_partials()  # The style sees to it that the bias is added once.
         if held != needed:
-            move = self._made_by.get(local)
+            reshard = self._made_by.get(local)
             self.reasons.append(
-                f"{local.value.name.lstrip(':')} goes from {held} to {needed} inside "
-                f"{region.name or 'the model'}, where no hook on a module can move it."
-                + (f" {move.cause.why}" if move and move.forward else "")
+                f"{value_words(local.value)} goes from {held} to {needed} inside "
+                f"{module_words(region.name)}, where no hook on a module can reshard it."
+                + parts_note(held, needed)
+                + (f" {reshard.cause.why}" if reshard and reshard.forward else "")
             )

@@ -1,4 +1,4 @@
-"""The modules that a library runs for us, because their weights are split or meet split work."""
+"""Finds the modules that a library's parallel styles run, such as a column-parallel Linear."""
 
 import enum
 from collections.abc import Collection, Container, Iterator
@@ -14,11 +14,11 @@ from hp_explore.plan.patterns import matching
 
 
 class ModuleKind(enum.Enum):
-    COLUMNS = "a Linear split on its outputs"
-    ROWS = "a Linear split on its inputs"
-    VOCABULARY = "an Embedding split on its entries"
-    FEATURES = "an Embedding split on its features"
-    SHARED = "whole weights on split data, as in a norm"
+    COLUMNS = "a column-parallel Linear"
+    ROWS = "a row-parallel Linear"
+    VOCABULARY = "an Embedding sharded by its entries"
+    FEATURES = "an Embedding sharded by its features"
+    SHARED = "replicated weights on sharded data, as in a norm"
     INJECTED = "a body that a source rule replaces"
 
 
@@ -28,8 +28,8 @@ _BY_SPLIT_DIMENSION = {
 }
 
 
-def weighted_modules(rank_program: RankProgram, axes: Collection[str]) -> dict[Region, ModuleKind]:
-    """The module calls whose inside the library takes care of, by what they do on `axes`."""
+def parallel_modules(rank_program: RankProgram, axes: Collection[str]) -> dict[Region, ModuleKind]:
+    """The module calls that a parallel style takes over, with what each does on `axes`."""
     found: dict[Region, ModuleKind] = {}
     for region in regions_in(rank_program.program.root):
         if region.parent in found or _is_injected(rank_program, region):
@@ -58,20 +58,20 @@ def is_within(region: Region | None, outer: Container[Region]) -> bool:
     return region is not None and (region in outer or is_within(region.parent, outer))
 
 
-def unowned_splits(
-    rank_program: RankProgram, axes: Collection[str], weighted: dict[Region, ModuleKind]
+def unsupported_shards(
+    rank_program: RankProgram, axes: Collection[str], parallel: dict[Region, ModuleKind]
 ) -> Iterator[str]:
-    """A reason for each split weight that is read where no library would split it."""
+    """A reason for each sharded weight that no parallel style would shard."""
     read = {value for call in rank_program.program.calls for value in call.operands}
     for value in rank_program.program.params.values():
         if value not in read and (layout := stored(rank_program, value, axes)).axes:
             yield f"{value.name} is {layout} and never used, so no style follows from it."
     for call in rank_program.program.calls:
-        for value in () if is_within(call.region, weighted) else call.operands:
+        for value in () if is_within(call.region, parallel) else call.operands:
             if value.is_stored and (layout := stored(rank_program, value, axes)).axes:
                 yield (
                     f"{value.name} is {layout} in a {type(call.region.callee).__name__}. Only the "
-                    "weights of a plain nn.Linear or nn.Embedding can be split, on one dimension."
+                    "weights of a plain nn.Linear or nn.Embedding can be sharded, on one dimension."
                 )
 
 
@@ -123,7 +123,7 @@ def _only_scales(first: Call, region: Region) -> bool:
 
 
 def _is_shared(rank_program: RankProgram, region: Region, axes: Collection[str]) -> bool:
-    """Whether ranks get summands of the gradients, in a module that reads nothing else."""
+    """Whether the weights' gradients are partial sums, in a module that reads nothing else."""
     calls, parameters = own_calls(region), own_parameters(region)
     known = {*region.inputs.values(), *parameters, *(v for call in calls for v in call.results)}
     if not all(call.operands and known.issuperset(call.operands) for call in calls):

@@ -1,4 +1,4 @@
-"""A copy of a model in which hooks and the modules that a library runs only change shapes."""
+"""A copy of a model in which hooks and parallel modules are stubs that only change shapes."""
 
 import functools
 import itertools
@@ -19,7 +19,7 @@ from hp_explore.layout.split import longest
 
 
 class CollectiveStub(torch.autograd.Function):
-    """Stands for a hook's collective."""
+    """The stub for a hook's collective."""
 
     @staticmethod
     def forward(ctx: Any, tensor: torch.Tensor, shape: tuple[int, ...]) -> torch.Tensor:
@@ -27,7 +27,7 @@ class CollectiveStub(torch.autograd.Function):
 
 
 class ModuleStub(torch.autograd.Function):
-    """Stands for a module that the library runs."""
+    """The stub for a module that a parallel style runs."""
 
     @staticmethod
     def forward(ctx: Any, types: Any, *inputs: torch.Tensor) -> tuple[torch.Tensor, ...]:
@@ -44,7 +44,7 @@ def with_stubs(rank_program: RankProgram, hooks: dict[Region, Hook]) -> nn.Modul
     for region in hooks:
         calls.setdefault(id(region.callee), []).append(region)
     for key, regions in calls.items():
-        if key in copies and (hooks[regions[0]].kind or hooks[regions[0]].moves):
+        if key in copies and (hooks[regions[0]].kind or hooks[regions[0]].reshards):
             module, turns = copies[key], itertools.cycle(regions)
             module.forward = functools.partial(_stub_forward, module.forward, turns, hooks, made)
     return copies[id(model)]
@@ -63,7 +63,7 @@ def _stub_forward(
     hook, given = hooks[region], dict(enumerate(args)) | kwargs
     for name, where in direct_inputs(region).items():
         if name in hook.inputs:
-            given[where] = _moved(given[where], region.inputs[name], *hook.inputs[name])
+            given[where] = _resharded(given[where], region.inputs[name], *hook.inputs[name])
     args, kwargs = tuple(given[n] for n in range(len(args))), {key: given[key] for key in kwargs}
     if hook.kind:
         tensors: list[torch.Tensor] = []
@@ -75,18 +75,18 @@ def _stub_forward(
     else:
         result = forward(*args, **kwargs)
     lone = isinstance(region.result, Value)
-    if not any(port.moves for port in hook.outputs.values()):
+    if not any(port.reshards for port in hook.outputs.values()):
         return result
     items = [result] if lone else list(result)
     for name, index in direct_outputs(region).items():
         if name in hook.outputs:
-            items[index] = _moved(items[index], region.outputs[name], *hook.outputs[name])
+            items[index] = _resharded(items[index], region.outputs[name], *hook.outputs[name])
     return items[0] if lone else tuple(items)
 
 
-def _moved(tensor: torch.Tensor, value: Value, given: Layout, wanted: Layout) -> torch.Tensor:
+def _resharded(tensor: torch.Tensor, value: Value, given: Layout, wanted: Layout) -> torch.Tensor:
     if given == wanted:
         return tensor
-    cuts = zip(tensor.shape, value.type.shape, given.dims, wanted.dims, strict=True)
-    shape = tuple(now * longest(n, new) // max(longest(n, old), 1) for now, n, old, new in cuts)
+    dims = zip(tensor.shape, value.type.shape, given.dims, wanted.dims, strict=True)
+    shape = tuple(now * longest(n, new) // max(longest(n, old), 1) for now, n, old, new in dims)
     return CollectiveStub.apply(tensor, shape)

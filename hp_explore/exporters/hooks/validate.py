@@ -1,7 +1,8 @@
-"""Trace the unmodified model on one rank's shapes, and compare it with the per-rank program.
+"""Retraces the hooked model on one rank's shapes, and compares it with the per-rank program.
 
-Hooks alone fail in silence where the code inside a module knows the unsharded sizes: a stored head
-count, positions from a split sequence, a mean that divides by the local batch.
+Hooks fail in silence where a module's code knows the unsharded sizes: a stored head count,
+positions from a sharded sequence, a mean that divides by the local batch. The entire model is
+traced, since masks pass between modules, and its calls are matched to the plan's by position.
 """
 
 import itertools
@@ -13,7 +14,7 @@ import torch
 from hp_explore.codegen.validate.on_shards import Rejected, call_key, local_shape, trace_on_shards
 from hp_explore.exporters.hooks import stubs
 from hp_explore.exporters.hooks.extract import Hook
-from hp_explore.exporters.hooks.masks import evaluate, side_values
+from hp_explore.exporters.hooks.masks import evaluate, mask_values
 from hp_explore.exporters.hooks.stubs import CollectiveStub, ModuleStub, with_stubs
 from hp_explore.graph import op_name
 from hp_explore.graph.arguments import fill, results_of
@@ -21,6 +22,7 @@ from hp_explore.graph.program import Call, Operand, Program, Region, Value
 from hp_explore.graph.pytree import map_named
 from hp_explore.graph.spans import place
 from hp_explore.graph.walk import ancestors, calls_in
+from hp_explore.graph.wording import module_words, value_words
 from hp_explore.inference import RankProgram
 from hp_explore.inference.steps import Compute, Enter, Leave, ShardedValue
 from hp_explore.layout import Layout
@@ -30,18 +32,18 @@ from hp_explore.rules import rule_for
 _MOST_ELEMENTS = 1 << 30
 
 
-class _Sealed(NamedTuple):
-    """A call of a module that the library runs, and how the plan reads its inputs."""
+class _StubbedCall(NamedTuple):
+    """A call of a module that a parallel style runs, and how the plan reads its inputs."""
 
     region: Region
     operands: dict[Value, ShardedValue]
 
 
 def differences_on_shards(
-    rank_program: RankProgram, hooks: dict[Region, Hook], side: set[Value]
+    rank_program: RankProgram, hooks: dict[Region, Hook], masks: set[Value]
 ) -> Iterator[str]:
     program, mesh = rank_program.program, rank_program.mesh
-    expected = list(_expected(rank_program, hooks, side))
+    expected = list(_expected(rank_program, hooks, masks))
     if uneven := next(_uneven(expected), None):
         yield uneven
         return
@@ -57,11 +59,11 @@ def differences_on_shards(
     except Rejected as error:
         yield f"Hooks leave the model as it is, and {error}."
         return
-    local_side = side_values(local, opaque=(op_name(CollectiveStub), op_name(ModuleStub)))
+    local_masks = mask_values(local, opaque=(op_name(CollectiveStub), op_name(ModuleStub)))
     calls = [
         call
         for call in _live_calls(local)
-        if not local_side.issuperset(call.results) and call.op.name != op_name(CollectiveStub)
+        if not local_masks.issuperset(call.results) and call.op.name != op_name(CollectiveStub)
     ]
     pairs: list[tuple[ShardedValue, Value, str]] = []
     for step, call in itertools.zip_longest(expected, calls):
@@ -72,21 +74,23 @@ def differences_on_shards(
             return
         ignored = rule_for(step.call.op).shape_only if isinstance(step, Compute) else ()
         for index, (planned, value) in enumerate(zip(_operands(step), call.operands, strict=True)):
-            if planned is not None and planned.value in side and index not in ignored:
+            if planned is not None and planned.value in masks and index not in ignored:
                 pairs.append((planned, value, where))
     outputs = zip(rank_program.outputs, local.outputs.values(), strict=True)
-    pairs += [(planned, value, "") for planned, value in outputs if planned.value in side]
-    yield from _unequal(rank_program, local, local_side, pairs)
+    pairs += [(planned, value, "") for planned, value in outputs if planned.value in masks]
+    yield from _unequal(rank_program, local, local_masks, pairs)
 
 
 def _expected(
-    rank_program: RankProgram, hooks: dict[Region, Hook], side: set[Value]
-) -> Iterator[Compute | _Sealed]:
-    inside: _Sealed | None = None
-    live = {call for call in _live_calls(rank_program.program) if not side.issuperset(call.results)}
+    rank_program: RankProgram, hooks: dict[Region, Hook], masks: set[Value]
+) -> Iterator[Compute | _StubbedCall]:
+    inside: _StubbedCall | None = None
+    live = {
+        call for call in _live_calls(rank_program.program) if not masks.issuperset(call.results)
+    }
     for step in rank_program.steps:
         if inside is None and isinstance(step, Enter) and hooks[step.region].kind:
-            inside = _Sealed(step.region, {})
+            inside = _StubbedCall(step.region, {})
             if not live.isdisjoint(calls_in(step.region)):
                 yield inside
         elif inside is not None and isinstance(step, Leave) and step.region is inside.region:
@@ -98,24 +102,24 @@ def _expected(
 
 
 def _live_calls(program: Program) -> list[Call]:
-    """Those that the outputs depend on. The plan has no step for some of the others."""
+    """The calls that the outputs depend on. The plan has no step for some of the others."""
     live = set(ancestors([*program.outputs.values(), *program.updates.values()]))
     return [call for call in program.calls if call in live]
 
 
-def _operands(step: Compute | _Sealed) -> Sequence[ShardedValue | None]:
+def _operands(step: Compute | _StubbedCall) -> Sequence[ShardedValue | None]:
     if isinstance(step, Compute):
         return step.operands
     return [step.operands.get(value) for value in step.region.inputs.values()]
 
 
-def _uneven(expected: list[Compute | _Sealed]) -> Iterator[str]:
+def _uneven(expected: list[Compute | _StubbedCall]) -> Iterator[str]:
     for step in expected:
         for local in filter(None, _operands(step)):
             shape = local.value.type.shape
             if not all(map(is_even, shape, local.layout.dims)):
                 yield (
-                    f"{local.layout} cuts {local.value.name.lstrip(':')}, of shape {list(shape)}, "
+                    f"{local.layout} shards {value_words(local.value)}, of shape {list(shape)}, "
                     "unevenly. Between modules, these libraries take all shards to be equal."
                 )
 
@@ -136,8 +140,8 @@ def _input_shards(rank_program: RankProgram, rank: int) -> list[torch.Tensor]:
     ]
 
 
-def _is_same(step: Compute | _Sealed, call: Call) -> bool:
-    if isinstance(step, _Sealed):
+def _is_same(step: Compute | _StubbedCall, call: Call) -> bool:
+    if isinstance(step, _StubbedCall):
         return call.op.name == op_name(ModuleStub) and len(call.operands) == len(step.region.inputs)
     op = call.op
     if step.part_of or op.name != step.call.op.name or len(call.operands) != len(step.operands):
@@ -151,7 +155,7 @@ def _is_same(step: Compute | _Sealed, call: Call) -> bool:
 
 
 def _views(call: Any, operands: Sequence[Operand]) -> Any:
-    """Which elements a view picks: two spellings that agree on this are one call."""
+    """The elements that a view picks. Two calls that agree on them are the same."""
     tensors = [torch.empty(each.shape, dtype=each.dtype, device="meta") for each in operands]
     args, kwargs = fill((call.args, dict(call.kwargs)), tensors, "meta")
     try:
@@ -170,9 +174,9 @@ def _words(call: Call | None) -> str:
     return f"makes {list(call.op.results[0].shape)} by {call.op.name}{with_numbers}"
 
 
-def _needs(step: Compute | _Sealed | None) -> str:
+def _needs(step: Compute | _StubbedCall | None) -> str:
     if not isinstance(step, Compute):
-        return f"calls {step.region.name}" if step else "ends there"
+        return f"calls {module_words(step.region.name)}" if step else "ends there"
     name, result = step.recorded_call.op.name, step.results[0]
     return f"needs {name} to make the {result.layout} shard of {list(result.value.type.shape)}"
 
@@ -180,25 +184,25 @@ def _needs(step: Compute | _Sealed | None) -> str:
 def _unequal(
     rank_program: RankProgram,
     local: Program,
-    local_side: set[Value],
+    local_masks: set[Value],
     pairs: list[tuple[ShardedValue, Value, str]],
 ) -> Iterator[str]:
-    """Compare side values on the first and the last rank, which differ on every axis."""
+    """Compares masks on the first and the last rank, which differ on every axis."""
     compared = {planned.value for planned, _, _ in pairs}
     if sum(v.type.numel for call in ancestors(compared) for v in call.results) > _MOST_ELEMENTS:
         yield "Its masks are too large to compare. Export a trace with a smaller batch or sequence."
         return
-    whole = evaluate(compared, {})
+    unsharded = evaluate(compared, {})
     for rank in (rank_program.mesh.ranks[0], rank_program.mesh.ranks[-1]):
         shards = zip(local.inputs.values(), _input_shards(rank_program, rank), strict=True)
-        given = {value: shard.cpu() for value, shard in shards if value in local_side}
-        own = evaluate({value for _, value, _ in pairs if value in local_side}, given)
+        given = {value: shard.cpu() for value, shard in shards if value in local_masks}
+        own = evaluate({value for _, value, _ in pairs if value in local_masks}, given)
         for planned, value, where in {pair[:2]: pair for pair in reversed(pairs)}.values():
-            wanted = _shard(whole[planned.value], planned.layout, rank)
+            wanted = _shard(unsharded[planned.value], planned.layout, rank)
             if planned.layout.partials or value not in own or not torch.equal(own[value], wanted):
                 yield (
                     f"{where}the plan needs the {planned.layout} shard of "
-                    f"{planned.value.name.lstrip(':')}, and on rank {rank} the model's own code "
+                    f"{value_words(planned.value)}, and on rank {rank} the model's own code "
                     "makes something else of its local sizes."
                 )
                 return

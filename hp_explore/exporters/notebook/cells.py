@@ -64,7 +64,7 @@ def notebook_text(rank_program: RankProgram, source: str | None, cost: Mapping[s
 
 
 def _text(words: str) -> str:
-    """Markdown that shows as `words`, whatever tags, links or formulas they spell."""
+    """Markdown that shows as `words`, whatever tags, links or formulas they contain."""
     return "".join(c if c.isalnum() or c in " ,=" else f"&#{ord(c)};" for c in words)
 
 

@@ -1,4 +1,4 @@
-"""Python source that makes a traced program again, in the most readable way that is faithful."""
+"""Python source that rebuilds a traced program, in the most readable way that is faithful."""
 
 import base64
 import copy
@@ -77,7 +77,7 @@ def _from_origin(program: Program, inputs: str | None) -> str:
 
 
 def _readable_models(callee: Any) -> Iterator[str]:
-    """Ways to define `model`. The caller tries each."""
+    """Candidate sources that define `model`. The caller tries each."""
     if is_hub_model(callee):
         config_class, fields = literal(type(callee.config).__name__), callee.config.to_diff_dict()
         fields |= {
@@ -107,10 +107,10 @@ def _is_faithful(code: str, program: Program) -> bool:
             exec(f"{IMPORTS}\n{code}", namespace)
     except Exception:  # Such as a name that the user's function takes from elsewhere.
         return False
-    return _outline(namespace["program"]) == _outline(program)
+    return _summary(namespace["program"]) == _summary(program)
 
 
-def _outline(program: Program) -> list[Any]:
+def _summary(program: Program) -> list[Any]:
     sources = [(value.name, value.type, value.other_names) for value in program.sources]
     calls = [
         (call.op.name, repr(call.op.args), repr(call.op.kwargs), [v.name for v in call.operands])
@@ -120,7 +120,7 @@ def _outline(program: Program) -> list[Any]:
 
 
 def _inputs(program: Program) -> str | None:
-    """None where an argument is more than tensors and plain data."""
+    """The source of the example inputs, or None if they are more than tensors and plain data."""
     try:
         args, kwargs = substitute(program.example, _argument)
     except TypeError:
@@ -146,7 +146,7 @@ def _argument(leaf: Any) -> RawSource:
 
 
 def _tensor(tensor: torch.Tensor) -> str:
-    """Small ones as they are; larger ones drawn from the same range, which keeps ids valid."""
+    """The source of a tensor: a small integer one exactly, others drawn from the same range."""
     shape, data = list(tensor.shape), tensor.detach()
     options = f"dtype={tensor.dtype}" + ", requires_grad=True" * tensor.requires_grad
     if tensor.is_meta or not tensor.numel():
