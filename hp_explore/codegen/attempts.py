@@ -63,13 +63,10 @@ def simplest_form(call: ModuleCall) -> Selection:
 
 
 def _untouched(trees: ReshardTrees) -> Selection:
-    def make(names: dict[str, Any]) -> Any:
-        return trees.module_call.unbound_forward
-
-    validate(trees.module_call, make)
-    return Selection(
-        Form.UNTOUCHED, "Untouched: as written, it already does each rank's part.", make
-    )
+    forward = trees.module_call.unbound_forward
+    why = "Untouched: as written, it already does each rank's part."
+    validate(trees.module_call, make := lambda names: forward)
+    return Selection(Form.UNTOUCHED, why, make)
 
 
 def _edited(trees: ReshardTrees) -> Selection:
@@ -90,10 +87,7 @@ def _edited(trees: ReshardTrees) -> Selection:
 
 
 def _with_calls_edited(
-    trees: ReshardTrees,
-    source: FunctionSource,
-    values: ValueMap,
-    placed: list[Edit],
+    trees: ReshardTrees, source: FunctionSource, values: ValueMap, placed: list[Edit]
 ) -> Selection:
     call, drawn = trees.module_call, list(streams(trees, values))
     devices = list(own_devices(call.region, source.method))

@@ -13,10 +13,10 @@ from hp_explore.codegen.attempts import Selection, can_be_wrapped, rewrite_of, s
 from hp_explore.codegen.emit.listing import Form, Rewrite
 from hp_explore.codegen.emit.namespace import Namespace
 from hp_explore.codegen.modules.cache_key import cache_key
+from hp_explore.codegen.modules.call_tree import CallTree
 from hp_explore.codegen.modules.containers import holds_tensors, is_plain, leaves
 from hp_explore.codegen.modules.dead_calls import failing_dead_call
 from hp_explore.codegen.modules.module_call import Item, ModuleCall, needed_items
-from hp_explore.codegen.modules.module_calls import ModuleCalls
 from hp_explore.codegen.modules.signature import declared_signature
 from hp_explore.codegen.patcher.source_rules import (
     ModuleRules,
@@ -47,7 +47,7 @@ class Selector:
 
     def __init__(self, ranks: RankProgram, namespace: Namespace) -> None:
         self.ranks, self.namespace = ranks, namespace
-        self.calls = ModuleCalls(ranks)
+        self.calls = CallTree(ranks)
         self.source_rules = rules_by_module(self.calls)
         self._rewrites: dict[ModuleCall, Rewrite] = {}
         self._keys: dict[ModuleCall, Hashable] = {}

@@ -116,17 +116,10 @@ def _parsed(text: str) -> SourceFile | None:
         return None
 
 
-_read: dict[str, tuple[list[str], SourceFile | None]] = {}
-
-
 def source_of(file: str) -> SourceFile | None:
     """The index of a file or notebook cell, from the text that tracebacks show for it."""
     lines = linecache.getlines(file)
-    if not lines:
-        return None
-    if file not in _read or _read[file][0] is not lines:
-        _read[file] = lines, _parsed("".join(lines))
-    return _read[file][1]
+    return _parsed("".join(lines)) if lines else None
 
 
 def code_of(function: Any) -> CodeType | None:

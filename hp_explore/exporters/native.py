@@ -1,24 +1,22 @@
 """The formats that other parts of the package write, and that can express every plan."""
 
+import functools
 from collections.abc import Mapping
 from typing import Any
 
 from hp_explore.inference import RankProgram
-from hp_explore.plan import ModelRecord, Plan
+from hp_explore.plan import ModelRecord
 from hp_explore.plan.files import plan_to_text
 
 
-def recorded_plan(rank_program: RankProgram) -> Plan:
+def plan_file(rank_program: RankProgram, filename: str) -> str:
     """The plan, with a note of the model and inputs that it was applied to."""
-    return rank_program.plan.replace(model=ModelRecord.of(rank_program.program))
+    plan = rank_program.plan.replace(model=ModelRecord.of(rank_program.program))
+    return plan_to_text(plan, filename)
 
 
-def yaml_plan(rank_program: RankProgram) -> str:
-    return plan_to_text(recorded_plan(rank_program), "plan.yaml")
-
-
-def json_plan(rank_program: RankProgram) -> str:
-    return plan_to_text(recorded_plan(rank_program), "plan.json")
+yaml_plan = functools.partial(plan_file, filename="plan.yaml")
+json_plan = functools.partial(plan_file, filename="plan.json")
 
 
 def generated_code(rank_program: RankProgram) -> str:

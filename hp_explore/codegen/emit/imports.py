@@ -12,23 +12,21 @@ _NARROWEST_LIMIT = 88
 
 def import_block(imports: Iterable[Import]) -> list[str]:
     """A paragraph each for the standard library, torch, and the model's own packages."""
+    members: dict[tuple[str, str], list[str]] = defaultdict(list)  # An alias gets its own line.
     sections: dict[int, list[tuple[Any, str]]] = defaultdict(list)
-    together: dict[str, list[str]] = defaultdict(list)
     for module, name, alias in set(imports):
         if name is None and module.endswith(f".{alias}"):
             module, name = module.removesuffix(f".{alias}"), alias
         if name is None:
             line = f"import {module}" + (f" as {alias}" if alias != module else "")
             sections[_section(module)].append(((False, module.lower(), alias != module), line))
-        elif alias != name:
-            order = (True, module.lower(), _member_order(name), alias)
-            sections[_section(module)].append((order, _from(module, [f"{name} as {alias}"])))
         else:
-            together[module].append(name)
-    for module, names in together.items():
+            members[module, alias * (alias != name)].append(name)
+    for (module, alias), names in members.items():
         names.sort(key=_member_order)
-        order = (True, module.lower(), _member_order(names[0]), "")
-        sections[_section(module)].append((order, _from(module, names)))
+        order = (True, module.lower(), _member_order(names[0]), alias)
+        line = _from(module, [f"{names[0]} as {alias}"] if alias else names)
+        sections[_section(module)].append((order, line))
     texts = {key: "\n".join(line for _, line in sorted(lines)) for key, lines in sections.items()}
     # Whether a linter takes a package for the user's own depends on where it runs.
     return [f"# isort: split\n{text}" if key > 1 else text for key, text in sorted(texts.items())]

@@ -65,15 +65,12 @@ def library() -> Library:
 def _read(source: str, found: Library) -> None:
     lines = source.split("\n")
     for node in ast.parse(source).body:
-        if isinstance(node, ast.Import):
-            for each in node.names:
+        if isinstance(node, ast.Import | ast.ImportFrom):
+            origin = getattr(node, "module", "")
+            for each in node.names if not origin.startswith("hp_explore") else ():
+                module, member = (origin, each.name) if origin else (each.name, None)
                 alias = each.asname or each.name
-                found.imports[alias] = Import(each.name, None, alias)
-        elif isinstance(node, ast.ImportFrom):
-            if node.module and not node.module.startswith("hp_explore"):
-                for each in node.names:
-                    alias = each.asname or each.name
-                    found.imports[alias] = Import(node.module, each.name, alias)
+                found.imports[alias] = Import(module, member, alias)
         elif name := _defined(node):
             start = min(each.lineno for each in (node, *getattr(node, "decorator_list", ())))
             text = "\n".join(lines[start - 1 : node.end_lineno])

@@ -55,12 +55,9 @@ def _torch_functions() -> dict[int, tuple[Any, str]]:
 def _is_found(package: str) -> bool:
     if package in ("__main__", "__mp_main__", "hp_explore") or not is_name(package):
         return False
-    return package in sys.stdlib_module_names or any(_finds(x, package) for x in sys.meta_path)
-
-
-def _finds(finder: Any, package: str) -> bool:
-    spec = finder.find_spec(package, None) if hasattr(finder, "find_spec") else None
-    return spec is not None and spec.origin is not None  # Any folder passes for a namespace.
+    specs = (x.find_spec(package, None) for x in sys.meta_path if hasattr(x, "find_spec"))
+    # Any folder passes for a namespace package, which has no origin.
+    return package in sys.stdlib_module_names or any(spec and spec.origin for spec in specs)
 
 
 def is_importable(module: str | None) -> bool:

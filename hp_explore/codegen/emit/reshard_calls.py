@@ -12,17 +12,25 @@ from hp_explore.layout.split import Split, axes_of, is_even, split_text, without
 Shape = tuple[int, ...]
 
 
+class ReshardText(NamedTuple):
+    """A reshard as text to put around its operand: `function(operand, *arguments)`."""
+
+    function: str
+    arguments: tuple[str, ...]
+
+    def on(self, operand: str) -> str:
+        return f"{self.function}({', '.join([operand, *self.arguments])})"
+
+
 class RuntimeCall(NamedTuple):
     """A call of the runtime on one tensor."""
 
     function: str
     options: dict[str, object]
 
-    def arguments(self) -> list[str]:
-        return [f"{name}={literal(value)}" for name, value in self.options.items()]
-
-    def on(self, operand: str) -> str:
-        return f"{self.function}({', '.join([operand, *self.arguments()])})"
+    def text(self, *more: str, function: str = "") -> ReshardText:
+        named = (f"{name}={literal(value)}" for name, value in self.options.items())
+        return ReshardText(function or self.function, (*named, *more))
 
 
 def group_text(axes: Sequence[Axis]) -> str:
@@ -97,7 +105,7 @@ def _short_backward(there: RuntimeCall, back: RuntimeCall) -> str | None:
 
 
 def _lambda(call: RuntimeCall, name: str) -> str:
-    return f"lambda {name}: {call.on(name)}"
+    return f"lambda {name}: {call.text().on(name)}"
 
 
 def _backward_argument(calls: Sequence[RuntimeCall]) -> list[str]:
@@ -110,16 +118,6 @@ def layouts_note(step: Reshard) -> str:
     if not step.forward and step.backward:
         return f"gradient: {step.backward[0].source} -> {step.backward[-1].target}"
     return f"{step.source.layout} -> {step.target.layout}"
-
-
-class ReshardText(NamedTuple):
-    """A reshard as text to put around its operand: `function(operand, *arguments)`."""
-
-    function: str
-    arguments: tuple[str, ...]
-
-    def on(self, operand: str) -> str:
-        return f"{self.function}({', '.join([operand, *self.arguments])})"
 
 
 def resharded(wrapping: ReshardText | None, operand: str, path: Sequence[object]) -> str:
@@ -145,17 +143,16 @@ def reshard_text(step: Reshard, offsets: str = "") -> ReshardText | None:
         # Autograd may still come by, with zeros for a tensor whose shape alone was read.
         back = (RuntimeCall("no_gradient", there[0].options if len(there) == 1 else {}),)
     if not there and back == (("all_reduce", {"group": back[0].options.get("group")}),):
-        return ReshardText("sum_gradient", tuple(back[0].arguments()))
+        return back[0].text(function="sum_gradient")
     regathers = step.regather and step.target.grad is not None
     alike = len(there) == len(back) == 1 and there[0].options == back[0].options
     if regathers and alike and there[0].function == "all_gather":
-        backward = [f"backward={back[0].function}"]
-        return ReshardText("all_gather_twice", (*there[0].arguments(), *backward))
+        return there[0].text(f"backward={back[0].function}", function="all_gather_twice")
     if len(there) == 1 and len(back) <= 1 and not regathers:
         if not back:
-            return ReshardText(there[0].function, tuple(there[0].arguments()))
+            return there[0].text()
         if short := _short_backward(there[0], back[0]):
-            return ReshardText(there[0].function, (*there[0].arguments(), f"backward={short}"))
+            return there[0].text(f"backward={short}")
     arguments = [_lambda(call, "t") for call in there] + _backward_argument(back)
     return ReshardText("redistribute_twice" if regathers else "redistribute", tuple(arguments))
 
@@ -164,6 +161,6 @@ def bucket_calls(hops: Route, shape: Shape) -> list[str]:
     """The calls of a route for a bucket of tensors, merged wherever shards are equal."""
     mergeable = ("all_reduce", "all_gather", "reduce_scatter")
     return [
-        RuntimeCall("merged" if function in mergeable else "singly", options).on(function)
-        for function, options in route_calls(hops, shape)
+        call.text(function="merged" if call.function in mergeable else "singly").on(call.function)
+        for call in route_calls(hops, shape)
     ]

@@ -125,10 +125,8 @@ def _installing(variant: Variant, name: str, selector: Selector) -> list[str]:
 
 def _on_this_device(variants: Sequence[Variant]) -> list[str]:
     """The lines that set the default device for kept source. Printed code names the device."""
-    kept = [
-        call for each in variants if each.rewrite.form is not Form.PRINTED for call in each.calls
-    ]
-    calls = [call for call in kept if call.region.uses_default_device]
+    kept = [each for each in variants if each.rewrite.form is not Form.PRINTED]
+    calls = [call for each in kept for call in each.calls if call.region.uses_default_device]
     if calls and calls[0].module is None:
         return ["function = on_this_device(function)"]
     names = names_text(call.region.name for call in calls)

@@ -7,7 +7,7 @@ from typing import Any
 from hp_explore.codegen.emit.expressions import literal, quoted
 from hp_explore.codegen.emit.name_lists import names_text
 from hp_explore.codegen.emit.reshard_calls import bucket_calls, groups_of, route_calls
-from hp_explore.codegen.modules.module_calls import ModuleCalls
+from hp_explore.codegen.modules.call_tree import CallTree
 from hp_explore.graph.program import Value
 from hp_explore.inference.steps import Reshard, Source, all_steps, steps_of_kind
 from hp_explore.layout import Route, route
@@ -17,7 +17,7 @@ _MOST_EMBEDDED_ELEMENTS = 256
 
 
 class StorageLines:
-    def __init__(self, calls: ModuleCalls) -> None:
+    def __init__(self, calls: CallTree) -> None:
         self.ranks = ranks = calls.ranks
         used = {local.value for step in all_steps(ranks.steps) for local in step.reads}
         used.update(local.value for call in calls for local in call.kept)
@@ -57,7 +57,7 @@ class StorageLines:
             elif value.kind == "param" or value.type.requires_grad:
                 replicated[literal(shape)].append(value.name)
             for order, call in enumerate(route_calls(_to_partial(source), shape)):
-                partial[order, call.on("x")].append(value.name)
+                partial[order, call.text().on("x")].append(value.name)
             if self.ranks.pipeline and 0 < len(source.stages) < self.ranks.pipeline.size:
                 dropped[tuple(sorted(source.stages))].append(value.name)
         for how, names in sharded.items():

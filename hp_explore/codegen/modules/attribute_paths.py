@@ -1,5 +1,6 @@
 """The attribute paths from modules to their tensors and submodules, cached for each program."""
 
+import functools
 from typing import Any
 
 import torch
@@ -11,34 +12,23 @@ from hp_explore.graph.program import Program, Region, Value
 class AttributePaths:
     def __init__(self, program: Program) -> None:
         self._values = {id(value.data): value for value in program.sources if value.is_stored}
-        self._paths: dict[tuple[Region, Region | Value], str | None] = {}
-        self._inside: dict[Region, list[Value]] = {}
+        self.path, self.stored_in = functools.cache(_path), functools.cache(self._stored_in)
 
     def value_of(self, tensor: torch.Tensor) -> Value | None:
         return self._values.get(id(tensor))
 
-    def path(self, owner: Region, wanted: Region | Value) -> str | None:
-        """The attributes that lead from the module `owner` to a tensor, or to a module it calls."""
-        if (owner, wanted) not in self._paths:
-            self._paths[owner, wanted] = _path(owner, wanted)
-        return self._paths[owner, wanted]
-
-    def stored_in(self, region: Region) -> list[Value]:
+    def _stored_in(self, region: Region) -> list[Value]:
         """The parameters and buffers of a module and of those inside it."""
-        if region not in self._inside:
-            module = region.callee
-            is_module = isinstance(module, torch.nn.Module)
-            tensors = [*module.parameters(), *module.buffers()] if is_module else []
-            self._inside[region] = [value for x in tensors if (value := self.value_of(x))]
-        return self._inside[region]
+        if not isinstance(module := region.callee, torch.nn.Module):
+            return []
+        return [*filter(None, map(self.value_of, (*module.parameters(), *module.buffers())))]
 
 
-@cached_analysis
-def attribute_paths_of(program: Program) -> AttributePaths:
-    return AttributePaths(program)
+attribute_paths_of = cached_analysis(AttributePaths)
 
 
 def _path(owner: Region, wanted: Region | Value) -> str | None:
+    """The attributes that lead from the module `owner` to a tensor, or to a module it calls."""
     module, item = owner.callee, wanted.data if isinstance(wanted, Value) else wanted.callee
     if not isinstance(module, torch.nn.Module) or item is module:
         return None

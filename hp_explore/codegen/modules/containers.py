@@ -47,9 +47,8 @@ def values_in(tree: Any) -> list[tuple[Path, Value]]:
 
 
 def path_text(path: Path, refer: Refer) -> str:
-    return "".join(
-        f".{key}" if isinstance(key, Field) else f"[{literal(key, refer)}]" for key in path
-    )
+    parts = (f".{key}" if isinstance(key, Field) else f"[{literal(key, refer)}]" for key in path)
+    return "".join(parts)
 
 
 def is_plain(leaf: Any) -> bool:

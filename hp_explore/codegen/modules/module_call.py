@@ -48,7 +48,7 @@ class ModuleCall:
     def unbound_forward(self) -> Any:
         return self.region.callee if self.module is None else type(self.module).forward
 
-    @property
+    @functools.cached_property
     def paths(self) -> AttributePaths:
         return attribute_paths_of(self.ranks.program)
 

@@ -69,10 +69,7 @@ class ReshardTrees:
 
     def all_users(self, local: ShardedValue) -> list[Compute | ModuleCall | None]:
         """The users of `local`, directly or through reshards."""
-        return [
-            user
-            for reader in self._readers[self._resolved(local)]
-            for user in (
-                self.all_users(reader.target) if isinstance(reader, Reshard) else [reader.user]
-            )
-        ]
+        users = []
+        for reader in self._readers[self._resolved(local)]:
+            users += self.all_users(reader.target) if isinstance(reader, Reshard) else [reader.user]
+        return users

@@ -7,9 +7,9 @@ from hp_explore.codegen.emit.expressions import comment_lines
 from hp_explore.codegen.emit.listing import Form, Line, Rewrite
 from hp_explore.codegen.emit.namespace import Namespace
 from hp_explore.codegen.emit.reshard_calls import layouts_note, reshard_text
+from hp_explore.codegen.modules.call_tree import CallTree
 from hp_explore.codegen.modules.containers import values_in
 from hp_explore.codegen.modules.module_call import ModuleCall
-from hp_explore.codegen.modules.module_calls import ModuleCalls
 from hp_explore.codegen.modules.reshard_trees import ReshardTrees
 from hp_explore.codegen.patcher.wrap import BodyWrapper
 from hp_explore.errors import PlanError
@@ -31,7 +31,7 @@ class ModuleRules:
         return bool(self.replacement or self.compute)
 
 
-def rules_by_module(calls: ModuleCalls) -> dict[str, ModuleRules]:
+def rules_by_module(calls: CallTree) -> dict[str, ModuleRules]:
     """The source rules of each module that has any, by its qualified name."""
     rules, root = calls.ranks.plan.source_rules, calls.root.region.callee
     called = {x.region.name: x.module for x in calls if rules and x.module is not None}

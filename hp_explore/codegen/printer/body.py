@@ -66,6 +66,11 @@ class FunctionBody:
         self._last_use = {local: index for index, item in enumerate(items) for local in item.reads}
         self._last_use.update(dict.fromkeys(kept, NEVER))
 
+    @property
+    def receiver(self) -> list[str]:
+        """The parameter that takes the module, unless a function was traced."""
+        return [] if self.module_call.module is None else [self.owner]
+
     def reserve(self, name: str, local: ShardedValue | None = None) -> None:
         """Takes `name` for a parameter, for as long as `local` is needed or for good."""
         self._busy_until[name] = self._last_use.get(local, 0) if local else NEVER

@@ -28,16 +28,11 @@ def print_forward(
     printer.print_all()
     write_back(printer, updates)
     return_result(printer)
-    return [*header("forward", signature.text(printer.refer, *receiver(printer))), *printer.lines]
+    return [*header("forward", signature.text(printer.refer, *printer.receiver)), *printer.lines]
 
 
 def header(name: str, parameters: str) -> list[Line]:
     return [Line(text) for text in wrapped(f"def {name}({parameters}):")]
-
-
-def receiver(printer: Printer) -> list[str]:
-    """The parameter that takes the module, unless a function was traced."""
-    return [printer.owner] if printer.module_call.module is not None else []
 
 
 def start_function(

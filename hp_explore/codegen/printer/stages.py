@@ -17,7 +17,6 @@ from hp_explore.codegen.modules.signature import (
 )
 from hp_explore.codegen.printer.function import (
     header,
-    receiver,
     return_result,
     start_function,
     write_back,
@@ -60,7 +59,7 @@ def print_stages(
             return_result(printer)
         else:
             _emit_sends(printer, f"return {as_tuple([*map(printer.name, kept)])}", sent)
-        parameters = ", ".join([*receiver(printer), inbox, *inputs])
+        parameters = ", ".join([*printer.receiver, inbox, *inputs])
         lines += [*_GAP, *header(f"stage_{stage}", parameters), *printer.lines]
     return lines
 
@@ -113,7 +112,7 @@ def _forward(
         literal([[*map(meta, border)] for border in borders]),
         quoted(axis),
         "{" + ", ".join(map(traced, inputs)) + "}",
-        *receiver(printer),
+        *printer.receiver,
         *(f"{name}={name}" for name in inputs),
     ]
     for name in inputs:
@@ -124,4 +123,4 @@ def _forward(
                 summed = ReshardText("sum_gradient_of_stages", (quoted(axis), stages))
                 printer.emit(f"{name} = {resharded(summed, name, path)}", mark="added")
     printer.emit(f"return run_stage({', '.join(arguments)})")
-    return [*header("forward", signature.text(refer, *receiver(printer))), *printer.lines]
+    return [*header("forward", signature.text(refer, *printer.receiver)), *printer.lines]

@@ -159,9 +159,8 @@ class Printer(FunctionBody):
             self.emit(text, child)
         elif flat:
             by_index = {at[0]: local for local, at in made.items()}
-            names = [
-                self.define(by_index[i], h) if i in by_index else "_" for i, h in enumerate(hints)
-            ]
+            hinted = enumerate(hints)
+            names = [self.define(by_index[i], h) if i in by_index else "_" for i, h in hinted]
             self.assign(_unpacked(names), text, child, note)
         else:
             until = max(self._last_use[local] for local in made)

@@ -81,10 +81,8 @@ class RetraceOnShards(Retrace):
         self.at, self.items = at, needed_items(call.items, call.kept)
         self._reshards: dict[Hashable, list[Reshard]] = defaultdict(list)
         for reshard in (item for item in self.items if isinstance(item, Reshard)):
-            kind = reshard.source.value.type
-            self._reshards[_text(reshard), local_shape(reshard.source, at), kind.dtype].append(
-                reshard
-            )
+            key = _text(reshard), local_shape(reshard.source, at), reshard.source.value.type.dtype
+            self._reshards[key].append(reshard)
         self.names: dict[str, Any] = {"reshard_stub": self._reshard, "own_stream": self._stream}
         self.names["MESH"] = types.SimpleNamespace(device=torch.device("cpu"))
         self.names |= {each.__name__: each for each in (changed_at, divided, multiplied)}
@@ -173,9 +171,8 @@ class _Comparison:
             for source, last in run.updates.items()
             if (local := run.locals.get(source)) and self._is_kept(local)
         }
-        if not same or written != {
-            v: planned.get(last) for v, last in run.module_call.updates.items()
-        }:
+        updates = {value: planned.get(last) for value, last in run.module_call.updates.items()}
+        if not same or written != updates:
             raise Rejected(self._first_difference())
 
     def _is_kept(self, local: ShardedValue) -> bool:

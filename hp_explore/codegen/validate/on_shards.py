@@ -73,8 +73,9 @@ def trace_on_shards(
     except TraceError as error:
         if isinstance(error.__cause__, Rejected):
             raise error.__cause__ from None
-        brief = str(error.__cause__ or error).strip().partition("\n")[0][:160]
-        said = (str(error) if located else brief).rstrip(".")
+        if located:
+            raise Rejected(f"The model's own code fails on shards: {error}") from None
+        said = str(error.__cause__ or error).strip().partition("\n")[0][:160].rstrip(".")
         raise Rejected(f"its own code fails on shards ({said})") from None
 
 

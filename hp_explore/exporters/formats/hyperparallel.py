@@ -93,11 +93,8 @@ def _owner(parameter: str, borders: dict[str, Hook]) -> str:
     """The parameter's module, or the block that took that module over."""
     module = parameter.rpartition(".")[0]
     block = module.rpartition(".")[0]
-    is_block = (
-        block in borders
-        and "0" in borders[block].outputs
-        and borders[block].outputs["0"].given.partials
-    )
+    output = borders[block].outputs.get("0") if block in borders else None
+    is_block = output is not None and output.given.partials
     return block if module not in borders and is_block else module
 
 

@@ -70,9 +70,8 @@ def _tensor_map(local: ShardedValue) -> dict[str, Any]:
     layout = local.layout
     if any(axis.size < axis.full_size for axis, _ in layout.partials):
         raise LayoutError(f"A tensor map cannot express {layout}: only entire axes are partial.")
-    return {"tensor_map": layout.tensor_map} | (
-        {"partial": layout.partial} if layout.partials else {}
-    )
+    partial = {"partial": layout.partial} if layout.partials else {}
+    return {"tensor_map": layout.tensor_map, **partial}
 
 
 def _spec(local: ShardedValue) -> RawSource:

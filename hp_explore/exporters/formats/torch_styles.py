@@ -102,9 +102,7 @@ class Styles:
         The code in between then makes positions and masks for the unsharded sequence.
         """
         value = region.result
-        if region.parent is None or any(
-            value in call.operands for call in own_calls(region.parent)
-        ):
+        if region.parent is None or any(value in x.operands for x in own_calls(region.parent)):
             return False
         takers = {
             sibling: name

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from torch import nn
 
+from hp_explore.codegen.validate.on_shards import Rejected
 from hp_explore.exporters.hooks.extract import Hook, HookReader
 from hp_explore.exporters.hooks.masks import mask_values
 from hp_explore.exporters.hooks.parallel_modules import (
@@ -13,8 +14,8 @@ from hp_explore.exporters.hooks.parallel_modules import (
     parallel_modules,
     unsupported_shards,
 )
-from hp_explore.exporters.hooks.validate import differences_on_shards
-from hp_explore.exporters.refusal import refuse
+from hp_explore.exporters.hooks.validate import validate_hooks
+from hp_explore.exporters.refusal import ExportError, refuse
 from hp_explore.graph.program import Region, Value
 from hp_explore.graph.walk import ancestors
 from hp_explore.graph.wording import module_words, value_words
@@ -39,8 +40,10 @@ class HookedModel:
     masks: set[Value]
 
     def validate(self) -> None:
-        """Refuses unless the model's own code, given shards, makes the plan's local calls."""
-        refuse(self.title, differences_on_shards(self.rank_program, self.hooks, self.masks))
+        try:
+            validate_hooks(self.rank_program, self.hooks, self.masks)
+        except Rejected as reason:
+            raise ExportError(self.title, [str(reason)]) from None
 
 
 def tensor_axes(rank_program: RankProgram) -> tuple[str, ...]:

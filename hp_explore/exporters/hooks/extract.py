@@ -187,7 +187,7 @@ class HookReader:
         """Reshards `value` here, if all of `reads` want one layout that a hook can give."""
         held, wanted = self._held[value], {read.layout for read in reads}
         given = on_axes(held, self._axes)
-        # A hook works out the unsharded shape from a shard's; only a weight's own style knows better.
+        # A hook infers the unsharded shape from a shard's. Only a weight's own style knows it.
         even = knows_shape or all(map(is_even, value.type.shape, given.dims))
         if len(wanted) == 1 and held not in wanted and even:
             (target,) = wanted

@@ -39,26 +39,24 @@ class _StubbedCall(NamedTuple):
     operands: dict[Value, ShardedValue]
 
 
-def differences_on_shards(
-    rank_program: RankProgram, hooks: dict[Region, Hook], masks: set[Value]
-) -> Iterator[str]:
+def validate_hooks(rank_program: RankProgram, hooks: dict[Region, Hook], masks: set[Value]) -> None:
+    """Raises `Rejected` unless the model's own code, given shards, makes the plan's local calls."""
     program, mesh = rank_program.program, rank_program.mesh
     expected = list(_expected(rank_program, hooks, masks))
-    if uneven := next(_uneven(expected), None):
-        yield uneven
-        return
+    for operand in (x for step in expected for x in _operands(step) if x):
+        shape = operand.value.type.shape
+        if not all(map(is_even, shape, operand.layout.dims)):
+            raise Rejected(
+                f"{operand.layout} shards {value_words(operand.value)}, of shape {list(shape)}, "
+                "unevenly. Between modules, these libraries take all shards to be equal."
+            )
     shards = iter(_input_shards(rank_program, mesh.ranks[0]))
     args, kwargs = map_named(program.example, "", lambda path, tensor: next(shards))
     try:
         model = with_stubs(rank_program, hooks)
     except (TypeError, RuntimeError) as error:
-        yield f"The model cannot be copied, so its code cannot be tried on shards: {error}"
-        return
-    try:
-        local = trace_on_shards(model, args, kwargs, located=True)
-    except Rejected as error:
-        yield f"Hooks leave the model as it is, and {error}."
-        return
+        raise Rejected(f"The model cannot be copied to try it on shards: {error}") from None
+    local = trace_on_shards(model, args, kwargs, located=True)
     local_masks = mask_values(local, opaque=(op_name(CollectiveStub), op_name(ModuleStub)))
     calls = [
         call
@@ -70,15 +68,15 @@ def differences_on_shards(
         spans = [span for span in call.spans if span.file != stubs.__file__] if call else []
         where = place(call.region.name, spans) if call else ""
         if step is None or call is None or not _is_same(step, call):
-            yield f"{where}on shards, the model's code {_words(call)}; the plan {_needs(step)}."
-            return
+            does = f"the model's code {_words(call)}"
+            raise Rejected(f"{where}on shards, {does}; the plan {_needs(step)}.")
         ignored = rule_for(step.call.op).shape_only if isinstance(step, Compute) else ()
         for index, (planned, value) in enumerate(zip(_operands(step), call.operands, strict=True)):
             if planned is not None and planned.value in masks and index not in ignored:
                 pairs.append((planned, value, where))
     outputs = zip(rank_program.outputs, local.outputs.values(), strict=True)
     pairs += [(planned, value, "") for planned, value in outputs if planned.value in masks]
-    yield from _unequal(rank_program, local, local_masks, pairs)
+    _compare_masks(rank_program, local, local_masks, pairs)
 
 
 def _expected(
@@ -111,17 +109,6 @@ def _operands(step: Compute | _StubbedCall) -> Sequence[ShardedValue | None]:
     if isinstance(step, Compute):
         return step.operands
     return [step.operands.get(value) for value in step.region.inputs.values()]
-
-
-def _uneven(expected: list[Compute | _StubbedCall]) -> Iterator[str]:
-    for step in expected:
-        for local in filter(None, _operands(step)):
-            shape = local.value.type.shape
-            if not all(map(is_even, shape, local.layout.dims)):
-                yield (
-                    f"{local.layout} shards {value_words(local.value)}, of shape {list(shape)}, "
-                    "unevenly. Between modules, these libraries take all shards to be equal."
-                )
 
 
 def _shard(tensor: torch.Tensor, layout: Layout, rank: int) -> torch.Tensor:
@@ -181,17 +168,16 @@ def _needs(step: Compute | _StubbedCall | None) -> str:
     return f"needs {name} to make the {result.layout} shard of {list(result.value.type.shape)}"
 
 
-def _unequal(
+def _compare_masks(
     rank_program: RankProgram,
     local: Program,
     local_masks: set[Value],
     pairs: list[tuple[ShardedValue, Value, str]],
-) -> Iterator[str]:
+) -> None:
     """Compares masks on the first and the last rank, which differ on every axis."""
     compared = {planned.value for planned, _, _ in pairs}
     if sum(v.type.numel for call in ancestors(compared) for v in call.results) > _MOST_ELEMENTS:
-        yield "Its masks are too large to compare. Export a trace with a smaller batch or sequence."
-        return
+        raise Rejected("Its masks are too large to compare. Trace a smaller batch or sequence.")
     unsharded = evaluate(compared, {})
     for rank in (rank_program.mesh.ranks[0], rank_program.mesh.ranks[-1]):
         shards = zip(local.inputs.values(), _input_shards(rank_program, rank), strict=True)
@@ -200,9 +186,8 @@ def _unequal(
         for planned, value, where in {pair[:2]: pair for pair in reversed(pairs)}.values():
             wanted = _shard(unsharded[planned.value], planned.layout, rank)
             if planned.layout.partials or value not in own or not torch.equal(own[value], wanted):
-                yield (
+                raise Rejected(
                     f"{where}the plan needs the {planned.layout} shard of "
                     f"{value_words(planned.value)}, and on rank {rank} the model's own code "
                     "makes something else of its local sizes."
                 )
-                return

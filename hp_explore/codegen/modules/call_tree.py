@@ -19,7 +19,7 @@ from hp_explore.inference.steps import (
 )
 
 
-class ModuleCalls:
+class CallTree:
     """The module calls of a per-rank program, without those inside a branch or loop."""
 
     def __init__(self, ranks: RankProgram) -> None:
