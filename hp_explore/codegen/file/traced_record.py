@@ -1,4 +1,4 @@
-"""The source of the `Traced` record, which an exported file compares each call with."""
+"""The source of the `TracedCall` record, which an exported file compares each call with."""
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -29,7 +29,7 @@ class StateValue(NamedTuple):
 
 @dataclass(frozen=True)
 class AcceptedCalls:
-    """How a call may differ from the traced one. The fields are as in the runtime's `Traced`."""
+    """How a call may differ from the traced one. The runtime's `TracedCall` has these fields."""
 
     names: Mapping[Value, Mapping[int, str]] = field(default_factory=dict)  # Of inputs' dimensions.
     sizes: Mapping[str, range] = field(default_factory=dict)
@@ -63,7 +63,7 @@ def traced_text(selector: Selector, storage: StorageLines, accepted: AcceptedCal
         "unchecked": dict(accepted.unchecked),
     }
     shown = [f"{k}={literal(v, refer)}" for k, v in fields.items() if v or k == "training"]
-    return f"Traced({', '.join([literal(arguments, refer), *shown])})"
+    return f"TracedCall({', '.join([literal(arguments, refer), *shown])})"
 
 
 def _names(names: Sequence[str]) -> RawSource | None:

@@ -21,7 +21,7 @@ AGAIN = "or trace and export again."
 NONE: Mapping[str, Any] = types.MappingProxyType({})
 
 
-class Traced(NamedTuple):
+class TracedCall(NamedTuple):
     """The facts of the traced call, and how far another call may differ from it."""
 
     arguments: dict[str, Any]  # Any other must be at its default.
@@ -38,7 +38,7 @@ class Traced(NamedTuple):
     unchecked: Mapping[str, str] = NONE  # Condition: module.
 
 
-def require_model(model: Any, traced: Traced) -> None:
+def require_model(model: Any, traced: TracedCall) -> None:
     """Raises unless `model` has the traced modules, and the same tied parameters."""
     if "parallel_plan" in getattr(model, "__dict__", ()):
         raise ValueError("This model is parallelized already. Pass an unsharded one.")
@@ -74,7 +74,7 @@ def require_ties(params: Mapping[str, torch.Tensor], tied: Sequence[Sequence[str
 class Guard:
     """The guard that `parallelize` keeps on a model. It finds modules by name, in a copy too."""
 
-    def __init__(self, model: Any, traced: Traced, gradients: Gradients) -> None:
+    def __init__(self, model: Any, traced: TracedCall, gradients: Gradients) -> None:
         self.traced, self.gradients, self.grid = traced, gradients, MESH.grid
         self.constants, self.kept, self.frozen = dict(CONSTANTS), dict(KEPT), set(traced.frozen)
         self.function = None if isinstance(model, torch.nn.Module) else model
@@ -151,7 +151,7 @@ class Guard:
                 )
 
 
-def require_arguments(given: dict[str, tuple[Any, Any]], traced: Traced) -> None:
+def require_arguments(given: dict[str, tuple[Any, Any]], traced: TracedCall) -> None:
     seen: dict[str, int] = {}
     for name, (got, want) in given.items():
         require(name, got, want, seen, traced.why_fixed)
@@ -175,7 +175,7 @@ def require_arguments(given: dict[str, tuple[Any, Any]], traced: Traced) -> None
             )
 
 
-def require_state(modules: Mapping[str, Any], traced: Traced) -> None:
+def require_state(modules: Mapping[str, Any], traced: TracedCall) -> None:
     for name, module in modules.items() if traced.training is not None else ():
         if module.training != (training := traced.training != (name in traced.other_mode)):
             raise ValueError(
@@ -204,7 +204,7 @@ def require_state(modules: Mapping[str, Any], traced: Traced) -> None:
                 )
 
 
-def require_conditions(model: Any, traced: Traced) -> None:
+def require_conditions(model: Any, traced: TracedCall) -> None:
     """Raises under a dtype, device or grad mode in which some module makes other calls."""
     if not traced.unchecked:
         return
@@ -222,7 +222,7 @@ def require_conditions(model: Any, traced: Traced) -> None:
 
 
 def guarded(
-    model: Any, forward: Any, traced: Traced, reductions: list[Reduction], bucket_bytes: int
+    model: Any, forward: Any, traced: TracedCall, reductions: list[Reduction], bucket_bytes: int
 ) -> Any:
     """The model, or the traced function's `forward`, with the check before each call."""
     guard = Guard(model, traced, Gradients(reductions, bucket_bytes))

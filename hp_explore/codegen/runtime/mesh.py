@@ -20,7 +20,7 @@ class Group(NamedTuple):
     process_group: Any
 
 
-class Mesh:
+class RankMesh:
     """This rank's view of the mesh. `parallelize` connects it."""
 
     shape: dict[str, int]
@@ -90,7 +90,7 @@ class Mesh:
         return Group(axes, list(own.values()), list(own).index(rank), ranks, joined)
 
 
-MESH = Mesh()
+MESH = RankMesh()
 
 
 def issue(kind: str, group: Group, function: Callable[..., Any], *tensors: Any, **how: Any) -> None:
