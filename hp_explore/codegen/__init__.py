@@ -3,7 +3,6 @@
 from typing import TYPE_CHECKING
 
 from hp_explore.codegen.emit.listing import Forward, Line
-from hp_explore.graph.analysis_cache import cached_analysis
 
 if TYPE_CHECKING:
     from hp_explore.codegen.generated import Generated
@@ -12,10 +11,9 @@ if TYPE_CHECKING:
 __all__ = ["Forward", "Line", "generate"]
 
 
-@cached_analysis
 def generate(rank_program: "RankProgram") -> "Generated":
     """The code of a per-rank program. It is generated lazily, and cached on the program."""
     # Imported here, so that the source index can be used without torch.
-    from hp_explore.codegen.generated import Generated
+    from hp_explore.codegen.generated import generated_for
 
-    return Generated(rank_program)
+    return generated_for(rank_program)

@@ -12,6 +12,7 @@ from hp_explore.codegen.guards.accepted_calls import accepted_calls
 from hp_explore.codegen.modules.module_call import ModuleCall
 from hp_explore.codegen.patcher.original import original_lines
 from hp_explore.codegen.select import Selector
+from hp_explore.graph.analysis_cache import cached_analysis
 from hp_explore.graph.program import Region
 from hp_explore.inference.steps import RankProgram
 
@@ -66,3 +67,6 @@ class Generated:
         title = self._ranks.program.name if call.module is None else type(call.module).__name__
         generated = original if rewrite.form is Form.UNTOUCHED else rewrite.lines
         return Forward(title, modules, rewrite.form, note + rewrite.why, original, generated)
+
+
+generated_for = cached_analysis(Generated)
