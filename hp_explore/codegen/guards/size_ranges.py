@@ -50,7 +50,7 @@ class SizeRanges:
     def why_fixed(self, ranges: Ranges) -> str:
         return "".join(
             f"The {name} size is fixed because of {os.path.basename(x.file)}:{x.line}, which "
-            f"{'branches on it' if x.test else 'flips it into a plain Python number'}. "
+            f"{'branches on it' if x.test else 'turns it into a plain Python number'}. "
             for name, x in self._reasons.items()
             if name not in ranges
         )
