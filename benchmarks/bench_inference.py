@@ -1,4 +1,8 @@
-"""Inference of a whole model, beside DTensor's forward on meta tensors and a fake process group."""
+"""Inference of a model, beside DTensor's forward on meta tensors and a fake process group.
+
+DTensor's first forward runs the model's Python, so our figure beside it includes the trace. Neither
+includes building the model. After an edit, a user of DTensor must run the forward again.
+"""
 
 import gc
 import itertools
@@ -95,10 +99,11 @@ def peak_megabytes(program: hp.Program, plan: hp.Plan) -> float:
 
 def rows() -> list[Row]:
     hp.infer(hp.trace(torch.neg, (torch.ones(1),)), hp.Plan(hp.Mesh(x=1))).cost()  # The imports.
-    program, plan = traced(), megatron(4, 8)
-    forward = dtensor()
-    cold, their_first = first(program, plan), seconds(forward)
-    edited, their_repeat = after_an_edit(program, plan, forward)
+    hp.trace(llama3("8b", 1), batch=1, tokens=2)  # What transformers imports late, for both.
+    model, plan, forward = llama3("8b"), megatron(4, 8), dtensor()
+    cold = seconds(lambda: hp.infer(hp.trace(model, batch=BATCH, tokens=TOKENS), plan).collectives)
+    their_first = seconds(forward)
+    edited, their_repeat = after_an_edit(traced(), plan, forward)
 
     def new(layers: int, mesh: tuple[int, int], batch: int) -> float:
         # Another batch each time gives shapes that no cache has seen.
@@ -107,9 +112,9 @@ def rows() -> list[Row]:
     few, many = new(32, (2, 4), 4096), new(32, (2048, 8), 2048)
     short, long = new(8, (4, 8), 16), new(80, (4, 8), 32)
     small, large = (peak_megabytes(traced(layers), plan) for layers in (8, 80))
-    work = "First inference of Llama 3 8B, `dp=4, tp=8`, with backward"
+    work = "Trace and first inference of Llama 3 8B, `dp=4, tp=8`, with backward"
     return [
-        Row(work, "DTensor's first forward", cold, their_first, 1 / 20),
+        Row(work, "DTensor's first forward", cold, their_first, 1 / 15),
         Row("Again after one edit, with cost", "its repeat forward", edited, their_repeat, 1 / 20),
         Row("First inference on 16,384 devices", "ours on 8", many, few, 1.5),
         Row("First inference of 80 layers", "ours of 8", long, short, 10),

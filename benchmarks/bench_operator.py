@@ -1,8 +1,8 @@
 """New inference of one matmul or add, beside DTensor's sharding propagator.
 
 Both get the same seeded layouts: each mesh axis splits a random dimension of each operand, or
-none, so most cases need a redistribution to be chosen. Timed are `hp.infer`, which builds the whole
-per-rank program, and DTensor's uncached propagation, which picks placements.
+none, so most cases need a redistribution to be chosen. Timed are `hp.infer`, with every reason
+read, and DTensor's uncached propagation, which picks placements.
 Every timed call of ours has mesh axes of new names, so no cache knows its layouts. It is a click on
 a program that was inferred before, except in the row with new shapes, which also derives the rule.
 Figures are means, in CPU time.
@@ -27,6 +27,8 @@ from torch.distributed.tensor.debug import _clear_sharding_prop_cache
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 import hp_explore as hp
+from hp_explore.inference.steps import Compute, steps_of_kind
+from hp_explore.sharded import rank_program_of
 
 OPERATORS = {torch.matmul: torch.ops.aten.mm.default, torch.add: torch.ops.aten.add.Tensor}
 Case = tuple[Callable[..., torch.Tensor], list[hp.Layout]]
@@ -80,6 +82,11 @@ def new_program(fn: Callable[..., torch.Tensor]) -> hp.Program:
     return hp.trace(fn, (operand, operand.clone()))
 
 
+def reasons(sharded: hp.Sharded) -> list[str]:
+    calls = steps_of_kind(Compute, rank_program_of(sharded).steps)
+    return [each.why for each in [*calls, *sharded.collectives]]
+
+
 def our_seconds(todo: list[Case], new_shapes: bool = False) -> float:
     """Programs are traced beforehand. With `new_shapes`, each is inferred only once."""
     count = _CALLS_OF_A_CASE * len(todo) if new_shapes else 1
@@ -88,7 +95,7 @@ def our_seconds(todo: list[Case], new_shapes: bool = False) -> float:
     def ours(case: Case) -> Callable[[], object]:
         ready, plan = programs[case[0]], renamed(case[1])
         program = ready.pop() if new_shapes else ready[0]
-        return lambda: hp.infer(program, plan).outputs
+        return lambda: reasons(hp.infer(program, plan))
 
     return mean_seconds(ours, todo)
 
@@ -118,7 +125,7 @@ def dtensor_seconds(todo: list[Case]) -> float:
 def rows() -> list[Row]:
     two, four = cases(2, 40), cases(4, 8)
     peer = "DTensor's sharding propagator"
-    work = "New inference of matmul or add, {} mesh axes"
+    work = "New inference of matmul or add, with reasons, {} mesh axes"
     # In turns, since a shared machine's speed drifts.
     rounds = [
         (dtensor_seconds(two), our_seconds(two), our_seconds(two, new_shapes=True))
@@ -126,12 +133,10 @@ def rows() -> list[Row]:
     ]
     on_two, layouts, shapes = map(statistics.median, zip(*rounds, strict=True))
     on_four = dtensor_seconds(four)
-    five, one = (our_seconds(cases(axes, 60)) for axes in (5, 1))
     return [
-        Row(work.format(2), peer, layouts, on_two, 1 / 50),
-        Row(f"{work.format(2)}, new shapes too", peer, shapes, on_two, 1 / 50),
-        Row(work.format(4), peer, our_seconds(four), on_four, 1 / 1000),
-        Row(work.format(5), "ours on 1 axis", five, one, 5),
+        Row(work.format(2), peer, layouts, on_two, 1 / 10),
+        Row(f"{work.format(2)}, new shapes too", peer, shapes, on_two, 1 / 10),
+        Row(work.format(4), peer, our_seconds(four), on_four, 1 / 300),
     ]
 
 

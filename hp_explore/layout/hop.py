@@ -17,17 +17,17 @@ _MOST_PAIRS_COUNTED = 4096
 
 @dataclass(frozen=True, slots=True)
 class Hop:
-    """From `source` to `target`, within each group `mesh.group(rank, axes)`.
+    """One step from `source` to `target`, within each group `mesh.group(rank, axes)`.
 
     - `slice`: each rank keeps a part of what it holds.
-    - `pend`: each rank turns what it holds into an operand of `reduction`, by filling in the
+    - `pend`: each rank makes what it holds a partial result of `reduction`, by filling in the
       reduction's neutral element wherever another rank of the group contributes.
     - `all_reduce`, `reduce_scatter`: the group's tensors are combined by `reduction`, and each
       rank gets the part of the result that `target` gives it.
     - `all_gather`, `all_to_all`: the group's members hold disjoint parts, and each rank gets from
       each member what `target` gives it of that member's part.
-      An `all_to_all` that leaves the layout as it is deals rows by their data, taken to be even.
-    - `permute`: each rank gets one member's whole shard, see `sender`.
+      An `all_to_all` that leaves the layout as it is sends rows to experts, taken to be even.
+    - `permute`: each rank gets one member's entire shard, see `sender`.
     """
 
     kind: str
@@ -41,7 +41,7 @@ class Hop:
         return self.kind not in LOCAL_KINDS
 
     def sender(self, rank: int) -> int:
-        """For a `permute`: the rank whose shard `rank` gets. Each rank sends exactly once."""
+        """The rank whose shard `rank` gets in a `permute`. Each rank sends exactly once."""
         mesh = self.source.mesh
         group = mesh.group(rank, self.axes)
         holds = {member: _piece(self.source, member) for member in group}
@@ -58,30 +58,30 @@ class Hop:
         if not self.communicates:
             return 0
         members = ways(self.axes)
+        if self.kind == "all_gather":
+            return math.prod(self.target.local_shape(shape)) * (members - 1) / members
         held = math.prod(self.source.local_shape(shape))
         if self.kind == "permute":
             return held
-        if self.kind == "all_gather":
-            return math.prod(self.target.local_shape(shape)) * (members - 1) / members
         if self.kind == "all_reduce":
             return 2 * held * (members - 1) / members
         if self.kind == "reduce_scatter":
             if ways(self.target.split_axes) == ways(self.source.split_axes) * members:
                 return held * (members - 1) / members
-            # The target is cut on other axes too, and what no member keeps is not sent.
+            # The target is sharded on other axes too, and what no member keeps is not sent.
             return math.prod(self.target.local_shape(shape)) * (members - 1)
         if self.source == self.target or self._is_transpose():
             return held * (members - 1) / members
-        involved = {axis.name: axis.full_size for axis in self.axes + self._new_axes()}
-        if exact and math.prod(involved.values()) * members <= _MOST_PAIRS_COUNTED:
-            return _counted_once(self, tuple(shape), tuple(involved.items()))
+        if exact:
+            involved = {axis.name: axis.full_size for axis in self.axes + self._new_axes()}
+            if math.prod(involved.values()) * members <= _MOST_PAIRS_COUNTED:
+                return _counted_once(self, tuple(shape), tuple(involved.items()))
         kept = [axis for axis in self.target.split_axes if any(map(axis.overlaps, self.axes))]
         return held * min(members - 1, max(1, members / ways(kept)))
 
     def _new_axes(self) -> tuple[Axis, ...]:
         pairs = zip(self.source.dims, self.target.dims, strict=True)
-        changed = tuple(new[shared_length(old, new) :] for old, new in pairs)
-        return Layout(self.source.mesh, changed).split_axes
+        return axes_of([term for old, new in pairs for term in new[shared_length(old, new) :]])
 
     def _is_transpose(self) -> bool:
         """Whether the group's axes only change dimension: the textbook all-to-all."""
@@ -127,12 +127,12 @@ class Hop:
 
 @functools.lru_cache(maxsize=1024)
 def _counted_once(hop: Hop, shape: tuple[int, ...], involved: tuple[tuple[str, int], ...]) -> int:
-    """Every layer of a model makes the same exchange, and counting it takes milliseconds."""
+    """Caches the count, which takes milliseconds and is the same for every layer."""
     return hop._counted(shape, dict(involved))
 
 
 def shared_length(first: Split, second: Split) -> int:
-    """How many leading terms two cuts share, up to their last shared axis."""
+    """How many leading terms two splits share, up to their last shared axis."""
     shared = 0
     for index, (one, other) in enumerate(zip(first, second, strict=False)):
         if one != other:
@@ -143,7 +143,7 @@ def shared_length(first: Split, second: Split) -> int:
 
 
 def _piece(layout: Layout, rank: int) -> tuple[int, ...]:
-    """Which piece of each evenly cut dimension `rank` holds."""
+    """Which piece of each evenly sharded dimension `rank` holds."""
     at = layout.mesh.coordinates(rank)
     pieces = []
     for split in layout.dims:

@@ -24,32 +24,32 @@ REDUCTIONS = ("sum", "avg", "max", "min", "prod")
 Partials = tuple[tuple[Axis, str], ...]
 
 
-def reduction_runs(pending: Partials) -> list[tuple[str, tuple[Axis, ...]]]:
-    """Pending reductions in the order in which they apply, like neighbours together."""
-    runs = itertools.groupby(pending, key=lambda entry: entry[1])
+def reduction_runs(partials: Partials) -> list[tuple[str, tuple[Axis, ...]]]:
+    """Partial reductions in the order in which they apply, like neighbours together."""
+    runs = itertools.groupby(partials, key=lambda entry: entry[1])
     return [(reduction, tuple(axis for axis, _ in run)) for reduction, run in runs]
 
 
 class Layout(Drawn):
     """A tensor's layout on a mesh. Make one with `mesh.layout("[dp, _] sum(tp)")`.
 
-    Treat it as immutable. `dims` has a `Split` per dimension; `pending` lists the reductions
+    Treat it as immutable. `dims` has a `Split` per dimension; `partials` lists the reductions
     that turn the ranks' tensors into the true one, the first to apply first.
     """
 
-    __slots__ = ("_hash", "_key", "_plain", "_relatives", "_text", "dims", "mesh", "partials")
+    __slots__ = ("_hash", "_key", "_text", "axes", "dims", "mesh", "partials", "split_axes")
 
-    def __init__(self, mesh: Mesh, dims: tuple[Split, ...], pending: Partials = ()) -> None:
-        self.mesh, self.dims, self.partials = mesh, dims, pending
+    def __init__(self, mesh: Mesh, dims: tuple[Split, ...], partials: Partials = ()) -> None:
+        self.mesh, self.dims, self.partials = mesh, dims, partials
+        self.split_axes = axes_of(sum(dims, ()))
+        self.axes = self.split_axes  # Every axis on which ranks hold different things.
         self._key: tuple[Any, ...] = dims
-        if len(pending) > 1:
-            self._key = (dims, *[(op, as_group(axes)) for op, axes in reduction_runs(pending)])
-        elif pending:
-            self._key = (dims, (pending[0][1], (pending[0][0],)))
+        if partials:
+            self.axes += tuple(axis for axis, _ in partials)
+            # The order of the axes in one reduction does not matter.
+            self._key = (dims, *[(op, as_group(axes)) for op, axes in reduction_runs(partials)])
         self._hash = hash(self._key)
-        self._relatives: dict[Partials, Layout] = {}
         self._text = ""
-        self._plain: bool | None = None
 
     @classmethod
     def replicated(cls, mesh: Mesh, ndim: int) -> Layout:
@@ -61,23 +61,12 @@ class Layout(Drawn):
 
     @property
     def partial(self) -> dict[str, str]:
-        """Axis name to the reduction that is pending on it."""
+        """Axis name to the reduction that is partial on it."""
         return {str(axis): reduction for axis, reduction in self.partials}
 
     @property
-    def split_axes(self) -> tuple[Axis, ...]:
-        terms: Any = sum(self.dims, ())
-        return terms if self._plain else axes_of(terms)
-
-    @property
-    def axes(self) -> tuple[Axis, ...]:
-        """Every axis on which ranks hold different things."""
-        split = self.split_axes
-        return (*split, *[axis for axis, _ in self.partials]) if self.partials else split
-
-    @property
     def tensor_map(self) -> tuple[int | tuple[int, ...], ...]:
-        """HyperParallel's form. Pending reductions are no part of it; see `partial`."""
+        """HyperParallel's form. Partial reductions are no part of it; see `partial`."""
         from hp_explore.layout.peers import to_tensor_map
 
         return to_tensor_map(self)
@@ -92,28 +81,22 @@ class Layout(Drawn):
     def with_dim(self, dim: int, split: Split) -> Layout:
         return Layout(self.mesh, (*self.dims[:dim], split, *self.dims[dim + 1 :]), self.partials)
 
-    def with_partials(self, pending: Iterable[tuple[Axis, str]] = ()) -> Layout:
-        pending = tuple(pending)
-        if pending == self.partials:
-            return self
-        if (relative := self._relatives.get(pending)) is None:
-            relative = self._relatives[pending] = Layout(self.mesh, self.dims, pending)
-        return relative
+    def with_partials(self, partials: Iterable[tuple[Axis, str]] = ()) -> Layout:
+        partials = tuple(partials)
+        return self if partials == self.partials else Layout(self.mesh, self.dims, partials)
 
     def check(self, shape: Sequence[int]) -> None:
-        """Raise `LayoutError` unless a tensor of this shape can have this layout."""
+        """Raises `LayoutError` unless a tensor of this shape can have this layout."""
         if len(shape) != self.ndim:
             raise LayoutError(
                 f"{self} has {self.ndim} {'entry' if self.ndim == 1 else 'entries'}, but a tensor "
-                f"of shape {list(shape)} needs {len(shape)}: one per dimension, _ for a whole one."
+                f"of shape {list(shape)} needs {len(shape)}: one per dimension, _ for no split."
             )
-        if is_plain(self):
-            return
         for dim, (size, split) in enumerate(zip(shape, self.dims, strict=True)):
             if split and piece_lengths(size, split) is None:
                 raise LayoutError(
                     f"The blocks of {split_text(split)} do not fit dimension {dim}, of size "
-                    f"{size}: a number of blocks must divide what it cuts, and listed sizes must "
+                    f"{size}: a number of blocks must divide what it splits, and listed sizes must "
                     "add up to it."
                 )
 
@@ -155,25 +138,14 @@ class Layout(Drawn):
     def __repr__(self) -> str:
         if not self._text:
             text = f"[{', '.join(map(split_text, self.dims))}]"
-            for op, axes in reduction_runs(self.partials) if self.partials else ():
+            for op, axes in reduction_runs(self.partials):
                 text += f" {op}({', '.join(map(str, axes))})"
             self._text = text
         return self._text
 
 
-def is_plain(layout: Layout) -> bool:
-    """Whether it has nothing pending, no blocks, and only entire axes of several ranks."""
-    if (plain := layout._plain) is None:
-        plain = not layout.partials
-        for term in sum(layout.dims, ()):
-            if type(term) is not Axis or not 1 < term.size == term.full_size:
-                plain = False
-        layout._plain = plain
-    return plain
-
-
 def shard_further(layout: Layout, shape: Sequence[int], axis: Axis) -> Layout:
-    """Along the first dimension, as `fully_shard` does, unless that would leave ranks empty."""
+    """Also shards the first dimension over `axis`, as FSDP does; the longest, if that is short."""
     local = layout.local_shape(shape)
     dim = 0 if local[0] >= axis.size else local.index(max(local))
     return layout.with_dim(dim, (*layout.dims[dim], axis))

@@ -1,4 +1,4 @@
-"""Reading the layout notation: `[dp, 3*tp] sum(cp)`."""
+"""Reads the layout notation: `[dp, 3*tp] sum(cp)`."""
 
 import itertools
 import re
@@ -18,7 +18,7 @@ _LAYOUT = re.compile(r"\[([^\[\]]*)\](.*)", re.DOTALL)
 _REDUCTION = re.compile(r"\s*(\w+)\s*\(([^()]*)\)")
 _AXIS = re.compile(rf"([^\s/%()]+)\s*(?:/\s*({_NUMBER}))?\s*(?:%\s*({_NUMBER}))?")
 _BLOCK_SIZES = re.compile(rf"\(\s*{_NUMBER}\s*(?:\+\s*{_NUMBER}\s*)*\)")
-_WHOLE = frozenset({"_", "none", "null", "~"})
+_UNSHARDED = frozenset({"_", "none", "null", "~"})
 
 
 def read_layout(mesh: Mesh, spec: str | Sequence[Any] | Layout) -> Layout:
@@ -57,12 +57,12 @@ def _parse(mesh: Mesh, text: str) -> Layout:
     if len(entries) > MAX_DIMS:
         raise LayoutError(f"A tensor has at most {MAX_DIMS} dimensions.")
     dims = tuple(_split(mesh, entry) for entry in entries)
-    layout = Layout(mesh, dims, _pending(mesh, match[2]))
+    layout = Layout(mesh, dims, _partials(mesh, match[2]))
     for first, second in itertools.combinations(layout.axes, 2):
         if first.overlaps(second):
             raise LayoutError(
                 f"Axis {first.name} is used twice. An axis can split one dimension or carry one "
-                "pending reduction; remove one of the two uses."
+                "partial reduction; remove one of the two uses."
             )
     return layout
 
@@ -73,15 +73,15 @@ def _items(text: str) -> list[str]:
 
 
 def _split(mesh: Mesh, entry: str) -> Split:
-    if entry.lower() in _WHOLE:
+    if entry.lower() in _UNSHARDED:
         return ()
     if not entry:
-        raise LayoutError("An entry is empty; write _ for a whole dimension.")
+        raise LayoutError("An entry is empty; write _ for a dimension that is not split.")
     terms = [_term(mesh, text.strip()) for text in entry.split("*")]
     if isinstance(terms[-1], Blocks):
         raise LayoutError(
             f"{entry} ends in blocks that no axis splits. Blocks come before an axis, as in "
-            f"3*{list(mesh.shape)[-1]}; a whole dimension is _."
+            f"3*{list(mesh.shape)[-1]}; write _ for no split."
         )
     return tidy(terms)
 
@@ -90,7 +90,7 @@ def _term(mesh: Mesh, text: str) -> Term:
     if re.fullmatch(_NUMBER, text) or _BLOCK_SIZES.fullmatch(text):
         numbers = tuple(map(int, re.findall(_NUMBER, text)))
         if 0 in numbers:
-            raise LayoutError(f"{text} is not a way to cut blocks: every number must be 1 or more.")
+            raise LayoutError(f"{text} cannot describe blocks: every number must be 1 or more.")
         return Blocks(len(numbers), numbers) if text.startswith("(") else Blocks(numbers[0])
     return _axis(mesh, text)
 
@@ -115,13 +115,13 @@ def _axis(mesh: Mesh, text: str) -> Axis:
     return axis._replace(size=size, stride=stride)
 
 
-def _pending(mesh: Mesh, text: str) -> Partials:
-    pending: list[tuple[Axis, str]] = []
+def _partials(mesh: Mesh, text: str) -> Partials:
+    partials: list[tuple[Axis, str]] = []
     while text.strip():
         match = _REDUCTION.match(text)
         if not match or not _items(match[2]):
             raise LayoutError(
-                f"Cannot read {text.strip()!r:.60}. Only pending reductions, such as sum(tp), "
+                f"Cannot read {text.strip()!r:.60}. Only partial reductions, such as sum(tp), "
                 "follow the brackets."
             )
         if match[1] not in REDUCTIONS:
@@ -129,6 +129,6 @@ def _pending(mesh: Mesh, text: str) -> Partials:
                 f"{match[1]!r:.60} is not a reduction; use {', '.join(REDUCTIONS)}."
                 + (" A mean is avg." if match[1] == "mean" else suggest(match[1], REDUCTIONS))
             )
-        pending += [(_axis(mesh, name), match[1]) for name in _items(match[2])]
+        partials += [(_axis(mesh, name), match[1]) for name in _items(match[2])]
         text = text[match.end() :]
-    return tuple(pending)
+    return tuple(partials)

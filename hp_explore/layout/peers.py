@@ -1,4 +1,4 @@
-"""The same layouts in HyperParallel's and DTensor's forms."""
+"""Converts layouts to and from HyperParallel's and DTensor's forms."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -13,17 +13,17 @@ _TORCH_REDUCTIONS = {"prod": "product"}
 
 def _axis_name(term: Term, layout: Layout, form: str) -> str:
     if isinstance(term, Blocks):
-        raise LayoutError(f"{form} cannot say {layout}: it has no fused blocks such as {term}.")
-    if term.size != term.full_size:
+        raise LayoutError(f"{form} cannot express {layout}: it has no fused blocks such as {term}.")
+    if term.is_part:
         raise LayoutError(
-            f"{form} cannot say {layout}: {term} is a part of an axis. Give the part an axis of "
-            "its own in the mesh."
+            f"{form} cannot express {layout}: {term} is a part of an axis. Give the part an "
+            "axis of its own in the mesh."
         )
     return term.name
 
 
 def axis_names(layout: Layout, form: str) -> list[tuple[str, ...]]:
-    """Per dimension, the whole axes that split it. `form` names who cannot say anything else."""
+    """Per dimension, the mesh axes that split it. `form` is the tool that takes nothing else."""
     return [tuple(_axis_name(term, layout, form) for term in split) for split in layout.dims]
 
 
@@ -43,12 +43,12 @@ def from_tensor_map(
         for number in numbers:
             if type(number) is not int or not -1 <= number < len(from_right):
                 raise LayoutError(
-                    f"Tensor map entry {number!r} is no axis of {mesh}: use -1 for a whole "
-                    f"dimension, or 0 to {len(from_right) - 1}, counted from the right."
+                    f"Tensor map entry {number!r} is no axis of {mesh}: use -1 for an "
+                    f"unsharded dimension, or 0 to {len(from_right) - 1}, counted from the right."
                 )
         entries.append([from_right[number] for number in numbers if number != -1])
-    pending = "".join(f" {reduction}({name})" for name, reduction in partial.items())
-    return mesh.layout(f"{mesh.layout(entries)}{pending}")
+    partials = "".join(f" {reduction}({name})" for name, reduction in partial.items())
+    return mesh.layout(f"{mesh.layout(entries)}{partials}")
 
 
 def placement_specs(layout: Layout) -> list[tuple[str, tuple[int | str, ...]]]:
@@ -59,7 +59,7 @@ def placement_specs(layout: Layout) -> list[tuple[str, tuple[int | str, ...]]]:
         names = [_axis_name(term, layout, "DTensor") for term in split]
         if names != sorted(names, key=order.index):
             raise LayoutError(
-                f"DTensor cannot say {layout}: its public placements split a dimension in mesh "
+                f"DTensor cannot express {layout}: its public placements split a dimension in mesh "
                 f"order, {'*'.join(sorted(names, key=order.index))}. Reorder the mesh's axes."
             )
         specs.update(dict.fromkeys(names, ("Shard", (dim,))))
@@ -88,7 +88,7 @@ def from_placements(mesh: Mesh, placements: Sequence[Any], ndim: int) -> Layout:
         )
     ours = {theirs: name for name, theirs in _TORCH_REDUCTIONS.items()}
     dims: list[list[Axis]] = [[] for _ in range(ndim)]
-    pending = ""
+    partials = ""
     for name, placement in zip(mesh.shape, placements, strict=True):
         # By exact class: the subclasses (strided, masked, norm) mean something else.
         kind = type(placement).__name__
@@ -97,10 +97,10 @@ def from_placements(mesh: Mesh, placements: Sequence[Any], ndim: int) -> Layout:
                 raise LayoutError(f"{placement!r} is out of range for {ndim} dimensions.")
             dims[placement.dim].append(mesh.axis(name))
         elif kind == "Partial":
-            pending += f" {ours.get(placement.reduce_op, placement.reduce_op)}({name})"
+            partials += f" {ours.get(placement.reduce_op, placement.reduce_op)}({name})"
         elif kind != "Replicate":
             raise LayoutError(f"Only Shard, Replicate and Partial can be read, not {placement!r}.")
-    layout = mesh.layout(f"{Layout(mesh, tuple(map(tuple, dims)))}{pending}")
+    layout = mesh.layout(f"{Layout(mesh, tuple(map(tuple, dims)))}{partials}")
     _require_commuting(layout)
     return layout
 
@@ -109,5 +109,6 @@ def _require_commuting(layout: Layout) -> None:
     reductions = {reduction for _, reduction in layout.partials}
     if len(reductions) > 1 and reductions != {"sum", "avg"}:
         raise LayoutError(
-            f"DTensor cannot say {layout}: placements do not fix the order of unlike reductions."
+            f"DTensor cannot express {layout}: placements do not fix the order of unlike "
+            "reductions."
         )

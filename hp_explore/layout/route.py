@@ -1,7 +1,7 @@
 """The cheapest way from one layout to another.
 
-A route shrinks the tensor first (slices, then reduce-scatters), finishes the other reductions,
-and then moves data once: in that one exchange each rank receives only what it lacks.
+A route shrinks the tensor first (slices, then reduce-scatters), all-reduces the rest,
+and then exchanges data once: in that exchange each rank receives only what it lacks.
 """
 
 import functools
@@ -9,7 +9,7 @@ import itertools
 from collections.abc import Sequence
 
 from hp_explore.layout.hop import Hop, shared_length
-from hp_explore.layout.layout import Layout, is_plain, reduction_runs
+from hp_explore.layout.layout import Layout, reduction_runs
 from hp_explore.layout.split import (
     Axis,
     Blocks,
@@ -35,10 +35,7 @@ def route(source: Layout, target: Layout, shape: tuple[int, ...]) -> Route:
     """The hops from `source` to `target` for a tensor of `shape`; none if they mean the same."""
     if source == target:
         return ()
-    if is_plain(source) and is_plain(target):
-        return _Walk(source, target, shape, []).hops()
-    axes = source.axes + target.axes
-    parts = [axis for axis in axes if axis.size < axis.full_size]
+    parts = tuple(axis for axis in source.axes + target.axes if axis.is_part)
     here, goal = _comparable(source, shape, parts), _comparable(target, shape, parts)
     return _Walk(here, goal, shape, parts).hops()
 
@@ -52,11 +49,13 @@ def price(hops: Route, shape: Sequence[int], itemsize: int) -> float:
     )
 
 
+@functools.lru_cache(maxsize=16384)
 def reshard_cost(source: Layout, target: Layout, shape: tuple[int, ...], itemsize: int) -> float:
     return price(route(source, target, shape), shape, itemsize)
 
 
-def _comparable(layout: Layout, shape: tuple[int, ...], parts: list[Axis]) -> Layout:
+@functools.lru_cache(maxsize=4096)
+def _comparable(layout: Layout, shape: tuple[int, ...], parts: tuple[Axis, ...]) -> Layout:
     """The same layout in a spelling where equal meaning gives equal terms."""
     dims = []
     for size, split in zip(shape, layout.dims, strict=True):
@@ -69,18 +68,20 @@ def _comparable(layout: Layout, shape: tuple[int, ...], parts: list[Axis]) -> La
             if parts and is_even(size, split):
                 split = cut_axes(split, parts)
         dims.append(split)
-    pending = tuple(
+    partials = tuple(
         (part, reduction)
         for axis, reduction in layout.partials
         if axis.size > 1
         for part in axes_of(cut_axes((axis,), parts))
     )
-    return Layout(layout.mesh, tuple(dims), pending)
+    return Layout(layout.mesh, tuple(dims), partials)
 
 
 class _Walk:
+    """Goes from `here` to `goal`, and notes each hop."""
+
     def __init__(
-        self, here: Layout, goal: Layout, shape: tuple[int, ...], parts: list[Axis]
+        self, here: Layout, goal: Layout, shape: tuple[int, ...], parts: tuple[Axis, ...]
     ) -> None:
         self.here, self.goal, self.shape, self.parts = here, goal, shape, parts
         self.taken: list[Hop] = []
@@ -92,7 +93,7 @@ class _Walk:
         self._exchange()
         self._slice()
         if self.goal.partials:
-            self._pend()
+            self._make_partial()
         return tuple(self.taken)
 
     def _go(
@@ -105,17 +106,15 @@ class _Walk:
         self.here = to
 
     def _with_dims(self, dims: Sequence[Split]) -> Layout:
-        here, goal, cuts = self.here, self.goal, tuple(dims)
-        is_goal = cuts == goal.dims and here.partials == goal.partials
-        return goal if is_goal else Layout(here.mesh, cuts, here.partials)
+        return Layout(self.here.mesh, tuple(dims), self.here.partials)
 
     def _spelt(self, layout: Layout) -> Layout:
         dims = zip(self.shape, layout.dims, strict=True)
-        joined = tuple(join_axes(cut) if is_even(size, cut) else cut for size, cut in dims)
+        joined = tuple(join_axes(split) if is_even(n, split) else split for n, split in dims)
         return Layout(layout.mesh, joined, layout.partials)
 
     def _grown(self, busy: Sequence[Axis]) -> tuple[list[Split], list[Axis]]:
-        """Each dimension cut further towards the goal, as far as no `busy` axis is needed."""
+        """Each dimension split further towards the goal, as far as no `busy` axis is needed."""
         dims, added = list(self.here.dims), []
         for dim, (now, wanted) in enumerate(zip(self.here.dims, self.goal.dims, strict=True)):
             if wanted[: len(now)] != now:
@@ -137,12 +136,12 @@ class _Walk:
             self._go("slice", added, self._with_dims(dims))
 
     def _reduce(self) -> None:
-        pending, wanted = self.here.partials, self.goal.partials
+        partials, wanted = self.here.partials, self.goal.partials
         if self.here.with_partials(wanted) == self.here:
             return
-        reductions = {reduction for _, reduction in pending + wanted}
+        reductions = {reduction for _, reduction in partials + wanted}
         commute = len(reductions) == 1 or reductions == {"sum", "avg"}
-        due = tuple(entry for entry in pending if not (commute and entry in wanted))
+        due = tuple(entry for entry in partials if not (commute and entry in wanted))
         for reduction, axes in reduction_runs(due):
             self._reduce_over(axes, reduction)
 
@@ -170,7 +169,7 @@ class _Walk:
         here, goal = self.here, self.goal
         if here.dims == goal.dims:
             return
-        # Axes that become pending need no data: their ranks pad what they hold.
+        # Axes that become partial need no data: their ranks pad what they hold.
         padded: set[Axis] = set()
         if goal.partials and not here.partials and len(reduction_runs(goal.partials)) == 1:
             padded = {axis for axis, reduction in goal.partials if reduction != "avg"}
@@ -197,7 +196,7 @@ class _Walk:
             self._go("all_to_all", leaving, to)
 
     def _same_pieces(self, other: Layout) -> bool:
-        """Whether both layouts cut the same pieces and only deal them out differently."""
+        """Whether both layouts have the same shards, only on different ranks."""
         return all(
             now == wanted
             or (
@@ -208,12 +207,12 @@ class _Walk:
             for size, now, wanted in zip(self.shape, self.here.dims, other.dims, strict=True)
         )
 
-    def _pend(self) -> None:
+    def _make_partial(self) -> None:
         new = tuple(entry for entry in self.goal.partials if entry not in self.here.partials)
         # The reduction that applies last is introduced first.
         for reduction, axes in reversed(reduction_runs(new)):
-            pending = (*((axis, reduction) for axis in axes), *self.here.partials)
-            self._go("pend", axes, Layout(self.here.mesh, self.goal.dims, pending), reduction)
+            partials = (*((axis, reduction) for axis in axes), *self.here.partials)
+            self._go("pend", axes, Layout(self.here.mesh, self.goal.dims, partials), reduction)
 
 
 def _independent(axes: set[Axis]) -> bool:

@@ -1,4 +1,4 @@
-"""How one tensor dimension is cut: a sequence of mesh axes and blocks, outermost first."""
+"""How one tensor dimension is sharded: a sequence of mesh axes and blocks, outermost first."""
 
 import itertools
 import math
@@ -38,6 +38,7 @@ class Axis(NamedTuple):
         return self == other or outer.stride % (inner.stride * inner.size) != 0
 
     def cut(self, outer_size: int) -> tuple["Axis", "Axis"]:
+        """The axis as an outer and an inner part."""
         inner_size = self.size // outer_size
         outer = self._replace(size=outer_size, stride=self.stride * inner_size)
         return outer, self._replace(size=inner_size)
@@ -75,7 +76,7 @@ def ways(split: Iterable[Term]) -> int:
     """How many different pieces the ranks hold."""
     count = 1
     for term in split:
-        if type(term) is Axis:
+        if isinstance(term, Axis):
             count *= term.size
     return count
 
@@ -86,7 +87,7 @@ def blocks_of(lengths: Iterable[int]) -> Blocks:
 
 
 def tidy(split: Iterable[Term]) -> Split:
-    """The same cut without blocks that change nothing, and with nested equal blocks joined."""
+    """The same split without blocks that change nothing, and with nested equal blocks joined."""
     terms: list[Term] = []
     for term in split:
         if isinstance(term, Blocks):
@@ -124,7 +125,7 @@ def piece_lengths(size: int, split: Split) -> set[int] | None:
 
 
 def is_even(size: int, split: Split) -> bool:
-    """Whether every axis cuts into equal pieces."""
+    """Whether every axis splits into equal pieces."""
     for term in split:
         if isinstance(term, Axis):
             if size % term.size:
@@ -172,7 +173,7 @@ def segments(size: int, split: Split, at: Coordinates) -> list[range]:
 
 
 def join_axes(axes: Iterable[Term]) -> Split:
-    """Join neighbouring parts of one axis. On a dimension, this is exact for even cuts only."""
+    """Joins neighbouring parts of one axis. On a dimension, this is exact for even splits only."""
     terms: list[Term] = []
     for term in axes:
         last = terms[-1] if terms else None
@@ -190,14 +191,12 @@ def join_axes(axes: Iterable[Term]) -> Split:
 
 def as_group(axes: Iterable[Axis]) -> tuple[Axis, ...]:
     """A set of axes in one fixed order, with the parts of an axis joined."""
-    axes = tuple(set(axes))
-    if len(axes) < 2:
-        return axes
-    return axes_of(join_axes(sorted(axes, key=lambda axis: (axis.name, -axis.stride))))
+    ordered = sorted(set(axes), key=lambda axis: (axis.name, -axis.stride))
+    return axes_of(join_axes(ordered)) if ordered[1:] else tuple(ordered)
 
 
 def cut_axes(terms: Iterable[Term], like: Iterable[Axis]) -> Split:
-    """Cut axes where any of `like` begins or ends, so that parts can be compared one to one."""
+    """Divides axes where any of `like` begins or ends, so that parts compare one to one."""
     edges = {(axis.name, edge) for axis in like for edge in (axis.stride, axis.stride * axis.size)}
     result: list[Term] = []
     for term in terms:
@@ -214,10 +213,6 @@ def cut_axes(terms: Iterable[Term], like: Iterable[Axis]) -> Split:
 
 def without(axes: Iterable[Axis], removed: Iterable[Axis]) -> tuple[Axis, ...]:
     """What is left of `axes` once the parts in `removed` are taken out."""
-    axes, removed = tuple(axes), tuple(removed)
-    if not axes or not removed:
-        return axes
-    if all(axis.size == axis.full_size for axis in axes + removed):
-        return tuple([axis for axis in axes if axis not in removed])
+    removed = tuple(removed)
     parts = axes_of(cut_axes(axes, removed))
     return tuple(part for part in parts if not any(map(part.overlaps, removed)))

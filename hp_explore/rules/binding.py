@@ -19,7 +19,7 @@ _RENAMED = {"self": "input", "axis": "dim", "keepdims": "keepdim"}
 _NOT_IN_SCHEMAS = frozenset({"requires_grad"})
 _ENUMS = ("dtype", "layout", "memory_format", "generator", "device")
 
-# Where an argument was written: its position, its keyword, or the stretch of `view(2, 3)`.
+# Where an argument was written: its position, its keyword, or the span of `view(2, 3)`.
 Slot = int | str | slice
 Binding = tuple[dict[str, Any], dict[str, Slot]]
 
@@ -75,7 +75,7 @@ class Bound:
     def rule(
         self, operands: Mapping[Any, Sequence[Dim]], *results: Sequence[Dim], because: str
     ) -> Rule:
-        """A rule with these dimensions. Other operands are whole; one result stands for all."""
+        """A rule with these dimensions. Others stay unsharded; one result stands for all."""
         op = self.op
         given = tuple([tuple(operands.get(one, (None,) * len(one.shape))) for one in op.operands])
         made = tuple(map(tuple, results * len(op.results) if len(results) == 1 else results))
@@ -85,7 +85,7 @@ class Bound:
         return Rule(op, given, made, because)
 
     def gathered(self, because: str) -> Rule:
-        """A rule under which every operand is whole."""
+        """A rule under which every operand is unsharded."""
         names = iter(letters(sum(each.ndim for each in self.op.operands)))
         operands = {each: list(itertools.islice(names, each.ndim)) for each in self.op.operands}
         made = self.rule(operands, *([None] * each.ndim for each in self.op.results), because="")

@@ -1,6 +1,6 @@
 """Operators written with simpler ones, for when a dimension that they reduce is split.
 
-These are traced and inferred like a user's code, so they speak of whole tensors.
+These are traced and inferred like a user's code, so they take unsharded tensors.
 """
 
 import math

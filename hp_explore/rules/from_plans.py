@@ -31,7 +31,7 @@ class _ProgramWithRules(Program):
     traced: Program = field(kw_only=True)
 
 
-# By the traced program's id, which stays taken while its copy lives.
+# By the traced program and the rules, for as long as something uses the copy.
 _copies: weakref.WeakValueDictionary[object, Program] = weakref.WeakValueDictionary()
 
 
@@ -45,7 +45,7 @@ def with_rules(program: Program, rules: Mapping[str, str]) -> Program:
     if not rules:
         return program
     traced = as_traced(program)
-    key = id(traced), frozenset(rules.items())
+    key = traced, frozenset(rules.items())
     if (found := _copies.get(key)) is None:
         found = _copies[key] = _with_rules(traced, rules)
     return found

@@ -12,7 +12,7 @@ import torch
 def mean_part(
     mean: Callable[..., torch.Tensor], ranks: int, /, *args: Any, **kwargs: Any
 ) -> torch.Tensor:
-    """This rank's summand of a mean over `ranks` equal shards."""
+    """This rank's term of a mean over `ranks` equal shards."""
     return mean(*args, **kwargs) / ranks
 
 
@@ -24,7 +24,7 @@ def uneven_mean_part(
     *args: Any,
     **kwargs: Any,
 ) -> torch.Tensor:
-    """This rank's summand of a mean: its own mean, weighted by its share of the elements."""
+    """This rank's term of a mean: its own mean, weighted by its share of the elements."""
     return mean(*args, **kwargs) * (torch.Size(held).numel() / torch.Size(sizes).numel())
 
 
@@ -56,7 +56,7 @@ def masked_gather(
 def causal_attention(
     query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, rows: torch.Tensor, **options: Any
 ) -> torch.Tensor:
-    """Causal attention for the queries whose places in the whole sequence are `rows`."""
+    """Causal attention for the queries whose places in the full sequence are `rows`."""
     visible = rows.unsqueeze(1) >= torch.arange(key.size(-2), device=rows.device)
     return torch.nn.functional.scaled_dot_product_attention(query, key, value, visible, **options)
 

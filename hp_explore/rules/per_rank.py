@@ -9,7 +9,7 @@ from hp_explore.layout.split import Coordinates, Split, is_even, longest, segmen
 
 @dataclass(frozen=True, slots=True)
 class Extent:
-    """An int: how much of a dimension of `size`, cut unevenly by `split`, this rank holds."""
+    """An int: how much of a dimension of `size`, sharded unevenly by `split`, this rank holds."""
 
     size: int
     split: Split

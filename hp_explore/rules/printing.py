@@ -1,4 +1,4 @@
-"""A rule in one line, in the form that `register_rule` reads."""
+"""Prints a rule in one line, in the form that `register_rule` reads."""
 
 from hp_explore.graph.program import Op
 from hp_explore.rules.registry import rule_for, users_rule

@@ -1,4 +1,4 @@
-"""Which rule an operator has."""
+"""Finds the rule of an operator: the plan's, the user's, or the built-in one."""
 
 import functools
 import importlib
@@ -36,7 +36,7 @@ FAMILY_TITLES = {
     "convolution": "Convolution and pooling",
     "batched": "Linear algebra",
     "factories": "Factories",
-    "whole": "Whole operands only",
+    "whole": "Unsharded operands only",
 }
 _READ_AND_WRITTEN = frozenset({"input", "self", "tensor", "weight", "running_mean", "running_var"})
 _built_in: dict[str, Family] = {}
@@ -44,7 +44,7 @@ _registered: dict[Key, Family] = {}
 
 
 def rule(*names: str) -> Callable[[Family], Family]:
-    """Give the operators of these names, which may be joined by spaces, the decorated rule."""
+    """Gives the operators of these names, which may be joined by spaces, the decorated rule."""
 
     def add(family: Family) -> Family:
         for name in " ".join(names).split():
@@ -63,7 +63,7 @@ def built_in() -> dict[str, Family]:
 
 
 def set_rule(key: Key, family: Family | None) -> None:
-    """Use a user's rule from now on, or stop using it."""
+    """Uses a user's rule from now on; None stops that."""
     if family is None:
         _registered.pop(key, None)
     else:
@@ -129,5 +129,5 @@ def _into(op: Op, outs: dict[str, list[Operand]], family: Family) -> Rule:
     pairs = zip(targets, op.results, strict=True)
     if made.adapt or any(target.shape != result.shape for target, result in pairs):
         raise NoRule("the local call differs, or `out` is resized")
-    made = made.changed(op=op, operands=made.operands + made.results, expansion=None)
+    made = replace(made, op=op, operands=made.operands + made.results, expansion=None)
     return made.reading_only_shape_of(*targets)

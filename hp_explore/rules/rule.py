@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from hp_explore.graph.program import Op, Operand
@@ -25,7 +25,7 @@ class Product(NamedTuple):
 
 
 class Sections(NamedTuple):
-    """A dimension in which each `(start, stop)` of `spans` is one whole copy of `factor`."""
+    """A dimension in which each `(start, stop)` of `spans` is one entire copy of `factor`."""
 
     factor: str
     spans: tuple[tuple[int, int], ...]
@@ -37,7 +37,7 @@ Dims = tuple[Dim, ...]
 
 
 class Linear(NamedTuple):
-    """`reductions` may stay pending through the call when all of `operands` carry them."""
+    """`reductions` may stay partial through the call when all of `operands` carry them."""
 
     operands: frozenset[int]
     reductions: frozenset[str]
@@ -84,18 +84,18 @@ def _indices(operands: Iterable[Any]) -> frozenset[int]:
     return frozenset([operand.index for operand in operands if isinstance(operand, Operand)])
 
 
-@dataclass(eq=False)
+@dataclass(frozen=True, eq=False)
 class Rule:
-    """A factor may be split if every result has it, or if splitting it leaves a reduction.
+    """The factors of each dimension of one call's tensors, and what may be split or partial.
 
-    Treat it as immutable: a frozen one takes several times as long to make.
+    A factor may be split if every result has it, or if splitting it leaves a partial reduction.
     """
 
     op: Op
     operands: tuple[Dims, ...]
     results: tuple[Dims, ...]
     because: str  # Why a split of a free factor needs no communication.
-    whole_because: Mapping[str, str] = field(default_factory=dict)
+    whole_because: Mapping[str, str] = field(default_factory=dict)  # Factors never split.
     reductions: Mapping[str, str] = field(default_factory=dict)
     averaged: frozenset[str] = frozenset()  # Summed, once `adapt` has weighted each rank's mean.
     linear_in: tuple[Linear, ...] = ()
@@ -109,36 +109,29 @@ class Rule:
     flops: int = 0  # Of the unsharded call, where it multiplies matrices.
     known: bool = True  # False for the stand-in that gathers everything.
 
-    def changed(self, **changes: Any) -> Rule:
-        """`dataclasses.replace`, which would take a third of the time that a rule needs."""
-        rule = object.__new__(Rule)
-        fields = rule.__dict__ = self.__dict__ | changes
-        for derived in ("sizes", "work", "splittable"):
-            fields.pop(derived, None)
-        return rule
-
     def whole(self, factors: Iterable[Dim], because: str) -> Rule:
+        """Keeps these factors unsharded, as the notation's `whole(k)` does."""
         reasons = dict.fromkeys(factors_in(factors), because)
-        return self.changed(whole_because={**reasons, **self.whole_because})
+        return replace(self, whole_because={**reasons, **self.whole_because})
 
     def reduces(self, factors: Iterable[Dim], reduction: str = "sum") -> Rule:
         added = dict.fromkeys(factors_in(factors), reduction)
-        return self.changed(reductions={**self.reductions, **added})
+        return replace(self, reductions={**self.reductions, **added})
 
     def linear(self, *together: Any, reductions: frozenset[str] = ADDITIVE) -> Rule:
-        """Anything among `together` that is not a tensor, such as a missing bias, is skipped."""
+        """Lets reductions pass when all tensors in `together` carry them. A None is skipped."""
         indices = _indices(together)
         if not reductions or not indices:
             return self
-        return self.changed(linear_in=(*self.linear_in, Linear(indices, reductions)))
+        return replace(self, linear_in=(*self.linear_in, Linear(indices, reductions)))
 
     def multilinear(self, *operands: Any, plus: Any = None) -> Rule:
         """A sum of products of `operands`, to which `plus` is added."""
         groups = [Linear(each, ADDITIVE) for one in operands if (each := _indices([one, plus]))]
-        return self.adding_once(plus).changed(linear_in=(*self.linear_in, *groups))
+        return replace(self.adding_once(plus), linear_in=(*self.linear_in, *groups))
 
     def adding_once(self, addend: Any) -> Rule:
-        return self.changed(addends=self.addends | _indices([addend])) if addend else self
+        return replace(self, addends=self.addends | _indices([addend])) if addend else self
 
     def selects(self, *operands: Any, fill: Any = None) -> Rule:
         """Every result element is an element of `operands`, or the number `fill`."""
@@ -150,25 +143,25 @@ class Rule:
         return self.linear(*operands, reductions=passing)
 
     def reading_only_shape_of(self, *operands: Any) -> Rule:
-        return self.changed(shape_only=self.shape_only | _indices(operands))
+        return replace(self, shape_only=self.shape_only | _indices(operands))
 
     def generating(self, factors: Iterable[Dim]) -> Rule:
-        return self.changed(generated=frozenset(factors_in(factors)))
+        return replace(self, generated=frozenset(factors_in(factors)))
 
     def adapted(self, adapt: Callable[[Splits], LocalCall | None]) -> Rule:
-        return self.changed(adapt=adapt)
+        return replace(self, adapt=adapt)
 
     def expanded(self, factors: Iterable[Dim], calls: LocalCall, because: str) -> Rule:
-        return self.changed(expansion=Expansion(frozenset(factors_in(factors)), calls, because))
+        return replace(self, expansion=Expansion(frozenset(factors_in(factors)), calls, because))
 
     def with_empty_shards(self) -> Rule:
-        return self.changed(handles_empty=True)
+        return replace(self, handles_empty=True)
 
     def without_empty_shards(self) -> Rule:
-        return self.changed(handles_empty=False)
+        return replace(self, handles_empty=False)
 
     def costing(self, flops: int) -> Rule:
-        return self.changed(flops=flops)
+        return replace(self, flops=flops)
 
     @functools.cached_property
     def sizes(self) -> dict[str, int]:
@@ -188,11 +181,6 @@ class Rule:
         """The arithmetic of the unsharded call, at least a step for each element."""
         return max(self.flops, *[tensor.numel for tensor in self.op.operands + self.op.results], 1)
 
-    @property
-    def is_compound(self) -> bool:
-        """Whether some dimension is more than one factor."""
-        return not {Product, Sections}.isdisjoint(map(type, sum(self.operands + self.results, ())))
-
     @functools.cached_property
     def splittable(self) -> tuple[str, ...]:
         read = dict.fromkeys(factors_in(sum(self.operands, ())) + sorted(self.generated))
@@ -206,7 +194,7 @@ class Rule:
 
 
 def gather_everything(op: Op, because: str = "has no rule") -> Rule:
-    """The stand-in for an operator without a rule: each rank makes the whole call.
+    """The stand-in for an operator without a rule: each rank makes the unsharded call.
 
     `because` follows the operator's name in a sentence.
     """

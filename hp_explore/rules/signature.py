@@ -1,4 +1,4 @@
-"""Rules in one line: `i k, k j -> i j | linear(0) linear(1)`."""
+"""Reads a rule that is written in one line: `i k, k j -> i j | linear(0) linear(1)`."""
 
 import math
 import re
@@ -81,7 +81,7 @@ def read_signature(text: str) -> Signature:
 
 
 def _check(signature: Signature) -> None:
-    """Refuse clauses that contradict each other."""
+    """Refuses clauses that contradict each other."""
     reduced = [factor for clause in _REDUCTIONS for factor in signature.named_by(clause)]
     if twice := next((factor for factor in reduced if reduced.count(factor) > 1), None):
         raise LayoutError(f"{twice} is reduced twice; name it in one clause.")
@@ -117,7 +117,7 @@ def _entries(text: str) -> tuple[_Entry, ...]:
     names = _names(tuple(entries))
     if entries.count("...") > 1 or len(set(names)) < len(names):
         raise LayoutError(
-            "a name or ... stands twice in one tensor; write _ for a whole dimension."
+            "a name or ... stands twice in one tensor; write _ for one that is not split."
         )
     return tuple(entries)
 

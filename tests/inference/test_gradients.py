@@ -61,7 +61,7 @@ def test_data_parallel_weights_have_their_gradients_summed_once_however_often_th
     assert checked(twice, (randn(6, 4),), hp.Plan(DP, inputs=["[dp, _]"])) == [("all_reduce", "0")]
 
 
-def test_a_whole_norm_weight_on_split_heads_has_its_gradient_reduced():
+def test_a_replicated_norm_weight_on_split_heads_has_its_gradient_reduced():
     norm = nn.RMSNorm(4, dtype=torch.float64)
     assert checked(norm, (randn(3, 2, 4),), hp.Plan(TP, inputs=["[_, tp, _]"])) == [
         ("all_reduce", "")
@@ -77,7 +77,7 @@ def test_a_weight_stored_in_pieces_is_gathered_again_and_its_gradient_scattered(
 
 
 @pytest.mark.parametrize("reduction", ["sum", "avg"])
-def test_a_factor_of_a_pending_value_gets_a_gradient_with_the_same_reduction_pending(reduction):
+def test_a_factor_of_a_partial_value_gets_a_gradient_with_the_same_partial_reduction(reduction):
     plan = hp.Plan(TP, inputs=[f"[_] {reduction}(tp)", "[_]"])
     assert checked(torch.mul, (randn(5), randn(5)), plan) == [("all_reduce", "")]
 
@@ -110,7 +110,7 @@ class ClipsItsGradient(torch.autograd.Function):
         return gradient.clamp(-0.5, 0.5)
 
 
-def test_summands_are_added_up_before_a_users_backward_which_need_not_be_linear():
+def test_partial_sums_are_added_up_before_a_users_backward_which_need_not_be_linear():
     plan = hp.Plan(TP, inputs=["[_, _]", "[_, tp]"])
     assert checked(lambda x, w: ClipsItsGradient.apply(x) @ w, (randn(3, 4), randn(4, 6)), plan)
 
@@ -118,11 +118,11 @@ def test_summands_are_added_up_before_a_users_backward_which_need_not_be_linear(
 def test_no_collective_is_listed_for_a_gradient_that_reaches_nothing():
     plan = hp.Plan(TP, outputs=["[tp]", None])
 
-    def zeroed_and_whole(x):
+    def zeroed_and_unsharded(x):
         zeros = (x * 2).zero_()
         return zeros, zeros
 
-    assert checked(zeroed_and_whole, (randn(4),), plan) == []
+    assert checked(zeroed_and_unsharded, (randn(4),), plan) == []
 
 
 def test_a_value_that_all_users_slice_is_made_in_pieces():

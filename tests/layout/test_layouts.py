@@ -101,7 +101,7 @@ def test_placements_go_both_ways():
         ("[_] sum(dp) max(tp)", "placements", "order of unlike reductions"),
     ],
 )
-def test_a_form_that_cannot_say_a_layout_refuses(text, form, reason):
+def test_a_form_that_cannot_express_a_layout_refuses(text, form, reason):
     with pytest.raises(hp.LayoutError, match=reason):
         getattr(MESH.layout(text), form)
 

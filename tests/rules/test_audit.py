@@ -1,6 +1,7 @@
 """Every rule against unsharded torch, and proof that this would notice a wrong one."""
 
 import collections
+import dataclasses
 import random
 
 import pytest
@@ -67,7 +68,7 @@ def test_every_rule_is_right_on_its_example_and_really_splits_it(family):
 
 
 def bias_on_every_rank(call):
-    return products.linear(call).changed(addends=frozenset())
+    return dataclasses.replace(products.linear(call), addends=frozenset())
 
 
 BROKEN = {

@@ -124,7 +124,7 @@ def test_a_mean_over_labels_counts_those_of_all_ranks():
     assert moves(F.cross_entropy, (leaf(64, 3), labels), ["[tp, _]", "[tp]"]) == ["all_reduce"]
 
 
-def test_batch_norm_takes_its_statistics_from_the_whole_batch():
+def test_batch_norm_takes_its_statistics_from_the_full_batch():
     def normalised(x, mean, variance):
         mean, variance = mean.clone(), variance.clone()
         return F.batch_norm(x, mean, variance, training=True), mean, variance
@@ -133,7 +133,7 @@ def test_batch_norm_takes_its_statistics_from_the_whole_batch():
     assert set(moves(normalised, args, ["[tp, _, _]", "[_]", "[_]"])) == {"all_reduce"}
 
 
-def test_group_norm_splits_channels_only_by_whole_groups():
+def test_group_norm_splits_channels_only_by_entire_groups():
     args, layouts = (leaf(2, 12, 3), 4), ["[_, tp, _]"]
     assert free(F.group_norm, args, layouts) == "[_, tp, _]"
     assert moves(F.group_norm, args, layouts, tp=3)
@@ -206,17 +206,17 @@ def test_squeeze_keeps_a_dimension_of_which_a_rank_holds_one_element():
     assert free(torch.squeeze, (leaf(4, 1, 3),), ["[tp, _, _]"]) == "[tp, _]"
 
 
-def test_view_as_takes_the_whole_shape_of_a_split_tensor():
+def test_view_as_takes_the_full_shape_of_a_split_tensor():
     assert free(torch.Tensor.view_as, (leaf(24), rand(4, 6)), ["[_]", "[tp, _]"]) == "[_, _]"
 
 
 @pytest.mark.filterwarnings("ignore:Using torch.cross")
-def test_cross_finds_its_dimension_in_the_whole_tensor_not_in_the_shard():
+def test_cross_finds_its_dimension_in_the_full_tensor_not_in_the_shard():
     assert free(torch.cross, (leaf(12, 3), leaf(12, 3)), ["[tp, _]"] * 2) == "[tp, _]"
 
 
 @pytest.mark.parametrize("triangle", [lambda x: x.triu(-8), lambda x: x.clone().tril_(2)])
-def test_a_triangle_follows_the_diagonal_of_the_whole_matrix(triangle):
+def test_a_triangle_follows_the_diagonal_of_the_full_matrix(triangle):
     assert free(triangle, (leaf(33, 31),), ["[dp, tp]"], dp=2, tp=4) == "[dp, tp]"
 
 
@@ -243,7 +243,7 @@ def test_one_value_is_written_under_a_mask_without_communication():
     assert free(written, (leaf(8, 3, 2), mask, leaf(2)), layouts) == "[tp, _, _]"
 
 
-def test_a_value_for_each_masked_element_needs_the_masked_dimensions_whole():
+def test_a_value_for_each_masked_element_needs_the_masked_dimensions_unsharded():
     args = (leaf(8, 4), torch.arange(8) % 3 == 0, leaf(3, 4))
     assert moves(written, args, ["[tp, _]", "[tp]", "[_, _]"])
     assert free(written, args, ["[_, tp]", "[_]", "[_, tp]"]) == "[_, tp]"

@@ -12,7 +12,7 @@ def listed(fn, args, **mesh):
     return [([*map(str, inputs)], str(outputs[0])) for inputs, outputs in found]
 
 
-def test_argsort_is_free_wherever_the_sorted_dimension_is_whole():
+def test_argsort_is_free_wherever_the_sorted_dimension_is_unsharded():
     found = [inputs[0] for inputs, _ in listed(torch.argsort, (rand(8, 16),), dp=2, tp=4)]
     assert found == ["[_, _]", "[dp, _]", "[tp, _]", "[dp*tp, _]", "[tp*dp, _]"]
 

@@ -42,8 +42,8 @@ def unroll(ranks: RankProgram, runs: list[LayerRun]) -> bool:
 
 
 def _fields(record: Step | ShardedValue) -> list[Any]:
-    """All of a record's fields, so that a new one is compared and copied with the rest."""
-    return [getattr(record, field.name) for field in dataclasses.fields(record)]
+    """All arguments of a record's constructor, so that a new one is compared and copied too."""
+    return [getattr(record, name) for name in record.__match_args__]
 
 
 class _Inferred:

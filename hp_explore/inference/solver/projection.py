@@ -44,8 +44,8 @@ def compose(dim: Dim, size: int, splits: Mapping[str, Split], like: Split = ()) 
         return _compose_product(dim, size, splits)
     if isinstance(dim, str):
         split = splits.get(dim, ())
-        if len(split) < 2 or all(isinstance(t, Axis) and not t.is_part for t in split):
-            return split
+        if len(split) < 2 or len(split) == len({t.name for t in split if isinstance(t, Axis)}):
+            return split  # It has no blocks to fit, and no two parts of one axis to join.
         if piece_lengths(size, split) is None:
             return None
         return join_axes(split) if is_even(size, split) else split

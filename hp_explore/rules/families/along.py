@@ -12,16 +12,16 @@ from hp_explore.rules.rule import Rule, Sections, Splits, product
 _BECAUSE = "each slice along the dimensions that it works on lies on one rank"
 
 
-def along(call: Bound, whole: Sequence[int], because: str, *others: object) -> Rule:
+def along(call: Bound, worked: Sequence[int], because: str, *others: object) -> Rule:
     """The first tensor, and `others` that broadcast against it, keep every dimension."""
     dims = letters(call.result.ndim)
     operands = {}
     for operand in filter(is_tensor, (call.first, *others)):
         operands[operand] = broadcast(operand.shape, call.result.shape, dims)
     # The worked dimension keeps its name even where its size changes, so that errors can say why.
-    for position in whole if call.first.ndim == len(dims) else ():
+    for position in worked if call.first.ndim == len(dims) else ():
         operands[call.first][position] = dims[position]
-    return call.rule(operands, dims, because=_BECAUSE).whole(pick(dims, whole), because)
+    return call.rule(operands, dims, because=_BECAUSE).whole(pick(dims, worked), because)
 
 
 def _worked(call: Bound, name: str = "dim") -> list[int]:
@@ -137,14 +137,14 @@ def gated(call: Bound) -> Rule:
 
 @rule("tril triu")
 def triangle(call: Bound) -> Rule:
-    """Any dimension may be split; a rank masks by its rows' and columns' places in the whole."""
+    """Any dimension may be split; a rank masks by its rows' and columns' global positions."""
     matrix, dims = call.first, letters(call.first.ndim)
 
     def adapt(splits: Splits) -> LocalCall | None:
-        cuts = splits.results[0].dims[-2:]
-        if not any(cuts):
+        terms = splits.results[0].dims[-2:]
+        if not any(terms):
             return None
-        places = map(Positions, matrix.shape[-2:], cuts)
+        places = map(Positions, matrix.shape[-2:], terms)
         options = {"lower": call.op.name == "tril", "in_place": bool(call.op.mutates)}
         return LocalCall(kernels.triangle, (matrix, *places, call.diagonal), options)
 

@@ -15,7 +15,7 @@ _OWN = "each query of each head attends on its own"
 
 @rule("scaled_dot_product_attention")
 def attention(call: Bound) -> Rule:
-    """Batch, heads (grouped too) and queries are free; keys and the head's features are whole."""
+    """Batch, heads (grouped too) and queries are free; keys and features are never split."""
     query, key, value, mask = call.query, call.key, call.value, call.attn_mask
     *batch_shape, queries, _ = call.result.shape
     if not call.result.numel or not key.numel:
@@ -50,7 +50,7 @@ def attention(call: Bound) -> Rule:
 
     made = call.rule(operands, [*batch, "query", "value"], because=_OWN)
     made = made.whole(["key"], "each query's softmax runs over all keys")
-    made = made.whole(["feature", "value"], "attention works on whole heads")
+    made = made.whole(["feature", "value"], "attention works on entire heads")
     pairs = math.prod(batch_shape) * queries * key.shape[-2]
     return made.linear(value).adapted(adapt).costing(2 * pairs * (key.shape[-1] + value.shape[-1]))
 

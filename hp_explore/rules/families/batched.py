@@ -1,4 +1,4 @@
-"""Linear algebra and signals: whole matrices, in a batch that may be split."""
+"""Linear algebra and signals: unsharded matrices, in a batch that may be split."""
 
 import torch
 
@@ -24,7 +24,7 @@ def _batched(call: Bound, cores: dict[Operand, int]) -> Rule:
     }
     results: list[list[Dim]] = [[*batch, *[None] * (r.ndim - len(batch))] for r in call.op.results]
     made = call.rule(operands, *results, because=_BECAUSE)
-    return made.whole(["m0", "m1"], "the result depends on the whole matrix")
+    return made.whole(["m0", "m1"], "the result depends on the entire matrix")
 
 
 @rule(
@@ -36,7 +36,7 @@ def _batched(call: Bound, cores: dict[Operand, int]) -> Rule:
     linalg_svdvals istft"""
 )
 def of_matrices(call: Bound) -> Rule:
-    """The batch may be split; each matrix is whole."""
+    """The batch may be split; a matrix may not."""
     tolerances = [call.get(name) for name in ("atol", "rtol", "tol", "rcond")]
     return _batched(call, dict.fromkeys(filter(is_tensor, tolerances), 0) | {call.first: 2})
 
@@ -46,7 +46,7 @@ def of_matrices(call: Bound) -> Rule:
     linalg_ldl_solve linalg_lu_solve linalg_solve linalg_solve_ex linalg_solve_triangular"""
 )
 def solving(call: Bound) -> Rule:
-    """The batch may be split, with broadcasting, and a pending sum passes the right-hand side."""
+    """The batch may be split, with broadcasting, and a partial sum passes the right-hand side."""
     vectors = [call.get(name) for name in ("pivots", "LU_pivots", "tau")]
     vectors += [call.input2] if call.op.name in ("orgqr", "ormqr") else []
     cores = {each: 1 if each in vectors else 2 for each in call.op.operands}
@@ -63,11 +63,11 @@ def solving(call: Bound) -> Rule:
 
 @rule("linalg_vander stft")
 def of_vectors(call: Bound) -> Rule:
-    """The batch may be split; each vector is whole."""
+    """The batch may be split; a vector may not."""
     return _batched(call, {call.first: 1})
 
 
 @rule("cdist")
 def distances(call: Bound) -> Rule:
-    """The batch may be split; the sets of points are whole, as their size picks torch's method."""
+    """The batch may be split; the sets of points may not, as their size picks torch's method."""
     return _batched(call, dict.fromkeys(call.op.operands, 2))

@@ -1,4 +1,4 @@
-"""Convolution, pooling and resampling: positions are whole, the batch and channels are not."""
+"""Convolution, pooling and resampling: batch and channels may be split, positions may not."""
 
 import math
 import re
@@ -15,7 +15,7 @@ _WINDOWS = "windows reach across the shards' borders"
 
 @rule("conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d convolution")
 def convolution(call: Bound) -> Rule:
-    """Batch, groups and output channels are free; split input channels leave a pending sum."""
+    """Batch, groups and output channels are free; split input channels leave a partial sum."""
     tensor, weight, groups = call.first, call.weight, call.groups
     if not weight.numel:
         raise NoRule("an empty tensor")

@@ -62,13 +62,13 @@ def _is_finite(number: Any) -> bool:
     clamp clamp_min clamp_max clip"""
 )
 def increasing(call: Bound) -> Rule:
-    """Element by element and never decreasing, so a pending `max` or `min` passes too."""
+    """Element by element and never decreasing, so a partial `max` or `min` passes too."""
     return elementwise(call).linear(call.first, reductions=_ordered(call))
 
 
 @rule("maximum minimum")
 def extremum(call: Bound) -> Rule:
-    """Element by element; a pending `max` or `min` of one operand passes, or of both if alike."""
+    """Element by element; a partial `max` or `min` of one operand passes, or of both if alike."""
     made = elementwise(call)
     made = made.linear(*call.op.operands, reductions=frozenset({call.op.name[:3]}))
     for operand in call.op.operands:
@@ -78,7 +78,7 @@ def extremum(call: Bound) -> Rule:
 
 @rule("add sub subtract rsub")
 def addition(call: Bound) -> Rule:
-    """Element by element; a pending sum passes, and a whole operand is added on one rank only."""
+    """Element by element; a partial sum passes, and a replicated operand is added only once."""
     operands = call.op.operands
     terms = [*call.op.args[:2], *(call.op.kwargs.get(name) for name in ("input", "other"))]
     if sum(map(is_tensor, terms)) != len(operands):
@@ -97,7 +97,7 @@ def addition(call: Bound) -> Rule:
 
 @rule("mul multiply")
 def multiplication(call: Bound) -> Rule:
-    """Element by element; a pending sum passes through one factor at a time."""
+    """Element by element; a partial sum passes through one factor at a time."""
     operands = call.op.operands
     if len(operands) == 2:
         return (
@@ -118,7 +118,7 @@ def _scaled(call: Bound) -> Rule:
 
 @rule("div divide true_divide rdiv")
 def division(call: Bound) -> Rule:
-    """Element by element; a pending sum passes through the dividend, unless it rounds."""
+    """Element by element; a partial sum passes through the dividend, unless it rounds."""
     args = call.op.args
     if call.op.kwargs.get("rounding_mode") or len(args) != 2:
         return elementwise(call)
@@ -130,13 +130,13 @@ def division(call: Bound) -> Rule:
 
 @rule("neg negative deg2rad rad2deg conj conj_physical _conj_physical real imag")
 def linear_map(call: Bound) -> Rule:
-    """Element by element and linear, so a pending sum passes."""
+    """Element by element and linear, so a partial sum passes."""
     return elementwise(call).linear(call.first)
 
 
 @rule("addcmul addcdiv lerp")
 def fused_arithmetic(call: Bound) -> Rule:
-    """Element by element; a pending sum passes through the terms that are added."""
+    """Element by element; a partial sum passes through the terms that are added."""
     if call.op.name == "lerp":
         return elementwise(call).linear(call.first, call.end)
     made = elementwise(call).linear(call.first, call.tensor1)
@@ -149,12 +149,12 @@ def fused_arithmetic(call: Bound) -> Rule:
     cdouble cfloat chalf char double float half int long short"""
 )
 def copy_or_cast(call: Bound) -> Rule:
-    """Any split stays, and a pending reduction passes unless values are rounded."""
+    """Any split stays, and a partial reduction passes unless values are rounded."""
     return copied(call, call.first)
 
 
 def copied(call: Bound, source: Operand) -> Rule:
-    """Other operands only lend their dtype."""
+    """The rule of a copy of `source`. Other operands only lend their dtype."""
     dims = letters(source.ndim)
     made = call.rule({source: dims}, dims, because="it treats each element on its own")
     others = [operand for operand in call.op.operands if operand != source]
@@ -171,7 +171,7 @@ def overwrite(call: Bound) -> Rule:
 
 @rule("where masked_fill")
 def selection(call: Bound) -> Rule:
-    """Each element has one of two sources; a pending sum passes if the other is 0 or a tensor."""
+    """Each element has one of two sources; a partial sum passes if the other is 0 or a tensor."""
     if len(call.op.args) + len(call.op.kwargs) == 1:
         return sized_by_data(call)
     choices = [
@@ -184,7 +184,7 @@ def selection(call: Bound) -> Rule:
 
 @rule("dropout native_dropout")
 def dropout(call: Bound) -> Rule:
-    """Each shard draws its own mask and copies draw the same, so a pending sum passes."""
+    """Each shard draws its own mask and replicas draw the same, so a partial sum passes."""
     return elementwise(call).linear(call.first)
 
 
@@ -193,7 +193,7 @@ def dropout(call: Bound) -> Rule:
     geometric log_normal random"""
 )
 def random_elementwise(call: Bound) -> Rule:
-    """Random, element by element: each shard has its own stream and copies stay equal."""
+    """Random, element by element: each shard has its own stream and replicas stay equal."""
     if not call.op.operands:
         raise NoRule("a factory")
     overwrites = call.op.mutates == (0,) and call.op.name not in ("alpha_dropout", "rrelu")
@@ -202,12 +202,12 @@ def random_elementwise(call: Bound) -> Rule:
 
 @rule("dropout1d dropout2d dropout3d feature_dropout feature_alpha_dropout")
 def channel_dropout(call: Bound) -> Rule:
-    """Drops whole channels, so the batch and the channels may be split but not a channel."""
+    """Drops entire channels, so the batch and the channels may be split but not a channel."""
     unbatched = {"dropout1d": 2, "dropout3d": 4}.get(call.op.name) == call.first.ndim
     odd = call.op.name == "dropout3d" and call.first.ndim != 5
     within = letters(call.first.ndim)[1 if unbatched or odd else 2 :]
     return elementwise(call).whole(
-        within if call.op.random else (), "one draw decides a whole channel"
+        within if call.op.random else (), "one draw decides an entire channel"
     )
 
 

@@ -19,7 +19,7 @@ def like(call: Bound) -> Rule:
 
 @rule("zeros ones full empty new_zeros new_ones new_full new_empty")
 def filled(call: Bound) -> Rule:
-    """The same value everywhere: whole, or made in parts where only parts are used."""
+    """The same value everywhere: replicated, or sharded where only shards are used."""
     dims = letters(call.result.ndim)
     made = call.rule({}, dims, because=_BECAUSE).with_empty_shards()
     if call.op.name.startswith("new_"):
@@ -35,7 +35,7 @@ def filled(call: Bound) -> Rule:
     hamming_window hann_window kaiser_window fft_fftfreq fft_rfftfreq"""
 )
 def from_nothing(call: Bound) -> Rule:
-    """Every rank makes the whole tensor; random ones draw the same numbers."""
+    """Every rank makes the full tensor; random ones draw the same numbers."""
     name, args = call.op.name, call.op.args
     data = args[name == "new_tensor" :][:1]
     if name in ("tensor", "as_tensor", "asarray", "new_tensor") and data and is_tensor(data[0]):

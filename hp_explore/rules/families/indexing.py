@@ -109,7 +109,7 @@ def _subscript(tensor: Operand, index: Any) -> _Subscript:
             found.whole.append(found.dims[-1])
     if arrays:
         shape = tuple(torch.broadcast_shapes(*(shape for _, shape in arrays)))
-        # Every rank has the whole of a Python list, so the dimension that it spans is not split.
+        # Every rank has all of a Python list, so the dimension that it spans is not split.
         dims: list[Dim] = [f"n{position}" for position in range(len(shape))]
         found.whole += dims[-1:] if not all(is_tensor(entry) for entry, _ in arrays) else []
         found.indices = {
@@ -137,7 +137,7 @@ def _read(call: Bound, index: Any, respelt: bool) -> Rule:
     sizes = itertools.zip_longest(found.shape, call.result.shape)
     if any(expected not in (size, _COUNT) for expected, size in sizes):
         raise NoRule("an unforeseen kind of subscript")
-    # One window of an otherwise whole subscript may follow fused blocks, as in `qkv[..., :d]`.
+    # One window of an otherwise full subscript may follow fused blocks, as in `qkv[..., :d]`.
     simple = len(found.windows) == 1 and not found.whole + found.masked
     simple = simple and None not in found.entries
     whole = found.whole + ([] if simple else [found.dims[dim] for dim in found.windows])
@@ -186,7 +186,7 @@ def _write(call: Bound, index: Any, values: Any, accumulates: bool = False) -> R
 
 @rule("getitem index")
 def getitem(call: Bound) -> Rule:
-    """Dimensions that are taken whole may be split, and so may index tensors and fused blocks."""
+    """Dimensions that are taken in full may be split, as may index tensors and fused blocks."""
     if call.op.name == "index":
         return _read(call, tuple(each or slice(None) for each in call.indices), respelt=True)
     return _read(call, call.op.args[1], respelt=False)
@@ -194,7 +194,7 @@ def getitem(call: Bound) -> Rule:
 
 @rule("setitem index_put")
 def setitem(call: Bound) -> Rule:
-    """Dimensions that are written whole may be split, and those under a mask with one value."""
+    """Dimensions that are written in full may be split, and masked ones given one value."""
     if call.op.name == "setitem":
         return _write(call, *call.op.args[1:])
     index = tuple(each or slice(None) for each in call.indices)
@@ -214,10 +214,10 @@ def narrow(call: Bound) -> Rule:
     else:
         window = slice(call.start, call.end, call.step)
     made = _read(call, (*[slice(None)] * position, window), respelt=True)
-    whole = call.has("length") and call.length == tensor.shape[position]
+    is_full = call.has("length") and call.length == tensor.shape[position]
     return (
         made.adapted(lambda splits: call.replace(start=0, length=splits.result_shape()[position]))
-        if whole
+        if is_full
         else made
     )
 

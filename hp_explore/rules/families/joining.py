@@ -26,8 +26,8 @@ def _joined(call: Bound, pieces: Sequence[Operand], position: int) -> Rule:
     real = [piece for piece in pieces if piece.shape != (0,) or len(dims) == 1]
     if not dims or any(piece.ndim != len(dims) for piece in real):
         raise NoRule("pieces of lower rank")
-    whole = _side_by_side(dims[position], (piece.shape[position] for piece in real))
-    result = swapped(dims, position, whole)
+    fused = _side_by_side(dims[position], (piece.shape[position] for piece in real))
+    result = swapped(dims, position, fused)
     made = call.rule(dict.fromkeys(real, dims), result, because=_BECAUSE)
     return made.selects(*real).with_empty_shards()
 
@@ -60,7 +60,7 @@ def _stacked(call: Bound, position: int) -> Rule:
 
 @rule("stack")
 def stack(call: Bound) -> Rule:
-    """Any dimension may be split; the new one is whole."""
+    """Any dimension may be split; the new one is unsharded."""
     return _stacked(call, call.dim % call.result.ndim)
 
 
@@ -69,15 +69,15 @@ def stack(call: Bound) -> Rule:
     unsafe_split_with_sizes tensor_split hsplit vsplit dsplit"""
 )
 def split(call: Bound) -> Rule:
-    """Any dimension may be split; the cut one only if each piece is split on its own."""
+    """Any dimension may be split; the divided one only if each piece is split on its own."""
     name, tensor, dims = call.op.name, call.first, letters(call.first.ndim)
     fixed = {"hsplit": min(1, tensor.ndim - 1), "vsplit": 0, "dsplit": 2}
     position = fixed[name] if name in fixed else call.dim % tensor.ndim
     sizes = [piece.shape[position] for piece in call.op.results]
-    whole = _side_by_side(dims[position], sizes)
+    fused = _side_by_side(dims[position], sizes)
 
     def adapt(splits: Splits) -> LocalCall | None:
-        if not splits.of.get(whole.factor):
+        if not splits.of.get(fused.factor):
             return None
         local = [splits.result_shape(index)[position] for index in range(len(sizes))]
         alike = len(set(local)) == 1 and not isinstance(local[0], Extent)
@@ -89,10 +89,10 @@ def split(call: Bound) -> Rule:
                 return call.replace(**{argument: local[0] if one else local})
         return LocalCall(torch.split, (tensor, local, position))
 
-    given = dims if len(sizes) == 1 else swapped(dims, position, whole)
+    given = dims if len(sizes) == 1 else swapped(dims, position, fused)
     made = call.rule({tensor: given}, dims, because=_BECAUSE)
     if sum(sizes) != tensor.shape[position] or len(call.op.operands) > 1:
-        made = made.whole([whole], "the pieces overlap, or are given by a tensor")
+        made = made.whole([fused], "the pieces overlap, or are given by a tensor")
     return made.selects(tensor).adapted(adapt).with_empty_shards()
 
 

@@ -14,7 +14,7 @@ _ANYWHERE = "a position may point to any element along it"
 
 @rule("embedding")
 def embedding(call: Bound) -> Rule:
-    """Ids and features are free; with split rows each rank looks up its own, leaving a sum."""
+    """Ids and features are free; with split rows each rank looks up its own: a partial sum."""
     ids, table = call.get("input", "indices"), call.weight
     if call.get("max_norm") is not None or call.scale_grad_by_freq or call.sparse:
         raise NoRule("an option that depends on all the ids")
@@ -57,7 +57,7 @@ def _shared(position: int, *tensors: Operand) -> list[Dim]:
 
 @rule("gather take_along_dim")
 def gather(call: Bound) -> Rule:
-    """The index is free; along the gathered dimension each rank picks its own, leaving a sum."""
+    """The index is free; along the gathered dimension each rank picks its own: a partial sum."""
     source, index = call.first, call.get("index", "indices")
     if call.dim is None or not source.ndim or not index.numel or call.get("sparse_grad"):
         raise NoRule("a flattened or empty tensor")
@@ -116,14 +116,14 @@ def _written(call: Bound, tensors: list[Operand], values: object) -> Rule:
 
 @rule("scatter scatter_add scatter_reduce")
 def scatter(call: Bound) -> Rule:
-    """Other dimensions may be split where all operands have one size; added terms leave a sum."""
+    """Other dimensions may be split where all sizes agree; added terms leave a partial sum."""
     values = call.get("src", "value")
     return _written(call, list(filter(is_tensor, (call.first, call.index, values))), values)
 
 
 @rule("index_add index_copy index_fill index_reduce")
 def index_write(call: Bound) -> Rule:
-    """Any dimension but the indexed one may be split; split terms of `index_add` leave a sum."""
+    """Any dimension but the indexed one may be split; `index_add`'s terms leave a partial sum."""
     values = call.get("source", "value")
     return _written(call, [call.first, values] if call.has("source") else [call.first], values)
 
@@ -139,7 +139,7 @@ def one_hot(call: Bound) -> Rule:
 
 @rule("isin bucketize searchsorted")
 def search(call: Bound) -> Rule:
-    """The values that are looked for may be split; what they are looked for in is whole."""
+    """The values that are looked for may be split; what they are looked for in may not."""
     values, dims = call.get("elements", "input"), letters(call.result.ndim)
     if not is_tensor(values):
         raise NoRule("a number")

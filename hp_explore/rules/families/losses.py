@@ -15,7 +15,7 @@ from hp_explore.rules.rule import Dim, Rule
 
 _BECAUSE = "each sample's loss is computed on its own"
 _IN_PARTS = (
-    "The loss is put together from each rank's own samples and classes, so the ranks exchange "
+    "The loss is computed from each rank's own samples and classes, so the ranks exchange "
     "only a few numbers for each sample."
 )
 
@@ -52,7 +52,7 @@ def _lined_up(call: Bound) -> tuple[dict[Operand, list[Dim]], list[Dim]]:
     gaussian_nll_loss"""
 )
 def elementwise_loss(call: Bound) -> Rule:
-    """Any dimension may be split; a mean is weighted by each rank's share and leaves a sum."""
+    """Any dimension may be split; a mean leaves a partial sum, weighted by each rank's share."""
     name, operands = call.op.name, call.op.operands
     weighted_mean = name in ("mse_loss", "l1_loss") and call.get("weight") is not None
     if weighted_mean and _reduction(call) == "mean":

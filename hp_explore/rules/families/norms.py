@@ -24,7 +24,7 @@ def layer_norm(call: Bound) -> Rule:
 
 @rule("group_norm native_group_norm")
 def group_norm(call: Bound) -> Rule:
-    """The batch may be split, and the channels by whole groups."""
+    """The batch may be split, and the channels by entire groups."""
     tensor, groups = call.first, call.get("num_groups", "group")
     if not tensor.numel or tensor.numel == tensor.shape[0] * groups:
         raise NoRule("torch rejects a shard with a single value per group")
@@ -68,7 +68,7 @@ def batch_norm(call: Bound) -> Rule:
     if call.op.name != "batch_norm" or written != call.op.mutates or len(running) == 1:
         return made
     arguments = (call.first, running, call.weight, call.bias, call.momentum, call.eps)
-    because = "The ranks agree on each channel's mean and variance over the whole batch."
+    because = "The ranks agree on each channel's mean and variance over the full batch."
     return made.expanded(averaged, LocalCall(expansions.batch_norm, arguments), because)
 
 

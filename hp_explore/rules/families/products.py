@@ -4,6 +4,7 @@ import itertools
 import math
 import re
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from hp_explore.graph.program import Operand
@@ -31,7 +32,8 @@ def contraction(
     if is_tensor(plus):
         operands[plus] = broadcast(plus.shape, call.result.shape, result)
     kept = factors_in(result)
-    made = call.rule(operands, result, because=_BECAUSE).changed(
+    made = replace(
+        call.rule(operands, result, because=_BECAUSE),
         reductions={factor: "sum" for factor in factors_in(sizes) if factor not in kept},
         flops=2 * math.prod(sizes.values()),
         # Torch does not sum an empty part of a factor that another operand broadcasts.
@@ -54,7 +56,7 @@ def _matmul(call: Bound, left: Operand, right: Operand, plus: Any = None) -> Rul
 
 @rule("matmul rmatmul linalg_matmul mm bmm mv dot vdot")
 def matmul(call: Bound) -> Rule:
-    """Batch, rows and columns are free; splitting the inner dimension leaves a pending sum."""
+    """Batch, rows and columns are free; splitting the inner dimension leaves a partial sum."""
     left = call.first
     (right,) = [operand for operand in call.op.operands if operand.index != left.index]
     return _matmul(call, right, left) if call.op.name == "rmatmul" else _matmul(call, left, right)
@@ -62,7 +64,7 @@ def matmul(call: Bound) -> Rule:
 
 @rule("addmm addmv baddbmm addbmm")
 def matmul_plus(call: Bound) -> Rule:
-    """As `matmul`; under a pending sum, the added term is added on one rank only."""
+    """As `matmul`; under a partial sum, the added term is added on one rank only."""
     left, right = call.get("mat1", "mat", "batch1"), call.get("mat2", "vec", "batch2")
     if left is None:
         raise NoRule("a deprecated order of arguments")
@@ -73,7 +75,10 @@ def matmul_plus(call: Bound) -> Rule:
 
 @rule("linear bilinear")
 def linear(call: Bound) -> Rule:
-    """Batch and output features are free; split input features leave a sum, with the bias once."""
+    """Split by output features it is column-parallel; by input features, row-parallel.
+
+    The batch is free. A row-parallel layer leaves a partial sum, and adds its bias once.
+    """
     inputs = [call.input1, call.input2] if call.op.name == "bilinear" else [call.first]
     batch: list[Dim] = [f"b{index}" for index in range(inputs[0].ndim - 1)]
     inner: list[Dim] = ["k", "l"] if len(inputs) == 2 else ["k"]
@@ -86,7 +91,7 @@ def linear(call: Bound) -> Rule:
 
 @rule("outer ger addr inner tensordot linalg_vecdot")
 def general_product(call: Bound) -> Rule:
-    """Dimensions that reach the result are free; those that are summed leave a pending sum."""
+    """Dimensions that reach the result are free; those that are summed leave a partial sum."""
     name = call.op.name
     plus = call.first if name == "addr" else None
     tensors = [operand for operand in call.op.operands if operand != plus]
@@ -123,7 +128,7 @@ def _paired(call: Bound, left: Operand, right: Operand) -> list[tuple[int, int]]
 
 @rule("einsum")
 def einsum(call: Bound) -> Rule:
-    """Letters in the result are free; splitting any other leaves a pending sum."""
+    """Letters in the result are free; splitting any other leaves a partial sum."""
     equation = call.op.args[0]
     if not isinstance(equation, str):
         raise NoRule("the sublist form")
@@ -150,7 +155,7 @@ def einsum(call: Bound) -> Rule:
 
 @rule("linalg_multi_dot chain_matmul")
 def matrix_chain(call: Bound) -> Rule:
-    """The first rows and last columns are free; splitting any other dimension leaves a sum."""
+    """The first rows and last columns are free; splitting any other leaves a partial sum."""
     tensors = call.op.operands
     dims = letters(len(tensors) + 1)
     factors = {each: dims[n : n + 2] for n, each in enumerate(tensors)}
@@ -190,5 +195,5 @@ def grouped_matmul(call: Bound) -> Rule:
     made = call.rule({left: ["i", "k"], right: ["group", "k", "j"]}, ["i", "j"], because=_BECAUSE)
     made = made.whole(["i", "group"], "which rows belong to which group depends on the data")
     # The kernel takes only rows that fill a multiple of 16 bytes.
-    made = made.changed(aligned=dict.fromkeys("kj", 16 // left.dtype.itemsize))
+    made = replace(made, aligned=dict.fromkeys("kj", 16 // left.dtype.itemsize))
     return made.reduces(["k"]).multilinear(left, right).costing(2 * left.numel * right.shape[2])

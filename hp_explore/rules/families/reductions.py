@@ -44,7 +44,7 @@ def _collapsing(call: Bound, reduced: list[int], leading: int = 0) -> tuple[Rule
 
 @rule("sum nansum count_nonzero prod amax amin any all")
 def reduction(call: Bound) -> Rule:
-    """Splitting a reduced dimension leaves the same reduction pending."""
+    """Splitting a reduced dimension leaves that reduction partial."""
     name = call.op.name
     made, reduced = _collapsing(call, _reduced(call))
     if not call.first.numel and name != "sum":
@@ -61,7 +61,7 @@ def reduction(call: Bound) -> Rule:
 
 @rule("mean")
 def mean(call: Bound) -> Rule:
-    """Splitting a reduced dimension leaves a pending sum, each rank weighted by its share."""
+    """Splitting a reduced dimension leaves a partial sum, each rank weighted by its share."""
     made, reduced = _collapsing(call, _reduced(call))
     return mean_over(call, made, reduced).linear(call.first)
 
@@ -122,7 +122,7 @@ def nanmean(call: Bound) -> Rule:
 
 @rule("norm linalg_vector_norm linalg_norm linalg_matrix_norm")
 def norm(call: Bound) -> Rule:
-    """Over a split dimension, a p-norm adds up powers; other norms need their dimensions whole."""
+    """Over a split dimension, a p-norm adds up powers; other norms need theirs unsharded."""
     name, order = call.op.name, call.get("p", "ord", default=2)
     of_matrices = name != "linalg_vector_norm" and len(_reduced(call)) == 2
     if order == "fro" or (name == "linalg_norm" and call.get("ord") is None):
@@ -136,7 +136,7 @@ def norm(call: Bound) -> Rule:
 
 @rule("median nanmedian mode kthvalue aminmax quantile nanquantile")
 def order_statistic(call: Bound) -> Rule:
-    """The reduced dimension must be whole; the others are free."""
+    """The reduced dimension must be unsharded; the others are free."""
     fractions = call.get("q")
     made, dims = _collapsing(call, _reduced(call), fractions.ndim if is_tensor(fractions) else 0)
     return made.whole(dims, "every element along it affects the result")
@@ -144,7 +144,7 @@ def order_statistic(call: Bound) -> Rule:
 
 @rule("sum_to_size")
 def sum_to_size(call: Bound) -> Rule:
-    """The reverse of a broadcast: splitting a summed dimension leaves a pending sum."""
+    """The reverse of a broadcast: splitting a summed dimension leaves a partial sum."""
     tensor: Operand = call.first
     dims, extra = letters(tensor.ndim), tensor.ndim - call.result.ndim
     sizes = zip(dims[extra:], tensor.shape[extra:], call.result.shape, strict=True)
@@ -158,7 +158,7 @@ def sum_to_size(call: Bound) -> Rule:
 
 @rule("histc bincount")
 def counting(call: Bound) -> Rule:
-    """With the bins fixed by the arguments, each rank counts its own elements, leaving a sum."""
+    """If the arguments fix the bins, each rank counts its own elements: a partial sum."""
     if call.op.name == "histc":
         fixed = call.min != call.max
     else:

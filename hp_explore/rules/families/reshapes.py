@@ -52,7 +52,7 @@ def _sizes(written: Sequence[object], local: Sequence[int | Extent]) -> tuple[ob
     squeeze_copy unsqueeze unsqueeze_copy atleast_1d atleast_2d atleast_3d"""
 )
 def reshape(call: Bound) -> Rule:
-    """A split follows its elements, as long as the notation can say where they end up."""
+    """A split follows its elements, as long as the notation can express where they end up."""
     name, tensor = call.op.name, call.first
     if any(isinstance(arg, torch.dtype) for arg in (*call.op.args, *call.op.kwargs.values())):
         return _reinterpreted(call)
@@ -90,7 +90,7 @@ def _reinterpreted(call: Bound) -> Rule:
 
 @rule("expand expand_copy broadcast_to expand_as")
 def expand(call: Bound) -> Rule:
-    """Splits stay; a new dimension is whole, or split like the tensor that gives the shape."""
+    """Splits stay; a new dimension is unsharded, or split like the tensor that gives the shape."""
     tensor, dims = call.first, letters(call.result.ndim)
     operands = {each: broadcast(each.shape, call.result.shape, dims) for each in call.op.operands}
     made = call.rule(operands, dims, because="each rank repeats its own elements")
@@ -120,7 +120,7 @@ def repeat(call: Bound) -> Rule:
 
 @rule("repeat_interleave")
 def repeat_interleave(call: Bound) -> Rule:
-    """With one count for all elements an even split stays; else that dimension is whole."""
+    """With one count for all elements an even split stays; else that dimension is gathered."""
     if not call.has("input") or not call.result.numel:
         raise NoRule("counts alone")
     tensor, count = call.first, call.repeats

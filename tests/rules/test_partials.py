@@ -1,4 +1,4 @@
-"""A reduction stays pending exactly where the mathematics allows, and random draws respect it."""
+"""A reduction stays partial exactly where the mathematics allows, and random draws respect it."""
 
 import pytest
 import torch
@@ -39,13 +39,13 @@ def test_a_reduction_passes_exactly_where_it_commutes_with_the_call(name, reduct
     assert len(collectives) == (0 if reduction in passing.split() else 1)
 
 
-def test_a_product_takes_one_pending_sum_for_each_axis():
+def test_a_product_takes_one_partial_sum_for_each_axis():
     args = (leaf(3), leaf(3))
     assert moves(torch.mul, args, ["[_] sum(tp)"] * 2) == ["all_reduce"]
     assert free(torch.mul, args, ["[_] sum(dp)", "[_] sum(tp)"], dp=2, tp=2) == "[_] sum(dp, tp)"
 
 
-def test_a_whole_operand_is_added_to_a_pending_sum_once():
+def test_a_replicated_operand_is_added_to_a_partial_sum_once():
     assert free(torch.add, (leaf(3), leaf(3)), ["[_] sum(tp)", "[_]"]) == "[_] sum(tp)"
 
 
@@ -77,12 +77,12 @@ def run_dropout(layout, fn=F.dropout):
 
 def test_under_dropout_copies_stay_equal_and_shards_draw_their_own_masks():
     _, run = run_dropout("[dp, _, _]")
-    first, copy, second, _ = run.fetch(0)
-    assert torch.equal(first, copy) and not torch.equal(first, second)
+    first, replica, second, _ = run.fetch(0)
+    assert torch.equal(first, replica) and not torch.equal(first, second)
     assert any("random numbers" in note for note in run.notes)
 
 
-def test_summands_are_dropped_by_one_mask():
+def test_the_terms_of_a_partial_sum_are_dropped_by_one_mask():
     sharded, run = run_dropout("[dp, _, _] sum(tp)")
     assert str(sharded.outputs[0]) == "[dp, _, _] sum(tp)"
     assert torch.equal(run.fetch(0)[0] == 0, run.fetch(0)[1] == 0)
