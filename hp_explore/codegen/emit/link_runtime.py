@@ -1,4 +1,4 @@
-"""The definitions that an exported file may carry: the runtime's, and the rules' kernels."""
+"""Links the runtime and the rules' kernels into an exported file, one definition at a time."""
 
 import ast
 import functools
@@ -15,8 +15,7 @@ from hp_explore.rules import kernels
 # Base classes, decorators and types stand before their users.
 _RUNTIME = (
     *("mesh", "autograd", "collectives", "irregular", "transport", "regather", "rng_streams"),
-    "experts",
-    *("install", "argument_checks", "gradients", "call_check", "pipeline"),
+    *("experts", "install", "forward_helpers", "value_checks", "gradients", "guard", "pipeline"),
 )
 
 
@@ -34,7 +33,7 @@ class Import(NamedTuple):
 
 
 class Library(NamedTuple):
-    definitions: dict[str, Definition]  # Each after those that it needs at once.
+    definitions: dict[str, Definition]  # Each after those that it needs at import time.
     imports: dict[str, Import]
 
 
@@ -66,15 +65,12 @@ def library() -> Library:
 def _read(source: str, found: Library) -> None:
     lines = source.split("\n")
     for node in ast.parse(source).body:
-        if isinstance(node, ast.Import):
-            for each in node.names:
+        if isinstance(node, ast.Import | ast.ImportFrom):
+            origin = getattr(node, "module", "")
+            for each in node.names if not origin.startswith("hp_explore") else ():
+                module, member = (origin, each.name) if origin else (each.name, None)
                 alias = each.asname or each.name
-                found.imports[alias] = Import(each.name, None, alias)
-        elif isinstance(node, ast.ImportFrom):
-            if node.module and not node.module.startswith("hp_explore"):
-                for each in node.names:
-                    alias = each.asname or each.name
-                    found.imports[alias] = Import(node.module, each.name, alias)
+                found.imports[alias] = Import(module, member, alias)
         elif name := _defined(node):
             start = min(each.lineno for each in (node, *getattr(node, "decorator_list", ())))
             text = "\n".join(lines[start - 1 : node.end_lineno])
@@ -90,11 +86,11 @@ def _defined(node: ast.stmt) -> str | None:
 
 
 def needed(names: Iterable[str]) -> tuple[list[str], set[str]]:
-    """The text of the definitions that `names` lead to, and every name met on the way."""
+    """The source of the definitions that `names` depend on, and all the names that those use."""
     definitions = library().definitions
-    seen, pending = set(), list(names)
-    while pending:
-        if (name := pending.pop()) not in seen:
+    seen, stack = set(), list(names)
+    while stack:
+        if (name := stack.pop()) not in seen:
             seen.add(name)
-            pending += definitions[name].uses if name in definitions else ()
+            stack += definitions[name].uses if name in definitions else ()
     return [each.text for name, each in definitions.items() if name in seen], seen

@@ -1,4 +1,4 @@
-"""The global names of an exported file: what each stands for, and how the file gets it."""
+"""The global names of an exported file: what each refers to, and how the file gets it."""
 
 import builtins
 import functools
@@ -32,7 +32,7 @@ class Borrowed(NamedTuple):
 
 
 class Number(int):
-    """A constant of the file's own."""
+    """A named constant that the file defines, such as `TP`."""
 
 
 class Binding(NamedTuple):
@@ -52,23 +52,17 @@ def _torch_functions() -> dict[int, tuple[Any, str]]:
 
 
 @functools.lru_cache(maxsize=256)
-def _is_importable(module: str) -> bool:
-    """Whether another process with the same packages and path could import it."""
-    package = module.partition(".")[0]
+def _is_found(package: str) -> bool:
     if package in ("__main__", "__mp_main__", "hp_explore") or not is_name(package):
         return False
-    if package in sys.stdlib_module_names:
-        return True
-    return any(_finds(finder, package) for finder in sys.meta_path)
-
-
-def _finds(finder: Any, package: str) -> bool:
-    spec = finder.find_spec(package, None) if hasattr(finder, "find_spec") else None
-    return spec is not None and spec.origin is not None  # Any folder passes for a namespace.
+    specs = (x.find_spec(package, None) for x in sys.meta_path if hasattr(x, "find_spec"))
+    # Any folder passes for a namespace package, which has no origin.
+    return package in sys.stdlib_module_names or any(spec and spec.origin for spec in specs)
 
 
 def is_importable(module: str | None) -> bool:
-    return module is not None and module in sys.modules and _is_importable(module)
+    """Whether another process with the same packages and path could import the module."""
+    return module is not None and module in sys.modules and _is_found(module.partition(".")[0])
 
 
 class Namespace:
@@ -102,18 +96,18 @@ class Namespace:
     def global_of(
         self, name: str, value: Any, home: str | None, owner: str, known_as: str = ""
     ) -> str:
-        """Bind what source in the module `home` calls `name`. `owner` can lend it, if need be."""
-        origin = _import_from(name, value, home) or Borrowed(owner, known_as or name)
+        """Binds a global of the Python module `home`, by import or from `owner`'s forward."""
+        origin = import_of(name, value, home) or Borrowed(owner, known_as or name)
         return self.bind(name, value, origin)
 
     def by_path(self, dotted: str) -> str:
-        """The name of something that the file imports, and we do not."""
+        """Binds a dotted path that the file will import, without importing it now."""
         module, _, name = dotted.rpartition(".")
         unloaded = self._unloaded.setdefault(dotted, object())
         return self.bind(name, unloaded, Import(module, name, name))
 
     def constant(self, name: str, number: int) -> str:
-        """A named number, which the file defines after its imports."""
+        """Binds a number that the file defines after its imports."""
         return self.bind(name, self._numbers.setdefault((name, number), Number(number)), None)
 
     def refer(self, value: Any) -> str:
@@ -136,7 +130,7 @@ class Namespace:
         name = identifier(getattr(value, "__name__", None) or type(value).__name__.lower())
         if getattr(torch.return_types, name, None) is value:
             return f"torch.return_types.{name}"
-        return self.bind(name, value, _import_of(value) or Borrowed("", name))
+        return self.bind(name, value, _import_by_own_name(value) or Borrowed("", name))
 
     def imports(self, names: Iterable[str]) -> list[Import]:
         origins = {name: binding.origin for name, binding in self.bindings.items()}
@@ -149,25 +143,21 @@ def _imported(line: Import) -> Any:
     return getattr(module, line.name) if line.name else module
 
 
-def can_import(name: str, value: Any, home: str | None) -> bool:
-    return _import_from(name, value, home) is not None
-
-
-def _import_from(name: str, value: Any, home: str | None) -> Import | None:
-    """From where it is defined or else from `home`, the module that calls it `name`."""
-    if own := _import_of(value):
+def import_of(name: str, value: Any, home: str | None) -> Import | None:
+    """The import of `value` from where it is defined, or else as `name` from `home`."""
+    if own := _import_by_own_name(value):
         return own
     is_there = home and is_importable(home) and vars(sys.modules[home]).get(name) is value
     return Import(home or "", name, name) if is_there else None
 
 
-def _import_of(value: Any) -> Import | None:
+def _import_by_own_name(value: Any) -> Import | None:
     if inspect.ismodule(value):
         return Import(value.__name__, None, "") if is_importable(value.__name__) else None
     name, home = getattr(value, "__name__", None), getattr(value, "__module__", None)
     if not (isinstance(name, str) and isinstance(home, str) and is_importable(home)):
         return None
-    # Private modules, such as _operator, have a public twin.
+    # Private modules, such as _operator, have a public counterpart.
     for module in (home.lstrip("_"), home):
         if module in sys.modules and vars(sys.modules[module]).get(name) is value:
             return Import(module, name, name)

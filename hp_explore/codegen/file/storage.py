@@ -1,15 +1,15 @@
-"""The lines of `parallelize` that cut the stored tensors and arrange for their gradients."""
+"""The lines of `parallelize` that shard the stored tensors and set up gradient reduction."""
 
 from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
-from hp_explore.codegen.emit.expressions import as_tuple, literal, quoted
+from hp_explore.codegen.emit.expressions import literal, quoted
 from hp_explore.codegen.emit.name_lists import names_text
-from hp_explore.codegen.emit.reshard_calls import groups_of, spell_for_many, spell_route
-from hp_explore.codegen.modules.module_calls import ModuleCalls
+from hp_explore.codegen.emit.reshard_calls import bucket_calls, groups_of, route_calls
+from hp_explore.codegen.modules.call_tree import CallTree
 from hp_explore.graph.program import Value
-from hp_explore.inference.steps import Reshard, Source, all_steps
+from hp_explore.inference.steps import Reshard, Source, all_steps, steps_of_kind
 from hp_explore.layout import Route, route
 from hp_explore.layout.split import split_text
 
@@ -17,26 +17,25 @@ _MOST_EMBEDDED_ELEMENTS = 256
 
 
 class StorageLines:
-    def __init__(self, outline: ModuleCalls) -> None:
-        self.ranks = ranks = outline.ranks
+    def __init__(self, calls: CallTree) -> None:
+        self.ranks = ranks = calls.ranks
         used = {local.value for step in all_steps(ranks.steps) for local in step.reads}
-        used.update(local.value for frame in outline.frames.values() for local in frame.kept)
-        used.update(value for frame in outline.frames.values() for value in frame.arguments)
-        self.closed_over = [v for v in ranks.sources if v in used and outline.is_closed_over(v)]
+        used.update(local.value for call in calls for local in call.kept)
+        used.update(value for call in calls for value in call.arguments)
+        self.closed_over = [v for v in ranks.sources if v in used and calls.is_closed_over(v)]
         self.sources = {
             value: source
             for value, source in ranks.sources.items()
-            if outline.root.attribute(value) or (value in used and value.kind != "input")
+            if calls.root.attribute(value) or (value in used and value.kind != "input")
         }
 
     def groups(self) -> list[str]:
         """The process groups that the file needs besides those of the mesh's axes."""
         routes: list[tuple[Route, Value]] = []
-        for step in all_steps(self.ranks.steps):
-            if isinstance(step, Reshard):
-                routes += [(hops, step.source.value) for hops in (step.forward, step.backward)]
+        for step in steps_of_kind(Reshard, self.ranks.steps):
+            routes += [(hops, step.source.value) for hops in (step.forward, step.backward)]
         for value, source in self.sources.items():
-            routes += [(hops, value) for hops in (_to_pending(source), *_routes(source).values())]
+            routes += [(hops, value) for hops in (_to_partial(source), *_routes(source).values())]
         found = {group for hops, value in routes for group in groups_of(hops, value.type.shape)}
         return sorted(found - self.ranks.mesh.shape.keys())
 
@@ -46,28 +45,27 @@ class StorageLines:
         shared = {tuple(sorted(x.stages)) for x in inputs if x.grad is not None and x.stages[1:]}
         return [f"stage_group({quoted(str(self.ranks.pipeline))}, {x})" for x in sorted(shared)]
 
-    def cutting(self) -> Iterator[str]:
-        for value in self.closed_over:
-            yield _keeping(value)
-        cut, pending, dropped = defaultdict(list), defaultdict(list), defaultdict(list)
-        whole = defaultdict(list)
+    def sharding(self) -> Iterator[str]:
+        yield from map(_keeping, self.closed_over)
+        sharded, partial, dropped = defaultdict(list), defaultdict(list), defaultdict(list)
+        replicated = defaultdict(list)
         for value, source in self.sources.items():
             layout, shape = source.local.layout, value.type.shape
             if any(layout.dims):
-                cuts = [quoted(split_text(split)) for split in layout.dims]
-                cut[", ".join([as_tuple([*map(str, shape)]), *cuts])].append(value.name)
+                splits = [quoted(split_text(split)) for split in layout.dims]
+                sharded[", ".join([literal(shape), *splits])].append(value.name)
             elif value.kind == "param" or value.type.requires_grad:
-                whole[as_tuple([*map(str, shape)])].append(value.name)
-            for order, call in enumerate(spell_route(_to_pending(source), shape)):
-                pending[order, call.on("x")].append(value.name)
+                replicated[literal(shape)].append(value.name)
+            for order, call in enumerate(route_calls(_to_partial(source), shape)):
+                partial[order, call.text().on("x")].append(value.name)
             if self.ranks.pipeline and 0 < len(source.stages) < self.ranks.pipeline.size:
                 dropped[tuple(sorted(source.stages))].append(value.name)
-        for how, names in cut.items():
+        for how, names in sharded.items():
             yield f"shard(model, {names_text(names)}, {how})"
-        for how, names in whole.items():
+        for how, names in replicated.items():
             yield f"replicate(model, {names_text(names)}, {how})"
-        for (_, hop), names in sorted(pending.items()):
-            yield f"as_pending(model, {names_text(names)}, lambda x: {hop})"
+        for (_, hop), names in sorted(partial.items()):
+            yield f"as_partial(model, {names_text(names)}, lambda x: {hop})"
         for stages, names in dropped.items():
             test = f"!= {stages[0]}" if len(stages) == 1 else f"not in {stages}"
             yield f"if MESH.here[{quoted(str(self.ranks.pipeline))}] {test}:"
@@ -90,7 +88,7 @@ class StorageLines:
     def reductions(self) -> list[str]:
         alike = defaultdict(list)
         for value, source in self.sources.items():
-            hops = {key: spell_for_many(r, value.type.shape) for key, r in _routes(source).items()}
+            hops = {key: bucket_calls(r, value.type.shape) for key, r in _routes(source).items()}
             is_shared = source.grad is not None and len(source.stages) > 1
             if is_shared:
                 axis, stages = quoted(str(self.ranks.pipeline)), tuple(sorted(source.stages))
@@ -101,27 +99,27 @@ class StorageLines:
         return [f"Reduction({names_text(n)}, {how})" for how, n in alike.items()]
 
 
-def _to_pending(source: Source) -> Route:
+def _to_partial(source: Source) -> Route:
     layout = source.local.layout
     return route(layout.with_partials(), layout, source.local.value.type.shape)
 
 
 def _routes(source: Source) -> dict[str, Route]:
-    """The routes of a `Reduction`, by their names there."""
+    """The routes of a `Reduction`, by the names of its fields."""
     if source.grad is None:
         return {}
     shape, stored = source.local.value.type.shape, source.local.layout.with_partials()
     routes = {"reduce": source.reduction, "to_param": route(source.grad, stored, shape)}
     if source.optimizer not in (None, stored):
-        routes |= {"to_optimizer": source.to_optimizer, "cut": source.cut, "uncut": source.uncut}
+        routes |= {"to_optimizer": source.to_optimizer, "slice": source.cut, "gather": source.uncut}
     return routes
 
 
 def _keeping(value: Value) -> str:
-    """A small tensor is also written out, for when it cannot be found by its name."""
+    """The line that copies a closed-over tensor. A small one is written out, as a fallback."""
     data: Any = value.data
     name, default = quoted(value.name), ""
     if not data.is_meta and 0 < data.numel() <= _MOST_EMBEDDED_ELEMENTS:
-        default = f", torch.tensor({literal(data.tolist(), str)}, dtype={data.dtype})"
+        default = f", torch.tensor({literal(data.tolist())}, dtype={data.dtype})"
     tracked = ", requires_grad=True" if value.type.requires_grad else ""
     return f"keep({name}, borrowed(model, {name}, constants{default}){tracked})"

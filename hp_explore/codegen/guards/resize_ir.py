@@ -1,9 +1,9 @@
-"""The same layouts for the same calls at other sizes, where inference might prefer others."""
+"""Reuses a per-rank program's layouts at other sizes, where inference might choose others."""
 
-import dataclasses
+from dataclasses import replace
 from typing import Any
 
-from hp_explore.codegen.validate.retrace import Unproved
+from hp_explore.codegen.validate.on_shards import Rejected
 from hp_explore.graph.program import Program
 from hp_explore.graph.walk import regions_in
 from hp_explore.inference.solver.localise import compute_step, needs_expansion
@@ -23,81 +23,86 @@ from hp_explore.rules.from_plans import with_rules
 from hp_explore.rules.rule import Rule
 
 
-def carried_over(ranks: RankProgram, program: Program) -> RankProgram:
-    """`ranks` for a program that makes the same calls. Each call's rule must allow that."""
-    return _Carrier(ranks, with_rules(program, ranks.plan.rules)).carried()
+def resize_ir(ranks: RankProgram, program: Program) -> RankProgram:
+    """`ranks` for a program that makes the same calls at other sizes, if the rules allow it."""
+    return _Resizer(ranks, with_rules(program, ranks.plan.rules)).resized()
 
 
-class _Carrier:
+class _Resizer:
     def __init__(self, ranks: RankProgram, program: Program) -> None:
         self.ranks, self.program, old = ranks, program, ranks.program
         before, after = (_parts(each) for each in (old, program))
         if [getattr(x, "op", x).name for x in before] != [getattr(x, "op", x).name for x in after]:
-            raise Unproved("it makes other calls")
-        self.twins: dict[Any, Any] = dict(zip(before, after, strict=True))
+            raise Rejected("it makes other calls")
+        self.counterparts: dict[Any, Any] = dict(zip(before, after, strict=True))
         for call in old.calls:
-            if [x.ndim for x in call.op.results] != [x.ndim for x in self.twins[call].op.results]:
-                raise Unproved("its results have other dimensions")
-            if [self.twins.get(value) for value in call.operands] != [*self.twins[call].operands]:
-                raise Unproved("its calls take other operands")
+            if [x.ndim for x in call.op.results] != [
+                x.ndim for x in self.counterparts[call].op.results
+            ]:
+                raise Rejected("its results have other dimensions")
+            if [self.counterparts.get(value) for value in call.operands] != [
+                *self.counterparts[call].operands
+            ]:
+                raise Rejected("its calls take other operands")
 
-    def carried(self) -> RankProgram:
-        ranks = self.ranks
+    def resized(self) -> RankProgram:
+        ranks, program = self.ranks, self.program
         sources = {
-            self.twin(value): dataclasses.replace(source, local=self.local(source.local))
+            self.counterpart(value): replace(source, local=self.local(source.local))
             for value, source in ranks.sources.items()
         }
         outputs = tuple(map(self.local, ranks.outputs))
-        if [local.value for local in outputs] != list(self.program.outputs.values()):
-            raise Unproved("it returns other values")
-        updates = {self.twin(value): self.local(last) for value, last in ranks.updates.items()}
+        if [local.value for local in outputs] != list(program.outputs.values()):
+            raise Rejected("it returns other values")
+        updates = {
+            self.counterpart(value): self.local(last) for value, last in ranks.updates.items()
+        }
         steps = [self.step(step) for step in ranks.steps]
-        return RankProgram(self.program, ranks.plan, sources, steps, outputs, updates)
-
-    def twin(self, part: Any) -> Any:
-        if part not in self.twins:
-            raise Unproved("it has steps that are not calls of the program")
-        return self.twins[part]
-
-    def local(self, local: ShardedValue) -> ShardedValue:
-        if local not in self.twins:
-            self.twins[local] = dataclasses.replace(local, value=self.twin(local.value))
-            local.layout.check(self.twins[local].value.type.shape)
-        return self.twins[local]
-
-    def step(self, step: Step) -> Step:
-        region = self.twin(step.region)
-        if isinstance(step, Enter | Leave):
-            return dataclasses.replace(step, region=region)
-        if isinstance(step, Compute) and step.results:
-            return self.compute(step)
-        if not isinstance(step, Reshard):
-            raise Unproved("it has guards, branches or stages")
-        source, target = self.local(step.source), self.local(step.target)
-
-        def again(hops: Route) -> Route:
-            return hops and route(hops[0].source, hops[-1].target, source.value.type.shape)
-
-        there, back = again(step.forward), again(step.backward)
-        return dataclasses.replace(
-            step, source=source, target=target, forward=there, backward=back, region=region
+        return replace(
+            ranks, program=program, sources=sources, steps=steps, outputs=outputs, updates=updates
         )
 
+    def counterpart(self, part: Any) -> Any:
+        if part not in self.counterparts:
+            raise Rejected("it has steps that are not calls of the program")
+        return self.counterparts[part]
+
+    def local(self, local: ShardedValue) -> ShardedValue:
+        if local not in self.counterparts:
+            self.counterparts[local] = replace(local, value=self.counterpart(local.value))
+            local.layout.check(self.counterparts[local].value.type.shape)
+        return self.counterparts[local]
+
+    def step(self, step: Step) -> Step:
+        region = self.counterpart(step.region)
+        if isinstance(step, Enter | Leave):
+            return replace(step, region=region)
+        if isinstance(step, Compute) and step.results:
+            return self.compute(step)
+        if not isinstance(step, Reshard) or step.offsets:
+            raise Rejected("it has guards, branches, stages or expert dispatch")
+        source, target = self.local(step.source), self.local(step.target)
+
+        def rerouted(hops: Route) -> Route:
+            return hops and route(hops[0].source, hops[-1].target, source.value.type.shape)
+
+        step = replace(step, source=source, target=target, region=region)
+        return replace(step, forward=rerouted(step.forward), backward=rerouted(step.backward))
+
     def compute(self, step: Compute) -> Compute:
-        call = self.twin(step.call)
-        if (choice := _same_choice(rule_for(call.op), step, self.ranks.mesh)) is None:
-            raise Unproved(f"the layouts do not suit {call.op.name} at this size")
+        call = self.counterpart(step.call)
+        if (strategy := _same_strategy(rule_for(call.op), step, self.ranks.mesh)) is None:
+            raise Rejected(f"the layouts do not suit {call.op.name} at this size")
         operands, results = (tuple(map(self.local, x)) for x in (step.operands, step.results))
-        return compute_step(call, choice, operands, results)
+        return compute_step(call, strategy, operands, results)
 
 
-def _same_choice(rule: Rule, step: Compute, mesh: Mesh) -> Strategy | None:
+def _same_strategy(rule: Rule, step: Compute, mesh: Mesh) -> Strategy | None:
     given, made = (tuple(local.layout for local in each) for each in (step.operands, step.results))
     tensors = (*rule.op.operands, *rule.op.results)
     splits: dict[str, Split] = {}
-    for index, each in enumerate(
-        zip(rule.operands + rule.results, tensors, given + made, strict=True)
-    ):
+    described = zip(rule.operands + rule.results, tensors, given + made, strict=True)
+    for index, each in enumerate(described):
         splits |= factor_splits(*each) if index not in rule.shape_only else {}
     passes = {
         axis: (reduction, group)
@@ -108,9 +113,10 @@ def _same_choice(rule: Rule, step: Compute, mesh: Mesh) -> Strategy | None:
     }
     if needs_expansion(rule, given) or not all(factor in rule.splittable for factor in splits):
         return None
-    choice = realise(rule, mesh, splits, passes, given)
-    is_same = choice and (choice.operands, choice.results) == (given, made)
-    return choice if choice and is_same and set(choice.split_axes) == set(step.split) else None
+    if (strategy := realise(rule, mesh, splits, passes, given)) is None:
+        return None
+    is_same = (strategy.operands, strategy.results) == (given, made)
+    return strategy if is_same and set(strategy.split_axes) == set(step.split) else None
 
 
 def _parts(program: Program) -> list[Any]:

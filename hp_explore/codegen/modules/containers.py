@@ -1,4 +1,7 @@
-"""What arguments and results hold, with the path that Python code would take to each leaf."""
+"""The leaves of arguments and results, with the paths by which generated code reaches them.
+
+Unlike `graph.pytree`, this opens only the containers that `[key]` or `.field` can index.
+"""
 
 import dataclasses
 import inspect
@@ -44,15 +47,14 @@ def values_in(tree: Any) -> list[tuple[Path, Value]]:
 
 
 def path_text(path: Path, refer: Refer) -> str:
-    return "".join(
-        f".{key}" if isinstance(key, Field) else f"[{literal(key, refer)}]" for key in path
-    )
+    parts = (f".{key}" if isinstance(key, Field) else f"[{literal(key, refer)}]" for key in path)
+    return "".join(parts)
 
 
 def is_plain(leaf: Any) -> bool:
-    """Whether a literal can stand for it."""
+    """Whether a value can be written as a literal."""
     try:
-        literal(leaf, lambda _: "")
+        literal(leaf)
     except Unprintable:
         return False
     return True

@@ -1,17 +1,11 @@
-"""The call that a rank makes in one step, as source text."""
+"""The source of the call that a rank makes in one step."""
 
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from hp_explore.codegen.emit.expressions import (
-    Code,
-    Refer,
-    call_text,
-    is_method,
-    quoted,
-)
+from hp_explore.codegen.emit.expressions import RawSource, Refer, call_text, is_method, quoted
 from hp_explore.codegen.emit.reshard_calls import group_text
 from hp_explore.codegen.modules.signature import local_sizes
 from hp_explore.graph.arguments import READS_MEMORY
@@ -32,9 +26,9 @@ def is_adapted(step: Compute) -> bool:
 
 
 def local_call_text(
-    step: Compute, operands: list[str], spell: Callable[..., str], refer: Refer, open_sizes: bool
+    step: Compute, operands: list[str], to_text: Callable[..., str], refer: Refer, open_sizes: bool
 ) -> str:
-    """With `open_sizes`, a reshape is written so that it may hold at other sizes too."""
+    """The source of a step's call. With `open_sizes`, a reshape also fits other batches."""
     op, fn, args = step.call.op, step.local.fn, step.local.args
     operands = list(operands)
     # A shard's strides need not be those of the traced tensor.
@@ -42,12 +36,8 @@ def local_call_text(
         operands[0] += ".clone(memory_format=torch.contiguous_format)"
     elif fn is op.fn and op.name in ("view", "view_as", "_unsafe_view"):
         keeps_dtype = op.operands[0].dtype == op.results[0].dtype
-        if (
-            is_method(fn)
-            and keeps_dtype
-            and not step.local.kwargs
-            and torch.dtype not in map(type, args)
-        ):
+        names_dtype = step.local.kwargs or torch.dtype in map(type, args)
+        if is_method(fn) and keeps_dtype and not names_dtype:
             fn = getattr(torch.Tensor, op.name.replace("view", "reshape"))
         else:
             operands[0] += ".contiguous()"
@@ -60,14 +50,14 @@ def local_call_text(
         fn,
         args,
         {name: value for name, value in step.local.kwargs.items() if name != "_stacklevel"},
-        lambda value: spell(value, operands),
+        lambda value: to_text(value, operands),
         refer,
         (lambda function: f"own_stream({quoted(axes)}, {function})") if axes else None,
     )
 
 
 def _open_sizes(step: Compute, operand: str) -> list[Any]:
-    """The sizes of a reshape, with those left open that follow from the batch and the sequence."""
+    """The sizes of a reshape, taking those of the batch and the sequence from its operand."""
     _, *sizes = step.local.args
     sizes = list(sizes[0]) if len(sizes) == 1 and isinstance(sizes[0], tuple | list) else sizes
     if not sizes or not all(type(size) is int and size for size in sizes):
@@ -76,5 +66,5 @@ def _open_sizes(step: Compute, operand: str) -> list[Any]:
     while kept < min(len(before), len(sizes) - 1) and before[kept] == sizes[kept]:
         kept += 1
     if kept:
-        return [Code(f"*{operand}.shape[:{kept}]"), *sizes[kept:]]
+        return [RawSource(f"*{operand}.shape[:{kept}]"), *sizes[kept:]]
     return sizes if -1 in sizes else [-1, *sizes[1:]]

@@ -1,11 +1,11 @@
-"""A pipeline plan: one printed function for each stage, and a forward that runs this rank's."""
+"""Prints a pipeline plan: a function for each stage, and a forward that runs this rank's."""
 
 from collections.abc import Sequence
 
 from hp_explore.codegen.emit.expressions import as_tuple, identifier, literal, quoted, unused
 from hp_explore.codegen.emit.listing import Line
 from hp_explore.codegen.emit.namespace import Namespace
-from hp_explore.codegen.emit.reshard_calls import ReshardText, moved
+from hp_explore.codegen.emit.reshard_calls import ReshardText, resharded
 from hp_explore.codegen.modules.containers import values_in
 from hp_explore.codegen.modules.module_call import Item, ModuleCall
 from hp_explore.codegen.modules.signature import (
@@ -17,7 +17,6 @@ from hp_explore.codegen.modules.signature import (
 )
 from hp_explore.codegen.printer.function import (
     header,
-    receiver,
     return_result,
     start_function,
     write_back,
@@ -49,18 +48,18 @@ def print_stages(
         updates = {v: last for v, last in written.items() if (last.stage or 0) == stage}
         kept = list(root.results.values()) if sent is None else [send.source for send in sent]
         printer = start_function(root, signature, own, [*kept, *updates.values()], namespace)
-        parcel = unused("received", signature.given)
-        printer.reserve(parcel)
+        inbox = unused("received", signature.given)
+        printer.reserve(inbox)
         if received:
             names = [printer.define(send.target, _hint(send)) for send in received]
-            _emit_sends(printer, f"{as_tuple(names)} = {parcel}", received)
+            _emit_sends(printer, f"{as_tuple(names)} = {inbox}", received)
         printer.print_all()
         write_back(printer, updates)
         if sent is None:
             return_result(printer)
         else:
             _emit_sends(printer, f"return {as_tuple([*map(printer.name, kept)])}", sent)
-        parameters = ", ".join([*receiver(printer), parcel, *inputs])
+        parameters = ", ".join([*printer.receiver, inbox, *inputs])
         lines += [*_GAP, *header(f"stage_{stage}", parameters), *printer.lines]
     return lines
 
@@ -77,7 +76,7 @@ def _by_stage(items: Sequence[Item], count: int) -> list[list[Item]]:
 
 
 def _hint(send: Send) -> str:
-    """What the next module calls the value, if it takes it."""
+    """A variable name for a received value: the next module's name for it, if it has one."""
     value = send.source.value
     takers = (node.inputs for node in send.region.nodes if hasattr(node, "inputs"))
     names = (name for inputs in takers for name, each in inputs.items() if each is value)
@@ -100,13 +99,9 @@ def _forward(
 ) -> list[Line]:
     printer = start_function(root, signature, [], [], namespace)
     refer, axis = printer.refer, str(ranks.pipeline)
-    parcels = [
-        [
-            (tuple(local_sizes(send.source)), send.source.value.type.dtype, bool(send.target.grad))
-            for send in border
-        ]
-        for border in borders
-    ]
+
+    def meta(send: Send) -> tuple[object, ...]:
+        return tuple(local_sizes(send.source)), send.source.value.type.dtype, bool(send.target.grad)
 
     def traced(name: str) -> str:
         described = pattern(signature.given[name], lambda v: like(root.arguments[v], refer), refer)
@@ -114,19 +109,18 @@ def _forward(
 
     arguments = [
         f"[{', '.join(f'stage_{stage}' for stage in range(len(borders) + 1))}]",
-        literal(parcels, refer),
+        literal([[*map(meta, border)] for border in borders]),
         quoted(axis),
         "{" + ", ".join(map(traced, inputs)) + "}",
-        *receiver(printer),
+        *printer.receiver,
         *(f"{name}={name}" for name in inputs),
     ]
     for name in inputs:
         for path, value in values_in(signature.given[name]):
             source = ranks.sources[value]
             if source.grad is not None and len(source.stages) > 1:
-                summed = ReshardText(
-                    "sum_gradient_of_stages", (quoted(axis), str((*sorted(source.stages),)))
-                )
-                printer.emit(f"{name} = {moved(summed, name, path)}", mark="added")
+                stages = literal(tuple(sorted(source.stages)))
+                summed = ReshardText("sum_gradient_of_stages", (quoted(axis), stages))
+                printer.emit(f"{name} = {resharded(summed, name, path)}", mark="added")
     printer.emit(f"return run_stage({', '.join(arguments)})")
-    return [*header("forward", signature.text(refer, *receiver(printer))), *printer.lines]
+    return [*header("forward", signature.text(refer, *printer.receiver)), *printer.lines]

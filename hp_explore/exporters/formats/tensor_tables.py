@@ -4,8 +4,9 @@ import json
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from hp_explore.codegen.emit.expressions import RawSource, literal
 from hp_explore.errors import LayoutError
-from hp_explore.exporters.literals import RawSource, assignment, literal
+from hp_explore.exporters.multiline import assignment
 from hp_explore.exporters.refusal import refuse
 from hp_explore.inference import RankProgram
 from hp_explore.inference.steps import ShardedValue
@@ -44,8 +45,8 @@ def shardings(mesh, specs=PARAMS):
 def tensor_maps(rank_program: RankProgram) -> str:
     mesh = rank_program.mesh
     lines = [
-        "# Per dimension: the mesh axis's number counted from the right, -1 for whole, a list",
-        "# for several. Written by hp-explore.",
+        "# Per dimension: the mesh axis's number counted from the right, -1 for replicated,",
+        "# a list for several. Written by hp-explore.",
         f"mesh_shape: {list(mesh.shape.values())}",
         f"alias_name: {json.dumps(list(mesh.shape))}",
     ]
@@ -68,19 +69,18 @@ def partition_specs(rank_program: RankProgram) -> str:
 def _tensor_map(local: ShardedValue) -> dict[str, Any]:
     layout = local.layout
     if any(axis.size < axis.full_size for axis, _ in layout.partials):
-        raise LayoutError(f"A tensor map cannot say {layout}: it is pending on a part of an axis.")
-    return {"tensor_map": layout.tensor_map} | (
-        {"partial": layout.partial} if layout.partials else {}
-    )
+        raise LayoutError(f"A tensor map cannot express {layout}: only entire axes are partial.")
+    partial = {"partial": layout.partial} if layout.partials else {}
+    return {"tensor_map": layout.tensor_map, **partial}
 
 
 def _spec(local: ShardedValue) -> RawSource:
     layout, shape = local.layout, local.value.type.shape
     if layout.partials:
-        raise LayoutError(f"{layout} has a pending reduction.")
+        raise LayoutError(f"{layout} is partial, which a PartitionSpec cannot express.")
     names = axis_names(layout, "A PartitionSpec")
     if not all(map(is_even, shape, layout.dims)):
-        raise LayoutError(f"{layout} cuts {list(shape)} unevenly, and JAX needs equal shards.")
+        raise LayoutError(f"{layout} shards {list(shape)} unevenly, and JAX needs equal shards.")
     entries = (axes if len(axes) > 1 else axes[0] if axes else None for axes in names)
     return RawSource(f"P({', '.join(map(literal, entries))})")
 
@@ -88,22 +88,20 @@ def _spec(local: ShardedValue) -> RawSource:
 def _table(
     rank_program: RankProgram,
     sections: tuple[str, ...],
-    spell: Callable[[ShardedValue], Any],
-    form: str,
+    to_text: Callable[[ShardedValue], Any],
+    title: str,
 ) -> Table:
     table: Table = {section: {} for section in sections}
     reasons = []
-    if rank_program.pipeline:
-        reasons.append(
-            f"It has no pipeline stages, and the plan has them on {rank_program.pipeline}."
-        )
+    if axis := rank_program.pipeline:
+        reasons.append(f"It has no pipeline stages, and the plan has them on {axis}.")
     for section, name, local in _tensors(rank_program):
         if section in table:
             try:
-                table[section][name] = spell(local)
+                table[section][name] = to_text(local)
             except LayoutError as error:
                 reasons.append(f"{name}: {error}")
-    refuse(form, reasons)
+    refuse(title, reasons)
     return table
 
 

@@ -1,7 +1,7 @@
-"""The modules that a library runs for us, because their weights are split or meet split work."""
+"""Finds the modules that a library's parallel styles run, such as a column-parallel Linear."""
 
 import enum
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Container, Iterator
 
 from torch import nn
 
@@ -9,16 +9,16 @@ from hp_explore.graph.program import Call, Region, Value
 from hp_explore.graph.walk import regions_in
 from hp_explore.importers.placements import on_axes
 from hp_explore.inference import RankProgram
-from hp_explore.layout import Axis, Layout
+from hp_explore.layout import Layout
 from hp_explore.plan.patterns import matching
 
 
 class ModuleKind(enum.Enum):
-    COLUMNS = "a Linear split on its outputs"
-    ROWS = "a Linear split on its inputs"
-    VOCABULARY = "an Embedding split on its entries"
-    FEATURES = "an Embedding split on its features"
-    SHARED = "whole weights on split data, as in a norm"
+    COLUMNS = "a column-parallel Linear"
+    ROWS = "a row-parallel Linear"
+    VOCABULARY = "an Embedding sharded by its entries"
+    FEATURES = "an Embedding sharded by its features"
+    SHARED = "replicated weights on sharded data, as in a norm"
     INJECTED = "a body that a source rule replaces"
 
 
@@ -28,8 +28,8 @@ _BY_SPLIT_DIMENSION = {
 }
 
 
-def weighted_modules(rank_program: RankProgram, axes: Collection[str]) -> dict[Region, ModuleKind]:
-    """The module calls whose inside the library takes care of, by what they do on `axes`."""
+def parallel_modules(rank_program: RankProgram, axes: Collection[str]) -> dict[Region, ModuleKind]:
+    """The module calls that a parallel style takes over, with what each does on `axes`."""
     found: dict[Region, ModuleKind] = {}
     for region in regions_in(rank_program.program.root):
         if region.parent in found or _is_injected(rank_program, region):
@@ -39,34 +39,39 @@ def weighted_modules(rank_program: RankProgram, axes: Collection[str]) -> dict[R
     return {region: kind for region, kind in found.items() if region.parent not in found}
 
 
+def own_calls(region: Region) -> list[Call]:
+    return [node for node in region.nodes if isinstance(node, Call)]
+
+
 def own_parameters(region: Region) -> list[Value]:
     """The parameters that the module's own calls read, in order."""
-    calls = (node for node in region.nodes if isinstance(node, Call))
-    return list(dict.fromkeys(v for call in calls for v in call.operands if v.kind == "param"))
+    operands = (value for call in own_calls(region) for value in call.operands)
+    return list(dict.fromkeys(value for value in operands if value.kind == "param"))
 
 
 def stored(rank_program: RankProgram, value: Value, axes: Collection[str]) -> Layout:
     return on_axes(rank_program.sources[value].local.layout, axes)
 
 
-def unowned_splits(
-    rank_program: RankProgram, axes: Collection[str], weighted: dict[Region, ModuleKind]
+def is_within(region: Region | None, outer: Container[Region]) -> bool:
+    """Whether a module call is one of `outer`, or lies inside one."""
+    return region is not None and (region in outer or is_within(region.parent, outer))
+
+
+def unsupported_shards(
+    rank_program: RankProgram, axes: Collection[str], parallel: dict[Region, ModuleKind]
 ) -> Iterator[str]:
-    """A reason for each split weight that is read where no library would split it."""
+    """A reason for each sharded weight that no parallel style would shard."""
     read = {value for call in rank_program.program.calls for value in call.operands}
     for value in rank_program.program.params.values():
         if value not in read and (layout := stored(rank_program, value, axes)).axes:
             yield f"{value.name} is {layout} and never used, so no style follows from it."
     for call in rank_program.program.calls:
-        around: Region | None = call.region
-        while around is not None and around not in weighted:
-            around = around.parent
-        for value in call.operands if around is None else ():
-            is_held = value.kind in ("param", "buffer", "constant")
-            if is_held and (layout := stored(rank_program, value, axes)).axes:
+        for value in () if is_within(call.region, parallel) else call.operands:
+            if value.is_stored and (layout := stored(rank_program, value, axes)).axes:
                 yield (
                     f"{value.name} is {layout} in a {type(call.region.callee).__name__}. Only the "
-                    "weights of a plain nn.Linear or nn.Embedding can be split, on one dimension."
+                    "weights of a plain nn.Linear or nn.Embedding can be sharded, on one dimension."
                 )
 
 
@@ -91,11 +96,8 @@ def _kind(rank_program: RankProgram, region: Region, axes: Collection[str]) -> M
     call, weight = calls[0], layouts[0]
     if not isinstance(call, Call) or not _only_scales(call, region):
         return None
-    if (
-        weight.partials
-        or sum(map(bool, weight.dims)) != 1
-        or call.operands[0] is not region.args[0]
-    ):
+    is_sharded_once = not weight.partials and sum(map(bool, weight.dims)) == 1
+    if not is_sharded_once or call.operands[0] is not region.args[0]:
         return None
     for (module_class, operator), kinds in _BY_SPLIT_DIMENSION.items():
         if isinstance(region.callee, module_class) and call.op.name == operator:
@@ -121,12 +123,11 @@ def _only_scales(first: Call, region: Region) -> bool:
 
 
 def _is_shared(rank_program: RankProgram, region: Region, axes: Collection[str]) -> bool:
-    """Whether ranks get summands of the gradients, in a module that reads nothing else."""
-    calls = [node for node in region.nodes if isinstance(node, Call)]
-    parameters = own_parameters(region)
+    """Whether the weights' gradients are partial sums, in a module that reads nothing else."""
+    calls, parameters = own_calls(region), own_parameters(region)
     known = {*region.inputs.values(), *parameters, *(v for call in calls for v in call.results)}
     if not all(call.operands and known.issuperset(call.operands) for call in calls):
         return False
     arriving = (rank_program.sources[value].local.grad for value in parameters)
-    pending: list[Axis] = [axis for grad in arriving if grad for axis, _ in grad.partials]
-    return len(calls) == len(region.nodes) and any(axis.name in axes for axis in pending)
+    partial = {axis.name for grad in arriving if grad for axis, _ in grad.partials}
+    return len(calls) == len(region.nodes) and not partial.isdisjoint(axes)

@@ -1,6 +1,5 @@
-"""A copy of a model in which hooks and the modules that a library runs only change shapes."""
+"""A copy of a model in which hooks and parallel modules are stubs that only change shapes."""
 
-import copy
 import functools
 import itertools
 from collections.abc import Iterator
@@ -9,17 +8,18 @@ from typing import Any
 import torch
 from torch import nn
 
+from hp_explore.codegen.validate.on_shards import copy_modules, local_shape
 from hp_explore.exporters.hooks.extract import Hook, direct_inputs, direct_outputs
 from hp_explore.graph.program import Region, Value
 from hp_explore.graph.pytree import map_named, substitute
 from hp_explore.inference import RankProgram
-from hp_explore.inference.steps import Compute
+from hp_explore.inference.steps import Compute, steps_of_kind
 from hp_explore.layout import Layout
 from hp_explore.layout.split import longest
 
 
 class CollectiveStub(torch.autograd.Function):
-    """Stands for a hook's collective."""
+    """The stub for a hook's collective."""
 
     @staticmethod
     def forward(ctx: Any, tensor: torch.Tensor, shape: tuple[int, ...]) -> torch.Tensor:
@@ -27,37 +27,30 @@ class CollectiveStub(torch.autograd.Function):
 
 
 class ModuleStub(torch.autograd.Function):
-    """Stands for a module that the library runs."""
+    """The stub for a module that a parallel style runs."""
 
     @staticmethod
     def forward(ctx: Any, types: Any, *inputs: torch.Tensor) -> tuple[torch.Tensor, ...]:
         return tuple(inputs[0].new_empty(shape, dtype=dtype) for shape, dtype in types)
 
 
-def with_stand_ins(rank_program: RankProgram, hooks: dict[Region, Hook]) -> nn.Module:
+def with_stubs(rank_program: RankProgram, hooks: dict[Region, Hook]) -> nn.Module:
     """A copy of the model, on the same weights, whose hooks change nothing but shapes."""
     model = rank_program.program.root.callee
-    memo: dict[int, Any] = {id(each): each for each in (*model.parameters(), *model.buffers())}
-    copied = copy.deepcopy(model, memo)
-    made = {
-        local.value: local.layout.local_shape(local.value.type.shape)
-        for step in rank_program.steps
-        if isinstance(step, Compute)
-        for local in step.results
-    }
-    calls: dict[nn.Module, list[Region]] = {}
+    copies = copy_modules(model, hooks, deep=True)
+    steps = steps_of_kind(Compute, rank_program.steps)
+    made = {local.value: local_shape(local) for step in steps for local in step.results}
+    calls: dict[int, list[Region]] = {}
     for region in hooks:
-        if module := memo.get(id(region.callee)):
-            module.training = region.training
-            calls.setdefault(module, []).append(region)
-    for module, regions in calls.items():
-        if hooks[regions[0]].kind or hooks[regions[0]].moves:
-            turns = itertools.cycle(regions)
-            module.forward = functools.partial(_stand_in, module.forward, turns, hooks, made)
-    return copied
+        calls.setdefault(id(region.callee), []).append(region)
+    for key, regions in calls.items():
+        if key in copies and (hooks[regions[0]].kind or hooks[regions[0]].reshards):
+            module, turns = copies[key], itertools.cycle(regions)
+            module.forward = functools.partial(_stub_forward, module.forward, turns, hooks, made)
+    return copies[id(model)]
 
 
-def _stand_in(
+def _stub_forward(
     forward: Any,
     turns: Iterator[Region],
     hooks: dict[Region, Hook],
@@ -70,7 +63,7 @@ def _stand_in(
     hook, given = hooks[region], dict(enumerate(args)) | kwargs
     for name, where in direct_inputs(region).items():
         if name in hook.inputs:
-            given[where] = _moved(given[where], region.inputs[name], *hook.inputs[name])
+            given[where] = _resharded(given[where], region.inputs[name], *hook.inputs[name])
     args, kwargs = tuple(given[n] for n in range(len(args))), {key: given[key] for key in kwargs}
     if hook.kind:
         tensors: list[torch.Tensor] = []
@@ -82,18 +75,18 @@ def _stand_in(
     else:
         result = forward(*args, **kwargs)
     lone = isinstance(region.result, Value)
-    if not any(port.given != port.wanted for port in hook.outputs.values()):
+    if not any(port.reshards for port in hook.outputs.values()):
         return result
     items = [result] if lone else list(result)
     for name, index in direct_outputs(region).items():
         if name in hook.outputs:
-            items[index] = _moved(items[index], region.outputs[name], *hook.outputs[name])
+            items[index] = _resharded(items[index], region.outputs[name], *hook.outputs[name])
     return items[0] if lone else tuple(items)
 
 
-def _moved(tensor: torch.Tensor, value: Value, given: Layout, wanted: Layout) -> torch.Tensor:
+def _resharded(tensor: torch.Tensor, value: Value, given: Layout, wanted: Layout) -> torch.Tensor:
     if given == wanted:
         return tensor
-    cuts = zip(tensor.shape, value.type.shape, given.dims, wanted.dims, strict=True)
-    shape = tuple(now * longest(n, new) // max(longest(n, old), 1) for now, n, old, new in cuts)
+    dims = zip(tensor.shape, value.type.shape, given.dims, wanted.dims, strict=True)
+    shape = tuple(now * longest(n, new) // max(longest(n, old), 1) for now, n, old, new in dims)
     return CollectiveStub.apply(tensor, shape)
