@@ -13,7 +13,6 @@ from hp_explore.layout.split import ways
 
 # Consecutive ranks fall on nodes in a repeating pattern, so the first few nodes suffice.
 _DEVICES_LOOKED_AT = 64
-_LARGE = 1e8
 # These are fitted to NVIDIA's measurements on four cards; see docs/estimates.md.
 _PAIR = 0.84  # Two devices reach this share of the rate of more.
 _POINT_TO_POINT = 0.84  # And so do sends, of which an all-to-all is made.
@@ -27,22 +26,16 @@ def crosses_nodes(mesh: Mesh, axes: Iterable[str], hardware: Hardware) -> bool:
     return _neighbours(mesh, group, hardware.node_size) < ways(group)
 
 
+@functools.lru_cache(maxsize=1 << 14)
 def collective_seconds(
     kind: str, axes: tuple[Axis, ...], mesh: Mesh, hardware: Hardware, sent: float
 ) -> float:
     """Time a collective in which the busiest device sends `sent` bytes."""
     members, near = ways(axes), _neighbours(mesh, axes, hardware.node_size)
+    if members == 1:
+        return 0
     seconds = _modelled(kind, members, near, hardware, sent)
     return seconds * _correction(kind, members, near, hardware, sent)
-
-
-@functools.lru_cache(maxsize=4096)
-def alpha_beta(
-    kind: str, axes: tuple[Axis, ...], mesh: Mesh, hardware: Hardware
-) -> tuple[float, float]:
-    """Approximate a collective by seconds to start it, and seconds for each byte that it sends."""
-    start, large = (collective_seconds(kind, axes, mesh, hardware, sent) for sent in (0, _LARGE))
-    return start, (large - start) / _LARGE
 
 
 def _modelled(kind: str, members: int, near: int, hardware: Hardware, sent: float) -> float:

@@ -50,7 +50,11 @@ def assert_optimal(program, mesh, inner, **options):
         assert cost.total_memory <= limit
         # It may do better: it also splits optimizer state, which is not enumerated.
         assert cost.seconds <= best * (1 + 1e-9)
-        assert plans.gap == pytest.approx(0, abs=1e-6)
+        # The bound takes all collectives on weights to overlap, so only they leave a gap.
+        assert (
+            plans.gap * cost.seconds
+            <= cost.communication + cost.simulation.totals.host + 1e-5 * best
+        )
 
 
 @pytest.mark.parametrize("name", CASES)

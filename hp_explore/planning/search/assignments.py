@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from hp_explore.cost.network import alpha_beta
+from hp_explore.cost.network import collective_seconds
 from hp_explore.cost.settings import Settings
 from hp_explore.graph.program import Program
 from hp_explore.graph.repeats import numbered_modules
@@ -69,7 +69,9 @@ class ProgramTotals:
         pairs = itertools.combinations_with_replacement(map(mesh.axis, roles.values()), 2)
         groups = [tuple(dict.fromkeys(pair)) for pair in pairs]
         hardware = self.settings.hardware
-        return *roles, *((ways(at), alpha_beta("all_gather", at, mesh, hardware)) for at in groups)
+        return *roles, *(
+            (ways(at), collective_seconds("all_gather", at, mesh, hardware, 1e8)) for at in groups
+        )
 
     def on_devices(self, count: int) -> list[Assignment]:
         found: list[Assignment] = []
@@ -92,7 +94,9 @@ class ProgramTotals:
 
         def sending(kind: str, size_in_bytes: float, *among: str) -> float:
             axes = tuple(dict.fromkeys(mesh.axis(roles[r]) for r in among if r in roles))
-            return size_in_bytes * (1 - 1 / ways(axes)) * alpha_beta(kind, axes, mesh, hardware)[1]
+            return collective_seconds(
+                kind, axes, mesh, hardware, size_in_bytes * (1 - 1 / ways(axes))
+            )
 
         stream = self.stream * (1 + training) / working
         passes = self.flops * (1 + 2 * training) / (working * hardware.flops * hardware.efficiency)
@@ -103,7 +107,8 @@ class ProgramTotals:
         local_batch = max(1, self.batch // size["data"])
         microbatches = min(local_batch, MICROBATCHES_PER_STAGE * size["pipeline"])
         seconds = passes * (1 + equal_stages_bubble(size["pipeline"], microbatches))
-        seconds += sending("all_reduce", 2 * weights * training, "data", "context")
+        reducing = sending("all_reduce", 2 * weights, "data", "context") * training
+        seconds += max(reducing * self.settings.trainer.interference, reducing - passes)
         # More replicas than samples can work only if the batch dimension was guessed wrong.
         return seconds * max(1, size["data"] / self.batch) ** 2
 

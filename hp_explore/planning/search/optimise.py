@@ -27,6 +27,7 @@ _MOST_EXCLUDED = 12
 _MOST_ENUMERATED = 2000
 _SAME = 1e-7  # Times this close differ by the rounding of bytes.
 _SWEEPS = 2
+_NEAR_THE_BOUND = 0.15
 # Saving a share of the memory is worth this many times that share of the time.
 _MEMORY_WEIGHT, _HEAVY_MEMORY_WEIGHT = 1.0, 1000.0
 
@@ -91,14 +92,19 @@ class Optimiser:
 
     def _improve(self, free: tuple[Axis, ...], examples: list[RankProgram]) -> None:
         candidates = self.candidates
-        problem = SearchProblem(
-            self.graph, self.needs, candidates.settings, self.base, free, examples, self.exhaustive
-        )
-        self._solver = solver = Solver(problem, candidates)
-        if self.exhaustive and self._complete:
-            self._prove(solver)
-        else:
-            self._fit(solver)
+        given = self.graph, self.needs, candidates.settings, self.base, free, examples
+        # The integer program adds times up, and cannot see how much of them overlaps. The most
+        # gives a lower bound. If no plan comes near that, little overlaps: solve for none.
+        for exposed in (candidates.settings.trainer.interference, 1):
+            problem = SearchProblem(*given, self.exhaustive, exposed)
+            self._solver = solver = Solver(problem, candidates)
+            if self.exhaustive and self._complete:
+                self._prove(solver)
+            else:
+                self._fit(solver)
+            near = 1 + (_SAME if self.exhaustive else _NEAR_THE_BOUND)
+            if candidates.seconds_to_beat <= (self.bound or 0) * near or not candidates.has_time():
+                break
         if candidates.has_time() and not candidates.fits(self._best()):
             self.trade_time_for_memory(_HEAVY_MEMORY_WEIGHT)
 
@@ -108,7 +114,7 @@ class Optimiser:
             return None
         solution = solver.solve(limit, excluded=excluded)
         covers_all = self._complete and solver.problem.free == self.axes
-        if solution and covers_all and self.bound is None:
+        if solution and covers_all and self.bound is None and solver.problem.exposed < 1:
             self.bound = solution.bound
         promising = solution and solution.seconds < self.candidates.seconds_to_beat * (1 - _SAME)
         return solution if promising else None

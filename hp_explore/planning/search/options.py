@@ -227,8 +227,8 @@ class NodeOptions(dict[SearchNode, list[Option]]):
         updated = pins.optimizer[value].layout if value in pins.optimizer else grad
         layouts = WeightLayouts(layout, layout, grad, updated)
         size, grads, state, *_, seconds = weight_costs(problem.settings, tensor, layouts, False)
-        seconds += problem.reshard_time(grad, updated, tensor)
-        seconds += problem.reshard_time(updated, layout.with_partials(), tensor)
+        seconds += problem.weight_time(grad, updated, tensor)
+        seconds += problem.weight_time(updated, layout.with_partials(), tensor)
         memory, full = (size + grads + state) * copies, size * (grads < size)
         return Option((), (LayoutPair(layout, grad),), seconds * copies, memory, 0, full, used_as)
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from hp_explore.cost.activations import Activations
-from hp_explore.cost.network import alpha_beta
+from hp_explore.cost.network import collective_seconds
 from hp_explore.cost.roofline import shard_bytes
 from hp_explore.cost.settings import Settings
 from hp_explore.cost.step_costs import StepCosts
@@ -16,7 +16,7 @@ from hp_explore.graph.program import Call, Program, TensorType, Value
 from hp_explore.inference import RankProgram, partition
 from hp_explore.inference.analysis.dimension_names import dimension_names
 from hp_explore.inference.steps import Compute
-from hp_explore.layout import Axis, Layout, Mesh, route
+from hp_explore.layout import Axis, Hop, Layout, Mesh, route
 from hp_explore.layout.split import is_even, ways
 from hp_explore.plan import Plan
 from hp_explore.plan.plan import sharding_axes
@@ -68,13 +68,15 @@ class SearchProblem:
     free: tuple[Axis, ...]  # The axes to decide. On the others, calls do as in `examples`.
     examples: list[RankProgram]  # Their layouts are offered too, fused blocks and all.
     exhaustive: bool  # Whether any value may be resharded, to any layout.
+    exposed: float  # The share of the time of collectives on weights that overlap does not hide.
 
     def __post_init__(self) -> None:
         pipeline = self.base.pipeline
         self.stages = self.mesh.shape[pipeline.axis] if pipeline else 1
         self.microbatches = pipeline.microbatches if pipeline else 1
         self.axes = sharding_axes(self.base)
-        self._rates: dict[tuple[Layout, Layout, object], tuple[float, float]] = {}
+        self._weights = 1 + sum(each.type.numel for each in self.graph.program.params.values())
+        self._hops: dict[tuple[Layout, Layout, object], list[tuple[Hop, float]]] = {}
         # Stages are taken to be equal. These turn sums over all stages into the step's figures.
         self.pass_share = (1 + equal_stages_bubble(self.stages, self.microbatches)) / self.stages
         # Under 1F1B, the first stage holds a microbatch for each stage.
@@ -91,26 +93,32 @@ class SearchProblem:
         return Layout.replicated(self.mesh, value.type.ndim)
 
     def reshard_time(
-        self, source: Layout, target: Layout, tensor: TensorType, parts: int = 1
+        self, source: Layout, target: Layout, tensor: TensorType, parts: float = 1
     ) -> float:
-        """Seconds to reshard a tensor in this many `parts`, each of which pays the latency."""
+        """Seconds to reshard a tensor in this many `parts`; less than one shares a bucket."""
         if source == target:
             return 0.0
         shape, hardware = tensor.shape, self.settings.hardware
         # Between even layouts the route is the same for all shapes, and its bytes in proportion.
         key = (source, target, (_is_even(source, shape) and _is_even(target, shape)) or shape)
-        if (rate := self._rates.get(key)) is None:
-            latency = sending = 0.0
+        if key not in self._hops:
             # Counting an irregular exchange of many blocks would take long.
             terms = itertools.chain(*source.dims, *target.dims)
             exact = self.exhaustive and all(isinstance(term, Axis) for term in terms)
-            for hop in route(source, target, shape):
-                if hop.communicates:
-                    start, per_byte = alpha_beta(hop.kind, hop.axes, self.mesh, hardware)
-                    latency += start
-                    sending += per_byte * hop.elements(shape, exact=exact)
-            rate = self._rates[key] = (latency, sending / max(1, tensor.numel))
-        return rate[0] * parts + rate[1] * tensor.numel * tensor.dtype.itemsize
+            self._hops[key] = [
+                (hop, hop.elements(shape, exact=exact) / max(1, tensor.numel))
+                for hop in route(source, target, shape)
+                if hop.communicates
+            ]
+        size = tensor.numel * tensor.dtype.itemsize / parts
+        return parts * sum(
+            collective_seconds(hop.kind, hop.axes, self.mesh, hardware, share * size)
+            for hop, share in self._hops[key]
+        )
+
+    def weight_time(self, source: Layout, target: Layout, tensor: TensorType) -> float:
+        """Seconds to reshard a weight or its gradient, at best in one bucket with the rest."""
+        return self.reshard_time(source, target, tensor, max(1, tensor.numel) / self._weights)
 
     def leaves_microbatches(self, call: Call, layouts: Sequence[Layout]) -> bool:
         """Whether each rank's part of the batch still divides into the microbatches."""

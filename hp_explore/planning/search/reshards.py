@@ -96,18 +96,20 @@ class Reshards:
         """Price a weight: it is resharded for each microbatch, and its gradient reduced once."""
         problem, tensor = self.problem, edge.value.type
         each = len(edge.chains) * problem.pass_share * problem.microbatches
-        gather = problem.reshard_time(offer.layout, use.layout, tensor)
+        gather = problem.weight_time(offer.layout, use.layout, tensor)
         regathers = bool(reader.node.calls) and self._is_read_again(reader.node.calls[0], reader)
         forward, backward = gather * each * (1 + max(again, regathers)), 0.0
         gathered = bool(gather) * shard_bytes(tensor, use.layout)
         if offer.grad and use.grad:
             partials = gradient_partials(offer.layout, (), use.grad.partials)
             arrives = offer.layout.with_partials(partials)
-            once = problem.reshard_time(arrives, offer.grad, tensor) * len(edge.chains)
-            backward = problem.reshard_time(use.grad, arrives, tensor) * each
+            once = problem.weight_time(arrives, offer.grad, tensor) * len(edge.chains)
+            backward = problem.weight_time(use.grad, arrives, tensor) * each
             backward += once / problem.stages
             gathered *= 2
-        return Transition(offer, use, forward, backward, gathered)
+        return Transition(
+            offer, use, forward * problem.exposed, backward * problem.exposed, gathered
+        )
 
     def _is_read_again(self, call: Call, reader: Port) -> bool:
         if self.problem.needs.with_gradient.isdisjoint(call.results) or call.bodies:
