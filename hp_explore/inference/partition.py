@@ -12,6 +12,7 @@ from hp_explore.graph.program import Program
 from hp_explore.graph.wording import module_words
 from hp_explore.inference.analysis.pins import ResolvedPins, resolve_pins
 from hp_explore.inference.analysis.program_facts import ProgramFacts, facts_of
+from hp_explore.inference.analysis.step_check import check_step
 from hp_explore.inference.passes.backward import derive_gradients, plan_updates
 from hp_explore.inference.passes.hoist import hoist
 from hp_explore.inference.passes.insert_reshards import insert_reshards
@@ -82,6 +83,7 @@ def _pins(facts: ProgramFacts, plan: Plan) -> ResolvedPins:
     note = f" The plan was made for something else: {' '.join(differences)}" if differences else ""
     try:
         pins = resolve_pins(facts, plan)
+        check_step(facts, plan, pins)
     except (LayoutError, PlanError) as error:
         raise type(error)(f"{error}{note}") from None
     if note:

@@ -29,6 +29,10 @@ def round_size(microbatches: int, ranks: int) -> int:
     return microbatches // max(1, microbatches // ranks)
 
 
+def makes_equal_rounds(microbatches: int, ranks: int) -> bool:
+    return microbatches % round_size(microbatches, ranks) == 0
+
+
 def read_schedule(spec: Any) -> str:
     name = (
         text(spec, "a schedule such as '1f1b'").strip().lower().replace("-", "_").replace(" ", "_")
@@ -54,17 +58,23 @@ def read_pipeline(mesh: Mesh, spec: Any) -> Pipeline | None:
     with at("starts"):
         starts = tuple(text(name, "a module's name") for name in as_list(given.get("starts")))
         virtual, rest = divmod(len(starts) + 1, axis.size)
-        if rest or (virtual > 1 and schedule == "1f1b"):
-            more = "" if rest else " Several stages on a rank need the schedule interleaved."
+        if rest:
             raise PlanError(
                 f"{axis.name}={axis.size} makes {axis.size} stages, so name the first module of "
-                f"each of the {axis.size - 1} after the first; got {len(starts)}.{more}"
+                f"each of the {axis.size - 1} after the first; got {len(starts)}. With virtual "
+                f"stages, name {2 * axis.size - 1}, {3 * axis.size - 1} or so on."
+            )
+        if virtual > 1 and schedule == "1f1b":
+            raise PlanError(
+                f"These {len(starts) + 1} stages put {virtual} on each rank of {axis.name}="
+                f"{axis.size}, and 1f1b runs one. Use the schedule interleaved, or name the first "
+                f"module of each of the {axis.size - 1} after the first."
             )
         if len(set(starts)) < len(starts):
             raise PlanError("Two stages start at the same module; each needs its own.")
     with at("microbatches"):
         microbatches = count(given.get("microbatches", 1), least=1)
-        if virtual > 1 and microbatches % round_size(microbatches, axis.size):
+        if virtual > 1 and not makes_equal_rounds(microbatches, axis.size):
             raise PlanError(
                 f"Virtual stages take the microbatches in equal rounds of about {axis.name}="
                 f"{axis.size}, and {microbatches} makes none. Use a multiple of {axis.size}."

@@ -90,7 +90,7 @@ class _Builder:
         ]
         batch_ways = math.lcm(*map(ways, batch_splits))
         self.multiples = {
-            "batch": batch_ways * (plan.pipeline.microbatches if plan.pipeline else 1),
+            "batch": batch_ways * plan.microbatches,
             "sequence": max(self.ranks // batch_ways, 1),
         }
 

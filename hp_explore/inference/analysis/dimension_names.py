@@ -28,7 +28,7 @@ def dimension_names(program: Program) -> dict[Value, Names]:
     return _name(facts_of(program))
 
 
-class _Classes:
+class DimClasses:
     """Dimensions that are the same, by union and find."""
 
     def __init__(self) -> None:
@@ -80,10 +80,9 @@ def _links(op: Op) -> list[tuple[Place, list[Place]]]:
 
 
 @cached_analysis
-def _name(facts: ProgramFacts) -> dict[Value, Names]:
-    program, calls = facts.program, facts.calls
-    classes, links = _Classes(), functools.cache(_links)
-    for call in calls:
+def dim_classes(facts: ProgramFacts) -> DimClasses:
+    classes, links = DimClasses(), functools.cache(_links)
+    for call in facts.calls:
         values = (*call.operands, *call.results)
         for (place, dim), parts in () if call.bodies or not call.results else links(call.op):
             merged, dims = (values[place], dim), [(values[at], d) for at, d in parts]
@@ -91,6 +90,12 @@ def _name(facts: ProgramFacts) -> dict[Value, Names]:
                 classes.join(merged, dims[0])
             else:
                 classes.compose(merged, dims)
+    return classes
+
+
+@cached_analysis
+def _name(facts: ProgramFacts) -> dict[Value, Names]:
+    program, calls, classes = facts.program, facts.calls, dim_classes(facts)
     seen: dict[Dim, str | None] = {}
     for value, names in (shown for call in calls for shown in _shown_by(call)):
         for dim, name in enumerate(names):

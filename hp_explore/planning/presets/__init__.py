@@ -7,13 +7,19 @@ from hp_explore.errors import PlanError
 from hp_explore.graph.gc_pause import collector_paused
 from hp_explore.graph.program import Program
 from hp_explore.layout import Axis, Mesh
-from hp_explore.plan import Plan
+from hp_explore.plan import Pipeline, Plan
 from hp_explore.planning.presets.borders import pin_block_borders
 from hp_explore.planning.presets.context import split_context
 from hp_explore.planning.presets.draft import DraftPlan
 from hp_explore.planning.presets.experts import shard_experts
 from hp_explore.planning.presets.inputs import batch_dims, divides, split_batch
 from hp_explore.planning.presets.stages import split_into_stages
+from hp_explore.planning.presets.step import (
+    check_loss_chunks,
+    check_recompute,
+    microbatches_for,
+    schedule_for,
+)
 from hp_explore.planning.presets.tensor import shard_weights
 from hp_explore.planning.presets.zero import shard_state
 
@@ -45,41 +51,60 @@ def preset(
 ) -> Plan:
     """Write a standard plan, in which each named mesh axis has that role. Every role is optional.
 
-    `sequence=True` shards tokens over the tensor axis between blocks. `zero` is the ZeRO stage over
-    the data axis, from 0 to 3 (FSDP). A pipeline gets up to four `microbatches` a stage by default.
-    The outputs are pinned so that none is a partial sum.
+    `sequence=True` shards tokens over the tensor axis between blocks. `zero` is the ZeRO stage,
+    from 0 to 3 (FSDP), over the data, context and expert axes. `replicate` shards the batch as
+    `data` does, but ZeRO leaves it out (HSDP). Outputs are pinned so that none is a partial sum.
+
+    `microbatches` splits each replica's batch: without a pipeline that is gradient accumulation,
+    and a pipeline gets up to four a rank by default. `schedule` is "1f1b", "gpipe", "interleaved"
+    or "zero_bubble", with `virtual_stages` on each rank: two by default if interleaved.
+    `recompute` is "layers", "attention", "pointwise" or patterns for modules. `precision` is a
+    name such as "bf16", and `loss_chunks` the number of parts in which the loss is computed.
     """
     if not isinstance(program, Program) or not isinstance(mesh, Mesh):
         raise TypeError("preset takes a Program from hp.trace, and an hp.Mesh.")
     roles = {"data": data, "tensor": tensor, "context": context, "expert": expert}
-    axes = _axes(mesh, roles | {"pipeline": pipeline})
-    _check_options(sequence, zero, tensor, data or context)
+    axes = _axes(mesh, roles | {"pipeline": pipeline, "replicate": replicate})
+    _check_options(sequence, zero, tensor, data or context or (expert != tensor and expert) or None)
+    schedule, virtual = schedule_for(pipeline, schedule, virtual_stages)
+    step: dict[str, Any] = {
+        "recompute": recompute,
+        "precision": precision,
+        "loss_chunks": loss_chunks,
+    }
+    asked = Plan(mesh, microbatches=microbatches, **step)
 
     draft = DraftPlan(program, mesh)
-    batch = batch_dims(draft) if axes.keys() - {"tensor"} else {}
-    if "data" in axes:
-        split_batch(draft, batch, axes["data"])
+    check_recompute(draft, asked.recompute)
+    check_loss_chunks(draft, asked.loss_chunks)
+    batch = batch_dims(draft) if axes.keys() - {"tensor", "pipeline"} else {}
+    for axis in _in_mesh_order(mesh, axes.get("replicate"), axes.get("data")):
+        split_batch(draft, batch, axis)
+    replicas = [axes.get("data"), axes.get("context")]
     if "expert" in axes:
         shard_experts(draft, axes["expert"])
         # Outside the experts, an axis with no other role holds more replicas.
         if list(axes.values()).count(axes["expert"]) == 1 and divides(draft, batch, axes["expert"]):
             split_batch(draft, batch, axes["expert"])
+            replicas.append(axes["expert"])
+    given = None if microbatches is None else asked.microbatches
+    count = microbatches_for(draft, given, stages := axes.get("pipeline"), virtual)
+    if stages:
+        starts = split_into_stages(draft, stages, virtual)
+        step["pipeline"] = Pipeline(stages.name, starts, count, schedule)
     columns = shard_weights(draft, axes["tensor"]) if "tensor" in axes else []
     if "context" in axes:
         split_context(draft, batch, axes["context"])
     if "tensor" in axes:
         pin_block_borders(draft, axes["tensor"], columns, sequence)
-    if zero and (replicas := axes.get("data" if data else "context")):
-        shard_state(draft, replicas, zero)
+    if zero:
+        shard_state(draft, _in_mesh_order(mesh, *replicas), zero)
     draft.pin_outputs()
-    if "pipeline" in axes:
-        first, dim = next(iter(batch.items()))
-        local_batch = draft.stored(first).local_shape(first.type.shape)[dim]
-        split_into_stages(
-            draft, axes["pipeline"], local_batch, microbatches, schedule, virtual_stages
-        )
-    step = {"recompute": recompute, "precision": precision, "loss_chunks": loss_chunks}
-    return draft.plan().replace(microbatches=microbatches or draft.plan().microbatches, **step)
+    return draft.plan().replace(microbatches=count, **step)
+
+
+def _in_mesh_order(mesh: Mesh, *axes: Axis | None) -> list[Axis]:
+    return sorted(filter(None, axes), key=lambda axis: list(mesh.shape).index(axis.name))
 
 
 def _axes(mesh: Mesh, roles: dict[str, str | None]) -> dict[str, Axis]:
@@ -105,4 +130,7 @@ def _check_options(
     if type(zero) is not int or not 0 <= zero <= 3:
         raise PlanError(f"zero is a ZeRO stage: 0, 1, 2 or 3; got {zero!r}.")
     if zero and replicas is None:
-        raise PlanError(f"zero={zero} shards state over the data axis, so give data= too.")
+        raise PlanError(
+            f"zero={zero} shards state over the data axis, and never over replicate=, so give "
+            "data= too."
+        )

@@ -12,7 +12,6 @@ from hp_explore.plan import Plan
 from hp_explore.plan.compress import compress
 from hp_explore.plan.patterns import escape
 from hp_explore.plan.pins import Pins
-from hp_explore.plan.pipeline import Pipeline
 
 T = TypeVar("T")
 ModulePins = dict[str, dict[str, Layout]]
@@ -30,7 +29,6 @@ class DraftPlan:
         self.values: dict[Value, Layout] = {}
         self.module_inputs: ModulePins = defaultdict(dict)
         self.module_outputs: ModulePins = defaultdict(dict)
-        self.pipeline: Pipeline | None = None
 
     def replicated(self, value: Value) -> Layout:
         return Layout.replicated(self.mesh, value.type.ndim)
@@ -97,7 +95,6 @@ class DraftPlan:
             module_inputs=by_module(self.module_inputs),
             module_outputs=by_module(self.module_outputs),
             values=by_name(self.values, self.facts.values.values()),
-            pipeline=self.pipeline,
         )
 
 

@@ -4,11 +4,9 @@ import bisect
 import itertools
 from collections import Counter
 
-from hp_explore.display import listed
 from hp_explore.errors import LayoutError
 from hp_explore.graph.program import Region
 from hp_explore.layout import Axis
-from hp_explore.plan.pipeline import Pipeline
 from hp_explore.planning.presets.draft import DraftPlan
 from hp_explore.rules import rule_for
 
@@ -16,29 +14,12 @@ from hp_explore.rules import rule_for
 MICROBATCHES_PER_STAGE = 4
 
 
-def split_into_stages(
-    draft: DraftPlan,
-    axis: Axis,
-    local_batch: int,
-    microbatches: int | None,
-    schedule: str | None,
-    virtual_stages: int | None,
-) -> None:
+def split_into_stages(draft: DraftPlan, axis: Axis, virtual_stages: int) -> tuple[str, ...]:
+    """Name the first module of each stage after the first."""
     work = _work(draft)
-    stages = axis.size * (virtual_stages or 1)
-    units = _units(draft, work, axis, stages)
-    starts = _balanced([work[unit] for unit in units], stages)
-    counts = [count for count in range(1, local_batch + 1) if local_batch % count == 0]
-    if microbatches is None:
-        microbatches = max(n for n in counts if n <= MICROBATCHES_PER_STAGE * axis.size)
-    elif microbatches not in counts:
-        raise LayoutError(
-            f"Cannot split each replica's batch of {local_batch} into {microbatches!r} "
-            f"microbatches. Use microbatches={listed(counts, 'or')}."
-        )
-    draft.pipeline = Pipeline(
-        axis.name, tuple(units[at].name for at in starts), microbatches, schedule or "1f1b"
-    )
+    units = _units(draft, work, axis, virtual_stages)
+    starts = _balanced([work[unit] for unit in units], axis.size * virtual_stages)
+    return tuple(units[at].name for at in starts)
 
 
 def _work(draft: DraftPlan) -> Counter[Region]:
@@ -53,7 +34,7 @@ def _work(draft: DraftPlan) -> Counter[Region]:
     return work
 
 
-def _units(draft: DraftPlan, work: Counter[Region], axis: Axis, stages: int) -> list[Region]:
+def _units(draft: DraftPlan, work: Counter[Region], axis: Axis, virtual: int) -> list[Region]:
     """List the modules at which a stage may start: layers, or their parts if those are too few."""
 
     def children(region: Region) -> list[Region]:
@@ -71,16 +52,29 @@ def _units(draft: DraftPlan, work: Counter[Region], axis: Axis, stages: int) -> 
     while True:
         # A stage is named by its first module, so only a module's first call can start one.
         named = [unit for unit in units if draft.facts.modules[unit.name][0] is unit]
-        if len(named) >= stages:
+        if len(named) >= axis.size * virtual:
             return named
         finer = [part for unit in units for part in children(unit) or [unit]]
         if finer == units:
-            raise LayoutError(
-                f"Cannot split {draft.program.name} into {axis.name}={axis.size} stages: only "
-                f"{len(named)} of its modules multiply matrices. "
-                + (f"Use {axis.name}={len(named)} or less." if named[1:] else "Use no pipeline.")
-            )
+            raise _too_few(draft.program.name, len(named), axis, virtual)
         units = finer
+
+
+def _too_few(model: str, modules: int, axis: Axis, virtual: int) -> LayoutError:
+    stages = f"{axis.name}={axis.size}"
+    stages += f" × virtual_stages={virtual} = {axis.size * virtual}" if virtual > 1 else ""
+    if modules >= 2 * axis.size:
+        advice = f"Use virtual_stages={modules // axis.size} or less."
+    elif modules >= axis.size:
+        advice = "Use schedule='1f1b', without virtual stages."
+    elif modules > 1:
+        advice = f"Use {axis.name}={modules} or less{', without virtual stages' * (virtual > 1)}."
+    else:
+        advice = "Use no pipeline."
+    return LayoutError(
+        f"Cannot split {model} into {stages} stages: only {modules} of its modules multiply "
+        f"matrices. {advice}"
+    )
 
 
 def _balanced(work: list[int], stages: int) -> list[int]:
