@@ -15,7 +15,8 @@ from hp_explore.plan import Plan
 from hp_explore.rules.from_plans import as_traced
 
 if TYPE_CHECKING:
-    from hp_explore.cost import Cost, Hardware
+    from hp_explore.cost import Cost
+    from hp_explore.cost.hardware import HardwareSpec
     from hp_explore.targets import Run
 
 
@@ -67,14 +68,14 @@ class Sharded(Drawn):
 
     def cost(
         self,
-        hardware: "str | Hardware | Mapping[str, Any]" = "h100",
+        hardware: "HardwareSpec" = "h100",
         *,
         training: bool = True,
         recompute: bool | str | Sequence[str] | None = None,
         optimizer: str = "adam",
         trainer: str = "torch",
     ) -> "Cost":
-        """Estimate the time and memory of one step on `hardware`: a name, or a GPU's figures.
+        """Estimate the time and memory of one step on `hardware`: a name, a file or figures.
 
         `training=False` is one forward pass. `recompute` takes the place of the plan's own.
         `optimizer` is "adam", "momentum" or "sgd". `trainer` is the stack that runs the plan:
@@ -138,7 +139,7 @@ class Sharded(Drawn):
         path: str | os.PathLike[str],
         format: str | None = None,
         *,
-        hardware: "str | Hardware | Mapping[str, Any]" = "h100",
+        hardware: "HardwareSpec" = "h100",
         training: bool = True,
         recompute: bool | str | Sequence[str] | None = None,
         optimizer: str = "adam",

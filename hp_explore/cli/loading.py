@@ -20,9 +20,6 @@ from hp_explore.errors import ExploreError, PlanError, TraceError, suggest
 from hp_explore.graph import Program
 from hp_explore.inference import RankProgram, partition
 from hp_explore.plan import Plan
-from hp_explore.plan.document import Document
-from hp_explore.plan.fields import at, count, mapping, saying_where, short, text
-from hp_explore.plan.files import read_file
 
 _FUNCTION = re.compile(r"(.*\.py)(?::(.*))?", re.DOTALL)
 
@@ -60,8 +57,7 @@ def applied(program: Program, plan: Plan, file: str) -> RankProgram:
 
 
 def hardware(options: argparse.Namespace) -> Hardware:
-    is_file = Path(options.hardware).suffix.lower() in (".yaml", ".yml", ".json")
-    chosen = _read_hardware(options.hardware) if is_file else hardware_for(options.hardware)
+    chosen = hardware_for(options.hardware)
     return dataclasses.replace(chosen, memory=options.memory) if options.memory else chosen
 
 
@@ -135,24 +131,3 @@ def _call(model: str) -> Any:
             "(model, args, kwargs), with example inputs; only a transformers model needs none."
         )
     return made
-
-
-def _read_hardware(file: str) -> Hardware:
-    document = Document(read_file(file), file)
-    with document.naming_mistakes(), saying_where():
-        figures = dict(mapping(document.data, "{like: h100, network_bandwidth: 25e9}"))
-        for key in figures:
-            with at(key):
-                if key in ("name", "like"):
-                    text(figures[key], "a name")
-                else:
-                    typed = figures[key]
-                    figures[key] = count(typed, 1) if key == "node_size" else _number(typed)
-        return hardware_for(figures)
-
-
-def _number(typed: Any) -> float:
-    try:
-        return float(typed if isinstance(typed, str) else "")
-    except ValueError:
-        raise PlanError(f"Expected a plain number such as 450e9; got {short(typed)}.") from None

@@ -8,6 +8,7 @@ from collections.abc import Iterable
 import numpy
 
 from hp_explore.cost.hardware import Hardware
+from hp_explore.cost.hardware.measurements import bus_factor
 from hp_explore.layout import Axis, Mesh
 from hp_explore.layout.split import ways
 
@@ -41,7 +42,12 @@ def collective_seconds(
 def _modelled(kind: str, members: int, near: int, hardware: Hardware, sent: float) -> float:
     """Time a collective as NCCL runs it, on a group that has `near` members in each node."""
     nodes = math.ceil(members / near)
-    link = hardware.link_bandwidth * hardware.link_efficiency * (_PAIR if near == 2 else 1)
+    link = hardware.link_bandwidth * hardware.link_efficiency
+    if hardware.point_to_point:  # Only the links between members carry anything.
+        peers = 1 if kind in ("permute", "send") else max(near - 1, 1)
+        link *= peers / max(hardware.node_size - 1, 1)
+    elif near == 2:
+        link *= _PAIR
     network = hardware.network_bandwidth * hardware.network_efficiency
     start = hardware.collective_launch_seconds
     if kind in ("all_to_all", "permute", "send"):
@@ -62,19 +68,23 @@ def _modelled(kind: str, members: int, near: int, hardware: Hardware, sent: floa
 
 def _correction(kind: str, members: int, near: int, hardware: Hardware, sent: float) -> float:
     """Interpolate measured over modelled time, among measurements on as many nodes."""
-    crosses, size = members > near, hardware.node_size
-    rows = [
-        row for row in hardware.collectives if row.kind == kind and (row.devices > size) == crosses
-    ]
-    if not rows:
+    ratios = hardware.collectives and _ratios(kind, members > near, hardware)
+    if not ratios:
         return 1
-    ratios: dict[int, list[tuple[float, float]]] = defaultdict(list)
-    for _, devices, whole, bus_bandwidth in sorted(rows):
-        share = (devices - 1) / devices * (2 if kind == "all_reduce" else 1)
-        bus_bytes = whole * (1 if kind == "send" else share)
-        modelled = _modelled(kind, devices, min(devices, size), hardware, bus_bytes)
-        ratios[devices].append((bus_bytes, bus_bytes / bus_bandwidth / modelled))
     return _between([(count, _between(points, sent)) for count, points in ratios.items()], members)
+
+
+@functools.lru_cache(maxsize=64)
+def _ratios(kind: str, crosses: bool, hardware: Hardware) -> dict[int, list[tuple[float, float]]]:
+    """For each number of devices, list the bytes sent with measured over modelled time."""
+    size = hardware.node_size
+    ratios = defaultdict(list)
+    for measured, devices, whole, bus_bandwidth in hardware.collectives:
+        if measured == kind and (devices > size) == crosses:
+            sent = whole * bus_factor(kind, devices)
+            modelled = _modelled(kind, devices, min(devices, size), hardware, sent)
+            ratios[devices].append((sent, sent / bus_bandwidth / modelled))
+    return ratios
 
 
 def _between(points: list[tuple[float, float]], at: float) -> float:

@@ -185,7 +185,10 @@ def test_an_exported_notebook_calls_the_users_function(command):
         ("check cli_net.py:without_inputs plan.yaml", "Return (model, args)"),
         ("check json.py:build plan.yaml", "Give it another name"),
         ("check MODEL plan.yaml --hardware h101", "Did you mean 'h100'"),
-        ("check MODEL plan.yaml --hardware cluster.yaml", "cluster.yaml, line 2: memory: Expected"),
+        (
+            "check MODEL plan.yaml --hardware cluster.yaml",
+            "cluster.yaml, line 2: The hardware",
+        ),
         ("check MODEL plan.yaml --memory 80", "such as 80GB"),
         ("check MODEL plan.yaml --target nowhere", "nowhere"),
         ("check MODEL plan.yaml --batch 0", "from 1 up"),
@@ -202,7 +205,7 @@ def test_an_exported_notebook_calls_the_users_function(command):
 def test_a_mistake_gets_a_message_and_no_traceback(command, line, message):
     Path("json.py").write_text(MODEL)
     Path("other.yaml").write_text(PLAN + "  weights: [tp]\n")
-    Path("cluster.yaml").write_text("like: h100\nmemory: 40 GB\n")
+    Path("cluster.yaml").write_text("like: h100\nmemory: 40\n")
     status, out, err = command(line)
     assert (status, out) == (2, "") and message in err
     assert Path("cli_net.py").read_text() == MODEL

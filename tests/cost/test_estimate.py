@@ -213,7 +213,7 @@ def test_hardware_names_are_read_as_people_type_them():
         ({"hardware": {"like": "h100", "memroy": 1}}, "Did you mean 'memory'"),
         ({"hardware": {"memory": 40e9}}, "give flops, memory_bandwidth"),
         ({"hardware": {"like": "h100", "flops": 989}}, "as in 989e12"),
-        ({"hardware": {"like": "h100", "memory": "80GB"}}, "a number of bytes"),
+        ({"hardware": {"like": "h100", "memory": "80GB/s"}}, "a number of bytes"),
         ({"hardware": {"like": "h100", "link_bandwidth": float("nan")}}, "bytes/s"),
         ({"hardware": {"like": "h100", "node_size": 2.5}}, "a number of devices"),
         ({"optimizer": "Adam"}, "Did you mean 'adam'"),
