@@ -13,10 +13,10 @@ from hp_explore.inference.steps import Collective
 from hp_explore.plan.difference import differences
 from hp_explore.views.html.markup import Child, badge, classes, join, note, tag
 from hp_explore.views.html.words import bytes_text, counted, seconds_text
-from hp_explore.views.layout.layout_summary import layout_html
+from hp_explore.views.layout.layout_summary import layout_html, parts_html
 from hp_explore.views.program.code import diff_html
 from hp_explore.views.program.index import ProgramIndex
-from hp_explore.views.program.steps import collective_text
+from hp_explore.views.program.steps import axes_used, collective_text
 from hp_explore.views.program.tensors import PARAMETER_SECTIONS
 from hp_explore.views.workbench.charts import MEMORY_KINDS
 from hp_explore.views.workbench.module_index import ModuleIndex, modules_of
@@ -221,6 +221,7 @@ def figures_html(left: Side, right: Side) -> Markup:
     names = left.name, right.name
     return join(
         _table("Estimated cost", names, cost_rows(left.cost, right.cost)),
+        parts_html(axes_used([*left.index.collectives, *right.index.collectives])),
         _table("Pins", names, pin_rows(left.index, right.index), same="pin"),
         _table("Collectives", names, collective_rows(left, right), same="kind"),
     )
