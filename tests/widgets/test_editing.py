@@ -212,6 +212,7 @@ def test_a_value_inside_a_function_can_be_pinned(opened):
     screen.type("Layout of result of relu", "[dp, _]")
     assert dict(screen.explorer.plan.values) == {":relu": MESH.layout("[dp, _]")}
     assert "all_gather" in [collective.kind for collective in screen.explorer.sharded.collectives]
+    assert "all-gather over tp" in screen.text("#why")
     screen.click("← All calls")
     assert "8 ranks match" in screen.text("#status")
 

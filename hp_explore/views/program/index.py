@@ -87,7 +87,7 @@ class ProgramIndex:
         return any(source.grad is not None for source in self.rank_program.sources.values())
 
     def steps_of(self, focus: Focus) -> Sequence[Step]:
-        """A module's steps from `Enter` to `Leave`, or a call's and the reshards that feed it."""
+        """A module's steps, or a call's with the reshards of its operands and pinned results."""
         if isinstance(focus, Region):
             if not focus.parent:
                 return self.steps
@@ -95,9 +95,12 @@ class ProgramIndex:
             return self.steps[self._positions[first] : self._positions[last] + 1]
         own = [step for step in self.steps if step.recorded_call is focus]
         wanted = {local for step in own for local in step.reads}
+        made = {local for step in own for local in step.makes}
         for step in reversed(self.steps):
             if isinstance(step, Reshard | Send) and step.target in wanted:
                 wanted.add(step.source)
+                own.append(step)
+            elif isinstance(step, Reshard) and step.source in made and _is_for_a_value_pin(step):
                 own.append(step)
         chosen = set(own)
         return [step for step in self.steps if step in chosen]
@@ -113,3 +116,7 @@ class ProgramIndex:
         if source and source.local.layout == layout:
             return source.local
         return ShardedValue(value, layout)
+
+
+def _is_for_a_value_pin(reshard: Reshard) -> bool:
+    return reshard.cause.pin is not None and reshard.cause.pin[0] == "values"
