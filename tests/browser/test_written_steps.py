@@ -266,7 +266,7 @@ def test_your_own_rule_and_target(reading):
         assert "Wrong" in student.output("register_rule")
         assert "match" in student.output("whole(column)")
         student.answers("predict", "all-to-all")
-        assert "Reshard" in student.output("chatty")
+        assert "= reshard(x" in student.output("chatty")
         student.reads("It now stands in every explorer's run menu")
         screen = student.lab.open("hp.explore(program, plan=plan)")
         screen.click("Target")
