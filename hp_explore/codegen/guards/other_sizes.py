@@ -145,7 +145,7 @@ class OtherSizes:
         """Whether our forwards do the steps of `other`. Validation may raise `Rejected`."""
         selector = self.selector
         ours, theirs = list(selector.calls), list(other.calls)
-        if [f.region.name for f in ours] != [f.region.name for f in theirs]:
+        if [x.region.name for x in ours] != [x.region.name for x in theirs]:
             return False
         if is_random(other.ranks) and not is_random(self.ranks):
             return False
@@ -171,12 +171,10 @@ class OtherSizes:
             return _code(other.printed(resized_call)) == _code(self.selector.printed(call))
         if selection.make is None or other.why_only_printed(resized_call):
             return False
-        if not set(resized_call.region.named_devices) <= set(call.region.named_devices):
+        ours, theirs = call.region, resized_call.region
+        if not set(theirs.named_devices) <= set(ours.named_devices):
             return False
-        is_same_code = (
-            resized_call.region.training == call.region.training
-            and not resized_call.region.reads_size
-        )
+        is_same_code = theirs.training == ours.training and not theirs.reads_size
         if not (is_same_code and _steps_of(resized_call) == _steps_of(call)):
             validate(resized_call, selection.make, make_tracer=watch.tracer)
         return True

@@ -66,9 +66,7 @@ class CollectiveInserter:
         users = self.trees.all_users(root)
         defined = self._time(maker) + 1 if maker else 0
         needed = min(map(self._time, users), default=len(self.values.nodes))
-        found = [
-            each for each in self.values.of[traced_value(root)] if defined <= each.time <= needed
-        ]
+        found = [x for x in self.values.of[traced_value(root)] if defined <= x.time <= needed]
         if all(user is None for user in users):  # The wrapped form reshards parts of a result.
             found = [each for each in found if not each.path]
         named = [each for each in found if each.variable and self._anchor(each)]
@@ -100,9 +98,7 @@ class CollectiveInserter:
     def _at_uses(self) -> None:
         chains: dict[tuple[OperandSite, tuple[Reshard, ...]], None] = {}
         for user, local, occurrence in self.trees.uses:
-            if chain := tuple(
-                reshard for reshard in self.trees.chain(local) if reshard not in self._done
-            ):
+            if chain := tuple(each for each in self.trees.chain(local) if each not in self._done):
                 chains |= {(site, chain): None for site in self._sites(user, local, occurrence)}
         sites: dict[Reshard, list[OperandSite]] = defaultdict(list)
         for site, chain in chains:
