@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from markupsafe import Markup
 
-from hp_explore.views.html.markup import badge, join, tag
+from hp_explore.views.html.markup import join, tag
 
 if TYPE_CHECKING:
     from hp_explore.codegen import Forward, Line
@@ -115,10 +115,9 @@ def forward_html(
         )
         for title, column in zip(titles, columns, strict=True)
     ]
-    form = badge(forward.form.value)
     return join(
         tag("div", panes, cls="hpx-code", style=f"--rows:{len(columns[0]) + 1}"),
-        tag("p", form, " ", forward.why, cls="hpx-note hpx-form"),
+        tag("p", forward.why, cls="hpx-note hpx-form"),
     )
 
 

@@ -1,4 +1,4 @@
-"""What the explorer adds for a whole model: its tree and diagram, cost, comparison and search."""
+"""What the explorer adds for a model: its tree and diagram, cost, comparison and search."""
 
 from hp_explore.widgets.workbench import (  # noqa: F401  Importing registers them.
     advice,
