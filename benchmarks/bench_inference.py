@@ -1,12 +1,10 @@
 """Inference of a model, beside DTensor's forward on meta tensors and a fake process group.
 
 DTensor's first forward runs the model's Python, so our figure beside it includes the trace. Neither
-includes building the model. After an edit, a user of DTensor must run the forward again.
+includes building the model.
 """
 
 import gc
-import itertools
-import statistics
 import sys
 import time
 import tracemalloc
@@ -27,7 +25,6 @@ from tests.support.models import llama3
 
 COLUMNS, ROWS = ("q_proj", "k_proj", "v_proj", "gate_proj", "up_proj"), ("o_proj", "down_proj")
 BATCH, TOKENS = 8, 128
-EDITS = ["[tp, _]", "[dp, tp]", "[tp, dp]", "[_, dp*tp]", "[dp*tp, _]", "[_, _]", "[_, dp]"]
 
 
 def seconds(work: Callable[[], object]) -> float:
@@ -50,20 +47,6 @@ def traced(layers: int | None = None, batch: int = BATCH) -> hp.Program:
 
 def first(program: hp.Program, plan: hp.Plan) -> float:
     return seconds(lambda: hp.infer(program, plan).collectives)
-
-
-def after_an_edit(
-    program: hp.Program, plan: hp.Plan, peer: Callable[[], object]
-) -> tuple[float, float]:
-    """Medians of ours and the peer's, in turns. Each edit gives a weight a new layout."""
-    hp.infer(program, plan).cost()
-    ours, theirs = [], []
-    for layer, (name, layout) in enumerate(itertools.product(["up_proj", "down_proj"], EDITS)):
-        pin = {f"model.layers.{layer}.mlp.{name}.weight": layout}
-        edited = plan.replace(params=plan.params | pin)
-        ours.append(seconds(lambda edited=edited: hp.infer(program, edited).cost()))
-        theirs.append(seconds(peer))
-    return statistics.median(ours), statistics.median(theirs)
 
 
 def dtensor() -> Callable[[], object]:
@@ -103,7 +86,6 @@ def rows() -> list[Row]:
     model, plan, forward = llama3("8b"), megatron(4, 8), dtensor()
     cold = seconds(lambda: hp.infer(hp.trace(model, batch=BATCH, tokens=TOKENS), plan).collectives)
     their_first = seconds(forward)
-    edited, their_repeat = after_an_edit(traced(), plan, forward)
 
     def new(layers: int, mesh: tuple[int, int], batch: int) -> float:
         # Another batch each time gives shapes that no cache has seen.
@@ -115,7 +97,6 @@ def rows() -> list[Row]:
     work = "Trace and first inference of Llama 3 8B, `dp=4, tp=8`, with backward"
     return [
         Row(work, "DTensor's first forward", cold, their_first, 1 / 15),
-        Row("Again after one edit, with cost", "its repeat forward", edited, their_repeat, 1 / 20),
         Row("First inference on 16,384 devices", "ours on 8", many, few, 1.5),
         Row("First inference of 80 layers", "ours of 8", long, short, 10),
         Row("Its peak memory, with cost", "ours of 8", large, small, 10, "MB"),

@@ -54,27 +54,27 @@ def reshard_cost(source: Layout, target: Layout, shape: tuple[int, ...], itemsiz
     return price(route(source, target, shape), shape, itemsize)
 
 
-@functools.lru_cache(maxsize=4096)
 def _comparable(layout: Layout, shape: tuple[int, ...], parts: tuple[Axis, ...]) -> Layout:
     """The same layout in a spelling where equal meaning gives equal terms."""
-    dims = []
-    for size, split in zip(shape, layout.dims, strict=True):
-        if split:
-            split = tidy(
-                blocks_of(term.sizes) if isinstance(term, Blocks) and term.sizes else term
-                for term in split
-                if isinstance(term, Blocks) or term.size > 1
-            )
-            if parts and is_even(size, split):
-                split = cut_axes(split, parts)
-        dims.append(split)
+    dims = tuple(map(_comparable_split, shape, layout.dims, itertools.repeat(parts)))
     partials = tuple(
         (part, reduction)
         for axis, reduction in layout.partials
         if axis.size > 1
         for part in axes_of(cut_axes((axis,), parts))
     )
-    return Layout(layout.mesh, tuple(dims), partials)
+    is_same = (dims, partials) == (layout.dims, layout.partials)
+    return layout if is_same else Layout(layout.mesh, dims, partials)
+
+
+@functools.lru_cache(maxsize=4096)
+def _comparable_split(size: int, split: Split, parts: tuple[Axis, ...]) -> Split:
+    split = tidy(
+        blocks_of(term.sizes) if isinstance(term, Blocks) and term.sizes else term
+        for term in split
+        if isinstance(term, Blocks) or term.size > 1
+    )
+    return cut_axes(split, parts) if parts and is_even(size, split) else split
 
 
 class _Walk:

@@ -31,7 +31,8 @@ def test_exported_code_matches_unsharded_torch_on_real_processes():
 
 
 def test_the_fuzzer_notices_gradients_that_are_left_unreduced(monkeypatch):
-    monkeypatch.setattr(backward, "gradient_partials", lambda layout, split, pending: ())
+    monkeypatch.delenv("HP_EXPLORE_VERIFY")  # The verifier would notice first.
+    monkeypatch.setattr(backward, "gradient_partials", lambda layout, split, partials: ())
     with pytest.raises(AssertionError) as caught:
         endings(range(20), "local", 12)
     assert "The gradient of" in str(caught.value.__cause__)

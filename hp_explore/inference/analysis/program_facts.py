@@ -24,6 +24,7 @@ class ProgramFacts:
         self.conditional: set[Region] = set()  # Modules that are called in a branch or loop.
         self.from_inputs: set[Value] = set(program.inputs.values())
         self.uses: dict[Value, int] = {}  # By how many calls, of the values that any reads.
+        self._contexts: dict[Call, PricingContext] = {}
         self._visit(program.root.nodes, conditional=False)
         self.unused = self._unused(program)
         idle = Counter(value for call in self.unused for value in set(call.operands))
@@ -37,6 +38,11 @@ class ProgramFacts:
 
     def context(self, call: Call) -> PricingContext:
         """What the rest of the program means for a call, whatever the plan."""
+        if call not in self._contexts:
+            self._contexts[call] = self._context(call)
+        return self._contexts[call]
+
+    def _context(self, call: Call) -> PricingContext:
         stored, shared = [], []
         for index, value in enumerate(call.operands):
             if value.is_stored:

@@ -108,8 +108,9 @@ class _Backward:
     def receive(self, local: ShardedValue, partials: Partials) -> None:
         """Notes that a user of `local` gives it a gradient with these partial reductions."""
         if local.value.type.requires_grad and local.value not in self.dead_ends:
-            earlier = self.agreed.get(local, partials)
-            self.agreed[local] = tuple(entry for entry in earlier if entry in partials)
+            earlier = self.agreed.setdefault(local, partials)
+            if earlier != partials:
+                self.agreed[local] = tuple(entry for entry in earlier if entry in partials)
 
     def decide(self, local: ShardedValue, may_be_partial: bool) -> Partials:
         """Sets `local.grad`, once all its users are known, and returns what is partial in it."""

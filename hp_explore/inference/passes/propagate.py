@@ -117,7 +117,8 @@ class _Propagation:
                 add_guard(node, self.held, self.plan.mesh)
             elif not self._is_left_out(node):
                 self._call(node, self.facts)
-            self._apply({v: pins[v] for v in node.results if v in pins}, node.region)
+            if pins:
+                self._apply({v: pins[v] for v in node.results if v in pins}, node.region)
 
     def _is_left_out(self, call: Call) -> bool:
         """Whether nothing reads the call's results, and it would have to communicate."""

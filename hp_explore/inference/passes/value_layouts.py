@@ -47,7 +47,7 @@ class ValueLayouts:
     def layouts(self, value: Value, region: Region) -> tuple[Layout, ...]:
         """The value's current layout, and then those of its copies."""
         copies = self._copies.get((value, region) if value.is_stored else value, ())
-        return (self.current[value].layout, *(copy.layout for copy in copies))
+        return (self.current[value].layout, *[copy.layout for copy in copies])
 
     def obtain(self, value: Value, layout: Layout, region: Region, why: Why) -> ShardedValue:
         """The value in `layout`. If it is not held so yet, a step records the need."""

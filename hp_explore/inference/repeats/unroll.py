@@ -46,6 +46,10 @@ def _fields(record: Step | ShardedValue) -> list[Any]:
     return [getattr(record, name) for name in record.__match_args__]
 
 
+def _are_values(field: Any) -> bool:
+    return isinstance(field, tuple) and bool(field) and isinstance(field[0], ShardedValue)
+
+
 class _Inferred:
     """One layer's steps. `stand_in` is the layer whose carried values they were given."""
 
@@ -71,16 +75,17 @@ class _Inferred:
         return [(type(r), *map(self._key, _fields(r))) for r in (*self.numbers, *self.steps)]
 
     def _key(self, field: Any) -> Any:
-        if isinstance(field, tuple):
-            return [*map(self._key, field)]
         if isinstance(field, Part):
             return self.places[field]
         if isinstance(field, ShardedValue):
             if field in self.numbers:
                 return self.numbers[field]
-            if self.places[field.value] in self.layer.carried:
-                self.carried.add(field)
-                return [*map(self._key, _fields(field))]
+            if self.places[field.value] not in self.layer.carried:
+                return field
+            self.carried.add(field)
+            return [*map(self._key, _fields(field))]
+        if isinstance(field, Cause) or _are_values(field):
+            return [*map(self._key, field)]
         # A local call follows from the operator and the layouts.
         return None if isinstance(field, LocalCall) else field
 
@@ -99,7 +104,7 @@ class _Inferred:
                 return values.get(field) or repeat(field)  # All layers may share one.
             if isinstance(field, Cause):
                 return map(Cause, *map(column, field))
-            if isinstance(field, tuple) and field and isinstance(field[0], ShardedValue):
+            if _are_values(field):
                 return zip(*map(column, field), strict=False)
             return repeat(field)
 

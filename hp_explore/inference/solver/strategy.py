@@ -20,7 +20,7 @@ Passes = Mapping[Axis, tuple[str, Linear]]
 _WIDE_UNSIGNED = (torch.uint16, torch.uint32, torch.uint64)
 
 
-@dataclass(frozen=True, eq=False, slots=True)
+@dataclass(frozen=True, eq=False)
 class Strategy:
     rule: Rule
     splits: Mapping[str, Split]
@@ -28,15 +28,15 @@ class Strategy:
     operands: tuple[Layout, ...]
     results: tuple[Layout, ...]
 
-    @property
+    @functools.cached_property
     def split_axes(self) -> tuple[Axis, ...]:
         return axes_of(itertools.chain(*self.splits.values()))
 
-    @property
+    @functools.cached_property
     def passed(self) -> Partials:
         return tuple([(axis, reduction) for axis, (reduction, _) in self.passes.items()])
 
-    @property
+    @functools.cached_property
     def idle(self) -> tuple[Extent, ...]:
         """The factors of which some rank holds nothing, if the operator might mind."""
         if self.rule.handles_empty:
