@@ -18,6 +18,7 @@ from hp_explore.capture.state.tracked import (
     DecisionLog,
     Provenance,
     is_tracked,
+    note_rounding,
     plain,
     tracked,
     tracked_container,
@@ -116,6 +117,7 @@ class _WatchingTracer(Tracer):
             log.is_open = was_open
 
     def _note_use(self, number: Any, made: list[Any], gives_tensor: bool) -> None:
+        note_rounding(number)
         state = number.provenance.state
         if number.provenance.has_size or not gives_tensor:
             self.watch.log.decided_by |= state

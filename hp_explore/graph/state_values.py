@@ -57,6 +57,12 @@ def summary(value: Any, depth: int = 0) -> Any:
     return items
 
 
+def any_like(value: Any) -> str:
+    """What stands for a value that may change but must keep its kind: code may ask `is None`."""
+    is_number = isinstance(value, numbers.Real) and not isinstance(value, bool)
+    return "<any number>" if is_number else f"<any {type(value).__name__}>"
+
+
 def variables_of(function: Any) -> Mapping[str, Any]:
     """The closure and the globals of a function or method, beneath its decorators."""
     function = inspect.unwrap(getattr(function, "__func__", function))

@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 import numpy
 
 from hp_explore.graph.program import StateRead
+from hp_explore.graph.spans import is_shown
 
 Division = tuple[Any, Any]  # The dividend and the divisor of a `//`, `%` or rounding.
 
@@ -57,6 +58,12 @@ class Tracked:
 
     @property  # type: ignore[misc]
     def __class__(self) -> Any:  # For `isinstance(n, int)`.
+        asker: Any = sys._getframe(1)
+        asker = asker.f_back if asker.f_code.co_name == "__instancecheck__" else asker
+        # torch's own parser of arguments asks too, from whichever frame calls it.
+        asks = "isinstance" in asker.f_code.co_names and is_shown(asker.f_code.co_filename)
+        if asks and self.provenance.log.is_open:
+            self.provenance.log.decided_by |= self.provenance.state
         return type(self.value)
 
     def __repr__(self) -> str:
@@ -144,11 +151,22 @@ def _decide(provenance: Provenance, test: Any, left: Any, right: Any = 0) -> Non
     provenance.log.decided_by |= provenance.state
     if provenance.has_size:
         frame: Any = sys._getframe(1)
-        while frame.f_code.co_filename == __file__:
+        while frame.f_back and not is_shown(frame.f_code.co_filename):
             frame = frame.f_back
         where = frame.f_code.co_filename, frame.f_lineno
         decision = Decision(*where, test, left, right, provenance.divisions, provenance.grows)
         provenance.log.decisions.append(decision)
+
+
+def rounds(left: Any, right: Any) -> bool:
+    """Stands as the test of a `Decision` that only passes a rounded size to a torch call."""
+    return True
+
+
+def note_rounding(number: Tracked) -> None:
+    """A rounded size rises in steps, so two samples say nothing of the sizes between them."""
+    if number.provenance.divisions:
+        _decide(number.provenance, rounds, 0)
 
 
 def _released(item: Any) -> Any:

@@ -12,7 +12,7 @@ import torch
 
 from hp_explore.capture.example_inputs import resized, with_example
 from hp_explore.capture.record import record
-from hp_explore.capture.state.tracked import Decision
+from hp_explore.capture.state.tracked import Decision, rounds
 from hp_explore.capture.watch import Watch
 from hp_explore.codegen.emit.listing import Form, Rewrite
 from hp_explore.codegen.emit.reshard_calls import reshard_text
@@ -105,7 +105,18 @@ class OtherSizes:
 
         watch = Watch(**self._watch_options)
         program = self._trace(with_example(self.program, sized), make_tracer=watch.tracer)
-        return watch.log.decisions if self._holds(program, watch) else None
+        decisions, count = watch.log.decisions, len(watch.log.decisions)
+        if not self._holds(program, watch):
+            return None
+        # Where the shards round the same numbers as the unsharded model, they get the same.
+        on_model, on_shards = (
+            {each.divisions for each in part if each.test is rounds}
+            for part in (decisions[:count], decisions[count:])
+        )
+        alike = on_model & on_shards
+        return [
+            each for each in decisions if each.test is not rounds or each.divisions not in alike
+        ]
 
     def other_mode_holds(self) -> bool:
         root = self.selector.calls.root

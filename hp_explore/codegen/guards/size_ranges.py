@@ -13,11 +13,15 @@ import os
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from hp_explore.capture.state.tracked import Decision
+from hp_explore.capture.state.tracked import Decision, rounds
 
 # On a rank: the least size tried, and the largest unless eight times the traced one is more.
 ENDS = {"batch": (1, 256), "sequence": (2, 8192)}
 _MOST_SPLITS = 16
+_DOES: dict[object, str] = {
+    None: "turns it into a plain Python number",
+    rounds: "rounds a quotient of it",
+}
 _EQUALITIES = (operator.eq, operator.ne)
 
 Sizes = dict[str, int]
@@ -50,7 +54,7 @@ class SizeRanges:
     def why_fixed(self, ranges: Ranges) -> str:
         return "".join(
             f"The {name} size is fixed because of {os.path.basename(x.file)}:{x.line}, which "
-            f"{'branches on it' if x.test else 'turns it into a plain Python number'}. "
+            f"{_DOES.get(x.test, 'branches on it')}. "
             for name, x in self._reasons.items()
             if name not in ranges
         )

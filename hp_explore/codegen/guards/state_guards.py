@@ -1,19 +1,20 @@
 """Finds the Python state that an exported file must compare with the traced values.
 
-A number may change if the code only passes it to torch calls, in source that the file keeps, and
-their layouts do not depend on it. All else that was read is compared on each call.
+A number may change to another number if the code only passes it to torch calls, in source that the
+file keeps, and their layouts do not depend on it. All else that was read is compared on each call.
 """
 
 from collections.abc import Iterable
 from typing import Any
 
+from hp_explore.capture.state.reads import value_of
 from hp_explore.capture.watch import ArgumentUse
 from hp_explore.codegen.file.traced_record import StateValue
 from hp_explore.codegen.guards.other_sizes import OtherSizes
 from hp_explore.codegen.select import Selector
 from hp_explore.errors import PlanError
 from hp_explore.graph.program import Call, Program, StateRead
-from hp_explore.graph.state_values import UNSET
+from hp_explore.graph.state_values import UNSET, any_like
 from hp_explore.inference.steps import Compute, steps_of_kind
 
 _ARITHMETIC = frozenset({"mul", "div", "rdiv", "add", "sub", "rsub", "pow"})
@@ -107,11 +108,13 @@ class StateGuards:
         for read in (read for program in others for read in program.state.reads):
             if not (read.changed or self._is_replaced(read)):
                 found.setdefault((read.module, read.path), read)
-        guarded = [read for read in found.values() if not (read.is_cache or read in self.free)]
+        guarded = [read for read in found.values() if not read.is_cache]
         return [setting for read in guarded for setting in self._settings_of(read)]
 
     def _settings_of(self, read: StateRead) -> list[StateValue]:
         """The values to compare for one read. Of a dict, only the entries that were read."""
+        if read in self.free:
+            return [StateValue(read.module, read.path, any_like(value_of(read)))]
         keys = self.keys.get(read, {None})
         if isinstance(read.value, dict) and all(type(k) is str and k.isidentifier() for k in keys):
             paths = {f"{read.path}.{key}": read.value.get(key, UNSET) for key in sorted(keys)}

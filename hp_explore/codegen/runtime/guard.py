@@ -14,7 +14,7 @@ from hp_explore.codegen.runtime.gradients import Gradients, Reduction
 from hp_explore.codegen.runtime.install import CONSTANTS, KEPT, STORED
 from hp_explore.codegen.runtime.mesh import MESH
 from hp_explore.codegen.runtime.value_checks import require
-from hp_explore.graph.state_values import UNSET, state_at, summary
+from hp_explore.graph.state_values import UNSET, any_like, state_at, summary
 from hp_explore.graph.torch_private import version_of
 
 AGAIN = "or trace and export again."
@@ -195,8 +195,8 @@ def require_state(modules: Mapping[str, Any], traced: TracedCall) -> None:
                 vars(owner).pop(key, None)
     for names, path, want in traced.state:
         for name in filter(modules.__contains__, names):
-            got = summary(state_at(modules[name], path))
-            if got != want and repr(got) != repr(want):
+            got = summary(value := state_at(modules[name], path))
+            if want not in (got, any_like(value)) and repr(got) != repr(want):
                 raise ValueError(
                     f"{name}{'.' * bool(name)}{path} is {got!r:.200}, but the traced code read "
                     f"{want!r:.200} there. Set it back, {AGAIN} A number that is to change "
