@@ -24,7 +24,7 @@ def check_sizes(batch: Any, tokens: Any) -> None:
     if int(batch or 1) * int(tokens or 1) > MOST_TOKENS:
         raise TraceError(
             f"batch={batch or 1:,} and tokens={tokens or 1:,} pass the limit of {MOST_TOKENS:,} "
-            "tokens in one batch. Trace one step of gradient accumulation."
+            "tokens in one batch. Trace a smaller batch."
         )
 
 

@@ -38,6 +38,7 @@ class StateRecorder:
         self._objects: dict[int, tuple[Any, Place, dict[str, Any]]] = {}
         self._functions: dict[int, tuple[Any, list[StateRead]]] = {}
         self._through: dict[tuple[int, str], list[StateRead]] = {}
+        self._class_attribute = functools.cache(inspect.getattr_static)  # Layers share classes.
         self._is_random = False
         self._callee = callee
 
@@ -58,7 +59,7 @@ class StateRecorder:
         if id(holder) not in self._objects or name.startswith("__"):
             return found
         _, place, before = self._objects[id(holder)]
-        own, shared = vars(holder), inspect.getattr_static(type(holder), name, UNSET)
+        own, shared = vars(holder), self._class_attribute(type(holder), name, UNSET)
         if own.get(name, UNSET) is not before.get(name, UNSET):
             return found
         if name == "forward" or (name not in own and inspect.isfunction(shared)):
