@@ -147,8 +147,8 @@ class Sharded(Drawn):
         """Write the plan as code or in another tool's format, or raise `PlanError` if it cannot be.
 
         Without `format`, the ending decides: .py, .yaml, .json, .ipynb or .html. The others are
-        "torch", "transformers", "hyperparallel", "tensor-maps" and "jax". A report or notebook
-        gives the estimates that `cost` gives for the other arguments.
+        "torch", "transformers", "hyperparallel", "tensor-maps", "jax" and "perfetto". A report,
+        notebook or trace gives the estimates that `cost` gives for the other arguments.
         """
         from hp_explore.exporters import export
 

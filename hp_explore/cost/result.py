@@ -161,16 +161,16 @@ class Cost:
 
         Without `calls`, or past 200,000 of them, each forward or backward pass is one event.
         """
-        timeline = self._timeline
+        timeline = self.full_timeline
         return list(timeline.events(calls and timeline.call_count <= _MOST_EVENTS))
 
     def memory_over_time(self) -> list[list[tuple[float, float]]]:
         """For each pipeline stage, list the seconds at which its bytes change, and those bytes."""
-        scale, runs = self._timeline.scale, enumerate(self._timeline.runs)
+        scale, runs = self.full_timeline.scale, enumerate(self.full_timeline.runs)
         return [[(at * scale, size) for at, size in self._memory.over_time(*each)] for each in runs]
 
     @functools.cached_property
-    def _timeline(self) -> Timeline:
+    def full_timeline(self) -> Timeline:
         return Timeline(self.simulation)
 
     def __repr__(self) -> str:

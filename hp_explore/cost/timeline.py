@@ -1,6 +1,7 @@
 """The timeline of a simulated step, as events on each pipeline rank's streams."""
 
-from collections.abc import Iterator
+import copy
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
 from hp_explore.cost.simulate import RankRun, Simulation
@@ -41,6 +42,19 @@ class Timeline:
     @property
     def call_count(self) -> int:
         return sum(len(times.spans) for run in self.runs for _, _, times in run.passes)
+
+    def only(self, keeps: Callable[[Pass, float, float], bool]) -> "Timeline":
+        """Give the timeline with only the passes for which `keeps(pass, start, end)` holds."""
+        part, scale = copy.copy(self), self.scale
+        part.runs = []
+        for run in self.runs:
+            passes = [
+                (start, work, times)
+                for start, work, times in run.passes
+                if keeps(work, start * scale, (start + times.seconds) * scale)
+            ]
+            part.runs.append(run._replace(passes=passes))
+        return part
 
     def events(self, by_call: bool) -> Iterator[Event]:
         for rank, run in enumerate(self.runs):

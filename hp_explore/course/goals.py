@@ -138,7 +138,7 @@ def _assessed(goal: _Goal, index: ProgramIndex) -> _Assessment:
         hints.append(_memory_hint(cost, index.rank_program) * (cost.total_memory > goal.memory))
     if goal.sent is not None:
         figures.append(("sent", sent, goal.sent))
-        hints.append(_traffic_hint(index, goal.training) if sent > goal.sent else "")
+        hints.append(_traffic_hint(cost) if sent > goal.sent else "")
     return _Assessment(goal.question, figures, next(filter(None, hints), ""))
 
 
@@ -189,12 +189,12 @@ def _memory_hint(cost: Cost, ranks: RankProgram) -> str:
     return f"{most} For {name} it is replicated on {count} devices. Could it be sharded?"
 
 
-def _traffic_hint(index: ProgramIndex, training: bool) -> str:
-    counted = [each for each in index.collectives if training or each.phase == "forward"]
+def _traffic_hint(cost: Cost) -> str:
     totals: Counter[tuple[str, str]] = Counter()
-    for each in counted:
-        totals[collective_text(each), each.phase] += each.bytes
+    for sent in cost.sent:
+        totals[collective_text(sent.collective), sent.collective.phase] += sent.bytes
     (text, phase), total = totals.most_common(1)[0]
+    counted = (sent.collective for sent in cost.sent)
     alike = [each for each in counted if (collective_text(each), each.phase) == (text, phase)]
     largest = max(alike, key=lambda each: each.bytes)
     return f"The most, {bytes_text(total)}, goes by {text} in the {phase} pass. {largest.why}"

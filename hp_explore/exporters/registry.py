@@ -96,6 +96,14 @@ _FORMATS = (
         "native:report",
         ("cost",),
     ),
+    Format(
+        "perfetto",
+        "Perfetto trace",
+        "The estimated timeline of a step, to open at ui.perfetto.dev.",
+        "trace.json",
+        "formats.perfetto:perfetto_trace",
+        ("cost",),
+    ),
 )
 FORMATS = {each.name: each for each in _FORMATS}
 

@@ -15,6 +15,7 @@ from hp_explore.layout import Layout, Mesh
 from hp_explore.plan import Plan
 from hp_explore.plan.plan import pinned_layouts
 from hp_explore.views.html.markup import Child, join, note, table, tag
+from hp_explore.views.html.step_words import step_phrases
 from hp_explore.views.html.words import counted
 from hp_explore.views.layout.layout_summary import facts_html, layout_html
 from hp_explore.views.layout.mesh import mesh_svg
@@ -138,6 +139,8 @@ def _plan(plan: Plan) -> Child:
     if pipeline := plan.pipeline:
         starts = tag("code", ", ".join(pipeline.starts))
         rows.append(["pipeline", starts, f"stages on {pipeline.axis}", None])
+    if phrases := step_phrases(plan):
+        rows.append(["step", ", ".join(phrases), None, None])
     for rule in plan.source_rules:
         targets = tag("code", ", ".join(rule.targets.values()))
         rows.append(["source rule", tag("code", ", ".join(rule.match)), targets, None])

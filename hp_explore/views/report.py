@@ -9,19 +9,23 @@ from markupsafe import Markup
 
 from hp_explore.codegen import generate
 from hp_explore.cost import HARDWARE, Cost, Hardware, estimate
+from hp_explore.errors import PlanError
 from hp_explore.inference import RankProgram
-from hp_explore.plan.fields import as_list
 from hp_explore.plan.files import plan_to_text
 from hp_explore.views.cell import overview_html, style_sheet
 from hp_explore.views.html.markup import Child, badge, chart, classes, note, table, tag
+from hp_explore.views.html.step_words import step_phrases
 from hp_explore.views.html.words import bytes_text, counted, seconds_text, type_text
 from hp_explore.views.layout.layout_summary import parts_html
 from hp_explore.views.program.code import forward_html
 from hp_explore.views.program.index import ProgramIndex
 from hp_explore.views.program.steps import axes_used
 from hp_explore.views.workbench import charts
-from hp_explore.views.workbench.comparison import grouped_collectives, time_parts
+from hp_explore.views.workbench.comparison import sent_by_group, time_parts
+from hp_explore.views.workbench.headlines import error_badge, rates
 from hp_explore.views.workbench.module_index import modules_of
+from hp_explore.views.workbench.timeline import timeline_html
+from hp_explore.views.workbench.timeline_bars import step_bars
 
 _MOST_MODULES = 60
 _ROWS_IN_VIEW = 8
@@ -49,8 +53,10 @@ def report_html(rank_program: RankProgram, hardware: Any = "h100", **step: Any) 
         note(
             f"Estimates of one {_step_text(cost, step)} on "
             f"{index.mesh.size:,} × {cost.hardware.name}, {_figures_text(cost.hardware)}. Nothing "
-            "here was measured."
+            f"here was measured. {cost.accuracy}"
         ),
+        [tag("p", text, cls="hpx-report-warning") for text in cost.notes],
+        has_charts and _timeline(cost),
         has_charts and tag("div", _charts(index, cost), cls="hpx-report-charts"),
         tag("h2", "Tensors"),
         _legend(),
@@ -60,7 +66,7 @@ def report_html(rank_program: RankProgram, hardware: Any = "h100", **step: Any) 
             cls=classes("hpx-report-root", model=is_model),
         ),
         tag("h2", "Collectives"),
-        _collectives(index, cost.training),
+        _collectives(index, cost),
         tag("h2", "Modules and their code"),
         _modules(index),
         tag("h2", "Plan file"),
@@ -71,12 +77,20 @@ def report_html(rank_program: RankProgram, hardware: Any = "h100", **step: Any) 
 
 
 def _step_text(cost: Cost, step: Mapping[str, Any]) -> str:
-    if not cost.training:
-        return "inference step"
-    recompute = step.get("recompute")
-    what = "layers" if recompute is True else ", ".join(as_list(recompute or None))
-    recomputed = f", {what} recomputed" if what else ""
-    return f"training step (optimizer {step.get('optimizer', 'adam')}{recomputed})"
+    plan, recompute = cost.costs.ranks.plan, cost.costs.settings.recompute
+    if recompute is not None or not cost.training:
+        plan = plan.replace(recompute=recompute if cost.training else None)
+    details = [f"optimizer {step.get('optimizer', 'adam')}"] * cost.training
+    details += [*step_phrases(plan), f"trainer {cost.trainer}"]
+    return f"{'training' if cost.training else 'inference'} step ({', '.join(details)})"
+
+
+def _timeline(cost: Cost) -> Child:
+    try:
+        drawn = timeline_html(cost, step_bars(cost))
+    except PlanError as too_large:
+        drawn = note(str(too_large))
+    return tag("figure", tag("figcaption", "Timeline of a step", cls="hpx-heading"), drawn, cls="hpx-report-timeline")
 
 
 def _figures_text(hardware: Hardware) -> str:
@@ -125,7 +139,7 @@ def _headlines(cost: Cost) -> Markup:
     return tag(
         "div",
         tile(
-            "Step", seconds_text(cost.seconds), {k: seconds_text(v) for k, v in times.items() if v}
+            "Step", (seconds_text(cost.seconds), error_badge(cost)), {k: seconds_text(v) for k, v in times.items() if v} | rates(cost)
         ),
         tile(
             "Memory on the fullest device",
@@ -164,31 +178,34 @@ def _legend() -> Markup:
     )
 
 
-def _collectives(index: ProgramIndex, training: bool) -> Child:
-    kinds = grouped_collectives(index, training)
-    sent = {kind: sum(each.bytes for each in alike) for kind, alike in kinds.items()}
+def _collectives(index: ProgramIndex, cost: Cost) -> Child:
+    groups = sorted(sent_by_group(index, cost).items(), key=lambda item: -item[1].bytes)
+    if not groups:
+        return note("This plan needs no communication.")
     rows: list[list[Child]] = [
         [
-            tag("code", kind[0] or index.program.name),
-            *kind[1:],
-            f"{len(kinds[kind]):,}",
-            bytes_text(sent[kind]),
-            kinds[kind][0].why,
+            tag("code", group.module or index.program.name),
+            group.what,
+            group.phase,
+            f"{sent.places:,}",
+            f"{sent.times:,}",
+            bytes_text(sent.bytes),
+            sent.why,
         ]
-        for kind in sorted(sent, key=sent.__getitem__, reverse=True)
+        for group, sent in groups
     ]
-    if not rows:
-        return note("This plan needs no communication.")
-    header = ("module", "collective", "pass", "count", "sent", "why")
-    smaller = rows[_ROWS_IN_VIEW:]
-    folded = tag("summary", counted(len(smaller), "smaller kind")), table(header, smaller)
+    header = ("module", "collective", "pass", "count", "times sent", "sent", "why")
+    smaller = [sent.bytes for _, sent in groups[_ROWS_IN_VIEW:]]
+    rest = f"{counted(len(smaller), 'smaller kind')}, {bytes_text(sum(smaller))} together"
+    total = bytes_text(sum(sent.bytes for _, sent in groups))
     return (
         note(
-            "Each pass is counted once. The step's total above also has what further microbatches "
-            "and recomputation send."
+            f"The rows add up to the step's {total}. The count is of places in the program, and "
+            "microbatches and recomputation may send each several times.",
+            index.plan.pipeline is not None and " They add up one device from each stage.",
         ),
         table(header, rows[:_ROWS_IN_VIEW]),
-        bool(smaller) and tag("details", folded),
+        bool(smaller) and tag("details", tag("summary", rest), table(header, rows[_ROWS_IN_VIEW:])),
         parts_html(axes_used(index.collectives)),
     )
 

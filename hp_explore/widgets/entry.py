@@ -13,7 +13,6 @@ from hp_explore.errors import LayoutError, PlanError, TraceError
 from hp_explore.graph import Program
 from hp_explore.layout import Mesh
 from hp_explore.plan import Plan
-from hp_explore.plan.fields import as_list
 from hp_explore.plan.plan import pinned_layouts
 from hp_explore.sharded import Sharded
 from hp_explore.widgets import kernel
@@ -22,9 +21,10 @@ from hp_explore.widgets.gallery import examples
 from hp_explore.widgets.gallery.saved_calls import harmless_call
 from hp_explore.widgets.plan_edits import on_mesh
 from hp_explore.widgets.session import Session
+from hp_explore.widgets.step_edits import with_dividing_microbatches
 
 _SECONDS_BETWEEN_REPORTS = 0.5
-_COST_OPTIONS = ("hardware", "training", "recompute", "optimizer")
+_COST_OPTIONS = ("hardware", "training", "recompute", "optimizer", "trainer")
 
 
 def explore(
@@ -81,6 +81,8 @@ def explore(
     else:
         with _counting_calls() as progress:
             program = trace(fn_or_module, args, kwargs, progress=progress, **options)
+    if plan and given and given.mesh != plan.mesh:
+        plan = with_dividing_microbatches(plan, program)
     session = Session(
         program,
         plan or Plan(mesh),
@@ -90,6 +92,8 @@ def explore(
     )
     if given and given.mesh != session.plan.mesh:
         session.notice = _losses_on_mesh(given, session.plan.mesh)
+        if (count := session.plan.microbatches) != given.microbatches:
+            session.notice.append(f"Changed the microbatches from {given.microbatches} to {count}.")
     return Explorer(session)
 
 
@@ -111,10 +115,10 @@ def _checked_cost_options(program: Program, cost: Mapping[str, Any]) -> dict[str
     """The options of `cost=`, validated and in the forms that the screen's menus use."""
     from hp_explore.cost.settings import settings_for
 
-    options = {**cost, "hardware": settings_for(program, **cost).hardware}
-    recompute = (cost.get("training", True) and cost.get("recompute")) or False
-    options["recompute"] = recompute if isinstance(recompute, bool) else tuple(as_list(recompute))
-    return options
+    settings = settings_for(program, **cost)
+    trainer = settings.trainer.name if isinstance(cost.get("trainer"), str) else None
+    read = {"hardware": settings.hardware, "recompute": settings.recompute}
+    return {**cost, **read} | ({"trainer": trainer} if trainer else {})
 
 
 @contextlib.contextmanager

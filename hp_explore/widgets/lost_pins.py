@@ -6,6 +6,7 @@ from typing import NamedTuple
 from hp_explore.graph.program import Program
 from hp_explore.inference.analysis.program_facts import facts_of
 from hp_explore.plan.layer_numbers import fold_layers
+from hp_explore.views.html.step_words import step_settings
 from hp_explore.views.program.index import ProgramIndex
 from hp_explore.views.workbench.pinned_layouts import PinnedLayouts, pinned_words
 
@@ -17,6 +18,10 @@ _LABELS = {
     "optimizer": "the pin of {}'s optimizer state",
     "ranks": "the ranks",
     "pipeline": "the pipeline",
+    "microbatches": "the microbatches",
+    "recompute": "the recomputation",
+    "precision": "the precision",
+    "loss_chunks": "the loss chunks",
     "rules": "the rule of {}",
     "source rules": "the source rule for {}",
 }
@@ -43,7 +48,9 @@ def decisions_of(index: ProgramIndex) -> dict[Entry, str]:
         found[Entry("ranks")] = f"{listed} and {more:,} more" if more > 0 else listed
     if stages := plan.pipeline:
         at = f"split at {', '.join(stages.starts)}" if stages.starts else "one stage"
-        found[Entry("pipeline")] = f"over {stages.axis}, {at}, {stages.microbatches} microbatches"
+        at = f"{len(stages.starts) + 1} stages" if len(stages.starts) > _MOST_NAMED else at
+        found[Entry("pipeline")] = f"over {stages.axis}, {at}, {stages.schedule}"
+    found |= {Entry(section): text for section, text in step_settings(plan).items()}
     pins = sorted(PinnedLayouts(index).by_name(), key=lambda pin: pin[0] == "outputs")
     return found | {Entry(section, name): str(layout) for section, name, layout in pins}
 

@@ -15,6 +15,7 @@ from hp_explore.plan import Pins, Plan
 from hp_explore.plan.compress import compress
 from hp_explore.plan.patterns import escape, matching
 from hp_explore.plan.plan import pinned_layouts
+from hp_explore.plan.step import RECOMPUTE_NAMES
 from hp_explore.rules.from_plans import with_rules
 from hp_explore.views.program.tensors import PARAMETER_SECTIONS, PinSite, names_of, port_keys
 
@@ -163,6 +164,9 @@ def on_program(plan: Plan, old: Program, new: Program) -> tuple[Plan, list[str]]
         kept[section] = {key: pin for key, pin in pins.items() if fits(**{section: {key: pin}})}
     if plan.pipeline and not fits(pipeline=plan.pipeline):
         kept["pipeline"] = None
+    kept["recompute"] = [
+        each for each in plan.recompute if each in RECOMPUTE_NAMES or matching(each, facts.modules)
+    ]
     for section in ("module_overrides", "injections"):
         kept[section] = [
             rule

@@ -21,6 +21,7 @@ from hp_explore.widgets.error_messages import ErrorMessage
 from hp_explore.widgets.gallery.typed_call import TypedCall
 from hp_explore.widgets.jobs import Jobs, Progress, Stopped
 from hp_explore.widgets.lost_pins import Decisions, decisions_of, has_tensor, losses
+from hp_explore.widgets.step_edits import with_dividing_microbatches
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -163,15 +164,15 @@ class Session:
             raise PlanError(f"No call in {self.program.name} makes {value!r}.")
         return result.producer
 
-    def set_plan(self, plan: Plan) -> None:
+    def set_plan(self, plan: Plan, **cost_options: Any) -> None:
         """Take a plan in which the user has changed just what they meant to.
 
         Like every edit it can be undone, and if it raises, the last good state stays.
         """
-        self._take(self.now._replace(plan=plan))
+        self._take(self.now._replace(plan=plan, cost_options={**self.cost_options, **cost_options}))
 
     def set_cost_options(self, **options: Any) -> None:
-        self._take(self.now._replace(cost_options={**self.cost_options, **options}))
+        self.set_plan(self.now.plan, **options)
 
     def adapt(
         self,
@@ -182,6 +183,9 @@ class Session:
         why: str = "",
     ) -> None:
         """Take a plan that follows from another edit, and give notice of every lost pin."""
+        asked, plan = plan.microbatches, with_dividing_microbatches(plan, program or self.traced)
+        if plan.microbatches != asked:
+            why = f"{why} A replica's batch does not split into {asked:,} microbatches.".strip()
         before, last = self._take_another(plan, program, call)
         after, own = decisions_of(self.index), _without(before, last.ready_made)
         self.now = self.now._replace(ready_made={k: v for k, v in after.items() if k not in own})

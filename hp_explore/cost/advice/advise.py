@@ -7,16 +7,19 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from hp_explore.cost.advice.plan_edits import PlanEdit, with_layouts, with_weights
+from hp_explore.cost.advice.fitting import plans_that_fit
+from hp_explore.cost.advice.plan_edits import PlanEdit, with_layouts, with_microbatches
 from hp_explore.cost.advice.remedies import EditResult, Remedies
 from hp_explore.cost.hardware import HardwareSpec
 from hp_explore.cost.network import crosses_nodes
-from hp_explore.cost.result import Sent
+from hp_explore.cost.notes import idle_devices
+from hp_explore.cost.result import Cost, Sent
+from hp_explore.cost.weight_tasks import is_of_weight
 from hp_explore.cost.settings import settings_for
 from hp_explore.display import bytes_text, seconds_text
 from hp_explore.graph.program import Value
 from hp_explore.graph.wording import module_words, value_words
-from hp_explore.inference.steps import Compute, RankProgram, Reshard
+from hp_explore.inference.steps import Compute, RankProgram, Reshard, Send
 from hp_explore.layout import Layout, Mesh
 from hp_explore.layout.layout import shard_further
 from hp_explore.layout.split import without
@@ -27,11 +30,18 @@ from hp_explore.rules import rule_for
 
 _LEAST_SHARE = 0.02  # Of the step's time.
 _MOST_GATHERS = 3
+_MEMORY_WORDS = {
+    "params": "parameters",
+    "grads": "gradients",
+    "optimizer": "optimizer state",
+    "kv_cache": "the KV cache",
+}
+_FIRST = {"memory": 0, "other_fit": 1, "idle": 2}
 
 
 @dataclass(frozen=True)
 class Advice:
-    kind: str  # "memory", "across_nodes", "fused", "no_rule" or "gather".
+    kind: str  # "memory", "other_fit", "idle", "across_nodes", "fused", "no_rule" or "gather".
     title: str
     detail: str
     module: str = ""
@@ -44,9 +54,13 @@ def advise(
     hardware: HardwareSpec = "h100",
     *,
     progress: Callable[[float, str], object] | None = None,
+    sequence: Callable[[], Plan] | None = None,
     **options: Any,
 ) -> list[Advice]:
-    """List advice, the most valuable first. `options` are those of `estimate`."""
+    """List advice, the most valuable first. `options` are those of `estimate`.
+
+    `sequence` makes the plan with sequence parallelism, for which the presets are needed.
+    """
     done = 0.0
 
     def check_cancelled() -> None:
@@ -54,29 +68,44 @@ def advise(
             progress(done, "Trying small changes")
 
     settings = settings_for(ranks.program, hardware, **options)
-    adviser = _Adviser(Remedies(ranks, settings, check_cancelled))
-    checks = [adviser.memory, adviser.across_nodes, adviser.fused, adviser.no_rule, adviser.gathers]
+    adviser = _Adviser(Remedies(ranks, settings, check_cancelled), sequence)
+    checks = [adviser.memory, adviser.idle, adviser.across_nodes, adviser.fused, adviser.no_rule, adviser.gathers]
     found: list[Advice] = []
     for check in checks:
         check_cancelled()
         found += check()
         done += 1 / len(checks)
-    return sorted(found, key=lambda advice: (advice.kind != "memory", -advice.saves))
+    return sorted(found, key=lambda advice: (_FIRST.get(advice.kind, len(_FIRST)), -advice.saves))
 
 
 class _RepeatedCollective:
     """One forward collective, added up over the repeated layers that issue it."""
 
-    def __init__(self, reshard: Reshard, members: list[Sent]) -> None:
+    def __init__(self, reshard: Reshard, members: list[Sent], exposed: float) -> None:
         self.reshard, self.value, self.first = reshard, reshard.source.value, members[0].collective
-        self.seconds = sum(timed.seconds for timed in members)
+        self.seconds = exposed * sum(timed.seconds for timed in members)
         sent, time = bytes_text(sum(timed.bytes for timed in members)), seconds_text(self.seconds)
-        self.text = f"{self.first.why} That sends {sent} a step, in {time}."
+        self.text = f"{self.first.why} That sends {sent} a step, and a device waits about {time}."
+
+
+def _exposed_shares(cost: Cost) -> dict[bool, float]:
+    """Give the share of a forward collective's time that a device waits, by whether it is a weight's.
+
+    An activation's holds up the next call. A weight's is prefetched, so it can only have a share of
+    what remains of the exposed communication. Each is sent by one rank of a pipeline.
+    """
+    ranks, on_wire = cost.simulation.schedule.ranks, {False: 0.0, True: 0.0}
+    for sent in cost.sent:
+        if not isinstance(step := sent.collective.step, Send):
+            on_wire[not isinstance(step, Reshard) or is_of_weight(step)] += sent.seconds / ranks
+    remaining = max(0, cost.communication - on_wire[False])
+    return {False: 1 / ranks, True: min(1, remaining / (on_wire[True] or 1)) / ranks}
 
 
 class _Adviser:
-    def __init__(self, remedies: Remedies) -> None:
+    def __init__(self, remedies: Remedies, sequence: Callable[[], Plan] | None) -> None:
         self.remedies, self.ranks, self.cost = remedies, remedies.ranks, remedies.cost
+        self.sequence, exposed = sequence, _exposed_shares(remedies.cost)
         alike: dict[object, tuple[Reshard, list[Sent]]] = {}
         for timed in remedies.cost.sent:
             made = timed.collective
@@ -84,7 +113,7 @@ class _Adviser:
                 key = fold_layers(made.step.source.value.name), made.kind, made.axes
                 alike.setdefault(key, (made.step, []))[1].append(timed)
         # A group is removed once some advice covers it.
-        groups = (_RepeatedCollective(*each) for each in alike.values())
+        groups = (_RepeatedCollective(step, sent, exposed[is_of_weight(step)]) for step, sent in alike.values())
         self.groups = sorted(groups, key=lambda group: -group.seconds)
 
     def _advice(
@@ -93,7 +122,8 @@ class _Adviser:
         if fix is None:
             return Advice(kind, title, detail, module)
         saves = self.cost.seconds - fix.cost.seconds
-        return Advice(kind, title, f"{detail} {self.remedies.effect(fix)}", module, fix.plan, saves)
+        detail = f"{detail} {self.remedies.effect(fix)}".strip()
+        return Advice(kind, title, detail, module, fix.plan, saves)
 
     def _fastest(self, results: Iterable[EditResult | None], share: float = 0) -> EditResult | None:
         limit = self.cost.seconds * (1 - share)
@@ -108,34 +138,24 @@ class _Adviser:
         over = bytes_text(cost.total_memory - cost.hardware.memory)
         detail = (
             f"At its peak a device needs {bytes_text(cost.total_memory)}, of which "
-            f"{bytes_text(cost.memory[kind])} are {kind}."
+            f"{bytes_text(cost.memory[kind])} are {_MEMORY_WORDS.get(kind, kind)}."
         )
-        fix = next((o for o in self.remedies.results(self._zero()) if o.cost.fits), None)
-        if fix is None:
-            recompute = cost.training and not self.remedies.costs.settings.recomputation
-            fewer = "recompute=True or a smaller batch" if recompute else "a smaller batch"
-            more = fewer if kind in ("activations", "temporary") else "more devices"
-            detail += f" Try {more}, or let hp.search look for a plan that fits."
         title = f"The plan needs {over} more than a device has"
-        yield self._advice("memory", title, detail, "", fix)
+        fixes = plans_that_fit(self.remedies, self.sequence)
+        if not fixes:
+            detail += (
+                " No mix of ZeRO, sequence parallelism, microbatches and recomputation was found "
+                "that fits. Lower the batch or the sequence length under Step, give the mesh more "
+                "devices, or let Search look for a plan."
+            )
+        yield self._advice("memory", title, detail, "", fixes[0] if fixes else None)
+        for fix in fixes[1:]:
+            yield self._advice("other_fit", "Another way to fit", "", "", fix)
 
-    def _zero(self) -> Iterator[PlanEdit]:
-        plan, program = self.ranks.plan, self.ranks.program
-        axes = sharding_axes(plan)
-        used: dict[Value, Layout] = {}
-        smaller: dict[Value, Layout] = {}
-        for value in program.params.values():
-            layout = stored = self.ranks.sources[value].local.layout
-            for axis in without(axes, stored.axes) if value.type.ndim else ():
-                layout = shard_further(layout, value.type.shape, axis)
-            if layout != stored and not stored.partials:
-                pin = self.remedies.causes.pins.used.get(value)
-                used[value], smaller[value] = pin.layout if pin else stored, layout
-        trained = {value: layout for value, layout in smaller.items() if value.type.requires_grad}
-        state = functools.partial(with_weights, plan, program, grads=trained, optimizer=trained)
-        yield PlanEdit("Shard gradients and optimizer state over the replicas (ZeRO 2).", state)
-        weights = functools.partial(state, params=smaller, params_used=used)
-        yield PlanEdit("Shard the weights over the replicas with FSDP (ZeRO 3).", weights)
+    def idle(self) -> Iterator[Advice]:
+        for detail in idle_devices(self.remedies.costs):
+            detail += " Give each axis a role under Preset, or change the mesh or the batch."
+            yield Advice("idle", "Devices are idle or repeat each other's work", detail)
 
     def across_nodes(self) -> Iterator[Advice]:
         mesh, hardware = self.ranks.mesh, self.cost.hardware
@@ -180,7 +200,11 @@ class _Adviser:
             shapes = [others | {other: others[other] * size // inside} for other in growing]
         for shape in shapes:
             mesh = Mesh(**shape | {name: inside})  # type: ignore[arg-type]
-            yield PlanEdit(f"Use {mesh}.", functools.partial(with_layouts, plan, str, mesh))
+            yield PlanEdit(f"Use {mesh}.", functools.partial(self._on_mesh, mesh))
+
+    def _on_mesh(self, mesh: Mesh) -> Plan:
+        plan = with_layouts(self.ranks.plan, str, mesh)
+        return with_microbatches(plan, self.ranks.program, plan.microbatches)
 
     def fused(self) -> Iterator[Advice]:
         for group in list(self.groups):
@@ -203,7 +227,7 @@ class _Adviser:
             detail = "Every rank computes it in full."
             if seconds := sum(group.seconds for group in groups):
                 detail += f" Gathering its operands takes {seconds_text(seconds)}."
-            detail += " Describe it with hp.register_rule to shard it."
+            detail += " To shard it, choose the call and write its rule in the Rules tab."
             fix = self._fastest(map(self._removal, groups[:1]))
             title = f"{name} {rule_for(calls[0].call.op).because}"
             yield self._advice("no_rule", title, detail, calls[0].region.name, fix)

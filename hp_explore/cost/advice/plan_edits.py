@@ -6,7 +6,9 @@ from typing import Any, NamedTuple
 
 from hp_explore.graph.program import Program, Value
 from hp_explore.graph.repeats import repeats_of
-from hp_explore.inference.analysis.pins import Pin
+from hp_explore.inference.analysis.pins import Pin, resolve_pins
+from hp_explore.inference.analysis.program_facts import facts_of
+from hp_explore.inference.analysis.step_check import microbatch_counts
 from hp_explore.layout import Blocks, Layout, Mesh
 from hp_explore.layout.split import tidy
 from hp_explore.plan import Plan
@@ -77,3 +79,18 @@ def with_weights(plan: Plan, program: Program, **sections: Mapping[Value, Layout
                 named = dict.fromkeys(alike, named[name]) | named
         changed[section] = getattr(plan, section) | compress(named, stored)
     return plan.replace(**changed)
+
+
+def microbatch_choices(plan: Plan, program: Program) -> list[int]:
+    """List the counts of microbatches that the plan's inputs and stages allow, smallest first."""
+    pins = resolve_pins(facts_of(program), Plan(plan.mesh, plan.inputs)).stored
+    ranks = plan.mesh.shape[plan.pipeline.axis] if plan.pipeline else 1
+    is_virtual = plan.pipeline is not None and len(plan.pipeline.starts) >= ranks
+    layouts = {value: pin.layout for value, pin in pins.items()}
+    return microbatch_counts(program, layouts, ranks if is_virtual else 1)
+
+
+def with_microbatches(plan: Plan, program: Program, most: int) -> Plan:
+    """Give the plan as many microbatches as divide its batch, up to `most`."""
+    counts = microbatch_choices(plan, program) if most > 1 else [1]
+    return plan.replace(microbatches=max(count for count in counts if count <= most))

@@ -26,7 +26,7 @@ def device_hue(mesh: Mesh, place: int) -> str:
 
 
 def device_colour(mesh: Mesh, place: int) -> str:
-    return _shaded(device_hue(mesh, place), _SHADES[place // _row_length(mesh) % len(_SHADES)])
+    return shaded(device_hue(mesh, place), _SHADES[place // _row_length(mesh) % len(_SHADES)])
 
 
 def _channels(colour: str) -> list[int]:
@@ -34,7 +34,7 @@ def _channels(colour: str) -> list[int]:
 
 
 @functools.cache
-def _shaded(colour: str, shade: float) -> str:
+def shaded(colour: str, shade: float) -> str:
     goal = 255 if shade > 0 else 0
     return "#" + bytes(round(c + (goal - c) * abs(shade)) for c in _channels(colour)).hex()
 

@@ -49,13 +49,14 @@ def collective_player(collective: Collective, mesh: Mesh, run: Any = None) -> Ma
     if isinstance(step, Send):
         axis = mesh.axis(collective.axes[0])
         stages = [step.source.stage or 0, step.target.stage or 0]
-        places = [first_place(mesh, ((axis, stage),)) for stage in stages]
+        places = [first_place(mesh, ((axis, stage % axis.size),)) for stage in stages]
         shards = _sent(collective, run)
         shard = chunk_of(shards[places[0]], 0) if shards else _example_shard(collective.bytes, 0)
         places = places if collective.phase == "forward" else places[::-1]
         return _framed(direct("send", [shard, None], [1]), mesh, places, bool(shards))
     axes = hop.axes if hop else (mesh.axis(collective.axes[0]),)
-    count = ways(axes) if hop else len(getattr(step, "stages", ()))
+    holders = sorted({stage % axes[0].size for stage in getattr(step, "stages", ())})
+    count = ways(axes) if hop else len(holders)
     if count > MOST_RANKS:
         return _small_example(collective, count)
     start = 0
@@ -63,7 +64,8 @@ def collective_player(collective: Collective, mesh: Mesh, run: Any = None) -> Ma
         start = next(place for place, shard in enumerate(shards) if shard is not None)
     else:
         shards = None
-    places = [start + first_place(mesh, nth_positions(axes, n)) for n in range(count)]
+    members = range(count) if hop else holders
+    places = [start + first_place(mesh, nth_positions(axes, n)) for n in members]
     if hop and hop.kind == "permute":
         ranks = [mesh.ranks[place] for place in places]
         receivers = {hop.sender(rank): position for position, rank in enumerate(ranks)}

@@ -53,7 +53,8 @@ def shown(
     stages = (local.stage,) if local.stage is not None else source.stages if source else ()
     if pipeline is None or not stages:
         return ShownTensor(name, role, local, local.layout, site)
-    return ShownTensor(name, role, local, local.layout, site, stages, ((pipeline, stages[0]),))
+    on = ((pipeline, stages[0] % pipeline.size),)
+    return ShownTensor(name, role, local, local.layout, site, stages, on)
 
 
 def tensors_around(

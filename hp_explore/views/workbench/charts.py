@@ -20,6 +20,7 @@ MEMORY_KINDS = {
     "grads": ("gradients", HUES[4]),
     "optimizer": ("optimizer", HUES[2]),
     "activations": ("activations", HUES[1]),
+    "kv_cache": ("KV cache", HUES[7]),
     "temporary": ("temporary", HUES[3]),
 }
 _COLLECTIVES = ("all_reduce", "all_gather", "reduce_scatter", "all_to_all", "permute", "send")

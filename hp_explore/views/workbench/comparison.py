@@ -9,8 +9,10 @@ from markupsafe import Markup
 
 from hp_explore.codegen import Forward, generate
 from hp_explore.cost import Cost
+from hp_explore.cost.result import Sent
 from hp_explore.inference.steps import Collective
-from hp_explore.plan.difference import differences
+from hp_explore.plan import Plan
+from hp_explore.plan.difference import Change, differences
 from hp_explore.views.html.markup import Child, badge, classes, join, note, tag
 from hp_explore.views.html.words import bytes_text, counted, seconds_text
 from hp_explore.views.layout.layout_summary import layout_html, parts_html
@@ -19,12 +21,14 @@ from hp_explore.views.program.index import ProgramIndex
 from hp_explore.views.program.steps import axes_used, collective_text
 from hp_explore.views.program.tensors import PARAMETER_SECTIONS
 from hp_explore.views.workbench.charts import MEMORY_KINDS
+from hp_explore.views.workbench.headlines import rates
 from hp_explore.views.workbench.module_index import ModuleIndex, modules_of
 from hp_explore.views.workbench.pinned_layouts import PinnedLayouts, pinned_words
 
 _MOST_ROWS = 40
 _MOST_LISTINGS = 8
-_NOT_LAYOUTS = ("mesh", "pipeline", "module_overrides", "injections", "rules")
+_MOST_STARTS = 3
+_NOT_LAYOUTS = ("mesh", "pipeline", "microbatches", "recompute", "precision", "loss_chunks", "module_overrides", "injections", "rules")
 
 
 @dataclass(frozen=True)
@@ -56,14 +60,30 @@ def group_of(modules: ModuleIndex, collective: Collective) -> CollectiveGroup:
     return CollectiveGroup(module, collective_text(collective), collective.phase)
 
 
-def grouped_collectives(
-    index: ProgramIndex, training: bool
-) -> dict[CollectiveGroup, list[Collective]]:
-    modules, found = modules_of(index.program), defaultdict(list)
-    for each in index.collectives:
-        if training or each.phase == "forward":
-            found[group_of(modules, each)].append(each)
-    return dict(found)
+class SentTotal(NamedTuple):
+    """What a group of collectives sends in a step."""
+
+    places: int  # How many of the listed collectives it has.
+    times: int
+    bytes: int
+    why: str
+
+
+def sent_by_group(index: ProgramIndex, cost: Cost) -> dict[CollectiveGroup, SentTotal]:
+    """The step's collectives as the trainer sends them. Their bytes add up to its total."""
+    modules, found = modules_of(index.program), defaultdict[CollectiveGroup, list[Sent]](list)
+    for sent in cost.sent:
+        what = f"{sent.kind.replace('_', '-')} over {', '.join(sent.collective.axes)}"
+        found[group_of(modules, sent.collective)._replace(what=what)].append(sent)
+    return {
+        group: SentTotal(
+            len(alike),
+            sum(each.times for each in alike),
+            sum(each.bytes for each in alike),
+            alike[0].collective.why,
+        )
+        for group, alike in found.items()
+    }
 
 
 def change_html(before: float, after: float, text: Callable[[float], str]) -> Child:
@@ -80,7 +100,7 @@ def change_html(before: float, after: float, text: Callable[[float], str]) -> Ch
 
 
 def _table(
-    title: str, names: Sequence[str], rows: Iterable[ComparisonRow], same: str = ""
+    title: str, names: Sequence[str], rows: Iterable[ComparisonRow], same: str = "", totals: Sequence[ComparisonRow] = ()
 ) -> Markup:
     """A table of both plans. With `same`, a noun, equal rows are folded away under their count."""
 
@@ -110,6 +130,7 @@ def _table(
             tag("summary", f"{counted(len(agreeing), same)} alike in both"),
             drawn(agreeing),
         ),
+        drawn(totals),
         not rows and note("None in either."),
         cls="hpx-wb-pairs",
         role="table",
@@ -141,6 +162,11 @@ def cost_rows(left: Cost, right: Cost) -> list[ComparisonRow]:
     fits = f"fits {bytes_text(left.hardware.memory)}"
     return [
         *rows("step", time_parts, seconds_text),
+        *(
+            ComparisonRow(name, ours, theirs, ours != theirs)
+            for name, ours in rates(left).items()
+            for theirs in [rates(right).get(name)]
+        ),
         *rows("memory", lambda c: {MEMORY_KINDS[k][0]: n for k, n in c.memory.items()}, bytes_text),
         ComparisonRow(fits, verdict(left), verdict(right), left.fits != right.fits),
         *rows(
@@ -163,6 +189,13 @@ def _pins_by_tensor(index: ProgramIndex) -> dict[tuple[str, str], dict[str, list
     return found
 
 
+def _starts_text(plan: Plan) -> str | None:
+    if not (starts := plan.pipeline and plan.pipeline.starts):
+        return None
+    more = ", …" * (len(starts) > _MOST_STARTS)
+    return f"{len(starts) + 1} stages: {', '.join(starts[:_MOST_STARTS])}{more}"
+
+
 def pin_rows(left: ProgramIndex, right: ProgramIndex) -> list[ComparisonRow]:
     """A row per pinned tensor, since two plans may spell the same pin with other patterns."""
     modules, sides = modules_of(left.program), (_pins_by_tensor(left), _pins_by_tensor(right))
@@ -180,12 +213,15 @@ def pin_rows(left: ProgramIndex, right: ProgramIndex) -> list[ComparisonRow]:
             for layout, names in layouts.items()
         ]
 
+    changes = [each for each in differences(left.plan, right.plan) if each.section in _NOT_LAYOUTS]
+    # Each stage's first module may differ, and those rows must not crowd out the rest.
+    starts = [each for each in changes if each.key.startswith("starts")]
+    if len(starts) > _MOST_STARTS:
+        changes = [each for each in changes if each not in starts]
+        changes.append(Change("pipeline", "starts", *map(_starts_text, (left.plan, right.plan))))
     rows = [
-        ComparisonRow(
-            (tag("small", change.section), " ", change.key), change.before, change.after, True
-        )
-        for change in differences(left.plan, right.plan)
-        if change.section in _NOT_LAYOUTS
+        ComparisonRow((tag("small", each.section), " ", each.key), each.before, each.after, True)
+        for each in changes
     ]
     for section, name in sides[0] | sides[1]:
         ours, theirs = (side.get((section, name), {}) for side in sides)
@@ -197,24 +233,30 @@ def pin_rows(left: ProgramIndex, right: ProgramIndex) -> list[ComparisonRow]:
     return rows
 
 
-def collective_rows(left: Side, right: Side) -> list[ComparisonRow]:
-    sides = [grouped_collectives(side.index, side.cost.training) for side in (left, right)]
-    rows = []
-    for kind in sides[0] | sides[1]:
-        counts = [len(side.get(kind, ())) for side in sides]
-        sent = [sum(each.bytes for each in side.get(kind, ())) for side in sides]
-        cells = [
-            f"{n:,} × {bytes_text(size / n)}" if n else "none"
-            for n, size in zip(counts, sent, strict=True)
-        ]
-        heading = tag("b", kind.what), " ", tag("small", kind.phase), tag("br"), kind.module
-        differs = (counts[0], sent[0]) != (counts[1], sent[1])
-        rows.append(
-            ComparisonRow(
-                heading, cells[0], (cells[1], change_html(sent[0], sent[1], bytes_text)), differs
-            )
+def _sent_row(heading: Child, *sides: Sequence[SentTotal]) -> ComparisonRow:
+    times = [sum(each.times for each in side) for side in sides]
+    sent = [sum(each.bytes for each in side) for side in sides]
+    cells = [
+        (bytes_text(size), " ", tag("small", f"in {counted(count, 'call')}")) if count else "none"
+        for count, size in zip(times, sent, strict=True)
+    ]
+    differs = (times[0], sent[0]) != (times[1], sent[1])
+    change = change_html(sent[0], sent[1], bytes_text)
+    return ComparisonRow(heading, cells[0], (cells[1], change), differs)
+
+
+def collectives_html(left: Side, right: Side) -> Markup:
+    sides = [sent_by_group(side.index, side.cost) for side in (left, right)]
+    rows = [
+        _sent_row(
+            (tag("b", group.what), " ", tag("small", group.phase), tag("br"), group.module),
+            *([side[group]] if group in side else [] for side in sides),
         )
-    return rows
+        for group in sides[0] | sides[1]
+    ]
+    total = _sent_row(tag("b", "all, in a step"), *([*side.values()] for side in sides))
+    total = total._replace(differs=False)
+    return _table("Collectives", (left.name, right.name), rows, "kind", [total] if rows else [])
 
 
 def figures_html(left: Side, right: Side) -> Markup:
@@ -223,7 +265,7 @@ def figures_html(left: Side, right: Side) -> Markup:
         _table("Estimated cost", names, cost_rows(left.cost, right.cost)),
         parts_html(axes_used([*left.index.collectives, *right.index.collectives])),
         _table("Pins", names, pin_rows(left.index, right.index), same="pin"),
-        _table("Collectives", names, collective_rows(left, right), same="kind"),
+        collectives_html(left, right),
     )
 
 

@@ -35,6 +35,27 @@ function themed(layout, chart) {
   return { uirevision: "kept", ...layout, autosize: true, template: { layout: theme } };
 }
 
+// A trace with `meta.labels` shows those that have room in their bars, so zooming shows more.
+function fitLabels(chart) {
+  const digitWidth = 7;
+  const update = { x: [], y: [], text: [] };
+  const traces = [];
+  chart.data.forEach((trace, index) => {
+    if (!trace.meta?.labels) return;
+    const [from, to] = chart.layout[trace.xaxis.replace("x", "xaxis")].range;
+    const [left, right] = chart.layout[trace.xaxis.replace("x", "xaxis")].domain;
+    const pixels = ((chart.offsetWidth - 100) * (right - left)) / (to - from);
+    const fitting = trace.meta.labels
+      .map(([start, end, y, text]) => [Math.max(start, from), Math.min(end, to), y, text])
+      .filter(([start, end, , text]) => (end - start) * pixels >= digitWidth * text.length);
+    update.x.push(fitting.map(([start, end]) => (start + end) / 2));
+    update.y.push(fitting.map((label) => label[2]));
+    update.text.push(fitting.map((label) => label[3]));
+    traces.push(index);
+  });
+  if (traces.length) return window.hpExplorePlotly.restyle(chart, update, traces);
+}
+
 class Charts {
   constructor(root, model, act) {
     Object.assign(this, { root, model, act, drawn: new Map() });
@@ -60,6 +81,7 @@ class Charts {
       this.drawn.set(chart, wanted);
       const { data, layout } = JSON.parse(chart.dataset.figure);
       await Plotly.react(chart, data, themed(layout, chart), { displayModeBar: false });
+      if (!isNew && this.drawn.has(chart)) await fitLabels(chart);
       if (isNew && this.drawn.has(chart)) this.listen(chart);
       chart.dataset.drawn = "";
     }
@@ -68,7 +90,7 @@ class Charts {
   listen(chart) {
     this.sizes.observe(chart);
     chart.on("plotly_click", ({ points: [point] }) => {
-      if (chart.dataset.pick && point.customdata !== undefined) {
+      if (chart.dataset.pick && point.customdata != null) {
         this.act(chart, chart.dataset.pick, { value: point.customdata });
       }
     });
@@ -77,6 +99,7 @@ class Charts {
         light(this.root, { dataset: { device: String(point.customdata) } });
       }
     });
+    chart.on("plotly_relayout", () => fitLabels(chart));
     chart.on("plotly_unhover", () => light(this.root, null));
   }
 

@@ -25,6 +25,7 @@ from hp_explore.views.layout.mesh_figure import mesh_figure
 from hp_explore.widgets.plan_edits import on_mesh
 from hp_explore.widgets.registry import action, pane
 from hp_explore.widgets.session import Session
+from hp_explore.widgets.step_edits import restaged, virtual_stages
 
 _USUAL_NAMES = ("dp", "tp", "cp", "ep", "pp")
 _MOST_RANKS_LISTED = 64
@@ -76,7 +77,13 @@ def _integer(text: str) -> int | str:
 
 def _set_shape(session: Session, shape: dict[str, Any]) -> None:
     mesh = Mesh(ranks=_ranks_kept(session.plan.mesh, Mesh(**shape)), **shape)
-    session.adapt(on_mesh(session.plan, mesh))
+    plan, stages = session.plan, session.plan.pipeline
+    if stages and stages.axis in shape and shape[stages.axis] != plan.mesh.shape[stages.axis]:
+        moved = on_mesh(plan.replace(pipeline=None, microbatches=plan.microbatches), mesh)
+        virtual = virtual_stages(plan)
+        session.adapt(restaged(moved, session.program, stages.axis, stages.schedule, virtual))
+    else:
+        session.adapt(on_mesh(plan, mesh))
 
 
 def _ranks_kept(old: Mesh, new: Mesh) -> Sequence[int] | None:

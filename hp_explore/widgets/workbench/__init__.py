@@ -5,9 +5,9 @@ from hp_explore.widgets.workbench import (  # noqa: F401  Importing registers th
     compare,
     costs,
     devices,
-    estimate_menu,
     modules,
     presets,
     search,
+    step_menu,
     summary,
 )

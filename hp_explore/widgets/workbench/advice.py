@@ -1,5 +1,6 @@
 """What caused a collective and what would remove it, and the page of advice."""
 
+import functools
 from pathlib import Path
 
 from hp_explore.cost import Advice, Explanation, advise, explain
@@ -10,15 +11,17 @@ from hp_explore.inference.analysis.program_facts import facts_of
 from hp_explore.plan import Plan
 from hp_explore.plan.plan import pinned_layouts
 from hp_explore.views.html.markup import Child, badge, button, do, tag
-from hp_explore.views.html.words import seconds_text
+from hp_explore.views.html.words import bytes_text, counted, seconds_text
 from hp_explore.views.layout.layout_summary import layout_html
 from hp_explore.views.workbench.pinned_layouts import pinned_words
 from hp_explore.widgets.registry import action, pane
 from hp_explore.widgets.session import Session
-from hp_explore.widgets.workbench.common import busy_note, estimated, options_of, page
+from hp_explore.widgets.step_edits import with_sequence_parallelism
+from hp_explore.widgets.workbench.common import busy_note, cost_if_any, estimated, options_of, page
 
 _CHECKED = (
     "It fits the device's memory.",
+    "No device is idle, or repeats another's work.",
     "No operator needs an all-gather for lack of a rule.",
     "No small change was found that removes a large collective.",
 )
@@ -48,12 +51,25 @@ def cause(session: Session) -> Child:
         button("Apply", do("remove_collective"), cls="primary", aria_label="Apply this fix"),
     )
     facts = {
+        "In a step": _in_a_step(session),
         "Pins" if pins[1:] else "Pin": pins,
         "Operator": found.call and _operator(found.call),
         "To remove it": fix,
     }
     rows = [(tag("dt", name), tag("dd", text)) for name, text in facts.items() if text]
     return bool(rows) and tag("dl", rows, cls="hpx-wb-cause")
+
+
+def _in_a_step(session: Session) -> str:
+    """What the open collective adds to the strip's total, where that is not simply its bytes."""
+    if (cost := cost_if_any(session)) is None:
+        return ""
+    sent = next((each for each in cost.sent if each.collective == session.collective), None)
+    if sent is None:
+        return "The estimated step does not send it."
+    if (sent.times, sent.bytes) == (1, sent.collective.bytes):
+        return ""
+    return f"Sent {counted(sent.times, 'time')}, {bytes_text(sent.bytes)} in all."
 
 
 def _pin(session: Session, section: str, key: str) -> Child:
@@ -91,10 +107,11 @@ def remove_collective(session: Session) -> None:
 
 def _advice(session: Session) -> list[Advice] | None:
     ranks, options = session.index.rank_program, options_of(session)._asdict()
+    sequence = functools.partial(with_sequence_parallelism, ranks)
     return estimated(
         session,
         "advice",
-        lambda progress: advise(ranks, progress=progress, **options),
+        lambda progress: advise(ranks, progress=progress, sequence=sequence, **options),
         label="Trying small changes",
     )
 

@@ -28,8 +28,9 @@ class EstimateOptions(NamedTuple):
 
     hardware: Hardware = HARDWARE["h100"]
     training: bool = True
-    recompute: bool | tuple[str, ...] = False
+    recompute: tuple[str, ...] | None = None  # From `explore(cost=...)`, in place of the plan's.
     optimizer: str = "adam"
+    trainer: str = "torch"
 
 
 @dataclass
@@ -55,11 +56,27 @@ def estimated(session: Session, name: str, work: Callable[[Progress], T], **how:
     return session.derived(f"{name} {hash(options_of(session))}", work, **how)
 
 
+def effective_plan(session: Session) -> Plan:
+    """The plan, with the recomputation that its estimate has."""
+    recompute = options_of(session).recompute
+    return session.plan if recompute is None else session.plan.replace(recompute=recompute)
+
+
+def is_quick(session: Session, microbatches: int = 1) -> bool:
+    """Whether the paint can wait for work on every call of this many microbatches."""
+    return len(session.program.calls) * microbatches <= _CALLS_ESTIMATED_AT_ONCE
+
+
 def cost_of(session: Session) -> Cost | None:
     """The plan's estimated cost, or None while it is being estimated."""
     ranks, options = session.index.rank_program, options_of(session)._asdict()
-    at_once = len(session.program.calls) <= _CALLS_ESTIMATED_AT_ONCE
-    return estimated(session, "cost", lambda progress: estimate(ranks, **options), now=at_once)
+
+    def work(progress: Progress) -> Cost:
+        cost = estimate(ranks, **options)
+        _ = cost.mfu, cost.notes, cost.accuracy, cost.sent  # Cached here, so that no paint waits.
+        return cost
+
+    return estimated(session, "cost", work, now=is_quick(session))
 
 
 def cost_or_problem(session: Session) -> Cost | ErrorMessage | None:

@@ -1,21 +1,25 @@
-"""The page of charts: memory, bytes sent, and the step as a timeline."""
+"""The page of charts: the step as a timeline, memory, and bytes sent."""
 
 from __future__ import annotations
 
+import functools
 from typing import TYPE_CHECKING
 
 from hp_explore.cost import Cost
-from hp_explore.views.html.markup import Child, badge, button, chart, do, note, tag, waiting
+from hp_explore.views.html.markup import Child, badge, button, chart, do, join, note, tag, waiting
 from hp_explore.views.html.words import bytes_text, seconds_text
 from hp_explore.views.layout.layout_summary import parts_html
 from hp_explore.views.program.steps import axes_used
-from hp_explore.views.workbench import charts, timeline
+from hp_explore.views.workbench import charts, measured_timeline
 from hp_explore.views.workbench.comparison import time_parts
-from hp_explore.views.workbench.module_index import Module, modules_of
+from hp_explore.views.workbench.module_index import Module, ModuleIndex, modules_of
+from hp_explore.views.workbench.timeline import timeline_html
+from hp_explore.views.workbench.timeline_bars import layer_bars, step_bars
+from hp_explore.widgets.jobs import Progress
 from hp_explore.widgets.panes.running import RunResult
-from hp_explore.widgets.registry import action
+from hp_explore.widgets.registry import action, drawn
 from hp_explore.widgets.session import Session
-from hp_explore.widgets.workbench.common import card, cost_of, page, sent_text
+from hp_explore.widgets.workbench.common import card, cost_of, estimated, is_quick, page, sent_text
 
 if TYPE_CHECKING:
     from hp_explore.targets import Run
@@ -26,11 +30,10 @@ def costs(session: Session) -> Child:
     cost = cost_of(session)
     if cost is None:
         return waiting("Estimating", key="cost")
-    run, one_layer = session.results(RunResult).run, session.view.one_layer
     cards = (
+        _timeline(session, cost),
         session.cached(_memory, session, cost),
         session.cached(_traffic, session, cost),
-        session.cached(_timeline, session, cost, run, one_layer),
     )
     return tag("div", cards, cls="hpx-wb-cards", data_key="cost")
 
@@ -68,53 +71,60 @@ def _layer(session: Session) -> Module | None:
     return most if len(most.repeats) > 1 else None
 
 
-def _timeline(session: Session, cost: Cost, run: Run | None, one_layer: bool) -> Child:
-    modules, mesh, layer = modules_of(session.program), session.plan.mesh, _layer(session)
-    narrow = layer is not None and one_layer
+def _is_inside(modules: ModuleIndex, layer: Module, name: str) -> bool:
+    return layer in set(modules.owner(name).lineage())
 
-    def in_view(spans: list[timeline.TimeSpan]) -> list[timeline.TimeSpan]:
-        return (
-            timeline.end_to_end(
-                [s for s in spans if layer in set(modules.owner(s.module).lineage())]
-            )
-            if narrow
-            else spans
-        )
 
-    def drawn(spans: list[timeline.TimeSpan], label: str) -> Child:
-        figure = bool(spans) and timeline.timeline_figure(spans, mesh, by_module=narrow)
-        return (
-            chart(figure, label, do("pick_module")) if figure else note("Nothing here takes time.")
-        )
+def _estimated_timeline(session: Session, cost: Cost, layer: Module | None) -> Child:
+    modules = modules_of(session.program)
 
-    estimate = in_view(timeline.estimated_spans(cost.timeline()))
-    times = time_parts(cost)
-    sums = " + ".join(
-        f"{seconds_text(seconds)} {name}" for name, seconds in times.items() if seconds
+    def work(progress: Progress) -> Child:
+        if layer:
+            bars = layer_bars(cost, functools.cache(functools.partial(_is_inside, modules, layer)))
+        else:
+            bars = step_bars(cost)
+        return join(timeline_html(cost, bars, do("pick_module")))
+
+    now = is_quick(session, session.plan.microbatches)
+    found = estimated(session, f"timeline {layer is None}", work, now=now)
+    if found is None:
+        return waiting("Drawing the timeline", key="timeline")
+    return tag("div", found, cls="hpx-wb-timeline", data_key="timeline")
+
+
+def _measured_timeline(session: Session, cost: Cost, run: Run, layer: Module | None) -> Child:
+    modules, mesh = modules_of(session.program), session.plan.mesh
+    spans = measured_timeline.measured_spans(run.profile(cost.hardware).rows)
+    if layer:
+        spans = measured_timeline.end_to_end([s for s in spans if _is_inside(modules, layer, s.module)])
+    figure = bool(spans) and measured_timeline.measured_figure(spans, mesh, by_module=bool(layer))
+    model = ", on a scaled-down model" if run.is_twin else ""
+    return (
+        tag("span", f"Measured on {run.device}{model}", cls="hpx-heading"),
+        chart(figure, "Measured timeline", do("pick_module"))
+        if figure
+        else note("Nothing here takes time."),
+        measured_timeline.beside_html(spans, run.device, cost.hardware.name),
     )
-    body = [
-        drawn(estimate, "Estimated timeline"),
-        note(
-            f"The full step, estimated for {cost.hardware.name}: {sums}. ",
-            session.plan.pipeline is not None and "Microbatches are drawn together. ",
-            "Drag to zoom; click for the module.",
-        ),
-    ]
-    if run and run.timings:
-        measured = in_view(timeline.measured_spans(run.profile(cost.hardware).rows))
-        model = ", on a scaled-down model" if run.is_twin else ""
-        body += [
-            tag("span", f"Measured on {run.device}{model}", cls="hpx-heading"),
-            drawn(measured, "Measured timeline"),
-            timeline.beside_html(measured, run.device, cost.hardware.name),
-        ]
+
+
+def _timeline(session: Session, cost: Cost) -> Child:
+    run, layer = session.results(RunResult).run, session.cached(_layer, session)
+    narrow = layer is not None and session.view.one_layer
+    shown = layer if narrow else None
+    parts = [f"{seconds_text(seconds)} {name}" for name, seconds in time_parts(cost).items() if seconds]
+    total = tag("span", tag("b", seconds_text(cost.seconds)), f" = {' + '.join(parts)}")
+    body = (
+        drawn(lambda _: _estimated_timeline(session, cost, shown), session),
+        session.cached(_measured_timeline, session, cost, run, shown) if run and run.timings else None,
+    )
     views = layer is not None and tag(
         "div",
         button("Full step", do("set_view", one_layer=False), on=not narrow),
         button(layer.label, do("set_view", one_layer=True), on=narrow),
         cls="hpx-segmented",
     )
-    return card("Timeline of a step", body, more=views, wide=True)
+    return card("Timeline of a step", body, more=(bool(parts) and total, views), wide=True)
 
 
 @action

@@ -4,22 +4,26 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from hp_explore.graph.program import Program
 from hp_explore.layout import Mesh
 from hp_explore.plan import Plan
 from hp_explore.views.html.markup import Child, button, do, menu, tag
 from hp_explore.widgets.plan_edits import with_rules_of
 from hp_explore.widgets.registry import action, pane
 from hp_explore.widgets.session import Session, is_model
+from hp_explore.widgets.step_edits import virtual_stages, with_dividing_microbatches, with_step_of
 from hp_explore.widgets.workbench.common import labelled, open_and_keep
 
 # Each role, with the names by which its axis usually goes.
 _ROLES = {
     "data": ("dp", "data", "fsdp", "dp_shard", "batch"),
+    "replicate": ("rep", "replicate", "dp_replicate", "replica"),
     "tensor": ("tp", "tensor", "mp", "model"),
     "context": ("cp", "context"),
     "expert": ("ep", "expert"),
     "pipeline": ("pp", "pipeline", "stage"),
 }
+_LABELS = {"replicate": "Replicate (HSDP)"}
 _ZERO = ("off", "1: optimizer", "2: and gradients", "3: and parameters (FSDP)")
 
 
@@ -74,7 +78,7 @@ def preset_menu(session: Session) -> Child:
     )
     fields = tag(
         "form",
-        [labelled(role.capitalize(), _select(role, axes, options[role] or "")) for role in _ROLES],
+        [labelled(_LABELS.get(role, role.capitalize()), _select(role, axes, options[role] or "")) for role in _ROLES],
         labelled("ZeRO stage", _select("zero", stages, str(options.get("zero", 0)))),
         labelled("Sequence parallel", sequence),
         tag("button", "Apply preset", type="submit", cls="primary"),
@@ -95,7 +99,10 @@ def preset_menu(session: Session) -> Child:
 
 def _open_when_made(session: Session, name: str, make: Callable[[], Plan], place: str = "") -> None:
     def done(plan: Plan) -> None:
+        before = session.plan.microbatches
         open_and_keep(session, plan, name)
+        if 1 < before != plan.microbatches and "microbatches" not in " ".join(session.notice):
+            session.notice.append(f"Changed the microbatches from {before} to {plan.microbatches}.")
         session.state(PresetForm).applied += 1
 
     session.jobs.start(
@@ -115,9 +122,23 @@ def apply_preset(session: Session, zero: str = "0", sequence: bool = False, **ro
     options: dict[str, Any] = {role: roles.get(role) or None for role in _ROLES}
     options |= {"zero": int(zero), "sequence": sequence}
     form.mesh_axes, form.options = tuple(mesh.shape), options
-    _open_when_made(
-        session, preset_name(mesh, options), lambda: preset(program, mesh, **options), "preset"
-    )
+    old, step = session.plan, dict[str, Any](precision=session.plan.precision)
+    if old.pipeline and options["pipeline"]:
+        step |= {"schedule": old.pipeline.schedule, "virtual_stages": virtual_stages(old)}
+        if step["virtual_stages"] == 1 and step["schedule"] == "interleaved":
+            step["schedule"] = "1f1b"
+
+    def make() -> Plan:
+        return _keeping_step(old, preset(program, mesh, **options, **step), program)
+
+    _open_when_made(session, preset_name(mesh, options), make, "preset")
+
+
+def _keeping_step(old: Plan, plan: Plan, program: Program) -> Plan:
+    """`plan` with the step's settings. A pipeline's microbatches go when the pipeline does."""
+    if old.microbatches > 1 and (plan.pipeline or not old.pipeline):
+        plan = with_dividing_microbatches(plan, program, old.microbatches)
+    return with_step_of(old, plan)
 
 
 @action
@@ -126,9 +147,15 @@ def apply_stock_plan(session: Session) -> None:
 
     program, mesh = session.program, session.plan.mesh
     axis = usual_roles(mesh)["tensor"] or list(mesh.shape)[-1]
-    _open_when_made(session, "stock tp_plan", lambda: import_plan(program, mesh=mesh, tensor=axis))
+    old = session.plan
+
+    def make() -> Plan:
+        return _keeping_step(old, import_plan(program, mesh=mesh, tensor=axis), program)
+
+    _open_when_made(session, "stock tp_plan", make)
 
 
 @action
 def clear_pins(session: Session) -> None:
-    session.adapt(with_rules_of(session.plan, Plan(session.plan.mesh)))
+    old = session.plan
+    session.adapt(with_rules_of(old, _keeping_step(old, Plan(old.mesh), session.program)))

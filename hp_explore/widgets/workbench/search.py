@@ -26,7 +26,7 @@ from hp_explore.widgets.workbench.common import (
     options_of,
     page,
 )
-from hp_explore.widgets.workbench.estimate_menu import positive_number
+from hp_explore.widgets.workbench.estimate_options import positive_number
 
 
 class SearchResults(NamedTuple):

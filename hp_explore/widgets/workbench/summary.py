@@ -8,12 +8,13 @@ from hp_explore.cost import Cost
 from hp_explore.graph.wording import module_words
 from hp_explore.inference.steps import Collective
 from hp_explore.plan import Plan
+from hp_explore.plan.plan import pinned_layouts
 from hp_explore.views.html.markup import Child, button, classes, do, tab_button, tag
 from hp_explore.views.html.words import bytes_text, seconds_text
 from hp_explore.views.workbench.comparison import CollectiveGroup, change_html, group_of
+from hp_explore.views.workbench.headlines import error_badge, rates
 from hp_explore.views.workbench.module_index import Module, modules_of
 from hp_explore.widgets.error_messages import ErrorMessage
-from hp_explore.widgets.plan_edits import with_rules_of
 from hp_explore.widgets.registry import action, pane
 from hp_explore.widgets.session import Session, is_model
 from hp_explore.widgets.workbench.common import (
@@ -54,7 +55,7 @@ def _place(collective: Collective) -> object:
 
 
 def _figures(session: Session, cost: Cost) -> tuple[Figures, Figures | None]:
-    last, about = session.state(LastFigures), (id(session.program), options_of(session))
+    last, about = session.state(LastFigures), (id(session.traced), options_of(session))
     if last.now is None or (last.now.plan, last.now.about) != (session.plan, about):
         listed = Counter(map(_place, session.index.collectives))
         sent = sum(cost.bytes_by("axis").values())
@@ -69,7 +70,7 @@ def summary(session: Session) -> Child:
     cost = found if isinstance(found, Cost) else None
     now, before = _figures(session, cost) if cost else (None, None)
     news = None
-    if session.plan == with_rules_of(session.plan, Plan(session.plan.mesh)):
+    if not (session.plan.pipeline or next(pinned_layouts(session.plan), None)):
         news = _preset_button(session)
     elif now and before and not session.page:
         news = session.cached(_new_collectives, session, now, before)
@@ -80,7 +81,8 @@ def summary(session: Session) -> Child:
     tabs = tag("div", pages, role="tablist", aria_label="Pages", cls="hpx-tabs")
     figures = _figures_html(session, now, before)
     return (
-        tag("div", figures, _kept(session), cls="hpx-wb-summary", data_key="summary"),
+        tag("div", figures, _rates(cost), _kept(session), cls="hpx-wb-summary", data_key="summary"),
+        _notes(cost),
         isinstance(found, ErrorMessage) and session.page != "Cost" and found.html("no estimate"),
         tag("div", tabs, news, cls="hpx-wb-pages", data_key="pages"),
     )
@@ -106,6 +108,27 @@ def _figures_html(session: Session, now: Figures | None, before: Figures | None)
         figure(memory, "memory", bytes_text, meter, bad=share > 1),
         figure(sent_text(session.plan), "sent", bytes_text),
     )
+
+
+def _rates(cost: Cost | None) -> Child:
+    return [
+        tag("div", tag("small", label), tag("b", text), cls="hpx-wb-figure rate", data_key=label)
+        for label, text in (rates(cost) if cost else {}).items()
+    ]
+
+
+def _notes(cost: Cost | None) -> Child:
+    """The error to expect and the first note, on one line that opens to the rest."""
+    if cost is None:
+        return tag("div", cls="hpx-wb-notes", data_key="no notes")
+    first, *rest = *cost.notes, cost.accuracy
+    line = (
+        error_badge(cost),
+        tag("span", first, cls=classes("hpx-wb-first", warn=bool(cost.notes))),
+        bool(rest) and tag("small", f"{len(rest)} more"),
+    )
+    others = [tag("p", text) for text in rest]
+    return tag("details", tag("summary", line), others, cls="hpx-wb-notes", data_key="notes")
 
 
 def _kept(session: Session) -> Child:

@@ -1,25 +1,24 @@
-"""The menu for what is estimated: the hardware, the kind of step, and the size of its batch."""
+"""The Step menu's half that is no part of the plan: sizes, trainer, optimizer and hardware."""
 
 import dataclasses
 import math
+from pathlib import Path
 from typing import Any
 
-from hp_explore.cost import HARDWARE, Hardware
+from hp_explore.cost import HARDWARE, Hardware, hardware_for
+from hp_explore.cost.trainers import TRAINERS, trainer_for
 from hp_explore.errors import PlanError
 from hp_explore.graph.program import Program
 from hp_explore.inference.analysis.input_dims import input_sizes
 from hp_explore.scaled_down.resize import trace_at_size
-from hp_explore.views.html.markup import Child, choice, do, field, menu, tag
+from hp_explore.views.html.markup import Child, choice, do, field
 from hp_explore.widgets.jobs import Progress
-from hp_explore.widgets.registry import action, pane
-from hp_explore.widgets.session import Session, is_model
+from hp_explore.widgets.registry import action
+from hp_explore.widgets.session import Session
+from hp_explore.widgets.step_edits import with_dividing_microbatches
 from hp_explore.widgets.workbench.common import labelled, options_of
 
-_STEPS: dict[str, dict[str, Any]] = {
-    "training": {"training": True, "recompute": False},
-    "training, layers recomputed": {"training": True, "recompute": True},
-    "inference": {"training": False, "recompute": False},
-}
+_KINDS = {"training": True, "inference": False}
 _OPTIMIZERS = ("adam", "momentum", "sgd")
 _SIZES = {"batch": "Batch", "tokens": "Sequence length"}
 # A field of `Hardware`, with its label and how much one of its unit is.
@@ -36,55 +35,54 @@ _FIGURES = {
 class _MenuState:
     """The menu's choices, among which the user's own stay, and the sizes that are being traced."""
 
-    steps: dict[str, dict[str, Any]] = dataclasses.field(default_factory=_STEPS.copy)
     hardware: dict[str, Hardware] = dataclasses.field(default_factory=lambda: dict(HARDWARE))
     sizes: dict[str, Any] = dataclasses.field(default_factory=dict)
 
 
-def _choices(session: Session) -> _MenuState:
-    state, options = session.state(_MenuState), options_of(session)
-    state.hardware[options.hardware.name] = options.hardware
-    if isinstance(patterns := options.recompute, tuple):
-        name = f"training, {', '.join(patterns)} recomputed"
-        state.steps[name] = {"training": True, "recompute": patterns}
-    return state
+def _hardware_choices(session: Session) -> tuple[dict[str, Hardware], str]:
+    """The list's entries, and the chosen one's name. The user's own never hides a known card."""
+    choices, hardware = session.state(_MenuState).hardware, options_of(session).hardware
+    name = hardware.name + " (yours)" * (HARDWARE.get(hardware.name, hardware) != hardware)
+    choices[name] = hardware
+    return choices, name
 
 
-@pane("toolbar", order=40, when=is_model)
-def estimate_menu(session: Session) -> Child:
-    options, choices = options_of(session), _choices(session)
-    hardware, steps = options.hardware, choices.steps
-    step = next(name for name, changes in steps.items() if options._replace(**changes) == options)
-    sizes = dict(zip(_SIZES, session.cached(input_sizes, session.program), strict=True))
-    optimizer = choice(_OPTIMIZERS, options.optimizer, do("choose_optimizer"), "Optimizer")
-    controls = [
-        [
-            _number_field(_SIZES[what], size, do("resize_inputs", what=what), "numeric")
-            for what, size in sizes.items()
-            if size
-        ],
-        labelled("Step", choice(steps, step, do("choose_step"), "Step")),
-        options.training and labelled("Optimizer", optimizer),
-        tag("hr"),
-        labelled(
-            "Hardware", choice(choices.hardware, hardware.name, do("choose_hardware"), "Hardware")
+def size_fields(session: Session) -> Child:
+    sizes = zip(_SIZES, session.cached(input_sizes, session.program), strict=True)
+    return [
+        number_field(_SIZES[what], size, do("resize_inputs", what=what), "numeric")
+        for what, size in sizes
+        if size
+    ]
+
+
+def estimate_fields(session: Session) -> Child:
+    options, (choices, chosen) = options_of(session), _hardware_choices(session)
+    kind, trainer = "training" if options.training else "inference", trainer_for(options.trainer)
+    optimizers = dict.fromkeys([*_OPTIMIZERS, options.optimizer])
+    trainers = dict.fromkeys([*TRAINERS, trainer.name])
+    path = field("", do("load_hardware"), "Hardware file", placeholder="cluster.yaml")
+    return (
+        labelled("Kind of step", choice(_KINDS, kind, do("choose_step"), "Kind of step")),
+        labelled("Trainer", choice(trainers, trainer.name, do("choose_trainer"), "Trainer")),
+        options.training
+        and labelled(
+            "Optimizer", choice(optimizers, options.optimizer, do("choose_optimizer"), "Optimizer")
         ),
+        labelled("Hardware", choice(choices, chosen, do("choose_hardware"), "Hardware")),
+        labelled("Hardware file", path),
         [
-            _number_field(
-                label, f"{getattr(hardware, name) / unit:g}", do("set_hardware_figure", name=name)
+            number_field(
+                label,
+                f"{getattr(options.hardware, name) / unit:g}",
+                do("set_hardware_figure", name=name),
             )
             for name, (label, unit) in _FIGURES.items()
         ],
-    ]
-    shape = " × ".join(f"{size:,}" for size in sizes.values() if size)
-    kind = "inference" if not options.training else "recomputed" if options.recompute else ""
-    label = " · ".join(filter(None, [hardware.name, shape, kind]))
-    return menu(
-        label, tag("div", controls, cls="hpx-wb-form", data_place="setting"), name="setting"
     )
 
 
-def _number_field(label: str, value: object, action: str, keys: str = "decimal") -> Child:
+def number_field(label: str, value: object, action: str, keys: str = "decimal") -> Child:
     return labelled(label, field(value, action, label, inputmode=keys))
 
 
@@ -107,7 +105,12 @@ def _change(session: Session, **changes: Any) -> None:
 
 @action
 def choose_step(session: Session, value: str) -> None:
-    _change(session, **_choices(session).steps[value])
+    _change(session, training=_KINDS[value])
+
+
+@action
+def choose_trainer(session: Session, value: str) -> None:
+    _change(session, trainer=trainer_for(value).name)
 
 
 @action
@@ -117,7 +120,14 @@ def choose_optimizer(session: Session, value: str) -> None:
 
 @action
 def choose_hardware(session: Session, value: str) -> None:
-    _change(session, hardware=_choices(session).hardware[value])
+    _change(session, hardware=_hardware_choices(session)[0][value])
+
+
+@action
+def load_hardware(session: Session, value: str) -> None:
+    if typed := value.strip().strip("'\""):
+        _change(session, hardware=hardware_for(Path(typed)))
+        session.message = f"Loaded {typed}."
 
 
 @action
@@ -145,7 +155,12 @@ def resize_inputs(session: Session, what: str, value: str) -> None:
     def done(resized: Program) -> None:
         if session.traced is not program:
             raise PlanError("The model changed while it was traced. Enter the size again.")
-        session.adapt(session.plan.replace(model=None), resized, session.now.call)
+        plan, why = session.plan.replace(model=None), ""
+        before, after = (input_sizes(each)[0] or 1 for each in (program, resized))
+        if after > before and (plan.pipeline or plan.microbatches > 1):
+            plan = with_dividing_microbatches(plan, resized, plan.microbatches * after // before)
+            why = "That keeps a microbatch near its size, and so its memory."
+        session.adapt(plan, resized, session.now.call, why=why)
 
     session.jobs.start(
         "resize",
