@@ -90,7 +90,12 @@ def _timeline(cost: Cost) -> Child:
         drawn = timeline_html(cost, step_bars(cost))
     except PlanError as too_large:
         drawn = note(str(too_large))
-    return tag("figure", tag("figcaption", "Timeline of a step", cls="hpx-heading"), drawn, cls="hpx-report-timeline")
+    return tag(
+        "figure",
+        tag("figcaption", "Timeline of a step", cls="hpx-heading"),
+        drawn,
+        cls="hpx-report-timeline",
+    )
 
 
 def _figures_text(hardware: Hardware) -> str:
@@ -139,7 +144,9 @@ def _headlines(cost: Cost) -> Markup:
     return tag(
         "div",
         tile(
-            "Step", (seconds_text(cost.seconds), error_badge(cost)), {k: seconds_text(v) for k, v in times.items() if v} | rates(cost)
+            "Step",
+            (seconds_text(cost.seconds), error_badge(cost)),
+            {k: seconds_text(v) for k, v in times.items() if v} | rates(cost),
         ),
         tile(
             "Memory on the fullest device",

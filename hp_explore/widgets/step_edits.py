@@ -47,7 +47,7 @@ def with_sequence_parallelism(ranks: RankProgram) -> Plan:
     from hp_explore.planning.presets.tensor import shard_weights
 
     plan, program = ranks.plan, ranks.program
-    reshards = list(steps_of_kind(ranks.steps, Reshard))
+    reshards = list(steps_of_kind(Reshard, ranks.steps))
     used = {value: ranks.sources[value].local.layout for value in program.params.values()}
     used |= {it.source.value: it.target.layout for it in reshards if it.source.value in used}
     sharding = {axis for layout in used.values() for axis in layout.split_axes}

@@ -1,5 +1,7 @@
 """Advice and explanations: each names the cause, and the plan that it offers does what it says."""
 
+import itertools
+
 import pytest
 import torch
 from torch import nn
@@ -19,7 +21,7 @@ def llama():
 
 def advice_for(program, plan, *args, **options):
     found = advise(rank_program_of(hp.infer(program, plan)), *args, **options)
-    return {advice.kind: advice for advice in found}
+    return {advice.kind: advice for advice in reversed(found)}
 
 
 def forward_kinds(program, plan):
@@ -104,24 +106,59 @@ def test_an_operator_without_a_rule_is_named():
     program = hp.trace(lambda x: mystery(x * 2), (torch.randn(8, 4),))
     advice = advice_for(program, hp.Plan(hp.Mesh(dp=2), inputs=["[dp, _]"]))["no_rule"]
     assert "mystery" in advice.title
-    assert "hp.register_rule" in advice.detail
+    assert "Rules tab" in advice.detail
     assert forward_kinds(program, advice.plan) == []
 
 
-@pytest.mark.parametrize(("memory", "stage"), [(9e9, "ZeRO 2"), (6.9e9, "ZeRO 3")])
-def test_a_plan_that_does_not_fit_gets_the_least_zero_stage_that_does(memory, stage):
+def test_weights_that_do_not_fit_are_sharded():
     program = llama3_program("8b", layers=3, batch=8, tokens=128)
-    hardware = {"like": "h100", "memory": memory}
+    # Unsharded, each parameter takes 16 bytes.
+    hardware = {"like": "h100", "memory": 6 * sum(v.type.numel for v in program.params.values())}
     advice = advice_for(program, hp.preset(program, hp.Mesh(dp=8), data="dp"), hardware)["memory"]
-    assert stage in advice.detail
+    assert "ZeRO" in advice.detail
     assert hp.infer(program, advice.plan).cost(hardware).fits
+
+
+def blocks(batch):
+    with torch.device("meta"):
+        layers = [
+            nn.Sequential(nn.Linear(1024, 4096), nn.GELU(), nn.Linear(4096, 1024)) for _ in range(6)
+        ]
+        return hp.trace(nn.Sequential(*layers).bfloat16(), (torch.empty(batch, 2048, 1024).bfloat16(),))
+
+
+@pytest.mark.parametrize("share", [0.8, 0.4, 0.2])
+def test_the_first_fix_is_as_fast_as_any_mix_of_remedies_that_fits(share):
+    program, mesh = blocks(16), hp.Mesh(dp=4)
+    plan = hp.preset(program, mesh, data="dp")
+    hardware = {"like": "h100", "memory": share * hp.infer(program, plan).cost().total_memory}
+    mixes = itertools.product(range(4), (1, 2, 4), (None, "pointwise", "layers"))
+    plans = (hp.preset(program, mesh, data="dp", zero=z, microbatches=m, recompute=r) for z, m, r in mixes)
+    costs = [hp.infer(program, each).cost(hardware) for each in plans]
+    found = advise(rank_program_of(hp.infer(program, plan)), hardware)
+    fixes = [hp.infer(program, a.plan).cost(hardware) for a in found if a.kind in ("memory", "other_fit")]
+    assert all(fix.fits for fix in fixes)
+    assert [fix.seconds for fix in fixes] == sorted(fix.seconds for fix in fixes)
+    assert fixes[0].seconds <= 1.02 * min(cost.seconds for cost in costs if cost.fits)
+
+
+def test_more_devices_than_samples_are_named_as_idle():
+    advice = advice_for(blocks(8), hp.Plan(hp.Mesh(dp=16), inputs=["[dp, _, _]"]))["idle"]
+    assert "idle 50%" in advice.detail
+
+
+def test_a_prefetched_gather_is_no_large_gather():
+    program = blocks(1024)
+    plan = hp.preset(program, hp.Mesh(dp=16), data="dp", zero=3)
+    assert "gather" not in advice_for(program, plan)
 
 
 def test_where_nothing_small_fits_the_advice_has_no_plan(llama):
     plan = hp.preset(llama, MESH, data="dp", tensor="tp")
     advice = advice_for(llama, plan, {"like": "h100", "memory": 1e6})["memory"]
     assert advice.plan is None
-    assert "hp.search" in advice.detail
+    assert "Search" in advice.detail
+    assert "hp." not in advice.detail
 
 
 def test_advice_can_be_cancelled(llama):

@@ -132,7 +132,7 @@ def test_undo_takes_back_a_setting_and_not_the_click_before_it(model):
     model.send("choose_step", value="inference")
     model.click("Undo")
     assert model.explorer.plan == plan
-    assert model.text("[aria-label=Step] [selected]") == "training"
+    assert model.text("[aria-label='Kind of step'] [selected]") == "training"
 
 
 def test_the_users_hardware_figures_can_be_chosen_again(model):

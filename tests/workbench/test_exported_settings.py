@@ -13,7 +13,9 @@ from hp_explore.display import bytes_text, seconds_text
 from tests.support.screens import Headless
 
 SETTINGS = {
-    "layers recomputed": ("choose_step", {"value": "training, layers recomputed"}),
+    "layers recomputed": ("choose_recompute", {"value": "layers"}),
+    "4 microbatches": ("choose_microbatches", {"value": "4"}),
+    "trainer nanotron": ("choose_trainer", {"value": "nanotron"}),
     "inference step": ("choose_step", {"value": "inference"}),
     "optimizer sgd": ("choose_optimizer", {"value": "sgd"}),
     "a100": ("choose_hardware", {"value": "a100"}),
@@ -68,7 +70,12 @@ def test_code_gives_the_same_options_to_an_export_and_to_the_explorer(screen):
     assert f"<p>{memory}<" in Path("report.html").read_text()
     other = Headless(hp.explore(sharded, cost=options))
     assert figures(other)[1] == memory != figures(screen)[1]
-    assert other.text("[aria-label=Step] [selected]") == "training, 0 recomputed"
+    assert other.find("Modules to recompute")["value"] == "0"
+    other.send("choose_recompute", value="layers")
+    layers = hp.infer(sharded.program, sharded.plan.replace(recompute="layers"))
+    assert figures(other)[1] == bytes_text(layers.cost(optimizer="momentum").total_memory)
+    other.click("Undo")
+    assert (figures(other)[1], other.explorer.plan) == (memory, sharded.plan)
     other.explorer.close()
     for wrong in ({"optimiser": "sgd"}, {"optimizer": "lion"}, "h100"):
         with pytest.raises(hp.PlanError):

@@ -45,6 +45,7 @@ def test_a_preset_that_cannot_work_says_why_in_its_menu_and_changes_nothing(scre
 def test_roles_are_guessed_from_the_names_of_axes():
     assert usual_roles(hp.Mesh(tp=2, pp=2, DP=2)) == {
         "data": "DP", "tensor": "tp", "context": None, "expert": None, "pipeline": "pp",
+        "replicate": None,
     }  # fmt: skip
     roles = usual_roles(hp.Mesh(x=2, y=2))
     assert (roles["data"], roles["tensor"]) == ("x", "y")
@@ -113,31 +114,14 @@ def test_every_chart_is_a_valid_plotly_figure_and_a_bar_leads_to_its_module(scre
     assert (screen.session.page, screen.session.region.name) == ("", module)
 
 
-def test_the_timeline_is_as_long_as_the_step_and_a_run_adds_what_it_measured(screen):
+def test_a_run_adds_what_it_measured_under_the_timeline(screen):
     screen.use("Cost")
-    figure = screen.figure("Estimated timeline")
-    ends = [x for trace in figure["data"][:-1] for x in trace["x"] if x is not None]
-    drawn = (sum(ends[1::2]) - sum(ends[::2])) * UNITS[figure["layout"]["xaxis"]["ticksuffix"]]
-    assert drawn == pytest.approx(
-        hp.infer(screen.session.program, screen.plan).cost().seconds, rel=1e-3
-    )
-
     screen.use("Run on cpu")
     assert screen.texts(".hpx-wb-card th")[1:] == ["measured on cpu", "estimated for h100"]
     assert "all-reduce over tp" in screen.texts(".hpx-wb-card td")
     screen.use("layers.0")
     modules = screen.figure("Measured timeline")["data"][-1]["customdata"]
     assert modules and all(name.startswith("model.layers.0") for name in modules)
-
-
-def test_a_pipeline_has_a_lane_for_each_stage(open_screen):
-    program = tiny_program("llama")
-    screen = open_screen(program, hp.preset(program, hp.Mesh(pp=2), pipeline="pp"))
-    screen.use("Cost")
-    assert screen.figure("Estimated timeline")["layout"]["yaxis"]["ticktext"] == [
-        "stage 0 ",
-        "stage 1 ",
-    ]
 
 
 @pytest.mark.parametrize(

@@ -14,18 +14,14 @@ from hp_explore.cost.hardware import HardwareSpec
 from hp_explore.cost.network import crosses_nodes
 from hp_explore.cost.notes import idle_devices
 from hp_explore.cost.result import Cost, Sent
-from hp_explore.cost.weight_tasks import is_of_weight
 from hp_explore.cost.settings import settings_for
+from hp_explore.cost.weight_tasks import is_of_weight
 from hp_explore.display import bytes_text, seconds_text
-from hp_explore.graph.program import Value
 from hp_explore.graph.wording import module_words, value_words
 from hp_explore.inference.steps import Compute, RankProgram, Reshard, Send
-from hp_explore.layout import Layout, Mesh
-from hp_explore.layout.layout import shard_further
-from hp_explore.layout.split import without
+from hp_explore.layout import Mesh
 from hp_explore.plan import Plan
 from hp_explore.plan.layer_numbers import fold_layers
-from hp_explore.plan.plan import sharding_axes
 from hp_explore.rules import rule_for
 
 _LEAST_SHARE = 0.02  # Of the step's time.
@@ -69,7 +65,14 @@ def advise(
 
     settings = settings_for(ranks.program, hardware, **options)
     adviser = _Adviser(Remedies(ranks, settings, check_cancelled), sequence)
-    checks = [adviser.memory, adviser.idle, adviser.across_nodes, adviser.fused, adviser.no_rule, adviser.gathers]
+    checks = [
+        adviser.memory,
+        adviser.idle,
+        adviser.across_nodes,
+        adviser.fused,
+        adviser.no_rule,
+        adviser.gathers,
+    ]
     found: list[Advice] = []
     for check in checks:
         check_cancelled()
@@ -89,7 +92,7 @@ class _RepeatedCollective:
 
 
 def _exposed_shares(cost: Cost) -> dict[bool, float]:
-    """Give the share of a forward collective's time that a device waits, by whether it is a weight's.
+    """Give the share of its time that a device waits for a collective: True for a weight's.
 
     An activation's holds up the next call. A weight's is prefetched, so it can only have a share of
     what remains of the exposed communication. Each is sent by one rank of a pipeline.
@@ -113,7 +116,10 @@ class _Adviser:
                 key = fold_layers(made.step.source.value.name), made.kind, made.axes
                 alike.setdefault(key, (made.step, []))[1].append(timed)
         # A group is removed once some advice covers it.
-        groups = (_RepeatedCollective(step, sent, exposed[is_of_weight(step)]) for step, sent in alike.values())
+        groups = (
+            _RepeatedCollective(step, sent, exposed[is_of_weight(step)])
+            for step, sent in alike.values()
+        )
         self.groups = sorted(groups, key=lambda group: -group.seconds)
 
     def _advice(

@@ -48,7 +48,10 @@ def plans_that_fit(remedies: Remedies, sequence: Callable[[], Plan] | None) -> l
 
     for remedy in (*_sequence(sequence), *_zero(remedies), *_step(remedies)):
         if alone := estimated((remedy,)):
-            saves, adds = cost.total_memory - alone.cost.total_memory, alone.cost.seconds - cost.seconds
+            saves, adds = (
+                cost.total_memory - alone.cost.total_memory,
+                alone.cost.seconds - cost.seconds,
+            )
             if saves >= _LEAST_SAVING * cost.total_memory or alone.cost.fits:
                 groups.setdefault(remedy.group, []).append(remedy._replace(saves=saves, adds=adds))
 
@@ -146,7 +149,9 @@ def _step(remedies: Remedies) -> Iterator[_Remedy]:
     if costs.settings.recompute is None and "layers" not in plan.recompute:
         parts = {"pointwise": "pointwise calls", "attention": "the attention core"}
         for name, words in parts.items():
-            yield remedy("recompute", f"recomputation of {words}", recompute=(*plan.recompute, name))
+            yield remedy(
+                "recompute", f"recomputation of {words}", recompute=(*plan.recompute, name)
+            )
         yield remedy("recompute", "recomputation of layers", recompute="layers")
 
 

@@ -48,7 +48,9 @@ def _records(cost: Cost, by_call: bool) -> Iterator[Record]:
         for name in _THREADS:
             for number, lane in enumerate(_lanes(threads[stage, name]), 1):
                 thread = process | {"tid": (tid := tid + 1)}
-                yield thread | _metadata("thread_name", name=f"{name} {number}" if number > 1 else name)
+                yield thread | _metadata(
+                    "thread_name", name=f"{name} {number}" if number > 1 else name
+                )
                 yield thread | _metadata("thread_sort_index", sort_index=tid)
                 yield from (thread | record for record in lane)
         for tick, size in {_tick(at): size for at, size in points}.items():
@@ -83,7 +85,10 @@ def _lanes(events: Iterable[Event]) -> list[list[Record]]:
 
 
 def _described(event: Event) -> Record:
-    name, arguments = event.name, dict[str, object]({"module": event.module} if event.module else {})
+    name, arguments = (
+        event.name,
+        dict[str, object]({"module": event.module} if event.module else {}),
+    )
     if event.microbatch is not None:
         arguments |= {"microbatch": event.microbatch + 1, "virtual_stage": event.virtual_stage}
         if name in ("forward", "backward", "weight gradient"):

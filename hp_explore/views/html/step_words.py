@@ -35,5 +35,9 @@ def step_phrases(plan: Plan) -> list[str]:
     if pipeline := plan.pipeline:
         virtual = (len(pipeline.starts) + 1) // plan.mesh.shape[pipeline.axis]
         phrases.append(SCHEDULE_WORDS[pipeline.schedule] + f" ×{virtual}" * (virtual > 1))
-    nouns = {"microbatches": " microbatches", "recompute": " recomputed", "loss_chunks": " loss chunks"}
+    nouns = {
+        "microbatches": " microbatches",
+        "recompute": " recomputed",
+        "loss_chunks": " loss chunks",
+    }
     return phrases + [text + nouns.get(name, "") for name, text in step_settings(plan).items()]

@@ -62,7 +62,9 @@ def facts_html(
     if stages:
         ((axis, position),) = on
         at = f", at {axis.name}={position}" * (position != stages[0])
-        rows["stage"] = ", ".join(map(str, stages)) + (" (the first is drawn)" if stages[1:] else at)
+        rows["stage"] = ", ".join(map(str, stages)) + (
+            " (the first is drawn)" if stages[1:] else at
+        )
     if shape is not None:
         local = layout.local_shape(shape)
         uneven = "" if all(map(is_even, shape, layout.dims)) else "up to "

@@ -175,7 +175,9 @@ def traffic_html(index: ProgramIndex, lines: Sequence[StepLine]) -> Markup:
     if not numbers:
         return badge("no communication", "good")
     sent = bytes_text(sum(index.collective(number).bytes for number in numbers))
-    return badge(f"{counted(len(numbers), 'collective')}, {sent} sent by a device in this pass", "sends")
+    return badge(
+        f"{counted(len(numbers), 'collective')}, {sent} sent by a device in this pass", "sends"
+    )
 
 
 def _folded(lines: Sequence[StepLine]) -> list[tuple[StepLine, int]]:

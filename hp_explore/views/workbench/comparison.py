@@ -28,7 +28,17 @@ from hp_explore.views.workbench.pinned_layouts import PinnedLayouts, pinned_word
 _MOST_ROWS = 40
 _MOST_LISTINGS = 8
 _MOST_STARTS = 3
-_NOT_LAYOUTS = ("mesh", "pipeline", "microbatches", "recompute", "precision", "loss_chunks", "module_overrides", "injections", "rules")
+_NOT_LAYOUTS = (
+    "mesh",
+    "pipeline",
+    "microbatches",
+    "recompute",
+    "precision",
+    "loss_chunks",
+    "module_overrides",
+    "injections",
+    "rules",
+)
 
 
 @dataclass(frozen=True)
@@ -100,7 +110,11 @@ def change_html(before: float, after: float, text: Callable[[float], str]) -> Ch
 
 
 def _table(
-    title: str, names: Sequence[str], rows: Iterable[ComparisonRow], same: str = "", totals: Sequence[ComparisonRow] = ()
+    title: str,
+    names: Sequence[str],
+    rows: Iterable[ComparisonRow],
+    same: str = "",
+    totals: Sequence[ComparisonRow] = (),
 ) -> Markup:
     """A table of both plans. With `same`, a noun, equal rows are folded away under their count."""
 

@@ -272,11 +272,15 @@ class _Panel:
             if stage == fullest:
                 style = {"name": f"memory{whose}", "line": line | {"width": 2}, "fill": "tozeroy"}
                 style["fillcolor"] = "rgba(135,148,166,0.25)"
-            yield shared | style | {
-                "x": [self._x(at) for at, _ in points],
-                "y": [round(size / unit, 4) for _, size in points],
-                "hovertemplate": f"memory{whose}: %{{y}}<extra></extra>",
-            }
+            yield (
+                shared
+                | style
+                | {
+                    "x": [self._x(at) for at, _ in points],
+                    "y": [round(size / unit, 4) for _, size in points],
+                    "hovertemplate": f"memory{whose}: %{{y}}<extra></extra>",
+                }
+            )
         capacity = self.cost.hardware.memory
         yield shared | {
             "name": f"capacity, {bytes_text(capacity)}",

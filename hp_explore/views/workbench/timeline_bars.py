@@ -72,7 +72,9 @@ def step_bars(cost: Cost) -> TimelineBars:
     stages = list(range(schedule.ranks))
     if len(stages) > _MOST_STAGES:
         stages = stages[: _MOST_STAGES // 2] + stages[-_MOST_STAGES // 2 :]
-        captions.append(f"Stages {_MOST_STAGES // 2} to {stages[_MOST_STAGES // 2] - 1} are left out.")
+        captions.append(
+            f"Stages {_MOST_STAGES // 2} to {stages[_MOST_STAGES // 2] - 1} are left out."
+        )
     return _bars(cost, windows, stages, captions, by_module=False)
 
 
@@ -101,7 +103,9 @@ def _bars(
         return stage in stages and any(start < to and end > since for since, to in windows)
 
     def shown(events: Iterable[Event]) -> list[Event]:
-        return [each for each in events if is_shown(each.stage, each.start, each.start + each.seconds)]
+        return [
+            each for each in events if is_shown(each.stage, each.start, each.start + each.seconds)
+        ]
 
     part = cost.full_timeline.only(lambda work, *times: is_shown(work.stage % ranks, *times))
     summed = shown(part.events(False))

@@ -96,7 +96,9 @@ def _measured_timeline(session: Session, cost: Cost, run: Run, layer: Module | N
     modules, mesh = modules_of(session.program), session.plan.mesh
     spans = measured_timeline.measured_spans(run.profile(cost.hardware).rows)
     if layer:
-        spans = measured_timeline.end_to_end([s for s in spans if _is_inside(modules, layer, s.module)])
+        spans = measured_timeline.end_to_end(
+            [s for s in spans if _is_inside(modules, layer, s.module)]
+        )
     figure = bool(spans) and measured_timeline.measured_figure(spans, mesh, by_module=bool(layer))
     model = ", on a scaled-down model" if run.is_twin else ""
     return (
@@ -112,11 +114,15 @@ def _timeline(session: Session, cost: Cost) -> Child:
     run, layer = session.results(RunResult).run, session.cached(_layer, session)
     narrow = layer is not None and session.view.one_layer
     shown = layer if narrow else None
-    parts = [f"{seconds_text(seconds)} {name}" for name, seconds in time_parts(cost).items() if seconds]
+    parts = [
+        f"{seconds_text(seconds)} {name}" for name, seconds in time_parts(cost).items() if seconds
+    ]
     total = tag("span", tag("b", seconds_text(cost.seconds)), f" = {' + '.join(parts)}")
     body = (
         drawn(lambda _: _estimated_timeline(session, cost, shown), session),
-        session.cached(_measured_timeline, session, cost, run, shown) if run and run.timings else None,
+        session.cached(_measured_timeline, session, cost, run, shown)
+        if run and run.timings
+        else None,
     )
     views = layer is not None and tag(
         "div",

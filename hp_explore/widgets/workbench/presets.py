@@ -78,7 +78,10 @@ def preset_menu(session: Session) -> Child:
     )
     fields = tag(
         "form",
-        [labelled(_LABELS.get(role, role.capitalize()), _select(role, axes, options[role] or "")) for role in _ROLES],
+        [
+            labelled(_LABELS.get(role, role.capitalize()), _select(role, axes, options[role] or ""))
+            for role in _ROLES
+        ],
         labelled("ZeRO stage", _select("zero", stages, str(options.get("zero", 0)))),
         labelled("Sequence parallel", sequence),
         tag("button", "Apply preset", type="submit", cls="primary"),

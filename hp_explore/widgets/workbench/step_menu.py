@@ -70,13 +70,15 @@ def _plan_fields(session: Session) -> Child:
     recomputed = next(names, _BY_PATTERN)
     patterns = ", ".join(plan.recompute) if recomputed == _BY_PATTERN else ""
     precision = precision_text(plan.precision) if plan.precision else _AS_TRACED
-    schedule = plan.pipeline and SCHEDULE_WORDS[plan.pipeline.schedule]
+    schedule = SCHEDULE_WORDS[plan.pipeline.schedule] if plan.pipeline else ""
     return (
         listed("Microbatches", counts, str(plan.microbatches), "choose_microbatches"),
         schedule
         and (
             listed("Schedule", [*SCHEDULE_WORDS.values()], schedule, "choose_schedule"),
-            number_field("Virtual stages", virtual_stages(plan), do("set_virtual_stages"), "numeric"),
+            number_field(
+                "Virtual stages", virtual_stages(plan), do("set_virtual_stages"), "numeric"
+            ),
         ),
         listed("Recompute", [*_RECOMPUTE], recomputed, "choose_recompute"),
         labelled(
@@ -86,7 +88,9 @@ def _plan_fields(session: Session) -> Child:
         listed("Precision", [_AS_TRACED, *PRECISIONS], precision, "choose_precision"),
         number_field("Loss chunks", plan.loss_chunks, do("set_loss_chunks"), "numeric"),
         not schedule
-        and note("Microbatches accumulate gradients. For a schedule, choose a pipeline under Preset."),
+        and note(
+            "Microbatches accumulate gradients. For a pipeline, see Preset."
+        ),
     )
 
 
@@ -99,7 +103,9 @@ def choose_microbatches(session: Session, value: str) -> None:
 def choose_schedule(session: Session, value: str) -> None:
     schedule = next(name for name, words in SCHEDULE_WORDS.items() if words == value)
     virtual = virtual_stages(session.plan)
-    _set_stages(session, schedule, {"1f1b": 1, "interleaved": max(2, virtual)}.get(schedule, virtual))
+    _set_stages(
+        session, schedule, {"1f1b": 1, "interleaved": max(2, virtual)}.get(schedule, virtual)
+    )
 
 
 @action
