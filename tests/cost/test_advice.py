@@ -124,7 +124,9 @@ def blocks(batch):
         layers = [
             nn.Sequential(nn.Linear(1024, 4096), nn.GELU(), nn.Linear(4096, 1024)) for _ in range(6)
         ]
-        return hp.trace(nn.Sequential(*layers).bfloat16(), (torch.empty(batch, 2048, 1024).bfloat16(),))
+        return hp.trace(
+            nn.Sequential(*layers).bfloat16(), (torch.empty(batch, 2048, 1024).bfloat16(),)
+        )
 
 
 @pytest.mark.parametrize("share", [0.8, 0.4, 0.2])
@@ -133,10 +135,15 @@ def test_the_first_fix_is_as_fast_as_any_mix_of_remedies_that_fits(share):
     plan = hp.preset(program, mesh, data="dp")
     hardware = {"like": "h100", "memory": share * hp.infer(program, plan).cost().total_memory}
     mixes = itertools.product(range(4), (1, 2, 4), (None, "pointwise", "layers"))
-    plans = (hp.preset(program, mesh, data="dp", zero=z, microbatches=m, recompute=r) for z, m, r in mixes)
+    plans = (
+        hp.preset(program, mesh, data="dp", zero=z, microbatches=m, recompute=r)
+        for z, m, r in mixes
+    )
     costs = [hp.infer(program, each).cost(hardware) for each in plans]
     found = advise(rank_program_of(hp.infer(program, plan)), hardware)
-    fixes = [hp.infer(program, a.plan).cost(hardware) for a in found if a.kind in ("memory", "other_fit")]
+    fixes = [
+        hp.infer(program, a.plan).cost(hardware) for a in found if a.kind in ("memory", "other_fit")
+    ]
     assert all(fix.fits for fix in fixes)
     assert [fix.seconds for fix in fixes] == sorted(fix.seconds for fix in fixes)
     assert fixes[0].seconds <= 1.02 * min(cost.seconds for cost in costs if cost.fits)

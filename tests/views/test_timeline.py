@@ -53,7 +53,9 @@ def test_the_figure_ends_with_the_step_and_peaks_at_its_memory(name):
     go.Figure(figure)
     layout, traces = figure["layout"], {each.get("name"): each for each in figure["data"]}
     assert max(bar.end for bar in drawn.bars) == pytest.approx(cost.seconds)
-    assert layout["xaxis"]["range"][1] * UNITS[layout["xaxis"]["ticksuffix"]] == pytest.approx(cost.seconds)
+    assert layout["xaxis"]["range"][1] * UNITS[layout["xaxis"]["ticksuffix"]] == pytest.approx(
+        cost.seconds
+    )
     unit = UNITS[layout["yaxis2"]["ticksuffix"].rstrip()]
     (memory,) = (each for each in figure["data"] if each.get("fill"))
     assert max(memory["y"]) * unit == pytest.approx(cost.total_memory, rel=1e-3)

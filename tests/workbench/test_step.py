@@ -134,7 +134,9 @@ def test_the_tables_of_collectives_add_up_to_the_total_on_their_page(open_screen
     sent = sum(sharded.cost().bytes_by("axis").values())
     assert sent > 2 * sum(each.bytes for each in sharded.collectives)
 
-    page = BeautifulSoup(report_html(rank_program_of(sharded)).partition("<script")[0], "html.parser")
+    page = BeautifulSoup(
+        report_html(rank_program_of(sharded)).partition("<script")[0], "html.parser"
+    )
     assert page.select(".hpx-report-tiles p")[2].text == bytes_text(sent)
     cells = [row.select("td")[5].text for row in page.select(".hpx-table tbody tr")]
     assert total(cells) == pytest.approx(sent, rel=0.005)

@@ -87,10 +87,7 @@ def _plan_fields(session: Session) -> Child:
         ),
         listed("Precision", [_AS_TRACED, *PRECISIONS], precision, "choose_precision"),
         number_field("Loss chunks", plan.loss_chunks, do("set_loss_chunks"), "numeric"),
-        not schedule
-        and note(
-            "Microbatches accumulate gradients. For a pipeline, see Preset."
-        ),
+        not schedule and note("Microbatches accumulate gradients. For a pipeline, see Preset."),
     )
 
 
