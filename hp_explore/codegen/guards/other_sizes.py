@@ -12,7 +12,7 @@ import torch
 
 from hp_explore.capture.example_inputs import resized, with_example
 from hp_explore.capture.record import record
-from hp_explore.capture.state.tracked import Decision
+from hp_explore.capture.state.tracked import Decision, rounds
 from hp_explore.capture.watch import Watch
 from hp_explore.codegen.emit.listing import Form, Rewrite
 from hp_explore.codegen.emit.reshard_calls import reshard_text
@@ -105,7 +105,18 @@ class OtherSizes:
 
         watch = Watch(**self._watch_options)
         program = self._trace(with_example(self.program, sized), make_tracer=watch.tracer)
-        return watch.log.decisions if self._holds(program, watch) else None
+        decisions, count = watch.log.decisions, len(watch.log.decisions)
+        if not self._holds(program, watch):
+            return None
+        # Where the shards round the same numbers as the unsharded model, they get the same.
+        on_model, on_shards = (
+            {each.divisions for each in part if each.test is rounds}
+            for part in (decisions[:count], decisions[count:])
+        )
+        alike = on_model & on_shards
+        return [
+            each for each in decisions if each.test is not rounds or each.divisions not in alike
+        ]
 
     def other_mode_holds(self) -> bool:
         root = self.selector.calls.root
@@ -145,7 +156,7 @@ class OtherSizes:
         """Whether our forwards do the steps of `other`. Validation may raise `Rejected`."""
         selector = self.selector
         ours, theirs = list(selector.calls), list(other.calls)
-        if [f.region.name for f in ours] != [f.region.name for f in theirs]:
+        if [x.region.name for x in ours] != [x.region.name for x in theirs]:
             return False
         if is_random(other.ranks) and not is_random(self.ranks):
             return False
@@ -171,12 +182,10 @@ class OtherSizes:
             return _code(other.printed(resized_call)) == _code(self.selector.printed(call))
         if selection.make is None or other.why_only_printed(resized_call):
             return False
-        if not set(resized_call.region.named_devices) <= set(call.region.named_devices):
+        ours, theirs = call.region, resized_call.region
+        if not set(theirs.named_devices) <= set(ours.named_devices):
             return False
-        is_same_code = (
-            resized_call.region.training == call.region.training
-            and not resized_call.region.reads_size
-        )
+        is_same_code = theirs.training == ours.training and not theirs.reads_size
         if not (is_same_code and _steps_of(resized_call) == _steps_of(call)):
             validate(resized_call, selection.make, make_tracer=watch.tracer)
         return True
