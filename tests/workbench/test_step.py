@@ -35,7 +35,7 @@ def notice(screen):
 
 
 def total(texts):
-    sizes = (re.match(r"([\d.]+) (\w+)", text).groups() for text in texts if text != "none")
+    sizes = (re.match(r"([\d.]+) (\w+)", text).groups() for text in texts if text[:4] != "none")
     return sum(float(number) * UNITS[unit] for number, unit in sizes)
 
 
@@ -121,7 +121,7 @@ def test_virtual_stages_are_drawn_on_their_ranks(open_screen, program):
     for number, each in screen.session.index.numbered().items():
         if each.kind == "send":
             act(screen.session, "show_collective", number=number)
-            assert not screen.texts(".hpx-problem")
+            assert not (problems := screen.texts(".hpx-problem")), problems[0]
             assert "Sent 4 times" in " ".join(screen.texts(".hpx-wb-cause"))
     for title in PAGES:
         screen.use(title)

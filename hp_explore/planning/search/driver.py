@@ -35,20 +35,21 @@ def search(
     training: bool = True,
     recompute: bool | str | Sequence[str] = False,
     optimizer: str = "adam",
+    trainer: str = "torch",
     time_limit: float = 30,
     progress: Progress | None = None,
 ) -> Plans:
     """Find the plans with the least estimated time that fit in `memory` bytes a device.
 
     Given a number of devices for `mesh`, it chooses the mesh too. Every plan keeps the `pins`.
-    `hardware`, `training`, `recompute` and `optimizer` are as for `Sharded.cost`.
+    `hardware`, `training`, `recompute`, `optimizer` and `trainer` are as for `Sharded.cost`.
     `progress(fraction, text)` is called often, and cancels the search by raising. If nothing fits,
     a `PlanError` says by how much, and what would.
     """
     _check(program, mesh, memory, pins, time_limit)
     rules = pins.rules if pins else Pins()
     program, pins = with_rules(program, rules), pins and pins.replace(rules=None)
-    settings = settings_for(program, hardware, training, recompute, optimizer)
+    settings = settings_for(program, hardware, training, recompute, optimizer, trainer)
     limit = memory or settings.hardware.memory
     candidates = Candidates(program, settings, limit, time_limit, progress)
     candidates.report(0, "Trying presets")

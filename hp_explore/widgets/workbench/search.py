@@ -3,8 +3,9 @@
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from hp_explore.cost import estimate
 from hp_explore.errors import PlanError
-from hp_explore.graph.program import Program
+from hp_explore.inference import partition
 from hp_explore.layout import Mesh
 from hp_explore.plan import Plan
 from hp_explore.views.html.markup import Child, badge, button, chart, do, note, table, tag
@@ -15,11 +16,12 @@ from hp_explore.widgets.jobs import Progress
 from hp_explore.widgets.plan_edits import with_rules_of
 from hp_explore.widgets.registry import action
 from hp_explore.widgets.session import Session
+from hp_explore.widgets.step_edits import with_step_of
 from hp_explore.widgets.workbench.common import (
-    EstimateOptions,
     busy_note,
     card,
     cost_if_any,
+    effective_plan,
     labelled,
     mesh_text,
     open_and_keep,
@@ -51,13 +53,19 @@ class SearchState:
     memory: str = ""
     seconds: str = "30"
     keep_pins: bool = False
-    about: tuple[Program, EstimateOptions] | None = None
+    about: tuple[object, ...] | None = None
     outcome: SearchResults | FailedSearch | None = None
+
+
+def _about(session: Session) -> tuple[object, ...]:
+    """What a search's results hold for. Every plan that it finds keeps this step."""
+    plan = effective_plan(session)
+    return session.program, options_of(session), plan.recompute, plan.precision, plan.loss_chunks
 
 
 def _outcome(session: Session) -> SearchResults | FailedSearch | None:
     state = session.state(SearchState)
-    return state.outcome if state.about == (session.program, options_of(session)) else None
+    return state.outcome if state.about == _about(session) else None
 
 
 @page("Search")
@@ -141,7 +149,7 @@ def _results(session: Session, found: SearchResults) -> Child:
 def start_search(
     session: Session, devices: str, memory: str, seconds: str, keep_pins: bool
 ) -> None:
-    state, program = session.state(SearchState), session.program
+    state, program, traced = session.state(SearchState), session.program, session.traced
     state.devices, state.memory, state.seconds = devices, memory, seconds
     state.keep_pins, chosen = keep_pins, options_of(session)
     where: Mesh | int = session.plan.mesh
@@ -151,31 +159,42 @@ def start_search(
             raise PlanError("Pins name this mesh's axes. Leave Devices empty, or do not keep them.")
     limit = positive_number(memory, "Memory") * 1e9 if memory.strip() else chosen.hardware.memory
     options: dict[str, Any] = chosen._asdict()
+    step = effective_plan(session)
+    options["recompute"] = step.recompute
     options["time_limit"] = positive_number(seconds, "The time limit")
     options["pins"] = session.plan if keep_pins else None
+
+    about = _about(session)
 
     def work(progress: Progress) -> SearchResults:
         from hp_explore.planning.search import search
 
         plans = search(program, where, memory=limit, progress=progress, **options)
-        named = zip(plans.labels, plans.costs, strict=True)
-        points = [Point(label, cost.seconds, cost.total_memory) for label, cost in named]
-        return SearchResults(list(plans), points, limit, _remark(plans.gap, plans.timed_out))
+        found, points = [with_step_of(step, plan) for plan in plans], []
+        for plan, label, cost in zip(found, plans.labels, plans.costs, strict=True):
+            priced = cost.costs.ranks.plan
+            if (priced.precision, priced.loss_chunks) != (plan.precision, plan.loss_chunks):
+                cost = estimate(partition(traced, with_rules_of(step, plan)), **chosen._asdict())
+            points.append(Point(label, cost.seconds, cost.total_memory))
+        return SearchResults(found, points, limit, _remark(plans.gap, plans.timed_out))
 
     def settle(outcome: SearchResults | FailedSearch) -> None:
-        state.about, state.outcome = (program, chosen), outcome
+        state.about, state.outcome = about, outcome
 
     session.jobs.start(
         "search",
         work,
         settle,
         label="Searching",
-        failed=lambda error: settle(
-            FailedSearch(ErrorMessage.of(error), getattr(error, "closest", None))
-        ),
+        failed=lambda error: settle(FailedSearch(ErrorMessage.of(error), _closest(error, step))),
         follows_plan=keep_pins,
         exclusive=False,
     )
+
+
+def _closest(error: Exception, step: Plan) -> Plan | None:
+    closest = getattr(error, "closest", None)
+    return closest and with_step_of(step, closest)
 
 
 def _remark(gap: float | None, timed_out: bool) -> str:
