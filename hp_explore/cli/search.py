@@ -6,7 +6,7 @@ from hp_explore.cli import loading
 from hp_explore.cli.output import NO, columns, progress, show
 from hp_explore.display import bytes_text, seconds_text
 from hp_explore.plan import ModelRecord, Plan
-from hp_explore.plan.files import plan_data
+from hp_explore.plan.files import file_data
 from hp_explore.planning import search as searching
 
 
@@ -44,7 +44,7 @@ def search(options: argparse.Namespace) -> int:
         if found.gap:
             lines.append(f"The solver's remaining gap is {found.gap:.2%}.")
     listed = [
-        {"label": label, "estimate": loading.cost_data(cost), "plan": plan_data(plan)}
+        {"label": label, "estimate": loading.cost_data(cost), "plan": file_data(plan)}
         for plan, label, cost in results
     ]
     if options.output:

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from hp_explore.plan.files import plan_data
 from hp_explore.plan.plan import SECTIONS, Plan
+from hp_explore.plan.precision import precision_text
 
 
 class Change(NamedTuple):
@@ -21,7 +22,7 @@ def differences(before: Plan, after: Plan) -> list[Change]:
     found = []
     if before.mesh != after.mesh:
         found.append(Change("mesh", "", str(before.mesh), str(after.mesh)))
-    sides = plan_data(before), plan_data(after)
+    sides = _data(before), _data(after)
     for section in SECTIONS:
         old, new = (dict(_entries(side.get(section, {}), "")) for side in sides)
         changed = [key for key in old | new if old.get(key) != new.get(key)]
@@ -33,6 +34,18 @@ def differences(before: Plan, after: Plan) -> list[Change]:
         if orders[0] != orders[1]:
             found.append(Change(section, "(order)", *orders))
     return found
+
+
+def _data(plan: Plan) -> dict[str, Any]:
+    """Give the plan's data, with the sections that read best as one line joined into one."""
+    data = plan_data(plan)
+    if plan.precision:
+        data["precision"] = precision_text(plan.precision)
+    if plan.recompute:
+        data["recompute"] = ", ".join(
+            repr(each) if "," in each else each for each in plan.recompute
+        )
+    return data
 
 
 def _entries(data: Any, path: str) -> Iterator[tuple[str, str]]:

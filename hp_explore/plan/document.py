@@ -26,6 +26,7 @@ _TENSOR_TYPE = re.compile(r"\w+\[[0-9, ]*\](?= *[,}])")
 _ALTERNATIVES = re.compile(r"\{[^\s:{}'\"][^:{}\r\n]*[{}]")
 _ALIAS = re.compile(r"\*([\w-]+)(?=[\s\0,\]}])")
 _SAFE_BARE = re.compile(r"(?!None$|\w+:[0-9]+$)[A-Za-z_][\w.*{},#:]*", re.ASCII)
+_ONE_ENTRY = re.compile(r"\{\n +(\S[^\n]*)\n +\}")
 _TOO_DEEP = f"It is nested deeper than the limit of {MAX_DEPTH} levels."
 
 
@@ -56,7 +57,12 @@ class Document:
             yield
         except ExploreError as error:
             keys = located(error)
-            known = (self._lines.get(keys[:length]) for length in range(len(keys), 0, -1))
+            # An entry of a list is known by its key too, without its position.
+            lines = {
+                tuple(key for key in path if isinstance(key, str)): line
+                for path, line in reversed(self._lines.items())
+            } | self._lines
+            known = (lines.get(keys[:length]) for length in range(len(keys), 0, -1))
             raise self._error(next(filter(None, known), None), str(error)) from None
 
     def _error(self, line: int | None, message: str) -> PlanError:
@@ -230,12 +236,19 @@ _Dumper.add_representer(str, _Dumper.represent_text)
 
 
 def document_text(data: dict[str, Any], *, as_json: bool, one_line: Collection[str] = ()) -> str:
-    """Write `data` in its own order. In YAML, the keys in `one_line` take one line each."""
+    """Write `data` in its own order.
+
+    The keys in `one_line` hold lists of mappings with one key, which YAML writes as `[a: 1, b: 2]`.
+    """
     if as_json:
-        return json.dumps(data, indent=2) + "\n"
+        return _ONE_ENTRY.sub(r"{\1}", json.dumps(data, indent=2)) + "\n"
     options: dict[str, Any] = {"sort_keys": False, "allow_unicode": True, "width": MAX_BYTES}
+
+    def pair(entry: dict[str, Any]) -> str:
+        return yaml.dump(entry, Dumper=_Dumper, default_flow_style=True, **options).strip()[1:-1]
+
     return "".join(
-        f"{key}: {yaml.dump(value, Dumper=_Dumper, default_flow_style=True, **options)}"
+        f"{key}: [{', '.join(map(pair, value))}]\n"
         if key in one_line
         else yaml.dump({key: value}, Dumper=_Dumper, **options)
         for key, value in data.items()

@@ -16,6 +16,7 @@ _SHORT = reprlib.Repr()
 _SHORT.maxstring = _SHORT.maxother = 120
 _SHORT.maxlevel = 2
 short = _SHORT.repr
+_TRUTHS = dict.fromkeys(("true", "yes", "on"), True) | dict.fromkeys(("false", "no", "off"), False)
 
 
 @contextlib.contextmanager
@@ -86,6 +87,13 @@ def count(value: Any, least: int) -> int:
     if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
         raise PlanError(f"Expected a whole number of at least {least}; got {short(value)}.")
     return int(value)
+
+
+def truth(value: Any) -> bool | None:
+    """Read true or false, which a file gives as text. Return None for anything else."""
+    if isinstance(value, str):
+        return _TRUTHS.get(value.strip().lower())
+    return value if isinstance(value, bool) else None
 
 
 def bulleted(sentences: Iterable[str], most: int = 12) -> str:

@@ -10,20 +10,20 @@ from hp_explore.layout import Layout, Mesh
 from hp_explore.plan.document import MAX_BYTES, Document, document_text, is_json
 from hp_explore.plan.fields import as_list, at, count, mapping, record, saying_where
 from hp_explore.plan.model_record import ModelRecord
+from hp_explore.plan.ordered import from_entries, to_entries
 from hp_explore.plan.pins import Pins
 from hp_explore.plan.pipeline import Pipeline
 from hp_explore.plan.plan import SECTIONS, Plan, given_sections
 from hp_explore.plan.precision import Precision, precision_data
 from hp_explore.plan.source_rules import SourceRule, rule_data
 
-FORMAT = 1
+FORMAT = 2
 KEYS = ("$schema", "format", "model", "mesh", *SECTIONS)
 
 
 def plan_to_text(plan: Plan, name: str = "plan.yaml") -> str:
     """Write the plan as the text of a file called `name`: JSON for .json, or else YAML."""
-    data = plan_data(plan)
-    text = document_text(data, as_json=is_json(name), one_line=("mesh",))
+    text = document_text(file_data(plan), as_json=is_json(name), one_line=("mesh",))
     if len(text.encode()) > MAX_BYTES:
         raise PlanError(
             f"{name}: the plan takes more than the limit of {MAX_BYTES:,} bytes, so it could not "
@@ -37,8 +37,9 @@ def plan_from_text(text: str | bytes, name: str = "plan.yaml") -> Plan:
     document = Document(text, name)
     with document.naming_mistakes():
         with saying_where():
-            _check_format(mapping(document.data, "{format: 1, mesh: {dp: 2, tp: 4}}"))
+            number = _read_format(mapping(document.data, "{format: 2, mesh: [dp: 2, tp: 4]}"))
             given = record(document.data, KEYS, required=("mesh",))
+            given = from_entries(given, keys_have_order=number == 1)
             with at("mesh"):
                 mesh = _read_mesh(given["mesh"])
         return Plan(mesh, **{key: given.get(key) for key in (*SECTIONS, "model")})  # type: ignore[arg-type]
@@ -47,7 +48,12 @@ def plan_from_text(text: str | bytes, name: str = "plan.yaml") -> Plan:
 def plan_data(plan: Plan) -> dict[str, Any]:
     """Convert the plan to plain dicts, lists, text and numbers, without its empty sections."""
     sections = {"model": plan.model, "mesh": plan.mesh, **given_sections(plan)}
-    return {"format": FORMAT} | {key: _plain(value) for key, value in sections.items() if value}
+    return {key: _plain(value) for key, value in sections.items() if value}
+
+
+def file_data(plan: Plan) -> dict[str, Any]:
+    """Give the data of a plan file, in which the order of keys means nothing."""
+    return {"format": FORMAT} | to_entries(plan_data(plan))
 
 
 def read_file(path: str | os.PathLike[str]) -> bytes:
@@ -77,19 +83,20 @@ def _plain(value: Any) -> Any:
     return value
 
 
-def _check_format(data: Any) -> None:
+def _read_format(data: Any) -> int:
     with at("format"):
-        number = count(data.get("format", FORMAT), least=1)
+        number = count(data.get("format", 1), least=1)
         if number > FORMAT:
             raise PlanError(
                 f"This file has format {number}, and this version of hp-explore reads up to "
                 f"format {FORMAT}. Upgrade hp-explore."
             )
+    return number
 
 
 def _read_mesh(spec: Any) -> Mesh:
     arguments: dict[str, Any] = {}
-    for name, size in mapping(spec, "{dp: 2, tp: 4}").items():
+    for name, size in mapping(spec, "[dp: 2, tp: 4]").items():
         with at(name):
             if name == "ranks":
                 arguments[name] = [count(rank, least=0) for rank in as_list(size)] or None

@@ -16,7 +16,7 @@ from hp_explore.plan.model_record import ModelRecord, read_model
 from hp_explore.plan.patterns import PatternBudget
 from hp_explore.plan.pins import Pins
 from hp_explore.plan.pipeline import Pipeline, read_pipeline
-from hp_explore.plan.precision import Precision, read_precision
+from hp_explore.plan.precision import Precision, precision_data, read_precision
 from hp_explore.plan.source_rules import SourceRule, read_rules
 from hp_explore.plan.step import read_count, read_recompute
 
@@ -71,7 +71,7 @@ def _ports(mesh: Mesh, spec: Any) -> Pins[str | int, Layout]:
 
 
 # The reader of each section, in the order of the file. A new section also needs an attribute and an
-# argument of `Plan`, and an entry in the schema.
+# argument of `Plan`, an entry in the schema and, if its order counts, one in ordered.py.
 _READERS: dict[str, Callable[[Mesh, Any], Any]] = {
     **dict.fromkeys(("inputs", "outputs"), _boundary),
     **dict.fromkeys(("params", "params_used", "grads", "optimizer"), _pins),
@@ -95,6 +95,7 @@ class Plan(Drawn):
 
     Keys are name patterns (`*`, `{a,b}`), and the last one that matches a name wins. `inputs` and
     `outputs` may instead be lists in pytree order, with `None` for a tensor that is left open.
+    `microbatches`, `recompute`, `precision` and `loss_chunks` shape the step, as in `preset`.
     `rules` gives operators, by name, a signature as `register_rule` does, but for this plan alone.
     `model` notes what the plan was made for, and is no part of equality.
     """
@@ -234,7 +235,10 @@ class Plan(Drawn):
         return functools.partial(Plan, **self._fields()), ()
 
     def __repr__(self) -> str:
-        given = (f", {name}={section}" for name, section in given_sections(self).items())
+        sections = given_sections(self)
+        if self.precision:
+            sections["precision"] = repr(precision_data(self.precision))
+        given = (f", {name}={section}" for name, section in sections.items())
         return f"Plan({self.mesh}{''.join(given)})"
 
 

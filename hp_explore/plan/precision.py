@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from hp_explore.errors import PlanError, suggest
-from hp_explore.plan.fields import at, record, short, text
+from hp_explore.plan.fields import at, record, short, text, truth
 
 ITEMSIZES = {"float32": 4, "bfloat16": 2, "float16": 2}
 _DTYPES = {name: name for name in ITEMSIZES} | {
@@ -56,8 +56,8 @@ def read_precision(spec: Any) -> Precision | None:
             "Store them at least as wide as they are computed."
         )
     with at("fp8"):
-        if not isinstance(fp8 := given.get("fp8", False), bool):
-            raise PlanError(f"Expected true or false; got {short(fp8)}.")
+        if (fp8 := truth(given.get("fp8", False))) is None:
+            raise PlanError(f"Expected true or false; got {short(given['fp8'])}.")
     return Precision(**dtypes, fp8=fp8)
 
 
@@ -65,6 +65,14 @@ def precision_data(precision: Precision) -> Any:
     """Give the precision as a file holds it: its short name, if it has one."""
     names = [name for name, named in PRECISIONS.items() if named == precision]
     return names[0] if names else dataclasses.asdict(precision)
+
+
+def precision_text(precision: Precision) -> str:
+    if isinstance(name := precision_data(precision), str):
+        return name
+    products = " with fp8 products" * precision.fp8
+    kept = f"stored as {precision.stored}, reduced in {precision.reduce}"
+    return f"{precision.compute}{products} ({kept})"
 
 
 def _spelling(spec: Any) -> str:

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from hp_explore.plan.fields import as_list, at, count
+from hp_explore.plan.fields import as_list, at, count, truth
 from hp_explore.plan.patterns import checked
 
 # Beside these, `recompute` takes patterns for modules.
@@ -14,8 +14,8 @@ def read_count(spec: Any) -> int:
 
 
 def read_recompute(spec: Any) -> tuple[str, ...]:
-    if spec is None or isinstance(spec, bool):
-        return ("layers",) if spec else ()
+    if spec is None or spec == "none" or truth(spec) is not None:
+        return ("layers",) if truth(spec) else ()
     found = []
     for index, entry in enumerate(as_list(spec)):
         with at(index):

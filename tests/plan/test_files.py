@@ -64,14 +64,94 @@ TYPED_BY_HAND = hp.Plan(
     module_outputs={"mlp": {0: "[on, _, _] sum(y)"}, "*": {"logits": "[on*y]"}},
     injections=[{"match": ["*.mlp", "0"], "local_compute_fn": "my_kernels.mlp"}],
 )
+WITH_A_STEP = EVERY_SECTION.replace(
+    module_inputs={"model.layers.*.mlp": {"mask": "[]", 0: "[dp, _, _]"}},
+    pipeline={
+        "axis": "pp",
+        "starts": ["model.layers.8", "model.layers.16", "model.layers.24"],
+        "microbatches": 8,
+        "schedule": "interleaved",
+    },
+    recompute=["attention", "*.mlp"],
+    precision={"compute": "bf16", "reduce": "bf16"},
+    loss_chunks=4,
+    rules={"mine::total": "i j -> i j | whole(j)"},
+    model={"inputs": {"input_ids": "int64[8,4096]", "attention_mask": "int64[8,4096]"}},
+)
+ACCUMULATING = hp.Plan(
+    hp.Mesh(b=2, a=1, ranks=[1, 0]), microbatches=4, recompute=["true"], precision="fp8"
+)
 
 
 @pytest.mark.parametrize("name", ["every_section.yaml", "every_section.json"])
-def test_format_1_files_are_read_and_written_as_they_always_were(name, tmp_path):
+def test_format_1_files_open_whole(name):
     loaded = hp.Plan.load(SAVED / name)
     assert (loaded, loaded.model) == (EVERY_SECTION, EVERY_SECTION.model)
-    EVERY_SECTION.save(tmp_path / name)
-    assert (tmp_path / name).read_text() == (SAVED / name).read_text()
+
+
+def test_a_format_1_file_keeps_its_rules_and_any_count_of_microbatches():
+    text = "format: 1\nmesh: {tp: 2, pp: 2}\npipeline: {axis: pp, starts: b, microbatches: 33}\n"
+    plan = plan_from_text(text + "rules: {'mine::f': 'i j -> i j'}\n")
+    assert (list(plan.mesh.shape), plan.microbatches) == (["tp", "pp"], 33)
+    assert plan.rules == {"mine::f": "i j -> i j"}
+
+
+@pytest.mark.parametrize("name", ["format_2.yaml", "format_2.json"])
+def test_format_2_files_are_read_and_written_as_they_always_were(name):
+    loaded = hp.Plan.load(SAVED / name)
+    assert (loaded, loaded.model) == (WITH_A_STEP, WITH_A_STEP.model)
+    assert plan_to_text(WITH_A_STEP, name) == (SAVED / name).read_text()
+
+
+@pytest.mark.parametrize("plan", [WITH_A_STEP, TYPED_BY_HAND, ACCUMULATING], ids=range(3))
+def test_sorting_a_files_keys_leaves_the_plan_as_it_is(plan):
+    data = yaml.safe_load(plan_to_text(plan))
+    for text, name in (
+        (yaml.safe_dump(data), "a.yaml"),
+        (json.dumps(data, sort_keys=True), "a.json"),
+    ):
+        loaded = plan_from_text(text, name)
+        assert (loaded, loaded.model) == (plan, plan.model)
+
+
+def test_format_2_typed_by_hand_means_what_it_says():
+    step = {"microbatches": 4, "recompute": "layers", "precision": {"compute": "bf16", "fp8": True}}
+    assert hp.Plan.load(SAVED / "format_2_typed_by_hand.yaml") == TYPED_BY_HAND.replace(**step)
+
+
+@pytest.mark.parametrize(
+    "entries", [("b: [dp]", "a: [_]"), ("b*: [dp]", "'*': [dp]")], ids=["names", "one layout"]
+)
+def test_a_plain_mapping_is_read_in_format_2_where_its_order_cannot_matter(entries):
+    one, other = (
+        plan_from_text(f"format: 2\nmesh: {{dp: 2}}\nparams: {{{', '.join(each)}}}")
+        for each in (entries, entries[::-1])
+    )
+    assert one == other and len(one.params) == 2
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("mesh: {tp: 2, dp: 4}", r"line 2: mesh: The order .* mesh: \[tp: 2, dp: 4\]"),
+        ("mesh: [tp:2, dp:4]", "space after the colon"),
+        ("mesh: [tp: 2, dp:4]", "space after the colon"),
+        ("mesh: [tp: 2, tp: 4]", "'tp' is repeated"),
+        ("mesh: [2, 4]", r"as in \[dp: 2, tp: 4\]"),
+        ("mesh:\n- tp: 2\n- dp: 0", r"line 4: mesh\['dp'\]: Expected a whole"),
+        ("params:\n  b.*: [dp]\n  a: [_]", r"line 3: params: The last pattern .* - 'b.\*': "),
+        ("params:\n- a: [dp]\n  b: [dp]", r"line 4: params\[0\]: .* a dash of its own"),
+        ("params:\n- a: [dp]\n- b: [pd]", r"line 5: params\['b'\]: .*Did you mean 'dp'"),
+        ("inputs:\n- a: [dp]\n- [dp]", r"line 5: inputs\[1\]: Each entry"),
+        ("module_inputs:\n- m: {0: [dp], x: [_]}", r"line 4: module_inputs\['m'\]: A tensor"),
+        ("module_inputs:\n- m:\n  - 0: [dp]\n  - x: [pd]", r"line 6: .*\['m'\]\['x'\]"),
+        ("precision: {compute: bf16, fp8: maybe}", "Expected true or false"),
+    ],
+)
+def test_a_mistake_in_format_2_says_how_to_write_it(text, message):
+    mesh = "" if text.startswith("mesh") else "mesh: [dp: 2]\n"
+    with pytest.raises(hp.PlanError, match=message):
+        plan_from_text(f"format: 2\n{mesh}{text}")
 
 
 @pytest.mark.parametrize(
@@ -104,7 +184,8 @@ def test_any_name_and_rank_order_comes_back(name):
     )
     text = plan_to_text(plan, name)
     assert plan_from_text(text, name) == plan
-    assert list((json.loads if "json" in name else yaml.safe_load)(text)["params"]) == names
+    entries = (json.loads if "json" in name else yaml.safe_load)(text)["params"]
+    assert entries == [{each: "[no]"} for each in names]
 
 
 @pytest.mark.parametrize(
@@ -114,7 +195,7 @@ def test_any_name_and_rank_order_comes_back(name):
         ("params:\n  a: [dp]\n  b: [pd]", r"line 4: params\['b'\]: .*Did you mean 'dp'"),
         ("params:\n  a: [dp]\n  a: [_]", r"line 4: params\['a'\] is repeated from line 3"),
         ("mesh: {tp: 2}", r"line 2: mesh is repeated"),
-        ("format: 2\nnovelty: 1", r"line 2: format: This file has format 2.*Upgrade"),
+        ("format: 3\nnovelty: 1", r"line 2: format: This file has format 3.*Upgrade"),
         ("outputs: [dp, _]", r"line 2: outputs: .*two pairs of brackets"),
         ("params:\n  a:", r"line 3: params\['a'\]: A layout is text"),
         ("params:\n  a: [dp\n  b: [dp]", r"line 4: This is not valid YAML.*from line 3"),
@@ -197,14 +278,25 @@ def test_saving_keeps_a_link_and_the_permissions(tmp_path):
 
 def test_the_schema_has_the_loaders_keys_and_accepts_what_is_saved():
     assert tuple(SCHEMA["properties"]) == KEYS
-    for plan in (EVERY_SECTION, TYPED_BY_HAND, hp.Plan(hp.Mesh(a=2, ranks=[1, 0]))):
+    for plan in (WITH_A_STEP, TYPED_BY_HAND, ACCUMULATING):
         jsonschema.validate(yaml.safe_load(plan_to_text(plan)), SCHEMA)
+    jsonschema.validate(json.loads((SAVED / "every_section.json").read_text()), SCHEMA)
 
 
 @pytest.mark.parametrize(
     "mistake",
     [
-        {"format": 2},
+        {"format": 3},
+        {"format": 2, "mesh": {"dp": 2, "tp": 2}},
+        {"mesh": [{"dp": 2, "tp": 2}]},
+        {"mesh": [{"dp": 0}]},
+        {"params": [{"w": "dp"}]},
+        {"microbatches": 0},
+        {"recompute": [{}]},
+        {"precision": "int4"},
+        {"precision": {"stored": "fp32"}},
+        {"loss_chunks": "many"},
+        {"pipeline": {"axis": "dp", "starts": "a", "schedule": "dualpipe"}},
         {"parms": {}},
         {"mesh": {"dp": 0}},
         {"params": {"w": "dp"}},

@@ -55,7 +55,10 @@ def test_any_text_is_a_pattern_or_a_plan_error():
     assert read > ROUNDS / 10
 
 
-@pytest.mark.parametrize("name", ["every_section.yaml", "every_section.json", "typed_by_hand.yaml"])
+@pytest.mark.parametrize(
+    "name",
+    ["every_section.json", "typed_by_hand.yaml", "format_2.yaml", "format_2_typed_by_hand.yaml"],
+)
 def test_any_file_is_a_plan_or_a_plan_error(name):
     rng, clean, read = random.Random(0), (Path(__file__).parent / "saved" / name).read_text(), 0
     for _ in range(ROUNDS):

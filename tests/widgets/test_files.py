@@ -18,7 +18,7 @@ def test_export_writes_the_plan_and_offers_the_same_text_as_a_download(opened):
     screen.click("result dim 1 tp", FORMATS["plan"].title, "Download")
     assert hp.Plan.load("plan.yaml") == screen.explorer.plan
     assert screen.downloads == {"plan.yaml": Path("plan.yaml").read_text()}
-    assert "format: 1" in screen.downloads["plan.yaml"]
+    assert "format: 2" in screen.downloads["plan.yaml"]
 
 
 def test_every_format_is_written_or_refused_with_its_reasons(opened):
