@@ -8,6 +8,7 @@ from typing import Any
 
 from hp_explore.cli import loading
 from hp_explore.cli.output import NO, NO_ANSWER, progress, show
+from hp_explore.cli.step import step_text
 from hp_explore.errors import RunError
 from hp_explore.inference import RankProgram, list_collectives
 from hp_explore.targets import Run, run
@@ -15,7 +16,7 @@ from hp_explore.targets.distributed.torchrun import is_in_job
 
 
 def check(options: argparse.Namespace) -> int:
-    loading.hardware(options)  # A typing mistake shows before the slow part.
+    loading.setting(options)  # A typing mistake shows before the slow part.
     rank_program = loading.planned(options)
     cost = loading.estimated(rank_program, options)
     result = None if options.no_run else _run(rank_program, options, backward=cost.training)
@@ -32,8 +33,10 @@ def check(options: argparse.Namespace) -> int:
         status, verdict = NO_ANSWER, "NOT CHECKED: it fits, but the run could not show it right."
     lines = [
         f"{rank_program.program.name} on {rank_program.mesh}",
+        *([f"Step: {step}"] if (step := step_text(rank_program.plan)) else []),
         "Collectives: " + ", ".join(f"{counts[phase]:,} {phase}" for phase in phases),
         str(cost),
+        *([f"Tokens a second: {loading.tokens_text(cost)}"] if cost.tokens_per_second else []),
         *((result.summary, *result.notes) if result else ()),
         verdict,
     ]

@@ -16,16 +16,24 @@ def diff(options: argparse.Namespace) -> int:
     changes = differences(before, after)
     data: dict[str, Any] = {"changes": [change._asdict() for change in changes]}
     rows = [(f"{section} {key}", old or "-", new or "-") for section, key, old, new in changes]
+    caveats = []
     if options.model:
         from hp_explore.cli import loading  # Plans alone need no torch.
 
-        program = loading.traced(options, before)
-        applied = map(functools.partial(loading.applied, program), (before, after), files)
-        costs = [loading.cost_data(loading.estimated(each, options)) for each in applied]
-        data["estimates"] = dict(zip(("before", "after"), costs, strict=True))
-        rows += _estimate_rows(*costs)
+        loading.setting(options)  # A typing mistake shows before the slow part.
+        plans = [loading.plan_with_flags(file, options) for file in files]
+        applied = map(
+            functools.partial(loading.applied, loading.traced(options, before)), plans, files
+        )
+        old, new = (loading.estimated(each, options) for each in applied)
+        data["estimates"] = {"before": loading.cost_data(old), "after": loading.cost_data(new)}
+        rows += _estimate_rows(*data["estimates"].values())
+        if old.tokens_per_second:
+            rows.append(("tokens a second", loading.tokens_text(old), loading.tokens_text(new)))
+        caveats = loading.caveats(dict(zip(files, (old, new), strict=True)))
     table = [columns([("", *files), *rows])] if rows else []
-    show(options, data, "\n".join([*table, *([] if changes else ["The plans are the same."])]))
+    same = [] if changes else ["The plans are the same."]
+    show(options, data, "\n".join([*table, *caveats, *same]))
     return int(bool(changes))
 
 
@@ -34,6 +42,7 @@ def _estimate_rows(old: dict[str, Any], new: dict[str, Any]) -> list[tuple[str, 
         ("estimated step", seconds_text(old["seconds"]), seconds_text(new["seconds"])),
         ("estimated memory", bytes_text(old["total_memory"]), bytes_text(new["total_memory"])),
         ("fits", "yes" if old["fits"] else "no", "yes" if new["fits"] else "no"),
+        ("MFU", f"{old['mfu']:.0%}", f"{new['mfu']:.0%}"),
     ]
     before, after = old["bytes_by_axis"], new["bytes_by_axis"]
     return rows + [

@@ -14,10 +14,10 @@ def export(options: argparse.Namespace) -> int:
     output = options.output or FORMATS[options.format].filename
     chosen = FORMATS[options.format] if output == "-" else format_for(output, options.format)
     loading.protect_model_file(options, output)
-    hardware, source = loading.hardware(options), loading.function_source(options.model)
+    setting, source = loading.setting(options), loading.function_source(options.model)
     rank_program = loading.planned(options)
     with progress(f"Writing {output}"):
-        text = export_text(rank_program, chosen.name, source=source, hardware=hardware)
+        text = export_text(rank_program, chosen.name, source=source, **setting)
     if output == "-":
         sys.stdout.buffer.write(text.encode())
     else:

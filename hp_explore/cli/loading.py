@@ -7,6 +7,7 @@ import os
 import re
 import sys
 import traceback
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +16,9 @@ import torch
 from hp_explore.capture import trace
 from hp_explore.capture.hub.load import is_hub_model
 from hp_explore.cli.output import progress
+from hp_explore.cli.step import with_step_flags
 from hp_explore.cost import Cost, Hardware, estimate, hardware_for
+from hp_explore.cost.trainers import trainer_for
 from hp_explore.errors import ExploreError, PlanError, TraceError, suggest
 from hp_explore.graph import Program
 from hp_explore.inference import RankProgram, partition
@@ -45,8 +48,16 @@ def traced(options: argparse.Namespace, plan: Plan | None = None) -> Program:
 
 
 def planned(options: argparse.Namespace) -> RankProgram:
-    plan = Plan.load(options.plan)
+    plan = plan_with_flags(options.plan, options)
     return applied(traced(options, plan), plan, options.plan)
+
+
+def plan_with_flags(file: str, options: argparse.Namespace) -> Plan:
+    plan = Plan.load(file)
+    try:
+        return with_step_flags(plan, options)
+    except ExploreError as error:
+        raise PlanError(f"{file}: {error}") from None
 
 
 def applied(program: Program, plan: Plan, file: str) -> RankProgram:
@@ -61,17 +72,19 @@ def hardware(options: argparse.Namespace) -> Hardware:
     return dataclasses.replace(chosen, memory=options.memory) if options.memory else chosen
 
 
-def step_options(options: argparse.Namespace) -> dict[str, Any]:
-    return {"training": not options.inference, "recompute": options.recompute}
+def setting(options: argparse.Namespace) -> dict[str, Any]:
+    """Check the hardware and the trainer, and give them as arguments of `estimate`."""
+    return {"hardware": hardware(options), "trainer": trainer_for(options.trainer).name}
 
 
 def estimated(rank_program: RankProgram, options: argparse.Namespace) -> Cost:
-    return estimate(rank_program, hardware(options), **step_options(options))
+    return estimate(rank_program, training=not options.inference, **setting(options))
 
 
 def cost_data(cost: Cost) -> dict[str, Any]:
     return {
         "hardware": cost.hardware.name,
+        "trainer": cost.trainer,
         "seconds": cost.seconds,
         "compute": cost.compute,
         "communication": cost.communication,
@@ -81,7 +94,28 @@ def cost_data(cost: Cost) -> dict[str, Any]:
         "capacity": round(cost.hardware.memory),
         "fits": cost.fits,
         "bytes_by_axis": cost.bytes_by("axis"),
+        "mfu": cost.mfu,
+        "tokens_per_second": cost.tokens_per_second,
+        "notes": list(cost.notes),
+        "accuracy": cost.accuracy,
+        "expected_error": cost.expected_error,
     }
+
+
+def tokens_text(cost: Cost) -> str:
+    return f"{cost.tokens_per_second:,.0f}" if cost.tokens_per_second else "-"
+
+
+def caveats(costs: Mapping[str, Cost]) -> list[str]:
+    """List the estimates' notes and accuracy, each with the names of those that it is about."""
+    about: dict[str, list[str]] = {}
+    for name, cost in costs.items():
+        for sentence in (*cost.notes, cost.accuracy):
+            about.setdefault(sentence, []).append(name)
+    return [
+        sentence if len(names) == len(costs) else f"{', '.join(names)}: {sentence}"
+        for sentence, names in about.items()
+    ]
 
 
 def protect_model_file(options: argparse.Namespace, output: str) -> None:
@@ -95,7 +129,7 @@ def _recorded_sizes(plan: Plan | None) -> dict[str, int]:
     """The batch, and the tokens if it has any, that the plan was made for."""
     if not (plan and plan.model and plan.model.inputs):
         return {}
-    name = next(iter(plan.model.inputs))
+    name = "input_ids" if "input_ids" in plan.model.inputs else next(iter(plan.model.inputs))
     kinds = ("batch", "tokens") if name.endswith("input_ids") else ("batch",)
     return dict(zip(kinds, plan.model.shape(name), strict=False))
 

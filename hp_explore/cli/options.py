@@ -5,6 +5,7 @@ from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from collections.abc import Sequence
 from importlib import metadata
 
+from hp_explore.cli.step import PLAN_FLAGS, add_step_options, parse_with_recompute
 from hp_explore.errors import LayoutError
 from hp_explore.exporters import FORMATS
 from hp_explore.layout import Mesh
@@ -88,11 +89,17 @@ def parse(arguments: Sequence[str]) -> Namespace:
     for each in (report, check, search, diff, export):
         _add_model_options(each)
         _add_estimate_options(each, prints_figures=each in (check, search, diff))
-    options, rest = parser.parse_known_args(arguments)
+        add_step_options(each)
+    options, rest = parse_with_recompute(parser, arguments)
     if rest and options.command != "lab":
         commands.choices[options.command].error(f"unrecognized arguments: {' '.join(rest)}")
     if options.command == "export" and not options.format and options.output in (None, "-"):
         export.error("name a file with --output, or a format with --format")
+    for flag in (f"--{name}".replace("_", "-") for name in PLAN_FLAGS if vars(options).get(name)):
+        if options.command == "search" and not options.pins:
+            search.error(f"{flag} changes a plan's step, so give a plan with --pins")
+        if options.command == "diff" and not options.model:
+            diff.error(f"{flag} changes only the estimates, so give --model")
     if options.command == "report":
         options.command, options.format = "export", "report"
     options.jupyter = [each for each in rest if each != "--"]
@@ -113,9 +120,11 @@ def _add_estimate_options(parser: ArgumentParser, prints_figures: bool) -> None:
         "--hardware", default="h100", help="a100, h100 (default), h200, b200, or a file of figures"
     )
     group.add_argument("--memory", type=_bytes, metavar="SIZE", help="of one device, such as 40GB")
+    group.add_argument(
+        "--trainer", default="torch", help="torch (default), torchtitan, megatron, nanotron or fsdp"
+    )
     if prints_figures:
         group.add_argument("--inference", action="store_true", help="no gradients or optimizer")
-        group.add_argument("--recompute", action="store_true", help="checkpoint each layer")
         parser.add_argument("--json", action="store_true", help="print JSON, in bytes and seconds")
 
 
