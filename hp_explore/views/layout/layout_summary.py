@@ -60,8 +60,10 @@ def facts_html(
     if parts := [axis for axis in layout.axes if axis.is_part]:
         rows["axes"] = axes_words(parts)
     if stages:
+        ((axis, position),) = on
+        at = f", at {axis.name}={position}" * (position != stages[0])
         rows["stage"] = ", ".join(map(str, stages)) + (
-            " (the first is drawn)" if stages[1:] else ""
+            " (the first is drawn)" if stages[1:] else at
         )
     if shape is not None:
         local = layout.local_shape(shape)
