@@ -18,7 +18,7 @@ _DEVICES_LOOKED_AT = 64
 _PAIR = 0.84  # Two devices reach this share of the rate of more.
 _POINT_TO_POINT = 0.84  # And so do sends, of which an all-to-all is made.
 _HALF_RAMP_BYTES = 5.7e6
-_HANDSHAKE_HOPS, _HANDSHAKE_BYTES = 8.3, 59e3  # A larger send waits until its receiver is ready.
+_HANDSHAKE_HOPS, _HANDSHAKE_BYTES = 7, 59e3  # A larger send waits until its receiver is ready.
 
 
 def crosses_nodes(mesh: Mesh, axes: Iterable[str], hardware: Hardware) -> bool:

@@ -30,7 +30,7 @@ def run_pass(
     """Simulate a pass for a microbatch. The host starts level with the device, and runs ahead."""
     times = PassTimes()
     skipped = {When.FIRST: not is_first, When.LAST: not is_last}
-    now = issued = 0.0
+    now = issued = slowed = 0.0
     free: dict[str, float] = defaultdict(float)
     ends: dict[Task, float] = {}
     for task in tasks:
@@ -54,13 +54,15 @@ def run_pass(
             times.spans.append((start := max(now, free[task.stream]), task))
             free[task.stream] = ends[task] = start + task.seconds
         if task.blocks:
-            stall = free[task.stream] - now
-        else:
-            stall = 0 if task.stream == PIPELINE else interference * task.seconds
-        times.communication += stall
-        now += stall
+            times.communication += free[task.stream] - now
+            now = free[task.stream]
+        elif task.when is When.LAST:  # It slows what follows, but not the send.
+            slowed += interference * task.seconds
+        elif task.stream != PIPELINE:
+            times.communication += interference * task.seconds
+            now += interference * task.seconds
     sent = free.pop(PIPELINE, 0)
-    times.seconds = max([now, *free.values()])
+    times.seconds = max([now + slowed, *free.values()])
     times.communication += times.seconds - now
     times.sent = max(sent, now)
     return times

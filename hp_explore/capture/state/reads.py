@@ -38,7 +38,7 @@ class StateRecorder:
         self._objects: dict[int, tuple[Any, Place, dict[str, Any]]] = {}
         self._functions: dict[int, tuple[Any, list[StateRead]]] = {}
         self._through: dict[tuple[int, str], list[StateRead]] = {}
-        self._class_attribute = functools.cache(inspect.getattr_static)  # Layers share classes.
+        self._class_attribute: Callable[..., Any] = functools.cache(inspect.getattr_static)
         self._is_random = False
         self._callee = callee
 
