@@ -3,7 +3,6 @@
 from collections.abc import Iterable
 
 from hp_explore.errors import PlanError
-from hp_explore.graph.wording import sentence
 from hp_explore.plan.fields import bulleted
 
 
@@ -11,6 +10,8 @@ class ExportError(PlanError):
     """The format cannot express this plan. `reasons` has a sentence for each thing it lacks."""
 
     def __init__(self, title: str, reasons: Iterable[str]) -> None:
+        from hp_explore.graph.wording import sentence  # It loads torch, which --help must not.
+
         self.reasons = tuple(map(sentence, reasons))
         super().__init__(title, self.reasons)
 
