@@ -1,19 +1,25 @@
 """Handlers for torch calls: operators, metadata queries, reads of values, devices and refusals."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 
+from hp_explore.capture.calls.autocast import ELIGIBLE, casts_for
 from hp_explore.capture.calls.proxies import Proxies
 from hp_explore.capture.calls.refusal import Refusal
-from hp_explore.graph.arguments import READS_MEMORY
-from hp_explore.graph.op_names import op_name
+from hp_explore.graph.arguments import READS_MEMORY, fill
+from hp_explore.graph.op_names import CASTS, op_name
 from hp_explore.graph.program import Placeholder
 from hp_explore.graph.properties import AS_FUNCTIONS
-from hp_explore.graph.pytree import substitute
-from hp_explore.graph.torch_private import PRIVATE_QUERIES, PRIVATE_UTILITIES, HigherOrderOperator
+from hp_explore.graph.pytree import flat, substitute
+from hp_explore.graph.torch_private import (
+    PRIVATE_QUERIES,
+    PRIVATE_UTILITIES,
+    HigherOrderOperator,
+    tree_map_only,
+)
 from hp_explore.graph.wording import value_words
 
 Kwargs = dict[str, Any]
@@ -75,15 +81,46 @@ def handler_for(fn: Any) -> Handler:
 
 
 def _record(proxies: Proxies, fn: Any, args: tuple[Any, ...], kwargs: Kwargs) -> Any:
-    if torch.is_autocast_enabled("cpu") or torch.is_autocast_enabled("cuda"):
-        raise Refusal(
-            "autocast picks dtypes by device, so the trace would not hold on another. "
-            "Cast the model and inputs instead, as in model.to(torch.bfloat16)."
-        )
     if kwargs.get("device") is not None:
         proxies.note_device(kwargs["device"])
         kwargs = {**kwargs, "device": Placeholder.DEVICE}
+    if proxies.autocast and op_name(fn) not in CASTS:
+        return _record_with_casts(proxies, proxies.autocast, fn, args, kwargs)
     return proxies.call(fn, args, kwargs)
+
+
+def _record_with_casts(
+    proxies: Proxies, dtype: torch.dtype, fn: Any, args: tuple[Any, ...], kwargs: Kwargs
+) -> Any:
+    """Record a call under autocast to `dtype`, with each of autocast's casts as a call."""
+    tensors = [*dict.fromkeys(x for x in flat((args, kwargs)) if isinstance(x, torch.Tensor))]
+    data = [proxies.traced(tensor).data for tensor in tensors]
+    if not any(each.dtype in ELIGIBLE for each in data):
+        return proxies.call(fn, args, kwargs)
+
+    def arguments(others: Sequence[Any]) -> Any:
+        new = dict(zip(map(id, tensors), others, strict=True))
+        return substitute((args, kwargs), lambda leaf: new.get(id(leaf), leaf))
+
+    def invoke(others: Sequence[torch.Tensor]) -> Any:
+        own_args, own_kwargs = fill(arguments(others), (), "meta")
+        return fn(*own_args, **own_kwargs)
+
+    def cast(tensor: torch.Tensor, to: torch.dtype) -> torch.Tensor:
+        if proxies.traced(tensor).data.dtype == to:
+            return tensor
+        grad_enabled = torch.is_grad_enabled()
+        with proxies.recorder.implicitly(), torch.set_grad_enabled(grad_enabled):
+            return proxies.call(torch.Tensor.to, (tensor, to), {})
+
+    key = fn, dtype, repr(arguments([(i, x.shape, x.dtype) for i, x in enumerate(data)]))
+    if (casts := proxies.casts.get(key)) is None:
+        casts = proxies.casts[key] = casts_for(op_name(fn), invoke, data, proxies.device, dtype)
+    result = proxies.call(fn, *arguments([*map(cast, tensors, casts.operands)]))
+    if casts.results is None:
+        return result
+    dtypes = iter(casts.results)
+    return tree_map_only(torch.Tensor, lambda tensor: cast(tensor, next(dtypes)), result)
 
 
 def _factory(proxies: Proxies, fn: Any, args: tuple[Any, ...], kwargs: Kwargs) -> Any:

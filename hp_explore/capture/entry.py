@@ -10,6 +10,7 @@ from hp_explore.capture.hub.examples import check_sizes, example_inputs
 from hp_explore.capture.hub.load import is_hub_model, load_model, names_a_model
 from hp_explore.capture.record import record
 from hp_explore.errors import TraceError
+from hp_explore.graph.autocast_state import autocast_dtype
 from hp_explore.graph.op_names import function_class
 from hp_explore.graph.program import Program
 
@@ -53,7 +54,8 @@ def trace(
             "batch= and tokens= size the inputs that are made up for a Hugging Face model that is "
             "given none. Leave them out, and pass tensors of the size that you want."
         )
-    program = record(_callable(callee), args, kwargs, progress)
+    autocast = {kind: autocast_dtype(kind) for kind in ("cpu", "cuda", "mps", "xpu")}
+    program = record(_callable(callee), args, kwargs, progress, autocast=autocast)
     program.origin, program.from_config = origin, callee is not fn_or_module
     return program
 

@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from types import MappingProxyType
 from typing import Any
 
 import torch
@@ -18,6 +19,7 @@ from hp_explore.capture.patches import listening
 from hp_explore.capture.state.snapshot import Snapshot, random_state_kept
 from hp_explore.capture.tracer import Tracer
 from hp_explore.errors import TraceError
+from hp_explore.graph.autocast_state import autocasting
 from hp_explore.graph.gc_pause import collector_paused
 from hp_explore.graph.op_names import function_class, op_name
 from hp_explore.graph.program import Program, Region, Value
@@ -34,15 +36,20 @@ def record(
     progress: Callable[[int], Any] | None = None,
     *,
     device_type: str | None = None,
+    autocast: Mapping[str, torch.dtype | None] = MappingProxyType({}),
+    compute_dtype: torch.dtype | None = None,
     make_tracer: Callable[[Proxies], Tracer] = Tracer,
 ) -> Program:
     """Run `callee` under the tracer. Gradients are on, whatever the caller's mode.
 
-    Proxies report the device of the model or its inputs, or one of `device_type`.
+    Proxies report the device of the model or its inputs, or one of `device_type`. `autocast` gives
+    a dtype by type of device, in place of the caller's. Floating-point parameters and inputs are
+    seen in `compute_dtype`, if there is one.
     """
     root = Region("", callee)
     snapshot = Snapshot()
-    proxies = Proxies(Recorder(root, is_operator(callee), progress), Sources(snapshot))
+    sources = Sources(snapshot, compute_dtype)
+    proxies = Proxies(Recorder(root, is_operator(callee), progress), sources)
     tracer = make_tracer(proxies)
     try:
         with (
@@ -50,8 +57,9 @@ def record(
             torch.enable_grad(),
             random_state_kept() as has_drawn,
             collector_paused(),
+            autocasting(),
         ):
-            return _record(tracer, root, args, kwargs, device_type, has_drawn)
+            return _record(tracer, root, args, kwargs, device_type, autocast, has_drawn)
     except TraceCancelled as cancelled:
         raise cancelled.args[0] from None
     except Refusal as refusal:
@@ -66,7 +74,26 @@ def record(
         raise TraceError(f"{where}{type(error).__name__}: {error}") from error
     finally:
         snapshot.restore()
-        proxies.release()
+        with autocasting():
+            proxies.release()
+
+
+def record_like(
+    program: Program,
+    callee: Any,
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any],
+    progress: Callable[[int], Any] | None = None,
+    **options: Any,
+) -> Program:
+    """As `record`, under the autocast and in the precision that `program` was traced with."""
+    kind = program.device_type
+    alike: dict[str, Any] = {"compute_dtype": program.compute_dtype}
+    if program.root.has_autocast:
+        alike |= {"device_type": kind, "autocast": {kind: program.autocast}}
+    again = record(callee, args, kwargs, progress, **alike | options)
+    again.origin, again.from_config = program.origin, program.from_config
+    return again
 
 
 def _record(
@@ -75,6 +102,7 @@ def _record(
     args: Sequence[Any],
     kwargs: Mapping[str, Any],
     device_type: str | None,
+    autocast: Mapping[str, torch.dtype | None],
     has_drawn: Callable[[], bool],
 ) -> Program:
     proxies, sources = tracer.proxies, tracer.proxies.sources
@@ -88,18 +116,25 @@ def _record(
     def copy_input(path: str, tensor: torch.Tensor) -> torch.Tensor:
         check_source(path, tensor)
         data = copy_with_strides(tensor.detach().as_subclass(torch.Tensor))
+        if sources.compute_dtype and data.is_floating_point():
+            data = data.to(sources.compute_dtype)
         name = unique(path, inputs)
         data.requires_grad_(tensor.requires_grad)
-        value = Value(name, "input", type_of(tensor), data=data)
+        value = Value(name, "input", type_of(data), data=data)
         inputs[name], given[value] = value, tensor
         return data
 
     example = map_arguments(names, args, kwargs, copy_input)
     cells = [proxies.source_cell(value, tensor.is_leaf) for value, tensor in given.items()]
     args, kwargs = with_tensors(example, map(proxies.new, cells))
-    stored = (value.data for value in sources.params.values() if value.data is not None)
+    stored = [value.data for value in sources.params.values() if value.data is not None]
+    proxies.is_on_meta = any(tensor.is_meta for tensor in stored or given.values())
+    if proxies.is_on_meta and not device_type and not autocast.get("cpu"):
+        device_type = next((kind for kind, dtype in autocast.items() if dtype), None)
     proxies.device = _device_of([*given.values(), *stored], device_type)
-    with listening(tracer), tracer:
+    proxies.is_on_meta &= device_type is None
+    around = autocast.get(proxies.device.type)
+    with listening(tracer), autocasting(proxies.device.type, around), tracer:
         tracer.unobserved(tracer.state.start, root)
         tracer.run_region(root, args, kwargs)
     if tracer.refusal:
@@ -119,6 +154,8 @@ def _record(
         updates,
         state=state,
         device_type=proxies.device.type,
+        autocast=around,
+        compute_dtype=sources.compute_dtype,
     )
     _drop_unused_implicit_calls(program)
     fold_chunks(program)

@@ -1,5 +1,6 @@
 """The mode that traced code runs under: it turns calls into nodes and module calls into regions."""
 
+import contextlib
 import inspect
 import sys
 from collections.abc import Callable
@@ -18,6 +19,7 @@ from hp_explore.capture.control import ControlFlow
 from hp_explore.capture.patches import this_thread
 from hp_explore.capture.state.reads import StateRecorder
 from hp_explore.errors import TraceError
+from hp_explore.graph.autocast_state import autocast_dtype, autocasting
 from hp_explore.graph.op_names import positional_names
 from hp_explore.graph.program import Region, Value
 from hp_explore.graph.pytree import map_arguments, map_named, unique
@@ -26,8 +28,11 @@ from hp_explore.graph.torch_private import (
     call_module,
     has_backward_hooks,
     in_transform,
+    is_any_autocast_enabled,
 )
 from hp_explore.graph.wording import module_words
+
+_NOTHING = contextlib.nullcontext()
 
 
 class Tracer(TorchFunctionMode):
@@ -53,7 +58,7 @@ class Tracer(TorchFunctionMode):
         """Do the tracer's own work, which is no part of the program."""
         listener, this_thread.listener = this_thread.listener, None
         try:
-            with DisableTorchFunction():
+            with DisableTorchFunction(), self._autocast_set_aside():
                 if not torch.is_inference_mode_enabled():
                     return work(*args)
                 with torch.inference_mode(False), torch.no_grad():
@@ -63,6 +68,23 @@ class Tracer(TorchFunctionMode):
             raise self.refusal from None
         finally:
             this_thread.listener = listener
+
+    def _autocast_set_aside(self) -> contextlib.AbstractContextManager[None]:
+        """Note the autocast in force, and turn it off: its casts are recorded as calls."""
+        proxies = self.proxies
+        if not is_any_autocast_enabled():
+            proxies.autocast = None
+            return _NOTHING
+        proxies.autocast = autocast_dtype(proxies.device.type)
+        region: Region | None = self.recorder.scope.region if proxies.autocast else None
+        while region and not region.has_autocast:
+            region.has_autocast, region = True, region.parent
+        if proxies.is_on_meta and proxies.device.type == "cpu" and not proxies.autocast:
+            raise Refusal(
+                "autocast is on for a GPU, but a model on the meta device is traced as on the CPU. "
+                "Enter torch.autocast('cuda') around hp.trace too, or name x.device.type."
+            )
+        return autocasting()
 
     def read_attribute(self, holder: Any, name: str) -> None:
         if (reads := self.state.known(holder, name)) is None:

@@ -45,6 +45,8 @@ class Selection:
 
 def simplest_form(call: ModuleCall) -> Selection:
     """The first form that passes validation. For `PRINTED`, `why` is the bare reason."""
+    if call.region.has_autocast:
+        return Selection(Form.PRINTED, "its source leaves the casts to torch.autocast")
     trees = ReshardTrees(call)
     attempts: list[Callable[[ReshardTrees], Selection]] = [_edited]
     draws = any(isinstance(x, Compute) and stream_of(x) for x in trees.items)

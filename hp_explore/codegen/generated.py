@@ -6,7 +6,8 @@ import threading
 from hp_explore.capture.patches import patches_kept
 from hp_explore.codegen.emit.listing import Form, Forward
 from hp_explore.codegen.emit.namespace import Namespace
-from hp_explore.codegen.file.assemble import Variant, file_text, variants_of
+from hp_explore.codegen.file.assemble import Variant, file_text, forwards_text, variants_of
+from hp_explore.codegen.file.step_notes import not_expressed
 from hp_explore.codegen.file.traced_record import AcceptedCalls
 from hp_explore.codegen.guards.accepted_calls import accepted_calls
 from hp_explore.codegen.modules.module_call import ModuleCall
@@ -35,7 +36,13 @@ class Generated:
 
     @functools.cached_property
     def text(self) -> str:
-        """The standalone file. It accepts other sizes and modes where the code is right."""
+        """The standalone file. It accepts other sizes and modes where the code is right.
+
+        For a plan that no file can run, it has only the reasons and the forwards.
+        """
+        if reasons := list(not_expressed(self._ranks)):
+            with self._lock:
+                return forwards_text(self._selector, self._variants, reasons)
         # It has a selector of its own, so that no preview waits for it.
         selector = Selector(self._ranks, Namespace())
         with patches_kept():

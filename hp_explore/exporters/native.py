@@ -1,17 +1,19 @@
-"""The formats that other parts of the package write, and that can express every plan."""
+"""The formats that other parts of the package write."""
 
 import functools
 from collections.abc import Mapping
 from typing import Any
 
+from hp_explore.exporters.refusal import refuse
 from hp_explore.inference import RankProgram
 from hp_explore.plan import ModelRecord
 from hp_explore.plan.files import plan_to_text
+from hp_explore.rules.from_plans import as_traced
 
 
 def plan_file(rank_program: RankProgram, filename: str) -> str:
     """The plan, with a note of the model and inputs that it was applied to."""
-    plan = rank_program.plan.replace(model=ModelRecord.of(rank_program.program))
+    plan = rank_program.plan.replace(model=ModelRecord.of(as_traced(rank_program.program)))
     return plan_to_text(plan, filename)
 
 
@@ -21,7 +23,9 @@ json_plan = functools.partial(plan_file, filename="plan.json")
 
 def generated_code(rank_program: RankProgram) -> str:
     from hp_explore.codegen import generate
+    from hp_explore.codegen.file.step_notes import not_expressed
 
+    refuse("The standalone Python file", not_expressed(rank_program), python_can=False)
     return generate(rank_program).text
 
 

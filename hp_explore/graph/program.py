@@ -189,6 +189,7 @@ class Region:
     reads_dtype: bool = field(default=False, repr=False)
     uses_default_device: bool = field(default=False, repr=False)
     named_devices: tuple[tuple[Span, ...], ...] = field(default=(), repr=False)
+    has_autocast: bool = field(default=False, repr=False)  # Some of it ran under `torch.autocast`.
 
 
 @dataclass(eq=False, repr=False)
@@ -207,6 +208,9 @@ class Program:
     from_config: bool = False  # Its model and inputs were made from a Hugging Face config.
     state: PythonState = field(default_factory=PythonState)
     device_type: str = "cpu"  # What its tensors reported while it was traced.
+    autocast: torch.dtype | None = None  # Of a `torch.autocast` around the trace.
+    # What a plan's precision casts parameters and inputs to. A parameter's `data` stays as it is.
+    compute_dtype: torch.dtype | None = None
     analyses: Analyses = field(default_factory=Analyses, init=False)
 
     @property

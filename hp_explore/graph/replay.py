@@ -17,7 +17,7 @@ def interpret(
     program: Program, sources: Tensors | None = None, device: torch.device | str = "cpu"
 ) -> Tensors:
     """Every value of `program`. A source that is not given has its traced data."""
-    known = {value: value.data for value in program.sources if value.data is not None}
+    known = {v: v.data.to(v.type.dtype) for v in program.sources if v.data is not None}
     known.update(sources or {})
     for call in program.calls:
         run_call(call, known, device)

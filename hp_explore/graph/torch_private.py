@@ -52,6 +52,24 @@ class DispatchMode(TorchDispatchMode):
         return False
 
 
+class ReportedOnDevice(torch.Tensor):
+    """A meta tensor that torch takes for one on a device. It needs a dispatch mode to compute."""
+
+    meta: torch.Tensor
+
+    @staticmethod
+    def __new__(cls, meta: torch.Tensor, device: torch.device) -> "ReportedOnDevice":
+        made = torch.Tensor._make_wrapper_subclass(
+            cls, meta.shape, meta.stride(), dtype=meta.dtype, device=device
+        )
+        made.meta = meta
+        return made
+
+    @classmethod
+    def __torch_dispatch__(cls, *call: Any) -> Any:  # type: ignore[override]
+        return NotImplemented
+
+
 def schemas(op: TorchOperator) -> list[FunctionSchema]:
     """The schema of each overload."""
     if isinstance(op, CustomOpDef):
@@ -90,6 +108,10 @@ def is_removed(name: str) -> bool:
 def in_transform() -> bool:
     """Whether this runs under `torch.vmap` or another function transform."""
     return torch._C._are_functorch_transforms_active()
+
+
+def is_any_autocast_enabled() -> bool:
+    return torch._C._is_any_autocast_enabled()
 
 
 def has_backward_hooks(module: torch.nn.Module) -> bool:

@@ -76,7 +76,7 @@ def _backward(ranks: RankProgram, step: Reshard | Send) -> Iterator[Collective]:
 def _gradient(ranks: RankProgram, source: Source) -> Iterator[Collective]:
     """What follows the backward pass for one source: its reduction, and the optimizer's step."""
     value, arrives, name = source.local.value, source.local.grad, source.local.value.name
-    if source.grad is None or arrives is None:
+    if source.reduced is None or arrives is None:
         return
     why = f"The plan keeps the gradient of {name} as {source.grad}."
     if arrives.partials:
@@ -84,10 +84,12 @@ def _gradient(ranks: RankProgram, source: Source) -> Iterator[Collective]:
             f"The ranks along {axes_words(axis for axis, _ in arrives.partials)} use the same "
             f"{name} on different data, so each has only a partial sum of its gradient."
         )
+    if source.reduced != source.grad:
+        why += " ZeRO 1: a rank needs only the shard of the sum that it updates."
     yield from _along(ranks, source, source.reduction, why, of_gradient=True)
     # A rank's virtual stages share its weights, and their gradients.
     if ranks.pipeline and (count := len({s % ranks.pipeline.size for s in source.stages})) > 1:
-        elements = math.prod(source.grad.local_shape(value.type.shape))
+        elements = math.prod(source.reduced.local_shape(value.type.shape))
         sent = math.ceil(
             2 * elements * sent_itemsize(ranks.plan, value, True) * (count - 1) / count
         )

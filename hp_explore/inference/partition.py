@@ -27,7 +27,7 @@ from hp_explore.inference.steps import RankProgram, Reshard, Send, all_steps, st
 from hp_explore.inference.verify import verify
 from hp_explore.layout.route import price
 from hp_explore.plan import Plan
-from hp_explore.rules.from_plans import with_rules
+from hp_explore.rules.from_plans import as_planned, as_traced
 
 # Up to this many calls, other policies are tried as well, and the cheapest outcome is kept.
 _SMALL_PROGRAM = 32
@@ -39,7 +39,7 @@ def partition(program: Program, plan: Plan, *, strict: bool = False) -> RankProg
     """Infers every layout. With `strict`, raises where the forward pass would communicate."""
     if not isinstance(program, Program) or not isinstance(plan, Plan):
         raise TypeError("infer takes a Program from hp.trace, and an hp.Plan.")
-    facts = facts_of(with_rules(program, plan.rules))
+    facts = facts_of(as_planned(program, plan))
     pins = _pins(facts, plan)
 
     def start(policy: Policy) -> PassState:
@@ -79,7 +79,7 @@ def _check(ranks: RankProgram, last_pass: Callable[..., object]) -> None:
 
 
 def _pins(facts: ProgramFacts, plan: Plan) -> ResolvedPins:
-    differences = plan.model.differences(facts.program) if plan.model else []
+    differences = plan.model.differences(as_traced(facts.program)) if plan.model else []
     note = f" The plan was made for something else: {' '.join(differences)}" if differences else ""
     try:
         pins = resolve_pins(facts, plan)

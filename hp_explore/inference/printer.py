@@ -63,7 +63,7 @@ class _Printer:
         self.names[local] = local.value.name
         notes = _gradients([local])
         if source.reduction:
-            notes.append(f"to {source.grad} by {_route(source.reduction)}")
+            notes.append(f"to {source.reduced} by {_route(source.reduction)}")
         if source.cut or source.to_optimizer or source.uncut:
             notes.append(f"updated as {source.optimizer}, then {_route(source.uncut)}")
         if source.stages:

@@ -259,7 +259,8 @@ Step = Compute | Reshard | Send | Control | Enter | Leave
 class Source:
     """An input, parameter, buffer or constant, as it is stored.
 
-    Once backward has added up a gradient in `local.grad`, it goes along `reduction` to `grad`.
+    Once backward has added up a gradient in `local.grad`, it goes along `reduction` to `reduced`.
+    That is `grad`, the layout in which it is kept, or under ZeRO 1 the optimizer's part of it.
     A source that several `stages` use also has its gradient summed over those stages.
     """
 
@@ -271,6 +272,10 @@ class Source:
     to_optimizer: Route = ()  # Before the optimizer's step: of the gradient, to `optimizer`.
     cut: Route = ()  # Of the parameter, from storage to `optimizer`.
     uncut: Route = ()  # After the step: of the parameter, back to storage.
+
+    @property
+    def reduced(self) -> Layout | None:
+        return self.reduction[-1].target if self.reduction else self.grad
 
 
 @dataclass(frozen=True, slots=True)
@@ -300,12 +305,17 @@ class RankProgram:
     steps: list[Step]
     outputs: tuple[ShardedValue, ...]  # One for each of `program.outputs`.
     updates: dict[Value, ShardedValue]  # Written source -> its last version, in the stored layout.
-    pipeline: Axis | None = None  # No layout uses it; stage `s` is position `s` on it.
+    pipeline: Axis | None = None  # No layout uses it; stage `s` is at position `s % size` on it.
     analyses: Analyses = field(default_factory=Analyses, init=False)
 
     @property
     def mesh(self) -> Mesh:
         return self.plan.mesh
+
+    @property
+    def last_stages(self) -> tuple[int, ...]:
+        """The stage that gives the outputs, in a tuple that is empty without a pipeline."""
+        return (len(self.plan.pipeline.starts),) if self.plan.pipeline else ()
 
     def __str__(self) -> str:
         from hp_explore.inference.printer import program_text

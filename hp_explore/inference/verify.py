@@ -124,9 +124,10 @@ def _has_routes(source: Source) -> bool:
     stored, updated = source.local.layout.with_partials(), source.optimizer
     if not source.grad or not source.local.grad:
         return source.grad is source.local.grad
-    routes = [(source.reduction, source.local.grad, source.grad)]
+    reduced = updated if updated and source.reduced == updated else source.grad
+    routes = [(source.reduction, source.local.grad, reduced)]
     if updated:
-        routes += [(source.to_optimizer, source.grad, updated), (source.cut, stored, updated)]
+        routes += [(source.to_optimizer, reduced, updated), (source.cut, stored, updated)]
         routes += [(source.uncut, updated, stored)]
     return all(_chains(*each, source.local.value) for each in routes)
 

@@ -1,7 +1,8 @@
-"""Rules that a plan carries. They hold for that plan alone, and register nothing.
+"""The program as a plan has it: with the plan's own rules, and in its precision.
 
 Every pass finds a call's rule by its `Op`. So a plan with rules is inferred on a copy of the
-program whose `Op`s have them, and whatever reads the per-rank program later finds the same.
+program whose `Op`s have them, and whatever reads the per-rank program later finds the same. Under
+a precision it is inferred on a second trace, in which parameters and inputs have the compute dtype.
 """
 
 import copy
@@ -11,9 +12,14 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from hp_explore.errors import PlanError, suggest
+import torch
+
+from hp_explore.capture.retrace import retrace
+from hp_explore.errors import PlanError, TraceError, suggest
+from hp_explore.graph.analysis_cache import cached_analysis
 from hp_explore.graph.program import Body, Call, Op, Program, Region, Span, TensorType, Value
 from hp_explore.graph.pytree import ATOMS, entries
+from hp_explore.plan import Plan
 from hp_explore.plan.fields import at, saying_where, short
 from hp_explore.rules.signature import Signature, read_signature
 
@@ -29,6 +35,12 @@ class _OpWithRule(Op):
 @dataclass(eq=False, repr=False)
 class _ProgramWithRules(Program):
     traced: Program = field(kw_only=True)
+    rules: Mapping[str, str] = field(kw_only=True)
+
+
+@dataclass(eq=False, repr=False)
+class _CastProgram(Program):
+    uncast: Program = field(kw_only=True)
 
 
 # By the traced program and the rules, for as long as something uses the copy.
@@ -36,15 +48,44 @@ _copies: weakref.WeakValueDictionary[object, Program] = weakref.WeakValueDiction
 
 
 def as_traced(program: Program) -> Program:
-    """The program that the user holds, without any plan's rules."""
+    """The program that the user holds, without any plan's rules or precision."""
+    program = _without_rules(program)
+    return program.uncast if isinstance(program, _CastProgram) else program
+
+
+def as_planned(program: Program, plan: Plan) -> Program:
+    """The program that `plan` is inferred on; `program` itself if the plan does not change it."""
+    if plan.precision is None:
+        return with_rules(program, plan.rules)
+    rules = plan.rules or (program.rules if isinstance(program, _ProgramWithRules) else {})
+    return with_rules(_in_dtype(as_traced(program), getattr(torch, plan.precision.compute)), rules)
+
+
+def _without_rules(program: Program) -> Program:
     return program.traced if isinstance(program, _ProgramWithRules) else program
+
+
+@cached_analysis
+def _in_dtype(program: Program, dtype: torch.dtype) -> Program:
+    """`program` on casts of its parameters and inputs, as under FSDP's `MixedPrecisionPolicy`."""
+    dtypes = {value.type.dtype for value in (*program.params.values(), *program.inputs.values())}
+    if not any(each.is_floating_point for each in dtypes - {dtype}):
+        return program
+    try:
+        again = retrace(program, *program.example, compute_dtype=dtype)
+    except TraceError as error:
+        raise PlanError(
+            f"precision: {program.name} cannot be traced with its parameters and inputs in "
+            f"{dtype}, while its buffers stay as they are. {error}"
+        ) from error
+    return _CastProgram(**_fields(again), uncast=program)
 
 
 def with_rules(program: Program, rules: Mapping[str, str]) -> Program:
     """`program` with these signatures, by operator name; itself if there are none."""
     if not rules:
         return program
-    traced = as_traced(program)
+    traced = _without_rules(program)
     key = traced, frozenset(rules.items())
     if (found := _copies.get(key)) is None:
         found = _copies[key] = _with_rules(traced, rules)
@@ -64,18 +105,18 @@ def _with_rules(traced: Program, rules: Mapping[str, str]) -> Program:
             ops[op] = _OpWithRule(**_fields(op), plans_rule=rule) if rule else op
         return ops[op]
 
-    fields = _copied(_fields(traced), with_its_rule)
+    fields = _copied(_fields(traced, Program), with_its_rule)
     called = {op.name for op in ops}
     for name in rules:
         if name not in called:
             raise PlanError(
                 f"rules: {traced.name} calls no operator {short(name)}.{suggest(name, called)}"
             )
-    return _ProgramWithRules(**fields, traced=traced)
+    return _ProgramWithRules(**fields, traced=traced, rules=rules)
 
 
-def _fields(record: Any) -> dict[str, Any]:
-    return {f.name: getattr(record, f.name) for f in dataclasses.fields(record) if f.init}
+def _fields(record: Any, kind: Any = None) -> dict[str, Any]:
+    return {f.name: getattr(record, f.name) for f in dataclasses.fields(kind or record) if f.init}
 
 
 def _copied(tree: Any, new_op: Callable[[Op], Op]) -> Any:

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from hp_explore.capture.example_inputs import resized, with_example
-from hp_explore.capture.record import record
+from hp_explore.capture.record import record_like
 from hp_explore.errors import TraceError
 from hp_explore.graph.process_state import GENERATOR_LOCK
 from hp_explore.graph.program import Program, Value
@@ -69,7 +69,7 @@ def scale_down(program: Program, plan: Plan, *, seed: int = 0) -> ScaledDown:
         words = [v.type.shape[0] for v, names in named.items() if names[0] == "vocabulary"]
         bound = min(words, default=2)
         example = with_example(found.program, lambda _, t: init_weights.random_input(t, bound))
-        small = record(callee, *example)
+        small = record_like(program, callee, *example)
     mapped, _ = map_plan(plan, program, small, found.left_out)
     return ScaledDown(small, mapped, _note(program, small, found))
 
@@ -120,6 +120,7 @@ class _Builder:
         makers = (pin.value.producer for pin in pins if pin.section == "values")
         may_widen = (
             (self.is_module or not self.program.params)
+            and not (self.plan.precision or self.program.root.has_autocast)
             and any(value.type.dtype in HALVES for value in self.program.sources)
             and not any(
                 call.op.name in VANISHING_CASTS for call in makers if call
@@ -160,7 +161,8 @@ class _Builder:
             leave_out(model, spare)
         if widen and self.is_module:
             change_tensors(model, lambda name, tensor: widened(tensor))
-        small = record(model, *with_example(self.program, self._sizing(model, scale, widen)))
+        example = with_example(self.program, self._sizing(model, scale, widen))
+        small = record_like(self.program, model, *example)
         elements = sum(value.type.numel for value in small.sources)
         if elements > MOST_ELEMENTS:
             raise TraceError(

@@ -12,7 +12,6 @@ from hp_explore.layout import Layout
 from hp_explore.layout.split import Blocks, Split, is_even, piece_lengths, split_text
 from hp_explore.plan import Plan
 from hp_explore.plan.patterns import matching
-from hp_explore.plan.step import RECOMPUTE_NAMES
 
 _BY_TENSOR = ("inputs", "outputs", "params", "params_used", "grads", "optimizer", "values")
 _BY_MODULE = ("module_inputs", "module_outputs")
@@ -117,10 +116,8 @@ def map_plan(plan: Plan, program: Program, small: Program, left_out: set[str]) -
             for rule in getattr(plan, section)
             if (match := tuple(pattern for pattern in rule.match if matching(pattern, modules)))
         ]
-    sections["recompute"] = [
-        each for each in plan.recompute if each in RECOMPUTE_NAMES or matching(each, modules)
-    ]
-    return plan.replace(**sections, model=None), even
+    # A run recomputes nothing, and the modules that the plan names for it may be left out.
+    return plan.replace(**sections, recompute=None, model=None), even
 
 
 def _scaled(split: Split, old: int, new: int) -> Split:

@@ -7,7 +7,7 @@ import torch
 
 from hp_explore.capture.example_inputs import resized, with_example
 from hp_explore.capture.hub.examples import check_sizes
-from hp_explore.capture.record import record
+from hp_explore.capture.record import record_like
 from hp_explore.errors import TraceError
 from hp_explore.graph.program import Program, Value
 from hp_explore.inference.analysis.input_dims import input_names, input_sizes
@@ -37,6 +37,4 @@ def trace_at_size(
         dims = zip(names[value], tensor.shape, strict=True)
         return resized(tensor, [changes.get((name or "", size)) or size for name, size in dims])
 
-    again = record(program.root.callee, *with_example(program, sized), progress)
-    again.origin, again.from_config = program.origin, program.from_config
-    return again
+    return record_like(program, program.root.callee, *with_example(program, sized), progress)

@@ -6,6 +6,7 @@ from typing import Any
 
 from hp_explore.errors import RunError, suggest
 from hp_explore.inference.steps import RankProgram
+from hp_explore.schedule.orders import schedule_of
 from hp_explore.targets.job import Job, Outcome, Runnable
 from hp_explore.targets.local.interpreter import run_locally
 from hp_explore.targets.registry import Target
@@ -29,6 +30,11 @@ def _compile_for_workers(
 ) -> Runnable:
     from hp_explore.targets.distributed.launch import WorkerOptions, run_distributed
 
+    if schedule_of(rank_program.plan).virtual_stages > 1:
+        raise RunError(
+            "Workers run the generated code, which has one pipeline stage on a rank. Check virtual "
+            "stages with target='local', on a plan without source rules."
+        )
     known = ("timeout", "bucket_bytes", *defaults)
     for name, given in options.items():
         if name not in known:

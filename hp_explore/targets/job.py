@@ -81,6 +81,7 @@ class Draw:
 
     step: Compute
     shards: Shards
+    microbatches: Sequence["Draw"] = ()  # If each drew its own part of the batch's numbers.
 
 
 @dataclass(frozen=True)

@@ -9,11 +9,12 @@ import torch
 from hp_explore.capture.check_inputs import bind_inputs
 from hp_explore.display import bytes_text
 from hp_explore.errors import LayoutError, PlanError, RunError, TraceError
-from hp_explore.graph.program import Value
+from hp_explore.graph.program import Program, Value
 from hp_explore.graph.wording import value_words
 from hp_explore.inference import partition
 from hp_explore.inference.steps import Compute, RankProgram, steps_of_kind
 from hp_explore.layout.split import axes_of
+from hp_explore.rules.from_plans import as_traced
 from hp_explore.scaled_down.build import scale_down
 from hp_explore.targets.common import limits
 from hp_explore.targets.common.reductions import is_inexact
@@ -46,10 +47,11 @@ def prepare_model(
     seed: int,
 ) -> PreparedModel:
     program = rank_program.program
-    tensors = {value: _data(value) for value in program.sources}
+    tensors = {value: _data(value, program) for value in program.sources}
     has_own_inputs = args is not None or kwargs is not None
     if has_own_inputs:
-        tensors |= bind_inputs(program, () if args is None else args, kwargs)
+        given = bind_inputs(as_traced(program), () if args is None else args, kwargs)
+        tensors |= zip(program.inputs.values(), given.values(), strict=True)
     is_empty = any(tensors[value].is_meta for value in program.params.values())
     is_wasteful = is_empty and not limit.is_chosen and needed > _MOST_BYTES_ON_RANDOM_WEIGHTS
     why = "A scaled-down model could not take your inputs."
@@ -81,7 +83,7 @@ def _scaled_down(
             f"At the smaller sizes other reshards are cheapest, so {len(other)} of {len(ours)} "
             f"values have other layouts than at full size. The first is {value_words(other[0])}."
         )
-    tensors = {value: _data(value) for value in scaled.program.sources}
+    tensors = {value: _data(value, small.program) for value in small.program.sources}
     fits = limits.fits_in_float64(scaled.program, still, limit)
     return _with_values(PreparedModel(small, tensors, fits, notes, is_twin=True), seed)
 
@@ -96,10 +98,11 @@ def _layouts(rank_program: RankProgram) -> dict[Value, object]:
     }
 
 
-def _data(value: Value) -> torch.Tensor:
+def _data(value: Value, program: Program) -> torch.Tensor:
     data, kind = value.data, value.type
     assert data is not None
-    if (tuple(data.shape), data.dtype) != (kind.shape, kind.dtype):
+    is_cast = kind.dtype == program.compute_dtype and value.kind == "param"
+    if tuple(data.shape) != kind.shape or (data.dtype != kind.dtype and not is_cast):
         raise TraceError(
             f"{value.name} is now {data.dtype}{list(data.shape)}, and was "
             f"{kind.dtype}{list(kind.shape)} when it was traced. Trace the model again."
@@ -108,7 +111,10 @@ def _data(value: Value) -> torch.Tensor:
 
 
 def _with_values(model: PreparedModel, seed: int) -> PreparedModel:
-    """Give random values to the sources on the meta device, which have none."""
+    """Cast the sources as the plan's precision does, and fill those on meta at random."""
+    for value, tensor in model.tensors.items():
+        if tensor.dtype != value.type.dtype:
+            model.tensors[value] = tensor.detach().to(value.type.dtype)
     generator = torch.Generator().manual_seed(seed + 1)
     empty = [value for value, tensor in model.tensors.items() if tensor.is_meta]
     device = model.device

@@ -83,10 +83,11 @@ def groups(mesh: Mesh, axes: tuple[Axis, ...]) -> tuple[tuple[int, ...], ...]:
 @functools.lru_cache(maxsize=256)
 def places_in(mesh: Mesh, pipeline: Axis | None, stages: tuple[int, ...]) -> tuple[int, ...]:
     """The places of the ranks in any of `stages`; of all ranks if there are none."""
+    if pipeline is None or not stages:
+        return tuple(range(mesh.size))
+    positions = {stage % pipeline.size for stage in stages}
     return tuple(
-        place
-        for place, at in enumerate(coordinates(mesh))
-        if pipeline is None or not stages or pipeline.position(at) in stages
+        place for place, at in enumerate(coordinates(mesh)) if pipeline.position(at) in positions
     )
 
 

@@ -68,7 +68,7 @@ class Run(Drawn):
 
     def profile(self, hardware: Any = "h100") -> Profile:
         """The timings and the peak memory, beside the estimates for `hardware`."""
-        cost = estimate(self._rank_program, hardware, training=self.backward)
+        cost = estimate(self._rank_program, hardware, training=self.backward, recompute=False)
         return profile_of(self._rank_program, cost, self.timings, self.device, self.peak_memory)
 
     @property
@@ -82,6 +82,8 @@ class Run(Drawn):
         ranks = "1 rank matches" if count == 1 else f"{count} ranks match"
         what = "result and gradients" if self._outcome and self._outcome.gradients else "result"
         error = f"largest error {self.max_error:.2g}"
+        if self._verdict.microbatches > 1:
+            error += f", also in {self._verdict.microbatches} microbatches"
         return f"{start}{ranks} the unsharded {what} on {self.device}, {error}."
 
     def fetch(self, key: Key) -> list[torch.Tensor | None]:

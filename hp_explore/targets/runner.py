@@ -4,7 +4,7 @@ import dataclasses
 import gc
 import math
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -23,6 +23,7 @@ from hp_explore.targets.common.gpu import device_failure, device_names, is_devic
 from hp_explore.targets.common.isolation import isolated
 from hp_explore.targets.job import Fault, Outcome, Progress, Runnable
 from hp_explore.targets.local.values import ValueStore
+from hp_explore.targets.microbatches.verdict import check_microbatches
 from hp_explore.targets.prepare import PreparedModel, prepare_model
 from hp_explore.targets.ranks import assign_devices
 from hp_explore.targets.registry import lineage, lower, target_registry
@@ -85,6 +86,21 @@ def _check_imports(plan: Plan, allowed: bool) -> None:
         )
 
 
+def _notes_on_the_step(plan: Plan, target: str) -> Iterator[str]:
+    """What the run did otherwise than the plan says."""
+    is_local = target == "local" and not plan.source_rules
+    if plan.microbatches > 1 and not is_local:
+        yield "This target ran the entire batch at once. The microbatches ran in this process."
+    if (precision := plan.precision) is None:
+        return
+    if precision.fp8:
+        yield f"fp8 is for estimates only: the products ran in {precision.compute}."
+    if precision.reduce != precision.compute and (
+        plan.source_rules or "distributed" in lineage(target)
+    ):
+        yield f"Workers reduce gradients in {precision.compute}, not in {precision.reduce}."
+
+
 def _set_up(
     model: PreparedModel,
     devices: Sequence[torch.device],
@@ -104,6 +120,12 @@ def _set_up(
     ]
     given = cotangents if backward else None
     reference = Reference(program, model.tensors, given, model.device, model.fits_in_float64)
+    if program.root.has_autocast and program.device_type != model.device.type:
+        reference = reference.recorded()
+        model.notes.append(
+            f"Autocast was traced for {program.device_type}, where this model is not, so the "
+            "shards were compared with the recorded calls."
+        )
     return RunSetup.of(model.rank_program, reference, devices, seed, progress)
 
 
@@ -140,6 +162,9 @@ def _run(model: PreparedModel, setup: RunSetup, runnable: Runnable, target: str)
         if job.cotangents is not None and outcome and not outcome.gradients:
             verdict.notes.append("No input or parameter requires a gradient, so none was compared.")
         verdict.notes += notes_on_untried_rules(rank_program)
+        if rank_program.plan.microbatches > 1 and not verdict.differs:
+            check_microbatches(setup, verdict)
+        verdict.notes += _notes_on_the_step(rank_program.plan, target)
     return Run(
         rank_program,
         outcome,

@@ -48,11 +48,6 @@ def in_a_thread(x):
         return pool.submit(torch.sin, x).result() + 1
 
 
-def under_autocast(x):
-    with torch.autocast("cpu"):
-        return x @ x
-
-
 @pytest.mark.parametrize(
     ("fn", "message"),
     [
@@ -64,7 +59,6 @@ def under_autocast(x):
         (in_a_thread, "computed out of sight"),
         (lambda x: nn.Parameter(LAYER(x)) * 2, "through Variable, Parameter"),
         (lambda x: torch.vmap(torch.sin)(x), "torch.vmap"),
-        (under_autocast, "autocast"),
         (lambda x: LAYER(x).sum().backward(), "Trace the forward pass alone"),
         (lambda x: x.resize_(9), "works on a tensor's memory"),
         (lambda x: torch.rand(3, generator=torch.Generator()), "cannot share a torch.Generator"),

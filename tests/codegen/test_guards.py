@@ -318,6 +318,36 @@ def a_model_that_is_not_the_traced_one_is_refused():
 
 
 @job
+def a_trace_under_autocast_computes_as_torch_does_or_raises():
+    class Mixed(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.low, self.exact = nn.Linear(8, 8), nn.Linear(8, 8)
+
+        def forward(self, x):
+            x = self.low(x)
+            with torch.autocast("cpu", enabled=False):
+                return self.exact(x.float())
+
+    with torch.autocast("cpu", torch.bfloat16):
+        program = hp.trace(Mixed(), (torch.randn(4, 8),))
+        made = Export(hp.infer(program, hp.Plan(MESH, ["[a, _]"])), other_sizes=True)
+
+    def run(rank):
+        model, own = made.parallelized()[1], made.shards(rank)[0]
+        with torch.autocast("cpu", torch.bfloat16):
+            want = made.model(*own)
+            close(model(*own), want, "inside the block")
+        close(model(*own), want, "outside the block")
+        with torch.autocast("cpu", torch.float16), refused("Autocast is torch.float16"):
+            model(*own)
+        with refused("With torch.float64"):
+            model.double()(*own)
+
+    return run
+
+
+@job
 def llama_keeps_working_as_people_train_it():
     model, inputs = tiny("llama")
     inputs |= {"labels": inputs["input_ids"]}

@@ -2,11 +2,12 @@
 
 import contextlib
 import weakref
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from typing import Any
 
 import torch
 
+from hp_explore.capture.calls.autocast import Casts
 from hp_explore.capture.calls.functionalize import TensorCell, View, current, write
 from hp_explore.capture.calls.materialize import compute
 from hp_explore.capture.calls.proxy_tensor import give_values, mark_of, new_proxy
@@ -21,12 +22,17 @@ from hp_explore.graph.pytree import ATOMS, substitute
 from hp_explore.graph.torch_private import tree_map_only
 from hp_explore.graph.wording import value_words
 
+_MOST_CAST_ELEMENTS = 1 << 20  # A larger weight is cast on meta: Python cannot read it anyway.
+
 
 class Proxies:
     def __init__(self, recorder: Recorder, sources: Sources) -> None:
         self.recorder = recorder
         self.sources = sources
         self.device = torch.device("cpu")  # What every proxy reports.
+        self.is_on_meta = False  # Whether the model has no device of its own.
+        self.autocast: torch.dtype | None = None  # In force for the call that is being recorded.
+        self.casts: dict[Hashable, Casts] = {}
         self.source_cells: dict[Value, TensorCell] = {}
         self._own: dict[TensorCell, int] | None = None  # A body's cells, to their proxies' ids.
         self._escaped: set[int] = set()
@@ -96,6 +102,10 @@ class Proxies:
             is_worth_copying = value.kind != "param" and data.numel() <= MOST_REAL_ELEMENTS
             is_copied = is_worth_copying and not data.is_meta
             data = data.to("cpu", copy=True) if is_copied else on_meta(data)
+        if data.dtype != value.type.dtype:
+            data = (on_meta(data) if data.numel() > _MOST_CAST_ELEMENTS else data).to(
+                value.type.dtype
+            )
         depends_on = DependsOn.WEIGHTS if value.kind == "param" else DependsOn.INPUTS
         traced = Traced(value, data.requires_grad_(value.type.requires_grad), depends_on)
         cell = self.source_cells[value] = TensorCell(traced)

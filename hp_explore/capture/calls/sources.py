@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import dataclasses
 import functools
 import inspect
 from collections.abc import Iterable, Iterator, Mapping
@@ -22,7 +23,8 @@ _DEEPEST_CONTAINER = 3
 
 
 class Sources:
-    def __init__(self, snapshot: Snapshot) -> None:
+    def __init__(self, snapshot: Snapshot, compute_dtype: torch.dtype | None = None) -> None:
+        self.compute_dtype = compute_dtype
         self.params: dict[str, Value] = {}
         self.buffers: dict[str, Value] = {}
         self.constants: dict[str, Value] = {}
@@ -107,7 +109,10 @@ class Sources:
             raise Refusal(f"{name} has no shape yet. Run the lazy module once, then trace it.")
         group = {"param": self.params, "buffer": self.buffers, "constant": self.constants}[kind]
         name = unique(name, group)
-        group[name] = self._values[id(tensor)] = Value(name, kind, type_of(tensor), data=tensor)
+        seen_as = type_of(tensor)
+        if self.compute_dtype and kind == "param" and tensor.is_floating_point():
+            seen_as = dataclasses.replace(seen_as, dtype=self.compute_dtype)
+        group[name] = self._values[id(tensor)] = Value(name, kind, seen_as, data=tensor)
 
 
 def check_source(name: str, tensor: torch.Tensor) -> None:

@@ -11,6 +11,7 @@ from hp_explore.codegen.emit.listing import Form, Rewrite
 from hp_explore.codegen.emit.name_lists import names_summary, names_text
 from hp_explore.codegen.emit.namespace import Borrowed
 from hp_explore.codegen.file.parallelize import parallelize_text, pipeline_stage_text
+from hp_explore.codegen.file.step_notes import step_comment
 from hp_explore.codegen.file.traced_record import AcceptedCalls
 from hp_explore.codegen.modules.module_call import ModuleCall
 from hp_explore.codegen.select import Selector
@@ -26,6 +27,7 @@ on its own part of the loss, each `.grad` is its shard of the unsharded gradient
 Shards are plain tensors. `torch.distributed.checkpoint` takes them for replicas and saves only one
 rank's, and `clip_grad_norm_` gives each rank the norm of its own. Both are then silently wrong.
 """'''
+_AUTOCAST_NOTE = "# The casts of torch.autocast are written out, so a call needs no autocast block."
 _RUNTIME_NOTE = "# What follows is the runtime. It is the same for every plan that needs it."
 
 
@@ -53,19 +55,16 @@ def variants_of(selector: Selector) -> list[Variant]:
 
 def file_text(selector: Selector, variants: Sequence[Variant], accepted: AcceptedCalls) -> str:
     namespace = selector.namespace
-    functions: dict[str, str] = {}
+    rewritten = _rewritten(selector, variants)
     installing: list[tuple[int, str]] = []
-    for variant in variants:
-        if variant.rewrite.form is not Form.UNTOUCHED:
-            name = _name(variant, selector, functions)
-            functions[name] = _function(variant, name)
-            depth = max(module.count(".") + bool(module) for module in variant.modules)
-            installing += [(-depth, line) for line in _installing(variant, name, selector)]
+    for name, variant in rewritten.items():
+        depth = max(module.count(".") + bool(module) for module in variant.modules)
+        installing += [(-depth, line) for line in _installing(variant, name, selector)]
     # Inner modules come first, so that a factory is given ones that have their forwards.
     lines = [line for _, line in sorted(installing, key=lambda entry: entry[0])]
     lines = lines or ["function = model"] * (selector.calls.root.module is None)
     lines += _on_this_device(variants)
-    parts = list(functions.values())
+    parts = [_function(variant, name) for name, variant in rewritten.items()]
     used = sorted(global_names("\n".join(parts)) & namespace.bindings.keys())
     bindings = {name: namespace.bindings[name] for name in used}
     borrowed = {name: x.origin for name, x in bindings.items() if isinstance(x.origin, Borrowed)}
@@ -76,6 +75,9 @@ def file_text(selector: Selector, variants: Sequence[Variant], accepted: Accepte
         parts += [pipeline_stage_text(selector.ranks)] if selector.ranks.pipeline else []
     runtime, names = needed([*global_names("\n".join(parts)), *offered])
     head = [_docstring(selector), "\n".join(_layouts(selector))]
+    head.append(step_comment(selector.ranks.plan).rstrip())
+    if selector.ranks.program.root.has_autocast:
+        head.append(_AUTOCAST_NOTE)
     if any(variant.rewrite.form is Form.EDITED for variant in variants):
         head.append("from __future__ import annotations")  # As its source's own file may have.
     head += import_block(namespace.imports(names))
@@ -86,7 +88,25 @@ def file_text(selector: Selector, variants: Sequence[Variant], accepted: Accepte
     return "\n\n\n".join(["\n\n".join(filter(None, head)), *parts, _RUNTIME_NOTE, *runtime]) + "\n"
 
 
-def _name(variant: Variant, selector: Selector, taken: dict[str, str]) -> str:
+def forwards_text(selector: Selector, variants: Sequence[Variant], reasons: Sequence[str]) -> str:
+    """The forwards alone, to be read, for a plan that no file can run."""
+    functions = [_function(each, name) for name, each in _rewritten(selector, variants).items()]
+    notes = ["These forwards are only to be read. The Python file cannot run this plan:"]
+    notes += [f"- {reason}" for reason in reasons]
+    head = [line for note in notes for line in comment_lines(note)]
+    return "\n\n\n".join(["\n".join([*head, *_layouts(selector)]), *functions]) + "\n"
+
+
+def _rewritten(selector: Selector, variants: Sequence[Variant]) -> dict[str, Variant]:
+    """The variants that need a function, by its name."""
+    found: dict[str, Variant] = {}
+    for variant in variants:
+        if variant.rewrite.form is not Form.UNTOUCHED:
+            found[_name(variant, selector, found)] = variant
+    return found
+
+
+def _name(variant: Variant, selector: Selector, taken: dict[str, Variant]) -> str:
     first = variant.calls[0]
     if first.parent is None:
         return "forward"

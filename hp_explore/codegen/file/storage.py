@@ -106,10 +106,10 @@ def _to_partial(source: Source) -> Route:
 
 def _routes(source: Source) -> dict[str, Route]:
     """The routes of a `Reduction`, by the names of its fields."""
-    if source.grad is None:
+    if source.reduced is None:
         return {}
     shape, stored = source.local.value.type.shape, source.local.layout.with_partials()
-    routes = {"reduce": source.reduction, "to_param": route(source.grad, stored, shape)}
+    routes = {"reduce": source.reduction, "to_param": route(source.reduced, stored, shape)}
     if source.optimizer not in (None, stored):
         routes |= {"to_optimizer": source.to_optimizer, "slice": source.cut, "gather": source.uncut}
     return routes

@@ -62,6 +62,8 @@ def traced_text(selector: Selector, storage: StorageLines, accepted: AcceptedCal
         "caches": _grouped(accepted.caches),
         "unchecked": dict(accepted.unchecked),
     }
+    if (program := selector.ranks.program).root.has_autocast:
+        fields["autocast"] = str(program.autocast or "off")
     shown = [f"{k}={literal(v, refer)}" for k, v in fields.items() if v or k == "training"]
     return f"TracedCall({', '.join([literal(arguments, refer), *shown])})"
 

@@ -32,6 +32,10 @@ def unchecked_conditions(selector: Selector) -> dict[str, str]:
     """Each such condition, as the runtime names it, with the first module that it affects."""
     program, found = selector.ranks.program, dict[str, str]()
     traced = {value.type.dtype for value in program.params.values()}
+    if program.root.has_autocast:  # Its casts depend on the weights' dtype and on the device.
+        others = [str(dtype) for dtype in _DTYPES if dtype not in traced]
+        others += sorted({"cpu", "cuda"} - {program.device_type})
+        found = dict.fromkeys(others, program.name)
     distinct: dict[Hashable, ModuleCall] = {}
     for module_call in selector.calls:
         distinct.setdefault(

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 
 from hp_explore.capture.example_inputs import resized, with_example
-from hp_explore.capture.record import record
+from hp_explore.capture.record import record_like
 from hp_explore.capture.state.tracked import Decision, rounds
 from hp_explore.capture.watch import Watch
 from hp_explore.codegen.emit.listing import Form, Rewrite
@@ -71,7 +71,8 @@ class OtherSizes:
             callee = copy_modules(callee, switched)[id(callee)] if switched else callee
         args, kwargs = example or self.program.example
         try:
-            return record(callee, args, kwargs, device_type=self.program.device_type, **options)
+            options["device_type"] = self.program.device_type
+            return record_like(self.program, callee, args, kwargs, **options)
         except ExploreError:
             return None
 
@@ -131,7 +132,7 @@ class OtherSizes:
     def _holds(self, program: Program | None, watch: Watch) -> bool:
         if program is None or not self._changes_no_more(program):
             return False
-        plan = self.ranks.plan.replace(model=None)
+        plan = self.ranks.plan.replace(model=None, microbatches=1)  # A call is one microbatch.
         tries: list[Callable[[Program], RankProgram]] = [
             functools.partial(resize_ir, self.ranks),
             lambda again: partition(again, plan),

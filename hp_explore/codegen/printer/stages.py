@@ -35,8 +35,7 @@ def print_stages(
     written: dict[Value, ShardedValue],
     namespace: Namespace,
 ) -> list[Line]:
-    assert ranks.pipeline is not None
-    count = ranks.pipeline.size
+    count = ranks.last_stages[0] + 1
     sends = [item for item in items if isinstance(item, Send)]
     borders = [[send for send in sends if send.source.stage == s] for s in range(count - 1)]
     signature = signature_of(root)

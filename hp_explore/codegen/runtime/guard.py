@@ -36,6 +36,7 @@ class TracedCall(NamedTuple):
     state: Sequence[tuple[Sequence[str], str, Any]] = ()  # Modules, a path in each, its value.
     caches: Sequence[tuple[Sequence[str], str, Any]] = ()  # These are emptied before each call.
     unchecked: Mapping[str, str] = NONE  # Condition: module.
+    autocast: str = ""  # If its casts are written out: its dtype around the call, or "off".
 
 
 def require_model(model: Any, traced: TracedCall) -> None:
@@ -142,6 +143,7 @@ class Guard:
         modules = self.modules(model)
         self.follow_weights(model, modules)
         require_state(modules, self.traced)
+        require_autocast(self.traced)
         require_conditions(model, self.traced)
         for name, (original, version) in self.kept.items():
             if version_of(original) != version:
@@ -204,13 +206,23 @@ def require_state(modules: Mapping[str, Any], traced: TracedCall) -> None:
                 )
 
 
+def require_autocast(traced: TracedCall) -> None:
+    if traced.autocast and torch.is_autocast_enabled(MESH.device.type):
+        dtype = torch.get_autocast_dtype(MESH.device.type)
+        if str(dtype) != traced.autocast:
+            raise ValueError(
+                f"Autocast is {dtype} around this call, and was {traced.autocast} around the "
+                f"traced one, whose casts are written out. Leave the autocast block, {AGAIN}"
+            )
+
+
 def require_conditions(model: Any, traced: TracedCall) -> None:
     """Raises under a dtype, device or grad mode in which some module makes other calls."""
     if not traced.unchecked:
         return
     weights = model.parameters() if isinstance(model, torch.nn.Module) else ()
     now = {MESH.device.type, *map(str, {weight.dtype for weight in weights})}
-    if torch.is_autocast_enabled(MESH.device.type):
+    if torch.is_autocast_enabled(MESH.device.type) and not traced.autocast:
         now.add(str(torch.get_autocast_dtype(MESH.device.type)))
     if not torch.is_grad_enabled():
         now.add("no_grad")
@@ -245,7 +257,10 @@ def guarded(
         eager = torch.compiler.disable(check) if torch.compiler.is_compiling() else check
         owner, given = (call, args) if guard.function else (args[0], args[1:])
         eager(owner, given, kwargs)
-        return body(*args, **kwargs)
+        if not traced.autocast:
+            return body(*args, **kwargs)
+        with torch.autocast(MESH.device.type, enabled=False):
+            return body(*args, **kwargs)
 
     result = call if guard.function else model
     vars(result)["parallel_plan"] = guard

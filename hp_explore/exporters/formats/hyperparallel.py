@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from hp_explore.codegen.emit.expressions import literal
+from hp_explore.codegen.file.step_notes import step_comment
 from hp_explore.errors import LayoutError
 from hp_explore.exporters.globs import as_globs
 from hp_explore.exporters.hooks.check import HookedModel, hooked, tensor_axes
@@ -51,7 +52,7 @@ def plan_overrides(rank_program: RankProgram) -> str:
     refuse(TITLE, reasons)
     found.validate()
 
-    text = _HEADER.format(mesh=mesh)
+    text = _HEADER.format(mesh=mesh) + step_comment(rank_program.plan)
     for over, what in ((data.replicas, "replicated"), (data.shards, "sharded")):
         if listed := ", ".join(over):
             text += f"# Set in the trainer: data parallel over {listed}, parameters {what}.\n"

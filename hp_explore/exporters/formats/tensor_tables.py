@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from hp_explore.codegen.emit.expressions import RawSource, literal
+from hp_explore.codegen.file.step_notes import step_comment
 from hp_explore.errors import LayoutError
 from hp_explore.exporters.multiline import assignment
 from hp_explore.exporters.refusal import refuse
@@ -21,7 +22,7 @@ _JAX = '''\
 Names and the order of dimensions are PyTorch's. A Linear's weight is (out, in), so reverse its
 spec for a kernel that is (in, out). JAX chooses the collectives between these tensors itself.
 """
-
+{step}
 import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding
@@ -47,6 +48,7 @@ def tensor_maps(rank_program: RankProgram) -> str:
     lines = [
         "# Per dimension: the mesh axis's number counted from the right, -1 for replicated,",
         "# a list for several. Written by hp-explore.",
+        *step_comment(rank_program.plan).splitlines(),
         f"mesh_shape: {list(mesh.shape.values())}",
         f"alias_name: {json.dumps(list(mesh.shape))}",
     ]
@@ -63,7 +65,8 @@ def partition_specs(rank_program: RankProgram) -> str:
     mesh, specs = rank_program.mesh, _table(rank_program, ("params", "inputs"), _spec, "JAX")
     tables = "".join(assignment(section.upper(), rows) for section, rows in specs.items())
     ranks = f"range({mesh.size})" if isinstance(mesh.ranks, range) else list(mesh.ranks)
-    return _JAX.format(axes=literal(dict(mesh.shape)), ranks=ranks, tables=tables)
+    step = step_comment(rank_program.plan)
+    return _JAX.format(step=step, axes=literal(dict(mesh.shape)), ranks=ranks, tables=tables)
 
 
 def _tensor_map(local: ShardedValue) -> dict[str, Any]:

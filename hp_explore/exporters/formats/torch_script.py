@@ -3,6 +3,7 @@
 from hp_explore.codegen.emit.expressions import literal
 from hp_explore.codegen.emit.imports import import_block
 from hp_explore.codegen.emit.link_runtime import Import, global_names
+from hp_explore.codegen.file.step_notes import step_comment
 from hp_explore.exporters.formats.torch_styles import Styles, style_code
 from hp_explore.exporters.globs import as_globs
 from hp_explore.exporters.hooks.check import HookedModel, hooked, one_tensor_axis
@@ -98,7 +99,7 @@ def torch_script(rank_program: RankProgram) -> str:
         names = [literal(groups[role][0]) for role in ("replicas", "shards") if role in groups]
         body += _DATA.format(mesh=f"{mesh_name}[{', '.join(names)}]")
     code = "\n".join(constants) + body + "    return model\n"
-    return f"{_HEADER}\n{_imports(code)}{code}"
+    return f"{_HEADER}{step_comment(rank_program.plan)}\n{_imports(code)}{code}"
 
 
 def _layouts(rank_program: RankProgram) -> dict[str, str]:

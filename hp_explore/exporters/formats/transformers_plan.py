@@ -2,9 +2,11 @@
 
 import json
 import math
+import warnings
 from collections.abc import Iterator
 from typing import Any
 
+from hp_explore.codegen.file.step_notes import step_notes
 from hp_explore.errors import PlanError
 from hp_explore.exporters.hooks.check import HookedModel, hooked, one_tensor_axis
 from hp_explore.exporters.hooks.extract import Hook
@@ -67,6 +69,8 @@ def distributed_config(rank_program: RankProgram) -> str:
         config["fsdp_plan"] = dict.fromkeys(map(rule_key, layers[:1]), "free_full_weight")
         if not layers:
             raise ExportError(TITLE, ["The model has no fsdp_plan, and no layers to make one of."])
+    if notes := step_notes(rank_program.plan):  # JSON has no place for a comment.
+        warnings.warn("\n".join(notes), stacklevel=5)
     return json.dumps(config, indent=2) + "\n"
 
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from torch import nn
 
+from hp_explore.codegen.file.step_notes import not_expressed
 from hp_explore.codegen.validate.on_shards import Rejected
 from hp_explore.exporters.hooks.extract import Hook, HookReader
 from hp_explore.exporters.hooks.masks import mask_values
@@ -71,6 +72,7 @@ def hooked(
     rank_program: RankProgram, axes: Collection[str], title: str, *, injections: bool = False
 ) -> HookedModel:
     """The hooks on `axes`, or an `ExportError` that names the format by its `title`."""
+    refuse(title, not_expressed(rank_program), python_can=False)
     refuse(title, _unsupported_features(rank_program, injections))
     masks = mask_values(rank_program.program)
     parallel = parallel_modules(rank_program, axes)
@@ -89,6 +91,8 @@ def _unsupported_features(rank_program: RankProgram, injections: bool) -> Iterat
         yield f"It works on modules, and {program.name} is a function."
     if plan.pipeline:
         yield f"It has no pipeline stages, and the plan has them on {plan.pipeline.axis}."
+    if program.root.has_autocast:
+        yield f"{program.name} was traced with torch.autocast, whose casts it would leave out."
     if plan.module_overrides:
         yield "It has no module_overrides."
     if plan.injections and not injections:

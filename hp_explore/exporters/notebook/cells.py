@@ -15,6 +15,7 @@ from hp_explore.graph.program import Program
 from hp_explore.inference import RankProgram
 from hp_explore.plan import SECTIONS, Plan
 from hp_explore.plan.files import plan_data
+from hp_explore.rules.from_plans import as_traced
 from hp_explore.rules.registry import users_rule
 
 _CHECK = """\
@@ -28,7 +29,7 @@ else:
 
 
 def notebook_text(rank_program: RankProgram, source: str | None, cost: Mapping[str, Any]) -> str:
-    program, plan = rank_program.program, rank_program.plan
+    program, plan = as_traced(rank_program.program), rank_program.plan
     trains = cost.get("training", True) and any(each.grad for each in rank_program.sources.values())
     options = f"backward={trains}" + ", allow_imports=False" * bool(plan.source_rules)
     check = "Each rank computes on its shards, and the results are compared with unsharded torch."

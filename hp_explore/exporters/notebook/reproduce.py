@@ -35,14 +35,24 @@ _TRACE = "program = hp.trace(model, args, kwargs)"
 def rebuilding_code(program: Program, source: str | None) -> str:
     """A cell that defines `program`, to follow `IMPORTS`."""
     if source and source != program.origin:
-        return _from_file(program, source)
+        return _under_autocast(_from_file(program, source), program)
     inputs = _inputs(program)
     if program.origin:
-        return _from_origin(program, inputs)
+        return _under_autocast(_from_origin(program, inputs), program)
     for model in _readable_models(program.root.callee) if inputs else ():
-        if _is_faithful(code := f"{model}\n\n{inputs}\n{_TRACE}", program):
+        code = _under_autocast(f"{model}\n\n{inputs}\n{_TRACE}", program)
+        if _is_faithful(code, program):
             return code
-    return _pickled(program, inputs)
+    return _under_autocast(_pickled(program, inputs), program)
+
+
+def _under_autocast(code: str, program: Program) -> str:
+    """`code` with its last line, which traces, inside the autocast block of the first trace."""
+    if program.autocast is None:
+        return code
+    before, _, last = code.rpartition("\n")
+    entering = f"with torch.autocast({literal(program.device_type)}, {program.autocast}):"
+    return f"{before}\n{entering}\n    {last}".lstrip()
 
 
 def _sizes(program: Program) -> str:

@@ -45,9 +45,15 @@ def plan_updates(state: PassState) -> None:
         stored, shape = source.local.layout.with_partials(), value.type.shape
         pin = state.pins.optimizer.get(value)
         source.optimizer = updated = pin.layout if pin else source.grad or stored
-        if source.grad is not None:
+        if source.grad is None or source.local.grad is None:
+            continue
+        source.cut, source.uncut = route(stored, updated, shape), route(updated, stored, shape)
+        is_slice = source.cut and not any(hop.communicates for hop in source.cut)
+        if is_slice and source.reduction and not updated.partials and value not in state.pins.grads:
+            # ZeRO 1: a rank needs only the part of the gradient that it steps.
+            source.reduction = route(source.local.grad, updated, shape)
+        else:
             source.to_optimizer = route(source.grad, updated, shape)
-            source.cut, source.uncut = route(stored, updated, shape), route(updated, stored, shape)
 
 
 @functools.lru_cache(maxsize=4096)

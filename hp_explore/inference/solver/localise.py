@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import torch
 
-from hp_explore.capture import trace
+from hp_explore.capture.record import record
 from hp_explore.graph.program import Call, Operand, Program
 from hp_explore.graph.pytree import substitute
 from hp_explore.inference.solver.reasons import call_reason, expansion_reason
@@ -77,4 +77,4 @@ def expansion_of(rule: Rule) -> Program:
         torch.empty(each.shape, dtype=each.dtype, device="meta", requires_grad=each.requires_grad)
         for each in rule.op.operands
     ]
-    return trace(expanded, tuple(stand_ins))
+    return record(expanded, tuple(stand_ins), {})

@@ -14,6 +14,7 @@ from hp_explore.capture.calls.trial_call import copy_with_strides
 from hp_explore.capture.patches import plain_control_flow
 from hp_explore.capture.state.snapshot import Snapshot
 from hp_explore.errors import TraceError
+from hp_explore.graph.autocast_state import autocasting
 from hp_explore.graph.program import Program, Value
 from hp_explore.graph.pytree import substitute, tensors_in, with_tensors
 from hp_explore.graph.replay import run_call
@@ -156,7 +157,8 @@ class Reference:
         swapped = _Swapped(swaps) if swaps else contextlib.nullcontext()
         has_control_flow = any(call.bodies for call in program.calls)
         plain = plain_control_flow() if has_control_flow else contextlib.nullcontext()
-        with torch.enable_grad(), plain, swapped:
+        autocast = autocasting(program.device_type, program.autocast)
+        with torch.enable_grad(), plain, swapped, autocast:
             try:
                 result = program.root.callee(*args, **kwargs)
             except Exception as error:

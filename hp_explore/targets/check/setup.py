@@ -52,7 +52,8 @@ class RunSetup:
         """The same plan and numbers in float64, on the reference's device."""
         reference, job = self.reference.recorded(in_float64=True), self.job
         devices = [reference.device] * len(job.devices)
-        return RunSetup.of(self.rank_program, reference, devices, job.seed, job.progress)
+        job = RunSetup.of(self.rank_program, reference, devices, job.seed, job.progress).job
+        return dataclasses.replace(self, job=job, reference=reference)
 
     def as_recorded(self, device: torch.device | None = None) -> "RunSetup":
         """This setup with the recorded calls as the reference, on `device` or else on its own."""

@@ -52,6 +52,7 @@ class Verdict:
     unchecked: dict[str, list[str]] = field(default_factory=dict)  # The tensors, by reason.
     differs: bool = False  # Whether some tensor is off, be it wrong or undecided.
     notes: list[str] = field(default_factory=list)
+    microbatches: int = 1  # In how many the step was run and compared too.
 
     @property
     def outcome(self) -> Literal["matches", "wrong", "not checked"]:

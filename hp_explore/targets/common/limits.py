@@ -125,7 +125,9 @@ def memory_needed(rank_program: RankProgram, backward: bool) -> int:
     for value, source in rank_program.sources.items():
         layout, unsharded = source.local.layout, _unsharded_bytes(value)
         total += _bytes(source.local) * ways(layout.axes)
-        if value.kind not in ("param", "constant") or value.data is None or value.data.is_meta:
+        data = value.data
+        is_shared = data is not None and not data.is_meta and data.dtype == value.type.dtype
+        if value.kind not in ("param", "constant") or not is_shared:
             total += unsharded
         if backward and value.type.requires_grad:
             total += 2 * ranks * _bytes(source.local) + _UNSHARDED_GRADIENTS * unsharded

@@ -47,17 +47,17 @@ class Profile:
 def profile_of(
     rank_program: RankProgram, cost: Cost, timings: Sequence[Timing], device: str, peak: int | None
 ) -> Profile:
-    stages = rank_program.pipeline.size if rank_program.pipeline else 1
+    # A run times one rank of each stage on the entire batch, so the stages and microbatches add up.
     expected: dict[tuple[object, object, str], float] = collections.defaultdict(float)
-    passes: dict[str, float] = collections.defaultdict(float)
-    for event in cost.timeline(calls=False):
-        passes[event.phase] += event.seconds / stages * (event.stream == "compute")
     for (kind, _), tasks in cost.simulation.step.passes.items():
         phase = "forward" if kind == FORWARD else "backward"
         for task in (task for task in tasks if not task.messages):
             expected[task.step, None, phase] += task.seconds * rank_program.plan.microbatches
     for collective, *_, seconds in cost.sent:
         expected[collective.step, collective.hop, collective.phase] += seconds
+    passes: dict[str, float] = collections.defaultdict(float)
+    for (_, _, phase), seconds in expected.items():
+        passes[phase] += seconds
 
     def estimated(timing: Timing) -> Timing:
         seconds = passes[timing.phase] if timing.kind == "pass" else None

@@ -189,11 +189,35 @@ class RngReplayer(_RngMode):
     def _next(self, tensor: torch.Tensor) -> tuple[torch.Tensor, list[tuple[torch.Tensor, Box]]]:
         """`tensor` in the shape that the ranks' next draw makes up, and where each shard goes."""
         draw = self._left.pop() if self._left else None
-        for shape in _shapes_for(draw, tuple(tensor.shape)) if draw else ():
-            if draw and (pieces := _pieces(draw, shape)):
+        for shape, pieces in _placements(draw, tuple(tensor.shape)) if draw else ():
+            if pieces:
                 return tensor if shape == tensor.shape else tensor.reshape(shape).clone(), pieces
         self.failure = self.failure or _NOT_REPLAYED
         return tensor, []
+
+
+def _placements(
+    draw: Draw, shape: tuple[int, ...]
+) -> Iterator[tuple[tuple[int, ...], list[tuple[torch.Tensor, Box]]]]:
+    """Each shape that the draw may make up, with its `_pieces` in that."""
+    if not (count := len(draw.microbatches)):
+        yield from ((each, _pieces(draw, each)) for each in _shapes_for(draw, shape))
+        return
+    for batch in (dim for dim, size in enumerate(shape) if size % count == 0):
+        own = (*shape[:batch], shape[batch] // count, *shape[batch + 1 :])
+        for part in _shapes_for(draw, own) if batch == 0 else [own]:
+            found = [_pieces(each, part) for each in draw.microbatches]
+            pieces = [
+                (shard, _moved(box, batch, index * part[batch]))
+                for index, each in enumerate(found if all(found) else ())
+                for shard, box in each
+            ]
+            yield (*part[:batch], part[batch] * count, *part[batch + 1 :]), pieces
+
+
+def _moved(box: Box, dim: int, offset: int) -> Box:
+    moved = tuple(range(each.start + offset, each.stop + offset) for each in box[dim])
+    return (*box[:dim], moved, *box[dim + 1 :])
 
 
 def _shapes_for(draw: Draw, shape: tuple[int, ...]) -> list[tuple[int, ...]]:

@@ -24,7 +24,7 @@ def key_of(value: Value) -> tuple[str, str]:
 def outcome_of(rank_program: RankProgram, job: Job, reports: Sequence[RankReport]) -> Outcome:
     mesh, pipeline = rank_program.mesh, rank_program.pipeline
     outputs: list[Shards] = [[None] * mesh.size for _ in rank_program.outputs]
-    for place in places_in(mesh, pipeline, (pipeline.size - 1,) if pipeline else ()):
+    for place in places_in(mesh, pipeline, rank_program.last_stages):
         if (count := len(reports[place].outputs)) != len(outputs):
             why = f"has {count} tensors, not {len(outputs)}"
             raise Fault(Mismatch("the generated code's result", why, mesh.ranks[place]))

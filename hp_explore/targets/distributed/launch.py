@@ -146,7 +146,11 @@ def _shared_inputs(
         callee=program.root.callee,
         example=with_tensors(program.example, [torch.empty(0)] * len(program.inputs)),
         sources={key_of(value): data for value, data in stored.items()},
-        meta_values={key_of(v): job.tensors[v] for v, d in stored.items() if d.is_meta},
+        meta_values={
+            key_of(v): job.tensors[v]
+            for v, d in stored.items()
+            if d.is_meta or d.dtype != v.type.dtype
+        },
         written=[key_of(value) for value in rank_program.updates],
         names=modules.names,
         mesh=dict(mesh.shape),
@@ -163,7 +167,7 @@ def _shared_inputs(
 
 def _rank_inputs(rank_program: RankProgram, job: Job) -> list[RankInputs]:
     mesh, pipeline = rank_program.mesh, rank_program.pipeline
-    last = places_in(mesh, pipeline, (pipeline.size - 1,) if pipeline else ())
+    last = places_in(mesh, pipeline, rank_program.last_stages)
 
     def shard_of(value: Value, place: int) -> torch.Tensor:
         shard = job.sources[value][place]

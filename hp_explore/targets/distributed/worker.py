@@ -236,8 +236,8 @@ class _Rank:
             profiler.phase = "backward"
             with profiler.timing("pass", "backward"):
                 self._backward(outputs)
-            if optimizer:
-                optimizer.step()
+                if optimizer:  # Its all-gathers are listed in the backward pass.
+                    optimizer.step()
         return profiler.spans()[first:]
 
     def release(self) -> None:
@@ -247,7 +247,7 @@ class _Rank:
 
 
 def _fill(tensor: torch.Tensor, values: torch.Tensor) -> None:
-    """Give a tensor on the meta device real values, and keep it the same object."""
+    """Give a tensor other values, on another device or in another dtype, as the same object."""
     filled = values.detach().clone().requires_grad_(tensor.requires_grad)
     is_parameter = isinstance(tensor, nn.Parameter)
     torch.utils.swap_tensors(

@@ -25,7 +25,8 @@ Communication = Callable[[Shards, str], Shards]  # It takes the phase: "forward"
 class Communicator:
     """Runs collectives and keeps all timings. It holds no tensor, so autograd may hold it."""
 
-    def __init__(self, devices: Sequence[torch.device]) -> None:
+    def __init__(self, devices: Sequence[torch.device], reduce: torch.dtype | None) -> None:
+        self.reduce = reduce  # The dtype in which weights' gradients are added up.
         self.devices, self.clock = devices, Clock(devices)
         self._spans: list[tuple[Any, ...]] = []
 
@@ -53,7 +54,15 @@ class Communicator:
             return self.along(step.forward, shards, step, phase)
         if stored:  # Autograd has kept the gathered tensor here, but a real rank has freed it.
             self.along(step.forward, stored, step, phase)
-        return self.along(step.backward, shards, step, phase)
+        return self.reducing(
+            step.source.value, shards, lambda wide: self.along(step.backward, wide, step, phase)
+        )
+
+    def reducing(self, value: Value, shards: Shards, reduce: Callable[[Shards], Shards]) -> Shards:
+        """Apply `reduce` to the gradient of `value`, in the reduce dtype if that is a weight."""
+        if self.reduce is None or value.kind != "param":
+            return reduce(shards)
+        return cast(reduce(cast(shards, self.reduce)), value.type.dtype)
 
     def dispatch(self, step: Reshard, offsets: Shards, shards: Shards, phase: str) -> Shards:
         """Send rows to their experts or back. A gradient then takes the rest of its route."""
@@ -80,7 +89,7 @@ class Communicator:
             total = combine(list(held.values()), "sum")
             for place, shard in held.items():
                 totals[place] = total.to(shard.device)
-        self.add("all_reduce", source, None, "backward", start, len(shards))
+        self.add("all_reduce", source, None, "backward", start, sum(x is not None for x in shards))
         return totals
 
     def timings(self, rank_program: RankProgram) -> list[Timing]:
@@ -115,6 +124,10 @@ class Communicate(torch.autograd.Function):
 
 def detached(shards: Iterable[torch.Tensor | None]) -> Shards:
     return [None if shard is None else shard.detach() for shard in shards]
+
+
+def cast(shards: Shards, dtype: torch.dtype) -> Shards:
+    return [None if shard is None else shard.to(dtype) for shard in shards]
 
 
 def _fault(value: Value, phase: str, why: str, rank: int | None = None) -> Fault:

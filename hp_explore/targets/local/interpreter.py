@@ -1,5 +1,6 @@
 """The `local` target: every rank's own calls on its own shards, in this process."""
 
+import contextlib
 import functools
 from collections.abc import Iterator, Sequence
 from typing import assert_never
@@ -22,6 +23,7 @@ from hp_explore.inference.steps import (
     Step,
     all_steps,
 )
+from hp_explore.plan import Plan
 from hp_explore.targets.common.gpu import PeakMemory, is_device_error
 from hp_explore.targets.common.rounding import computing_in_float64
 from hp_explore.targets.common.shards import on_devices, roots_and_seeds
@@ -33,34 +35,62 @@ from hp_explore.targets.ranks import Shards, places_in
 
 def run_locally(rank_program: RankProgram, job: Job) -> Outcome:
     memory = PeakMemory(job.devices)
-    with torch.set_grad_enabled(job.cotangents is not None), computing_in_float64(job.in_float64):
-        outcome = _Pass(rank_program, job).outcome()
+    with torch_modes(job):
+        passes = Passes(rank_program, job)
+        for _ in passes.forward():
+            pass
+        outcome = passes.finish()
     outcome.peak_memory = memory.peak()
     return outcome
 
 
-class _Pass:
+@contextlib.contextmanager
+def torch_modes(job: Job) -> Iterator[None]:
+    """The modes that `Passes` must run in."""
+    with torch.set_grad_enabled(job.cotangents is not None), computing_in_float64(job.in_float64):
+        yield
+
+
+def reduce_dtype(plan: Plan) -> torch.dtype | None:
+    return getattr(torch, plan.precision.reduce) if plan.precision else None
+
+
+class Passes:
+    """The forward and the backward pass of one batch or microbatch."""
+
     def __init__(self, rank_program: RankProgram, job: Job) -> None:
         self.rank_program, self.job = rank_program, job
         self.held: dict[ShardedValue, Shards] = {}
-        self.comm = Communicator(job.devices)
+        self.leaves: dict[Source, Shards] = {}
+        self.comm = Communicator(job.devices, reduce_dtype(rank_program.plan))
+        # Timings are of one rank of each stage, so a pass takes as long as its steps together.
+        self._ranks_in_a_stage = len(self._places(0))
 
-    def outcome(self) -> Outcome:
+    def forward(self) -> Iterator[int]:
+        """Run the forward pass a stage at a time, and yield each stage when it is done."""
         rank_program, job = self.rank_program, self.job
         for value, source in rank_program.sources.items():
             self._hold(source.local, self._leaves(value, job.sources[value]))
-        leaves = {source: self.held[source.local] for source in rank_program.sources.values()}
+            self.leaves[source] = self.held[source.local]
         steps, kept = rank_program.steps, {*rank_program.outputs, *rank_program.updates.values()}
         fraction = 1 / max(len(steps), 1) / (1 if job.cotangents is None else 2)
-        start = self.comm.clock.mark()
+        start, stage = self.comm.clock.mark(), 0
         for index, step in enumerate(freeing(steps, _uses, self.held, kept)):
+            while isinstance(step, Compute) and (step.stage or 0) > stage:
+                yield stage
+                stage += 1
             if job.progress and isinstance(step, Compute):
                 job.progress(index * fraction, step.region.name or step.call.op.name)
             self._step(step)
-        self.comm.add("pass", None, None, "forward", start, len(job.devices))
-        last = rank_program.pipeline.size - 1 if rank_program.pipeline else None
+        self.comm.add("pass", None, None, "forward", start, self._ranks_in_a_stage)
+        yield from range(stage, max(rank_program.last_stages, default=0) + 1)
+
+    def finish(self) -> Outcome:
+        """Run the backward pass if the job has one, once `forward` is done."""
+        rank_program = self.rank_program
+        last = max(rank_program.last_stages, default=None)
         outputs = [self._in_stage(local, last) for local in rank_program.outputs]
-        gradients = {} if job.cotangents is None else self._backward(outputs, leaves)
+        gradients = {} if self.job.cotangents is None else self._backward(outputs)
         return Outcome(
             outputs=[detached(shards) for shards in outputs],
             gradients=gradients,
@@ -146,7 +176,7 @@ class _Pass:
             self._step(step)
         return [self.held[local] for local in block.results]
 
-    def _backward(self, outputs: list[Shards], leaves: dict[Source, Shards]) -> dict[Value, Shards]:
+    def _backward(self, outputs: list[Shards]) -> dict[Value, Shards]:
         if self.job.progress:
             self.job.progress(0.5, "backward")
         pairs = zip(outputs, self.job.cotangents or (), strict=True)
@@ -159,27 +189,35 @@ class _Pass:
             if is_device_error(error):
                 raise
             raise Fault(Mismatch("the backward pass", f"raised: {error!s:.300}")) from error
-        self.comm.add("pass", None, None, "backward", start, len(self.job.devices))
-        return {
+        gradients = {
             source.local.value: self._gradient(source, shards)
-            for source, shards in leaves.items()
+            for source, shards in self.leaves.items()
             if source.local.value.type.requires_grad
         }
+        self.comm.add("pass", None, None, "backward", start, self._ranks_in_a_stage)
+        return gradients
 
     def _gradient(self, source: Source, leaves: Shards) -> Shards:
         shards: Shards = [
             None if leaf is None else torch.zeros_like(leaf) if leaf.grad is None else leaf.grad
             for leaf in leaves
         ]
-        shards = self.comm.along(source.reduction, shards, source, "backward")
         if source.grad is None:
             return shards
-        if len(source.stages) > 1 and self.rank_program.pipeline:
-            shards = self.comm.among_stages(self.rank_program.pipeline, shards, source)
+        shards = self.comm.reducing(
+            source.local.value, shards, functools.partial(self._reduce, source)
+        )
         with torch.no_grad():
             self.comm.along(source.cut, leaves, source, "backward")
         # Under ZeRO 1 and 2 the updated shards are gathered. The gradient stands in for them.
-        self.comm.along(source.to_optimizer + source.uncut, shards, source, "backward")
+        gathered = self.comm.along(source.to_optimizer + source.uncut, shards, source, "backward")
+        return shards if source.reduced == source.grad else gathered
+
+    def _reduce(self, source: Source, shards: Shards) -> Shards:
+        shards = self.comm.along(source.reduction, shards, source, "backward")
+        pipeline = self.rank_program.pipeline
+        if pipeline and len({stage % pipeline.size for stage in source.stages}) > 1:
+            return self.comm.among_stages(pipeline, shards, source)
         return shards
 
 
