@@ -149,3 +149,10 @@ def test_a_style_that_the_installed_transformers_lacks_is_not_written(tmp_path, 
 def test_a_function_has_no_modules_to_hook(format, tmp_path):
     sharded = hp.infer(hp.trace(torch.relu, torch.randn(4)), hp.Plan(MESH))
     assert "relu is" in refusal(sharded, format, tmp_path)
+
+
+def test_tokens_that_travel_to_their_experts_are_refused_by_hooks(tmp_path):
+    program = tiny_program("mixtral")
+    plan = hp.preset(program, hp.Mesh(dp=2, ep=2), data="dp", expert="ep")
+    with pytest.raises(hp.PlanError, match="cannot express"):
+        hp.infer(program, plan).export(tmp_path / "parallel.py", "torch")

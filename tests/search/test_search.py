@@ -201,3 +201,16 @@ def test_out_of_time_it_gives_what_it_has_and_says_so():
 def test_bad_arguments_name_the_cause(mesh, options, message):
     with pytest.raises(ValueError, match=message):
         hp.search(mlp(64, 64, layers=1), mesh, **options)
+
+
+def test_the_step_of_the_pins_is_kept_and_priced():
+    program = tiny_program("llama")
+    pins = hp.Plan(hp.Mesh(a=2), microbatches=2, recompute="layers", precision="bf16")
+    plans = hp.search(program, pins.mesh, pins=pins)
+    for plan, cost in zip(plans, plans.costs, strict=True):
+        assert (plan.microbatches, plan.recompute, plan.precision) == (
+            2,
+            ("layers",),
+            pins.precision,
+        )
+        assert hp.infer(program, plan).cost().seconds == cost.seconds

@@ -137,6 +137,12 @@ class HookReader:
                 injected = None
                 self._held |= outside.pop()
                 self._leave(step.region, position)
+            elif isinstance(step, Reshard) and step.offsets:
+                self.reasons.append(
+                    f"{module_words(step.region.name)} sends tokens to their experts, which no "
+                    "hook on a module can do."
+                )
+                return
             elif isinstance(step, Compute):
                 for local in self._operands(step):
                     self._require(local, step.region)

@@ -17,7 +17,7 @@ from hp_explore.planning.search.optimise import FEW_CALLS, Optimiser
 from hp_explore.planning.search.preset_candidates import SMALL_PROGRAM, try_presets
 from hp_explore.planning.search.problem import AutogradNeeds
 from hp_explore.planning.search.results import Plans, chosen, nothing_fits
-from hp_explore.rules.from_plans import with_rules
+from hp_explore.rules.from_plans import as_planned
 
 _PRESETS_ON_A_MESH, _PRESETS_ON_DEVICES = 3, 12
 _MESHES_OPTIMISED = 2
@@ -33,7 +33,7 @@ def search(
     *,
     pins: Plan | None = None,
     training: bool = True,
-    recompute: bool | str | Sequence[str] = False,
+    recompute: bool | str | Sequence[str] | None = None,
     optimizer: str = "adam",
     trainer: str = "torch",
     time_limit: float = 30,
@@ -41,15 +41,20 @@ def search(
 ) -> Plans:
     """Find the plans with the least estimated time that fit in `memory` bytes a device.
 
-    Given a number of devices for `mesh`, it chooses the mesh too. Every plan keeps the `pins`.
+    Given a number of devices for `mesh`, it chooses the mesh too. Every plan keeps the `pins`,
+    with their step.
     `hardware`, `training`, `recompute`, `optimizer` and `trainer` are as for `Sharded.cost`.
     `progress(fraction, text)` is called often, and cancels the search by raising. If nothing fits,
     a `PlanError` says by how much, and what would.
     """
     _check(program, mesh, memory, pins, time_limit)
     rules = pins.rules if pins else Pins()
-    program, pins = with_rules(program, rules), pins and pins.replace(rules=None)
+    program, pins = (
+        as_planned(program, pins) if pins else program,
+        pins and pins.replace(rules=None),
+    )
     settings = settings_for(program, hardware, training, recompute, optimizer, trainer)
+    settings = settings.under(program, pins) if pins else settings
     limit = memory or settings.hardware.memory
     candidates = Candidates(program, settings, limit, time_limit, progress)
     candidates.report(0, "Trying presets")
@@ -61,7 +66,7 @@ def search(
     else:
         bases = _on_devices(candidates, totals, int(mesh))
 
-    needs, optimisers = AutogradNeeds(program, settings), {}
+    needs, optimisers = AutogradNeeds(program, settings, pins.recompute if pins else ()), {}
     for done, base in enumerate(bases):
         candidates.report(0.4 + 0.4 * min(1, done / _MESHES_OPTIMISED), f"Solving on {base.mesh}")
         if not candidates or len(program.calls) <= FEW_CALLS:

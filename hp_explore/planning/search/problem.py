@@ -42,8 +42,8 @@ class SavedBytes(NamedTuple):
 class AutogradNeeds:
     """Which values have gradients, and what each call saves, in the unsharded step."""
 
-    def __init__(self, program: Program, settings: Settings) -> None:
-        costs = StepCosts(partition(program, Plan(Mesh(dp=1))), settings)
+    def __init__(self, program: Program, settings: Settings, recompute: Sequence[str]) -> None:
+        costs = StepCosts(partition(program, Plan(Mesh(dp=1), recompute=recompute)), settings)
         held = [source.local for source in costs.ranks.sources.values()]
         held += [local for step in costs.steps for local in step.makes]
         self.with_gradient = {local.value for local in held if local.grad and settings.training}
@@ -73,7 +73,7 @@ class SearchProblem:
     def __post_init__(self) -> None:
         pipeline = self.base.pipeline
         self.stages = self.mesh.shape[pipeline.axis] if pipeline else 1
-        self.microbatches = pipeline.microbatches if pipeline else 1
+        self.microbatches = self.base.microbatches
         self.axes = sharding_axes(self.base)
         self._weights = 1 + sum(each.type.numel for each in self.graph.program.params.values())
         self._hops: dict[tuple[Layout, Layout, object], list[tuple[Hop, float]]] = {}

@@ -1,5 +1,6 @@
 """Turns a solution into a plan: the fewest pins under which inference arrives at it."""
 
+import dataclasses
 import itertools
 import math
 from collections.abc import Iterable, Iterator, Mapping
@@ -32,7 +33,10 @@ def overlaid(plan: Plan, pins: Plan, program: Program) -> Plan:
     for name in ("module_inputs", "module_outputs"):
         ours, theirs = getattr(plan, name), getattr(pins, name)
         sections[name] = ours | {k: ours[k] | at if k in ours else at for k, at in theirs.items()}
-    return pins.replace(**sections, pipeline=pins.pipeline or plan.pipeline)
+    if plan.pipeline and not pins.pipeline:
+        own = plan.microbatches if pins.microbatches == 1 else pins.microbatches
+        sections["pipeline"] = dataclasses.replace(plan.pipeline, microbatches=own)
+    return pins.replace(**sections)
 
 
 def each_split(base: Plan, program: Program, source: Value, axis: Axis) -> Iterator[Plan]:
