@@ -14,6 +14,7 @@ from hp_explore.capture.calls.shape_prop import type_of
 from hp_explore.capture.calls.sources import Sources, check_source, check_written_apart
 from hp_explore.capture.calls.trial_call import copy_with_strides
 from hp_explore.capture.fold_chunks import fold_chunks
+from hp_explore.capture.kv_cache import cache_modules, caches_in, held_by
 from hp_explore.capture.leaf_functions import is_leaf_function
 from hp_explore.capture.patches import listening
 from hp_explore.capture.state.snapshot import Snapshot, random_state_kept
@@ -22,7 +23,7 @@ from hp_explore.errors import TraceError
 from hp_explore.graph.autocast_state import autocasting
 from hp_explore.graph.gc_pause import collector_paused
 from hp_explore.graph.op_names import function_class, op_name
-from hp_explore.graph.program import Program, Region, Value
+from hp_explore.graph.program import KVCache, Program, Region, Value
 from hp_explore.graph.pytree import map_arguments, map_named, unique, with_tensors
 from hp_explore.graph.spans import is_shown, place, raised_at
 from hp_explore.graph.torch_private import TorchOperator, own_tensors
@@ -134,14 +135,18 @@ def _record(
     proxies.device = _device_of([*given.values(), *stored], device_type)
     proxies.is_on_meta &= device_type is None
     around = autocast.get(proxies.device.type)
+    passed = dict(zip(names, args, strict=True)) | dict(kwargs)
+    caches = [*caches_in(passed), *cache_modules(sources.modules.values())]
+    filled = list(held_by(caches))
     with listening(tracer), autocasting(proxies.device.type, around), tracer:
         tracer.unobserved(tracer.state.start, root)
-        tracer.run_region(root, args, kwargs)
+        result = tracer.run_region(root, args, kwargs)
     if tracer.refusal:
         raise tracer.refusal
     state = tracer.state.finish(proxies.follows_from_sizes, has_drawn())
     if not root.outputs:
         map_named(root.result, "", lambda path, tensor: tensor, _refuse_object)
+    kv_cache = _kv_cache(proxies, filled, [*caches_in(result)], caches)
     updates = _updates(proxies, given)
     program = Program(
         _name(root.callee),
@@ -156,10 +161,26 @@ def _record(
         device_type=proxies.device.type,
         autocast=around,
         compute_dtype=sources.compute_dtype,
+        kv_cache=kv_cache,
     )
     _drop_unused_implicit_calls(program)
     fold_chunks(program)
     return program
+
+
+def _kv_cache(
+    proxies: Proxies, filled: list[torch.Tensor], returned: list[Any], passed: list[Any]
+) -> KVCache:
+    """`filled` has the tensors that the passed caches held before the call."""
+    # A cache that is returned supersedes the one passed, which may be a tuple of its old tensors.
+    held = list(held_by(returned)) or list(held_by(passed))
+    before = (proxies.known_cell(tensor) for tensor in filled)
+    sources = {id(cell): value for value, cell in proxies.source_cells.items()}
+    after = (proxies.traced(tensor).value for tensor in held if proxies.known_cell(tensor))
+    return KVCache(
+        tuple(dict.fromkeys(sources[id(cell)] for cell in before if id(cell) in sources)),
+        tuple(dict.fromkeys(after)),
+    )
 
 
 def _device_of(tensors: Sequence[torch.Tensor], device_type: str | None) -> torch.device:

@@ -5,6 +5,7 @@ from collections import defaultdict
 from typing import NamedTuple
 
 from hp_explore.cost.fusion import FusedKernel, fused_kernels
+from hp_explore.cost.kv_cache import cached_tensors
 from hp_explore.cost.step_costs import StepCosts
 from hp_explore.inference.steps import Compute, Reshard, ShardedValue, Step
 from hp_explore.schedule.recompute import Checkpoint
@@ -33,6 +34,7 @@ class Activations:
         self._weights = {weight.source.local for weight in costs.weights}
         self._gathers: dict[ShardedValue, Reshard] = {}
         self._find_views()
+        self.kv_cache = cached_tensors(costs, self.base)  # It is counted apart, as weights are.
         if costs.settings.training:
             self._find_saved()
         else:
@@ -88,7 +90,9 @@ class Activations:
         if gather := self._gathers.get(base):
             self.regathered.add(gather)
             base = self.base(local := gather.source)
-        if base in self._weights or base in held or base in self.by_stage[step.stage or 0]:
+        if base in self._weights or base in self.kv_cache:
+            return
+        if base in held or base in self.by_stage[step.stage or 0]:
             return
         if self.costs.settings.recomputation.pointwise and (maker := base.value.producer):
             kernel = fused_kernels(self.costs.facts).get(maker)
@@ -109,6 +113,8 @@ class Activations:
                     born[local], last[local] = (index, Allocation(size(local), step, local)), index
             last.update(dict.fromkeys(map(self.base, step.reads), index))
         last.update(dict.fromkeys(map(self.base, (*inputs, *ranks.outputs)), len(steps)))
+        given = set(ranks.program.kv_cache.before)
+        born = {at: it for at, it in born.items() if not (at in self.kv_cache or at.value in given)}
         for stage, held in enumerate(self.by_stage):
             own = {local: birth for local, birth in born.items() if local.stage in (stage, None)}
             changes = [0.0] * (len(steps) + 2)

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from hp_explore.cost.activations import Activations
+from hp_explore.cost.kv_cache import cached_bytes
 from hp_explore.cost.loss import implied_loss_costs
 from hp_explore.cost.simulate import RankRun, Simulation
 from hp_explore.cost.step_costs import StepCosts
@@ -33,6 +34,7 @@ class Memory:
         self._saved_bytes = [_total(held) for held in self._saved]
         self._temporary_bytes = [_total(held) for held in self._temporary]
         self._weights = self._weights_by_rank()
+        self.kinds = (*KINDS, "kv_cache") if activations.kv_cache else KINDS
 
     def at_peak(self) -> list[Held]:
         """List what the fullest device holds at its fullest moment."""
@@ -85,7 +87,13 @@ class Memory:
         found: list[list[Held]] = [[] for _ in range(ranks)]
         gathered: list[Counter[object]] = [Counter() for _ in range(ranks)]
         unreduced: list[Counter[object]] = [Counter() for _ in range(ranks)]
+        for local, module in self._activations.kv_cache.items():
+            for rank in range(ranks) if local.stage is None else [local.stage % ranks]:
+                found[rank].append(Held(cached_bytes(local), "kv_cache", module))
+        cached = set(self.costs.ranks.program.kv_cache.before)
         for weight in self.costs.weights:
+            if weight.source.local.value in cached:
+                continue
             costs, module = weight.costs, weight.module
             for rank in {stage % ranks for stage in weight.stages}:
                 found[rank] += [

@@ -9,7 +9,7 @@ from hp_explore.cost.activations import Activations
 from hp_explore.cost.calibration import CALIBRATIONS, UNCALIBRATED_ERROR
 from hp_explore.cost.hardware import Hardware, HardwareSpec
 from hp_explore.cost.lowering import lower
-from hp_explore.cost.memory import KINDS, Memory
+from hp_explore.cost.memory import Memory
 from hp_explore.cost.messages import Messages
 from hp_explore.cost.notes import notes_on, outside_calibration
 from hp_explore.cost.roofline import useful_flops
@@ -63,7 +63,7 @@ class Cost:
         self.compute, self.communication, self.bubble, _ = self.simulation.totals
         self._memory = Memory(costs, activations, self.simulation)
         self._memory_uses = self._memory.at_peak()
-        totals = dict.fromkeys(KINDS, 0.0)
+        totals = dict.fromkeys(self._memory.kinds, 0.0)
         for size, kind, _ in self._memory_uses:
             totals[kind] += size
         self.memory: dict[str, int] = {kind: round(size) for kind, size in totals.items()}
@@ -151,7 +151,7 @@ class Cost:
 
     def memory_by_module(self) -> dict[str, dict[str, int]]:
         """Each module's own part of `memory`, without that of the modules inside it."""
-        modules: dict[str, dict[str, int]] = defaultdict(lambda: dict.fromkeys(KINDS, 0))
+        modules: dict[str, dict[str, int]] = defaultdict(lambda: dict.fromkeys(self.memory, 0))
         for size, kind, module in self._memory_uses:
             modules[module][kind] += round(size)
         return dict(modules)

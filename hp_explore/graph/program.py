@@ -162,6 +162,14 @@ class PythonState:
     draws: bool = False  # Whether random numbers came from Python or numpy.
 
 
+@dataclass(frozen=True)
+class KVCache:
+    """The keys and values that a cache, passed or returned, holds before and after the call."""
+
+    before: tuple[Value, ...] = ()
+    after: tuple[Value, ...] = ()
+
+
 @dataclass(eq=False, slots=True)
 class Region:
     """One call of a module, or of the traced function at the root.
@@ -211,6 +219,7 @@ class Program:
     autocast: torch.dtype | None = None  # Of a `torch.autocast` around the trace.
     # What a plan's precision casts parameters and inputs to. A parameter's `data` stays as it is.
     compute_dtype: torch.dtype | None = None
+    kv_cache: KVCache = KVCache()
     analyses: Analyses = field(default_factory=Analyses, init=False)
 
     @property

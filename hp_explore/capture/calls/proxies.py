@@ -115,6 +115,10 @@ class Proxies:
     def traced(self, tensor: torch.Tensor) -> Traced:
         return current(self.cell(tensor), self.recorder)
 
+    def known_cell(self, tensor: torch.Tensor) -> TensorCell | None:
+        """The cell of a proxy, or of a tensor that the traced code has used."""
+        return self._cells.get(id(tensor))
+
     def follows_from_sizes(self, tensor: torch.Tensor) -> bool:
         cell = self._cells.get(id(tensor))
         return cell is not None and cell.traced.depends_on is DependsOn.NOTHING
