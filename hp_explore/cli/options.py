@@ -77,6 +77,16 @@ def parse(arguments: Sequence[str]) -> Namespace:
         "-f", "--format", choices=FORMATS, metavar="FORMAT", help=", ".join(FORMATS)
     )
 
+    calibrate = command(
+        "calibrate",
+        "measure the attached devices, and write a hardware file",
+        epilog="For several nodes, run it on each: torchrun ... -m hp_explore calibrate",
+    )
+    calibrate.add_argument("-o", "--output", default="cluster.yaml", help="(default: %(default)s)")
+    calibrate.add_argument("--like", metavar="CARD", help="(default: known by the device's name)")
+    calibrate.add_argument("--device", help="cpu, cuda or cuda:N (default: every GPU, or the CPU)")
+    calibrate.add_argument("--force", action="store_true", help="replace the file if it exists")
+
     selftest = command(
         "selftest",
         "test this installation on the attached devices, for a bug report",
@@ -117,7 +127,7 @@ def _add_model_options(parser: ArgumentParser) -> None:
 def _add_estimate_options(parser: ArgumentParser, prints_figures: bool) -> None:
     group = parser.add_argument_group("estimates")
     group.add_argument(
-        "--hardware", default="h100", help="a100, h100 (default), h200, b200, or a file of figures"
+        "--hardware", default="h100", help="a card such as h100 (default), or a hardware file"
     )
     group.add_argument("--memory", type=_bytes, metavar="SIZE", help="of one device, such as 40GB")
     group.add_argument(

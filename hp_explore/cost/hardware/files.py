@@ -26,6 +26,13 @@ def hardware_for(spec: HardwareSpec) -> Hardware:
     return _hardware(spec, Path(), ())
 
 
+def hardware_data(hardware: Hardware) -> str | dict[str, Any]:
+    """Give the plain data that `hardware_for` reads back: a known card's name, or all figures."""
+    if HARDWARE.get(hardware.name) == hardware:
+        return hardware.name
+    return vars(hardware) | {"collectives": [tuple(row) for row in hardware.collectives]}
+
+
 def _hardware(spec: Any, folder: Path, reading: tuple[Path, ...]) -> Hardware:
     """Paths are relative to `folder`. `reading` has the files whose `like` led here."""
     if isinstance(spec, Hardware):
@@ -65,7 +72,9 @@ def _from_figures(figures: dict[str, Any], folder: Path, reading: tuple[Path, ..
                     f"Hardware has no figure {key!r:.60}."
                     + (suggest(str(key).lower(), _FIELDS) or f" They are {', '.join(_FIELDS)}.")
                 )
-    is_changed, entries = len(figures) > 1, as_list(figures.pop("collectives", None))
+    is_changed, entries = len(figures) > 1, as_list(figures.get("collectives"))
+    if "collectives" in figures:  # Logs are read once the size of a node is known.
+        figures["collectives"] = ()
     if "like" in figures:
         with at("like"):
             base = _hardware(figures.pop("like"), folder, reading)

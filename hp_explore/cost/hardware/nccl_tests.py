@@ -13,7 +13,7 @@ from hp_explore.cost.hardware.measurements import KINDS, Measurement, bus_factor
 from hp_explore.errors import PlanError
 
 MAX_BYTES = 50_000_000
-_MOST_IN_A_HOST = 16  # A larger node is an NVLink domain of several hosts, which logs do not show.
+MOST_IN_A_HOST = 16  # A larger node is an NVLink domain of several hosts, which logs do not show.
 # Longer names come first, since "reduce" and "gather" are tests too.
 _TESTS = re.compile(
     "allreduce|allgather|reducescatter|alltoall|sendrecv|broadcast|hypercube|reduce|gather|scatter"
@@ -63,7 +63,7 @@ def read_log(
         runs = [run for run in _runs(raw.decode(json.detect_encoding(raw), "replace")) if run.rows]
         if not runs:
             raise PlanError("It has no table of nccl-tests, with size, time, algbw and busbw.")
-        found = []
+        found: list[Measurement] = []
         for run in runs:
             if of_run := _kind(run, path, kind):
                 found += _measurements(run, of_run, _devices(run, path, node_size, devices))
@@ -126,7 +126,7 @@ def _devices(run: _Run, path: Path, node_size: int, given: int | None) -> int:
     if devices == 1:
         raise PlanError("It ran on one device, which sends nothing. Run it with -g 8, or mpirun.")
     within_a_node = devices <= node_size and len(hosts) == 1
-    if not (within_a_node or counts == [node_size] or node_size > _MOST_IN_A_HOST):
+    if not (within_a_node or counts == [node_size] or node_size > MOST_IN_A_HOST):
         other = f", or set node_size to {counts[0]} if a node has so many" * (len(counts) == 1)
         raise PlanError(
             f"Its {devices} ranks lie {' or '.join(map(str, counts))} to a host, and node_size is "

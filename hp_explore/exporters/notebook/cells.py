@@ -1,13 +1,12 @@
 """A notebook that rebuilds the model, the plan, the pictures and the check."""
 
-import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
 import nbformat
 from nbformat.v4 import new_code_cell, new_markdown_cell, new_notebook
 
-from hp_explore.cost import HARDWARE
+from hp_explore.cost.hardware.files import hardware_data
 from hp_explore.cost.settings import settings_for
 from hp_explore.exporters.multiline import block
 from hp_explore.exporters.notebook.reproduce import IMPORTS, rebuilding_code
@@ -78,5 +77,4 @@ def _plan_code(plan: Plan) -> str:
 def _setting(program: Program, cost: Mapping[str, Any]) -> dict[str, Any]:
     """The estimate's arguments as plain data, once they are known to be valid."""
     hardware = settings_for(program, **cost).hardware
-    known = HARDWARE.get(hardware.name) == hardware
-    return {**cost, "hardware": hardware.name if known else dataclasses.asdict(hardware)}
+    return {**cost, "hardware": hardware_data(hardware)}

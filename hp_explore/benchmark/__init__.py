@@ -1,0 +1,1 @@
+"""Measures the attached devices, and fits a hardware description to them."""
