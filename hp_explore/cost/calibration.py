@@ -12,8 +12,8 @@ class Calibration(NamedTuple):
 
 
 CALIBRATIONS = {
-    "nanotron": Calibration("the Ultra-Scale Playbook", ("h100",), 128, ("1f1b",), 0.14),
-    "fsdp": Calibration("MosaicML's benchmarks", ("a100", "h100"), 512, (), 0.06),
+    "nanotron": Calibration("the Ultra-Scale Playbook", ("h100",), 128, ("1f1b",), 0.13),
+    "fsdp": Calibration("MosaicML's benchmarks", ("a100", "h100"), 512, (), 0.07),
     "megatron": Calibration(
         "Korthikanti et al. 2022", ("a100",), 280, ("1f1b", "interleaved"), 0.05
     ),
