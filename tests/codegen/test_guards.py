@@ -139,6 +139,7 @@ STATE = {
     "list": (["y = y * self.c[1]", PRINTED], {"c": [1, 2]}, changed("model.c[1]", 3), False),
     "global": (["y = y * GAIN", PRINTED], {}, changed("GLOBALS['GAIN']", 3.0), False),
     "counter": (["self.calls += 1", "y"], {"calls": 0}, changed("model.calls", 7), True),
+    "printed counter": (["self.n += 1", PRINTED], {"n": 0}, changed("model.n", 7), True),
     "warm-up": (["self.n += 1", "y * (self.n / 10)"], {"n": 0}, changed("model.n", 7), True),
     "log": (["self.log.append(1)", "y"], {"log": []}, changed("model.log", [0]), True),
     "cache": (

@@ -22,7 +22,7 @@ from tests.support.random_layers import ATTRIBUTES, WIDTH, random_layers
 MESH = hp.Mesh(a=2, b=2)
 _INPUTS = ("[a, _, _]", "[a, _, _]", "[_, a, _]", "[a, b, _]", "[a*b, _, _]", "[_, _, _]")
 _MEGATRON = {"*up.weight": "[b, _]", "*up.bias": "[b]", "*down.weight": "[_, b]"}
-_SEEDS_AT_ONCE = 50
+_SEEDS_AT_ONCE = 100
 
 
 def random_job(seed):
@@ -52,11 +52,13 @@ def _run(export, source, sizes, changes, rank):
     export.model, (traced,) = build(source)
     whole, (_, model) = copy.deepcopy(export.model), export.parallelized()
 
-    def ending(x):
+    def ending(x, must_run=False):
         whole.zero_grad(), model.zero_grad()
         try:
             got = model(cut(x, export.inputs[0], rank))
         except ValueError:
+            if must_run:
+                raise
             return "refused"
         want = whole(x)
         close(got, cut(want, export.outputs[0], rank), f"the output at {list(x.shape)}")
@@ -64,8 +66,7 @@ def _run(export, source, sizes, changes, rank):
         export.check_gradients(rank, model, whole)
         return "right"
 
-    assert ending(traced) == "right"
-    endings = ["right at the traced size"]
+    endings = [f"{ending(traced, must_run=True)} at the traced size"]
     for size in sizes:
         endings.append(f"{ending(torch.randn(*size, WIDTH).double())} at another size")
     for index, name, value in changes:

@@ -113,6 +113,8 @@ class StateGuards:
 
     def _settings_of(self, read: StateRead) -> list[StateValue]:
         """The values to compare for one read. Of a dict, only the entries that were read."""
+        if read in self.free and ".".join(filter(None, (read.module, read.path))) in self.unset():
+            return []
         if read in self.free:
             return [StateValue(read.module, read.path, any_like(value_of(read)))]
         keys = self.keys.get(read, {None})
