@@ -24,8 +24,7 @@ def sharded(mesh, layers=8, batch=8, **options):
 
 
 def order(drawn, stage):
-    passes = (bar for bar in drawn.passes if bar.stage == stage)
-    return " ".join(f"{bar.kind[0].upper()}{bar.microbatch + 1}" for bar in passes)
+    return " ".join(bar.kind[0].upper() + n for bar, n in drawn.labelled if bar.stage == stage)
 
 
 def test_the_rows_of_1f1b_are_those_of_the_megatron_paper():
@@ -34,7 +33,7 @@ def test_the_rows_of_1f1b_are_those_of_the_megatron_paper():
     assert order(drawn, 0) == "F1 F2 F3 F4 B1 F5 B2 F6 B3 F7 B4 F8 B5 B6 B7 B8"
     assert order(drawn, 3) == " ".join(f"F{n} B{n}" for n in range(1, 9))
     updates = [bar.start for bar in drawn.bars if bar.kind == "update"]
-    assert min(updates) >= max(bar.end for bar in drawn.passes) * (1 - 1e-9)
+    assert min(updates) >= max(bar.end for bar, _ in drawn.labelled) * (1 - 1e-9)
 
 
 STEPS = {
@@ -65,7 +64,7 @@ def test_the_figure_ends_with_the_step_and_peaks_at_its_memory(name):
 
 def test_fsdp_gathers_a_layer_while_the_one_before_it_runs():
     cost = sharded(hp.Mesh(dp=4), data="dp", zero=3).cost()
-    drawn = layer_bars(cost, lambda module: module == "3")
+    drawn = layer_bars(cost, "3", lambda module: module == "3")
     since, to = drawn.windows[0]
     beside = [bar for bar in drawn.bars if bar.stream == "weights" and bar.start < to]
     assert [bar.module for bar in beside if bar.end > since] == ["4"]
@@ -76,8 +75,8 @@ def test_of_a_thousand_microbatches_the_start_and_the_end_are_drawn():
     drawn = step_bars(cost)
     assert (drawn.windows[0][0], drawn.windows[1][1]) == (0, cost.seconds)
     assert max(bar.end for bar in drawn.bars) == pytest.approx(cost.seconds)
-    assert {0, 999} < {bar.microbatch for bar in drawn.passes}
-    assert "left out" in drawn.captions[0]
+    assert {"1", "1000"} < {number for _, number in drawn.labelled}
+    assert "left out" in " ".join(drawn.captions)
     assert len(json.dumps(timeline_figure(cost, drawn))) < 200_000
 
 

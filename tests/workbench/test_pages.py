@@ -119,9 +119,9 @@ def test_a_run_adds_what_it_measured_under_the_timeline(screen):
     screen.use("Run on cpu")
     assert screen.texts(".hpx-wb-card th")[1:] == ["measured on cpu", "estimated for h100"]
     assert "all-reduce over tp" in screen.texts(".hpx-wb-card td")
-    screen.use("layers.0")
+    screen.use("One layer")
     modules = screen.figure("Measured timeline")["data"][-1]["customdata"]
-    assert modules and all(name.startswith("model.layers.0") for name in modules)
+    assert modules and all(name.startswith("model.layers.1") for name in modules)
 
 
 @pytest.mark.parametrize(

@@ -53,18 +53,17 @@ def timeline_html(cost: Cost, drawn: TimelineBars, pick: str | None = None) -> C
     """The chart and its caption. `pick` is the action for a click on a module's bar."""
     if not drawn.bars:
         return note("Nothing here takes time.")
-    schedule, captions = cost.simulation.schedule, list(drawn.captions)
-    if drawn.passes and schedule.microbatches > 1:
-        paler = ", and later virtual stages are paler" * (schedule.virtual_stages > 1)
-        captions.insert(0, f"Numbers are microbatches{paler}.")
-    captions.append("Memory counts a pass at its fullest from its start to its end.")
-    captions.append("Drag to zoom, and double-click to zoom out.")
+    captions = (
+        *drawn.captions,
+        "Memory counts each pass at its fullest.",
+        "Drag to zoom in, which shows more labels; double-click to zoom out.",
+    )
     return chart(timeline_figure(cost, drawn), "Estimated timeline", pick), note(" ".join(captions))
 
 
 def timeline_figure(cost: Cost, drawn: TimelineBars) -> Figure:
     rows, bottom = _rows(drawn)
-    unit, suffix = unit_for(drawn.windows[-1][1], seconds_text)
+    unit, suffix = unit_for(max(to - since for since, to in drawn.windows), seconds_text)
     levels, height = cost.memory_over_time(), bottom + 16 + _MEMORY_HEIGHT
     peak = max(size for stage in drawn.stages for _, size in levels[stage])
     capacity = cost.hardware.memory
@@ -76,7 +75,7 @@ def timeline_figure(cost: Cost, drawn: TimelineBars) -> Figure:
     for number, window in enumerate(drawn.windows):
         panel = _Panel(cost, drawn, rows, window, unit)
         name, width = str(number + 1) if number else "", 1.03 / len(drawn.windows)
-        own = [*panel.bars(), *panel.numbers(), *panel.memory(levels, byte_unit), panel.hover()]
+        own = [*panel.bars(), *panel.labels(), *panel.memory(levels, byte_unit), panel.hover()]
         traces += [trace | {"xaxis": f"x{name}"} for trace in own]
         axes[f"xaxis{name}"] = {
             "domain": [number * width, min(1, (number + 1) * width - 0.03)],
@@ -85,6 +84,7 @@ def timeline_figure(cost: Cost, drawn: TimelineBars) -> Figure:
             "maxallowed": window[1] / unit,
             "anchor": "y2",
             "ticksuffix": suffix,
+            "exponentformat": "none",
             "ticks": "outside",
             "showgrid": False,
             "showline": True,
@@ -172,11 +172,12 @@ class _Panel:
     ) -> None:
         self.cost, self.rows, self.window, self.unit = cost, rows, window, unit
         self.schedule, self.stages = cost.simulation.schedule, drawn.stages
-        self.own, self.passes = self._inside(drawn.bars), self._inside(drawn.passes)
+        self.own = list(filter(self._is_inside, drawn.bars))
+        self.labelled = [(bar, text) for bar, text in drawn.labelled if self._is_inside(bar)]
         self.pixel = (window[1] - window[0]) * len(drawn.windows) / _ASSUMED_WIDTH
 
-    def _inside(self, bars: Sequence[Bar]) -> list[Bar]:
-        return [bar for bar in bars if bar.start < self.window[1] and bar.end > self.window[0]]
+    def _is_inside(self, bar: Bar) -> bool:
+        return bar.start < self.window[1] and bar.end > self.window[0]
 
     def _x(self, seconds: float) -> float:
         return round(min(max(seconds, self.window[0]), self.window[1]) / self.unit, 6)
@@ -207,12 +208,10 @@ class _Panel:
                 "hoverinfo": "skip",
             }
 
-    def numbers(self) -> Iterator[Trace]:
-        """The borders of the passes, and their microbatches' numbers where those have room."""
-        if self.schedule.microbatches == 1 or not self.passes:
-            return
+    def labels(self) -> Iterator[Trace]:
+        """The borders of the labelled bars, and their labels where those have room."""
         half = self.rows[self.stages[0], COMPUTE].height / 2
-        wide = [bar for bar in self.passes if bar.end - bar.start > 3 * self.pixel]
+        wide = [bar for bar, _ in self.labelled if bar.end - bar.start > 3 * self.pixel]
         yield {
             "type": "scatter",
             "mode": "lines",
@@ -222,9 +221,8 @@ class _Panel:
             "hoverinfo": "skip",
         }
         by_ink: dict[str, list[list[Any]]] = defaultdict(list)
-        for bar in self.passes:
-            number = str((bar.microbatch or 0) + 1)
-            label = [self._x(bar.start), self._x(bar.end), self._y(bar), number]
+        for bar, text in self.labelled:
+            label = [self._x(bar.start), self._x(bar.end), self._y(bar), plain(text)]
             by_ink[ink_on(self._colour(bar.kind, bar.virtual_stage))].append(label)
         digit = _DIGIT_WIDTH * self.pixel / self.unit
         for ink, labels in by_ink.items():
@@ -234,7 +232,7 @@ class _Panel:
                 "mode": "text",
                 "x": [(start + end) / 2 for start, end, _, _ in fitting],
                 "y": [y for _, _, y, _ in fitting],
-                "text": [number for _, _, _, number in fitting],
+                "text": [text for _, _, _, text in fitting],
                 "textfont": {"color": ink, "size": 11},
                 "meta": {"labels": labels},
                 "hoverinfo": "skip",

@@ -38,7 +38,7 @@ class TimelineBars(NamedTuple):
     windows: list[Window]  # The parts of the step that are drawn, side by side.
     stages: list[int]
     bars: list[Bar]
-    passes: list[Bar]  # They carry the microbatches' numbers.
+    labelled: list[tuple[Bar, str]]  # Passes with their microbatches' numbers, or modules by name.
     captions: list[str]
 
 
@@ -59,6 +59,9 @@ def step_bars(cost: Cost) -> TimelineBars:
     least, most = _PASSES_IN_A_WINDOW
     in_window = min(max(least, 2 * schedule.stages), most)
     windows, captions = [(0.0, cost.seconds)], []
+    if schedule.microbatches > 1:
+        paler = ", and later virtual stages are paler" * (schedule.virtual_stages > 1)
+        captions.append(f"Numbers are microbatches{paler}.")
     if passes > max(2 * in_window, _PASSES_ALWAYS_DRAWN):
         reach = cost.seconds * in_window / passes
         # The last window also has the reductions and the update, however long those take.
@@ -78,7 +81,7 @@ def step_bars(cost: Cost) -> TimelineBars:
     return _bars(cost, windows, stages, captions, by_module=False)
 
 
-def layer_bars(cost: Cost, is_inside: Callable[[str], bool]) -> TimelineBars:
+def layer_bars(cost: Cost, name: str, is_inside: Callable[[str], bool]) -> TimelineBars:
     """One layer's forward and backward for the last microbatch, with all that runs beside them."""
     check_size(cost)
     last = cost.simulation.schedule.microbatches - 1
@@ -89,7 +92,7 @@ def layer_bars(cost: Cost, is_inside: Callable[[str], bool]) -> TimelineBars:
         if events := [event for event in own if event.phase == phase]:
             ends = (event.start + event.seconds for event in events)
             windows.append((min(event.start for event in events), max(ends)))
-    caption = f"Its forward{' and its backward' * cost.training}"
+    caption = f"The forward{' and the backward' * cost.training} of {name}"
     caption += f", for microbatch {last + 1:,}." if last else "."
     return _bars(cost, windows, sorted({e.stage for e in own}), [caption], by_module=True)
 
@@ -113,7 +116,7 @@ def _bars(
     passes = [_bar(event) for event in summed if event.stream == COMPUTE]
     work = list(_merged(calls, by_module)) if by_module or ranks == 1 else []
     if work and len(work) <= _MOST_BARS:
-        captions.append("A gap in the computation is a wait for a collective.")
+        captions.append("A gap in the computation is time lost to a collective.")
     else:
         work = passes
         captions.append(
@@ -124,8 +127,12 @@ def _bars(
     if not calls or len(sent) > _MOST_BARS:
         sent = [event for event in summed if event.stream != COMPUTE]
         captions += ["The collectives of a pass are added up into one bar."] * bool(sent)
-    numbered = [bar for bar in passes if bar.microbatch is not None and not by_module]
-    return TimelineBars(windows, stages, [*work, *map(_bar, sent)], numbered, captions)
+    if by_module:
+        labelled = [(bar, bar.module.rpartition(".")[2]) for bar in work]
+    else:
+        numbered = passes if cost.simulation.schedule.microbatches > 1 else []
+        labelled = [(bar, str(bar.microbatch + 1)) for bar in numbered if bar.microbatch is not None]
+    return TimelineBars(windows, stages, [*work, *map(_bar, sent)], labelled, captions)
 
 
 def _kind(event: Event, tells_gradients_apart: bool) -> str:

@@ -66,9 +66,9 @@ def _traffic(session: Session, cost: Cost) -> Child:
 
 
 def _layer(session: Session) -> Module | None:
-    """The first of the layers that repeat most."""
+    """The middle one of the layers that repeat most: the first waits for its weights."""
     most = max(modules_of(session.program).by_name.values(), key=lambda module: len(module.repeats))
-    return most if len(most.repeats) > 1 else None
+    return most.repeats[len(most.repeats) // 2] if len(most.repeats) > 1 else None
 
 
 def _is_inside(modules: ModuleIndex, layer: Module, name: str) -> bool:
@@ -80,7 +80,7 @@ def _estimated_timeline(session: Session, cost: Cost, layer: Module | None) -> C
 
     def work(progress: Progress) -> Child:
         if layer:
-            bars = layer_bars(cost, functools.cache(functools.partial(_is_inside, modules, layer)))
+            bars = layer_bars(cost, layer.name, functools.cache(functools.partial(_is_inside, modules, layer)))
         else:
             bars = step_bars(cost)
         return join(timeline_html(cost, bars, do("pick_module")))
@@ -127,7 +127,7 @@ def _timeline(session: Session, cost: Cost) -> Child:
     views = layer is not None and tag(
         "div",
         button("Full step", do("set_view", one_layer=False), on=not narrow),
-        button(layer.label, do("set_view", one_layer=True), on=narrow),
+        button("One layer", do("set_view", one_layer=True), on=narrow),
         cls="hpx-segmented",
     )
     return card("Timeline of a step", body, more=(bool(parts) and total, views), wide=True)
