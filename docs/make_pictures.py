@@ -33,13 +33,24 @@ LLAMA = """
 from tests.support.models import llama3_program
 hp.explore(llama3_program("8b", batch=8, tokens=2048), mesh=hp.Mesh(dp=8, tp=8))
 """
+INTERLEAVED = """
+from tests.support.models import llama3_program
+program = llama3_program("8b", batch=32, tokens=8192)
+roles = dict(pipeline="pp", data="dp", tensor="tp", sequence=True, zero=1)
+plan = hp.preset(program, hp.Mesh(pp=4, dp=4, tp=2), **roles, virtual_stages=2, microbatches=8)
+hp.explore(program, plan=plan, cost={"trainer": "megatron"})
+"""
 
 
-def save(screen: Screen, name: str) -> None:
+def save(screen: Screen, name: str, part: str = "") -> None:
     if trouble := screen.text(".hpx-problem") or screen.errors:
         raise RuntimeError(f"{name}.png would show a fault: {trouble}")
     screen.page.evaluate("document.activeElement.blur()")
-    screen.shot(PICTURES / f"{name}.png")
+    if part:
+        screen.page.mouse.move(0, 0)
+        screen.root.locator(part).first.screenshot(path=PICTURES / f"{name}.png")
+    else:
+        screen.shot(PICTURES / f"{name}.png")
     print(f"{name}.png")
 
 
@@ -75,6 +86,12 @@ def workbench(lab: Lab) -> None:
     save(screen, "workbench-search")
 
 
+def timeline(lab: Lab) -> None:
+    screen = lab.open(INTERLEAVED, height=2400)
+    screen.click("Cost")
+    save(screen, "workbench-timeline", ".hpx-wb-card")
+
+
 def course(lab: Lab) -> None:
     screen = lab.open("hp.course.play('all_reduce')", width=1000)
     screen.click("Step", "Step")
@@ -84,7 +101,7 @@ def course(lab: Lab) -> None:
     save(screen, "exercise")
 
 
-SCENES = {scene.__name__: scene for scene in (explorer, values, wrong_rule, course, workbench)}
+SCENES = {scene.__name__: scene for scene in (explorer, values, wrong_rule, course, workbench, timeline)}
 
 
 def main() -> None:

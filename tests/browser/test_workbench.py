@@ -22,6 +22,14 @@ model.add_module(name, torch.nn.Sequential(torch.nn.Linear(8, 16), torch.nn.Line
 explorer = hp.explore(model, (torch.randn(4, 8),))
 explorer
 """
+PIPELINE = """
+with torch.device("meta"):
+    model = torch.nn.Sequential(*(torch.nn.Linear(4096, 4096) for _ in range(4)))
+    program = hp.trace(model, (torch.empty(96, 1024, 4096),))
+plan = hp.preset(program, hp.Mesh(pp=2), pipeline="pp", microbatches=4)
+explorer = hp.explore(program, plan=plan)
+explorer
+"""
 
 
 def look_over(screen, folder, name):
@@ -115,6 +123,29 @@ def test_a_hostile_name_stays_text_in_the_tree_the_diagram_and_the_charts(lab):
     screen.click("Cost")
     assert "alert(1)>.0" in screen.text(".hpx-chart")
     assert not screen.root.locator("img").count()
+    assert screen.errors == []
+
+
+def test_the_step_menu_redraws_the_timeline_and_zooming_numbers_more_passes(lab):
+    screen = lab.open(PIPELINE)
+    screen.click("Cost")
+    numbers = screen.root.locator(".hpx-wb-timeline .textpoint text")
+    assert sorted(set(numbers.all_text_contents())) == ["1", "2", "3", "4"]
+
+    screen.click("Step")
+    screen.root.get_by_label("Microbatches", exact=True).select_option("96")
+    screen.settle()
+    assert screen.python("explorer.plan.microbatches") == 96
+    assert "96 microbatches" in screen.text("[data-key=setting] > summary")
+    lab.page.keyboard.press("Escape")
+    assert "50" not in numbers.all_text_contents()
+
+    box = screen.root.get_by_label("Estimated timeline").bounding_box()
+    lab.page.mouse.move(box["x"] + 0.45 * box["width"], box["y"] + 60)
+    lab.page.mouse.down()
+    lab.page.mouse.move(box["x"] + 0.65 * box["width"], box["y"] + 60, steps=3)
+    lab.page.mouse.up()
+    numbers.filter(has_text="50").first.wait_for()
     assert screen.errors == []
 
 

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from hp_explore.cost import Cost
 from hp_explore.cost.tasks import ACTIVATIONS, COMPUTE, PIPELINE, STREAMS, WEIGHTS
+from hp_explore.graph.gc_pause import collector_paused
 from hp_explore.schedule.orders import BACKWARD, FORWARD, WEIGHT_GRADIENT
 from hp_explore.views.html.markup import Child, chart, note
 from hp_explore.views.html.palette import HUES, NEUTRAL, WRONG, ink_on, shaded
@@ -49,6 +50,7 @@ class _Row(NamedTuple):
     height: int
 
 
+@collector_paused()
 def timeline_html(cost: Cost, drawn: TimelineBars, pick: str | None = None) -> Child:
     """The chart and its caption. `pick` is the action for a click on a module's bar."""
     if not drawn.bars:

@@ -8,6 +8,7 @@ from hp_explore.cost import Cost, Event
 from hp_explore.cost.tasks import COMPUTE
 from hp_explore.errors import PlanError
 from hp_explore.plan.layer_numbers import around_layer
+from hp_explore.graph.gc_pause import collector_paused
 from hp_explore.schedule.orders import BACKWARD, FORWARD, WEIGHT_GRADIENT
 from hp_explore.views.html.words import counted, seconds_text
 
@@ -51,6 +52,7 @@ def check_size(cost: Cost) -> None:
         )
 
 
+@collector_paused()
 def step_bars(cost: Cost) -> TimelineBars:
     """The full step or, with very many microbatches, its start and its end."""
     check_size(cost)
