@@ -101,7 +101,9 @@ def course(lab: Lab) -> None:
     save(screen, "exercise")
 
 
-SCENES = {scene.__name__: scene for scene in (explorer, values, wrong_rule, course, workbench, timeline)}
+SCENES = {
+    scene.__name__: scene for scene in (explorer, values, wrong_rule, course, workbench, timeline)
+}
 
 
 def main() -> None:

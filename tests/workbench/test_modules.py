@@ -29,7 +29,7 @@ def test_repeated_layers_are_one_row_that_opens_and_closes(screen):
 
 
 def test_a_row_adds_up_all_repeats(screen):
-    screen.use("Step", value="inference")
+    screen.use("Kind of step", value="inference")
     screen.choose(UP.format(0))
     model = screen.session.program.root.callee
     halves = sum(layer.mlp.up_proj.weight.nbytes // 2 for layer in model.model.layers)

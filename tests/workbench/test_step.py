@@ -148,7 +148,7 @@ def test_the_tables_of_collectives_add_up_to_the_total_on_their_page(open_screen
     *rows, last = screen.texts("[aria-label=Collectives] [role=cell]:last-child")
     assert total(rows) == pytest.approx(sent, rel=0.005)
     assert last.startswith(bytes_text(sent))
-    assert "recompute 0" in screen.texts("[aria-label=Pins] .differs [role=rowheader]")
+    assert "recompute" in screen.texts("[aria-label=Pins] .differs [role=rowheader]")
 
 
 def test_the_strip_and_the_report_give_rates_notes_and_the_error_to_expect(open_screen):

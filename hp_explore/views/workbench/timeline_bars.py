@@ -133,7 +133,9 @@ def _bars(
         labelled = [(bar, bar.module.rpartition(".")[2]) for bar in work]
     else:
         numbered = passes if cost.simulation.schedule.microbatches > 1 else []
-        labelled = [(bar, str(bar.microbatch + 1)) for bar in numbered if bar.microbatch is not None]
+        labelled = [
+            (bar, str(bar.microbatch + 1)) for bar in numbered if bar.microbatch is not None
+        ]
     return TimelineBars(windows, stages, [*work, *map(_bar, sent)], labelled, captions)
 
 

@@ -80,7 +80,9 @@ def _estimated_timeline(session: Session, cost: Cost, layer: Module | None) -> C
 
     def work(progress: Progress) -> Child:
         if layer:
-            bars = layer_bars(cost, layer.name, functools.cache(functools.partial(_is_inside, modules, layer)))
+            bars = layer_bars(
+                cost, layer.name, functools.cache(functools.partial(_is_inside, modules, layer))
+            )
         else:
             bars = step_bars(cost)
         return join(timeline_html(cost, bars, do("pick_module")))
