@@ -1,13 +1,12 @@
 """A notebook that rebuilds the model, the plan, the pictures and the check."""
 
-import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
 import nbformat
 from nbformat.v4 import new_code_cell, new_markdown_cell, new_notebook
 
-from hp_explore.cost import HARDWARE
+from hp_explore.cost.hardware.files import hardware_data
 from hp_explore.cost.settings import settings_for
 from hp_explore.exporters.multiline import block
 from hp_explore.exporters.notebook.reproduce import IMPORTS, rebuilding_code
@@ -15,6 +14,7 @@ from hp_explore.graph.program import Program
 from hp_explore.inference import RankProgram
 from hp_explore.plan import SECTIONS, Plan
 from hp_explore.plan.files import plan_data
+from hp_explore.rules.from_plans import as_traced
 from hp_explore.rules.registry import users_rule
 
 _CHECK = """\
@@ -28,7 +28,7 @@ else:
 
 
 def notebook_text(rank_program: RankProgram, source: str | None, cost: Mapping[str, Any]) -> str:
-    program, plan = rank_program.program, rank_program.plan
+    program, plan = as_traced(rank_program.program), rank_program.plan
     trains = cost.get("training", True) and any(each.grad for each in rank_program.sources.values())
     options = f"backward={trains}" + ", allow_imports=False" * bool(plan.source_rules)
     check = "Each rank computes on its shards, and the results are compared with unsharded torch."
@@ -77,5 +77,4 @@ def _plan_code(plan: Plan) -> str:
 def _setting(program: Program, cost: Mapping[str, Any]) -> dict[str, Any]:
     """The estimate's arguments as plain data, once they are known to be valid."""
     hardware = settings_for(program, **cost).hardware
-    known = HARDWARE.get(hardware.name) == hardware
-    return {**cost, "hardware": hardware.name if known else dataclasses.asdict(hardware)}
+    return {**cost, "hardware": hardware_data(hardware)}
