@@ -324,7 +324,9 @@ def _counterpart(focus: Focus, program: Program, has_the_same_calls: bool) -> Fo
     if not isinstance(focus, Call):
         return region_named(program, focus.name) or program.root
     if has_the_same_calls and focus.results:
-        return facts_of(program).values[focus.results[0].name].producer or program.root
+        # Under another precision, a cast may be gone.
+        if value := facts_of(program).values.get(focus.results[0].name):
+            return value.producer or program.root
     return _counterpart(focus.region, program, has_the_same_calls)
 
 

@@ -243,6 +243,14 @@ def test_experts_and_pipelines(reading):
     choose(screen, "mlp")
     assert "mlp" in screen.text(".hpx-wb-crumbs") and "all-to-all" in screen.text(".hpx-why")
     student.answers("predict", "send")
+    student.reads("Open the page **Cost** below")
+    screen = student.opens("hp.explore")
+    screen.click("Cost")
+    student.reads("choose another **Schedule** in the **Step** menu")
+    screen.click("Step")
+    screen.root.get_by_label("Schedule", exact=True).select_option("zero bubble")
+    screen.settle()
+    assert "weight gradient" in screen.text(".hpx-wb-timeline")
 
 
 def test_planning_a_real_model(reading):

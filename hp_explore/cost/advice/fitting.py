@@ -102,7 +102,12 @@ def _edit(plan: Plan, combination: Combination) -> PlanEdit:
     def make() -> Plan:
         return functools.reduce(lambda changed, each: each.apply(changed), combination, plan)
 
-    return PlanEdit(f"Use {listed(each.words for each in combination)}.", make)
+    menus: dict[str, list[str]] = {}
+    for each in combination:
+        menu = "Preset" if each.group in ("sequence", "zero") else "Step"
+        menus.setdefault(menu, []).append(each.words)
+    parts = (f"{listed(words)} (under {menu})" for menu, words in menus.items())
+    return PlanEdit(f"Use {', and '.join(parts)}.", make)
 
 
 def _sequence(make: Callable[[], Plan] | None) -> Iterator[_Remedy]:

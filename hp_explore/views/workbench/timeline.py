@@ -92,7 +92,8 @@ def timeline_figure(cost: Cost, drawn: TimelineBars) -> Figure:
             "showline": True,
             "zeroline": False,
         }
-    _name_once(traces)
+    # The legend need not repeat the names of the rows.
+    _name_once(traces, {*_LEGEND.values()} if len(drawn.stages) <= _MOST_NAMED_STAGES else set())
     labels = _row_labels(rows, cost.simulation.schedule.ranks > 1)
     return figure(
         traces,
@@ -154,8 +155,7 @@ def _row_labels(rows: dict[tuple[int, str], _Row], is_pipeline: bool) -> dict[fl
     return labels
 
 
-def _name_once(traces: Sequence[Trace]) -> None:
-    named = set()
+def _name_once(traces: Sequence[Trace], named: set[str | None]) -> None:
     for trace in traces:
         trace["showlegend"] = "name" in trace and trace["name"] not in named
         named.add(trace.get("name"))

@@ -90,8 +90,9 @@ def layer_bars(cost: Cost, name: str, is_inside: Callable[[str], bool]) -> Timel
     part = cost.full_timeline.only(lambda work, start, end: work.microbatch == last)
     own = [e for e in part.events(True) if e.stream == COMPUTE and is_inside(e.module)]
     windows = []
-    for phase in (FORWARD, BACKWARD):
-        if events := [event for event in own if event.phase == phase]:
+    is_apart = cost.simulation.schedule.splits_backward
+    for kinds in ((FORWARD,), (RECOMPUTED, BACKWARD), (WEIGHT_GRADIENT,)):
+        if events := [event for event in own if _kind(event, is_apart) in kinds]:
             ends = (event.start + event.seconds for event in events)
             windows.append((min(event.start for event in events), max(ends)))
     caption = f"The forward{' and the backward' * cost.training} of {name}"
