@@ -323,10 +323,9 @@ def _counterpart(focus: Focus, program: Program, has_the_same_calls: bool) -> Fo
     """The module or call of `program` that corresponds to `focus` in the program before it."""
     if not isinstance(focus, Call):
         return region_named(program, focus.name) or program.root
-    if has_the_same_calls and focus.results:
-        # Under another precision, a cast may be gone.
-        if value := facts_of(program).values.get(focus.results[0].name):
-            return value.producer or program.root
+    name = focus.results[0].name if has_the_same_calls and focus.results else None
+    if name in (values := facts_of(program).values):  # Under another precision, a cast may be gone.
+        return values[name].producer or program.root
     return _counterpart(focus.region, program, has_the_same_calls)
 
 

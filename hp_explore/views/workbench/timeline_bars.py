@@ -7,8 +7,8 @@ from typing import NamedTuple
 from hp_explore.cost import Cost, Event
 from hp_explore.cost.tasks import COMPUTE
 from hp_explore.errors import PlanError
-from hp_explore.plan.layer_numbers import around_layer
 from hp_explore.graph.gc_pause import collector_paused
+from hp_explore.plan.layer_numbers import around_layer
 from hp_explore.schedule.orders import BACKWARD, FORWARD, WEIGHT_GRADIENT
 from hp_explore.views.html.words import counted, seconds_text
 
