@@ -55,10 +55,10 @@ def as_traced(program: Program) -> Program:
 
 def as_planned(program: Program, plan: Plan) -> Program:
     """The program that `plan` is inferred on; `program` itself if the plan does not change it."""
-    if plan.precision is None:
-        return with_rules(program, plan.rules)
+    traced = as_traced(program)
+    cast = _in_dtype(traced, getattr(torch, plan.precision.compute)) if plan.precision else traced
     rules = plan.rules or (program.rules if isinstance(program, _ProgramWithRules) else {})
-    return with_rules(_in_dtype(as_traced(program), getattr(torch, plan.precision.compute)), rules)
+    return with_rules(cast, rules)
 
 
 def _without_rules(program: Program) -> Program:

@@ -31,6 +31,18 @@ def test_workers_give_the_unsharded_result_and_say_where_they_ran(mlp):
     ]
 
 
+def test_workers_compute_in_the_plans_precision_and_say_what_they_left_out():
+    model = MLP()
+    program = hp.trace(model, (torch.randn(4, 8),))
+    plan = hp.preset(program, hp.Mesh(dp=2), data="dp", zero=1, precision="bf16", microbatches=2)
+    run = on_workers(hp.infer(program, plan))
+    assert run.ok, run
+    gradient = run.fetch_grad("up.weight")[0]
+    assert (gradient.dtype, gradient.shape) == (torch.bfloat16, model.up.weight.shape)
+    assert model.up.weight.dtype == torch.float32
+    assert "not in float32" in " ".join(run.notes) and "entire batch at once" in " ".join(run.notes)
+
+
 def test_a_lone_operator_runs_on_uneven_shards_and_a_mesh_with_its_own_ranks():
     plan = hp.Plan(hp.Mesh(a=3, ranks=[7, 2, 5]), ["[_, a]"])
     sharded = hp.infer(hp.trace(torch.sort, (torch.randn(4, 5, requires_grad=True),)), plan)

@@ -22,6 +22,7 @@ from hp_explore.planning.presets.step import (
 )
 from hp_explore.planning.presets.tensor import shard_weights
 from hp_explore.planning.presets.zero import shard_state
+from hp_explore.rules.from_plans import as_planned
 
 __all__ = ["preset"]
 
@@ -74,7 +75,7 @@ def preset(
     }
     asked = Plan(mesh, microbatches=microbatches, **step)
 
-    draft = DraftPlan(program, mesh)
+    draft = DraftPlan(as_planned(program, asked), mesh)  # A precision may rename casts.
     check_recompute(draft, asked.recompute)
     check_loss_chunks(draft, asked.loss_chunks)
     batch = batch_dims(draft) if axes.keys() - {"tensor", "pipeline"} else {}

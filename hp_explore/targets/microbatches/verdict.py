@@ -1,6 +1,7 @@
 """Whether a step in microbatches gives what the unsharded model gives on the entire batch."""
 
 import dataclasses
+from pathlib import Path
 
 from hp_explore.display import listed
 from hp_explore.errors import ExploreError
@@ -91,6 +92,10 @@ def _cause(program: Program, count: int) -> str:
     if not mixing:
         return f"what {program.name} computes depends on the size of its batch"
     first = max(mixing, key=lambda step: step.source.value.type.requires_grad)
-    region = first.cause.call.region if first.cause.call else first.region
+    call = first.cause.call or first.source.value.producer
+    region = call.region if call else first.region
     where = module_words(region.name) if region.name else program.name
+    if call and call.spans:
+        span = call.spans[-1]
+        where += f" ({Path(span.file).name}:{span.line})"
     return f"{where} combines the samples of its batch"
