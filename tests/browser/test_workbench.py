@@ -146,6 +146,7 @@ def test_the_step_menu_redraws_the_timeline_and_zooming_numbers_more_passes(lab)
     lab.page.mouse.move(box["x"] + 0.65 * box["width"], box["y"] + 60, steps=3)
     lab.page.mouse.up()
     numbers.filter(has_text="50").first.wait_for()
+    lab.page.mouse.move(0, 0)
     lab.look(width=900)
     assert illegible(screen) == []
     assert screen.errors == []

@@ -118,7 +118,7 @@ def _rates(cost: Cost | None) -> Child:
 
 
 def _notes(cost: Cost | None) -> Child:
-    """The error to expect and the first note, on one line that opens to the rest."""
+    """The error to expect and the first note, which opens to the rest."""
     if cost is None:
         return tag("div", cls="hpx-wb-notes", data_key="no notes")
     first, *rest = *cost.notes, cost.accuracy
