@@ -16,9 +16,13 @@ function standalone(picture) {
   return new XMLSerializer().serializeToString(copy);
 }
 
+function withdrawOffer({ currentTarget: root }) {
+  root.querySelector(":scope > .hpx-save")?.remove();
+}
+
 function offerPicture({ target, currentTarget: root }) {
   if (target.matches(".hpx-save")) return;
-  root.querySelector(":scope > .hpx-save")?.remove();
+  withdrawOffer({ currentTarget: root });
   let picture = target.closest("svg");
   while (picture?.ownerSVGElement) picture = picture.ownerSVGElement;
   if (!picture) return;
@@ -36,4 +40,7 @@ function offerPicture({ target, currentTarget: root }) {
   root.append(save);
 }
 
-afterPaint((root) => root.addEventListener("pointerover", offerPicture));
+afterPaint((root) => {
+  root.addEventListener("pointerover", offerPicture);
+  root.addEventListener("pointerleave", withdrawOffer);
+});
