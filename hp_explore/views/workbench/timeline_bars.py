@@ -7,6 +7,7 @@ from typing import NamedTuple
 from hp_explore.cost import Cost, Event
 from hp_explore.cost.tasks import COMPUTE
 from hp_explore.errors import PlanError
+from hp_explore.graph.gc_pause import collector_paused
 from hp_explore.plan.layer_numbers import around_layer
 from hp_explore.schedule.orders import BACKWARD, FORWARD, WEIGHT_GRADIENT
 from hp_explore.views.html.words import counted, seconds_text
@@ -38,7 +39,7 @@ class TimelineBars(NamedTuple):
     windows: list[Window]  # The parts of the step that are drawn, side by side.
     stages: list[int]
     bars: list[Bar]
-    passes: list[Bar]  # They carry the microbatches' numbers.
+    labelled: list[tuple[Bar, str]]  # Passes with their microbatches' numbers, or modules by name.
     captions: list[str]
 
 
@@ -51,6 +52,7 @@ def check_size(cost: Cost) -> None:
         )
 
 
+@collector_paused()
 def step_bars(cost: Cost) -> TimelineBars:
     """The full step or, with very many microbatches, its start and its end."""
     check_size(cost)
@@ -59,6 +61,9 @@ def step_bars(cost: Cost) -> TimelineBars:
     least, most = _PASSES_IN_A_WINDOW
     in_window = min(max(least, 2 * schedule.stages), most)
     windows, captions = [(0.0, cost.seconds)], []
+    if schedule.microbatches > 1:
+        paler = ", and later virtual stages are paler" * (schedule.virtual_stages > 1)
+        captions.append(f"Numbers are microbatches{paler}.")
     if passes > max(2 * in_window, _PASSES_ALWAYS_DRAWN):
         reach = cost.seconds * in_window / passes
         # The last window also has the reductions and the update, however long those take.
@@ -78,18 +83,19 @@ def step_bars(cost: Cost) -> TimelineBars:
     return _bars(cost, windows, stages, captions, by_module=False)
 
 
-def layer_bars(cost: Cost, is_inside: Callable[[str], bool]) -> TimelineBars:
+def layer_bars(cost: Cost, name: str, is_inside: Callable[[str], bool]) -> TimelineBars:
     """One layer's forward and backward for the last microbatch, with all that runs beside them."""
     check_size(cost)
     last = cost.simulation.schedule.microbatches - 1
     part = cost.full_timeline.only(lambda work, start, end: work.microbatch == last)
     own = [e for e in part.events(True) if e.stream == COMPUTE and is_inside(e.module)]
     windows = []
-    for phase in (FORWARD, BACKWARD):
-        if events := [event for event in own if event.phase == phase]:
+    is_apart = cost.simulation.schedule.splits_backward
+    for kinds in ((FORWARD,), (RECOMPUTED, BACKWARD), (WEIGHT_GRADIENT,)):
+        if events := [event for event in own if _kind(event, is_apart) in kinds]:
             ends = (event.start + event.seconds for event in events)
             windows.append((min(event.start for event in events), max(ends)))
-    caption = f"Its forward{' and its backward' * cost.training}"
+    caption = f"The forward{' and the backward' * cost.training} of {name}"
     caption += f", for microbatch {last + 1:,}." if last else "."
     return _bars(cost, windows, sorted({e.stage for e in own}), [caption], by_module=True)
 
@@ -113,7 +119,7 @@ def _bars(
     passes = [_bar(event) for event in summed if event.stream == COMPUTE]
     work = list(_merged(calls, by_module)) if by_module or ranks == 1 else []
     if work and len(work) <= _MOST_BARS:
-        captions.append("A gap in the computation is a wait for a collective.")
+        captions.append("A gap in the computation is time lost to a collective.")
     else:
         work = passes
         captions.append(
@@ -124,8 +130,14 @@ def _bars(
     if not calls or len(sent) > _MOST_BARS:
         sent = [event for event in summed if event.stream != COMPUTE]
         captions += ["The collectives of a pass are added up into one bar."] * bool(sent)
-    numbered = [bar for bar in passes if bar.microbatch is not None and not by_module]
-    return TimelineBars(windows, stages, [*work, *map(_bar, sent)], numbered, captions)
+    if by_module:
+        labelled = [(bar, bar.module.rpartition(".")[2]) for bar in work]
+    else:
+        numbered = passes if cost.simulation.schedule.microbatches > 1 else []
+        labelled = [
+            (bar, str(bar.microbatch + 1)) for bar in numbered if bar.microbatch is not None
+        ]
+    return TimelineBars(windows, stages, [*work, *map(_bar, sent)], labelled, captions)
 
 
 def _kind(event: Event, tells_gradients_apart: bool) -> str:
