@@ -25,7 +25,7 @@ def notes_on(costs: StepCosts, totals: Totals) -> Iterator[str]:
     settings = costs.settings
     asked = costs.ranks.plan.recompute if settings.recompute is None else settings.recompute
     if settings.training and asked and not settings.recomputation:
-        yield f"recompute={listed(asked)} finds nothing to recompute in this model."
+        yield f"Recomputing {listed(asked)} changes nothing: this model has no such part."
     if totals.host >= _MOST * (totals.compute + totals.communication) > 0:
         yield "The devices mostly wait for the host to launch kernels: a microbatch is too small."
     widths = Counter[int]()
@@ -34,7 +34,7 @@ def notes_on(costs: StepCosts, totals: Totals) -> Iterator[str]:
     if costs.ranks.program.params and widths[4] > _MOST * widths.total():
         yield (
             "Its products are in float32, which torch runs without tensor cores by default. "
-            "Give the plan precision='bf16' for mixed precision."
+            "With the precision bf16, they would use them."
         )
 
 
