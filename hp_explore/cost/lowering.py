@@ -34,6 +34,10 @@ def lower(costs: StepCosts, activations: Activations, messages: Messages) -> Tra
         for kind, tasks in passes.items():
             tasks += messages.tasks(sends[kind, stage], PIPELINE, blocks=not trainer.overlaps_sends)
             lowered.passes[kind, stage] = tasks
+    for value in costs.ranks.program.inputs.values() if schedule.training else ():
+        source = costs.ranks.sources[value]
+        reducing = messages.blocking(messages.of(source, "backward"))
+        lowered.passes[BACKWARD, min(source.stages, default=0)] += reducing
     lowered.reductions, lowered.updates = weights.reductions, weights.updates()
     return lowered
 

@@ -124,3 +124,8 @@ def test_a_slow_host_sets_the_pace_of_small_kernels():
     cost = cost_of(chain(101, 64, 64), hp.Mesh(dp=1), ONLY_FLOPS, trainer=slow, training=False)
     assert cost.seconds == pytest.approx(0.1, rel=1e-3)
     assert any("wait for the host" in note for note in cost.notes)
+
+
+def test_virtual_stages_are_balanced_by_rank_too():
+    cost = staged(8, program=chain(34, WIDTH, ROWS), schedule="interleaved")
+    assert cost.memory["params"] == 9 * WEIGHT  # 34 layers on four ranks.

@@ -18,7 +18,10 @@ def split_into_stages(draft: DraftPlan, axis: Axis, virtual_stages: int) -> tupl
     """Name the first module of each stage after the first."""
     work = _work(draft)
     units = _units(draft, work, axis, virtual_stages)
-    starts = _balanced([work[unit] for unit in units], axis.size * virtual_stages)
+    sizes = [work[unit] for unit in units]
+    starts = _balanced(sizes, axis.size * virtual_stages)
+    if virtual_stages > 1:
+        starts = _level_ranks(sizes, starts, axis.size)
     return tuple(units[at].name for at in starts)
 
 
@@ -103,3 +106,31 @@ def _balanced(work: list[int], stages: int) -> list[int]:
         share = done[-1] * stage / stages
         starts.append(min(allowed, key=lambda at: abs(done[at] - share)))
     return starts
+
+
+def _level_ranks(work: list[int], starts: list[int], ranks: int) -> list[int]:
+    """Hand units from the busiest rank to the idlest, while the largest stage does not grow."""
+    done = [0, *itertools.accumulate(work)]
+
+    def loads(counts: list[int]) -> tuple[int, list[int]]:
+        borders = [done[at] for at in itertools.accumulate(counts, initial=0)]
+        stages = [end - start for start, end in itertools.pairwise(borders)]
+        return max(stages), [sum(stages[rank::ranks]) for rank in range(ranks)]
+
+    def badness(counts: list[int]) -> tuple[int, list[int]]:
+        largest, totals = loads(counts)
+        return largest, sorted(totals, reverse=True)
+
+    counts = [end - start for start, end in itertools.pairwise([0, *starts, len(work)])]
+    while True:
+        totals = loads(counts)[1]
+        busiest, idlest = totals.index(max(totals)), totals.index(min(totals))
+        trials = (
+            [count - (stage == giver) + (stage == taker) for stage, count in enumerate(counts)]
+            for giver in range(busiest, len(counts), ranks)
+            for taker in range(idlest, len(counts), ranks)
+            if counts[giver] > 1
+        )
+        if (better := min([counts, *trials], key=badness)) is counts:
+            return list(itertools.accumulate(counts))[:-1]
+        counts = better
