@@ -272,10 +272,7 @@ class Source:
     to_optimizer: Route = ()  # Before the optimizer's step: of the gradient, to `optimizer`.
     cut: Route = ()  # Of the parameter, from storage to `optimizer`.
     uncut: Route = ()  # After the step: of the parameter, back to storage.
-
-    @property
-    def reduced(self) -> Layout | None:
-        return self.reduction[-1].target if self.reduction else self.grad
+    reduced: Layout | None = None
 
 
 @dataclass(frozen=True, slots=True)

@@ -124,7 +124,7 @@ def _has_routes(source: Source) -> bool:
     stored, updated = source.local.layout.with_partials(), source.optimizer
     if not source.grad or not source.local.grad:
         return source.grad is source.local.grad
-    reduced = updated if updated and source.reduced == updated else source.grad
+    reduced = source.reduced or source.grad
     routes = [(source.reduction, source.local.grad, reduced)]
     if updated:
         routes += [(source.to_optimizer, reduced, updated), (source.cut, stored, updated)]

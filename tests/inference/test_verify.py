@@ -74,7 +74,9 @@ def relaid(ranks, name, layout):
 
 def never_reduced(ranks):
     """As if each rank had the full gradient of a weight, under data parallelism."""
-    weight(ranks).local.grad, weight(ranks).reduction = weight(ranks).grad, ()
+    source = weight(ranks)
+    source.local.grad, source.reduction, source.reduced = source.grad, (), source.grad
+    source.to_optimizer = source.cut
 
 
 FAULTS = {

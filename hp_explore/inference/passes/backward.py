@@ -34,6 +34,7 @@ def derive_gradients(state: PassState) -> None:
             pin = state.pins.grads.get(value)
             source.grad = pin.layout if pin else source.local.layout.with_partials()
             source.reduction = route(source.local.grad, source.grad, value.type.shape)
+            source.reduced = source.grad
     ranks.steps = backward.with_reshards(ranks.steps, {})
 
 
@@ -51,7 +52,7 @@ def plan_updates(state: PassState) -> None:
         is_slice = source.cut and not any(hop.communicates for hop in source.cut)
         if is_slice and source.reduction and not updated.partials and value not in state.pins.grads:
             # ZeRO 1: a rank needs only the part of the gradient that it steps.
-            source.reduction = route(source.local.grad, updated, shape)
+            source.reduction, source.reduced = route(source.local.grad, updated, shape), updated
         else:
             source.to_optimizer = route(source.grad, updated, shape)
 
