@@ -83,7 +83,7 @@ def test_a_goal_follows_the_plan_and_cannot_be_met_by_changing_the_problem():
     # 16 bytes a parameter, of which ZeRO 2 leaves 7; its two halves of an all-reduce send 6.
     challenge = course.reach(program, start, memory=12e6, sent=6e6)
     assert "weight it is replicated on 4 devices" in challenge.hint
-    challenge.plan = hp.preset(program, start.mesh, data="dp", zero=1)
+    challenge.plan = start.replace(grads={"weight": "[_, _]"}, optimizer={"weight": "[dp, _]"})
     assert "goes by all-reduce over dp in the backward pass" in challenge.hint
     challenge.plan = hp.Plan(start.mesh, params={"weight": "[dp, _]"})
     assert "has to stay [dp, _]" in challenge.hint
