@@ -318,7 +318,7 @@ def test_an_internal_errors_traceback_can_be_copied(lab):
     try:
         screen.click("a dim 0 dp", "Copy the traceback")
     finally:
-        lab.python("vars(hp.widgets.plan_edits).update(toggled=hp.widgets.edits.real)")
+        lab.python("vars(hp.widgets.plan_edits).update(toggled=hp.widgets.plan_edits.real)")
     screen.control("Copied").wait_for()
     copied = lab.page.evaluate("navigator.clipboard.readText()")
     assert copied.startswith("Traceback") and "in pick_axis" in copied

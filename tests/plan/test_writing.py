@@ -15,10 +15,10 @@ import hp_explore as hp
 from hp_explore.plan import writing
 
 PLAN = hp.Plan(hp.Mesh(tp=2))
-TEXT = "format: 1\nmesh: {tp: 2}\n"
+TEXT = "format: 2\nmesh: [tp: 2]\n"
 LONGER = "# An older file, longer than the new one.\n"
 SAVERS = {
-    "plan": (PLAN.save, "mesh: {tp: 2}"),
+    "plan": (PLAN.save, "mesh: [tp: 2]"),
     "export": (
         lambda path: hp.infer(hp.trace(torch.neg, (torch.ones(2),)), PLAN).export(path, "python"),
         "import torch",
@@ -66,7 +66,7 @@ def test_a_device_is_written_to():
     try:
         PLAN.save(os.ttyname(terminal))
         assert stat.S_ISCHR(os.stat(os.ttyname(terminal)).st_mode)
-        assert os.read(screen, 9) == b"format: 1"
+        assert os.read(screen, 9) == b"format: 2"
     finally:
         os.close(screen)
         os.close(terminal)
