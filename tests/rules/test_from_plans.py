@@ -85,7 +85,8 @@ def test_a_bad_rule_is_refused_with_its_cause(rules, cause):
 
 def parts(program):
     """Every region, call and value that can be reached, by Python's own account of references."""
-    seen, left = {}, [program.__dict__ | {"traced": None}]
+    # Its cached analyses may hold other programs, such as its trace in another precision.
+    seen, left = {}, [program.__dict__ | {"traced": None, "analyses": None}]
     opaque = (type, types.ModuleType, types.FunctionType, nn.Module, torch.Tensor)
     while left:
         if id(node := left.pop()) not in seen and not isinstance(node, opaque):
