@@ -89,6 +89,7 @@ def work_of(
     excess = (
         shard_elements(t.shape, at) * ways(at.split_axes) / (t.numel or 1)
         for t, at in zip(tensors, layouts, strict=True)
+        if not (rule.flops and t.ndim == 1 < op.results[0].ndim)  # A bias, or experts' offsets.
     )
     share = max(excess) / shards / (1 if count in unbatched else microbatches)
     internal = sum(size * (share if at is None else shares[at]) for size, at in saved.internal)

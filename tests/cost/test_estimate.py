@@ -5,6 +5,7 @@ import itertools
 
 import pytest
 import torch
+import transformers
 from torch import nn
 
 import hp_explore as hp
@@ -225,3 +226,16 @@ def test_bad_options_name_the_cause(options, message):
     sharded = hp.infer(tiny_program("llama"), hp.Plan(hp.Mesh(dp=1)))
     with pytest.raises(hp.PlanError, match=message):
         sharded.cost(**options)
+
+
+def test_more_replicas_than_experts_do_not_slow_the_experts_down():
+    config = transformers.MixtralConfig(num_hidden_layers=1, dtype="bfloat16")
+    program = hp.trace(config, batch=64, tokens=1024)
+
+    def expert_seconds(replicas):
+        # A microbatch is one sequence either way.
+        plan = hp.preset(program, hp.Mesh(dp=replicas), data="dp", microbatches=64 // replicas)
+        events = hp.infer(program, plan).cost().timeline()
+        return max(event.seconds for event in events if "grouped_mm" in event.name)
+
+    assert expert_seconds(32) == pytest.approx(expert_seconds(4))
