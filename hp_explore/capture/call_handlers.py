@@ -9,11 +9,13 @@ import torch.nn.functional as F
 from hp_explore.capture.calls.autocast import ELIGIBLE, casts_for
 from hp_explore.capture.calls.proxies import Proxies
 from hp_explore.capture.calls.refusal import Refusal
+from hp_explore.capture.idioms import numbers_each_row
 from hp_explore.graph.arguments import READS_MEMORY, fill
 from hp_explore.graph.op_names import CASTS, op_name
 from hp_explore.graph.program import Placeholder
 from hp_explore.graph.properties import AS_FUNCTIONS
 from hp_explore.graph.pytree import flat, substitute
+from hp_explore.graph.rewrites import index_each_row
 from hp_explore.graph.torch_private import (
     PRIVATE_QUERIES,
     PRIVATE_UTILITIES,
@@ -189,6 +191,12 @@ def _embedding(proxies: Proxies, fn: Any, args: tuple[Any, ...], kwargs: Kwargs)
     return _record(proxies, fn, args, kwargs)
 
 
+def _getitem(proxies: Proxies, fn: Any, args: tuple[Any, ...], kwargs: Kwargs) -> Any:
+    if ndim := numbers_each_row(proxies, *args):
+        return _record(proxies, index_each_row, (args[0], ndim, *args[1][1:]), {})
+    return _record(proxies, fn, args, kwargs)
+
+
 def _address_memory(proxies: Proxies, fn: Any, args: tuple[Any, ...], kwargs: Kwargs) -> Any:
     cell = proxies.cell(args[0] if args else kwargs["input"])
     data = cell.traced.data
@@ -294,6 +302,7 @@ _BY_SPELLING: dict[str, Handler] = {
     **dict.fromkeys(("cpu", "cuda", "xpu", "pin_memory"), _to_device),
     **dict.fromkeys(("numpy", "__array__"), _to_numpy),
     **dict.fromkeys(("__repr__", "__format__"), _repr),
+    "__getitem__": _getitem,
     "__get__": _get_property,
     "__set__": _set_property,
     "__deepcopy__": lambda proxies, fn, args, kwargs: proxies.call(

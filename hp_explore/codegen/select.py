@@ -220,7 +220,7 @@ class Selector:
         op = item.recorded_call.op
         if not item.results or op.shapes_depend_on_data:
             return "it depends on a tensor's values, which must be checked on every call"
-        if item.part_of or item.local.fn not in (op.fn, torch.reshape):
+        if item.part_of or item.communicates or item.local.fn not in (op.fn, torch.reshape):
             return f"on shards, {op.name} takes other calls than the one written"
         return f"some ranks have nothing to do in {op.name}" if item.idle else ""
 

@@ -2,7 +2,8 @@
 
 import dataclasses
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
+from typing import Any
 
 from hp_explore.cost.activations import Activations
 from hp_explore.cost.loss import implied_loss_costs
@@ -10,7 +11,7 @@ from hp_explore.cost.messages import Messages
 from hp_explore.cost.step_costs import StepCosts
 from hp_explore.cost.tasks import PIPELINE, Message, Task, TrainingStep
 from hp_explore.cost.weight_tasks import WeightTasks, is_of_weight
-from hp_explore.inference.steps import Compute, Reshard, Send, ShardedValue, Step
+from hp_explore.inference.steps import Compute, Exchange, Reshard, Send, ShardedValue, Step
 from hp_explore.schedule.orders import BACKWARD, FORWARD, WEIGHT_GRADIENT
 
 Work = Compute | Reshard
@@ -92,7 +93,27 @@ class _Stage:
         )
         if is_mask and self.trainer.makes_masks:
             return []
-        return self._kernel(step, self.costs.calls[step].forward)
+        return self._with_shifts(step, self.costs.calls[step].forward, "forward")
+
+    def _with_shifts(self, step: Compute, seconds: float, phase: str) -> list[Task]:
+        """A call's kernel, and what it sends to its neighbours before or beside that."""
+        if not isinstance(step, Exchange):
+            return self._kernel(step, seconds)
+        sent = self.messages.blocking(self.messages.of(step, phase))
+        if not step.communication.overlaps:
+            kernel = self._kernel(step, seconds)
+            return sent + kernel if phase == "forward" else kernel + sent
+        # A block's operands go out before its kernel, and their gradients after it.
+        early = [task for task in sent if not task.messages[0].collective.of_gradient]
+        late = [task for task in sent if task not in early]
+        tasks, blocks = [], len(early) + 1
+        for block in range(blocks):
+            (part,) = self._kernel(step, seconds / blocks)
+            part.waits_for = early[block - 1] if block else None
+            tasks += [*early[block : block + 1], part, *late[block : block + 1]]
+        for task in sent:
+            task.blocks = task is tasks[-1]
+        return tasks
 
     def _backward(self) -> tuple[list[Task], list[Task]]:
         """Give the backward pass, and the weight gradients if the schedule runs those apart."""
@@ -120,7 +141,7 @@ class _Stage:
                 if reshard in self.activations.regathered and reshard and reshard not in regathers:
                     tasks += _again(self.forwards[reshard], blocks=False)
                     regathers[reshard] = tasks[-1]
-                tasks += self._kernel(step, work.input_gradient)
+                tasks += self._with_shifts(step, work.input_gradient, "backward")
                 (postponed[reshard] if reshard and apart is tasks else apart).extend(
                     weight_gradient
                 )
@@ -179,5 +200,10 @@ class _Stage:
         return []
 
 
-def _again(tasks: Iterable[Task], blocks: bool = True) -> Iterator[Task]:
-    return (dataclasses.replace(task, name=f"{task.name}, again", blocks=blocks) for task in tasks)
+def _again(tasks: Iterable[Task], blocks: bool = True) -> list[Task]:
+    copies: dict[Task | None, Task] = {}
+    for task in tasks:
+        name, waits_for = f"{task.name}, again", copies.get(task.waits_for)
+        changes: dict[str, Any] = {"blocks": blocks and task.blocks, "waits_for": waits_for}
+        copies[task] = dataclasses.replace(task, name=name, **changes)
+    return list(copies.values())

@@ -10,12 +10,14 @@ from hp_explore.cost.kernels import ATTENTION_BACKWARD, Device
 from hp_explore.cost.saved_tensors import SavedTensors, is_fused_attention
 from hp_explore.graph.program import Op, TensorType
 from hp_explore.layout import Layout
-from hp_explore.layout.split import ways
+from hp_explore.layout.split import ZIGZAG, Split, in_equal_pieces, ways
 from hp_explore.rules import Rule
 from hp_explore.rules.binding import Bound
 
 # These read no more of a tensor than they give.
 _LOOKUPS = frozenset({"embedding", "gather", "getitem", "index", "index_select", "take"})
+_LARGEST_FLASH_HEAD = 128  # As in `ring.flash_kernels`.
+_SOFTMAX_PASSES = 10  # Over a block's scores, to scale, mask, shift, exponentiate and sum.
 
 
 class Work(NamedTuple):
@@ -108,6 +110,9 @@ def work_of(
     flowing = [i for i, each in enumerate(tensors) if each.requires_grad and moved[i]]
     gradients = sum(sizes[index] for index in flowing if index not in unbatched)
     work = Work(saved, sizes, launches=not fused or fused.is_last, kept=kept, internal=internal)
+    if op.name == "scaled_dot_product_attention" and ways(layouts[1].dims[-2]) > 1:
+        # Only a ring has its keys sharded.
+        return _ring(work._replace(gradients=gradients), rule, layouts, share, device)
     if is_fused_attention(op):
         return _attention(work._replace(gradients=gradients), rule, layouts, share, device)
     # Backward goes through what was saved beside the tensors, such as a log-softmax, too.
@@ -156,13 +161,45 @@ def _attention(
     op: Op = work.saved.op
     query, keys = op.operands[0], op.operands[1].shape[2]
     flops, internal = useful_flops(rule) * share, work.internal
-    if flops < rule.flops * share and ways(layouts[0].dims[2]) > 1:
-        # Sharded queries need a mask that says where they stand, and nothing is skipped.
-        flops = rule.flops * share
-        internal += layouts[0].local_shape(query.shape)[2] * keys * query.dtype.itemsize
-        if Bound(op).get("enable_gqa"):  # With a mask, only the kernel that saves scores takes it.
-            internal += work.sizes[0] / query.dtype.itemsize / query.shape[3] * keys * 4
+    if flops < rule.flops * share and ways(split := layouts[0].dims[2]) > 1:
+        if query.shape[2] == keys and in_equal_pieces(keys, split) and not op.random:
+            flops = rule.flops * share * _causal_share(split)
+        else:  # The queries need a mask that says where they stand, and nothing is skipped.
+            flops = rule.flops * share
+            internal += layouts[0].local_shape(query.shape)[2] * keys * query.dtype.itemsize
+            if Bound(op).get("enable_gqa"):  # With a mask, it takes the kernel that saves scores.
+                internal += work.sizes[0] / query.dtype.itemsize / query.shape[3] * keys * 4
     forward = device.attention(flops, sum(work.sizes) + internal, query.dtype, query.shape[3], keys)
     return work._replace(
         forward=forward, input_gradient=ATTENTION_BACKWARD * forward, internal=internal
+    )
+
+
+def _causal_share(split: Split) -> float:
+    """The share of its pairs of tokens that the busiest rank computes under a causal mask."""
+    return 1 / 2 if ZIGZAG in split else 1 - 1 / (2 * ways(split))
+
+
+def _ring(
+    work: Work, rule: Rule, layouts: tuple[Layout, ...], share: float, device: Device
+) -> Work:
+    """One kernel for each rank's keys. It saves its operands, its result and two numbers a row."""
+    op, split, sizes = work.saved.op, layouts[1].dims[2], work.sizes
+    query, key, value = op.operands[:3]
+    ranks, keys = ways(split), key.shape[2] // ways(split)
+    flops = rule.flops * share * (_causal_share(split) if Bound(op).get("is_causal") else 1)
+    rows = sizes[0] / query.dtype.itemsize / query.shape[3]
+    block = device.attention(flops / ranks, sum(sizes), query.dtype, query.shape[3], keys)
+    same_size = query.shape[3] == value.shape[3] <= _LARGEST_FLASH_HEAD
+    if len(op.operands) > 3 or query.dtype.itemsize != 2 or not same_size:
+        # No fused kernel gives the log-sum-exp here, so the scores go through memory in float32.
+        scores = 4 * rows * keys
+        block = device.product(flops / ranks, 2 * scores, torch.float32)
+        block += device.pointwise(_SOFTMAX_PASSES * scores)
+    merging = device.pointwise(3 * 4 * rows * value.shape[3])  # Of the results, in float32.
+    return work._replace(
+        forward=ranks * (block + merging),
+        input_gradient=ranks * (ATTENTION_BACKWARD * block + merging),
+        kept=tuple(range(len(sizes))),
+        internal=2 * 4 * rows,
     )

@@ -6,8 +6,16 @@ from collections.abc import Iterator
 from hp_explore.display import listed
 from hp_explore.graph.program import Value
 from hp_explore.graph.wording import sentence, value_words
-from hp_explore.inference.steps import Collective, RankProgram, Reshard, Send, Source, all_steps
-from hp_explore.layout import Layout, Route
+from hp_explore.inference.steps import (
+    Collective,
+    Exchange,
+    RankProgram,
+    Reshard,
+    Send,
+    Source,
+    all_steps,
+)
+from hp_explore.layout import Hop, Layout, Route
 from hp_explore.layout.wording import axes_words, parts_note
 from hp_explore.plan import Plan
 from hp_explore.plan.precision import ITEMSIZES
@@ -15,7 +23,7 @@ from hp_explore.plan.precision import ITEMSIZES
 
 def list_collectives(ranks: RankProgram) -> list[Collective]:
     """The collectives of the forward pass in order, then those of the backward pass."""
-    steps = [step for step in all_steps(ranks.steps) if isinstance(step, Reshard | Send)]
+    steps = [step for step in all_steps(ranks.steps) if isinstance(step, Reshard | Send | Exchange)]
     return [
         *(each for step in steps for each in _forward(ranks, step)),
         *(each for step in reversed(steps) for each in _backward(ranks, step)),
@@ -23,7 +31,9 @@ def list_collectives(ranks: RankProgram) -> list[Collective]:
     ]
 
 
-def collectives_of(ranks: RankProgram, step: Reshard | Send | Source) -> list[Collective]:
+def collectives_of(
+    ranks: RankProgram, step: Reshard | Send | Exchange | Source
+) -> list[Collective]:
     """The collectives of one step or source, forward and backward."""
     if isinstance(step, Source):
         return list(_gradient(ranks, step))
@@ -37,17 +47,24 @@ def sent_itemsize(plan: Plan, value: Value, of_gradient: bool) -> int:
     return value.type.dtype.itemsize
 
 
-def _forward(ranks: RankProgram, step: Reshard | Send) -> Iterator[Collective]:
+def _forward(ranks: RankProgram, step: Reshard | Send | Exchange) -> Iterator[Collective]:
     if isinstance(step, Send):
         why = f"{value_words(step.source.value)} is needed in stage {step.target.stage} or later."
         yield _send(ranks, step, "forward", sentence(why))
+    elif isinstance(step, Exchange):
+        yield from _shifts(step, "forward")
     elif step.communicates:
         yield from _along(
             ranks, step, step.forward, step.cause.why, step.cause.remedy, phase="forward"
         )
 
 
-def _backward(ranks: RankProgram, step: Reshard | Send) -> Iterator[Collective]:
+def _backward(ranks: RankProgram, step: Reshard | Send | Exchange) -> Iterator[Collective]:
+    if isinstance(step, Exchange):
+        given = [step.operands[each.index] for each in step.communication.call.args]
+        if step.results[0].grad and any(local.grad for local in given):
+            yield from _shifts(step, "backward")
+        return
     source, target, name = step.source, step.target, value_words(step.source.value)
     if isinstance(step, Send):
         if target.grad is not None:
@@ -126,6 +143,15 @@ def _along(
             yield Collective(
                 hop.kind, axes, sent, phase, module, why, remedy, step, hop, of_gradient
             )
+
+
+def _shifts(step: Exchange, phase: str) -> Iterator[Collective]:
+    together, layout = step.communication, step.source.layout
+    hop, axes = Hop("permute", together.axes, layout, layout), tuple(map(str, together.axes))
+    remedy = f"Shard another dimension over {listed(axes)}."
+    for shift in together.forward if phase == "forward" else together.backward:
+        facts = (shift.bytes, phase, step.region.name, shift.why, remedy, step, hop)
+        yield Collective("permute", axes, *facts, shift.of_gradient)
 
 
 def _send(ranks: RankProgram, step: Send, phase: str, why: str) -> Collective:

@@ -9,6 +9,7 @@ from pathlib import Path
 from hp_explore.errors import LayoutError, PlanError
 from hp_explore.graph.gc_pause import collector_paused
 from hp_explore.graph.program import Program
+from hp_explore.graph.spans import place
 from hp_explore.graph.wording import module_words
 from hp_explore.inference.analysis.pins import ResolvedPins, resolve_pins
 from hp_explore.inference.analysis.program_facts import ProgramFacts, facts_of
@@ -20,7 +21,7 @@ from hp_explore.inference.passes.localise_calls import localise_calls
 from hp_explore.inference.passes.propagate import Policy, propagate
 from hp_explore.inference.passes.propagate_back import wanted_layouts
 from hp_explore.inference.passes.slice_pushdown import push_down_slices
-from hp_explore.inference.passes.state import PassState
+from hp_explore.inference.passes.state import PassState, ShardedCall
 from hp_explore.inference.repeats.runs import skips_in, uniform_runs
 from hp_explore.inference.repeats.unroll import unroll
 from hp_explore.inference.steps import RankProgram, Reshard, Send, all_steps, steps_of_kind
@@ -110,6 +111,11 @@ def _without_communication(state: PassState) -> PassState:
     for step in all_steps(state.ranks.steps):
         if isinstance(step, Send):
             raise LayoutError("Pipeline stages send values to each other, which strict forbids.")
+        if isinstance(step, ShardedCall) and step.implementation:
+            raise LayoutError(
+                f"{place(step.call.region.name, step.call.spans)}{step.call.op.name} needs the "
+                f"neighbours' shards ({step.implementation.name}), which strict forbids."
+            )
         if isinstance(step, Reshard) and step.communicates:
             cause, where = step.cause, step.region.name and module_words(step.region.name)
             if cause.call and cause.call.spans:

@@ -11,6 +11,7 @@ from hp_explore.inference.steps import (
     Compute,
     Control,
     Enter,
+    Exchange,
     Leave,
     RankProgram,
     Reshard,
@@ -21,7 +22,7 @@ from hp_explore.inference.steps import (
 )
 from hp_explore.layout import Route
 from hp_explore.layout.split import split_text
-from hp_explore.rules.per_rank import Extent, Positions
+from hp_explore.rules.per_rank import Extent, Pieces, Positions
 
 _INDENT = "  "
 
@@ -87,6 +88,9 @@ class _Printer:
             return [f"{module}:" if isinstance(step, Enter) else f"end of {module}"]
         if isinstance(step, Compute):
             action = self._call(step)
+            if isinstance(step, Exchange):
+                axes = ", ".join(map(str, step.communication.axes))
+                action += f" by {step.implementation.name}({axes})"
         elif isinstance(step, Reshard):
             action = f"reshard({self.read(step.reads)}) by {_route(step.forward)}"
             notes += [f"back by {_route(step.backward)}"] if step.backward else []
@@ -111,6 +115,8 @@ class _Printer:
             if isinstance(leaf, Extent | Positions):
                 what = "size" if isinstance(leaf, Extent) else "indices"
                 return _Verbatim(f"local_{what}({leaf.size}, {split_text(leaf.split)})")
+            if isinstance(leaf, Pieces):
+                return _Verbatim(f"local_pieces({split_text(leaf.split)})")
             if leaf is Placeholder.DEVICE:
                 return _Verbatim("device")
             return _Verbatim(name_of(leaf)) if callable(leaf) else leaf

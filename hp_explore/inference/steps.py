@@ -18,7 +18,8 @@ from hp_explore.graph.program import Call, Program, Region, Value
 from hp_explore.graph.wording import module_words, sentence, value_words
 from hp_explore.layout import Axis, Hop, Layout, Mesh, Route
 from hp_explore.plan import Plan
-from hp_explore.rules.per_rank import Extent, LocalCall
+from hp_explore.rules.per_rank import Communication, Extent, LocalCall
+from hp_explore.rules.rule import Implementation
 
 SUBJECT = "\0"
 S = TypeVar("S", bound="BaseStep")
@@ -121,6 +122,26 @@ class Compute(BaseStep):
     @property
     def recorded_call(self) -> Call:
         return self.part_of or self.call
+
+
+@dataclass(eq=False, slots=True)
+class Exchange(Compute):
+    """A call that the ranks carry out together, by a named implementation of its rule.
+
+    Its layouts follow `implementation.rule`, and `communication` says what is sent and computed.
+    """
+
+    implementation: Implementation = None  # type: ignore[assignment]
+    communication: Communication = None  # type: ignore[assignment]
+
+    @property
+    def communicates(self) -> bool:
+        return True
+
+    @property
+    def source(self) -> ShardedValue:
+        """The value that it sends, or the first of them."""
+        return self.operands[self.communication.forward[0].operand]
 
 
 @dataclass(eq=False, slots=True)
@@ -286,7 +307,7 @@ class Collective:
     module: str
     why: str
     remedy: str = field(default="", repr=False)
-    step: Reshard | Send | Source | None = field(default=None, repr=False, compare=False)
+    step: Reshard | Send | Exchange | Source | None = field(default=None, repr=False, compare=False)
     hop: Hop | None = field(default=None, repr=False, compare=False)
     # Backward sends weights too: to gather them again, and around the optimizer's step.
     of_gradient: bool = field(default=False, repr=False, compare=False)

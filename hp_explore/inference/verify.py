@@ -11,6 +11,7 @@ from hp_explore.inference.solver.strategy import may_pass
 from hp_explore.inference.steps import (
     Compute,
     Enter,
+    Exchange,
     Leave,
     RankProgram,
     Reshard,
@@ -108,7 +109,7 @@ def _step_fault(step: Step, is_routed: bool) -> str | None:
             return "the backward route does not chain"
     if isinstance(step, Compute) and step.results:
         layouts = tuple(local.layout for local in step.operands + step.results)
-        rule = rule_for(step.call.op)
+        rule = step.implementation.rule if isinstance(step, Exchange) else rule_for(step.call.op)
         fault = None if is_routed else _rule_fault(rule, layouts, step.split, step.passed)
         return fault or _gradient_fault(step)
     return None

@@ -28,6 +28,7 @@ class Hop:
       each member what `target` gives it of that member's part.
       An `all_to_all` that leaves the layout as it is sends rows to experts, taken to be even.
     - `permute`: each rank gets one member's entire shard, see `sender`.
+      One that leaves the layout as it is stands for a shift between neighbours, inside a call.
     """
 
     kind: str

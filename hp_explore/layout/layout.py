@@ -10,11 +10,13 @@ from hp_explore.display import Drawn
 from hp_explore.errors import LayoutError
 from hp_explore.layout.mesh import Mesh
 from hp_explore.layout.split import (
+    ZIGZAG,
     Axis,
     Split,
     as_group,
     axes_of,
     longest,
+    piece_count,
     piece_lengths,
     segments,
     split_text,
@@ -94,6 +96,11 @@ class Layout(Drawn):
             )
         for dim, (size, split) in enumerate(zip(shape, self.dims, strict=True)):
             if split and piece_lengths(size, split) is None:
+                if ZIGZAG in split:
+                    raise LayoutError(
+                        f"{split_text(split)} cuts dimension {dim}, of size {size}, into "
+                        f"{piece_count(split)} pieces, and a zigzag needs equal ones."
+                    )
                 raise LayoutError(
                     f"The blocks of {split_text(split)} do not fit dimension {dim}, of size "
                     f"{size}: a number of blocks must divide what it splits, and listed sizes must "

@@ -8,7 +8,7 @@ from typing import Any
 from hp_explore.errors import LayoutError, suggest
 from hp_explore.layout.layout import REDUCTIONS, Layout, Partials
 from hp_explore.layout.mesh import Mesh
-from hp_explore.layout.split import Axis, Blocks, Split, Term, tidy
+from hp_explore.layout.split import ZIGZAG, Axis, Blocks, Split, Term, tidy
 
 MAX_TEXT = 10_000
 MAX_DIMS = 64
@@ -18,6 +18,7 @@ _LAYOUT = re.compile(r"\[([^\[\]]*)\](.*)", re.DOTALL)
 _REDUCTION = re.compile(r"\s*(\w+)\s*\(([^()]*)\)")
 _AXIS = re.compile(rf"([^\s/%()]+)\s*(?:/\s*({_NUMBER}))?\s*(?:%\s*({_NUMBER}))?")
 _BLOCK_SIZES = re.compile(rf"\(\s*{_NUMBER}\s*(?:\+\s*{_NUMBER}\s*)*\)")
+_ZIGZAG = re.compile(r"(?:(.+)\*)?\s*zigzag\s*\((.*)\)", re.DOTALL)
 _UNSHARDED = frozenset({"_", "none", "null", "~"})
 
 
@@ -77,13 +78,20 @@ def _split(mesh: Mesh, entry: str) -> Split:
         return ()
     if not entry:
         raise LayoutError("An entry is empty; write _ for a dimension that is not split.")
-    terms = [_term(mesh, text.strip()) for text in entry.split("*")]
+    if zigzag := _ZIGZAG.fullmatch(entry):
+        terms = [*(_terms(mesh, zigzag[1]) if zigzag[1] else ()), ZIGZAG, *_terms(mesh, zigzag[2])]
+    else:
+        terms = _terms(mesh, entry)
     if isinstance(terms[-1], Blocks):
         raise LayoutError(
             f"{entry} ends in blocks that no axis splits. Blocks come before an axis, as in "
             f"3*{list(mesh.shape)[-1]}; write _ for no split."
         )
     return tidy(terms)
+
+
+def _terms(mesh: Mesh, text: str) -> list[Term]:
+    return [_term(mesh, each.strip()) for each in text.split("*")]
 
 
 def _term(mesh: Mesh, text: str) -> Term:

@@ -13,7 +13,8 @@ _TORCH_REDUCTIONS = {"prod": "product"}
 
 def _axis_name(term: Term, layout: Layout, form: str) -> str:
     if isinstance(term, Blocks):
-        raise LayoutError(f"{form} cannot express {layout}: it has no fused blocks such as {term}.")
+        lacking = "zigzag" if term.zigzag else f"fused blocks such as {term}"
+        raise LayoutError(f"{form} cannot express {layout}: it has no {lacking}.")
     if term.is_part:
         raise LayoutError(
             f"{form} cannot express {layout}: {term} is a part of an axis. Give the part an "

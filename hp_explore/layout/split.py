@@ -49,8 +49,11 @@ class Blocks(NamedTuple):
 
     number: int
     sizes: tuple[int, ...] = ()
+    zigzag: bool = False  # Two halves; later axes deal out the second from its end, and evenly.
 
     def __str__(self) -> str:
+        if self.zigzag:
+            return "zigzag"
         return f"({'+'.join(map(str, self.sizes))})" if self.sizes else str(self.number)
 
     def lengths(self, total: int) -> tuple[int, ...]:
@@ -63,8 +66,13 @@ class Blocks(NamedTuple):
 Term = Axis | Blocks
 Split = tuple[Term, ...]
 
+ZIGZAG = Blocks(2, zigzag=True)
+
 
 def split_text(split: Split) -> str:
+    if ZIGZAG in split:
+        at = split.index(ZIGZAG)
+        return "*".join([*map(str, split[:at]), f"zigzag({split_text(split[at + 1 :])})"])
     return "*".join(map(str, split)) or "_"
 
 
@@ -81,6 +89,11 @@ def ways(split: Iterable[Term]) -> int:
     return count
 
 
+def piece_count(split: Iterable[Term]) -> int:
+    """How many innermost pieces a dimension is cut into."""
+    return math.prod(term.size if isinstance(term, Axis) else term.number for term in split)
+
+
 def blocks_of(lengths: Iterable[int]) -> Blocks:
     sizes = tuple(length for length in lengths if length)
     return Blocks(len(sizes), sizes if len(set(sizes)) > 1 else ())
@@ -94,13 +107,17 @@ def tidy(split: Iterable[Term]) -> Split:
             if term.number <= 1:
                 continue
             last = terms[-1] if terms else None
-            if isinstance(last, Blocks) and not last.sizes and not term.sizes:
+            if isinstance(last, Blocks) and _are_equal(last) and _are_equal(term):
                 terms[-1] = Blocks(last.number * term.number)
                 continue
         terms.append(term)
     while terms and isinstance(terms[-1], Blocks):
         terms.pop()
     return tuple(terms)
+
+
+def _are_equal(blocks: Blocks) -> bool:
+    return not blocks.sizes and not blocks.zigzag
 
 
 def _chunk_lengths(total: int, pieces: int) -> set[int]:
@@ -114,6 +131,8 @@ def _chunk_lengths(total: int, pieces: int) -> set[int]:
 def piece_lengths(size: int, split: Split) -> set[int] | None:
     """Every length that an innermost piece has on some rank; None if blocks do not fit."""
     lengths = {size}
+    if ZIGZAG in split and not is_even(size, split):
+        return None
     for term in split:
         if isinstance(term, Axis):
             lengths = {piece for n in lengths for piece in _chunk_lengths(n, term.size)}
@@ -138,6 +157,11 @@ def is_even(size: int, split: Split) -> bool:
     return True
 
 
+def in_equal_pieces(size: int, split: Split) -> bool:
+    """Whether the split is even, and gives a rank one run or the two of a zigzag."""
+    return is_even(size, split) and split[split[:1] == (ZIGZAG,) :] == axes_of(split)
+
+
 def longest(size: int, split: Split) -> int:
     """The local length on the first rank, which no other rank exceeds."""
     copies = 1
@@ -153,23 +177,24 @@ def longest(size: int, split: Split) -> int:
 
 def segments(size: int, split: Split, at: Coordinates) -> list[range]:
     """The runs of global indices that the rank at `at` holds, in local order."""
-    held = [range(size)]
+    held = [(range(size), False)]  # Each run, and whether it is dealt out from its end.
     for term in split:
         if isinstance(term, Axis):
-            position = term.position(at)
-            steps = [-(-len(run) // term.size) for run in held]
-            held = [
-                run[n * position : n * (position + 1)] for run, n in zip(held, steps, strict=True)
-            ]
+            position, pieces = term.position(at), []
+            for run, mirrored in held:
+                step, place = -(-len(run) // term.size), position
+                place = term.size - 1 - place if mirrored else place
+                pieces.append((run[step * place : step * (place + 1)], mirrored))
+            held = pieces
         else:
             held = [
-                run[start:stop]
-                for run in held
+                (run[start:stop], mirrored or (term.zigzag and start > 0))
+                for run, mirrored in held
                 for start, stop in itertools.pairwise(
                     itertools.accumulate(term.lengths(len(run)), initial=0)
                 )
             ]
-    return [run for run in held if run]
+    return [run for run, _ in held if run]
 
 
 def join_axes(axes: Iterable[Term]) -> Split:

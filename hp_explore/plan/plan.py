@@ -32,14 +32,14 @@ def _pins(mesh: Mesh, spec: Any, read: Callable[[Mesh, Any], Any] = Mesh.layout)
     return Pins(pins)
 
 
-def _signatures(mesh: Mesh, spec: Any) -> Pins[str, str]:
-    """Read the operator rules, sorted by name. They stay text until the plan is inferred."""
-    signatures = {}
-    for name, signature in mapping(spec, "{'my::product': 'i k, k j -> i j'}").items():
+def _by_operator(spec: Any, operator: str, example: str, what: str) -> Pins[str, str]:
+    """Read a text for each operator, sorted by name. It is checked when the plan is inferred."""
+    found = {}
+    for name, given in mapping(spec, repr({operator: example})).items():
         with at(name):
-            operator = text(name, "an operator's name")
-            signatures[operator] = text(signature, "a rule such as 'i k, k j -> i j'").strip()
-    return Pins(sorted(signatures.items()))
+            key = text(name, "an operator's name")
+            found[key] = text(given, f"{what} such as {example!r}").strip()
+    return Pins(sorted(found.items()))
 
 
 def _boundary(mesh: Mesh, specs: Any) -> Boundary:
@@ -84,7 +84,10 @@ _READERS: dict[str, Callable[[Mesh, Any], Any]] = {
     "loss_chunks": lambda mesh, spec: read_count(spec),
     "module_overrides": lambda mesh, spec: read_rules("module_overrides", spec),
     "injections": lambda mesh, spec: read_rules("injections", spec),
-    "rules": _signatures,
+    "rules": lambda mesh, spec: _by_operator(spec, "my::product", "i k, k j -> i j", "a rule"),
+    "implementations": lambda mesh, spec: _by_operator(
+        spec, "scaled_dot_product_attention", "ring", "a name"
+    ),
 }
 SECTIONS = tuple(_READERS)
 _FIELDS = ("mesh", *SECTIONS, "model")
@@ -97,6 +100,7 @@ class Plan(Drawn):
     `outputs` may instead be lists in pytree order, with `None` for a tensor that is left open.
     `microbatches`, `recompute`, `precision` and `loss_chunks` shape the step, as in `preset`.
     `rules` gives operators, by name, a signature as `register_rule` does, but for this plan alone.
+    `implementations` names, by operator, how its ranks work together, such as "ring".
     `model` notes what the plan was made for, and is no part of equality.
     """
 
@@ -120,6 +124,7 @@ class Plan(Drawn):
     module_overrides: tuple[SourceRule, ...]
     injections: tuple[SourceRule, ...]
     rules: Pins[str, str]
+    implementations: Pins[str, str]
     model: ModelRecord | None
     _hash: int
 
@@ -144,6 +149,7 @@ class Plan(Drawn):
         module_overrides: Sequence[SourceRule | Mapping[str, Any]] = (),
         injections: Sequence[SourceRule | Mapping[str, Any]] = (),
         rules: Mapping[str, str] | None = None,
+        implementations: Mapping[str, str] | None = None,
         model: ModelRecord | Mapping[str, Any] | str | None = None,
     ) -> None:
         if not isinstance(mesh, Mesh):

@@ -193,6 +193,7 @@ _TABLE: dict[str, Arguments] = {
     "select select_copy": call(X, 0, 2),
     "select_scatter": call(X, ROW, 0, 2),
     # Positions.
+    "index_each_row": call(X, 2, ints(8, 4)),
     "getitem": call(X, (slice(None), slice(0, 8))),
     "setitem": call(X, (slice(None), slice(0, 4)), STATE),
     "index": call(X, [ints(4)]),

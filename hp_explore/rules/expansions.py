@@ -125,7 +125,8 @@ def classification_loss(
             losses = losses * (1 - smoothing) - weighted.sum(axis) * (smoothing / classes)
         losses = losses.masked_fill(ignored, 0)
         if reduction == "mean":
-            count = (~ignored if weight is None else weight[labels].masked_fill(ignored, 0)).sum()
+            each = (~ignored).long() if weight is None else weight[labels].masked_fill(ignored, 0)
+            count = each.sum()
     if reduction != "none":
         losses = losses.sum() / count if reduction == "mean" else losses.sum()
     return _cast(losses, dtype)

@@ -61,6 +61,29 @@ def causal_attention(
     return torch.nn.functional.scaled_dot_product_attention(query, key, value, visible, **options)
 
 
+def causal_attention_in_pieces(
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    pieces: Sequence[int],
+    **options: Any,
+) -> torch.Tensor:
+    """Causal attention for the queries that are these equal `pieces` of the full sequence."""
+    results = []
+    for piece, rows in zip(pieces, query.chunk(len(pieces), -2), strict=True):
+        length = rows.size(-2)
+        seen = (piece + 1) * length
+        if rows.is_cuda:  # Fused kernels take this without a mask in memory.
+            from torch.nn.attention.bias import causal_lower_right
+
+            mask: torch.Tensor = causal_lower_right(length, seen)
+        else:
+            mask = rows.new_ones(length, seen, dtype=torch.bool).tril(seen - length)
+        given = rows, key[..., :seen, :], value[..., :seen, :], mask
+        results.append(torch.nn.functional.scaled_dot_product_attention(*given, **options))
+    return torch.cat(results, -2)
+
+
 def triangle(
     matrix: torch.Tensor,
     rows: torch.Tensor,

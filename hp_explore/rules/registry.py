@@ -129,5 +129,6 @@ def _into(op: Op, outs: dict[str, list[Operand]], family: Family) -> Rule:
     pairs = zip(targets, op.results, strict=True)
     if made.adapt or any(target.shape != result.shape for target, result in pairs):
         raise NoRule("the local call differs, or `out` is resized")
-    made = replace(made, op=op, operands=made.operands + made.results, expansion=None)
+    operands = made.operands + made.results
+    made = replace(made, op=op, operands=operands, expansion=None, implementations=())
     return made.reading_only_shape_of(*targets)

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from hp_explore.graph.program import Op, Operand
 from hp_explore.layout import REDUCTIONS, Layout, Split
-from hp_explore.rules.per_rank import Extent, LocalCall, extent
+from hp_explore.rules.per_rank import Communication, Extent, LocalCall, extent
 
 ADDITIVE = frozenset({"sum", "avg"})
 ORDERED = frozenset({"max", "min"})
@@ -49,6 +49,16 @@ class Expansion(NamedTuple):
     factors: frozenset[str]
     calls: LocalCall
     because: str
+
+
+class Implementation(NamedTuple):
+    """A way to run the call with one of `factors` split, in which ranks talk to each other."""
+
+    name: str
+    rule: Rule  # Its own layouts.
+    factors: frozenset[str]
+    communication: Callable[[Splits], Communication]
+    by_default: bool = False  # Otherwise a plan has to name it.
 
 
 class Splits(NamedTuple):
@@ -105,6 +115,8 @@ class Rule:
     aligned: Mapping[str, int] = field(default_factory=dict)  # A shard has a multiple of this.
     adapt: Callable[[Splits], LocalCall | None] | None = None
     expansion: Expansion | None = None
+    implementations: tuple[Implementation, ...] = ()
+    accepts: Callable[[Mapping[str, Split]], bool] | None = None  # If only some splits are right.
     handles_empty: bool = False  # The operator is right on empty shards.
     flops: int = 0  # Of the unsharded call, where it multiplies matrices.
     known: bool = True  # False for the stand-in that gathers everything.
@@ -153,6 +165,12 @@ class Rule:
 
     def expanded(self, factors: Iterable[Dim], calls: LocalCall, because: str) -> Rule:
         return replace(self, expansion=Expansion(frozenset(factors_in(factors)), calls, because))
+
+    def offering(self, implementation: Implementation) -> Rule:
+        return replace(self, implementations=(*self.implementations, implementation))
+
+    def only_if(self, accepts: Callable[[Mapping[str, Split]], bool]) -> Rule:
+        return replace(self, accepts=accepts)
 
     def with_empty_shards(self) -> Rule:
         return replace(self, handles_empty=True)

@@ -23,6 +23,7 @@ _LABELS = {
     "precision": "the precision",
     "loss_chunks": "the loss chunks",
     "rules": "the rule of {}",
+    "implementations": "the implementation of {}",
     "source rules": "the source rule for {}",
 }
 
@@ -40,6 +41,7 @@ Decisions = Mapping[Entry, str]
 def decisions_of(index: ProgramIndex) -> dict[Entry, str]:
     plan = index.plan
     found = {Entry("rules", name): signature for name, signature in plan.rules.items()}
+    found |= {Entry("implementations", name): how for name, how in plan.implementations.items()}
     for rule in plan.source_rules:
         found[Entry("source rules", ", ".join(rule.match))] = ", ".join(rule.targets.values())
     if not isinstance(ranks := plan.mesh.ranks, range):

@@ -75,6 +75,17 @@ def at_other_sizes(family):
     return lambda rank: export.check(rank, export.example, *calls)
 
 
+def long_context_at_other_sizes(attention):
+    def labelled(batch, tokens):
+        _, given = call(batch, tokens)
+        return (), given | {"labels": given["input_ids"].clone()}
+
+    program, mesh = hp.trace(tiny("llama")[0], *labelled(4, 8)), hp.Mesh(dp=2, cp=2)
+    plan = hp.preset(program, mesh, data="dp", context="cp", attention=attention)
+    export, other = Export(hp.infer(program, plan), other_sizes=True), labelled(6, 16)
+    return lambda rank: export.check(rank, export.example, other)
+
+
 def sends_tokens_by_all_to_all():
     export = Export(sharded("mixtral", "expert"))
 
@@ -123,7 +134,9 @@ JOBS = {
     "llama, sequence parallel with ZeRO 3": lambda: (
         Export(sharded("llama", "sequence, ZeRO 3")).check
     ),
-    "llama, context parallel": lambda: Export(sharded("llama", "context")).check,
+    "llama, Ulysses": lambda: long_context_at_other_sizes("ulysses"),
+    "llama, ring attention": lambda: long_context_at_other_sizes("ring"),
+    "llama, all-gathered keys": lambda: long_context_at_other_sizes("all_gather"),
     "experts get their tokens by all-to-all": sends_tokens_by_all_to_all,
     "two stages under GPipe": lambda: runs_on_a_torch_schedule(ScheduleGPipe),
     "two stages under 1F1B": lambda: runs_on_a_torch_schedule(Schedule1F1B),

@@ -16,8 +16,8 @@ import torch
 
 from hp_explore.graph import properties
 from hp_explore.graph.program import Placeholder
-from hp_explore.layout.split import split_text
-from hp_explore.rules.per_rank import Extent, Positions
+from hp_explore.layout.split import piece_count, split_text
+from hp_explore.rules.per_rank import Extent, Pieces, Positions
 
 WIDTH = 100
 
@@ -145,6 +145,9 @@ def _scalar(value: Any) -> str | None:
     if isinstance(value, Extent | Positions):
         function = "own_extent" if isinstance(value, Extent) else "own_positions"
         return f"{function}({value.size}, {quoted(split_text(value.split))})"
+    if isinstance(value, Pieces):
+        split = quoted(split_text(value.split))
+        return f"[run.start for run in held({piece_count(value.split)}, {split}, MESH.here)]"
     if isinstance(value, enum.Enum):
         return None
     if isinstance(value, bool | bytes | torch.dtype | torch.layout | torch.memory_format | None):

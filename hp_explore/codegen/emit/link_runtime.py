@@ -8,13 +8,15 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
-from hp_explore.graph import properties, state_values
+from hp_explore.graph import properties, rewrites, state_values
 from hp_explore.graph.torch_private import after_backward, version_of
 from hp_explore.rules import kernels
+from hp_explore.rules.algorithms import halo, protocol, ring
 
 # Base classes, decorators and types stand before their users.
 _RUNTIME = (
     *("mesh", "autograd", "collectives", "irregular", "transport", "regather", "rng_streams"),
+    *("zigzag", "neighbours"),
     *("experts", "install", "forward_helpers", "value_checks", "gradients", "guard", "pipeline"),
 )
 
@@ -52,8 +54,11 @@ def global_names(text: str) -> set[str]:
 @functools.cache
 def library() -> Library:
     folder = Path(__file__).parent.parent / "runtime"
-    files = [folder / f"{name}.py" for name in _RUNTIME]
-    files += [Path(inspect.getfile(module)) for module in (kernels, properties, state_values)]
+    files = [Path(inspect.getfile(module)) for module in (protocol, ring, halo)]
+    files += [folder / f"{name}.py" for name in _RUNTIME]
+    files += [
+        Path(inspect.getfile(module)) for module in (kernels, properties, rewrites, state_values)
+    ]
     found = Library({}, {})
     for source in [file.read_text(encoding="utf-8") for file in files]:
         _read(source, found)

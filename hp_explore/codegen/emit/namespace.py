@@ -12,7 +12,7 @@ import torch
 
 from hp_explore.codegen.emit.expressions import identifier, is_method, is_name, unused
 from hp_explore.codegen.emit.link_runtime import Import, library
-from hp_explore.graph import properties
+from hp_explore.graph import properties, rewrites
 from hp_explore.graph.op_names import function_class
 from hp_explore.graph.torch_private import CustomOpDef, OpOverload, OpOverloadPacket, qualified_name
 from hp_explore.rules import kernels
@@ -21,6 +21,7 @@ _OWN_NAMES = frozenset(
     {"parallelize", "forward", "pipeline_stage", "annotations"}
     | {"model", "device_mesh", "constants", "bucket_bytes", "traced", "reductions", "function"}
 )
+_LINKED = (kernels.__name__, properties.__name__, rewrites.__name__)
 _TORCH_MODULES = ("torch.special", "torch.fft", "torch.linalg", "torch.nn.functional", "torch")
 
 
@@ -120,7 +121,7 @@ class Namespace:
             return f"torch.ops.{qualified_name(value).replace('::', '.')}"
         if not isinstance(value, type) and (owner := function_class(value)):
             return f"{self.refer(owner)}.apply"
-        if getattr(value, "__module__", None) in (kernels.__name__, properties.__name__):
+        if getattr(value, "__module__", None) in _LINKED:
             return value.__name__
         if found := _torch_functions().get(id(value)):
             module, name = found

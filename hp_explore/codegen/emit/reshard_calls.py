@@ -1,13 +1,22 @@
 """Reshards and their routes, written as calls of the runtime."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from hp_explore.codegen.emit.expressions import literal, quoted
 from hp_explore.inference.steps import Reshard
 from hp_explore.layout import Axis, Hop, Route
-from hp_explore.layout.split import Split, axes_of, is_even, split_text, without
+from hp_explore.layout.split import (
+    ZIGZAG,
+    Blocks,
+    Split,
+    axes_of,
+    is_even,
+    piece_count,
+    split_text,
+    without,
+)
 
 Shape = tuple[int, ...]
 
@@ -67,6 +76,11 @@ def _hop_calls(hop: Hop, shape: Shape) -> list[RuntimeCall]:
             calls.insert(0, RuntimeCall("on_first_rank", {"group": group_text(replicated), **op}))
         return calls
 
+    if len(changed) == 1 and (zigzag := _zigzag_options(hop, *changed)):
+        name = "part" if hop.kind == "slice" else hop.kind
+        return [RuntimeCall(f"zigzag_{name}", zigzag | op)]
+    if hop.kind == "slice" and len(changed) > 1 and ZIGZAG in sum(hop.target.dims, ()):
+        return [call for each in _by_dimension(hop, changed) for call in _hop_calls(each, shape)]
     grown = {dim: _added(n, old, new) for dim, (n, old, new) in changed.items()}
     shrunk = {dim: _added(n, new, old) for dim, (n, old, new) in changed.items()}
     if hop.kind == "slice":
@@ -86,6 +100,28 @@ def _hop_calls(hop: Hop, shape: Shape) -> list[RuntimeCall]:
         options = {"gather": gathers[0], "split": splits[0], "group": group_text(grown[splits[0]])}
         return [RuntimeCall("all_to_all", options)]
     return [RuntimeCall(f"irregular_{hop.kind}", {**group, "changes": changes, **op})]
+
+
+def _by_dimension(hop: Hop, dims: Iterable[int]) -> Iterator[Hop]:
+    """A slice of several dimensions, as one slice for each."""
+    source = hop.source
+    for dim in dims:
+        target = source.with_dim(dim, hop.target.dims[dim])
+        yield Hop("slice", axes_of(target.dims[dim][len(source.dims[dim]) :]), source, target)
+        source = target
+
+
+def _zigzag_options(hop: Hop, dim: int) -> dict[str, object]:
+    """The options of a hop that only adds or removes the innermost axes of a zigzag."""
+    coarse, fine = sorted((hop.source.dims[dim], hop.target.dims[dim]), key=len)
+    blocks = [term for term in fine if isinstance(term, Blocks)]
+    if hop.kind == "all_to_all" or blocks[-1:] != [ZIGZAG] or any(each.sizes for each in blocks):
+        return {}
+    axes = axes_of(fine[len(coarse) :])
+    if fine[: len(coarse)] != coarse or fine[-len(axes) :] != axes or set(axes) != set(hop.axes):
+        return {}
+    count = piece_count(blocks[:-1])
+    return {"dim": dim, "group": group_text(axes)} | ({"blocks": count} if count > 1 else {})
 
 
 def _added(size: int, coarse: Split, fine: Split) -> tuple[Axis, ...]:

@@ -6,10 +6,10 @@ from typing import Any
 
 from hp_explore.codegen.emit.expressions import literal, quoted
 from hp_explore.codegen.emit.name_lists import names_text
-from hp_explore.codegen.emit.reshard_calls import bucket_calls, groups_of, route_calls
+from hp_explore.codegen.emit.reshard_calls import bucket_calls, group_text, groups_of, route_calls
 from hp_explore.codegen.modules.call_tree import CallTree
 from hp_explore.graph.program import Value
-from hp_explore.inference.steps import Reshard, Source, all_steps, steps_of_kind
+from hp_explore.inference.steps import Exchange, Reshard, Source, all_steps, steps_of_kind
 from hp_explore.layout import Route, route
 from hp_explore.layout.split import split_text
 
@@ -37,6 +37,8 @@ class StorageLines:
         for value, source in self.sources.items():
             routes += [(hops, value) for hops in (_to_partial(source), *_routes(source).values())]
         found = {group for hops, value in routes for group in groups_of(hops, value.type.shape)}
+        together = steps_of_kind(Exchange, self.ranks.steps)
+        found |= {group_text(step.communication.axes) for step in together}
         return sorted(found - self.ranks.mesh.shape.keys())
 
     def stage_groups(self) -> list[str]:

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from hp_explore.codegen.select import Selector
 from hp_explore.graph.program import Value
-from hp_explore.inference.steps import Compute, Reshard, Step, all_steps
+from hp_explore.inference.steps import Compute, Exchange, Reshard, Step, all_steps
 from hp_explore.layout.split import axes_of
 from hp_explore.rules.kernels import mean_part
 
@@ -29,6 +29,8 @@ def axes_needing_equal_shards(
 
 
 def _assumes(step: Step, axes: set[str]) -> bool:
+    if isinstance(step, Exchange):
+        return any(axis.name in axes for axis in step.communication.axes)
     if isinstance(step, Compute):
         # Any other call that has a size in it is right at that size only, which is then fixed.
         partial = {axis.name for local in step.results for axis, _ in local.layout.partials}

@@ -3,6 +3,7 @@
 The model is traced and inferred again there, and the same code must do that program's steps.
 """
 
+import ast
 import contextlib
 import functools
 from collections.abc import Callable, Iterator, Sequence
@@ -31,7 +32,7 @@ from hp_explore.graph.pytree import flat
 from hp_explore.inference import partition
 from hp_explore.inference.analysis.input_dims import input_names
 from hp_explore.inference.steps import Compute, RankProgram, Reshard
-from hp_explore.layout.split import Split, axes_of, is_even, ways
+from hp_explore.layout.split import ZIGZAG, Split, axes_of, is_even, ways
 
 _MOST_COMPARED_ELEMENTS = 4096
 
@@ -230,7 +231,9 @@ def _named_dimensions(program: Program) -> dict[Value, tuple[str | None, ...]]:
 
 
 def _is_regular(size: int, split: Split) -> bool:
-    return size > 0 and axes_of(split) == split and is_even(size, split)
+    return (
+        size > 0 and len(axes_of(split)) + (ZIGZAG in split) == len(split) and is_even(size, split)
+    )
 
 
 def _code(rewrite: Rewrite) -> str:
@@ -238,7 +241,8 @@ def _code(rewrite: Rewrite) -> str:
 
     Only a direct call of the model uses those sizes, and it checks them itself.
     """
-    return rewrite.text.split("\ndef stage_0(")[-1]
+    code = ast.unparse(ast.parse(rewrite.text))  # Layouts in comments may count the batch.
+    return code.split("\ndef stage_0(")[-1]
 
 
 def _arrangement(selector: Selector) -> list[Any]:

@@ -5,11 +5,18 @@ from typing import Any
 
 import torch
 
-from hp_explore.codegen.emit.expressions import RawSource, Refer, call_text, is_method, quoted
+from hp_explore.codegen.emit.expressions import (
+    RawSource,
+    Refer,
+    call_text,
+    is_method,
+    keywords,
+    quoted,
+)
 from hp_explore.codegen.emit.reshard_calls import group_text
 from hp_explore.codegen.modules.signature import local_sizes
 from hp_explore.graph.arguments import READS_MEMORY
-from hp_explore.inference.steps import Compute
+from hp_explore.inference.steps import Compute, Exchange
 
 _BUILT_IN = {"__bool__": bool, "__int__": int, "__float__": float}
 
@@ -22,7 +29,7 @@ def stream_of(step: Compute) -> str:
 def is_adapted(step: Compute) -> bool:
     op, local = step.call.op, step.local
     same = local.fn is op.fn and local.args == op.args and local.kwargs == op.kwargs
-    return step.part_of is not None or not same
+    return step.part_of is not None or step.communicates or not same
 
 
 def local_call_text(
@@ -31,6 +38,14 @@ def local_call_text(
     """The source of a step's call. With `open_sizes`, a reshape also fits other batches."""
     op, fn, args = step.call.op, step.local.fn, step.local.args
     operands = list(operands)
+    if isinstance(step, Exchange):
+        together = step.communication.call
+        given = [together.fn.__name__, *(to_text(each, operands) for each in together.args)]
+        options = {"group": group_text(step.communication.axes), **together.kwargs}
+        given += keywords({name: to_text(option) for name, option in options.items()})
+        operands[together.args[0].index] = text = f"with_neighbours({', '.join(given)})"
+        if step.communication.then is None:
+            return text
     # A shard's strides need not be those of the traced tensor.
     if op.name in READS_MEMORY or op.name == "view_as_complex":
         operands[0] += ".clone(memory_format=torch.contiguous_format)"
@@ -63,6 +78,8 @@ def _open_sizes(step: Compute, operand: str) -> list[Any]:
     if not sizes or not all(type(size) is int and size for size in sizes):
         return list(step.local.args[1:])
     before, kept = local_sizes(step.operands[0]), 0
+    if list(before) == list(local_sizes(step.results[0])):
+        return [RawSource(f"{operand}.shape")]
     while kept < min(len(before), len(sizes) - 1) and before[kept] == sizes[kept]:
         kept += 1
     if kept:

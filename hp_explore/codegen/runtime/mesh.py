@@ -112,6 +112,15 @@ def by_rank(group: Group, items: Iterable[Any]) -> list[Any]:
 def held(size: int, split: str, at: dict[str, int]) -> list[range]:
     """The ranges of a dimension that the rank at `at` holds, under a split such as `3*tp`."""
     runs = [range(size)]
+    if "zigzag(" in split:  # Its axes deal out the second half of each run from the end.
+        outer, inner = split[:-1].split("zigzag(")
+        opposite = {name: MESH.shape[name] - 1 - position for name, position in at.items()}
+        return [
+            half[piece.start : piece.stop]
+            for run in held(size, outer[:-1] or "_", at)
+            for half, place in ((run[: len(run) // 2], at), (run[len(run) // 2 :], opposite))
+            for piece in held(len(half), inner, place)
+        ]
     for term in split.split("*") if split != "_" else ():
         pieces = []
         for run in runs:

@@ -18,7 +18,7 @@ from hp_explore.cost.settings import settings_for
 from hp_explore.cost.weight_tasks import is_of_weight
 from hp_explore.display import bytes_text, seconds_text
 from hp_explore.graph.wording import module_words, value_words
-from hp_explore.inference.steps import Compute, RankProgram, Reshard, Send
+from hp_explore.inference.steps import Compute, RankProgram, Reshard, Send, Source
 from hp_explore.layout import Mesh
 from hp_explore.plan import Plan
 from hp_explore.plan.layer_numbers import fold_layers
@@ -100,7 +100,10 @@ def _exposed_shares(cost: Cost) -> dict[bool, float]:
     ranks, on_wire = cost.simulation.schedule.ranks, {False: 0.0, True: 0.0}
     for sent in cost.sent:
         if not isinstance(step := sent.collective.step, Send):
-            on_wire[not isinstance(step, Reshard) or is_of_weight(step)] += sent.seconds / ranks
+            of_weight = (
+                is_of_weight(step) if isinstance(step, Reshard) else isinstance(step, Source)
+            )
+            on_wire[of_weight] += sent.seconds / ranks
     remaining = max(0, cost.communication - on_wire[False])
     return {False: 1 / ranks, True: min(1, remaining / (on_wire[True] or 1)) / ranks}
 

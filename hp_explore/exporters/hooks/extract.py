@@ -143,6 +143,12 @@ class HookReader:
                     "hook on a module can do."
                 )
                 return
+            elif isinstance(step, Compute) and step.communicates:
+                self.reasons.append(
+                    f"{module_words(step.region.name)} passes tensors between neighbouring ranks "
+                    f"inside {step.call.op.name}, which no hook on a module can do."
+                )
+                return
             elif isinstance(step, Compute):
                 for local in self._operands(step):
                     self._require(local, step.region)

@@ -14,6 +14,7 @@ from hp_explore.layout import Layout
 from hp_explore.plan import Plan
 from hp_explore.plan.patterns import escape, resolve
 from hp_explore.plan.plan import Boundary
+from hp_explore.rules.registry import rule_for
 
 
 class Pin(NamedTuple):
@@ -54,7 +55,25 @@ def resolve_pins(facts: ProgramFacts, plan: Plan) -> ResolvedPins:
     pins.entering = _modules(plan.module_inputs, facts, "module_inputs")
     pins.leaving = _modules(plan.module_outputs, facts, "module_outputs")
     pins.stage_starts = _stage_starts(plan, facts)
+    _check_implementations(plan, facts)
     return pins
+
+
+def _check_implementations(plan: Plan, facts: ProgramFacts) -> None:
+    for operator, name in plan.implementations.items():
+        ops = {call.op for call in facts.calls if call.op.name == operator}
+        if not ops:
+            called = {call.op.name for call in facts.calls}
+            raise PlanError(
+                f"implementations: {facts.program.name} calls no operator {operator!r}."
+                + suggest(operator, called)
+            )
+        offered = sorted({each.name for op in ops for each in rule_for(op).implementations})
+        if name not in offered:
+            raise PlanError(
+                f"implementations: {operator} has no implementation {name!r} for the calls of "
+                f"{facts.program.name}; it has {', '.join(offered) or 'none'}."
+            )
 
 
 def _checked(layout: Layout, section: str, key: str, name: str, value: Value) -> Pin:

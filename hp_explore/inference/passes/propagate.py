@@ -18,14 +18,17 @@ from hp_explore.inference.passes.experts import RoutedSteps, routed_steps
 from hp_explore.inference.passes.state import PassState, ShardedCall
 from hp_explore.inference.passes.value_layouts import ValueLayouts
 from hp_explore.inference.repeats.runs import Skips
-from hp_explore.inference.solver.localise import expansion_of, needs_expansion
+from hp_explore.inference.solver.localise import expansion_of, needs_expansion, splits_any
 from hp_explore.inference.solver.reasons import operand_cause
-from hp_explore.inference.solver.solve import PricingContext, solve
+from hp_explore.inference.solver.solve import Held, PricingContext, solve
+from hp_explore.inference.solver.strategy import Strategy, factor_splits
 from hp_explore.inference.steps import Enter, Leave, RankProgram, ShardedValue, Source
-from hp_explore.layout import Layout
+from hp_explore.layout import Layout, route
 from hp_explore.layout.route import reshard_cost
 from hp_explore.plan import Plan
 from hp_explore.rules import rule_for
+from hp_explore.rules.dims import is_inexact
+from hp_explore.rules.rule import Implementation, Rule
 
 
 @dataclasses.dataclass(frozen=True)
@@ -165,15 +168,30 @@ class _Propagation:
         elif rule.expansion and needs_expansion(rule, [each[0] for each in layouts]):
             self._expand(call, part_of)
         else:
-            strategy = solve(rule, self.plan.mesh, layouts, self._context(call, facts, part_of))
+            strategy, how = self._strategy(rule, layouts, self._context(call, facts, part_of))
             why = functools.partial(operand_cause, call, strategy, part_of=part_of)
             operands = tuple(
                 held.obtain(value, strategy.operands[index], region, functools.partial(why, index))
                 for index, value in enumerate(call.operands)
             )
             results = tuple(map(held.add, call.results, strategy.results))
-            held.steps.append(ShardedCall(call, strategy, operands, results, held.stage, part_of))
+            step = ShardedCall(call, strategy, operands, results, held.stage, part_of, how)
+            held.steps.append(step)
         held.current.update(stored)
+
+    def _strategy(
+        self, rule: Rule, layouts: Held, context: PricingContext
+    ) -> tuple[Strategy, Implementation | None]:
+        """Uses an implementation only to keep a split with which an operand arrives."""
+        for offer in rule.implementations:
+            is_wanted = (
+                offer.by_default or self.plan.implementations.get(rule.op.name) == offer.name
+            )
+            if is_wanted and splits_any(offer.rule, offer.factors, [each[0] for each in layouts]):
+                strategy = solve(offer.rule, self.plan.mesh, layouts, context)
+                if splits_any(offer.rule, offer.factors, strategy.operands):
+                    return strategy, offer
+        return solve(rule, self.plan.mesh, layouts, context), None
 
     def _routed(self, routing: Routing) -> RoutedSteps | None:
         if routing not in self.routed:
@@ -191,6 +209,7 @@ class _Propagation:
     def _expand(self, call: Call, part_of: Call | None) -> None:
         """Walks the rule's simpler calls in place of `call`, on its operands and results."""
         simpler = expansion_of(rule_for(call.op))
+        before = self._slice_labels(call)
         facts = ProgramFacts(simpler)
         ours = dict(zip(simpler.inputs.values(), call.operands, strict=True))
         ours |= dict(zip(simpler.outputs.values(), call.results, strict=True))
@@ -202,3 +221,24 @@ class _Propagation:
                 value.name = f"{call.results[0].name}/{value.name.lstrip(':')}"
             inner.results = tuple(ours.get(value, value) for value in inner.results)
             self._call(inner, facts, part_of or call)
+        self.held.current.update(before)
+
+    def _slice_labels(self, call: Call) -> dict[Value, ShardedValue]:
+        """Slices integer operands like the first, at once, and returns how they were held.
+
+        One slice can then move up past the reshape that flattens them, where any size works.
+        """
+        rule, held = rule_for(call.op), self.held
+        now = [held.current[value] for value in call.operands]
+        splits = factor_splits(rule.operands[0], rule.op.operands[0], now[0].layout)
+        before = {}
+        for local, dims in zip(now[1:], rule.operands[1:], strict=True):
+            value, kind = local.value, local.value.type
+            if is_inexact(kind) or not all(isinstance(dim, str) for dim in dims):
+                continue
+            wanted = Layout(self.plan.mesh, tuple(splits.get(str(dim), ()) for dim in dims))
+            if [hop.kind for hop in route(local.layout, wanted, kind.shape)] == ["slice"]:
+                because = f"each rank computes its own part of {call.op.name}"
+                before[value] = local
+                held.current[value] = held.required(value, wanted, call.region, because)
+        return before

@@ -10,7 +10,7 @@ from hp_explore.inference.passes.state import PassState
 from hp_explore.inference.solver.localise import compute_step
 from hp_explore.inference.solver.strategy import Strategy, producing
 from hp_explore.inference.steps import Cause, Compute, Reshard, ShardedValue, Step
-from hp_explore.layout import Layout, route
+from hp_explore.layout import Blocks, Layout, route
 from hp_explore.rules import rule_for
 
 _CAUSE = Cause("Each rank needs only its shard of the result, so it reads only its shard.")
@@ -56,7 +56,9 @@ def _pushed_down(steps: list[Step], pinned: set[ShardedValue]) -> list[Step]:
 
 def _smaller(step: Compute, wanted: Layout) -> Strategy | None:
     rule, held = rule_for(step.call.op), [local.layout for local in step.operands]
-    if step.part_of or rule.expansion or step.call.op.random or wanted.partials:
+    if step.part_of or step.communicates or rule.expansion or step.call.op.random:
+        return None
+    if wanted.partials:
         return None
     strategy = producing(rule, 0, wanted, held)
     if strategy is None or strategy.results[0] != wanted:
@@ -66,7 +68,13 @@ def _smaller(step: Compute, wanted: Layout) -> Strategy | None:
         # Slicing a differentiable operand would only shift the gather of the gradient there.
         if hops and (operand.requires_grad or any(hop.kind != "slice" for hop in hops)):
             return None
+        if hops and _sized_blocks(then) > _sized_blocks(wanted):
+            return None  # As for `labels[:, 1:]`: the slice would then suit one length only.
     return strategy
+
+
+def _sized_blocks(layout: Layout) -> int:
+    return sum(isinstance(term, Blocks) and bool(term.sizes) for term in sum(layout.dims, ()))
 
 
 def _redone(step: Compute, strategy: Strategy) -> list[Step]:

@@ -10,6 +10,7 @@ from hp_explore.inference.analysis.program_facts import ProgramFacts
 from hp_explore.inference.solver.strategy import Strategy
 from hp_explore.inference.steps import BaseStep, Cause, Enter, Leave, RankProgram, ShardedValue
 from hp_explore.layout import Layout
+from hp_explore.rules.rule import Implementation
 
 Why = Callable[[Layout], Cause]  # Why a value is resharded, given the layout that it leaves.
 
@@ -35,6 +36,7 @@ class ShardedCall(BaseStep):
     results: tuple[ShardedValue, ...]
     stage: int | None
     part_of: Call | None
+    implementation: Implementation | None = None
 
     @property
     def reads(self) -> Sequence[ShardedValue]:
@@ -43,6 +45,10 @@ class ShardedCall(BaseStep):
     @property
     def makes(self) -> Sequence[ShardedValue]:
         return self.results
+
+    @property
+    def communicates(self) -> bool:
+        return self.implementation is not None
 
 
 @dataclass(eq=False, slots=True)

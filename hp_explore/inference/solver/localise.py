@@ -1,7 +1,7 @@
 """From a call's strategy to what each rank calls: the operator, a kernel, or simpler calls."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 
 import torch
 
@@ -10,11 +10,11 @@ from hp_explore.graph.program import Call, Operand, Program
 from hp_explore.graph.pytree import substitute
 from hp_explore.inference.solver.reasons import call_reason, expansion_reason
 from hp_explore.inference.solver.strategy import Strategy, factor_splits
-from hp_explore.inference.steps import Compute, ShardedValue
+from hp_explore.inference.steps import Compute, Exchange, ShardedValue
 from hp_explore.layout import Layout
 from hp_explore.layout.split import ways
-from hp_explore.rules.per_rank import LocalCall
-from hp_explore.rules.rule import Rule, Splits
+from hp_explore.rules.per_rank import Communication, LocalCall
+from hp_explore.rules.rule import Implementation, Rule, Splits
 
 
 def compute_step(
@@ -41,6 +41,19 @@ def compute_step(
     )
 
 
+def exchange_step(step: Compute, implementation: Implementation, strategy: Strategy) -> Exchange:
+    together = _communication(implementation, strategy)
+    fields = {name: getattr(step, name) for name in Compute.__match_args__}
+    fields |= {"local": together.then or together.call, "why": together.why}
+    return Exchange(**fields, implementation=implementation, communication=together)
+
+
+@functools.lru_cache(maxsize=1024)
+def _communication(implementation: Implementation, strategy: Strategy) -> Communication:
+    layouts = strategy.operands, strategy.results
+    return implementation.communication(Splits(strategy.splits, *layouts, strategy.rule.op))
+
+
 @functools.lru_cache(maxsize=16384)
 def local_call(strategy: Strategy) -> LocalCall:
     rule, op, local = strategy.rule, strategy.rule.op, None
@@ -51,10 +64,13 @@ def local_call(strategy: Strategy) -> LocalCall:
 
 
 def needs_expansion(rule: Rule, layouts: Sequence[Layout]) -> bool:
-    if rule.expansion is None:
-        return False
+    return rule.expansion is not None and splits_any(rule, rule.expansion.factors, layouts)
+
+
+def splits_any(rule: Rule, factors: Container[str], layouts: Sequence[Layout]) -> bool:
+    """Whether operands in these layouts have one of the rule's `factors` split."""
     return any(
-        factor in rule.expansion.factors and ways(split) > 1
+        factor in factors and ways(split) > 1
         for dims, operand, layout in zip(rule.operands, rule.op.operands, layouts, strict=True)
         for factor, split in factor_splits(dims, operand, layout).items()
     )

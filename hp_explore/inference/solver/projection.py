@@ -8,6 +8,7 @@ import math
 from collections.abc import Mapping
 
 from hp_explore.layout.split import (
+    ZIGZAG,
     Axis,
     Blocks,
     Split,
@@ -50,18 +51,20 @@ def compose(dim: Dim, size: int, splits: Mapping[str, Split], like: Split = ()) 
             return None
         return join_axes(split) if is_even(size, split) else split
     split = splits.get(dim.factor, ())
-    if not split or len(axes_of(split)) < len(split):
+    if not split or len(axes_of(split)) + (split[0] == ZIGZAG) < len(split):
         return None if split else ()
     if like[1:] == split and _follows_sections(dim, size, like):
         return like
     edges = sorted({0, size, *itertools.chain(*dim.spans)})
     split = tidy((blocks_of(b - a for a, b in itertools.pairwise(edges)), *split))
+    if piece_lengths(size, split) is None:
+        return None
     return join_axes(split) if is_even(size, split) else split
 
 
 def _follows_sections(dim: Sections, size: int, split: Split) -> bool:
     blocks = split[0]
-    if not isinstance(blocks, Blocks):
+    if not isinstance(blocks, Blocks) or blocks.zigzag:
         return False
     spans = set(itertools.pairwise(itertools.accumulate(blocks.lengths(size), initial=0)))
     return all(span in spans or span[0] == span[1] for span in dim.spans)
@@ -118,6 +121,8 @@ def _compose_product(dim: Product, size: int, splits: Mapping[str, Split]) -> Sp
         # Uneven runs of `minor` elements are not where `torch.chunk` would split the dimension.
         if not (is_even(room, split) if minor > 1 else piece_lengths(room, split)):
             return None
+        if ZIGZAG in split and index < sharded[-1]:
+            return None  # It would mirror the later factors' axes too.
         for term in split:
             if isinstance(term, Blocks) and term.sizes:
                 if index < sharded[-1]:

@@ -132,6 +132,8 @@ def realise(
         return None
     if rule.aligned and not all(is_aligned(rule, *each) for each in splits.items()):
         return None
+    if rule.accepts and splits and not rule.accepts(splits):
+        return None
     reduced = [factor for factor in splits if factor in rule.reductions]
     if not all(may_reduce(rule, factor, splits[factor]) for factor in reduced):
         return None

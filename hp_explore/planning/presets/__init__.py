@@ -9,7 +9,7 @@ from hp_explore.graph.program import Program
 from hp_explore.layout import Axis, Mesh
 from hp_explore.plan import Pipeline, Plan
 from hp_explore.planning.presets.borders import pin_block_borders
-from hp_explore.planning.presets.context import split_context
+from hp_explore.planning.presets.context import check_attention, split_context
 from hp_explore.planning.presets.draft import DraftPlan
 from hp_explore.planning.presets.experts import shard_experts
 from hp_explore.planning.presets.inputs import batch_dims, divides, split_batch
@@ -40,6 +40,7 @@ def preset(
     sequence: bool = False,
     zero: int = 0,
     context: str | None = None,
+    attention: str | None = None,
     expert: str | None = None,
     pipeline: str | None = None,
     microbatches: int | None = None,
@@ -55,6 +56,7 @@ def preset(
     `sequence=True` shards tokens over the tensor axis between blocks. `zero` is the ZeRO stage,
     from 0 to 3 (FSDP), over the data, context and expert axes. `replicate` shards the batch as
     `data` does, but ZeRO leaves it out (HSDP). Outputs are pinned so that none is a partial sum.
+    With `context`, `attention` is "ulysses" (the default), "ring" or "all_gather".
 
     `microbatches` splits each replica's batch: without a pipeline that is gradient accumulation,
     and a pipeline gets up to four a rank by default. `schedule` is "1f1b", "gpipe", "interleaved"
@@ -67,6 +69,7 @@ def preset(
     roles = {"data": data, "tensor": tensor, "context": context, "expert": expert}
     axes = _axes(mesh, roles | {"pipeline": pipeline, "replicate": replicate})
     _check_options(sequence, zero, tensor, data or context or (expert != tensor and expert) or None)
+    attention = check_attention(attention, context)
     schedule, virtual = schedule_for(pipeline, schedule, virtual_stages)
     step: dict[str, Any] = {
         "recompute": recompute,
@@ -95,7 +98,7 @@ def preset(
         step["pipeline"] = Pipeline(stages.name, starts, count, schedule)
     columns = shard_weights(draft, axes["tensor"]) if "tensor" in axes else []
     if "context" in axes:
-        split_context(draft, batch, axes["context"])
+        split_context(draft, batch, axes["context"], attention)
     if "tensor" in axes:
         pin_block_borders(draft, axes["tensor"], columns, sequence)
     if zero:

@@ -27,6 +27,7 @@ class DraftPlan:
         self.grads: dict[Value, Layout] = {}
         self.optimizer: dict[Value, Layout] = {}
         self.values: dict[Value, Layout] = {}
+        self.implementations: dict[str, str] = {}
         self.module_inputs: ModulePins = defaultdict(dict)
         self.module_outputs: ModulePins = defaultdict(dict)
 
@@ -95,6 +96,7 @@ class DraftPlan:
             module_inputs=by_module(self.module_inputs),
             module_outputs=by_module(self.module_outputs),
             values=by_name(self.values, self.facts.values.values()),
+            implementations=self.implementations,
         )
 
 

@@ -8,7 +8,7 @@ from hp_explore.graph.program import Value
 from hp_explore.inference.analysis.input_dims import input_names
 from hp_explore.inference.steps import Reshard, steps_of_kind
 from hp_explore.layout import Axis, Layout, Mesh
-from hp_explore.layout.split import is_even, ways
+from hp_explore.layout.split import Term, is_even, ways
 from hp_explore.planning.presets.draft import DraftPlan
 from hp_explore.planning.presets.sizes import divisors, does_not_divide
 
@@ -69,10 +69,10 @@ def sequence_dims(draft: DraftPlan, batch: InputDims, lengths: set[int]) -> Inpu
     return dims
 
 
-def split_inputs(draft: DraftPlan, dims: InputDims, axis: Axis) -> None:
+def split_inputs(draft: DraftPlan, dims: InputDims, *terms: Term) -> None:
     for value, dim in dims.items():
         layout = draft.stored(value)
-        draft.inputs[value] = layout.with_dim(dim, (*layout.dims[dim], axis))
+        draft.inputs[value] = layout.with_dim(dim, (*layout.dims[dim], *terms))
 
 
 def _like(first: Value, dim: int, inputs: list[Value]) -> InputDims:

@@ -1,14 +1,19 @@
 """Scaled dot-product attention, and the layer that torch builds around it."""
 
+import dataclasses
 import math
+from collections.abc import Mapping
 
 from hp_explore.graph.program import Operand
+from hp_explore.layout.split import ZIGZAG, Split, axes_of, in_equal_pieces, is_even, ways
+from hp_explore.layout.wording import axes_words
 from hp_explore.rules import expansions, kernels
+from hp_explore.rules.algorithms.ring import RingAttention
 from hp_explore.rules.binding import Bound, NoRule
-from hp_explore.rules.dims import broadcast
-from hp_explore.rules.per_rank import LocalCall, Positions
+from hp_explore.rules.dims import broadcast, swapped
+from hp_explore.rules.per_rank import Communication, LocalCall, Pieces, Positions, Shift
 from hp_explore.rules.registry import rule
-from hp_explore.rules.rule import Dim, Rule, Splits, factors_in, product
+from hp_explore.rules.rule import Dim, Implementation, Rule, Splits, factors_in, product
 
 _OWN = "each query of each head attends on its own"
 
@@ -44,15 +49,74 @@ def attention(call: Bound) -> Rule:
         if not call.is_causal or "query" not in splits.of:
             return None
         options = {name: call.get(name) for name in ("dropout_p", "scale", "enable_gqa")}
-        rows = Positions(queries, splits.of["query"])
+        split = splits.of["query"]
         given = {name: option for name, option in options.items() if option is not None}
+        if queries == key.shape[-2] and in_equal_pieces(queries, split) and not call.op.random:
+            arguments = (query, key, value, Pieces(split))
+            return LocalCall(kernels.causal_attention_in_pieces, arguments, given)
+        rows = Positions(queries, split)
         return LocalCall(kernels.causal_attention, (query, key, value, rows), given)
 
     made = call.rule(operands, [*batch, "query", "value"], because=_OWN)
     made = made.whole(["key"], "each query's softmax runs over all keys")
     made = made.whole(["feature", "value"], "attention works on entire heads")
     pairs = math.prod(batch_shape) * queries * key.shape[-2]
-    return made.linear(value).adapted(adapt).costing(2 * pairs * (key.shape[-1] + value.shape[-1]))
+    made = made.costing(2 * pairs * (key.shape[-1] + value.shape[-1]))
+    ring = _ring(call, made)
+    made = made.linear(value).adapted(adapt)
+    return made.offering(ring) if ring else made
+
+
+def _ring(call: Bound, whole_keys: Rule) -> Implementation | None:
+    """Ring attention: queries, keys and values are split alike, and a mask keeps its columns."""
+    query, key, value, mask = call.query, call.key, call.value, call.attn_mask
+    if not query.ndim == key.ndim == value.ndim == 4 or call.dropout_p:
+        return None
+    alike = query.shape[0] == key.shape[0] and key.shape[:2] == value.shape[:2]
+    if not alike or query.shape[1] % key.shape[1]:
+        return None
+    if call.is_causal and query.shape[2] != key.shape[2]:
+        return None
+    is_positional = call.is_causal or mask is not None
+
+    def accepts(splits: Mapping[str, Split]) -> bool:
+        split = splits.get("query", ())
+        fits = in_equal_pieces if is_positional else is_even
+        others = (is_even(whole_keys.sizes[f], s) for f, s in splits.items() if f != "query")
+        return not split or (
+            fits(query.shape[2], split) and fits(key.shape[2], split) and all(others)
+        )
+
+    def communication(splits: Splits) -> Communication:
+        split = splits.of["query"]
+        ranks, over = ways(split), axes_words(axes_of(split))
+        held = sum(math.prod(splits.operands[x.index].local_shape(x.shape)) for x in (key, value))
+        sent = Shift(
+            key.index,
+            held * key.dtype.itemsize,
+            f"Ring attention: each rank along {over} passes the keys and values that it has to "
+            "the next, while its queries attend to them.",
+        )
+        why = "Ring attention: the gradients of the keys and values follow them round the ring."
+        summed = Shift(key.index, held * max(key.dtype.itemsize, 4), why, of_gradient=True)
+        options = {"causal": call.is_causal, "zigzag": is_positional and ZIGZAG in split}
+        options = {name: True for name, option in options.items() if option}
+        options |= {} if call.scale is None else {"scale": call.scale}
+        tensors = (query, key, value) if mask is None else (query, key, value, mask)
+        return Communication(
+            axes_of(split),
+            LocalCall(RingAttention, tensors, options),
+            (sent,) * (ranks - 1),
+            (*(sent, summed) * (ranks - 1), summed),
+            f"The tokens stay sharded over {over}: keys and values go round the ring, and each "
+            "rank merges its queries' softmax block by block.",
+        )
+
+    operands = list(whole_keys.operands)
+    for each in (key, value):
+        operands[each.index] = tuple(swapped(operands[each.index], 2, "query"))
+    made = dataclasses.replace(whole_keys, operands=tuple(operands)).only_if(accepts)
+    return Implementation("ring", made, frozenset({"query"}), communication)
 
 
 @rule("multi_head_attention_forward")

@@ -192,6 +192,17 @@ def getitem(call: Bound) -> Rule:
     return _read(call, call.op.args[1], respelt=False)
 
 
+@rule("index_each_row")
+def each_row(call: Bound) -> Rule:
+    """`x[arange(len(x)), columns]`: the rows may be split too, since each is indexed on its own."""
+    tensor, ndim, *others = call.op.args
+    rows = Operand((tensor.shape[0], *[1] * (ndim - 1)), torch.int64, index=-1)
+    found = _subscript(tensor, (rows, *others))
+    operands = {tensor: [found.result[0], *found.dims[1:]], **found.indices}
+    made = call.rule(operands, found.result, because="each row is indexed on its own")
+    return made.whole(found.whole[1:], _PICKED).selects(tensor)
+
+
 @rule("setitem index_put")
 def setitem(call: Bound) -> Rule:
     """Dimensions that are written in full may be split, and masked ones given one value."""

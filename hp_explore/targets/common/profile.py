@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from hp_explore.cost import Cost
 from hp_explore.display import bytes_text, seconds_text
-from hp_explore.inference.steps import RankProgram
+from hp_explore.inference.steps import Exchange, RankProgram
 from hp_explore.schedule.orders import FORWARD
 from hp_explore.targets.job import Timing
 
@@ -59,10 +59,16 @@ def profile_of(
     for (_, _, phase), seconds in expected.items():
         passes[phase] += seconds
 
+    # A ring sends along one hop many times.
+    repeats = collections.Counter((x.step, x.hop, x.phase) for x in timings if x.kind == "permute")
+
     def estimated(timing: Timing) -> Timing:
         seconds = passes[timing.phase] if timing.kind == "pass" else None
         if timing.step is not None:
-            seconds = expected[timing.step, timing.hop, timing.phase]
+            key = timing.step, timing.hop, timing.phase
+            seconds = expected[key] / (
+                repeats[key] if isinstance(timing.step, Exchange) and timing.hop else 1
+            )
         return dataclasses.replace(timing, estimate=seconds)
 
     memory = cost.total_memory - cost.memory["optimizer"]  # A run has no optimizer.

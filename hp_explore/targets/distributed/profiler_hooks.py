@@ -76,6 +76,6 @@ def _sent(kind: str, group: Any, tensors: tuple[torch.Tensor, ...], how: dict[st
         sizes = how["input_split_sizes"]
         return (sum(sizes) - sizes[group.ranks[group.position]]) * tensors[-1].itemsize
     largest, members = max(tensor.nbytes for tensor in tensors), len(group.ranks)
-    if kind in ("send", "recv"):
-        return largest if kind == "send" else 0
+    if kind in ("send", "recv", "permute"):
+        return 0 if kind == "recv" else largest
     return -(-largest * (members - 1) * (2 if kind == "all_reduce" else 1) // members)

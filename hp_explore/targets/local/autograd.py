@@ -101,7 +101,7 @@ class Communicator:
             seconds = self.clock.seconds(start, end) / max(ranks, 1)
             if step is None:
                 timings.append(Timing(kind, phase, "", phase, seconds))
-            elif isinstance(step, Compute):
+            elif isinstance(step, Compute) and hop is None:
                 name, module = step.call.op.name, step.region.name
                 timings.append(Timing(kind, name, module, phase, seconds, step=step))
             else:

@@ -13,7 +13,7 @@ from hp_explore.graph.pytree import flat, substitute
 from hp_explore.graph.wording import value_words
 from hp_explore.inference.steps import Compute, ShardedValue
 from hp_explore.layout.split import Coordinates
-from hp_explore.rules.per_rank import Extent, Positions
+from hp_explore.rules.per_rank import Extent, Pieces, Positions
 from hp_explore.targets.common.compare import shape_words
 from hp_explore.targets.common.gpu import is_device_error
 from hp_explore.targets.common.reductions import neutral
@@ -32,7 +32,7 @@ def compute(
         return []
     op, mesh = step.call.op, step.results[0].layout.mesh
     at, given = coordinates(mesh), (step.local.args, dict(step.local.kwargs))
-    varies = any(isinstance(leaf, Extent | Positions) for leaf in flat(given))
+    varies = any(isinstance(leaf, Extent | Pieces | Positions) for leaf in flat(given))
     results: list[Shards] = [[None] * mesh.size for _ in step.results]
     sizes = [local_shapes(local.layout, local.value.type.shape) for local in step.results]
     drawn: list[list[torch.Tensor]] = [[] for _ in range(mesh.size)] if op.random else []
@@ -84,7 +84,7 @@ def _own_stream(step: Compute, job: Job, place: int, drawn: list[Any]) -> Iterat
 def _for_rank(leaf: Any, at: Coordinates, device: torch.device) -> Any:
     if isinstance(leaf, Positions):
         return torch.tensor(leaf.at(at), dtype=torch.long, device=device)
-    return leaf.at(at) if isinstance(leaf, Extent) else leaf
+    return leaf.at(at) if isinstance(leaf, Extent | Pieces) else leaf
 
 
 def _neutral(

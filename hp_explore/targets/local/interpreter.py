@@ -14,6 +14,7 @@ from hp_explore.inference.steps import (
     Compute,
     Control,
     Enter,
+    Exchange,
     Leave,
     RankProgram,
     Reshard,
@@ -30,6 +31,7 @@ from hp_explore.targets.common.shards import on_devices, roots_and_seeds
 from hp_explore.targets.job import Fault, Job, Mismatch, Outcome
 from hp_explore.targets.local.autograd import Communicate, Communication, Communicator, detached
 from hp_explore.targets.local.compute import compute
+from hp_explore.targets.local.neighbours import with_neighbours
 from hp_explore.targets.ranks import Shards, places_in
 
 
@@ -135,7 +137,10 @@ class Passes:
             places = self._places(step.stage)
             operands = [self.held[local] for local in step.operands]
             start = self.comm.clock.mark()
-            results = compute(step, operands, places, self.job)
+            if isinstance(step, Exchange):
+                results = self._exchange(step, operands, places)
+            else:
+                results = compute(step, operands, places, self.job)
             self.comm.add("call", step, None, "forward", start, len(places))
             return results
         if isinstance(step, Reshard):
@@ -147,6 +152,16 @@ class Passes:
         if isinstance(step, Control):
             return self._control(step)
         return [] if isinstance(step, Enter | Leave) else assert_never(step)
+
+    def _exchange(
+        self, step: Exchange, operands: list[Shards], places: Sequence[int]
+    ) -> list[Shards]:
+        together = step.communication
+        made = with_neighbours(step, operands, places, self.comm)
+        if together.then is None:
+            return [made]
+        operands[together.call.args[0].index] = made
+        return compute(step, operands, places, self.job)
 
     def _reshard(self, step: Reshard) -> Shards:
         shards = self._in_stage(step.source, step.stage)

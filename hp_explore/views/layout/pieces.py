@@ -63,16 +63,16 @@ def pieces_of(size: int, split: Split, most: int, head: int = 3) -> list[Piece]:
 
 
 def _piece(size: int, split: Split, chosen: Sequence[int]) -> Piece:
-    run, positions = range(size), []
+    run, positions, mirrored = range(size), [], False
     for term, digit in zip(split, chosen, strict=True):
         if isinstance(term, Axis):
             step = -(-len(run) // term.size)
             run = run[step * digit : step * (digit + 1)]
-            positions.append((term, digit))
+            positions.append((term, term.size - 1 - digit if mirrored else digit))
         elif term.sizes:
             run = run[sum(term.sizes[:digit]) :][: term.sizes[digit]]
         else:
-            step = len(run) // term.number
+            step, mirrored = len(run) // term.number, mirrored or (term.zigzag and digit > 0)
             run = run[step * digit : step * (digit + 1)]
     return Piece(run, tuple(positions))
 

@@ -6,14 +6,14 @@ from typing import Any
 from markupsafe import Markup
 
 from hp_explore.errors import RunError
-from hp_explore.inference.steps import Collective, Reshard, Send
+from hp_explore.inference.steps import Collective, Exchange, Reshard, Send
 from hp_explore.layout import Mesh
 from hp_explore.layout.split import ways
 from hp_explore.targets.local.collectives import perform, transfers
 from hp_explore.targets.ranks import Shards, take
 from hp_explore.views.layout.devices import first_place, nth_positions
 from hp_explore.views.player.frames import SHOWN_VALUES, RankColumns, player_html
-from hp_explore.views.player.hops import Animation, Chunk, direct, ring
+from hp_explore.views.player.hops import Animation, Chunk, borders_sent, direct, passed_round, ring
 
 MOST_RANKS = 8
 _MOST_ELEMENTS = 1 << 20
@@ -66,7 +66,9 @@ def collective_player(collective: Collective, mesh: Mesh, run: Any = None) -> Ma
         shards = None
     members = range(count) if hop else holders
     places = [start + first_place(mesh, nth_positions(axes, n)) for n in members]
-    if hop and hop.kind == "permute":
+    if isinstance(step, Exchange):
+        animation = _between_neighbours(step, collective.bytes, count)
+    elif hop and hop.kind == "permute":
         ranks = [mesh.ranks[place] for place in places]
         receivers = {hop.sender(rank): position for position, rank in enumerate(ranks)}
         own = [
@@ -78,6 +80,14 @@ def collective_player(collective: Collective, mesh: Mesh, run: Any = None) -> Ma
         chunks = _real(collective, shards, places) if shards else _examples(collective, count)
         animation = ring(collective.kind, chunks, (hop and hop.reduction) or "sum")
     return _framed(animation, mesh, places, bool(shards))
+
+
+def _between_neighbours(step: Exchange, size: float, ranks: int) -> Animation:
+    """All hops of the step's algorithm, of which a collective is one."""
+    shards, together = [_example_shard(size, rank) for rank in range(ranks)], step.communication
+    if together.then is None:
+        return passed_round(shards, ranks - 1)
+    return borders_sent(shards, together.call.kwargs["before"], together.call.kwargs["after"])
 
 
 def _framed(animation: Animation, mesh: Mesh, places: Sequence[int], real: bool) -> Markup:
@@ -100,7 +110,9 @@ def _examples(collective: Collective, count: int) -> list[list[Chunk]]:
 
 def _small_example(collective: Collective, count: int) -> Markup:
     ranks = _RANKS_IN_AN_EXAMPLE
-    if collective.kind == "permute":
+    if isinstance(collective.step, Exchange):
+        animation = _between_neighbours(collective.step, 4, ranks)
+    elif collective.kind == "permute":
         shards = [_example_shard(4, rank) for rank in range(ranks)]
         animation = direct("permute", shards, [(rank + 1) % ranks for rank in range(ranks)])
     else:

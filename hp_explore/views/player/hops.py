@@ -141,3 +141,31 @@ def direct(kind: str, shards: Sequence[Chunk | None], receivers: Sequence[int]) 
     sends = [((rank, 0), (receivers[rank], 1)) for rank, _ in held]
     builder.hop(sends, "One hop takes every shard there.", None, copy=False)
     return Animation(kind, None, ("before", "after"), tuple(builder.frames))
+
+
+def passed_round(shards: Sequence[Chunk], hops: int) -> Animation:
+    """Each rank passes on what it has, `hops` times. Row `p` is for the shard of rank `p`."""
+    held = {(rank, rank): shard for rank, shard in enumerate(shards)}
+    builder = _FrameBuilder(held, len(shards), "Each rank starts with its own block.")
+    for lag in range(hops):
+        caption = "Each rank works on the block that it has, and passes it to the next."
+        if lag == len(shards) - 2:
+            caption = "After this hop, every rank has met every block, and has kept none."
+        builder.hop(builder.around(lag), caption, None, copy=False)
+    rows = tuple(f"chunk {row}" for row in range(len(shards)))
+    return Animation("permute", None, rows, tuple(builder.frames))
+
+
+def borders_sent(borders: Sequence[Chunk], before: bool, after: bool) -> Animation:
+    """A halo exchange, in which ranks lend their last rows ahead and their first rows back."""
+    ranks = len(borders)
+    held = {(rank, row): each for rank, each in enumerate(borders) for row in (0, 1)}
+    builder = _FrameBuilder(held, ranks, "A window at the edge of a shard reaches into the next.")
+    if before:
+        sends = [((rank, 1), (rank + 1, 2)) for rank in range(ranks - 1)]
+        builder.hop(sends, "Each rank lends its last rows to the next.", None, copy=True)
+    if after:
+        sends = [((rank, 0), (rank - 1, 3)) for rank in range(1, ranks)]
+        builder.hop(sends, "Each rank lends its first rows to the one before.", None, copy=True)
+    rows = ("first rows", "last rows", "halo before", "halo after")
+    return Animation("permute", None, rows, tuple(builder.frames))

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from markupsafe import Markup
 
 from hp_explore.graph.wording import value_words
-from hp_explore.inference.steps import Collective
+from hp_explore.inference.steps import Collective, Exchange
 from hp_explore.layout import Axis, Layout, Mesh
 from hp_explore.layout.split import ways, without
 from hp_explore.layout.wording import axes_words
@@ -27,6 +27,7 @@ WHAT_IT_DOES = {
     "permute": "A permute only swaps entire shards between ranks",
     "send": "A send passes each rank's shard to its peer in another pipeline stage",
 }
+_SHIFT = "Each rank sends to its neighbour in a ring, and the layout stays as it is"
 
 
 def collective_html(
@@ -40,8 +41,12 @@ def collective_html(
         picture = fitted(tensor_map_svg(layout, kind.shape, on=on, names=names))
         return tag("figure", tag("figcaption", title, " ", layout_html(layout)), picture)
 
+    does = _SHIFT if isinstance(collective.step, Exchange) else WHAT_IT_DOES[collective.kind]
     words = (
-        tag("p", f"{WHAT_IT_DOES[collective.kind]}."),
+        tag(
+            "p",
+            f"{does}.",
+        ),
         note(f"It carries {name}, ", tag("code", type_text(kind.dtype, kind.shape)), "."),
         note(f"The busiest device sends {bytes_text(collective.bytes)}."),
         hop is not None and note(_groups_text(index.mesh, hop.axes)),

@@ -9,6 +9,7 @@ from hp_explore.inference.collectives import collectives_of, list_collectives
 from hp_explore.inference.steps import (
     Collective,
     Enter,
+    Exchange,
     Leave,
     RankProgram,
     Reshard,
@@ -51,7 +52,7 @@ class ProgramIndex:
 
         A number does not count other steps' collectives, so that a paint need not list those.
         """
-        if not isinstance(step, Reshard | Send | Source) or step not in self._positions:
+        if not isinstance(step, Reshard | Send | Exchange | Source) or step not in self._positions:
             return {}
         if step not in self._sent:
             numbers = itertools.count(self._positions[step], len(self._holders))

@@ -92,7 +92,7 @@ def lines_of(
                 or (count <= MOST_CALLS and _leaves_partial(step, phase))
             ):
                 lines += _call_lines(step, region, phase)
-        elif index.sent_by(step) or (not brief and isinstance(step, Reshard)):
+        if index.sent_by(step) or (not brief and isinstance(step, Reshard)):
             lines += _reshard_lines(index, step, region, phase, brief)
     if phase == "backward":
         used = {local.value for step in steps for local in getattr(step, "operands", ())}
@@ -103,7 +103,7 @@ def lines_of(
 
 
 def count_calls(index: ProgramIndex, focus: Focus) -> int:
-    return sum(type(step) is Compute for step in index.steps_of(focus))
+    return sum(isinstance(step, Compute) for step in index.steps_of(focus))
 
 
 def _leaves_partial(step: Compute, phase: str) -> bool:

@@ -38,6 +38,7 @@ _NOT_LAYOUTS = (
     "module_overrides",
     "injections",
     "rules",
+    "implementations",
 )
 
 
