@@ -5,7 +5,7 @@ from pathlib import Path
 
 import hp_explore as hp
 from hp_explore.rules import rule_text
-from hp_explore.rules.examples import description_of, example_of
+from hp_explore.rules.examples import description_of, example_of, operators
 from hp_explore.rules.registry import FAMILY_TITLES, Family, built_in
 
 PAGE = Path(__file__).with_name("operators.md")
@@ -40,11 +40,13 @@ def page() -> str:
 
 
 def row(family: Family, names: list[str]) -> str:
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        (call,) = hp.trace(*example_of(names[0])).calls
-    text = str(rule_text(call.op)).replace("|", r"\|")
-    signature = f"`{text}`" if len(text) <= LONGEST_SIGNATURE else "see the explorer"
+    signature = "no example"
+    if names[0] in {each.name for each in operators()}:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            (call,) = hp.trace(*example_of(names[0])).calls
+        text = str(rule_text(call.op)).replace("|", r"\|")
+        signature = f"`{text}`" if len(text) <= LONGEST_SIGNATURE else "see the explorer"
     return (
         f"| {', '.join(f'`{name}`' for name in names)} | {description_of(family)} | {signature} |"
     )

@@ -26,6 +26,10 @@ class RunError(ExploreError):
     """A run cannot start or finish: it is too large, a worker died, or its target is unknown."""
 
 
+class ReplicationWarning(UserWarning):
+    """A preset's role leaves a large share of the weights or the activations replicated."""
+
+
 class BugWarning(RuntimeWarning):
     """The package's own code raised, and a safe fallback took its place."""
 

@@ -8,14 +8,16 @@ import torch.nn.functional as F
 
 from hp_explore.capture.calls.autocast import ELIGIBLE, casts_for
 from hp_explore.capture.calls.proxies import Proxies
+from hp_explore.capture.calls.ragged import UNKNOWN_COUNT, RoutedCount
 from hp_explore.capture.calls.refusal import Refusal
-from hp_explore.capture.idioms import numbers_each_row
+from hp_explore.capture.idioms import asks_for_any_rows, coarser_split, numbers_each_row, rows_of
 from hp_explore.graph.arguments import READS_MEMORY, fill
+from hp_explore.graph.known_values import choices_of
 from hp_explore.graph.op_names import CASTS, op_name
-from hp_explore.graph.program import Placeholder
+from hp_explore.graph.program import Placeholder, Value
 from hp_explore.graph.properties import AS_FUNCTIONS
 from hp_explore.graph.pytree import flat, substitute
-from hp_explore.graph.rewrites import index_each_row
+from hp_explore.graph.rewrites import count_each, index_each_row
 from hp_explore.graph.torch_private import (
     PRIVATE_QUERIES,
     PRIVATE_UTILITIES,
@@ -34,6 +36,7 @@ _QUERIES = frozenset(
     | {"result_type", "has_names", "dense_dim", "sparse_dim", "is_distributed"}
     | {"sym_size", "sym_numel", "sym_stride", *PRIVATE_QUERIES}
 )
+_SIZE_QUERIES = frozenset({"size", "numel", "nelement", "len", "stride", "sym_size", "sym_numel"})
 _READS = frozenset(
     {"item", "tolist", "is_nonzero", "equal", "allclose", "contains", "_local_scalar_dense"}
 )
@@ -144,10 +147,16 @@ def _query(proxies: Proxies, fn: Any, args: tuple[Any, ...], kwargs: Kwargs) -> 
         return proxies.cell(leaf).traced.data if isinstance(leaf, torch.Tensor) else leaf
 
     proxies.recorder.scope.region.reads_size = True
+    if proxies.recorder.has_ragged and (name := op_name(fn)) in _SIZE_QUERIES:
+        value = proxies.cell(args[0]).traced.value
+        if value.ragged is not None:
+            return _ragged_size(proxies, value, name, *args[1:], **kwargs)
     return fn(*map(data, args), **substitute(kwargs, data))
 
 
 def _read(proxies: Proxies, fn: Any, args: tuple[Any, ...], kwargs: Kwargs) -> Any:
+    if fn is torch.Tensor.__bool__ and asks_for_any_rows(proxies, args[0]):
+        return not proxies.assumed.is_empty()
     args, kwargs = proxies.with_traced((args, kwargs), [])
     return proxies.recorder.read(fn, *args, **kwargs)
 
@@ -194,6 +203,58 @@ def _embedding(proxies: Proxies, fn: Any, args: tuple[Any, ...], kwargs: Kwargs)
 def _getitem(proxies: Proxies, fn: Any, args: tuple[Any, ...], kwargs: Kwargs) -> Any:
     if ndim := numbers_each_row(proxies, *args):
         return _record(proxies, index_each_row, (args[0], ndim, *args[1][1:]), {})
+    return _record(proxies, fn, (args[0], _with_routed_rows(proxies, args[1])), kwargs)
+
+
+def _setitem(proxies: Proxies, fn: Any, args: tuple[Any, ...], kwargs: Kwargs) -> Any:
+    tensor, index, values = args
+    if isinstance(values, torch.Tensor) and proxies.traced(values).value.ragged is not None:
+        index = _with_routed_rows(proxies, index)
+    return _record(proxies, fn, (tensor, index, values), kwargs)
+
+
+def _with_routed_rows(proxies: Proxies, index: Any) -> Any:
+    """The subscript with positions in place of a router's mask at its start."""
+    first, *rest = index if type(index) is tuple and index else (index,)
+    is_mask = isinstance(first, torch.Tensor) and proxies.traced(first).data.dtype == torch.bool
+    return (*rows, *rest) if is_mask and (rows := rows_of(proxies, first)) else index
+
+
+def _nonzero(proxies: Proxies, fn: Any, args: tuple[Any, ...], kwargs: Kwargs) -> Any:
+    if len(args) != 1 or kwargs.keys() - {"as_tuple"} or not (rows := rows_of(proxies, args[0])):
+        return _record(proxies, fn, args, kwargs)
+    if fn.__name__ == "where" or kwargs.get("as_tuple"):
+        return rows
+    return _record(proxies, torch.stack, (rows, 1), {})
+
+
+def _split(proxies: Proxies, fn: Any, args: tuple[Any, ...], kwargs: Kwargs) -> Any:
+    if size := coarser_split(proxies, args, kwargs):
+        pieces = _record(proxies, fn, (args[0], size, *args[2:]), kwargs)
+        proxies.assumed.coarse_splits.append(proxies.recorder.calls[-1])
+        return pieces
+    return _record(proxies, fn, args, kwargs)
+
+
+def _ragged_size(proxies: Proxies, value: Value, name: str, dim: int | None = None) -> Any:
+    sizes: list[Any] = list(value.type.shape)
+    sizes[value.ragged or 0] = count = RoutedCount(proxies.assumed.is_empty)
+    if name in ("size", "shape"):
+        return tuple(sizes) if dim is None else sizes[dim]
+    if name in ("numel", "nelement"):
+        return count
+    if name == "len" and value.ragged:
+        return sizes[0]
+    raise Refusal(UNKNOWN_COUNT)
+
+
+def _bincount(proxies: Proxies, fn: Any, args: tuple[Any, ...], kwargs: Kwargs) -> Any:
+    """A router's choices cannot exceed `minlength`, so the result's shape is known."""
+    bins = kwargs.get("minlength")
+    if len(args) == 1 and kwargs.keys() == {"minlength"} and type(bins) is int:
+        ids = proxies.traced(args[0]).value
+        if ids.type.ndim == 1 and (choices_of(ids) or bins + 1) <= bins:
+            return _record(proxies, count_each, (args[0], bins), {})
     return _record(proxies, fn, args, kwargs)
 
 
@@ -236,6 +297,8 @@ def _get_property(proxies: Proxies, fn: Any, args: tuple[Any, ...], kwargs: Kwar
     if name in AS_FUNCTIONS:
         return _record(proxies, AS_FUNCTIONS[name], args, {})
     traced = proxies.traced(args[0]) if name == "requires_grad" else proxies.cell(args[0]).traced
+    if name in ("shape", "nbytes") and traced.value.ragged is not None:
+        return _ragged_size(proxies, traced.value, name)
     return None if name == "_base" else getattr(traced.data, name)
 
 
@@ -303,6 +366,9 @@ _BY_SPELLING: dict[str, Handler] = {
     **dict.fromkeys(("numpy", "__array__"), _to_numpy),
     **dict.fromkeys(("__repr__", "__format__"), _repr),
     "__getitem__": _getitem,
+    "__setitem__": _setitem,
+    **dict.fromkeys(("where", "nonzero", "argwhere"), _nonzero),
+    "split": _split,
     "__get__": _get_property,
     "__set__": _set_property,
     "__deepcopy__": lambda proxies, fn, args, kwargs: proxies.call(
@@ -314,6 +380,7 @@ _BY_SPELLING: dict[str, Handler] = {
     ),
     "retain_grad": lambda proxies, fn, args, kwargs: None,
     "requires_grad_": _set_requires_grad,
+    "bincount": _bincount,
     "embedding": _embedding,
     "normal": _normal,
     "tensor_split": _tensor_split,

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from hp_explore.capture.calls.assumptions import Assumptions
 from hp_explore.capture.calls.proxies import Proxies
 from hp_explore.capture.calls.recorder import Recorder, TraceCancelled
 from hp_explore.capture.calls.refusal import Refusal
@@ -17,6 +18,7 @@ from hp_explore.capture.fold_chunks import fold_chunks
 from hp_explore.capture.kv_cache import cache_modules, caches_in, held_by
 from hp_explore.capture.leaf_functions import is_leaf_function
 from hp_explore.capture.patches import listening
+from hp_explore.capture.second_trace import checked_trace
 from hp_explore.capture.state.snapshot import Snapshot, random_state_kept
 from hp_explore.capture.tracer import Tracer
 from hp_explore.errors import TraceError
@@ -47,11 +49,25 @@ def record(
     a dtype by type of device, in place of the caller's. Floating-point parameters and inputs are
     seen in `compute_dtype`, if there is one.
     """
-    root = Region("", callee)
-    snapshot = Snapshot()
-    sources = Sources(snapshot, compute_dtype)
-    proxies = Proxies(Recorder(root, is_operator(callee), progress), sources)
-    tracer = make_tracer(proxies)
+
+    def attempt(assumed: Assumptions) -> Program:
+        recorder = Recorder(Region("", callee), is_operator(callee), progress)
+        proxies = Proxies(recorder, Sources(snapshot := Snapshot(), compute_dtype))
+        proxies.assumed = assumed
+        return _attempt(make_tracer(proxies), snapshot, args, kwargs, device_type, autocast)
+
+    return checked_trace(attempt, may_coarsen=make_tracer is Tracer and not is_operator(callee))
+
+
+def _attempt(
+    tracer: Tracer,
+    snapshot: Snapshot,
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any],
+    device_type: str | None,
+    autocast: Mapping[str, torch.dtype | None],
+) -> Program:
+    proxies, root = tracer.proxies, tracer.recorder.scope.region
     try:
         with (
             torch.inference_mode(False),
@@ -71,7 +87,7 @@ def record(
         if tracer.refusal:
             raise tracer.refusal from None
         module = tracer.failed_in[1] if tracer.failed_in else ""
-        where = place(module, raised_at(error)) or f"{_name(callee)}: "
+        where = place(module, raised_at(error)) or f"{_name(root.callee)}: "
         raise TraceError(f"{where}{type(error).__name__}: {error}") from error
     finally:
         snapshot.restore()
@@ -163,6 +179,9 @@ def _record(
         compute_dtype=sources.compute_dtype,
         kv_cache=kv_cache,
     )
+    for name, value in program.outputs.items():
+        if value.ragged is not None:
+            raise Refusal(f"the shape of output {name} depends on the weights, through a router.")
     _drop_unused_implicit_calls(program)
     fold_chunks(program)
     return program

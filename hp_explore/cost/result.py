@@ -12,7 +12,6 @@ from hp_explore.cost.lowering import lower
 from hp_explore.cost.memory import Memory
 from hp_explore.cost.messages import Messages
 from hp_explore.cost.notes import notes_on, outside_calibration
-from hp_explore.cost.roofline import useful_flops
 from hp_explore.cost.settings import settings_for
 from hp_explore.cost.simulate import Simulation
 from hp_explore.cost.step_costs import StepCosts
@@ -84,11 +83,12 @@ class Cost:
     def mfu(self) -> float:
         """The model's own arithmetic, as a share of what the devices could do in `seconds`."""
         flops = 0.0
-        for op, count in Counter(call.op for call in self.costs.facts.calls).items():
+        calls = ((call.op, self.costs.attended.get(call, 1)) for call in self.costs.facts.calls)
+        for (op, attended), count in Counter(calls).items():
             if (rule := rule_for(op)).flops:
                 factors = [each for each in op.operands if each.index not in rule.addends]
                 gradients = min(2, sum(each.requires_grad for each in factors)) * self.training
-                flops += count * useful_flops(rule) * (1 + gradients * op.grad_enabled)
+                flops += count * rule.flops * attended * (1 + gradients * op.grad_enabled)
         peak = self.hardware.flops * self.costs.ranks.mesh.size
         peak *= self.hardware.fp8_speedup if self.costs.settings.device.fp8 else 1
         return flops / (peak * self.seconds) if flops else 0.0

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import torch
 
+from hp_explore.cost.attended import SDPA, VARLEN
 from hp_explore.cost.kernels import ATTENTION_BACKWARD, Device
 from hp_explore.cost.saved_tensors import SavedTensors, is_fused_attention
 from hp_explore.graph.program import Op, TensorType
@@ -55,13 +56,6 @@ def shard_bytes(tensor: TensorType, layout: Layout) -> int:
     return shard_elements(tensor.shape, layout) * tensor.dtype.itemsize
 
 
-def useful_flops(rule: Rule) -> float:
-    """Count a call's arithmetic, without the half that causal attention skips."""
-    op = rule.op
-    is_causal = op.name == "scaled_dot_product_attention" and Bound(op).get("is_causal")
-    return rule.flops / 2 if is_causal else rule.flops
-
-
 @functools.lru_cache(maxsize=1024)
 def work_of(
     rule: Rule,
@@ -72,10 +66,12 @@ def work_of(
     microbatches: int = 1,
     unbatched: tuple[int, ...] = (),
     fused: Fused | None = None,
+    attended: float = 1,
 ) -> Work:
     """Price a call whose work is split into `shards`, given its tensors' `layouts`.
 
     The tensors in `unbatched`, such as weights, are as large for a microbatch as for the batch.
+    Attention computes the share `attended` of its pairs of tokens.
     """
     op, count = saved.op, len(saved.op.operands)
     tensors = op.operands + op.results
@@ -110,11 +106,13 @@ def work_of(
     flowing = [i for i, each in enumerate(tensors) if each.requires_grad and moved[i]]
     gradients = sum(sizes[index] for index in flowing if index not in unbatched)
     work = Work(saved, sizes, launches=not fused or fused.is_last, kept=kept, internal=internal)
-    if op.name == "scaled_dot_product_attention" and ways(layouts[1].dims[-2]) > 1:
+    if op.name == SDPA and ways(layouts[1].dims[-2]) > 1:
         # Only a ring has its keys sharded.
-        return _ring(work._replace(gradients=gradients), rule, layouts, share, device)
+        return _ring(work._replace(gradients=gradients), rule, layouts, share, attended, device)
     if is_fused_attention(op):
-        return _attention(work._replace(gradients=gradients), rule, layouts, share, device)
+        return _attention(
+            work._replace(gradients=gradients), rule, layouts, share, attended, device
+        )
     # Backward goes through what was saved beside the tensors, such as a log-softmax, too.
     work = work._replace(gradients=gradients + (0 if op.random else internal))
     if rule.flops:
@@ -156,12 +154,18 @@ def _product(
 
 
 def _attention(
-    work: Work, rule: Rule, layouts: tuple[Layout, ...], share: float, device: Device
+    work: Work,
+    rule: Rule,
+    layouts: tuple[Layout, ...],
+    share: float,
+    attended: float,
+    device: Device,
 ) -> Work:
     op: Op = work.saved.op
-    query, keys = op.operands[0], op.operands[1].shape[2]
-    flops, internal = useful_flops(rule) * share, work.internal
-    if flops < rule.flops * share and ways(split := layouts[0].dims[2]) > 1:
+    query, bound = op.operands[0], Bound(op)
+    keys = bound.max_k if op.name == VARLEN else op.operands[1].shape[2]
+    flops, internal = rule.flops * attended * share, work.internal
+    if op.name == SDPA and bound.is_causal and ways(split := layouts[0].dims[2]) > 1:
         if query.shape[2] == keys and in_equal_pieces(keys, split) and not op.random:
             flops = rule.flops * share * _causal_share(split)
         else:  # The queries need a mask that says where they stand, and nothing is skipped.
@@ -169,7 +173,9 @@ def _attention(
             internal += layouts[0].local_shape(query.shape)[2] * keys * query.dtype.itemsize
             if Bound(op).get("enable_gqa"):  # With a mask, it takes the kernel that saves scores.
                 internal += work.sizes[0] / query.dtype.itemsize / query.shape[3] * keys * 4
-    forward = device.attention(flops, sum(work.sizes) + internal, query.dtype, query.shape[3], keys)
+    forward = device.attention(
+        flops, sum(work.sizes) + internal, query.dtype, query.shape[-1], keys
+    )
     return work._replace(
         forward=forward, input_gradient=ATTENTION_BACKWARD * forward, internal=internal
     )
@@ -181,17 +187,22 @@ def _causal_share(split: Split) -> float:
 
 
 def _ring(
-    work: Work, rule: Rule, layouts: tuple[Layout, ...], share: float, device: Device
+    work: Work,
+    rule: Rule,
+    layouts: tuple[Layout, ...],
+    share: float,
+    attended: float,
+    device: Device,
 ) -> Work:
     """One kernel for each rank's keys. It saves its operands, its result and two numbers a row."""
     op, split, sizes = work.saved.op, layouts[1].dims[2], work.sizes
     query, key, value = op.operands[:3]
     ranks, keys = ways(split), key.shape[2] // ways(split)
-    flops = rule.flops * share * (_causal_share(split) if Bound(op).get("is_causal") else 1)
+    flops = rule.flops * share * (_causal_share(split) if Bound(op).get("is_causal") else attended)
     rows = sizes[0] / query.dtype.itemsize / query.shape[3]
     block = device.attention(flops / ranks, sum(sizes), query.dtype, query.shape[3], keys)
     same_size = query.shape[3] == value.shape[3] <= _LARGEST_FLASH_HEAD
-    if len(op.operands) > 3 or query.dtype.itemsize != 2 or not same_size:
+    if (len(op.operands) > 3 and attended == 1) or query.dtype.itemsize != 2 or not same_size:
         # No fused kernel gives the log-sum-exp here, so the scores go through memory in float32.
         scores = 4 * rows * keys
         block = device.product(flops / ranks, 2 * scores, torch.float32)

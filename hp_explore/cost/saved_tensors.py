@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from hp_explore.cost.attended import FLEX, SDPA, VARLEN
 from hp_explore.errors import warn_of_bug
 from hp_explore.graph.analysis_cache import cached_analysis
 from hp_explore.graph.arguments import call_op
@@ -62,8 +63,8 @@ def saved_by_call(program: Program) -> SavedByCall:
 
 def is_fused_attention(op: Op) -> bool:
     """Whether a GPU runs it in one kernel, which never stores the scores."""
-    if op.name != "scaled_dot_product_attention":
-        return False
+    if op.name != SDPA:
+        return op.name in (FLEX, VARLEN)
     if any(each.ndim != 4 or each.dtype == torch.float64 for each in op.operands[:3]):
         return False
     # Only flash attention takes fewer KV heads, and it takes no mask and no float32.
@@ -139,7 +140,9 @@ def _sharded_like(internal: torch.Tensor, tensors: Sequence[torch.Tensor]) -> in
 
 def _as_on_a_gpu(op: Op) -> Callable[..., Any] | None:
     """Return a stand-in for the fused GPU kernel. Meta tensors take a path that saves more."""
-    if is_fused_attention(op):
+    if op.name == FLEX:
+        return lambda query, key, value, *_, **__: _fused_attention(query, key, value)
+    if op.name == SDPA and is_fused_attention(op):
         return _fused_attention
     return _fused_dropout if op.fn in (torch.nn.functional.dropout, torch.dropout) else None
 

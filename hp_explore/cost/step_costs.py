@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import torch
 
+from hp_explore.cost.attended import SDPA, attended_shares
 from hp_explore.cost.fusion import FusedKernel, fused_kernels, loss_calls
 from hp_explore.cost.roofline import Fused, Work, shard_elements, work_of
 from hp_explore.cost.saved_tensors import saved_by_call
@@ -70,6 +71,7 @@ class StepCosts:
         self.steps = list(all_steps(ranks.steps))
         self.unbatched = unbatched_values(self.facts)
         self.loss_calls = loss_calls(self.facts)
+        self.attended = attended_shares(self.facts)
         self.calls = self._calls()
         self.differentiated = {
             step: work
@@ -126,14 +128,22 @@ class StepCosts:
             tensors = step.operands + step.results
             fixed = tuple([at for at, each in enumerate(tensors) if each.value in unbatched])
             fused = self._fused(step, tensors) if self.kernels else None
+            attended = self._attended(step.call)
             # Calls that inference solved alike share their `local`.
-            key = (saved[step.call], step.local, step.split, fixed, fused)
+            key = (saved[step.call], step.local, step.split, fixed, fused, attended)
             if (work := known.get(key)) is None:
                 rule, layouts = rule_for(step.call.op), tuple(each.layout for each in tensors)
                 rest = ways(step.split), self.settings.device, self.schedule.microbatches
-                work = known[key] = work_of(rule, key[0], layouts, *rest, fixed, fused)
+                work = known[key] = work_of(rule, key[0], layouts, *rest, fixed, fused, attended)
             calls[step] = work
         return calls
+
+    def _attended(self, call: Call) -> float:
+        """torch's kernels skip nothing under a mask. A trainer with its own passes a window."""
+        is_dense = call.op.name == SDPA and len(call.operands) > 3
+        return (
+            1 if is_dense and not self.settings.trainer.makes_masks else self.attended.get(call, 1)
+        )
 
     def _fused(self, step: Compute, tensors: tuple[ShardedValue, ...]) -> Fused | None:
         call = step.recorded_call

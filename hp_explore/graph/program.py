@@ -101,11 +101,21 @@ class Value:
     producer: Call | None = field(default=None, repr=False)
     data: torch.Tensor | None = field(default=None, repr=False)  # Of sources; may be on meta.
     other_names: tuple[str, ...] = ()  # Of tied weights.
+    ragged: int | None = None  # The dimension whose length a router decides; `type` has its mean.
 
     @property
     def is_stored(self) -> bool:
         """Whether a module reads the value from itself, not from its arguments."""
         return self.kind in ("param", "buffer", "constant")
+
+    def shape_like(
+        self, actual: Sequence[int], shape: Sequence[int] | None = None
+    ) -> tuple[int, ...]:
+        """Its shape, or that `shape` of a shard, with a ragged dimension as long as in `actual`."""
+        sizes = list(self.type.shape if shape is None else shape)
+        if self.ragged is not None and len(actual) == len(sizes):
+            sizes[self.ragged] = actual[self.ragged]
+        return tuple(sizes)
 
 
 @dataclass(eq=False, slots=True)

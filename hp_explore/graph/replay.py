@@ -32,7 +32,7 @@ def run_call(call: Call, known: Tensors, device: torch.device | str) -> None:
     elif call.results:
         results = call_op(call.op, operands, device)
         for value, result in zip(call.results, results, strict=True):
-            if result.shape != value.type.shape:
+            if result.shape != value.shape_like(result.shape):
                 traced = f"{call.op.name} gave shape {value.type.shape}"
                 raise _unlike_the_trace(call, traced, tuple(result.shape))
     elif guard_holds(call, operands):

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from hp_explore.graph.program import Region, Value
 from hp_explore.inference.analysis.program_facts import facts_of
-from hp_explore.inference.passes.backward import differentiable_operands, gradient_partials
+from hp_explore.inference.passes.backward import differentiable_operands, given_partials
 from hp_explore.inference.solver.strategy import may_pass
 from hp_explore.inference.steps import (
     Compute,
@@ -110,7 +110,9 @@ def _step_fault(step: Step, is_routed: bool) -> str | None:
     if isinstance(step, Compute) and step.results:
         layouts = tuple(local.layout for local in step.operands + step.results)
         rule = step.implementation.rule if isinstance(step, Exchange) else rule_for(step.call.op)
-        fault = None if is_routed else _rule_fault(rule, layouts, step.split, step.passed)
+        others = [each.rule for each in rule.implementations if not each.communication]
+        faults = [_rule_fault(each, layouts, step.split, step.passed) for each in (rule, *others)]
+        fault = None if is_routed or None in faults else faults[0]
         return fault or _gradient_fault(step)
     return None
 
@@ -137,7 +139,7 @@ def _gradient_fault(step: Compute) -> str | None:
     arriving = [result.grad.partials for result in step.results if result.grad]
     for index in differentiable_operands(step.call.op) if arriving else ():
         local = step.operands[index]
-        partials = gradient_partials(local.layout, step.split, step.passed + arriving[0])
+        partials = given_partials(step, index, arriving[0])
         if local.grad and local.grad != local.layout.with_partials(partials):
             return f"the gradient of operand {index} is not what the call gives it"
     return None
@@ -166,6 +168,7 @@ def _rule_fault(
         partial = [axis for axis, _ in layout.partials]
         if index >= len(rule.operands):
             is_empty = not rule.op.results[index - len(rule.operands)].numel
+            is_empty |= index - len(rule.operands) in rule.scratch
             if not is_empty and _group(layout.axes) != _group([*split, *passing]):
                 return "a result is not sharded or partial on the axes that divide the work"
         elif index not in rule.shape_only | rule.addends and _group(without(partial, passing)):

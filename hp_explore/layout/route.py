@@ -40,7 +40,7 @@ def route(source: Layout, target: Layout, shape: tuple[int, ...]) -> Route:
     return _Walk(here, goal, shape, parts).hops()
 
 
-def price(hops: Route, shape: Sequence[int], itemsize: int) -> float:
+def price(hops: Route, shape: Sequence[int], itemsize: float) -> float:
     """What a route costs, in bytes: those that it sends, and a charge for each collective."""
     return sum(
         LATENCY_BYTES + hop.elements(shape, exact=False) * itemsize
@@ -50,7 +50,7 @@ def price(hops: Route, shape: Sequence[int], itemsize: int) -> float:
 
 
 @functools.lru_cache(maxsize=16384)
-def reshard_cost(source: Layout, target: Layout, shape: tuple[int, ...], itemsize: int) -> float:
+def reshard_cost(source: Layout, target: Layout, shape: tuple[int, ...], itemsize: float) -> float:
     return price(route(source, target, shape), shape, itemsize)
 
 

@@ -16,7 +16,7 @@ from hp_explore.rules.per_rank import LocalCall
 from hp_explore.rules.rule import Dim, Rule
 
 _RENAMED = {"self": "input", "axis": "dim", "keepdims": "keepdim"}
-_NOT_IN_SCHEMAS = frozenset({"requires_grad"})
+_NOT_IN_SCHEMAS = frozenset({"requires_grad", "return_indices"})
 _ENUMS = ("dtype", "layout", "memory_format", "generator", "device")
 
 # Where an argument was written: its position, its keyword, or the span of `view(2, 3)`.
@@ -180,6 +180,8 @@ def _bind_schema(op: Op, parameters: list[_Parameter], numbers_are_tensors: bool
         if name in slots:
             slot = slots[name]
             values[name] = op.kwargs[slot] if isinstance(slot, str) else op.args[slot]
+            if values[name] is None and default == ([],):  # As a pooling's stride.
+                values[name] = []
             if not name.endswith(_ENUMS) and not _fits(values[name], kind, numbers_are_tensors):
                 return None
         elif default or kind.startswith("Optional["):

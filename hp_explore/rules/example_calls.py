@@ -194,6 +194,7 @@ _TABLE: dict[str, Arguments] = {
     "select_scatter": call(X, ROW, 0, 2),
     # Positions.
     "index_each_row": call(X, 2, ints(8, 4)),
+    "count_each": call(ints(16), 8),
     "getitem": call(X, (slice(None), slice(0, 8))),
     "setitem": call(X, (slice(None), slice(0, 4)), STATE),
     "index": call(X, [ints(4)]),

@@ -11,7 +11,7 @@ from hp_explore.errors import LayoutError, suggest
 from hp_explore.graph.op_names import op_name
 from hp_explore.graph.properties import AS_FUNCTIONS
 from hp_explore.graph.pytree import substitute
-from hp_explore.graph.rewrites import index_each_row
+from hp_explore.graph.rewrites import count_each, index_each_row
 from hp_explore.graph.torch_private import is_removed
 from hp_explore.rules.example_calls import ARGUMENTS, ONE_MATRIX, Made
 from hp_explore.rules.registry import FAMILY_TITLES, Family, built_in
@@ -24,6 +24,7 @@ _SPELT_OTHERWISE: dict[str, tuple[str, Callable[..., Any]]] = {
     "getitem": ("x[index]", operator.getitem),
     "setitem": ("x[index] = value", torch.Tensor.__setitem__),
     "index_each_row": ("x[arange(len(x)), index]", index_each_row),
+    "count_each": ("bincount(choices, minlength)", count_each),
     "index": ("torch.ops.aten.index", torch.ops.aten.index),
     "unfold": ("Tensor.unfold", torch.Tensor.unfold),
     "rdiv": ("number / x", torch.Tensor.__rtruediv__),

@@ -73,6 +73,46 @@ def log_softmax(tensor: torch.Tensor, dim: int, dtype: torch.dtype) -> torch.Ten
     return _cast(shifted - shifted.exp().sum(dim, keepdim=True).log(), dtype)
 
 
+def softmax(tensor: torch.Tensor, dim: int, dtype: torch.dtype) -> torch.Tensor:
+    tensor = _widened(_cast(tensor, dtype), dtype)
+    shares = (tensor - tensor.detach().amax(dim, keepdim=True)).exp()
+    return _cast(shares / shares.sum(dim, keepdim=True), dtype)
+
+
+def _normalised(tensor: torch.Tensor, dims: list[int], eps: float, centred: bool) -> torch.Tensor:
+    wide = _widened(tensor, tensor.dtype)
+    wide = wide - wide.mean(dims, keepdim=True) if centred else wide
+    return wide * (wide.square().mean(dims, keepdim=True) + eps).rsqrt()
+
+
+def layer_norm(
+    tensor: torch.Tensor,
+    dims: list[int],
+    weight: torch.Tensor | None,
+    bias: torch.Tensor | None,
+    *,
+    eps: float,
+    centred: bool,
+) -> torch.Tensor:
+    result = _normalised(tensor, dims, eps, centred)
+    result = result if weight is None else result * weight
+    return _cast(result if bias is None else result + bias, tensor.dtype)
+
+
+def group_norm(
+    tensor: torch.Tensor,
+    groups: int,
+    weight: torch.Tensor | None,
+    bias: torch.Tensor | None,
+    eps: float,
+) -> torch.Tensor:
+    grouped = tensor.unflatten(1, (groups, -1))
+    result = _normalised(grouped, list(range(2, grouped.ndim)), eps, centred=True).flatten(1, 2)
+    by_channel = [-1] + [1] * (tensor.ndim - 2)
+    result = result if weight is None else result * weight.reshape(by_channel)
+    return _cast(result if bias is None else result + bias.reshape(by_channel), tensor.dtype)
+
+
 def nanmean(
     tensor: torch.Tensor, dims: list[int], *, keepdim: bool, dtype: torch.dtype
 ) -> torch.Tensor:

@@ -136,3 +136,51 @@ def own_experts(
     ends = offsets.view(-1, experts).sum(0)
     counts = ends.diff(prepend=ends.new_zeros(1))[own]
     return grouped_mm(rows, weights, offs=counts.cumsum(0, dtype=torch.int32))
+
+
+def nothing_of(tensor: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
+    """An empty result that stays in the autograd graph of `tensor`."""
+    return tensor[(None, *[slice(0)] * tensor.ndim)].reshape(shape)
+
+
+def masked_embedding_bag(
+    ids: torch.Tensor,
+    weight: torch.Tensor,
+    offsets: torch.Tensor | None,
+    shares: torch.Tensor | None,
+    rows: torch.Tensor,
+    size: int,
+    *,
+    mean: bool,
+    include_last_offset: bool,
+) -> torch.Tensor:
+    """Pool the ids among this rank's `rows` of a table of `size`; the others count as zeros."""
+    slots = rows.new_full((size,), -1).index_copy(
+        0, rows, torch.arange(len(rows), device=rows.device)
+    )
+    slot = slots[ids].to(ids.dtype)
+    own = (slot >= 0).to(weight.dtype)
+    options: dict[str, Any] = {"mode": "sum", "include_last_offset": include_last_offset}
+    pool = torch.nn.functional.embedding_bag
+    shares = own if shares is None else own * shares
+    total = pool(slot.clamp(min=0), weight, offsets, per_sample_weights=shares, **options)
+    if not mean:
+        return total
+    counts = pool(torch.zeros_like(ids), weight.new_ones(1, 1).float(), offsets, **options)
+    return (total / counts.clamp(min=1)).to(total.dtype)
+
+
+def scatter_own_rows(
+    tensor: torch.Tensor, mask: torch.Tensor, source: torch.Tensor
+) -> torch.Tensor:
+    """`masked_scatter`, where this rank's part of `source` must just fill its own places."""
+    if (places := int(mask.expand_as(tensor).sum())) != source.numel():
+        raise ValueError(
+            f"This rank's rows have places for {places} elements, and it was given "
+            f"{source.numel()}. Give each rank the images, or the like, of its own rows."
+        )
+    return tensor.masked_scatter(mask, source)
+
+
+def empty_result(like: torch.Tensor, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+    return like.new_empty(shape, dtype=dtype)

@@ -8,11 +8,14 @@ from dataclasses import replace
 from typing import Any
 
 from hp_explore.errors import warn_of_bug
-from hp_explore.graph.op_names import is_users_operator
+from hp_explore.graph.op_names import function_class, is_users_operator
 from hp_explore.graph.program import Op, Operand
 from hp_explore.graph.torch_private import tree_leaves
+from hp_explore.rules import kernels
 from hp_explore.rules.binding import Bound, NoRule
+from hp_explore.rules.derived import derived_rule
 from hp_explore.rules.dims import is_tensor
+from hp_explore.rules.per_rank import LocalCall
 from hp_explore.rules.rule import Rule, gather_everything
 
 Family = Callable[[Bound], Rule]
@@ -96,7 +99,25 @@ def rule_for(op: Op) -> Rule:
 
 def built_in_rule(op: Op) -> Rule:
     family = built_in().get(op.name)
-    return _derive(op, family) if family and op.results else gather_everything(op)
+    if op.results and function_class(op.fn):
+        return derived_rule(op, rule_for)
+    made = _derive(op, family) if family and op.results else gather_everything(op)
+    return _reading_nothing(op) if _gathers_for_nothing(made) else made
+
+
+def _gathers_for_nothing(made: Rule) -> bool:
+    op = made.op
+    if len(op.results) != 1 or op.results[0].numel or not op.operands or is_users_operator(op.name):
+        return False
+    return not (made.known or op.mutates or op.random or op.shapes_depend_on_data)
+
+
+def _reading_nothing(op: Op) -> Rule:
+    """The rule of a call whose result is empty, and so needs no operand's elements."""
+    (result,), first = op.results, op.operands[0]
+    local = LocalCall(kernels.empty_result, (first, result.shape, result.dtype))
+    made = replace(gather_everything(op), because="its result has no elements", known=True)
+    return made.reading_only_shape_of(*op.operands).adapted(lambda splits: local)
 
 
 def _derive(op: Op, family: Family) -> Rule:

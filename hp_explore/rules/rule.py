@@ -29,6 +29,19 @@ class Sections(NamedTuple):
 
     factor: str
     spans: tuple[tuple[int, int], ...]
+    nested: bool = False  # Each span is a `Section` elsewhere, so it may have blocks of its own.
+
+
+class Section(str):
+    """A factor's name, on the tensor that is one span of its `Sections`."""
+
+    start: int
+
+    @classmethod
+    def at(cls, factor: object, start: int) -> Section:
+        made = cls(factor)
+        made.start = start
+        return made
 
 
 # A name is a factor that the dimension shares with others of that name. None is never split.
@@ -52,12 +65,12 @@ class Expansion(NamedTuple):
 
 
 class Implementation(NamedTuple):
-    """A way to run the call with one of `factors` split, in which ranks talk to each other."""
+    """Another way to run the call, in which one of `factors` is split."""
 
     name: str
     rule: Rule  # Its own layouts.
     factors: frozenset[str]
-    communication: Callable[[Splits], Communication]
+    communication: Callable[[Splits], Communication] | None = None
     by_default: bool = False  # Otherwise a plan has to name it.
 
 
@@ -111,12 +124,15 @@ class Rule:
     linear_in: tuple[Linear, ...] = ()
     addends: frozenset[int] = frozenset()  # Added to the result, so counted once in a sum.
     shape_only: frozenset[int] = frozenset()  # Their values are not read.
+    same_gradient: frozenset[int] = frozenset()  # Every rank gets all of it, not a partial sum.
+    scratch: frozenset[int] = frozenset()  # Results that only the operator's backward reads.
     generated: frozenset[str] = frozenset()  # In no operand, yet a rank can make its own part.
     aligned: Mapping[str, int] = field(default_factory=dict)  # A shard has a multiple of this.
     adapt: Callable[[Splits], LocalCall | None] | None = None
     expansion: Expansion | None = None
     implementations: tuple[Implementation, ...] = ()
     accepts: Callable[[Mapping[str, Split]], bool] | None = None  # If only some splits are right.
+    rounds_terms: bool = False  # A partial sum passes a cast to a narrower dtype.
     handles_empty: bool = False  # The operator is right on empty shards.
     flops: int = 0  # Of the unsharded call, where it multiplies matrices.
     known: bool = True  # False for the stand-in that gathers everything.
@@ -195,6 +211,12 @@ class Rule:
         return sizes
 
     @functools.cached_property
+    def has_sections(self) -> bool:
+        return any(
+            isinstance(dim, Section) for dims in self.operands + self.results for dim in dims
+        )
+
+    @functools.cached_property
     def work(self) -> int:
         """The arithmetic of the unsharded call, at least a step for each element."""
         return max(self.flops, *[tensor.numel for tensor in self.op.operands + self.op.results], 1)
@@ -205,7 +227,8 @@ class Rule:
         reaching = set(read)
         for index, dims in enumerate(self.results):
             # An empty vector beside other results is torch's way to return nothing there.
-            if not (index and dims == (None,) and self.op.results[index].shape == (0,)):
+            is_nothing = index and dims == (None,) and self.op.results[index].shape == (0,)
+            if not is_nothing and index not in self.scratch:
                 reaching.intersection_update(factors_in(dims))
         allowed = reaching.union(self.reductions).difference(self.whole_because)
         return tuple(filter(allowed.__contains__, read))

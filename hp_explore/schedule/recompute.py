@@ -60,7 +60,7 @@ def _layers(facts: ProgramFacts) -> set[str]:
 
 def _attention_core(last: Call) -> list[Call]:
     """List the calls from QKᵀ through the softmax to `last`, if that is the product with V."""
-    if last.op.name == "scaled_dot_product_attention":
+    if "key" in rule_for(last.op).whole_because:  # A fused kernel.
         return [last]
     if not rule_for(last.op).flops or any(value.is_stored for value in last.operands):
         return []

@@ -24,7 +24,8 @@ class Running(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx, grad):
-        return grad.flip(-1).cumsum(-1).flip(-1)
+        # Through NumPy, so that no rule follows from the code.
+        return torch.from_numpy(grad.flip(-1).numpy().cumsum(-1)).flip(-1)
 
 
 class Layer(nn.Linear):

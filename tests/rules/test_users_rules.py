@@ -284,8 +284,8 @@ def test_a_guess_keeps_only_what_no_trial_refutes(fn, args, signature):
 def test_a_guess_changes_nothing_until_it_is_registered():
     meta = [torch.empty(shape, device="meta") for shape in [(8192, 4096), (4096, 14336)]]
     call, state = only_call(Product.apply, *meta), torch.get_rng_state()
-    guess = guess_rule(call)
-    assert "guess" in guess.summary and rule_text(call.op) is None
+    before, guess = rule_text(call.op), guess_rule(call)
+    assert "guess" in guess.summary and rule_text(call.op) == before != guess.signature
     assert torch.equal(state, torch.get_rng_state())
     assert guess.code == f'hp.register_rule(Product, "{guess.signature}")'
     guess.register()

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from hp_explore.capture.calls.assumptions import Assumptions
 from hp_explore.capture.calls.autocast import Casts
 from hp_explore.capture.calls.functionalize import TensorCell, View, current, write
 from hp_explore.capture.calls.materialize import compute
@@ -32,6 +33,8 @@ class Proxies:
         self.device = torch.device("cpu")  # What every proxy reports.
         self.is_on_meta = False  # Whether the model has no device of its own.
         self.autocast: torch.dtype | None = None  # In force for the call that is being recorded.
+        self.assumed = Assumptions()
+        self.routed: dict[Value, tuple[torch.Tensor, ...]] = {}  # By mask, the rows that it picks.
         self.casts: dict[Hashable, Casts] = {}
         self.source_cells: dict[Value, TensorCell] = {}
         self._own: dict[TensorCell, int] | None = None  # A body's cells, to their proxies' ids.
@@ -223,6 +226,7 @@ class Proxies:
 
     def release(self) -> None:
         """Forget the proxies. Those that traced code has kept somewhere get their values."""
+        self.routed.clear()
         kept = [(ref(), self._cells.get(key)) for key, ref in self._refs.items()]
         self._refs.clear()
         self._cells.clear()

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from hp_explore.capture.calls.materialize import compute
+from hp_explore.capture.calls.ragged import mark_ragged
 from hp_explore.capture.calls.refusal import Refusal
 from hp_explore.capture.calls.shape_prop import (
     CallEffects,
@@ -58,6 +59,7 @@ class Recorder:
         self._spans = SpanReader()
         self.names_in_use: collections.Counter[str] = collections.Counter()
         self._implicit = False
+        self.has_ragged = False
 
     def spans(self) -> tuple[Span, ...]:
         return self._spans.since(self.scope.boundary, self.scope.forward)
@@ -92,6 +94,9 @@ class Recorder:
         least = DependsOn.INPUTS if op.random else DependsOn.NOTHING
         depends_on = max([least, *[traced.depends_on for traced in operands]])
         call = self.append(op, [traced.value for traced in operands], is_no_op)
+        if self.has_ragged or op.name == "routed_rows":
+            self.has_ragged = True
+            mark_ragged(call)
         made = zip(call.results, data, effects.keys, strict=True)
         return effects, operands, [Traced(value, t, depends_on, key) for value, t, key in made]
 

@@ -56,6 +56,10 @@ class CallTemplate:
             return _grouped_mm_on_meta(kwargs.get("out_dtype"), *tensors[:3])
         if device == "meta" and self.name == "scaled_dot_product_attention":
             return _attention_on_meta(self.fn, args, kwargs)
+        if device == "meta" and self.name == "block_sparse_attention":
+            return _attention_on_meta(
+                torch.nn.functional.scaled_dot_product_attention, args[:3], kwargs
+            )
         return self.fn(*args, **kwargs)
 
 

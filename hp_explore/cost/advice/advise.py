@@ -10,6 +10,7 @@ from typing import Any
 from hp_explore.cost.advice.fitting import plans_that_fit
 from hp_explore.cost.advice.plan_edits import PlanEdit, with_layouts, with_microbatches
 from hp_explore.cost.advice.remedies import EditResult, Remedies
+from hp_explore.cost.advice.replicated import replicated_shares
 from hp_explore.cost.hardware import HardwareSpec
 from hp_explore.cost.network import crosses_nodes
 from hp_explore.cost.notes import idle_devices
@@ -37,7 +38,8 @@ _FIRST = {"memory": 0, "other_fit": 1, "idle": 2}
 
 @dataclass(frozen=True)
 class Advice:
-    kind: str  # "memory", "other_fit", "idle", "across_nodes", "fused", "no_rule" or "gather".
+    # "memory", "other_fit", "idle", "across_nodes", "fused", "no_rule", "gather" or "replicated".
+    kind: str
     title: str
     detail: str
     module: str = ""
@@ -72,6 +74,7 @@ def advise(
         adviser.fused,
         adviser.no_rule,
         adviser.gathers,
+        lambda: (Advice("replicated", *each) for each in replicated_shares(ranks)),
     ]
     found: list[Advice] = []
     for check in checks:

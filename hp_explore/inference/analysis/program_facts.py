@@ -14,6 +14,9 @@ from hp_explore.inference.solver.solve import PricingContext
 from hp_explore.inference.solver.strategy import may_pass
 from hp_explore.rules.registry import registered, rule_for
 
+# The experts of a loop add to one tensor, and so share one reduction.
+_ONE_OF_MANY_EXPERTS = 1e-3
+
 
 class ProgramFacts:
     def __init__(self, program: Program) -> None:
@@ -29,7 +32,10 @@ class ProgramFacts:
         self.unused = self._unused(program)
         idle = Counter(value for call in self.unused for value in set(call.operands))
         self.uses = dict(Counter(self.uses) - idle)
+        needed = (call for call in self.calls if call not in self.unused)
+        self.read_for_shape = Counter(v for c in needed for v in set(c.operands) - set(_read_by(c)))
         self.needs_reducing = self._needs_reducing()
+        self.least_bytes = self._least_bytes()
         self.routings = self._routings()
 
     @functools.cached_property
@@ -47,11 +53,19 @@ class ProgramFacts:
         for index, value in enumerate(call.operands):
             if value.is_stored:
                 stored.append(index)
-            elif self.uses.get(value, 0) > 1 and value in self.needs_reducing:
+            elif self._readers(value) > 1 and value in self.needs_reducing:
                 shared.append(index)
         later = not self.needs_reducing.isdisjoint(call.results)
         is_last = self.uses.keys().isdisjoint(call.results)
-        return PricingContext((), later, is_last, frozenset(stored), frozenset(shared))
+        share = 1.0
+        if later and (least := self.least_bytes.get(call.results[0])) and not call.results[1:]:
+            share = min(1, least / (_bytes(call.results[0]) or 1))
+        if any(value.ragged is not None for value in (*call.operands, *call.results)):
+            share = _ONE_OF_MANY_EXPERTS
+        return PricingContext((), later, is_last, frozenset(stored), frozenset(shared), share)
+
+    def _readers(self, value: Value) -> int:
+        return self.uses.get(value, 0) - self.read_for_shape[value]
 
     def _visit(self, nodes: list[Call | Region], conditional: bool) -> None:
         for node in nodes:
@@ -87,7 +101,9 @@ class ProgramFacts:
         }
 
     def _routings(self) -> dict[Call, Routing]:
-        if not any("grouped_mm" in call.op.name for call in self.calls):
+        if not any(
+            "grouped_mm" in call.op.name or call.op.name == "routed_rows" for call in self.calls
+        ):
             return {}
         users: dict[Value, list[Call]] = {}
         seen_outside = {*self.program.outputs.values(), *self.program.updates.values()}
@@ -115,6 +131,25 @@ class ProgramFacts:
                         passing |= group.operands
             found.update(v for index, v in enumerate(call.operands) if index not in passing)
         return found
+
+    def _least_bytes(self) -> dict[Value, int]:
+        """The smallest later tensor to which a partial sum could be carried, by its only users."""
+        found: dict[Value, int] = {}
+        for call in reversed(self.calls):
+            if len(call.results) != 1 or call in self.unused or call.bodies:
+                continue
+            (result,), rule = call.results, rule_for(call.op)
+            rule = next((x.rule for x in rule.implementations if x.rule.rounds_terms), rule)
+            groups = (group for group in rule.linear_in if may_pass(rule, "sum", group))
+            least = min(_bytes(result), found.get(result, _bytes(result)))
+            for value in {call.operands[index] for group in groups for index in group.operands}:
+                if self._readers(value) == 1 and not rule.flops:
+                    found[value] = least
+        return found
+
+
+def _bytes(value: Value) -> int:
+    return value.type.numel * value.type.dtype.itemsize
 
 
 def _read_by(call: Call) -> Sequence[Value]:

@@ -68,6 +68,12 @@ def gradient_partials(layout: Layout, split: tuple[Axis, ...], partials: Partial
     )
 
 
+def given_partials(step: Compute, index: int, arriving: Partials) -> Partials:
+    """What is partial in the gradient that a call gives one operand."""
+    split = () if index in rule_for(step.call.op).same_gradient else step.split
+    return gradient_partials(step.operands[index].layout, split, step.passed + arriving)
+
+
 def differentiable_operands(op: Op) -> list[int]:
     unread = rule_for(op).shape_only
     return [each.index for each in op.operands if each.requires_grad and each.index not in unread]
@@ -152,10 +158,13 @@ class _Backward:
         on_weights = self.facts.from_inputs.isdisjoint(step.call.operands) and not step.part_of
         partials: Partials = ()
         for result in step.results:
-            partials = self.decide(result, passes_partials(op, on_weights))
+            # The rows of each expert add to one gradient, which is then reduced once.
+            is_routed = result.value.ragged is not None and not is_users_operator(op.name)
+            may_stay = passes_partials(op, on_weights) or (is_routed and len(op.results) == 1)
+            partials = self.decide(result, may_stay)
         for index in differentiable_operands(op):
             local = step.operands[index]
-            if given := gradient_partials(local.layout, step.split, step.passed + partials):
+            if given := given_partials(step, index, partials):
                 self.given.setdefault(step, {})[index] = given
             self.receive(local, given)
         for index, local in enumerate(step.operands):

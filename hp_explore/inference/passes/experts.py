@@ -8,6 +8,7 @@ import dataclasses
 import functools
 
 from hp_explore.graph.program import Call, Region, Value
+from hp_explore.inference.analysis.moe_counts import reshaped_from
 from hp_explore.inference.analysis.moe_match import Role, RoutedCall, Routing
 from hp_explore.inference.analysis.pins import ResolvedPins
 from hp_explore.inference.passes.value_layouts import ValueLayouts
@@ -33,13 +34,17 @@ def routed_steps(routing: Routing, held: ValueLayouts, pins: ResolvedPins) -> "R
     first = _around(next(iter(routing.parts)).region)
     if any((_around(call.region) - first) & pins.stage_starts.keys() for call in routing.parts):
         return None
-    split = held.current[routing.ids].layout.dims[0]
+    # A count may come before the ids are flattened for the sort.
+    ids = next(value for value in reshaped_from(routing.ids) if value in held.current)
+    split = held.current[ids].layout.dims[routing.token_dim]
+    if ids is not routing.ids and not is_even(ids.type.shape[0], split):
+        return None
     if not is_even(routing.tokens, split) or any(isinstance(t, Blocks) and t.sizes for t in split):
         return None
     axis = _expert_axis(routing, pins)
     if axis and not any(map(axis.overlaps, axes_of(split))):
         split = (*split, axis) if is_even(routing.tokens, (*split, axis)) else split
-    if ways(split) == 1:
+    if ways(split) == 1 or not all(is_even(size, split) for size in routing.counted):
         return None
     return RoutedSteps(routing, held, split, axis if axis in split else None)
 
@@ -65,7 +70,7 @@ def _expert_axis(routing: Routing, pins: ResolvedPins) -> Axis | None:
         stack = stack_of(weight)
         pin = stack and (pins.used.get(stack) or pins.stored.get(stack))
         splits.add(pin.layout.dims[0] if pin else ())
-    if len(splits) > 1 or any(part.sized for part in routing.parts.values()):
+    if len(splits) != 1 or any(part.sized for part in routing.parts.values()):
         return None
     (split,) = splits
     even = len(split) == 1 and is_even(routing.weights[0].type.shape[0], split)
@@ -118,6 +123,10 @@ class RoutedSteps:
         self.held.steps.append(step)
         return results
 
+    def is_also_plain(self, call: Call) -> bool:
+        """Whether the call counts tokens, and other calls want the count over all ranks too."""
+        return self.routing.counts_all and call.results[0] in self.routing.totals
+
     def _layout(self, value: Value) -> Layout:
         if value in self.away:
             return self.away[value].layout
@@ -151,6 +160,8 @@ class RoutedSteps:
         return rest.with_dim(0, ()) if carrying else rest
 
     def _with_tokens(self, value: Value, layout: Layout) -> Layout:
+        if value is self.routing.ids:
+            return layout.with_dim(self.routing.token_dim, self.split)
         return layout.with_dim(0, self.senders if self._is_count(value) else self.split)
 
     def _is_count(self, value: Value) -> bool:
@@ -184,12 +195,13 @@ class RoutedSteps:
             "result",
             dataclasses.replace(value.type, shape=shape),
             value.producer,
+            ragged=value.ragged,
         )
         held.current[value] = local = held.add(own, layout)
         if away:
             local.ragged, self.away[value] = True, local
         else:
-            self.own[value] = own
+            local.ragged, self.own[value] = value.ragged is not None, own
         return local
 
     def _at_token(self, value: Value, region: Region) -> Value:

@@ -163,11 +163,15 @@ class _Propagation:
         for value in stored:
             held.current[value] = held.pinned(value, self.pins.used[value], region)
         layouts = tuple(held.layouts(value, region) for value in call.operands)
-        if call in facts.routings and (routed := self._routed(facts.routings[call])):
+        routed = self._routed(facts.routings[call]) if call in facts.routings else None
+        if routed:
             self.pinned.update(routed.add(call))
+        if routed and not routed.is_also_plain(call):
+            pass
         elif rule.expansion and needs_expansion(rule, [each[0] for each in layouts]):
             self._expand(call, part_of)
         else:
+            rule = self._rounding_terms(call, rule) or rule
             strategy, how = self._strategy(rule, layouts, self._context(call, facts, part_of))
             why = functools.partial(operand_cause, call, strategy, part_of=part_of)
             operands = tuple(
@@ -178,6 +182,13 @@ class _Propagation:
             step = ShardedCall(call, strategy, operands, results, held.stage, part_of, how)
             held.steps.append(step)
         held.current.update(stored)
+
+    def _rounding_terms(self, call: Call, rule: Rule) -> Rule | None:
+        """A cast's other rule, if its operand's terms were no more precise when they were made."""
+        offer = next((each.rule for each in rule.implementations if each.rule.rounds_terms), None)
+        if offer is None or not (local := self.held.current[call.operands[0]]).layout.partials:
+            return None
+        return offer if self.held.dtypes_of_terms(local) == {call.results[0].type.dtype} else None
 
     def _strategy(
         self, rule: Rule, layouts: Held, context: PricingContext
@@ -190,7 +201,7 @@ class _Propagation:
             if is_wanted and splits_any(offer.rule, offer.factors, [each[0] for each in layouts]):
                 strategy = solve(offer.rule, self.plan.mesh, layouts, context)
                 if splits_any(offer.rule, offer.factors, strategy.operands):
-                    return strategy, offer
+                    return strategy, offer if offer.communication else None
         return solve(rule, self.plan.mesh, layouts, context), None
 
     def _routed(self, routing: Routing) -> RoutedSteps | None:

@@ -5,9 +5,12 @@ import functools
 from collections.abc import Iterator
 from typing import Any
 
+import torch
+
 from hp_explore.display import listed
-from hp_explore.errors import PlanError
+from hp_explore.errors import LayoutError, PlanError
 from hp_explore.graph.program import Region, Value
+from hp_explore.graph.wording import value_words
 from hp_explore.inference.analysis.pins import Pin
 from hp_explore.inference.passes.state import NeededLayout, Why
 from hp_explore.inference.steps import SUBJECT, Cause, Send, ShardedValue
@@ -54,6 +57,14 @@ class ValueLayouts:
         current = self._in_this_stage(value, region)
         if current.layout == layout:
             return current
+        if (
+            value.ragged is not None
+            and layout.dims[value.ragged] != current.layout.dims[value.ragged]
+        ):
+            raise LayoutError(
+                f"{value_words(value)} cannot become {layout}: a router decides the length of "
+                f"dimension {value.ragged}, so it is sharded only as its tokens are."
+            )
         # A module keeps its copies of parameters to itself, so that a gathered one is soon freed.
         copies = self._copies.setdefault((value, region) if value.is_stored else value, [])
         for copy in copies:
@@ -75,6 +86,22 @@ class ValueLayouts:
         """The value as `pin` wants it. `name` tells apart two outputs that are one value."""
         why = functools.partial(_pin_cause, value, pin, region, name)
         return self.obtain(value, pin.layout, region, why)
+
+    def dtypes_of_terms(self, local: ShardedValue) -> set[torch.dtype]:
+        """The dtypes of the calls that made the terms of a partial sum."""
+        found, waiting = set(), {local}
+        for step in reversed(self.steps):
+            if made := waiting.intersection(step.makes):
+                waiting -= made
+                passed = {each for each in step.reads if each.layout.partials}
+                terms = {axis for each in passed for axis, _ in each.layout.partials}
+                is_made_here = any(x[0] not in terms for each in made for x in each.layout.partials)
+                if is_made_here and not isinstance(step, NeededLayout):
+                    found |= {each.value.type.dtype for each in made}
+                waiting |= passed
+            if not waiting:
+                break
+        return found | {each.value.type.dtype for each in waiting}
 
     def check_sole_holder(self, source: Value, update: ShardedValue | None) -> None:
         """Refuses a write to what another stage holds too, since that copy would go stale."""

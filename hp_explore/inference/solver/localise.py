@@ -51,6 +51,7 @@ def exchange_step(step: Compute, implementation: Implementation, strategy: Strat
 @functools.lru_cache(maxsize=1024)
 def _communication(implementation: Implementation, strategy: Strategy) -> Communication:
     layouts = strategy.operands, strategy.results
+    assert implementation.communication is not None
     return implementation.communication(Splits(strategy.splits, *layouts, strategy.rule.op))
 
 

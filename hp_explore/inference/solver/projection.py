@@ -5,7 +5,7 @@
 
 import itertools
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 from hp_explore.layout.split import (
     ZIGZAG,
@@ -20,7 +20,7 @@ from hp_explore.layout.split import (
     piece_lengths,
     tidy,
 )
-from hp_explore.rules.rule import Dim, Product, Sections
+from hp_explore.rules.rule import Dim, Product, Section, Sections
 
 
 def project(dim: Dim, size: int, split: Split) -> dict[str, Split]:
@@ -28,16 +28,18 @@ def project(dim: Dim, size: int, split: Split) -> dict[str, Split]:
     if dim is None or not split:
         return {}
     if isinstance(dim, str):
-        return {dim: split}
+        return {dim: split[1:] if isinstance(dim, Section) and _has_blocks(split) else split}
     if isinstance(dim, Sections):
         return {dim.factor: split[1:]} if _follows_sections(dim, size, split) else {}
     return {factor: own for factor, own in _project_product(dim, size, split).items() if own}
 
 
-def compose(dim: Dim, size: int, splits: Mapping[str, Split], like: Split = ()) -> Split | None:
+def compose(
+    dim: Dim, size: int, splits: Mapping[str, Split], like: Split = (), edges: Collection[int] = ()
+) -> Split | None:
     """The split of `dim` when its factors are split so; None if the notation cannot express it.
 
-    Where several splits would do, `like` is preferred.
+    Where several splits would do, `like` is preferred. Nested sections also break at `edges`.
     """
     if dim is None:
         return ()
@@ -45,6 +47,8 @@ def compose(dim: Dim, size: int, splits: Mapping[str, Split], like: Split = ()) 
         return _compose_product(dim, size, splits)
     if isinstance(dim, str):
         split = splits.get(dim, ())
+        if split and edges and isinstance(dim, Section):
+            split = _in_blocks(size, {edge - dim.start for edge in edges}, split)
         if len(split) < 2 or len(split) == len({t.name for t in split if isinstance(t, Axis)}):
             return split  # It has no blocks to fit, and no two parts of one axis to join.
         if piece_lengths(size, split) is None:
@@ -55,19 +59,46 @@ def compose(dim: Dim, size: int, splits: Mapping[str, Split], like: Split = ()) 
         return None if split else ()
     if like[1:] == split and _follows_sections(dim, size, like):
         return like
-    edges = sorted({0, size, *itertools.chain(*dim.spans)})
-    split = tidy((blocks_of(b - a for a, b in itertools.pairwise(edges)), *split))
+    split = _in_blocks(size, {*edges, *itertools.chain(*dim.spans)}, split)
     if piece_lengths(size, split) is None:
         return None
     return join_axes(split) if is_even(size, split) else split
 
 
+def nested_edges(dim: Dim, size: int, split: Split, splits: Mapping[str, Split]) -> list[int]:
+    """Where the blocks of a section, or of nested sections, begin and end in the joined tensor."""
+    if isinstance(dim, Section):
+        start, factor = dim.start, str(dim)
+    elif isinstance(dim, Sections) and dim.nested and _follows_sections(dim, size, split):
+        start, factor = 0, dim.factor
+    else:
+        return []
+    if not _has_blocks(split) or split[1:] != splits.get(factor):
+        return []
+    return [start + edge for edge in _edges(size, split)]
+
+
+def _has_blocks(split: Split) -> bool:
+    return bool(split) and isinstance(split[0], Blocks) and not split[0].zigzag
+
+
+def _edges(size: int, split: Split) -> list[int]:
+    assert isinstance(split[0], Blocks)
+    return list(itertools.accumulate(split[0].lengths(size), initial=0))
+
+
+def _in_blocks(size: int, edges: set[int], split: Split) -> Split:
+    inside = sorted({0, size, *(edge for edge in edges if 0 < edge < size)})
+    return tidy((blocks_of(b - a for a, b in itertools.pairwise(inside)), *split))
+
+
 def _follows_sections(dim: Sections, size: int, split: Split) -> bool:
-    blocks = split[0]
-    if not isinstance(blocks, Blocks) or blocks.zigzag:
+    if not _has_blocks(split):
         return False
-    spans = set(itertools.pairwise(itertools.accumulate(blocks.lengths(size), initial=0)))
-    return all(span in spans or span[0] == span[1] for span in dim.spans)
+    edges, spans = _edges(size, split), [span for span in dim.spans if span[0] < span[1]]
+    if dim.nested:
+        return set(edges).issuperset(itertools.chain(*spans))
+    return set(itertools.pairwise(edges)).issuperset(spans)
 
 
 def _count(term: Term) -> int:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import torch
 
 from hp_explore.graph.program import TensorType
-from hp_explore.inference.solver.projection import compose, project
+from hp_explore.inference.solver.projection import compose, nested_edges, project
 from hp_explore.layout import Axis, Layout, Mesh, Split
 from hp_explore.layout.layout import Partials
 from hp_explore.layout.split import axes_of, is_even, piece_lengths
@@ -68,7 +68,8 @@ def may_pass(rule: Rule, reduction: str, group: Linear) -> bool:
         return False
     for index in group.operands:
         for result in op.results:
-            if not _survives_cast(reduction, op.operands[index].dtype, result.dtype):
+            source = result.dtype if rule.rounds_terms else op.operands[index].dtype
+            if not _survives_cast(reduction, source, result.dtype):
                 return False
     return True
 
@@ -119,11 +120,17 @@ def factor_splits(dims: Dims, tensor: TensorType, layout: Layout) -> dict[str, S
 
 
 def realise(
-    rule: Rule, mesh: Mesh, splits: Mapping[str, Split], passes: Passes, like: Sequence[Layout]
+    rule: Rule,
+    mesh: Mesh,
+    splits: Mapping[str, Split],
+    passes: Passes,
+    like: Sequence[Layout],
+    wanted: Sequence[Layout | None] = (),
 ) -> Strategy | None:
     """The layouts that follow from these splits and passes, or None if they cannot be had.
 
-    `like` are the operands' present layouts; they decide only what is otherwise open.
+    `like` are the operands' present layouts, and `wanted` the results'. They decide only what is
+    otherwise open.
     """
     used = [*axes_of(itertools.chain(*splits.values())), *passes]
     if len({axis.name for axis in used}) < len(used) and any(
@@ -146,12 +153,13 @@ def realise(
         return None
 
     op, layouts = rule.op, []
+    edges = _edges_of(rule, splits, [*like, *wanted]) if rule.has_sections else ()
     for index, (dims, tensor) in enumerate(
         zip(rule.operands + rule.results, op.operands + op.results, strict=True)
     ):
         held = like[index] if index < len(like) else None
         tensor_splits = [
-            compose(dim, size, splits, held.dims[position] if held else ())
+            compose(dim, size, splits, held.dims[position] if held else (), edges)
             for position, (dim, size) in enumerate(zip(dims, tensor.shape, strict=True))
         ]
         if None in tensor_splits:
@@ -170,11 +178,25 @@ def realise(
     return Strategy(rule, splits, passes, tuple(layouts[: len(like)]), tuple(layouts[len(like) :]))
 
 
+def _edges_of(
+    rule: Rule, splits: Mapping[str, Split], layouts: Sequence[Layout | None]
+) -> set[int]:
+    tensors = zip(
+        rule.operands + rule.results, rule.op.operands + rule.op.results, layouts, strict=False
+    )
+    return {
+        edge
+        for dims, tensor, layout in tensors
+        for each in zip(dims, tensor.shape, layout.dims if layout else (), strict=False)
+        for edge in nested_edges(*each, splits)
+    }
+
+
 def producing(rule: Rule, result: int, layout: Layout, like: Sequence[Layout]) -> Strategy | None:
     """The strategy whose result has as much of `layout`'s splits as the rule can give it."""
     wanted = factor_splits(rule.results[result], rule.op.results[result], layout)
     splits = {factor: split for factor, split in wanted.items() if factor in rule.splittable}
-    return realise(rule, layout.mesh, splits, {}, like)
+    return realise(rule, layout.mesh, splits, {}, like, [*[None] * result, layout])
 
 
 def evenly(rule: Rule, factor: str, split: Split) -> bool:

@@ -26,6 +26,7 @@ class PricingContext(NamedTuple):
     may_shard_new_dims: bool = True  # An axis may shard a dimension that no operand has on it.
     stored: frozenset[int] = frozenset()  # Parameters: not resharded just to save a later one.
     reduce_now: frozenset[int] = frozenset()  # Operands that several calls need reduced.
+    later_share: float = 1  # Of the result's bytes, those that a later reduction would send.
 
 
 class Prices:
@@ -88,8 +89,9 @@ class Prices:
         wanted = self.context.wanted or (None,) * len(made)
         for result, layout, goal in zip(self.rule.op.results, made, wanted, strict=True):
             if goal is None and self.context.reduced_later:
-                goal = layout.with_partials()
-            if goal is not None:
+                size = result.dtype.itemsize * self.context.later_share
+                total += reshard_cost(layout, layout.with_partials(), result.shape, size)
+            elif goal is not None:
                 total += reshard_cost(layout, goal, result.shape, result.dtype.itemsize)
         return total
 

@@ -11,7 +11,8 @@ from hp_explore.plan import Pipeline, Plan
 from hp_explore.planning.presets.borders import pin_block_borders
 from hp_explore.planning.presets.context import check_attention, split_context
 from hp_explore.planning.presets.draft import DraftPlan
-from hp_explore.planning.presets.experts import shard_experts
+from hp_explore.planning.presets.experts import pin_dispatch, shard_experts
+from hp_explore.planning.presets.gathers import shard_again
 from hp_explore.planning.presets.inputs import batch_dims, divides, split_batch
 from hp_explore.planning.presets.stages import split_into_stages
 from hp_explore.planning.presets.step import (
@@ -21,10 +22,11 @@ from hp_explore.planning.presets.step import (
     schedule_for,
 )
 from hp_explore.planning.presets.tensor import shard_weights
+from hp_explore.planning.presets.warning import warn_of_replication, without_warnings
 from hp_explore.planning.presets.zero import shard_state
 from hp_explore.rules.from_plans import as_planned
 
-__all__ = ["preset"]
+__all__ = ["preset", "without_warnings"]
 
 # Experts may be sharded over an axis that has another of these roles.
 _MAY_SHARE = ({"expert", "data"}, {"expert", "tensor"}, {"expert", "context"})
@@ -99,11 +101,16 @@ def preset(
     columns = shard_weights(draft, axes["tensor"]) if "tensor" in axes else []
     if "context" in axes:
         split_context(draft, batch, axes["context"], attention)
+    if draft.mixes_samples:
+        for axis in _in_mesh_order(mesh, *replicas, axes.get("replicate")):
+            shard_again(draft, axis)
+    if "expert" in axes:
+        pin_dispatch(draft, axes["expert"])
     if "tensor" in axes:
         pin_block_borders(draft, axes["tensor"], columns, sequence)
     if zero:
         shard_state(draft, _in_mesh_order(mesh, *replicas), zero)
-    draft.pin_outputs()
+    warn_of_replication(draft.pin_outputs(), axes.get("tensor"))
     return draft.plan().replace(microbatches=count, **step)
 
 

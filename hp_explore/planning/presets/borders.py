@@ -18,6 +18,7 @@ def pin_block_borders(draft: DraftPlan, axis: Axis, columns: list[Call], sequenc
     """Reduce each block's partial sum where it is made: all-reduce, or reduce-scatter by token."""
     layouts: dict[Value, Layout] = dict(draft.inputs)
     ranks = draft.infer()
+    draft.store_as_sliced(ranks, axis)
     reduced = list(ranks.outputs)
     for step in all_steps(ranks.steps):
         if isinstance(step, Compute):
@@ -59,7 +60,12 @@ def _gather_tokens(draft: DraftPlan, columns: list[Call], layouts: dict[Value, L
 def _ends_block(draft: DraftPlan, local: ShardedValue, axis: Axis) -> bool:
     value, is_sum = local.value, (axis, "sum") in local.layout.partials
     is_statistic = value.type.ndim < 2 or value.type.shape[-1] == 1
-    return is_sum and not is_statistic and draft.facts.values.get(value.name) is value
+    return (
+        is_sum
+        and not is_statistic
+        and value.ragged is None
+        and draft.facts.values.get(value.name) is value
+    )
 
 
 def _by_tokens(value: Value, layout: Layout, axis: Axis) -> Layout:

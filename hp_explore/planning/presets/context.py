@@ -3,12 +3,14 @@
 from hp_explore.errors import PlanError, suggest
 from hp_explore.graph.program import Call, Value
 from hp_explore.graph.spans import place
+from hp_explore.graph.walk import preorder
 from hp_explore.inference.solver.strategy import producing
 from hp_explore.inference.steps import Compute, steps_of_kind
 from hp_explore.layout import Axis, Layout, Split
 from hp_explore.layout.split import ZIGZAG, blocks_of, is_even, longest, piece_count, tidy
 from hp_explore.planning.presets.dataflow import Dataflow, dataflow_of
-from hp_explore.planning.presets.draft import DraftPlan
+from hp_explore.planning.presets.draft import DraftPlan, without_axis
+from hp_explore.planning.presets.gathers import avoid_token_gathers
 from hp_explore.planning.presets.inputs import InputDims, sequence_dims, split_inputs
 from hp_explore.planning.presets.sizes import divisors, does_not_divide
 from hp_explore.planning.presets.tokens import JoinedSequences
@@ -35,7 +37,7 @@ def check_attention(attention: object, context: str | None) -> str:
 
 def split_context(draft: DraftPlan, batch: InputDims, axis: Axis, attention: str) -> None:
     flow = dataflow_of(draft.facts)
-    products = [call for call in flow.attention if call.results[0].type.ndim >= 3]
+    products = _softmax_attention(flow)
     joined = JoinedSequences(flow)
     lengths = {c: joined.lengths(c.results[0], c.results[0].type.ndim + _TOKENS) for c in products}
     dims = sequence_dims(draft, batch, {n for each in lengths.values() for n in each})
@@ -53,7 +55,11 @@ def split_context(draft: DraftPlan, batch: InputDims, axis: Axis, attention: str
     scores = {call: _scores_for(flow, call) for call in products}
     firsts = {found[0] for found in scores.values() if found}
     for call in filter(steps.__contains__, products):
-        result, found = steps[call].results[0].layout.with_partials(), scores[call]
+        # Experts on the same axis have sharded the tokens already.
+        result, found = (
+            without_axis(steps[call].results[0].layout, axis).with_partials(),
+            scores[call],
+        )
         dim = result.ndim + _TOKENS
         tokens = tidy((*result.dims[dim], blocks_of(lengths[call]), *split))
         if not is_even(call.results[0].type.shape[dim], tokens):
@@ -70,6 +76,29 @@ def split_context(draft: DraftPlan, batch: InputDims, axis: Axis, attention: str
         if call not in firsts:
             draft.values[call.results[0]] = by_tokens
     split_inputs(draft, dims, *split)
+    avoid_token_gathers(draft, axis, products)
+
+
+def _softmax_attention(flow: Dataflow) -> list[Call]:
+    """The fused calls and the pairs of products; not those inside a scan, such as a delta rule."""
+    found: dict[Call, None] = {}
+    for call in flow.attention:
+        if call.results[0].type.ndim < 3:
+            continue
+        if "key" in rule_for(call.op).whole_because:
+            found[call] = None
+        elif (scores := _scores_for(flow, call)) and _has_softmax(scores[1]):
+            found |= {scores[0]: None, call: None}
+    return list(found)
+
+
+def _has_softmax(weights: Value) -> bool:
+    def earlier(call: Call) -> list[Call]:
+        alike = (v.producer for v in call.operands if v.type.numel >= weights.type.numel)
+        return [] if rule_for(call.op).flops else list(filter(None, alike))
+
+    between = preorder(filter(None, [weights.producer]), earlier)
+    return any("softmax" in call.op.name for call in between)
 
 
 def _is_causal(call: Call) -> bool:

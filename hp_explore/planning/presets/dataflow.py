@@ -28,7 +28,7 @@ class Dataflow:
         self.users: dict[Value, list[Call]] = defaultdict(list)
         self.weights: set[Value] = {*program.params.values(), *program.constants.values()}
         self.projections: dict[Call, Projection] = {}
-        self.attention: list[Call] = []  # Matmuls of activations with each other.
+        self.attention: dict[Call, None] = {}  # Matmuls of activations with each other.
         for call in facts.calls:
             rule = rule_for(call.op)
             read = [v for index, v in enumerate(call.operands) if index not in rule.shape_only]
@@ -42,7 +42,7 @@ class Dataflow:
             elif rule.flops and (projection := self._projection(call)):
                 self.projections[call] = projection
             elif rule.flops and sum(value in self.activations for value in read) > 1:
-                self.attention.append(call)
+                self.attention[call] = None
 
     def consumers(self, call: Call) -> list[Call]:
         return [user for value in call.results for user in self.users[value]]
@@ -50,7 +50,8 @@ class Dataflow:
     def _projection(self, call: Call) -> Projection | None:
         rule = rule_for(call.op)
         factors = [factors_in(dims) for dims in rule.operands]
-        for inner in reversed(list(rule.reductions)):
+        # Of heads and their features, a weight has the heads first.
+        for inner in dict.fromkeys(f for own in factors for f in own if f in rule.reductions):
             summed = [index for index, found in enumerate(factors) if inner in found]
             weights = [index for index in summed if call.operands[index] in self.weights]
             activations = [index for index in summed if call.operands[index] in self.activations]

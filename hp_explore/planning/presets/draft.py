@@ -7,7 +7,9 @@ from typing import TypeVar
 from hp_explore.graph.program import Program, Region, Value
 from hp_explore.inference import RankProgram, partition
 from hp_explore.inference.analysis.program_facts import facts_of
-from hp_explore.layout import Layout, Mesh
+from hp_explore.inference.steps import Reshard, all_steps
+from hp_explore.layout import Axis, Layout, Mesh
+from hp_explore.layout.split import tidy
 from hp_explore.plan import Plan
 from hp_explore.plan.compress import compress
 from hp_explore.plan.patterns import escape
@@ -28,6 +30,7 @@ class DraftPlan:
         self.optimizer: dict[Value, Layout] = {}
         self.values: dict[Value, Layout] = {}
         self.implementations: dict[str, str] = {}
+        self.mixes_samples = False  # Whether sharding the batch alone needs a reshard.
         self.module_inputs: ModulePins = defaultdict(dict)
         self.module_outputs: ModulePins = defaultdict(dict)
 
@@ -38,10 +41,24 @@ class DraftPlan:
         """The layout of an input or a weight so far."""
         return self.inputs.get(value) or self.params.get(value) or self.replicated(value)
 
-    def pin_outputs(self) -> None:
+    def pin_outputs(self) -> RankProgram:
         """Pin the outputs as inference finds them, with their partial sums reduced."""
-        outputs = zip(self.program.outputs, self.infer().outputs, strict=True)
+        outputs = zip(self.program.outputs, (ranks := self.infer()).outputs, strict=True)
         self.outputs = {name: local.layout.with_partials() for name, local in outputs}
+        return ranks
+
+    def store_as_sliced(self, ranks: RankProgram, axis: Axis) -> None:
+        """Shard each weight of which every use takes the same slice over `axis`."""
+        uses: dict[Value, set[Layout | None]] = defaultdict(set)
+        for step in all_steps(ranks.steps):
+            for local in step.reads:
+                if local.value.kind == "param" and ranks.sources[local.value].local is local:
+                    hops = step.forward if isinstance(step, Reshard) else ()
+                    is_slice = [(hop.kind, hop.axes) for hop in hops] == [("slice", (axis,))]
+                    uses[local.value].add(step.makes[0].layout if is_slice else None)
+        for value, (layout, *others) in uses.items():
+            if layout and not others:
+                self.params[value] = layout
 
     def pin_input(self, region: Region, value: Value, layout: Layout) -> None:
         self.module_inputs[region.name][_port(region.inputs, value)] = layout
@@ -98,6 +115,11 @@ class DraftPlan:
             values=by_name(self.values, self.facts.values.values()),
             implementations=self.implementations,
         )
+
+
+def without_axis(layout: Layout, axis: Axis) -> Layout:
+    dims = tuple(tidy(term for term in split if term != axis) for split in layout.dims)
+    return Layout(layout.mesh, dims, tuple(each for each in layout.partials if each[0] != axis))
 
 
 def _port(ports: Mapping[str, Value], value: Value) -> str:

@@ -3,16 +3,23 @@
 import functools
 import math
 
-from hp_explore.errors import PlanError
-from hp_explore.graph.program import Value
+from hp_explore.capture.calls.materialize import compute
+from hp_explore.capture.calls.refusal import Refusal
+from hp_explore.errors import PlanError, TraceError
+from hp_explore.graph.known_values import before_expanding
+from hp_explore.graph.program import Call, Value
+from hp_explore.graph.walk import ancestors
 from hp_explore.inference.analysis.input_dims import input_names
 from hp_explore.inference.steps import Reshard, steps_of_kind
 from hp_explore.layout import Axis, Layout, Mesh
 from hp_explore.layout.split import Term, is_even, ways
 from hp_explore.planning.presets.draft import DraftPlan
 from hp_explore.planning.presets.sizes import divisors, does_not_divide
+from hp_explore.rules import rule_for
 
 InputDims = dict[Value, int]
+_OWN_ROWS = "own_rows"
+_GATHERS_OF_FEATURES = 3
 
 
 def batch_dims(draft: DraftPlan) -> InputDims:
@@ -24,10 +31,19 @@ def batch_dims(draft: DraftPlan) -> InputDims:
     names = input_names(draft.program)[first]
     named = names.index("batch") if "batch" in names else 0
     dims = _like(first, named, inputs)
-    if first.type.shape[named] == 1 or not (resharded := _resharded(draft, dims)):
-        return dims
+    images, features = _scattered_inputs(draft, first.type.shape[named])
+    if first.type.shape[named] == 1 or not (resharded := _resharded(draft, dims | images)):
+        return dims | images
+    draft.mixes_samples = True
+    if images := {value: dim for value, dim in images.items() if value is not first}:
+        dims = {value: dim for value, dim in dims.items() if value not in images}
+        # An encoder on each rank's own images is worth gathers of its results, but no more.
+        if resharded <= (without := _resharded(draft, dims)) + _GATHERS_OF_FEATURES * features:
+            dims |= images
+        else:
+            resharded = without
     # Another input may have had the batch's size by chance.
-    for value in [value for value in dims if value is not first]:
+    for value in [value for value in dims if value is not first and value not in images]:
         rest = {each: dim for each, dim in dims.items() if each is not value}
         size = value.type.shape[dims[value]]
         for other in (rest, rest | _with_size([value], size, {value: dims[value]})):
@@ -38,6 +54,37 @@ def batch_dims(draft: DraftPlan) -> InputDims:
         if resharded and size > 1 and dim != named and not _resharded(draft, other):
             return other
     return dims
+
+
+def _scattered_inputs(draft: DraftPlan, batch: int) -> tuple[InputDims, int]:
+    """Find the images, or the like, whose features go among the tokens, and those features' size.
+
+    If all rows of the example have as many places, a rank's images fill just its own rows.
+    """
+    calls = [call for call in draft.facts.calls if _offers_own_rows(call)]
+    sources = [call.operands[2] for call in calls]
+    read = {value for each in ancestors(sources) for value in each.operands}.union(sources)
+    inputs = [value for value in draft.program.inputs.values() if value in read and value.type.ndim]
+    if all(_has_equal_rows(call, batch) for call in calls):
+        draft.implementations |= {call.op.name: _OWN_ROWS for call in calls}
+    found = {value: 0 for value in inputs if value.type.shape[0] % batch == 0}
+    return found, sum(source.type.numel for source in sources)
+
+
+def _offers_own_rows(call: Call) -> bool:
+    return any(each.name == _OWN_ROWS for each in rule_for(call.op).implementations)
+
+
+def _has_equal_rows(scatter: Call, batch: int) -> bool:
+    tensor, mask, source = scatter.operands
+    try:
+        places = compute(before_expanding(mask), "")
+    except (Refusal, TraceError):
+        return False
+    if len(places) != batch or not places.numel():
+        return False
+    elements = places.reshape(batch, -1).sum(1) * (tensor.type.numel // places.numel())
+    return bool((elements * batch == source.type.numel).all())
 
 
 def divides(draft: DraftPlan, dims: InputDims, axis: Axis) -> bool:
@@ -94,6 +141,7 @@ def _resharded(draft: DraftPlan, dims: InputDims, count: int | None = None) -> f
     first = next(iter(dims))
     size = first.type.shape[dims[first]]
     probe = DraftPlan(draft.program, Mesh(probe=count or next(iter(divisors(size)), size)))
+    probe.implementations = draft.implementations
     split_inputs(probe, dims, probe.mesh.axis("probe"))
     return sum(
         hop.elements(step.source.value.type.shape, exact=False)

@@ -2,22 +2,36 @@
 
 import heapq
 import itertools
+from collections.abc import Container
 from dataclasses import dataclass, field
 
 from hp_explore.graph.program import Call, Value
 from hp_explore.graph.walk import preorder
+from hp_explore.inference.solver.projection import compose
 from hp_explore.inference.solver.strategy import Strategy, factor_splits, realise
 from hp_explore.layout import Axis, Layout, Mesh, Split
-from hp_explore.layout.split import Blocks, axes_of, blocks_of, cut_axes, join_axes, tidy
+from hp_explore.layout.split import (
+    Blocks,
+    axes_of,
+    blocks_of,
+    cut_axes,
+    join_axes,
+    piece_lengths,
+    tidy,
+)
 from hp_explore.planning.presets.dataflow import Dataflow
 from hp_explore.rules import rule_for
+from hp_explore.rules.rule import ANY_REDUCTION, Sections
+
+_NORMS = ("layer_norm", "rms_norm")
 
 
 class NeedsReshard(Exception):
     """The sharding cannot be had without communication. `call` is the obstacle, if one is."""
 
-    def __init__(self, call: Call | None = None) -> None:
+    def __init__(self, call: Call | None = None, instead: Split = ()) -> None:
         self.call = call
+        self.instead = instead  # Blocks in which `call` could give that dimension.
 
 
 @dataclass
@@ -27,17 +41,42 @@ class Subgraph:
     last: Call
     stored: dict[Value, Layout] = field(default_factory=dict)
     columns: list[Call] = field(default_factory=list)
+    layouts: dict[Value, Layout] = field(default_factory=dict)  # Of every value inside.
+    has_attention: bool = False
 
 
-def sharded_for(flow: Dataflow, mesh: Mesh, call: Call, splits: dict[str, Split]) -> Subgraph:
-    """Find what to shard so that `call` gets these splits, or raise `NeedsReshard`."""
-    return _BackwardWalk(flow, mesh, call).run(splits)
+def sharded_for(
+    flow: Dataflow,
+    mesh: Mesh,
+    call: Call,
+    splits: dict[str, Split],
+    columns: Container[Call] = (),
+    slices: bool = False,
+) -> Subgraph:
+    """Find what to shard so that `call` gets these splits, or raise `NeedsReshard`.
+
+    `columns` already read their input unsharded. With `slices`, what cannot be made in shards is
+    made whole and sliced.
+    """
+    try:
+        return _BackwardWalk(flow, mesh, call, columns, slices).run(splits)
+    except NeedsReshard as error:
+        if not error.instead or len(splits) > 1:
+            raise
+        ((factor, split),) = splits.items()
+        if piece_lengths(rule_for(call.op).sizes[factor], error.instead) is None:
+            raise
+        in_blocks = {factor: (*error.instead[:1], *split)}
+    return _BackwardWalk(flow, mesh, call, columns, slices).run(in_blocks)
 
 
 class _BackwardWalk:
-    def __init__(self, flow: Dataflow, mesh: Mesh, last: Call) -> None:
+    def __init__(
+        self, flow: Dataflow, mesh: Mesh, last: Call, columns: Container[Call], slices: bool
+    ) -> None:
         self.flow, self.mesh, self.subgraph = flow, mesh, Subgraph(last)
-        self.wanted: dict[Value, Layout] = {}
+        self.columns, self.slices = columns, slices
+        self.wanted = self.subgraph.layouts
         self.inside = {last}
         self.queue: list[tuple[int, Call]] = []
 
@@ -55,19 +94,36 @@ class _BackwardWalk:
                 continue
             if any(value in self.wanted and self._escapes(value) for value in call.results):
                 raise NeedsReshard
-            if (strategy := self._producing(call)) is None:
-                raise NeedsReshard(call)
-            self._want_operands(call, strategy)
-            self._note_start(call, strategy)
+            strategy = self._producing(call)
+            if strategy is None and not (self.slices and self.subgraph.has_attention):
+                raise NeedsReshard(call, self._blocks_from(call))
+            if strategy is not None:
+                self._want_operands(call, strategy)
+                self._note_start(call, strategy)
         return self.subgraph
 
     def _strategy(self, call: Call, splits: dict[str, Split]) -> Strategy | None:
         rule = rule_for(call.op)
-        costly = rule.expansion.factors if rule.expansion else ()
-        if any(factor not in rule.splittable or factor in costly for factor in splits):
+        if rule.expansion and not rule.expansion.factors.isdisjoint(splits):
+            # Between heads, a norm over all of them exchanges only its statistics.
+            if call.op.name not in _NORMS or not self.subgraph.has_attention:
+                return None
+        elif any(factor not in rule.splittable for factor in splits):
             return None
         replicated = [Layout.replicated(self.mesh, value.type.ndim) for value in call.operands]
-        return realise(rule, self.mesh, splits, {}, replicated)
+        return realise(
+            rule, self.mesh, splits, {}, replicated, [*map(self.wanted.get, call.results)]
+        )
+
+    def _blocks_from(self, call: Call) -> Split:
+        """The split of a concatenation that was wanted without its blocks."""
+        (dims, *_), wanted = rule_for(call.op).results, self.wanted.get(call.results[0])
+        for dim, size, split in zip(
+            dims, call.results[0].type.shape, wanted.dims if wanted else (), strict=False
+        ):
+            if isinstance(dim, Sections) and split and split == axes_of(split):
+                return compose(dim, size, {dim.factor: split}) or ()
+        return ()
 
     def _producing(self, call: Call) -> Strategy | None:
         """Find the strategy that shards `call`'s results as wanted, or on a part of those axes."""
@@ -108,22 +164,38 @@ class _BackwardWalk:
     def _note_start(self, call: Call, strategy: Strategy) -> None:
         """Record a projection at which the sharding starts. Refuse an embedding."""
         split = [v for v, at in zip(call.operands, strategy.operands, strict=True) if at.split_axes]
+        self.subgraph.has_attention |= call in self.flow.attention
         if self.flow.activations.isdisjoint(split):
             if call in self.flow.projections:
                 self.subgraph.columns.append(call)
-            elif call.op.name == "embedding":
+            elif call.op.name == "embedding" and not self.subgraph.has_attention:
                 raise NeedsReshard
 
     def _escapes(self, value: Value) -> bool:
         """Whether a path outside the subgraph leads from `value` to a projection, as a residual's.
 
-        A second projection that reads it directly, such as an adapter, can be sharded alike.
+        Another projection that reads it, or a part or a dropout of it, can be sharded alike: an
+        adapter, or that of a second sequence.
         """
         flow, inside = self.flow, self.inside
-        starts = [c for c in flow.users[value] if c not in inside and c not in flow.projections]
-        outside = preorder(starts, lambda call: set(flow.consumers(call)) - inside)
-        reached = (user for call in outside for user in flow.consumers(call))
+
+        def users(call: Call) -> list[Call]:
+            return [user for user in flow.consumers(call) if user not in inside]
+
+        direct = [call for call in flow.users[value] if call not in inside]
+        near = list(preorder(direct, lambda call: users(call) if _passes_on(call) else ()))
+        if any(call in self.columns for call in near):
+            return True
+        starts = [call for call in near if not _passes_on(call) and call not in flow.projections]
+        reached = (user for call in preorder(starts, users) for user in flow.consumers(call))
         return any(user in flow.projections and user is not self.subgraph.last for user in reached)
+
+
+def _passes_on(call: Call) -> bool:
+    """Whether it only picks, rearranges, casts or drops the elements of one tensor."""
+    groups = rule_for(call.op).linear_in
+    selects = any(group.reductions == ANY_REDUCTION for group in groups)
+    return len(call.operands) == 1 and (selects or call.op.name == "dropout")
 
 
 def _shared(one: Split, other: Split, size: int) -> Split:

@@ -1,7 +1,10 @@
 """Tensor parallelism: Megatron's column- and row-parallel pairs, and a sharded vocabulary."""
 
 import contextlib
-from collections.abc import Iterator
+import functools
+import math
+import statistics
+from collections.abc import Callable, Container, Iterator
 
 from hp_explore.errors import PlanError
 from hp_explore.graph.program import Call, Value
@@ -17,6 +20,9 @@ from hp_explore.rules.binding import Bound
 
 # Features this many times fewer than a projection's output are an adapter's: no all-reduce.
 _LOW_RANK = 8
+_LARGE_TABLE = 16384  # Rows.
+_SMALL_RESULT = 4  # Times smaller than a usual projection's, as of a modulation or a latent.
+_REPLICATED_AT_MOST = 0.08  # Of the weights. Below this, no more collectives are worth it.
 
 
 def shard_weights(draft: DraftPlan, axis: Axis) -> list[Call]:
@@ -38,8 +44,9 @@ def shard_weights(draft: DraftPlan, axis: Axis) -> list[Call]:
 
     # From the end, so that a block's last projection claims those that feed it.
     for projection in reversed(flow.projections.values()):
-        if projection.call not in columns and not take(_as_row(flow, projection, axis, draft.mesh)):
-            unpaired.append(projection)
+        if projection.call not in columns:
+            row = _as_row(flow, projection, axis, draft.mesh, columns)
+            unpaired += [] if take(row) else [projection]
     for call in draft.facts.calls:
         if call.op.name == "multi_head_attention_forward":
             take(_by_heads(call, axis, draft))
@@ -53,7 +60,9 @@ def shard_weights(draft: DraftPlan, axis: Axis) -> list[Call]:
             with contextlib.suppress(NeedsReshard):
                 if take(sharded_for(flow, draft.mesh, call, {outer: (axis,)})):
                     columns[call] = None
-    if not stored:
+    if stored:
+        _shard_the_rest(draft, axis, stored, [x for x in unpaired if x.call not in columns], take)
+    else:
         raise PlanError(
             f"{draft.program.name} multiplies by no weight that {axis.name}={axis.size} could "
             "shard, so there is nothing for tensor= to do. Leave it out, or pin layouts by hand."
@@ -65,21 +74,68 @@ def shard_weights(draft: DraftPlan, axis: Axis) -> list[Call]:
     return list(columns)
 
 
-def _as_row(flow: Dataflow, projection: Projection, axis: Axis, mesh: Mesh) -> Subgraph | None:
+def _as_row(
+    flow: Dataflow, projection: Projection, axis: Axis, mesh: Mesh, columns: Container[Call]
+) -> Subgraph | None:
     """Try the projection as row-parallel, fed by column-parallel ones."""
     call = projection.call
     sizes_of = rule_for(call.op).sizes
-    features = sizes_of[projection.inner]
+    features = math.prod(
+        sizes_of[factor] for factor in rule_for(call.op).reductions if factor in sizes_of
+    )
     if features * _LOW_RANK <= sizes_of.get(projection.outer or "", 0):
         return None
+    walk = functools.partial(sharded_for, flow, mesh, call, {projection.inner: (axis,)}, columns)
     try:
-        subgraph = sharded_for(flow, mesh, call, {projection.inner: (axis,)})
+        subgraph = walk()
     except NeedsReshard as error:
         if error.call and (sizes := list(_sizes_that_pair(flow, projection, features))):
             what = _indivisible(error.call, axis, features)
             raise does_not_divide(error.call, what, axis, sizes) from None
-        return None
-    return subgraph if subgraph.columns and features >= axis.size else None
+        try:
+            return walk(slices=True) if error.call else None  # As for one fused KV head.
+        except NeedsReshard:
+            return None
+    return subgraph if subgraph.columns and sizes_of[projection.inner] >= axis.size else None
+
+
+def _shard_the_rest(
+    draft: DraftPlan,
+    axis: Axis,
+    stored: dict[Value, Layout],
+    unpaired: list[Projection],
+    take: Callable[[Subgraph], bool],
+) -> None:
+    """While much is still replicated, shard what costs little: the largest weights first."""
+    flow, params = dataflow_of(draft.facts), draft.program.params.values()
+    total = sum(value.type.numel for value in params)
+    left = sum(v.type.numel for v in params if v not in stored and axis not in draft.stored(v).axes)
+    rows = [
+        x.call.results[0] for x in flow.projections.values() if x.call.operands[x.weight] in stored
+    ]
+    hidden = statistics.median_low([value.type.numel for value in rows] or [0])
+    found: list[dict[Value, Layout]] = []
+    # The lookups of small tables are added to the large one's, and share its all-reduce.
+    for table in (
+        _tables(draft, axis, small=True)
+        if not stored.keys().isdisjoint(_tables(draft, axis))
+        else ()
+    ):
+        found.append({table: draft.replicated(table).with_dim(0, (axis,))})
+    # A row-parallel layer on a slice of its input, where the all-reduce is small.
+    for each in unpaired:
+        call, rule = each.call, rule_for(each.call.op)
+        weight, dims = call.operands[each.weight], rule.operands[each.weight]
+        is_small = call.results[0].type.numel * _SMALL_RESULT <= hidden
+        is_even = each.inner in dims and rule.sizes[each.inner] % axis.size == 0
+        if is_small and is_even and weight.kind == "param":
+            layout = draft.replicated(weight).with_dim(dims.index(each.inner), (axis,))
+            found.append({weight: layout})
+    for layouts in sorted(found, key=lambda each: -next(iter(each)).type.numel):
+        (value,) = layouts
+        is_open = value not in stored and left > _REPLICATED_AT_MOST * total
+        if is_open and take(Subgraph(flow.users[value][0], layouts)):
+            left -= value.type.numel
 
 
 def _sizes_that_pair(flow: Dataflow, projection: Projection, features: int) -> Iterator[int]:
@@ -124,17 +180,19 @@ def _by_heads(call: Call, axis: Axis, draft: DraftPlan) -> Subgraph | None:
     return subgraph if all(value.kind == "param" for value in subgraph.stored) else None
 
 
-def _tables(draft: DraftPlan, axis: Axis) -> list[Value]:
-    """List the token embeddings. Small tables, as of positions, are not worth an all-reduce."""
-    tables = [
-        table
+def _tables(draft: DraftPlan, axis: Axis, small: bool = False) -> list[Value]:
+    """List the large embedding tables, as of tokens; or the others, as of positions."""
+    lookups = [
+        (table, not draft.facts.from_inputs.isdisjoint(call.operands))
         for call in draft.facts.calls
-        if call.op.name == "embedding" and rule_for(call.op).known
-        for table in call.operands
-        if table.kind == "param" and not draft.facts.from_inputs.isdisjoint(call.operands)
+        if call.op.name in ("embedding", "embedding_bag") and "row" in rule_for(call.op).splittable
+        for table, dims in zip(call.operands, rule_for(call.op).operands, strict=True)
+        if table.kind == "param" and dims[0] == "row" and table.type.shape[0] >= axis.size
     ]
-    most = max((table.type.shape[0] for table in tables), default=0)
-    return [table for table in tables if table.type.shape[0] >= max(axis.size, most / 2)]
+    most = max((table.type.shape[0] for table, of_inputs in lookups if of_inputs), default=0)
+    # A recommender has tables of all sizes, and those that make up most of it count as large.
+    least = min(most / 2, _LARGE_TABLE)
+    return [x for x, of_inputs in lookups if small != (of_inputs and x.type.shape[0] >= least)]
 
 
 def _is_head(flow: Dataflow, projection: Projection, stored: dict[Value, Layout]) -> bool:

@@ -6,7 +6,7 @@ from typing import Any
 
 from hp_explore.errors import ExploreError
 from hp_explore.plan import Plan
-from hp_explore.planning.presets import preset
+from hp_explore.planning.presets import preset, without_warnings
 from hp_explore.planning.search.assignments import Assignment
 from hp_explore.planning.search.candidates import Candidate, Candidates
 from hp_explore.planning.search.solution_pins import overlaid
@@ -75,7 +75,8 @@ def _try(
         del options["pipeline"]
     given = ", ".join(f"{name}={option!r}" for name, option in options.items() if option)
     try:
-        plan = preset(candidates.program, assignment.mesh, **options)
+        with without_warnings():
+            plan = preset(candidates.program, assignment.mesh, **options)
         plan = overlaid(plan, pins, candidates.program) if pins else plan
         return candidates.add(plan, f"preset({given})")
     except ExploreError:

@@ -47,7 +47,7 @@ def scan(call: Bound) -> Rule:
     return made if call.op.name == "logcumsumexp" else made.linear(call.first, *ends)
 
 
-@rule("softmax softmin _softmax _safe_softmax special_softmax gumbel_softmax normalize")
+@rule("softmin _safe_softmax gumbel_softmax normalize")
 def normalising(call: Bound) -> Rule:
     """Any dimension but the normalised one may be split."""
     dim = call.dim
@@ -56,15 +56,16 @@ def normalising(call: Bound) -> Rule:
     return along(call, positions(dim, call.first), "each element is scaled by a total along it")
 
 
-@rule("log_softmax _log_softmax special_log_softmax")
-def log_softmax(call: Bound) -> Rule:
+@rule("softmax _softmax special_softmax log_softmax _log_softmax special_log_softmax")
+def softmax(call: Bound) -> Rule:
     """Along a split dimension, such as a vocabulary, the ranks exchange two numbers a slice."""
     made = normalising(call)
     dims = letters(call.first.ndim)
     worked = [position for position, dim in enumerate(dims) if dim in made.whole_because]
     if not worked or not call.first.numel:
         return made
-    calls = LocalCall(expansions.log_softmax, (call.first, worked[0], call.result.dtype))
+    steps = expansions.log_softmax if "log" in call.op.name else expansions.softmax
+    calls = LocalCall(steps, (call.first, worked[0], call.result.dtype))
     because = "The ranks agree on the maximum, and then add up their exponentials."
     return made.expanded(pick(dims, worked), calls, because)
 

@@ -20,7 +20,7 @@ _OWN = "each query of each head attends on its own"
 
 @rule("scaled_dot_product_attention")
 def attention(call: Bound) -> Rule:
-    """Batch, heads (grouped too) and queries are free; keys and features are never split."""
+    """Batch, heads (grouped too) and queries are free; keys are split only in a ring."""
     query, key, value, mask = call.query, call.key, call.value, call.attn_mask
     *batch_shape, queries, _ = call.result.shape
     if not call.result.numel or not key.numel:
@@ -117,6 +117,50 @@ def _ring(call: Bound, whole_keys: Rule) -> Implementation | None:
         operands[each.index] = tuple(swapped(operands[each.index], 2, "query"))
     made = dataclasses.replace(whole_keys, operands=tuple(operands)).only_if(accepts)
     return Implementation("ring", made, frozenset({"query"}), communication)
+
+
+@rule("block_sparse_attention")
+def block_sparse(call: Bound) -> Rule:
+    """`flex_attention` under a mask of positions: the batch and heads (grouped too) are free."""
+    query, key, value = call.op.operands
+    if not query.shape[0] == key.shape[0] == value.shape[0] or key.shape[1] != value.shape[1]:
+        raise NoRule("keys that are broadcast")
+    groups = product(("kv_head", key.shape[1]))
+    heads = product(("kv_head", key.shape[1]), ("head", query.shape[1] // key.shape[1]))
+    operands: dict[Operand, list[Dim]] = {
+        query: ["batch", heads, "query", "feature"],
+        key: ["batch", groups, "key", "feature"],
+        value: ["batch", groups, "key", "value"],
+    }
+    made = call.rule(operands, ["batch", heads, "query", "value"], because=_OWN)
+    made = made.whole(["query", "key"], "the mask's blocks are global positions")
+    made = made.whole(["feature", "value"], "attention works on entire heads")
+    pairs = math.prod(query.shape[:3]) * key.shape[2]
+    return made.costing(2 * pairs * (key.shape[3] + value.shape[3]))
+
+
+@rule("torch_attn::_varlen_attn")
+def packed_attention(call: Bound) -> Rule:
+    """Attention over packed sequences of any lengths: heads (grouped too) are free."""
+    query, key, value = call.query, call.key, call.value
+    if key.ndim != 3 or len(call.op.results) != 3:
+        raise NoRule("a paged cache")
+    groups = product(("kv_head", key.shape[1]))
+    heads = product(("kv_head", key.shape[1]), ("head", query.shape[1] // key.shape[1]))
+    operands: dict[Operand, list[Dim]] = {
+        query: ["query", heads, "feature"],
+        key: ["key", groups, "feature"],
+        value: ["key", groups, "value"],
+    }
+    log_sum, state = call.op.results[1:]
+    if log_sum.shape != (query.shape[1], query.shape[0]):
+        raise NoRule("another layout of the log-sum-exp")
+    results = ["query", heads, "value"], [heads, "query"], [None] * state.ndim
+    made = dataclasses.replace(call.rule(operands, *results, because=_OWN), scratch=frozenset({2}))
+    made = made.whole(["query", "key"], "the borders of the sequences are global positions")
+    made = made.whole(["feature", "value"], "attention works on entire heads")
+    pairs = query.shape[0] * query.shape[1] * min(call.max_k, key.shape[0])
+    return made.costing(2 * pairs * (key.shape[2] + value.shape[2]))
 
 
 @rule("multi_head_attention_forward")

@@ -1,21 +1,27 @@
-"""Convolution, pooling and resampling: batch and channels may be split, positions may not."""
+"""Convolution, pooling and resampling: batch and channels may be split, and often positions."""
 
 import math
 import re
+from typing import Any
 
 from hp_explore.graph.program import Operand
+from hp_explore.layout.split import Blocks, Split, is_even
 from hp_explore.rules.binding import Bound, NoRule
 from hp_explore.rules.dims import is_inexact, letters
-from hp_explore.rules.per_rank import LocalCall, extent
+from hp_explore.rules.per_rank import extent
 from hp_explore.rules.registry import rule
 from hp_explore.rules.rule import Dim, Rule, Splits, product
+from hp_explore.rules.windows import per_dimension, sliding
 
 _WINDOWS = "windows reach across the shards' borders"
 
 
 @rule("conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d convolution")
 def convolution(call: Bound) -> Rule:
-    """Batch, groups and output channels are free; split input channels leave a partial sum."""
+    """Batch, groups and output channels are free; split input channels leave a partial sum.
+
+    Where the stride divides the size, split positions borrow their neighbours' border rows.
+    """
     tensor, weight, groups = call.first, call.weight, call.groups
     if not weight.numel:
         raise NoRule("an empty tensor")
@@ -32,17 +38,31 @@ def convolution(call: Bound) -> Rule:
         call.bias: [outputs],
     }
 
-    def adapt(splits: Splits) -> LocalCall | None:
+    def changes(splits: Splits) -> dict[str, Any]:
         split = splits.of.get("group")
-        return call.replace(groups=extent(groups, split)) if split else None
+        return {"groups": extent(groups, split)} if split else {}
 
     because = "each sample and each output channel is computed on its own"
     made = call.rule(operands, [*batch, outputs, *places], because=because)
-    made = (
-        made.whole(places, _WINDOWS).reduces(["inner"]).multilinear(tensor, weight, plus=call.bias)
+    made = made.reduces(["inner"]).multilinear(tensor, weight, plus=call.bias)
+    made = made.costing(
+        2 * (tensor if transposed else call.result).numel * math.prod(weight.shape[1:])
     )
-    steps = (tensor if transposed else call.result).numel
-    return made.adapted(adapt).costing(2 * steps * math.prod(weight.shape[1:]))
+    stride, dilation = (per_dimension(call.get(x), len(places)) for x in ("stride", "dilation"))
+    kernel_size = [(n - 1) * gap + 1 for n, gap in zip(weight.shape[2:], dilation, strict=True)]
+    padding = call.padding
+    if padding == "same" and all(size % 2 for size in kernel_size):
+        padding = [size // 2 for size in kernel_size]
+    if transposed or padding == "same":
+        made = made.whole(places, _WINDOWS)
+        return made.adapted(lambda splits: call.replace(**x) if (x := changes(splits)) else None)
+    padding = per_dimension(0 if padding == "valid" else padding, len(places))
+    return sliding(call, made, kernel_size, stride, padding, changes)
+
+
+def _with_places(call: Bound) -> Rule:
+    dims = letters(call.first.ndim)
+    return call.rule({call.first: dims}, dims, because="each window is treated on its own")
 
 
 def _planes(call: Bound, leading: int, *alike: object) -> Rule:
@@ -79,11 +99,25 @@ def _spatial(call: Bound) -> int:
     _upsample_nearest_exact1d _upsample_nearest_exact2d _upsample_nearest_exact3d""",
 )
 def pooling(call: Bound) -> Rule:
-    """The batch and the channels may be split."""
-    made = _planes(call, call.first.ndim - _spatial(call))
-    if "max" in call.op.name and len(call.op.results) == 1:
-        return made.linear(call.first, reductions=frozenset({"max"}))
-    return made if "max" in call.op.name or "lp" in call.op.name else _averaging(call, made)
+    """The batch and the channels may be split; with a fixed window, the positions too."""
+    name, count = call.op.name, _spatial(call)
+    has_one_result = len(call.op.results) == 1
+    is_fixed = name.startswith(("avg", "max")) and has_one_result and not call.ceil_mode
+    made = _with_places(call) if is_fixed else _planes(call, call.first.ndim - count)
+    if "max" in name and has_one_result:
+        made = made.linear(call.first, reductions=frozenset({"max"}))
+    elif "max" not in name and "lp" not in name:
+        made = _averaging(call, made)
+    if not is_fixed:
+        return made
+    sizes, padding = (per_dimension(each, count) for each in (call.kernel_size, call.padding))
+    gaps = per_dimension(call.get("dilation", default=1), count)
+    kernel = [(size - 1) * gap + 1 for size, gap in zip(sizes, gaps, strict=True)]
+    fill = -math.inf if "max" in name else 0 if call.count_include_pad else None
+    stride = per_dimension(call.stride or sizes, count)
+    return sliding(
+        call, made, kernel, stride, padding, fill=fill if is_inexact(call.first) else None
+    )
 
 
 def _averaging(call: Bound, made: Rule) -> Rule:
@@ -99,8 +133,36 @@ def unpooling(call: Bound) -> Rule:
 
 @rule("interpolate")
 def interpolation(call: Bound) -> Rule:
-    """The batch and the channels may be split."""
-    return _averaging(call, _planes(call, 2))
+    """The batch and the channels may be split; the positions too, if each is just repeated."""
+    before, after = call.first.shape[2:], call.result.shape[2:]
+    factors = [new // max(old, 1) for old, new in zip(before, after, strict=True)]
+    scale = call.scale_factor
+    given = (
+        factors
+        if scale is None
+        else [scale] * len(before)
+        if isinstance(scale, int | float)
+        else list(scale)
+    )
+    # torch finds a row's source in floating point, which is exact for powers of two.
+    repeats = all(
+        n in (1, 2, 4, 8, 16) and old * n == new
+        for n, old, new in zip(factors, before, after, strict=True)
+    )
+    if not call.mode.startswith("nearest") or not repeats or given != factors:
+        return _averaging(call, _planes(call, 2))
+    made = _averaging(call, _with_places(call))
+    sizes = {str(dim): size for dim, size in zip(made.results[0][2:], before, strict=True)}
+    made = made.only_if(
+        lambda splits: all(_is_plain(n, splits.get(x, ())) for x, n in sizes.items())
+    )
+    if scale is not None:
+        return made
+    return made.adapted(lambda splits: call.replace(size=splits.result_shape()[2:]))
+
+
+def _is_plain(size: int, split: Split) -> bool:
+    return is_even(size, split) and not any(isinstance(x, Blocks) and x.sizes for x in split)
 
 
 @rule("pixel_shuffle pixel_unshuffle channel_shuffle native_channel_shuffle fold col2im")

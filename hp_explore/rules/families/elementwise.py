@@ -1,6 +1,7 @@
 """Operators in which each result element comes from the operands' elements at the same place."""
 
 import math
+from dataclasses import replace
 from typing import Any
 
 from hp_explore.graph.program import Operand
@@ -8,7 +9,7 @@ from hp_explore.rules.binding import Bound, NoRule
 from hp_explore.rules.dims import broadcast, is_tensor, letters
 from hp_explore.rules.families.whole import sized_by_data
 from hp_explore.rules.registry import rule
-from hp_explore.rules.rule import ADDITIVE, ORDERED, Rule
+from hp_explore.rules.rule import ADDITIVE, ORDERED, Implementation, Rule
 
 
 @rule(
@@ -150,7 +151,13 @@ def fused_arithmetic(call: Bound) -> Rule:
 )
 def copy_or_cast(call: Bound) -> Rule:
     """Any split stays, and a partial reduction passes unless values are rounded."""
-    return copied(call, call.first)
+    made, source, target = copied(call, call.first), call.first.dtype, call.result.dtype
+    if source.is_floating_point and target.is_floating_point and source.itemsize > target.itemsize:
+        # For terms that were made in the narrow dtype, and widened on the way here.
+        return made.offering(
+            Implementation("rounded_terms", replace(made, rounds_terms=True), frozenset())
+        )
+    return made
 
 
 def copied(call: Bound, source: Operand) -> Rule:

@@ -1,19 +1,20 @@
 """Subscripts and slices."""
 
 import itertools
-from dataclasses import dataclass, field
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 
 from hp_explore.graph.program import Operand
-from hp_explore.layout.split import Blocks
+from hp_explore.layout.split import Blocks, Split, is_even, longest
 from hp_explore.rules import kernels
 from hp_explore.rules.binding import Bound, NoRule
 from hp_explore.rules.dims import broadcast, is_tensor, letters, positions, swapped
 from hp_explore.rules.per_rank import Extent, LocalCall, extent
 from hp_explore.rules.registry import rule
-from hp_explore.rules.rule import Dim, Rule, Sections, Splits, product
+from hp_explore.rules.rule import Dim, Implementation, Rule, Section, Sections, Splits, product
 
 _BECAUSE = "it takes the same elements from every slice along that dimension"
 _PICKED = "the subscript may pick any element along it"
@@ -33,6 +34,7 @@ class _Subscript:
     whole: list[Dim] = field(default_factory=list)
     masked: list[Dim] = field(default_factory=list)  # The dimensions under a mask.
     windows: dict[int, int] = field(default_factory=dict)  # Dimension -> its slice in `entries`.
+    empty: dict[Dim, int] = field(default_factory=dict)  # Of which nothing is taken, likewise.
     strided: dict[Dim, Dim] = field(default_factory=dict)  # Under `1::2`: as groups of two.
 
 
@@ -86,9 +88,13 @@ def _subscript(tensor: Operand, index: Any) -> _Subscript:
             taken = range(size)[entry]
             if len(taken) == size:
                 keep(dim, size)
-            elif taken.step == 1 and taken:
+            elif not taken:
+                found.empty[dim] = number
+                keep(dim, 0)
+            elif taken.step == 1:
                 found.windows[len(found.dims)] = number
-                keep(dim, len(taken), Sections(str(dim), ((taken.start, taken.stop),)))
+                window = Sections(str(dim), ((taken.start, taken.stop),), nested=True)
+                keep(Section.at(dim, taken.start), len(taken), window)
             else:
                 keep(dim, len(taken))
                 found.whole.append(dim)
@@ -127,9 +133,8 @@ def _local_window(
     split = splits.operands[0].dims[position]
     lengths = split[0].lengths(size) if isinstance(split[0], Blocks) else (size,)
     starts = list(itertools.accumulate(lengths, initial=0))
-    block = starts.index(window.spans[0][0])
-    local = [extent(length, splits.of[window.factor]) for length in lengths]
-    return local[:block], local[block]
+    before = lengths[: starts.index(window.spans[0][0])]
+    return [extent(n, splits.of[window.factor]) for n in before], splits.result_shape()[position]
 
 
 def _read(call: Bound, index: Any, respelt: bool) -> Rule:
@@ -139,10 +144,12 @@ def _read(call: Bound, index: Any, respelt: bool) -> Rule:
         raise NoRule("an unforeseen kind of subscript")
     # One window of an otherwise full subscript may follow fused blocks, as in `qkv[..., :d]`.
     simple = len(found.windows) == 1 and not found.whole + found.masked
-    simple = simple and None not in found.entries
+    simple = simple and None not in found.entries and not found.indices
     whole = found.whole + ([] if simple else [found.dims[dim] for dim in found.windows])
 
     def adapt(splits: Splits) -> LocalCall | None:
+        if any(dim in splits.of for dim in found.empty):
+            return LocalCall(kernels.nothing_of, (tensor, splits.result_shape()))
         for position, number in found.windows.items():
             window = found.dims[position]
             if isinstance(window, Sections) and splits.of.get(window.factor):
@@ -161,19 +168,46 @@ def _read(call: Bound, index: Any, respelt: bool) -> Rule:
     made = call.rule({tensor: dims, **found.indices}, found.result, because=_BECAUSE)
     whole = [dim for dim in whole if dim not in found.strided]
     made = made.whole(whole, _PICKED).whole(found.masked, _COUNTED)
-    return made.selects(tensor).adapted(adapt).with_empty_shards()
+    made = made.selects(tensor).adapted(adapt).with_empty_shards()
+    prefix = simple and not found.empty and _prefix(made, tensor, *found.windows)
+    return made.offering(prefix) if prefix else made
+
+
+def _prefix(blocks: Rule, tensor: Operand, position: int) -> Implementation | None:
+    """`logits[:, :-1]`: if all that is dropped lies on the last rank, its shard is just shorter."""
+    window, size = blocks.operands[tensor.index][position], tensor.shape[position]
+    assert isinstance(window, Sections)
+    factor, ((start, kept),) = window.factor, window.spans
+    if start or 2 * kept <= size:
+        return None
+
+    def accepts(splits: Mapping[str, Split]) -> bool:
+        split = splits.get(factor, ())
+        is_plain = len(split) == 1 and is_even(size, split)
+        return not split or (is_plain and longest(kept, split) == longest(size, split))
+
+    def adapt(splits: Splits) -> LocalCall:
+        return LocalCall(kernels.block_of, (tensor, position, (), splits.result_shape()[position]))
+
+    given, made = (
+        tuple(swapped(x[0], position, factor)) for x in (blocks.operands, blocks.results)
+    )
+    if len(blocks.operands) > 1:
+        return None
+    shorter = replace(blocks, operands=(given,), results=(made,)).only_if(accepts).adapted(adapt)
+    return Implementation("shorter_last_shard", shorter, frozenset({factor}), by_default=True)
 
 
 def _write(call: Bound, index: Any, values: Any, accumulates: bool = False) -> Rule:
     tensor, found = call.first, _subscript(call.first, index)
     dims = letters(tensor.ndim)
-    whole = found.whole + [dims[position] for position in found.windows]
+    whole = [*found.whole, *found.empty, *(dims[position] for position in found.windows)]
     operands = {tensor: dims} | (found.indices if found.masked else {})
     one_for_each = False  # Whether each element that a mask picks has a value of its own.
     if is_tensor(values):
         pairs = zip(reversed(values.shape), reversed(found.shape), strict=False)
         one_for_each = any(size != 1 and picked == _COUNT for size, picked in pairs)
-        kept = [dim if dim in dims else None for dim in found.result]
+        kept: list[Dim] = [str(dim) if dim in dims else None for dim in found.result]
         operands[values] = broadcast(values.shape, found.shape, kept)
     elif not isinstance(values, int | float | complex):
         raise NoRule("values in a list")

@@ -10,14 +10,18 @@ from hp_explore.rules.binding import Bound, NoRule
 from hp_explore.rules.dims import letters, positions, swapped
 from hp_explore.rules.per_rank import Extent, LocalCall
 from hp_explore.rules.registry import rule
-from hp_explore.rules.rule import Dim, Rule, Sections, Splits
+from hp_explore.rules.rule import Dim, Rule, Section, Sections, Splits
 
 _BECAUSE = "each rank has its own part of every piece"
 
 
 def _side_by_side(factor: Dim, sizes: Iterable[int]) -> Sections:
     edges = itertools.accumulate(sizes, initial=0)
-    return Sections(str(factor), tuple(itertools.pairwise(edges)))
+    return Sections(str(factor), tuple(itertools.pairwise(edges)), nested=True)
+
+
+def _sections(dims: Sequence[Dim], position: int, fused: Sections) -> list[list[Dim]]:
+    return [swapped(dims, position, Section.at(fused.factor, start)) for start, _ in fused.spans]
 
 
 def _joined(call: Bound, pieces: Sequence[Operand], position: int) -> Rule:
@@ -28,7 +32,8 @@ def _joined(call: Bound, pieces: Sequence[Operand], position: int) -> Rule:
         raise NoRule("pieces of lower rank")
     fused = _side_by_side(dims[position], (piece.shape[position] for piece in real))
     result = swapped(dims, position, fused)
-    made = call.rule(dict.fromkeys(real, dims), result, because=_BECAUSE)
+    operands = dict(zip(real, _sections(dims, position, fused), strict=True))
+    made = call.rule(operands, result, because=_BECAUSE)
     return made.selects(*real).with_empty_shards()
 
 
@@ -90,7 +95,8 @@ def split(call: Bound) -> Rule:
         return LocalCall(torch.split, (tensor, local, position))
 
     given = dims if len(sizes) == 1 else swapped(dims, position, fused)
-    made = call.rule({tensor: given}, dims, because=_BECAUSE)
+    pieces = [dims] if len(sizes) == 1 else _sections(dims, position, fused)
+    made = call.rule({tensor: given}, *pieces, because=_BECAUSE)
     if sum(sizes) != tensor.shape[position] or len(call.op.operands) > 1:
         made = made.whole([fused], "the pieces overlap, or are given by a tensor")
     return made.selects(tensor).adapted(adapt).with_empty_shards()

@@ -36,14 +36,26 @@ def embedding(call: Bound) -> Rule:
 
 @rule("embedding_bag")
 def embedding_bag(call: Bound) -> Rule:
-    """Bags given as rows of ids may be split, and so may the features."""
+    """Rows of ids and features are free; with split rows, a sum or a mean is a partial sum."""
     ids, table = call.get("input"), call.weight
     if ids is None or call.max_norm is not None or call.scale_grad_by_freq or call.sparse:
         raise NoRule("an option that depends on all the ids")
     bags: list[Dim] = ["bag", None] if ids.ndim == 2 else [None]
-    features: list[Dim] = [None, "feature"]
-    operands = {ids: bags, table: features, call.per_sample_weights: bags}
-    return call.rule(operands, [bags[0], "feature"], because=_BECAUSE)
+    rows: list[Dim] = ["row", "feature"]
+    operands = {ids: bags, table: rows, call.per_sample_weights: bags}
+    made = call.rule(operands, [bags[0], "feature"], because=_BECAUSE)
+    if call.mode not in ("sum", "mean") or call.padding_idx is not None:
+        return made.whole(["row"], _ANYWHERE)
+
+    def adapt(splits: Splits) -> LocalCall | None:
+        if "row" not in splits.of:
+            return None
+        held = Positions(table.shape[0], splits.of["row"])
+        given = (ids, table, call.offsets, call.per_sample_weights, held, table.shape[0])
+        options = {"mean": call.mode == "mean", "include_last_offset": call.include_last_offset}
+        return LocalCall(kernels.masked_embedding_bag, given, options)
+
+    return made.reduces(["row"]).adapted(adapt)
 
 
 def _shared(position: int, *tensors: Operand) -> list[Dim]:

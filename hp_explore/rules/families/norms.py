@@ -1,5 +1,7 @@
 """Normalisation layers."""
 
+import torch
+
 from hp_explore.rules import expansions
 from hp_explore.rules.binding import Bound, NoRule
 from hp_explore.rules.dims import is_tensor, letters
@@ -8,23 +10,33 @@ from hp_explore.rules.registry import rule
 from hp_explore.rules.rule import Dim, Rule, Splits, product
 
 _BECAUSE = "each group of elements that is normalised together lies on one rank"
+_AGREE = "The ranks agree on the statistics, and each normalises its own part."
 _STATISTICS = "its statistics run over all of it"
 
 
 @rule("layer_norm native_layer_norm rms_norm")
 def layer_norm(call: Bound) -> Rule:
-    """Dimensions before the normalised ones may be split."""
+    """Leading dimensions are free; ranks that split a normalised one agree on the statistics."""
     dims, shape = letters(call.first.ndim), call.normalized_shape
     start = len(dims) - (1 if isinstance(shape, int) else len(shape))
     operands = {call.first: dims, call.get("weight"): dims[start:], call.get("bias"): dims[start:]}
     statistics = [[*dims[:start], *[None] * len(dims[start:])]] * (len(call.op.results) - 1)
     made = call.rule(operands, dims, *statistics, because=_BECAUSE)
-    return made.whole(dims[start:], _STATISTICS)
+    made = made.whole(dims[start:], _STATISTICS)
+    if statistics or not call.first.numel or not call.first.dtype.is_floating_point:
+        return made
+    # torch's default for `rms_norm` is that of the dtype in which it computes.
+    eps = call.get(
+        "eps", default=torch.finfo(torch.promote_types(call.first.dtype, torch.float32)).eps
+    )
+    tensors = (call.first, list(range(start, len(dims))), call.get("weight"), call.get("bias"))
+    options = {"eps": eps, "centred": call.op.name != "rms_norm"}
+    return made.expanded(dims[start:], LocalCall(expansions.layer_norm, tensors, options), _AGREE)
 
 
 @rule("group_norm native_group_norm")
 def group_norm(call: Bound) -> Rule:
-    """The batch may be split, and the channels by entire groups."""
+    """The batch and entire groups are free; ranks that split positions agree on the statistics."""
     tensor, groups = call.first, call.get("num_groups", "group")
     if not tensor.numel or tensor.numel == tensor.shape[0] * groups:
         raise NoRule("torch rejects a shard with a single value per group")
@@ -41,7 +53,9 @@ def group_norm(call: Bound) -> Rule:
     operands = {tensor: dims, call.weight: [channels], call.bias: [channels]}
     statistics = [["batch", product(("group", groups))]] * (len(call.op.results) - 1)
     made = call.rule(operands, dims, *statistics, because=_BECAUSE)
-    return made.whole(["member", *dims[2:]], _STATISTICS).adapted(adapt)
+    made = made.whole(["member", *dims[2:]], _STATISTICS).adapted(adapt)
+    calls = LocalCall(expansions.group_norm, (tensor, groups, call.weight, call.bias, call.eps))
+    return made if statistics else made.expanded(dims[2:], calls, _AGREE)
 
 
 def _by_channel(call: Bound) -> tuple[Rule, list[Dim]]:

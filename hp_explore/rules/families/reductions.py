@@ -156,13 +156,13 @@ def sum_to_size(call: Bound) -> Rule:
     return made.adapted(lambda splits: call.replace(size=splits.result_shape()))
 
 
-@rule("histc bincount")
+@rule("histc bincount count_each")
 def counting(call: Bound) -> Rule:
     """If the arguments fix the bins, each rank counts its own elements: a partial sum."""
     if call.op.name == "histc":
         fixed = call.min != call.max
     else:
-        fixed = call.result.shape == (call.minlength,)
+        fixed = call.op.name == "count_each" or call.result.shape == (call.minlength,)
     if not fixed:
         return call.gathered("the bins depend on the smallest and largest of all elements")
     dims = letters(call.first.ndim)

@@ -9,7 +9,8 @@ from hp_explore.graph.program import Value
 from hp_explore.graph.wording import value_words
 from hp_explore.inference import list_collectives
 from hp_explore.inference.steps import Compute, RankProgram, Reshard, Send, Source
-from hp_explore.layout import Axis, Route
+from hp_explore.layout import Axis, Hop, Route
+from hp_explore.layout.split import ways
 from hp_explore.targets.common.clock import Clock
 from hp_explore.targets.common.compare import wrong_shape
 from hp_explore.targets.common.reductions import combine
@@ -36,13 +37,8 @@ class Communicator:
     def along(self, route: Route, shards: Shards, step: Reshard | Source, phase: str) -> Shards:
         value = (step.source if isinstance(step, Reshard) else step.local).value
         for hop in route:
-            if wrong := wrong_shape(shards, hop.source, value.type.shape):
-                raise _fault(value, phase, wrong.why, wrong.rank)
             start = self.clock.mark()
-            try:
-                shards = perform(hop, shards, value.type.shape)
-            except BrokenHop as error:
-                raise _fault(value, phase, f"is lost: {error}") from None
+            shards = _performed(hop, shards, value, phase)
             if hop.communicates:
                 ranks = sum(shard is not None for shard in shards)
                 self.add(hop.kind, step, hop, phase, start, ranks)
@@ -120,6 +116,26 @@ class Communicate(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *gradients: torch.Tensor | None) -> Any:
         return None, *ctx.communication(list(gradients), "backward")
+
+
+def _performed(hop: Hop, shards: Shards, value: Value, phase: str) -> Shards:
+    """Routed rows go by their number, which differs between ranks with other tokens."""
+    alike: dict[tuple[int, ...], Shards] = {}
+    for place, shard in enumerate(shards):
+        if shard is not None:
+            sizes = zip(shard.shape, hop.source.dims, strict=False)
+            shape = value.shape_like([size * ways(split) for size, split in sizes])
+            alike.setdefault(shape, [None] * len(shards))[place] = shard
+    received: Shards = [None] * len(shards)
+    for shape, held in alike.items():
+        if wrong := wrong_shape(held, hop.source, shape):
+            raise _fault(value, phase, wrong.why, wrong.rank)
+        try:
+            made = perform(hop, held, shape)
+        except BrokenHop as error:
+            raise _fault(value, phase, f"is lost: {error}") from None
+        received = [old if new is None else new for old, new in zip(received, made, strict=True)]
+    return received
 
 
 def detached(shards: Iterable[torch.Tensor | None]) -> Shards:

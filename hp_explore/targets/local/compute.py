@@ -59,7 +59,7 @@ def compute(
             raise _fault(step, f"the local {op.name}", why, rank)
         for shards, local, size, tensor in zip(results, step.results, sizes, made, strict=True):
             fixed = int(local.ragged)  # A rank's number of routed rows depends on the data.
-            if tensor.shape[fixed:] != size[place][fixed:]:
+            if tensor.shape[fixed:] != local.value.shape_like(tensor.shape, size[place])[fixed:]:
                 why = shape_words(tensor, local.layout, size[place])
                 raise _fault(step, value_words(local.value), why, rank)
             if tensor.dtype != local.value.type.dtype and not job.in_float64:

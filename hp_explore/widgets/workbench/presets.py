@@ -119,7 +119,7 @@ def _open_when_made(session: Session, name: str, make: Callable[[], Plan], place
 
 @action
 def apply_preset(session: Session, zero: str = "0", sequence: bool = False, **roles: str) -> None:
-    from hp_explore.planning.presets import preset
+    from hp_explore.planning.presets import preset, without_warnings
 
     program, mesh, form = session.program, session.plan.mesh, session.state(PresetForm)
     options: dict[str, Any] = {role: roles.get(role) or None for role in _ROLES}
@@ -131,6 +131,7 @@ def apply_preset(session: Session, zero: str = "0", sequence: bool = False, **ro
         if step["virtual_stages"] == 1 and step["schedule"] == "interleaved":
             step["schedule"] = "1f1b"
 
+    @without_warnings()  # Advice lists what stays replicated.
     def make() -> Plan:
         return _keeping_step(old, preset(program, mesh, **options, **step), program)
 

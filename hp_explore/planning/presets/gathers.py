@@ -1,0 +1,122 @@
+"""Pins around the calls that would gather sharded samples or tokens, and keep them gathered."""
+
+import contextlib
+from collections.abc import Collection
+
+from hp_explore.graph.program import Call, Value
+from hp_explore.graph.walk import preorder
+from hp_explore.inference.steps import Compute, RankProgram, Reshard, steps_of_kind
+from hp_explore.layout import Axis, Layout
+from hp_explore.layout.split import ZIGZAG, tidy
+from hp_explore.planning.presets.dataflow import Dataflow, Projection, dataflow_of
+from hp_explore.planning.presets.draft import DraftPlan, without_axis
+from hp_explore.planning.presets.propagate_back import NeedsReshard, sharded_for
+from hp_explore.rules import rule_for
+
+
+def shard_again(draft: DraftPlan, axis: Axis) -> None:
+    """Where a call has to gather its operand, give its result the operand's layout again."""
+    ranks = draft.infer()
+    gathered = {step.target: step.source.layout for step in _gathers(ranks, axis)}
+    for step in steps_of_kind(Compute, ranks.steps):
+        for local in step.operands if not step.part_of else ():
+            for result in step.results if local in gathered else ():
+                is_alike = result.value.type.shape == local.value.type.shape
+                if is_alike and axis not in result.layout.axes and result.value.type.requires_grad:
+                    draft.values.setdefault(result.value, gathered[local].with_partials())
+
+
+def avoid_token_gathers(draft: DraftPlan, axis: Axis, attention: Collection[Call]) -> None:
+    """Reshard earlier, and less, for the layers other than `attention` that need all tokens."""
+    ranks, flow = draft.infer(), dataflow_of(draft.facts)
+    steps = {step.call: step for step in steps_of_kind(Compute, ranks.steps)}
+    done: set[Value] = set()
+    for step in steps_of_kind(Reshard, ranks.steps):
+        call = step.cause.call
+        if call is None or call in flow.attention or step.source.value in done:
+            continue
+        if _moves_activations(step, axis) and not _unzip_before_head(draft, call, steps):
+            done |= _by_channels(draft, call, axis, steps, attention)
+
+
+def _gathers(ranks: RankProgram, axis: Axis) -> list[Reshard]:
+    moves = (step for step in steps_of_kind(Reshard, ranks.steps) if _moves_activations(step, axis))
+    return [step for step in moves if axis not in step.target.layout.axes]
+
+
+def _moves_activations(step: Reshard, axis: Axis) -> bool:
+    value = step.source.value
+    is_activation = value.type.dtype.is_floating_point and not value.is_stored
+    return is_activation and step.communicates and axis in step.source.layout.split_axes
+
+
+def _unzip_before_head(draft: DraftPlan, call: Call, steps: dict[Call, Compute]) -> bool:
+    """For `logits[:, :-1]`, undo a zigzag on the hidden state, which is far smaller."""
+    if not any(each.name == "shorter_last_shard" for each in rule_for(call.op).implementations):
+        return False
+    flow, maker = dataflow_of(draft.facts), call.operands[0].producer
+    while maker and maker not in flow.projections and len(maker.operands) == 1:
+        maker = maker.operands[0].producer
+    if maker not in flow.projections or maker not in steps:
+        return False
+    local = steps[maker].operands[flow.projections[maker].activation]
+    dims = tuple(tidy(term for term in split if term != ZIGZAG) for split in local.layout.dims)
+    if dims == local.layout.dims or local.value.producer is None:
+        return False
+    draft.values[local.value] = Layout(draft.mesh, dims)
+    return True
+
+
+def _by_channels(
+    draft: DraftPlan,
+    mixer: Call,
+    axis: Axis,
+    steps: dict[Call, Compute],
+    attention: Collection[Call],
+) -> set[Value]:
+    """As Ulysses, for a scan or a convolution: between two projections, shard heads, not tokens."""
+    flow = dataflow_of(draft.facts)
+    for last in _next_projections(flow, mixer):
+        if last.call not in steps:
+            continue
+        local, rule = steps[last.call].operands[last.activation], rule_for(last.call.op)
+        if last.inner not in (dims := rule.operands[last.activation]):
+            continue
+        features = (*local.layout.dims[dims.index(last.inner)], axis)
+        with contextlib.suppress(NeedsReshard):
+            inside = sharded_for(flow, draft.mesh, last.call, {last.inner: features})
+            if any(call.results[0] in inside.layouts for call in attention):
+                continue
+            columns = [steps[call].results[0] for call in inside.columns if call in steps]
+            by_tokens = [x.layout for x in columns if axis in x.layout.split_axes]
+            if not by_tokens or columns[0].value.type.shape[:-1] != local.value.type.shape[:-1]:
+                continue
+            for each in columns:
+                # Pinned by heads, a projection might gather its input instead.
+                draft.values[each.value] = each.layout
+                for call in filter(steps.__contains__, flow.users[each.value]):
+                    for result in steps[call].results:
+                        if wanted := inside.layouts.get(result.value):
+                            draft.values[result.value] = _beside(wanted, result.layout, axis)
+            back = (*by_tokens[0].dims[:-1], features[:-1])
+            draft.values[local.value] = Layout(draft.mesh, back)
+            return set(inside.layouts)
+    return set()
+
+
+def _beside(wanted: Layout, layout: Layout, axis: Axis) -> Layout:
+    """`wanted`, with the other axes where `layout` has them."""
+    pairs = zip(wanted.dims, without_axis(layout, axis).dims, strict=True)
+    return Layout(layout.mesh, tuple(new or old for new, old in pairs))
+
+
+def _next_projections(flow: Dataflow, call: Call) -> list[Projection]:
+    """The projections that the call's results reach first, but for convolutions by channel."""
+    after = preorder(
+        [call],
+        lambda each: () if each in flow.projections and each is not call else flow.consumers(each),
+    )
+    found = [
+        flow.projections[each] for each in after if each in flow.projections and each is not call
+    ]
+    return sorted(found, key=lambda each: -flow.order[each.call])

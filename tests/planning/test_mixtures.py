@@ -1,0 +1,135 @@
+"""Presets on mixtures of experts, however they are written."""
+
+import pytest
+import torch
+import transformers
+
+import hp_explore as hp
+from hp_explore.errors import PlanError, TraceError
+from tests.support.mixtures import COUNTS, WIDTH, Loop, Mixture, Sorted, Stacked
+from tests.support.models import tiny_program
+
+HIDDEN_BYTES = 4 * 8 * WIDTH * 4
+
+
+def traced(kind, *args):
+    torch.manual_seed(0)
+    return hp.trace(kind(*args), (torch.randn(4, 8, WIDTH, requires_grad=True),))
+
+
+def checked(program, mesh, **roles):
+    sharded = hp.infer(program, hp.preset(program, hp.Mesh(**mesh), **roles))
+    run = sharded.run(backward=True)
+    assert run.ok, run
+    return sharded
+
+
+def sent(sharded, phase="forward"):
+    return [(c.kind, c.bytes) for c in sharded.collectives if c.phase == phase]
+
+
+@pytest.mark.parametrize("form", COUNTS)
+def test_tokens_go_to_their_experts_however_they_are_counted(form):
+    sharded = checked(traced(Sorted, form), {"ep": 2}, expert="ep")
+    assert str(sharded.params["expert_in"]) == "[ep, _, _]"
+    assert [kind for kind, size in sent(sharded) if size > 200] == ["all_to_all"] * 2
+
+
+def test_a_balance_term_gets_the_counts_of_all_ranks():
+    sharded = checked(traced(Sorted, "bincount", True), {"dp": 2}, data="dp")
+    assert max(size for _, size in sent(sharded)) < 100
+
+
+# In the first, every expert multiplies every token.
+@pytest.mark.parametrize(("form", "dispatch"), [("bmm", "all_gather"), ("einsum", "all_to_all")])
+def test_stacked_experts_are_sharded_and_their_rows_travel(form, dispatch):
+    sharded = checked(traced(Stacked, form), {"ep": 2, "tp": 2}, expert="ep", tensor="tp")
+    assert str(sharded.params["expert_in"]) == "[ep, _, tp]"
+    assert str(sharded.params["expert_out"]) == "[ep, tp, _]"
+    assert [kind for kind, _ in sent(sharded)] == [dispatch, "all_to_all", "all_reduce"]
+
+
+@pytest.mark.parametrize("form", ["where", "one_hot", "mask"])
+def test_a_loop_over_experts_reduces_once_and_gathers_no_tokens(form):
+    sharded = checked(traced(Loop, form), {"dp": 2, "tp": 2}, data="dp", tensor="tp")
+    assert str(sharded.params["experts.3.2.weight"]) == "[_, tp]"
+    assert sent(sharded) == [("all_reduce", HIDDEN_BYTES // 2)]
+
+
+def test_separate_modules_cannot_be_dealt_out():
+    with pytest.raises(PlanError, match="separate modules can be sharded by tensor="):
+        hp.preset(traced(Loop, "where"), hp.Mesh(ep=2), expert="ep")
+
+
+@pytest.mark.parametrize(
+    ("use", "message"),
+    [
+        (lambda out, x: out + len(x), "Python may ask only whether there are any"),
+        (lambda out, x: out / x.shape[0], "Python may ask only|unsupported operand"),
+        (lambda out, x: out * (x.shape[0] > 3), "Python may ask only"),
+        (lambda out, x: out + 1 if x.numel() == 0 else out, "does something else"),
+        (lambda out, x: out + (x @ x.T).sum(), "any number of rows"),
+        (lambda out, x: x, "shape .*is invalid|any number of rows"),
+    ],
+)
+def test_code_that_depends_on_an_experts_load_is_refused(use, message):
+    class Reads(Mixture):
+        def mix(self, tokens, shares, picks):
+            return use(tokens, tokens[torch.where(picks == 0)[0]])
+
+    with pytest.raises(TraceError, match=message):
+        traced(Reads, "")
+
+
+def test_experts_and_context_share_an_axis():
+    program = hp.trace(tiny_program("mixtral").root.callee, batch=2, tokens=8)
+    sharded = checked(program, {"ep": 2}, expert="ep", context="ep", attention="ring")
+    assert str(sharded.params["model.layers.0.mlp.experts.down_proj"]) == "[ep, _, _]"
+
+
+def deepseek():
+    return transformers.DeepseekV3Config(
+        num_hidden_layers=1,
+        first_k_dense_replace=0,
+        dtype="bfloat16",
+        architectures=["DeepseekV3ForCausalLM"],
+    )
+
+
+def test_tensor_parallel_experts_reduce_once_after_the_weighted_sum():
+    program = hp.trace(config := deepseek(), batch=2, tokens=16)
+    sharded = hp.infer(program, hp.preset(program, hp.Mesh(tp=2), tensor="tp"))
+    in_mlp = [c.bytes for c in sharded.collectives if c.phase == "forward" and ".mlp" in c.module]
+    assert in_mlp == [2 * 16 * config.hidden_size * 2]
+
+
+def test_terms_that_were_made_in_float32_are_added_before_they_are_rounded():
+    program = hp.trace(
+        lambda x, w: (x @ w).bfloat16().relu(), (torch.randn(4, 8), torch.randn(8, 4))
+    )
+    sharded = hp.infer(program, hp.Plan(hp.Mesh(tp=2), inputs=["[_, tp]", "[tp, _]"]))
+    assert sent(sharded) == [("reduce_scatter", 4 * 4 * 4 // 2)]  # Half of them, in float32.
+
+
+def test_a_loop_over_chunks_is_traced_in_as_many_calls_at_any_size():
+    def chunked(x):
+        return torch.cat([piece.tanh() * 2 for piece in x.split(4)])
+
+    calls = []
+    program = hp.trace(chunked, (torch.empty(1 << 20, 8, device="meta"),), progress=calls.append)
+    assert [call.op.name for call in program.calls if call.op.name != "split"] == ["tanh", "mul"]
+    assert max(calls, default=0) < 100
+
+
+@pytest.mark.parametrize(
+    "chunked",
+    [
+        lambda x: torch.cat(pieces := [piece * 2 for piece in x.split(2)]) / len(pieces),
+        lambda x: torch.cat([piece.softmax(0) for piece in x.split(2)]),
+        lambda x: torch.cat([piece * n for n, piece in enumerate(x.split(2))]),
+        lambda x: torch.cat([piece.view(2, 3) for piece in x.split(2)]),
+    ],
+)
+def test_chunks_that_matter_are_all_traced(chunked):
+    program = hp.trace(chunked, (torch.randn(80, 3),))
+    assert hp.infer(program, hp.Plan(hp.Mesh(dp=2))).run().ok
