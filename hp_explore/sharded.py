@@ -139,6 +139,7 @@ class Sharded(Drawn):
         path: str | os.PathLike[str],
         format: str | None = None,
         *,
+        script: str | os.PathLike[str] | None = None,
         hardware: "HardwareSpec" = "h100",
         training: bool = True,
         recompute: bool | str | Sequence[str] | None = None,
@@ -150,11 +151,13 @@ class Sharded(Drawn):
         Without `format`, the ending decides: .py, .yaml, .json, .ipynb or .html. The others are
         "torch", "transformers", "hyperparallel", "tensor-maps", "jax" and "perfetto". A report,
         notebook or trace gives the estimates that `cost` gives for the other arguments.
+
+        To train, take "torch". `script="train.py"` writes a script for torchrun beside it.
         """
         from hp_explore.exporters import export
 
         step = {"training": training, "recompute": recompute, "optimizer": optimizer}
-        export(self._rank_program, path, format, hardware=hardware, trainer=trainer, **step)
+        export(self._rank_program, path, format, script, hardware=hardware, trainer=trainer, **step)
 
     def __repr__(self) -> str:
         count = len(self.collectives)

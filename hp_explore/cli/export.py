@@ -6,7 +6,7 @@ import sys
 from hp_explore.cli import loading
 from hp_explore.cli.output import progress, show
 from hp_explore.exporters import FORMATS, export_text
-from hp_explore.exporters.registry import format_for
+from hp_explore.exporters.registry import format_for, script_text
 from hp_explore.plan.writing import write_file
 
 
@@ -14,8 +14,11 @@ def export(options: argparse.Namespace) -> int:
     output = options.output or FORMATS[options.format].filename
     chosen = FORMATS[options.format] if output == "-" else format_for(output, options.format)
     loading.protect_model_file(options, output)
+    if options.script:
+        loading.protect_model_file(options, options.script)
     setting, source = loading.setting(options), loading.function_source(options.model)
     rank_program = loading.planned(options)
+    script = options.script and script_text(rank_program, chosen.name, output, options.script)
     with progress(f"Writing {output}"):
         text = export_text(rank_program, chosen.name, source=source, **setting)
     if output == "-":
@@ -23,4 +26,7 @@ def export(options: argparse.Namespace) -> int:
     else:
         write_file(output, text)
         show(options, {}, f"Wrote {output}: {chosen.title}.")
+    if script:
+        write_file(options.script, script)
+        show(options, {}, f"Wrote {options.script}, whose first lines say how to start it.")
     return 0

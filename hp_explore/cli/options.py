@@ -76,6 +76,9 @@ def parse(arguments: Sequence[str]) -> Namespace:
     export.add_argument(
         "-f", "--format", choices=FORMATS, metavar="FORMAT", help=", ".join(FORMATS)
     )
+    export.add_argument(
+        "--script", metavar="FILE", help="also write a training script for torchrun"
+    )
 
     calibrate = command(
         "calibrate",

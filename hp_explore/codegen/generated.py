@@ -3,13 +3,12 @@
 import functools
 import threading
 
-from hp_explore.capture.patches import patches_kept
 from hp_explore.codegen.emit.listing import Form, Forward
 from hp_explore.codegen.emit.namespace import Namespace
-from hp_explore.codegen.file.assemble import Variant, file_text, forwards_text, variants_of
-from hp_explore.codegen.file.step_notes import not_expressed
-from hp_explore.codegen.file.traced_record import AcceptedCalls
-from hp_explore.codegen.guards.accepted_calls import accepted_calls
+from hp_explore.codegen.exported import python_file
+from hp_explore.codegen.file.assemble import file_text, forwards_text
+from hp_explore.codegen.file.contents import Contents, ExportedCall
+from hp_explore.codegen.file.step_notes import no_file_can
 from hp_explore.codegen.modules.module_call import ModuleCall
 from hp_explore.codegen.patcher.original import original_lines
 from hp_explore.codegen.select import Selector
@@ -30,9 +29,11 @@ class Generated:
         return Selector(self._ranks, Namespace())
 
     @functools.cached_property
-    def _variants(self) -> list[Variant]:
+    def _call(self) -> ExportedCall:
         with self._lock:
-            return variants_of(self._selector)
+            call = ExportedCall(self._selector)
+            _ = call.variants
+            return call
 
     @functools.cached_property
     def text(self) -> str:
@@ -40,24 +41,21 @@ class Generated:
 
         For a plan that no file can run, it has only the reasons and the forwards.
         """
-        if reasons := list(not_expressed(self._ranks)):
+        if reasons := list(no_file_can(self._ranks)):
             with self._lock:
-                return forwards_text(self._selector, self._variants, reasons)
-        # It has a selector of its own, so that no preview waits for it.
-        selector = Selector(self._ranks, Namespace())
-        with patches_kept():
-            return file_text(selector, variants_of(selector), accepted_calls(selector))
+                return forwards_text(self._call, reasons)
+        return python_file(self._ranks)  # With a selector of its own: no preview waits for it.
 
     @functools.cached_property
     def text_as_traced(self) -> str:
         """The file for the traced call alone, which is quicker to make. Runs use it."""
         with self._lock:
-            return file_text(self._selector, self._variants, AcceptedCalls())
+            return file_text(Contents([self._call], zero=0))
 
     @functools.cached_property
     def forwards(self) -> list[Forward]:
         """Every distinct forward, the root's first."""
-        return [self._forward(each.calls[0], tuple(each.modules)) for each in self._variants]
+        return [self._forward(each.calls[0], tuple(each.modules)) for each in self._call.variants]
 
     def preview(self, region: Region | None = None) -> Forward:
         """The code that does the work of one call of a module, or of the root."""

@@ -14,6 +14,7 @@ from hp_explore.layout import Axis
 from hp_explore.layout.split import ways
 from hp_explore.plan.plan import sharding_axes
 from hp_explore.rules import rule_for
+from hp_explore.schedule.on_torch import unlike_the_plan
 
 _MOST = 0.5  # A note is given where it concerns this share of the step or more.
 
@@ -28,6 +29,9 @@ def notes_on(costs: StepCosts, totals: Totals) -> Iterator[str]:
         yield f"Recomputing {listed(asked)} changes nothing: this model has no such part."
     if totals.host >= _MOST * (totals.compute + totals.communication) > 0:
         yield "The devices mostly wait for the host to launch kernels: a microbatch is too small."
+    if settings.training and settings.trainer.name == "torch":
+        unlike = " ".join(unlike_the_plan(costs.ranks))
+        yield from [f"The exported torch file differs from this estimate. {unlike}"] * bool(unlike)
     widths = Counter[int]()
     for step, work in costs.calls.items():
         widths[work.saved.op.results[0].dtype.itemsize] += rule_for(step.call.op).flops

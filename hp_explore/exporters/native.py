@@ -23,9 +23,9 @@ json_plan = functools.partial(plan_file, filename="plan.json")
 
 def generated_code(rank_program: RankProgram) -> str:
     from hp_explore.codegen import generate
-    from hp_explore.codegen.file.step_notes import not_expressed
+    from hp_explore.codegen.file.step_notes import no_file_can
 
-    refuse("The standalone Python file", not_expressed(rank_program), python_can=False)
+    refuse("The standalone Python file", no_file_can(rank_program), python_can=False)
     return generate(rank_program).text
 
 

@@ -17,7 +17,7 @@ class ExportError(PlanError):
 
     def __str__(self) -> str:
         way_out = (
-            "The standalone Python file (format 'python') has none of these limits."
+            "The formats 'torch' and 'python' have none of these limits."
             if self.python_can
             else "A plan file, a notebook or a report holds the entire plan."
         )

@@ -28,7 +28,7 @@ class Format:
     options: tuple[str, ...] = ()
 
 
-# In the order of the menu. The first with a file ending is what that ending stands for.
+# In the menu's order. An ending stands for the first format that has it, except for .py.
 _FORMATS = (
     Format(
         "plan",
@@ -39,18 +39,25 @@ _FORMATS = (
     ),
     Format("json", "Plan (JSON)", "The same plan as JSON.", "plan.json", "native:json_plan"),
     Format(
-        "python",
-        "Standalone Python",
-        "The generated code. It needs only torch and the model's own library.",
-        "parallel.py",
-        "native:generated_code",
-    ),
-    Format(
         "torch",
-        "torch DTensor script",
-        "parallelize_module and fully_shard on the unmodified model.",
+        "PyTorch, for training",
+        "DTensors, fully_shard and pipelining, with train_step and checkpoints. Recommended.",
         "parallel_torch.py",
         "formats.torch_script:torch_script",
+    ),
+    Format(
+        "train",
+        "Training script",
+        "A train.py for torchrun, which trains a language model with the file above.",
+        "train.py",
+        "formats.train_script:train_script",
+    ),
+    Format(
+        "python",
+        "Standalone Python",
+        "The generated code on plain tensors, with exactly the listed collectives.",
+        "parallel.py",
+        "native:generated_code",
     ),
     Format(
         "transformers",
@@ -124,10 +131,29 @@ def export(
     rank_program: RankProgram,
     path: str | os.PathLike[str],
     format: str | None = None,
+    script: str | os.PathLike[str] | None = None,
     **options: Any,
 ) -> None:
-    """Writes the file in one step. A refusal or a failure leaves what was there."""
-    write_file(path, export_text(rank_program, format_for(path, format).name, **options))
+    """Writes each file in one step. A refusal or a failure leaves what was there."""
+    name = format_for(path, format).name
+    training = script and script_text(rank_program, name, path, script)
+    write_file(path, export_text(rank_program, name, **options))
+    if script and training:
+        write_file(script, training)
+
+
+def script_text(
+    rank_program: RankProgram, format: str, path: str | os.PathLike[str], script: Any
+) -> str:
+    """The training script that imports the file at `path`."""
+    from hp_explore.exporters.formats.train_script import train_script
+
+    file, own = Path(path).absolute(), Path(script).absolute()
+    if format not in ("torch", "python") or file.suffix != ".py":
+        raise PlanError("A training script goes with a .py file of the format torch or python.")
+    if file.parent != own.parent or file == own:
+        raise PlanError(f"The script imports {file.name}, so it is another file in its folder.")
+    return train_script(rank_program, file.stem)
 
 
 def format_for(path: str | os.PathLike[str], format: str | None = None) -> Format:
@@ -137,7 +163,7 @@ def format_for(path: str | os.PathLike[str], format: str | None = None) -> Forma
         return FORMATS[format]
     if format is not None:  # `Plan.load` goes by the ending, so the text must.
         return FORMATS["json" if ending == ".json" else "plan"]
-    for each in _FORMATS:
+    for each in (FORMATS["python"], *_FORMATS):
         if Path(each.filename).suffix == {".yml": ".yaml", ".htm": ".html"}.get(ending, ending):
             return each
     raise PlanError(

@@ -335,6 +335,11 @@ class RankProgram:
         """The stage that gives the outputs, in a tuple that is empty without a pipeline."""
         return (len(self.plan.pipeline.starts),) if self.plan.pipeline else ()
 
+    def positions(self, source: Source) -> tuple[int, ...]:
+        """Where on the pipeline's axis the stages are that use a source."""
+        size = self.pipeline.size if self.pipeline else 1
+        return tuple(sorted({stage % size for stage in source.stages}))
+
     def __str__(self) -> str:
         from hp_explore.inference.printer import program_text
 

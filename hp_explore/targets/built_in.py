@@ -1,6 +1,7 @@
 """The targets that come with the package."""
 
 import functools
+from collections.abc import Callable
 from numbers import Real
 from typing import Any
 
@@ -26,16 +27,19 @@ def _compile_local(rank_program: RankProgram) -> Runnable:
 
 
 def _compile_for_workers(
-    rank_program: RankProgram, options: dict[str, Any], **defaults: Any
+    rank_program: RankProgram,
+    options: dict[str, Any],
+    torch_file: Callable[[RankProgram], str] | None = None,
+    **defaults: Any,
 ) -> Runnable:
     from hp_explore.targets.distributed.launch import WorkerOptions, run_distributed
 
     if schedule_of(rank_program.plan).virtual_stages > 1:
         raise RunError(
-            "Workers run the generated code, which has one pipeline stage on a rank. Check virtual "
+            "Workers run one pass, with one pipeline stage on a rank. Check virtual "
             "stages with target='local', on a plan without source rules."
         )
-    known = ("timeout", "bucket_bytes", *defaults)
+    known = ("timeout", *["bucket_bytes"] * (not torch_file), *defaults)
     for name, given in options.items():
         if name not in known:
             raise RunError(
@@ -44,7 +48,15 @@ def _compile_for_workers(
             )
         if name != "compile_backend" and not (isinstance(given, Real) and 0 <= float(given) < 1e12):
             raise RunError(f"{name} is a number of at least 0, not {given!r:.80}.")
-    return functools.partial(run_distributed, rank_program, WorkerOptions(**defaults | options))
+    chosen = WorkerOptions(torch_file=torch_file, **defaults | options)
+    return functools.partial(run_distributed, rank_program, chosen)
+
+
+def _compile_for_torch(rank_program: RankProgram, options: dict[str, Any]) -> Runnable:
+    from hp_explore.exporters.formats.torch_script import torch_script
+
+    write = functools.partial(torch_script, as_traced=True)
+    return _compile_for_workers(rank_program, options, write)
 
 
 BUILT_IN = {
@@ -53,6 +65,11 @@ BUILT_IN = {
     ),
     "distributed": Target(
         compile=_compile_for_workers, description="The generated code, on a process per rank"
+    ),
+    "torch": Target(
+        compile=_compile_for_torch,
+        base="distributed",
+        description="The torch export, on DTensors and a process per rank",
     ),
     "compiled": Target(
         compile=functools.partial(_compile_for_workers, compile_backend="inductor"),

@@ -14,6 +14,7 @@ from hp_explore.codegen import attempts
 from hp_explore.codegen.emit.link_runtime import library
 from hp_explore.codegen.emit.listing import Form
 from hp_explore.codegen.patcher import insert_collectives
+from hp_explore.codegen.runtime.training import settings
 from tests.support import forwards
 from tests.support.exported import code_of, forms_of, inferred
 from tests.support.forwards import BATCH, CASES, MEGATRON, MESH, case, tokens
@@ -137,13 +138,13 @@ def test_hostile_module_names_stay_text():
 
 def test_a_tensor_in_a_container_that_code_cannot_open_is_refused():
     sharded = inferred(lambda queue: queue[0] * 2, (collections.deque([tokens()]),), MESH)
-    with pytest.raises(hp.PlanError, match=r"queue\.0, an input in a container"):
+    with pytest.raises(hp.PlanError, match="a deque with tensors in it"):
         sharded.code  # noqa: B018
 
 
 def test_the_runtime_needs_only_itself_torch_and_the_standard_library():
     definitions, imports = library()
-    known = {*definitions, *imports, *dir(__import__("builtins"))}
+    known = {*definitions, *imports, *vars(settings), *dir(__import__("builtins"))}
     assert {name for each in definitions.values() for name in each.uses} <= known
     packages = {each.module.partition(".")[0] for each in imports.values()}
     assert packages - set(sys.stdlib_module_names) == {"torch"}

@@ -114,7 +114,7 @@ def runs_on_a_torch_schedule(schedule):
         want = whole(**inputs).logits
         (2 * loss(want, weights)).backward()
         with refused("Stages share a weight", RuntimeError):
-            file.Stage(model, is_first=True)(**inputs)
+            file.pipeline_stage(model).submod(**inputs)
         steps = schedule(file.pipeline_stage(model), 2, loss_fn=loss, scale_grads=False)
         target = {"target": cut(weights, export.outputs[0], rank)} if is_last else {}
         for _ in range(2):

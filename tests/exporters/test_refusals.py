@@ -12,7 +12,6 @@ from tests.support.models import tiny_program
 from tests.support.small_models import Stack
 
 MESH = hp.Mesh(dp=2, tp=2)
-HOOKED = ("torch", "hyperparallel")
 COLUMN_THEN_ROW = {"*up.weight": "[tp, _]", "*up.bias": "[tp]", "*down.weight": "[_, tp]"}
 
 
@@ -22,7 +21,7 @@ class Around(nn.Module):
     def __init__(self, middle):
         super().__init__()
         self.up, self.down, self.middle = nn.Linear(8, 16), nn.Linear(16, 8), middle
-        self.heads, self.gain = 4, nn.Parameter(torch.ones(1))
+        self.heads, self.centres, self.gain = 4, False, nn.Parameter(torch.ones(1))
 
     def forward(self, x, mask):
         return self.down(self.middle(self, self.up(x), mask))
@@ -43,18 +42,37 @@ def refusal(sharded, format, tmp_path):
     return str(caught.value)
 
 
+def is_on_stock_styles(sharded, tmp_path):
+    """Whether the torch format leaves the model's code as it is. Else it generates forwards."""
+    sharded.export(tmp_path / "parallel.py", "torch")
+    return "GeneratedEngine" not in (tmp_path / "parallel.py").read_text()
+
+
 def by_preset(program, mesh=MESH, **roles):
     return hp.infer(program, hp.preset(program, mesh, **roles))
 
 
-@pytest.mark.parametrize("format", HOOKED)
-def test_code_that_reads_its_sizes_from_its_tensors_is_exported(format, tmp_path):
+def test_code_that_reads_its_sizes_from_its_tensors_is_exported(tmp_path):
     sharded = around(lambda self, h, mask: (h.view(len(h), -1, 4).softmax(-1)).flatten(1) * mask)
-    sharded.export(tmp_path / "file", format)
+    sharded.export(tmp_path / "file", "hyperparallel")
     assert "up" in (tmp_path / "file").read_text()
+    assert is_on_stock_styles(sharded, tmp_path)
 
 
-@pytest.mark.parametrize("format", HOOKED)
+@pytest.mark.parametrize(
+    "middle",
+    [
+        lambda self, h, mask: h * 2 if len(h) > 64 else h,
+        lambda self, h, mask: h - h.mean(0) if self.heads > 8 else h,
+        lambda self, h, mask: h - h.mean(0) if self.centres else h,
+        lambda self, h, mask: h if self.training else h - h.mean(0),
+    ],
+    ids=["size", "number", "flag", "mode"],
+)
+def test_a_branch_that_was_not_traced_gets_a_guard(middle, tmp_path):
+    assert not is_on_stock_styles(around(middle), tmp_path)
+
+
 @pytest.mark.parametrize(
     ("middle", "cause"),
     [
@@ -69,32 +87,32 @@ def test_code_that_reads_its_sizes_from_its_tensors_is_exported(format, tmp_path
         (lambda self, h, mask: h + self.up.weight[:, 0], "up.weight is [tp, _] in a Around"),
     ],
 )
-def test_what_hooks_alone_would_get_wrong_in_silence_is_refused(middle, cause, format, tmp_path):
+def test_what_hooks_alone_would_get_wrong_in_silence_is_refused(middle, cause, tmp_path):
     sharded = around(middle)
     assert sharded.run(backward=True).ok
-    assert cause in refusal(sharded, format, tmp_path)
+    assert cause in refusal(sharded, "hyperparallel", tmp_path)
+    assert not is_on_stock_styles(sharded, tmp_path)
 
 
 @pytest.mark.parametrize(
-    ("sections", "cause"),
+    "sections",
     [
-        ({"outputs": ["[dp, _] sum(tp)"]}, "sum(tp)"),
-        ({"outputs": ["[_, _]"]}, "goes from"),
-        ({"batch": 5}, "unevenly"),
-        ({"optimizer": {"up.weight": "[tp*dp, _]"}}, "Use ZeRO stage 0 or 3"),
-        ({"injections": [{"match": "up", "inner_wrapper": "a.b"}]}, "no injections"),
-        ({"module_overrides": [{"match": "up", "factory": "a.b"}]}, "no module_overrides"),
-        ({"params": COLUMN_THEN_ROW | {"up.bias": "[_]"}}, "up.weight is [tp, _]"),
+        {"outputs": ["[dp, _] sum(tp)"]},
+        {"outputs": ["[_, _]"]},
+        {"batch": 5},
+        {"injections": [{"match": "up", "inner_wrapper": "a.b"}]},
+        {"module_overrides": [{"match": "up", "factory": "a.b"}]},
+        {"params": COLUMN_THEN_ROW | {"up.bias": "[_]"}},
     ],
 )
-def test_the_torch_script_names_what_it_lacks(sections, cause, tmp_path):
-    assert cause in refusal(around(lambda self, h, mask: h, **sections), "torch", tmp_path)
+def test_what_torchs_styles_lack_is_generated(sections, tmp_path):
+    assert not is_on_stock_styles(around(lambda self, h, mask: h, **sections), tmp_path)
 
 
 def test_a_model_that_cannot_be_tried_on_shards_is_refused(tmp_path):
     sharded = around(lambda self, h, mask: h)
     sharded.program.root.callee.lock = threading.Lock()
-    assert "cannot be copied" in refusal(sharded, "torch", tmp_path)
+    assert "cannot be copied" in refusal(sharded, "hyperparallel", tmp_path)
 
 
 def test_one_all_reduce_for_two_branches_is_not_exported_as_two(tmp_path):
@@ -109,16 +127,16 @@ def test_one_all_reduce_for_two_branches_is_not_exported_as_two(tmp_path):
     plan = hp.Plan(hp.Mesh(tp=2), inputs=["[_, tp]"], params={"*.weight": "[_, tp]"})
     sharded = hp.infer(hp.trace(Branches(), torch.randn(4, 8)), plan.replace(outputs=["[_, _]"]))
     assert [each.phase for each in sharded.collectives].count("forward") == 1
-    assert "would add" in refusal(sharded, "torch", tmp_path)
+    assert "would add" in refusal(sharded, "hyperparallel", tmp_path)
 
 
-@pytest.mark.parametrize("format", ["torch", "hyperparallel", "tensor-maps", "jax"])
+@pytest.mark.parametrize("format", ["hyperparallel", "tensor-maps", "jax"])
 def test_pipeline_stages_are_refused(format, tmp_path):
     sharded = by_preset(hp.trace(Stack(), torch.randn(4, 4, 8)), hp.Mesh(pp=2), pipeline="pp")
     assert "pipeline stages" in refusal(sharded, format, tmp_path)
 
 
-@pytest.mark.parametrize("format", ["torch", "transformers", "hyperparallel", "tensor-maps", "jax"])
+@pytest.mark.parametrize("format", ["transformers", "hyperparallel", "tensor-maps", "jax"])
 def test_a_fused_weight_is_refused_once_for_all_layers(format, tmp_path):
     text = refusal(by_preset(tiny_program("phi3"), hp.Mesh(tp=2), tensor="tp"), format, tmp_path)
     assert "(32+16+16)*tp" in text and "layers.1" not in text and "1 more like it" in text
@@ -145,7 +163,7 @@ def test_a_style_that_the_installed_transformers_lacks_is_not_written(tmp_path, 
     assert "unit_colwise, which the installed" in refusal(sharded, "transformers", tmp_path)
 
 
-@pytest.mark.parametrize("format", [*HOOKED, "transformers"])
+@pytest.mark.parametrize("format", ["hyperparallel", "transformers"])
 def test_a_function_has_no_modules_to_hook(format, tmp_path):
     sharded = hp.infer(hp.trace(torch.relu, torch.randn(4)), hp.Plan(MESH))
     assert "relu is" in refusal(sharded, format, tmp_path)
@@ -155,4 +173,4 @@ def test_tokens_that_travel_to_their_experts_are_refused_by_hooks(tmp_path):
     program = tiny_program("mixtral")
     plan = hp.preset(program, hp.Mesh(dp=2, ep=2), data="dp", expert="ep")
     with pytest.raises(hp.PlanError, match="cannot express"):
-        hp.infer(program, plan).export(tmp_path / "parallel.py", "torch")
+        hp.infer(program, plan).export(tmp_path / "plan.json", "transformers")

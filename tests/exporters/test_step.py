@@ -8,7 +8,6 @@ from torch import nn
 
 import hp_explore as hp
 
-CODE = ("python", "torch", "hyperparallel")
 INTERLEAVED = {"axis": "pp", "starts": ["1", "2", "3"], "schedule": "interleaved"}
 
 
@@ -25,21 +24,28 @@ def text_of(made, format, folder, **options):
     return (folder / "file").read_text()
 
 
-@pytest.mark.parametrize("format", CODE)
-def test_what_would_change_the_numbers_is_refused(format, tmp_path):
-    with pytest.raises(hp.PlanError, match=r"casts to torch\.bfloat16") as refused:
-        text_of(sharded(precision="bf16"), format, tmp_path)
-    assert "none of these limits" not in str(refused.value)
+def test_what_would_change_the_numbers_is_refused(tmp_path):
+    with pytest.raises(hp.PlanError, match=r"casts to torch\.bfloat16"):
+        text_of(sharded(precision="bf16"), "hyperparallel", tmp_path)
     with pytest.raises(hp.PlanError, match="2 virtual stages"):
-        text_of(sharded(hp.Mesh(pp=2), pipeline=INTERLEAVED), format, tmp_path)
+        text_of(sharded(hp.Mesh(pp=2), pipeline=INTERLEAVED), "hyperparallel", tmp_path)
 
 
 def test_the_code_of_a_refused_plan_can_be_read_but_not_run():
-    code = sharded(hp.Mesh(pp=2), pipeline=INTERLEAVED, precision="bf16").code
-    assert "def stage_3(" in code and "2 virtual stages" in code and "def parallelize" not in code
+    program = hp.trace(lambda x: x.relu() @ x, torch.randn(4, 4))
+    code = hp.infer(program, hp.Plan(hp.Mesh(dp=2), ["[dp, _]"], precision="bf16")).code
+    assert "group=" in code and "need a module" in code and "def parallelize" not in code
 
 
-@pytest.mark.parametrize("format", [*CODE, "tensor-maps", "jax"])
+@pytest.mark.parametrize("format", ["torch", "python"])
+def test_our_own_files_name_only_what_they_leave_out(format, tmp_path):
+    step = {"microbatches": 2, "recompute": "1", "precision": "bf16"}
+    assert "not in 2 chunks" in text_of(sharded(loss_chunks=2, **step), format, tmp_path)
+    text = text_of(sharded(**step), format, tmp_path)
+    assert "chunks" not in text and "MICROBATCHES = 2" in text
+
+
+@pytest.mark.parametrize("format", ["hyperparallel", "tensor-maps", "jax"])
 def test_the_header_says_what_is_left_to_the_user(format, tmp_path):
     step = {"microbatches": 2, "recompute": "1", "loss_chunks": 2, "precision": "bf16"}
     text = text_of(sharded(dtype=torch.bfloat16, **step), format, tmp_path)

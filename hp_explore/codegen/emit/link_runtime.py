@@ -13,11 +13,17 @@ from hp_explore.graph.torch_private import after_backward, version_of
 from hp_explore.rules import kernels
 from hp_explore.rules.algorithms import halo, protocol, ring
 
+_TRAINING = (
+    *("batches", "step", "schedule", "causal_lm", "precision", "optimizer", "materialize"),
+    *("checkpoint", "local_shards", "pretrained", "dtensors", "generated_dtensors"),
+)
 # Base classes, decorators and types stand before their users.
 _RUNTIME = (
-    *("mesh", "autograd", "collectives", "irregular", "transport", "regather", "rng_streams"),
+    *("mesh", "current_call", "autograd", "collectives", "irregular", "transport", "regather"),
     *("zigzag", "neighbours"),
-    *("experts", "install", "forward_helpers", "value_checks", "gradients", "guard", "pipeline"),
+    *("rng_streams", "experts", "install", "forward_helpers", "value_checks", "training/engine"),
+    *("gradients", "guard", "pipeline"),
+    *(f"training/{name}" for name in _TRAINING),
 )
 
 

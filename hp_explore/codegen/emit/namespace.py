@@ -12,6 +12,7 @@ import torch
 
 from hp_explore.codegen.emit.expressions import identifier, is_method, is_name, unused
 from hp_explore.codegen.emit.link_runtime import Import, library
+from hp_explore.codegen.runtime.training import settings
 from hp_explore.graph import properties, rewrites
 from hp_explore.graph.op_names import function_class
 from hp_explore.graph.torch_private import CustomOpDef, OpOverload, OpOverloadPacket, qualified_name
@@ -20,6 +21,7 @@ from hp_explore.rules import kernels
 _OWN_NAMES = frozenset(
     {"parallelize", "forward", "pipeline_stage", "annotations"}
     | {"model", "device_mesh", "constants", "bucket_bytes", "traced", "reductions", "function"}
+    | {"engine", "mesh", "train_step", "batch", *filter(str.isupper, vars(settings)), "loss_counts"}
 )
 _LINKED = (kernels.__name__, properties.__name__, rewrites.__name__)
 _TORCH_MODULES = ("torch.special", "torch.fft", "torch.linalg", "torch.nn.functional", "torch")

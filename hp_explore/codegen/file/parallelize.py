@@ -5,19 +5,22 @@ from collections.abc import Iterator, Mapping, Sequence
 from hp_explore.codegen.emit.expressions import literal, quoted, wrapped
 from hp_explore.codegen.emit.name_lists import names_text
 from hp_explore.codegen.emit.namespace import Borrowed
+from hp_explore.codegen.file.contents import Contents
 from hp_explore.codegen.file.storage import StorageLines
-from hp_explore.codegen.file.traced_record import AcceptedCalls, traced_text
-from hp_explore.codegen.select import Selector
+from hp_explore.codegen.file.traced_record import traced_text
 from hp_explore.graph.torch_private import has_forward_hooks
 from hp_explore.inference.steps import Compute, RankProgram, Reshard, steps_of_kind
 
-_PARALLELIZE = '''\
-def parallelize(model, device_mesh, *, constants=None, bucket_bytes=25 * 2**20):
+_DOCSTRING = '''\
     """Shards `model` in place for this rank, and returns the module or function to call.
 
     `constants` gives, by name, whatever the traced code used that cannot be imported or found.
-    Gradients are reduced in buckets of about `bucket_bytes`.
+'''
+_FOR_PYTHON = f'''\
+def parallelize(model, device_mesh, *, constants=None, bucket_bytes=25 * 2**20):
+{_DOCSTRING}    Gradients are reduced in buckets of about `bucket_bytes`.
     """'''
+_FOR_TORCH = f'def parallelize(model, device_mesh, *, constants=None):\n{_DOCSTRING}    """'
 
 _PIPELINE_STAGE = '''\
 def pipeline_stage(model):
@@ -37,20 +40,21 @@ def pipeline_stage_text(ranks: RankProgram) -> str:
 
 
 def parallelize_text(
-    selector: Selector,
-    installing: Sequence[str],
-    borrowed: Mapping[str, Borrowed],
-    accepted: AcceptedCalls,
+    contents: Contents, installing: Sequence[str], borrowed: Mapping[str, Borrowed]
 ) -> str:
     """The source of `parallelize`. `installing` are the lines that install the forwards."""
-    storage, root = StorageLines(selector.calls), selector.calls.root
-    shape, groups = literal(dict(selector.ranks.mesh.shape)), literal(storage.groups())
+    calls, on_torch, step = contents.calls, contents.on_torch, contents.step
+    storages = [StorageLines(each.selector.calls) for each in calls]
+    storage, root = storages[0], calls[0].selector.calls.root
+    groups = {x for each in storages for x in each.groups()} | set(
+        on_torch.groups() if on_torch else ()
+    )
+    shape = dict(storage.ranks.mesh.shape)
     lines = [f"global {', '.join(borrowed)}"] if borrowed else []
-    lines += [f"MESH.connect(device_mesh, {shape}, groups={groups})"]
     lines += [
-        f"traced = {traced_text(selector, storage, accepted)}",
-        "require_model(model, traced)",
+        f"MESH.connect(device_mesh, {literal(shape)}, groups={literal(sorted(groups - {*shape}))})"
     ]
+    lines += [f"traced = {traced_text(calls, storage)}", "require_model(model, traced)"]
     for name, (module, path) in borrowed.items():
         owner = f"find(model, {quoted(module)})" if module else "model"
         lines.append(f"{name} = borrowed({owner}, {quoted(path)}, constants)")
@@ -59,23 +63,35 @@ def parallelize_text(
         others = storage.plain_attributes()
         lines.append(f"to_device(model, {names_text(others)})" if others else "to_device(model)")
         lines += ["without_hooks(model)"] if has_forward_hooks(root.module) else []
-        lines += [f"unset(model, {names_text(accepted.unset)})"] if accepted.unset else []
+        unset = [name for each in calls for name in each.accepted.unset]
+        lines += [f"unset(model, {names_text(unset)})"] if unset else []
     lines += installing
-    for wrapper in _wrappers(selector.ranks):
+    lines += step.recompute_lines(contents.host) if step else ()
+    for wrapper in _wrappers([each.selector.ranks for each in calls]):
         lines.append(
             f"function = {wrapper.format('function')}"
             if root.module is None
             else f'wrap(model, [""], lambda forward: {wrapper.format("forward")})'
         )
-    lines.append(f"reductions = [{', '.join(storage.reductions())}]")
     forward = "function" if root.module is None else "model.forward"
-    lines.append(f"return guarded(model, {forward}, traced, reductions, bucket_bytes)")
-    return "\n".join([_PARALLELIZE, *(x for line in lines for x in wrapped(f"    {line}"))])
+    precision = step.precision_lines() if step else []
+    if on_torch:
+        lines += [f"engine = GeneratedEngine(zero={contents.zero})"]
+    else:
+        lines.append(f"reductions = [{', '.join(storage.reductions())}]")
+        lines.append(f"engine = Gradients(reductions, bucket_bytes, zero={contents.zero})")
+    lines.append(f"model = guarded(model, {forward}, traced, engine)")
+    if step and step.loss.is_of_causal_lm:
+        lines.append('wrap(model, [""], with_num_items)')
+    lines += [*on_torch.lines(precision), "engine.finish(model)"] if on_torch else precision
+    body = (x for line in [*lines, "return model"] for x in wrapped(f"    {line}"))
+    return "\n".join([_FOR_TORCH if on_torch else _FOR_PYTHON, *body])
 
 
-def _wrappers(ranks: RankProgram) -> Iterator[str]:
-    if any(step.regather for step in steps_of_kind(Reshard, ranks.steps)):
+def _wrappers(calls: Sequence[RankProgram]) -> Iterator[str]:
+    if any(step.regather for ranks in calls for step in steps_of_kind(Reshard, ranks.steps)):
         yield "regathering({})"
-    if is_random(ranks):
-        stage = f", MESH.here[{quoted(str(ranks.pipeline))}]" if ranks.pipeline else ""
+    if any(map(is_random, calls)):
+        axis = calls[0].pipeline
+        stage = f", MESH.here[{quoted(str(axis))}]" if axis else ""
         yield f"with_common_stream({{}}, device_mesh{stage})"

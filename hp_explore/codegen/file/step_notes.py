@@ -1,6 +1,8 @@
-"""What exported code cannot do of a plan's training step, and what it leaves to its user."""
+"""What a format cannot do of a plan's training step, and what it leaves to its user."""
 
 from collections.abc import Iterator
+
+from torch import nn
 
 from hp_explore.codegen.emit.expressions import comment_lines
 from hp_explore.display import listed
@@ -8,16 +10,9 @@ from hp_explore.inference.steps import RankProgram
 from hp_explore.plan import Plan
 from hp_explore.schedule.orders import schedule_of
 
-_SCHEDULES = {
-    "gpipe": "ScheduleGPipe",
-    "1f1b": "Schedule1F1B",
-    "interleaved": "Schedule1F1B, which is the same order for one stage on a rank",
-    "zero_bubble": "Schedule1F1B, which leaves a larger bubble",
-}
-
 
 def not_expressed(ranks: RankProgram) -> Iterator[str]:
-    """The reasons why a file would compute something other than the plan does."""
+    """The reasons why another tool's file would compute something other than the plan does."""
     program = ranks.program
     if (count := schedule_of(ranks.plan).virtual_stages) > 1:
         yield f"It runs one pipeline stage on a rank, and the plan has {count} virtual stages."
@@ -26,8 +21,17 @@ def not_expressed(ranks: RankProgram) -> Iterator[str]:
             f"It computes in the model's own dtypes, and the plan's precision casts to "
             f"{program.compute_dtype}. Cast the model and trace it again, or leave precision out."
         )
+    yield from no_file_can(ranks)
+
+
+def no_file_can(ranks: RankProgram) -> Iterator[str]:
+    """Those of them that hold for our own files too."""
+    program = ranks.program
     if program.root.has_autocast and ranks.plan.source_rules:
         yield "The code that source rules name would run without the traced torch.autocast."
+    needs_module = schedule_of(ranks.plan).virtual_stages > 1 or program.compute_dtype
+    if needs_module and not isinstance(program.root.callee, nn.Module):
+        yield f"Virtual stages and a precision need a module, and {program.name} is a function."
 
 
 def left_to_the_user(plan: Plan) -> Iterator[str]:
@@ -38,10 +42,7 @@ def left_to_the_user(plan: Plan) -> Iterator[str]:
             "Weigh a mean loss by each one's share of the samples, or of the labels that count."
         )
     if plan.pipeline:
-        yield (
-            f"Schedule: the plan has {plan.pipeline.schedule}. Give pipeline_stage(model) to "
-            f"torch's {_SCHEDULES[plan.pipeline.schedule]}."
-        )
+        yield f"Schedule: run the stages under {plan.pipeline.schedule}."
     if plan.recompute:
         yield f"Recomputation: wrap {listed(plan.recompute)} in torch.utils.checkpoint."
     if plan.loss_chunks > 1:

@@ -44,7 +44,7 @@ class StorageLines:
     def stage_groups(self) -> list[str]:
         """The lines that make a group for each set of stages that sums an input's gradient."""
         inputs = [self.ranks.sources[value] for value in self.ranks.program.inputs.values()]
-        shared = {tuple(sorted(x.stages)) for x in inputs if x.grad is not None and x.stages[1:]}
+        shared = {self.ranks.positions(x) for x in inputs if x.grad is not None and x.stages[1:]}
         return [f"stage_group({quoted(str(self.ranks.pipeline))}, {x})" for x in sorted(shared)]
 
     def sharding(self) -> Iterator[str]:
@@ -60,8 +60,9 @@ class StorageLines:
                 replicated[literal(shape)].append(value.name)
             for order, call in enumerate(route_calls(_to_partial(source), shape)):
                 partial[order, call.text().on("x")].append(value.name)
-            if self.ranks.pipeline and 0 < len(source.stages) < self.ranks.pipeline.size:
-                dropped[tuple(sorted(source.stages))].append(value.name)
+            positions = self.ranks.positions(source)
+            if self.ranks.pipeline and 0 < len(positions) < self.ranks.pipeline.size:
+                dropped[positions].append(value.name)
         for how, names in sharded.items():
             yield f"shard(model, {names_text(names)}, {how})"
         for how, names in replicated.items():
@@ -69,9 +70,12 @@ class StorageLines:
         for (_, hop), names in sorted(partial.items()):
             yield f"as_partial(model, {names_text(names)}, lambda x: {hop})"
         for stages, names in dropped.items():
-            test = f"!= {stages[0]}" if len(stages) == 1 else f"not in {stages}"
-            yield f"if MESH.here[{quoted(str(self.ranks.pipeline))}] {test}:"
-            yield f"    drop(model, {names_text(names)})"
+            axis = quoted(str(self.ranks.pipeline))
+            yield f"on_stages(model, {names_text(names)}, {axis}, {stages})"
+
+    def arrangement(self) -> tuple[list[str], list[str]]:
+        """All that two programs must share for one `parallelize` to serve both."""
+        return list(self.sharding()), self.reductions()
 
     def plain_attributes(self) -> list[str]:
         """The model's tensors that are neither parameters nor buffers."""
@@ -91,11 +95,12 @@ class StorageLines:
         alike = defaultdict(list)
         for value, source in self.sources.items():
             hops = {key: bucket_calls(r, value.type.shape) for key, r in _routes(source).items()}
-            is_shared = source.grad is not None and len(source.stages) > 1
-            if is_shared:
-                axis, stages = quoted(str(self.ranks.pipeline)), tuple(sorted(source.stages))
-                hops["reduce"].append(f"among_stages({axis}, {stages})")
+            stages = self.ranks.positions(source)
+            if is_shared := source.grad is not None and len(stages) > 1:
+                hops["reduce"].append(f"among_stages({quoted(str(self.ranks.pipeline))}, {stages})")
             options = [f"{key}=[{', '.join(calls)}]" for key, calls in hops.items() if calls]
+            if source.optimizer and (hops.get("slice") or hops.get("gather")):
+                options.append(f"splits={literal(tuple(map(split_text, source.optimizer.dims)))}")
             if options:
                 alike[", ".join(options + ["joins_stages=True"] * is_shared)].append(value.name)
         return [f"Reduction({names_text(n)}, {how})" for how, n in alike.items()]

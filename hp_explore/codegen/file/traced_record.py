@@ -1,14 +1,14 @@
 """The source of the `TracedCall` record, which an exported file compares each call with."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 
 from hp_explore.codegen.emit.expressions import RawSource, literal
 from hp_explore.codegen.emit.name_lists import names_text
+from hp_explore.codegen.file.contents import ExportedCall, StateValue
 from hp_explore.codegen.file.storage import StorageLines
 from hp_explore.codegen.modules.signature import like, pattern, signature_of
 from hp_explore.codegen.select import Selector
@@ -19,51 +19,35 @@ from hp_explore.graph.walk import regions_in
 _LISTS = (torch.nn.ModuleList, torch.nn.ModuleDict, torch.nn.Sequential)
 
 
-class StateValue(NamedTuple):
-    """A piece of Python state, with the `summary` of its value."""
-
-    module: str
-    path: str
-    value: Any
-
-
-@dataclass(frozen=True)
-class AcceptedCalls:
-    """How a call may differ from the traced one. The runtime's `TracedCall` has these fields."""
-
-    names: Mapping[Value, Mapping[int, str]] = field(default_factory=dict)  # Of inputs' dimensions.
-    sizes: Mapping[str, range] = field(default_factory=dict)
-    why_fixed: str = ""
-    equal_on: Sequence[str] = ()
-    any_mode: bool = False
-    state: Sequence[StateValue] = ()
-    caches: Sequence[StateValue] = ()
-    unset: Sequence[str] = ()
-    unchecked: Mapping[str, str] = field(default_factory=dict)
+def traced_text(calls: Sequence[ExportedCall], storage: StorageLines) -> str:
+    """The first call's record has what all the calls ask of the model, and the others' records."""
+    selector, every = calls[0].selector, [each.accepted for each in calls]
+    others = [RawSource(_record(each, {})) for each in calls[1:]]
+    fields: dict[str, Any] = {
+        "modules": _modules(selector),
+        "frozen": _names(storage.frozen()),
+        "tied": storage.tied(),
+        **({} if all(each.any_mode for each in every) else _modes(selector)),
+        "state": _grouped([value for each in every for value in each.state]),
+        "caches": _grouped([value for each in every for value in each.caches]),
+        "unchecked": {key: name for each in every for key, name in each.unchecked.items()},
+        "others": others,
+    }
+    if (program := selector.ranks.program).root.has_autocast:
+        fields["autocast"] = str(program.autocast or "off")
+    return _record(calls[0], fields)
 
 
-def traced_text(selector: Selector, storage: StorageLines, accepted: AcceptedCalls) -> str:
-    root, refer = selector.calls.root, selector.namespace.refer
+def _record(call: ExportedCall, fields: dict[str, Any]) -> str:
+    root, refer, accepted = call.selector.calls.root, call.selector.namespace.refer, call.accepted
 
     def tensor(value: Value) -> str:
         return like(root.arguments[value], refer, accepted.names.get(value))
 
     given = signature_of(root).given
     arguments = {name: RawSource(pattern(each, tensor, refer)) for name, each in given.items()}
-    fields: dict[str, Any] = {
-        "modules": _modules(selector),
-        "sizes": dict(accepted.sizes),
-        "why_fixed": accepted.why_fixed,
-        "equal_on": list(accepted.equal_on),
-        "frozen": _names(storage.frozen()),
-        "tied": storage.tied(),
-        **({} if accepted.any_mode else _modes(selector)),
-        "state": _grouped(accepted.state),
-        "caches": _grouped(accepted.caches),
-        "unchecked": dict(accepted.unchecked),
-    }
-    if (program := selector.ranks.program).root.has_autocast:
-        fields["autocast"] = str(program.autocast or "off")
+    own = {"why_fixed": accepted.why_fixed, "equal_on": list(accepted.equal_on)}
+    fields = {"sizes": dict(accepted.sizes)} | own | fields
     shown = [f"{k}={literal(v, refer)}" for k, v in fields.items() if v or k == "training"]
     return f"TracedCall({', '.join([literal(arguments, refer), *shown])})"
 

@@ -1,10 +1,13 @@
 """Collects what an exported file accepts besides the traced call, or refuses the model."""
 
+import functools
+from collections.abc import Collection
+
 from hp_explore.capture.record import is_operator
-from hp_explore.codegen.file.traced_record import AcceptedCalls
+from hp_explore.codegen.file.contents import AcceptedCalls
 from hp_explore.codegen.guards.conditions import unchecked_conditions
 from hp_explore.codegen.guards.equal_shards import axes_needing_equal_shards
-from hp_explore.codegen.guards.other_sizes import OtherSizes
+from hp_explore.codegen.guards.other_sizes import OtherSizes, steps_of_sizes
 from hp_explore.codegen.guards.size_ranges import SizeRanges
 from hp_explore.codegen.guards.state_guards import StateGuards
 from hp_explore.codegen.modules.containers import holds_tensors, is_plain, leaves
@@ -13,15 +16,20 @@ from hp_explore.errors import PlanError
 from hp_explore.graph.program import Program, Value
 
 
-def accepted_calls(selector: Selector) -> AcceptedCalls:
+def accepted_calls(selector: Selector, fixed: Collection[str] = ()) -> AcceptedCalls:
     program = selector.ranks.program
     if is_operator(program.root.callee):
         return AcceptedCalls()
     _refuse_tensors_in_objects(program)
-    other_sizes = OtherSizes(selector)
+    other_sizes = OtherSizes(selector, fixed)
     state = StateGuards(selector, other_sizes)
-    ranges = SizeRanges(other_sizes.traced, other_sizes.sample, selector.ranks.mesh.size)
+    formulas, ranks = other_sizes.formulas, selector.ranks
+    ranges = SizeRanges(
+        other_sizes.traced, other_sizes.sample, ranks.mesh.size, steps_of_sizes(ranks)
+    )
     sizes = ranges.widest()
+    if formulas.varying() and not (ranges.holds_inside(sizes) and formulas.are_whole(sizes)):
+        sizes = {}
     names = {
         value: {dim: name for dim, name in enumerate(named) if name and name in sizes}
         for value, named in other_sizes.names.items()
@@ -31,12 +39,14 @@ def accepted_calls(selector: Selector) -> AcceptedCalls:
         names,
         sizes,
         ranges.why_fixed(sizes),
-        axes_needing_equal_shards(selector, names),
+        axes_needing_equal_shards(selector, names, formulas.varying()),
         any_mode,
         state.settings(other_sizes.accepted),
         state.caches(),
         state.unset(),
         unchecked_conditions(selector),
+        other_sizes.traced.get("batch", 0) / ranks.plan.microbatches in sizes.get("batch", ()),
+        functools.partial(formulas.for_any_size, ranges=sizes),
     )
 
 

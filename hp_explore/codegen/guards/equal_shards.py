@@ -10,7 +10,7 @@ from hp_explore.rules.kernels import mean_part
 
 
 def axes_needing_equal_shards(
-    selector: Selector, names: Mapping[Value, Mapping[int, str]]
+    selector: Selector, names: Mapping[Value, Mapping[int, str]], in_formulas: set[str]
 ) -> list[str]:
     """The axes that shard a size which may vary, if the code assumes equal shards on them."""
     ranks = selector.ranks
@@ -20,8 +20,8 @@ def axes_needing_equal_shards(
         for dim in named
         for axis in axes_of(ranks.sources[value].local.layout.dims[dim])
     }
-    if not axes:
-        return []
+    if not axes or in_formulas:  # A formula may stand for an unsharded size.
+        return sorted(axes)
     resizes = (x for _, first in selector.in_use() for x in selector.select(first).resizes)
     if any(not factor.divided for resize in resizes for factor in resize.factors.values()):
         return sorted(axes)  # It computes an unsharded size as the local one times the ranks.

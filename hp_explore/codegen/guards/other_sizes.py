@@ -3,10 +3,10 @@
 The model is traced and inferred again there, and the same code must do that program's steps.
 """
 
-import ast
 import contextlib
 import functools
-from collections.abc import Callable, Iterator, Sequence
+import math
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -15,11 +15,13 @@ from hp_explore.capture.example_inputs import resized, with_example
 from hp_explore.capture.record import record_like
 from hp_explore.capture.state.tracked import Decision, rounds
 from hp_explore.capture.watch import Watch
-from hp_explore.codegen.emit.listing import Form, Rewrite
+from hp_explore.codegen.emit.listing import Form
 from hp_explore.codegen.emit.reshard_calls import reshard_text
+from hp_explore.codegen.file.loss import counts_text, loss_of
 from hp_explore.codegen.file.parallelize import is_random
 from hp_explore.codegen.file.storage import StorageLines
 from hp_explore.codegen.guards.resize_ir import resize_ir
+from hp_explore.codegen.guards.size_formulas import SizeFormulas
 from hp_explore.codegen.guards.size_ranges import ENDS, Sizes
 from hp_explore.codegen.modules.containers import leaves
 from hp_explore.codegen.modules.module_call import ModuleCall
@@ -27,12 +29,15 @@ from hp_explore.codegen.select import Selector
 from hp_explore.codegen.validate.compare import validate
 from hp_explore.codegen.validate.on_shards import Rejected, copy_modules
 from hp_explore.errors import ExploreError
+from hp_explore.graph.mask_shortcuts import MASKS, holds_for_any_values
 from hp_explore.graph.program import Operand, Program, StateRead, Value
 from hp_explore.graph.pytree import flat
+from hp_explore.graph.walk import ancestors
 from hp_explore.inference import partition
+from hp_explore.inference.analysis.dimension_names import dimension_names
 from hp_explore.inference.analysis.input_dims import input_names
-from hp_explore.inference.steps import Compute, RankProgram, Reshard
-from hp_explore.layout.split import ZIGZAG, Split, axes_of, is_even, ways
+from hp_explore.inference.steps import Compute, RankProgram, Reshard, all_steps
+from hp_explore.layout.split import ZIGZAG, Split, axes_of, is_even, piece_count, ways
 
 _MOST_COMPARED_ELEMENTS = 4096
 
@@ -44,18 +49,21 @@ class Watched(NamedTuple):
 
 
 class OtherSizes:
-    def __init__(self, selector: Selector) -> None:
+    def __init__(self, selector: Selector, fixed: Collection[str] = ()) -> None:
         self.selector, self.ranks, self.program = selector, selector.ranks, selector.ranks.program
         self.names = _named_dimensions(self.program)
         self.accepted: list[Program] = []  # Those that the code was found to be right for.
         self.ways: Sizes = {}
         self.traced: Sizes = {}
-        for name in ENDS:
+        for name in (name for name in ENDS if name not in fixed):
             splits = set(self._splits(name))
             if len(splits) == 1 and _is_regular(*(dim := splits.pop())):
                 self.ways[name] = ways(dim[1])
                 self.traced[name] = dim[0] // self.ways[name]
         self._watch_options = {"hashable": False, "follows_len": False}
+        self.formulas = SizeFormulas(self.traced)
+        self._is_weighed = self.ranks.plan.microbatches > 1  # Then `loss_counts` must hold too.
+        self._arrangement = _arrangement(selector, self._is_weighed)
 
     def _splits(self, name: str) -> Iterator[tuple[int, Split]]:
         for value, names in self.names.items():
@@ -97,18 +105,26 @@ class OtherSizes:
         """Python's decisions by size when a rank has `sizes`, or None if the code is wrong."""
         unsharded = {name: size * self.ways[name] for name, size in sizes.items()}
         calls = self.program.calls
-        reads_values = any(not call.results or call.op.shapes_depend_on_data for call in calls)
+        guards = [call for call in calls if not call.results and not holds_for_any_values(call)]
+        reads_values = bool(guards) or any(call.op.shapes_depend_on_data for call in calls)
+        read = {
+            x
+            for call in [*ancestors(x for g in guards for x in g.operands), *guards]
+            for x in call.operands
+        }
+        read |= {*self.names} if any(call.op.shapes_depend_on_data for call in calls) else set()
 
         def sized(value: Value, tensor: torch.Tensor) -> torch.Tensor:
             dims = zip(self.names[value], tensor.shape, strict=True)
-            tensor = tensor if reads_values else tensor.detach().to("meta")
+            is_read = reads_values and (value.name not in MASKS or value in read)
+            tensor = tensor if is_read else tensor.detach().to("meta")
             tensor = tensor.requires_grad_(value.type.requires_grad)
             return resized(tensor, [unsharded.get(name or "", size) for name, size in dims])
 
         watch = Watch(**self._watch_options)
         program = self._trace(with_example(self.program, sized), make_tracer=watch.tracer)
         decisions, count = watch.log.decisions, len(watch.log.decisions)
-        if not self._holds(program, watch):
+        if not self._holds(program, watch, sizes):
             return None
         # Where the shards round the same numbers as the unsharded model, they get the same.
         on_model, on_shards = (
@@ -128,9 +144,9 @@ class OtherSizes:
         if any(region.training != root.region.training for region in self.selector.calls.by_region):
             return False
         copy.train(not root.region.training)
-        return self._holds(self._trace(callee=copy), Watch(**self._watch_options))
+        return self._holds(self._trace(callee=copy), Watch(**self._watch_options), self.traced)
 
-    def _holds(self, program: Program | None, watch: Watch) -> bool:
+    def _holds(self, program: Program | None, watch: Watch, sizes: Sizes) -> bool:
         if program is None or not self._changes_no_more(program):
             return False
         plan = self.ranks.plan.replace(model=None, microbatches=1)  # A call is one microbatch.
@@ -143,8 +159,10 @@ class OtherSizes:
             del watch.log.decisions[before:]
             with contextlib.suppress(ExploreError, Rejected):
                 other = Selector(inferred(program), self.selector.namespace)
-                is_alike = _arrangement(other) == _arrangement(self.selector)
-                if is_alike and self._code_holds(other, watch):
+                is_alike = _arrangement(other, self._is_weighed) == self._arrangement
+                self._printed: list[tuple[str, str]] = []
+                is_same_code = is_alike and self._code_holds(other, watch)
+                if is_same_code and self.formulas.admit(self._printed, sizes):
                     self.accepted.append(program)
                     return True
         return False
@@ -181,7 +199,11 @@ class OtherSizes:
             return other.rewrite(resized_call).text == self.selector.rewrite(call).text
         selection = self.selector.select(call)
         if selection.form is Form.PRINTED:
-            return _code(other.printed(resized_call)) == _code(self.selector.printed(call))
+            texts = self.selector.printed(call).text, other.printed(resized_call).text
+            self._printed.append(texts)
+            return (
+                texts[0] == texts[1] or not rules
+            )  # A rule's wrapper leaves no place for formulas.
         if selection.make is None or other.why_only_printed(resized_call):
             return False
         ours, theirs = call.region, resized_call.region
@@ -230,24 +252,41 @@ def _named_dimensions(program: Program) -> dict[Value, tuple[str | None, ...]]:
     return {value: tuple(named) for value, named in names.items()}
 
 
+def steps_of_sizes(ranks: RankProgram) -> Sizes:
+    """What each size on a rank must be a multiple of, to be sharded evenly throughout."""
+    given, found = _named_dimensions(ranks.program), dict.fromkeys(ENDS, 1)
+    inputs = [ranks.sources[value].local for value in given]
+    firsts = {
+        name: (size, split)
+        for local in reversed(inputs)
+        for name, size, split in zip(
+            given[local.value], local.value.type.shape, local.layout.dims, strict=True
+        )
+    }
+    names = dimension_names(ranks.program) | given
+    for local in (*inputs, *(x for step in all_steps(ranks.steps) for x in step.makes)):
+        dims = zip(
+            names.get(local.value, ()), local.value.type.shape, local.layout.dims, strict=False
+        )
+        for name, size, split in dims:
+            if split and name in found and name in firsts and size == firsts[name][0]:
+                pieces = piece_count(split) if _is_regular(size, split) else 1
+                found[name] = math.lcm(
+                    found[name], pieces // math.gcd(pieces, ways(firsts[name][1]))
+                )
+    return found
+
+
 def _is_regular(size: int, split: Split) -> bool:
     return (
         size > 0 and len(axes_of(split)) + (ZIGZAG in split) == len(split) and is_even(size, split)
     )
 
 
-def _code(rewrite: Rewrite) -> str:
-    """A forward's text without a pipeline's dispatching `forward`, which holds traced sizes.
-
-    Only a direct call of the model uses those sizes, and it checks them itself.
-    """
-    code = ast.unparse(ast.parse(rewrite.text))  # Layouts in comments may count the batch.
-    return code.split("\ndef stage_0(")[-1]
-
-
-def _arrangement(selector: Selector) -> list[Any]:
+def _arrangement(selector: Selector, is_weighed: bool) -> list[Any]:
     """The layouts, sharding and reductions that lie outside the forwards."""
     ranks, storage = selector.ranks, StorageLines(selector.calls)
     ends = [ranks.sources[value].local for value in ranks.program.inputs.values()]
     layouts = [(local.layout, local.grad) for local in (*ends, *ranks.outputs)]
-    return [layouts, list(storage.sharding()), storage.reductions()]
+    counts = is_weighed and counts_text(loss_of(ranks.program), selector.namespace)
+    return [layouts, storage.arrangement(), counts]

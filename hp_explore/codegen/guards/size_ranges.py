@@ -37,19 +37,34 @@ class _Flip(NamedTuple):
 
 
 class SizeRanges:
-    def __init__(self, traced: Sizes, sample: Sample, devices: int) -> None:
-        self.traced, self.devices = traced, devices
+    def __init__(self, traced: Sizes, sample: Sample, devices: int, steps: Sizes) -> None:
+        self.traced, self.devices, self.steps = traced, devices, steps
         self._sample = functools.cache(lambda sizes: sample(dict(sizes)))
         self._reasons: dict[str, Decision] = {}
         self._splits_left = 0
 
     def widest(self) -> Ranges:
         """The widest ranges found: of both sizes at once where that holds, else of each."""
-        full = {name: self._widest(name, 1) for name in self.traced}
+        full = {name: self._widest(name, self.steps[name]) for name in self.traced}
         if not full or self.hold(full):
             return full
+        # For one row or a handful of tokens, inference may choose otherwise.
+        if len(full) > 1 and self._at({name: each[0] for name, each in full.items()}) is None:
+            for lows in ((1, 16), (2, 16), (2, 256)):
+                larger = {
+                    name: each[bisect.bisect_left(each, min(low, self.traced[name])) :]
+                    for low, (name, each) in zip(lows, full.items(), strict=True)
+                }
+                if self.hold(larger):
+                    return larger
         found = {name: each for name in self.traced if len(each := self._range(name)) > 1}
         return found if len(found) < 2 or self.hold(found) else dict([*found.items()][:1])
+
+    def holds_inside(self, ranges: Ranges) -> bool:
+        """Tries sizes that lie on no line through the ends and the traced ones."""
+        shares = dict(zip(ranges, (0.37, 0.61), strict=False))
+        inside = {name: each[int(len(each) * shares[name])] for name, each in ranges.items()}
+        return self._at(self.traced | inside) is not None
 
     def why_fixed(self, ranges: Ranges) -> str:
         return "".join(
@@ -118,7 +133,8 @@ class SizeRanges:
         def holds(low: int, top: int, step: int) -> bool:
             return self.hold({name: range(low, top + 1, step)})
 
-        steps = dict.fromkeys((1, math.gcd(size, self.devices), size))
+        least = self.steps[name]
+        steps = dict.fromkeys((least, math.lcm(least, math.gcd(size, self.devices)), size))
         step = next((n for n in steps if holds(size, size + n, n)), None)
         if step is None:
             return range(size, size + 1)

@@ -9,7 +9,7 @@ from typing import Any
 
 from hp_explore.capture.state.reads import value_of
 from hp_explore.capture.watch import ArgumentUse
-from hp_explore.codegen.file.traced_record import StateValue
+from hp_explore.codegen.file.contents import StateValue
 from hp_explore.codegen.guards.other_sizes import OtherSizes
 from hp_explore.codegen.select import Selector
 from hp_explore.errors import PlanError

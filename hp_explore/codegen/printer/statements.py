@@ -22,6 +22,7 @@ from hp_explore.codegen.modules.module_call import Item, ModuleCall
 from hp_explore.codegen.modules.signature import local_sizes
 from hp_explore.codegen.printer.body import NEVER, FunctionBody
 from hp_explore.codegen.printer.local_calls import local_call_text
+from hp_explore.graph.mask_shortcuts import holds_for_any_values
 from hp_explore.graph.program import Call, Operand, Value
 from hp_explore.graph.spans import place
 from hp_explore.inference.steps import Block, Compute, Control, Enter, Leave, Reshard, Send, Step
@@ -66,6 +67,9 @@ class Printer(FunctionBody):
         is_lone = not call.spans and len(step.results) == 1
         hints = self._hints(call.spans, len(step.results), "out" if is_lone else call.op.name)
         operands = [self.name(local) for local in step.operands]
+        if not step.results and holds_for_any_values(call):
+            self.emit("# What follows is right whatever that gives.", step)
+            return
         if not step.results:
             observed = self.to_text(call.observed)
             text = self._call(step, operands)

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple, Self
 import torch
 import torch.distributed as dist
 
-from hp_explore.codegen.runtime.gradients import Gradients, Reduction
-from hp_explore.codegen.runtime.install import CONSTANTS, KEPT, STORED
+from hp_explore.codegen.runtime.current_call import CALL, in_call
+from hp_explore.codegen.runtime.install import CONSTANTS, FIRST_NAMES, KEPT, STORED
 from hp_explore.codegen.runtime.mesh import MESH
 from hp_explore.codegen.runtime.value_checks import require
 from hp_explore.graph.state_values import UNSET, any_like, state_at, summary
@@ -37,6 +37,7 @@ class TracedCall(NamedTuple):
     caches: Sequence[tuple[Sequence[str], str, Any]] = ()  # These are emptied before each call.
     unchecked: Mapping[str, str] = NONE  # Condition: module.
     autocast: str = ""  # If its casts are written out: its dtype around the call, or "off".
+    others: Sequence[Any] = ()  # Records of calls with other arguments, which the file takes too.
 
 
 def require_model(model: Any, traced: TracedCall) -> None:
@@ -75,8 +76,8 @@ def require_ties(params: Mapping[str, torch.Tensor], tied: Sequence[Sequence[str
 class Guard:
     """The guard that `parallelize` keeps on a model. It finds modules by name, in a copy too."""
 
-    def __init__(self, model: Any, traced: TracedCall, gradients: Gradients) -> None:
-        self.traced, self.gradients, self.grid = traced, gradients, MESH.grid
+    def __init__(self, model: Any, traced: TracedCall, engine: Any) -> None:
+        self.traced, self.engine, self.grid = traced, engine, MESH.grid
         self.constants, self.kept, self.frozen = dict(CONSTANTS), dict(KEPT), set(traced.frozen)
         self.function = None if isinstance(model, torch.nn.Module) else model
         modules = () if self.function else model.named_modules(remove_duplicate=False)
@@ -84,13 +85,17 @@ class Guard:
         for name, module in modules:
             vars(module).setdefault("traced_as", []).append(name)
             names[name] = len(names)
-        own = [name for name in STORED if name not in CONSTANTS]
+        firsts: dict[torch.Tensor, str] = {}
+        for members in () if self.function else (model.named_parameters, model.named_buffers):
+            for name, tensor in members(remove_duplicate=False):
+                FIRST_NAMES[name] = firsts.setdefault(tensor, name)
+        own = [name for name in STORED if STORED[name].is_weight and name not in CONSTANTS]
         self.weights = sorted(own, key=lambda name: names.get(name.rpartition(".")[0], 0))
         self.needed = [name for each in traced.modules.values() for name in each if name in names]
 
     def __deepcopy__(self, memo: Any) -> Self:
         made = object.__new__(type(self))
-        vars(made).update(vars(self), gradients=self.gradients.unattached())
+        vars(made).update(vars(self), engine=self.engine.unattached())
         return made
 
     def __reduce__(self) -> Any:
@@ -105,6 +110,11 @@ class Guard:
             raise ValueError(f"{gone} was replaced after parallelize(). Put it back, {AGAIN}")
         return found
 
+    def engine_for(self, model: Any) -> Any:
+        self.engine.reshard(model)
+        self.follow_weights(model, self.modules(model))
+        return self.engine
+
     def follow_weights(self, model: Any, modules: Mapping[str, Any]) -> None:
         """Checks the weights that the model has now, and hooks their gradient reductions."""
 
@@ -112,7 +122,11 @@ class Guard:
             places = ((name, name.rpartition(".")) for name in names)
             return {n: getattr(modules[at], key) for n, (at, _, key) in places if at in modules}
 
-        weights = {name: x for name, x in self.constants.items() if name in STORED}
+        weights = {
+            name: x
+            for name, x in self.constants.items()
+            if name in STORED and STORED[name].is_weight
+        }
         weights |= current(self.weights)
         for name, weight in weights.items():
             STORED[name].require(name, weight)
@@ -129,17 +143,18 @@ class Guard:
                     f"{name} is no parameter of the traced model, so the plan does not "
                     f"reduce its gradient. Remove or freeze it, {AGAIN}"
                 )
-        self.gradients.attach(weights)
+        self.engine.attach(weights)
 
-    def before_call(self, model: Any, given: dict[str, tuple[Any, Any]]) -> None:
-        """Runs every check. `given` pairs each argument with its traced pattern."""
+    def before_call(self, model: Any, pairs: Callable[[TracedCall], Any]) -> dict[str, int]:
+        """Runs every check, and gives the facts of the call. `pairs` has arguments and patterns."""
         if not torch.equal(MESH.grid, self.grid):
             raise ValueError(
                 "parallelize() has since been called with other ranks, and a file serves one "
                 "mesh. Import a copy of the file for each mesh."
             )
         CONSTANTS.update(self.constants)
-        require_arguments(given, self.traced)
+        facts = closest_call(pairs, [self.traced, *self.traced.others])
+        self.engine.before_call()
         modules = self.modules(model)
         self.follow_weights(model, modules)
         require_state(modules, self.traced)
@@ -151,23 +166,55 @@ class Guard:
                     f"{name} was changed after parallelize() had copied it. Change "
                     f"CONSTANTS[{name!r}] instead, or make it a buffer of the model."
                 )
+        return facts
 
 
-def require_arguments(given: dict[str, tuple[Any, Any]], traced: TracedCall) -> None:
+def closest_call(pairs: Callable[[TracedCall], Any], calls: list[TracedCall]) -> dict[str, int]:
+    """Which of the traced calls this one is like, and its sizes. It raises if it is like none."""
+
+    def unlike(traced: TracedCall) -> int:
+        return sum((got is None) != (want is None) for got, want in flat(pairs(traced)))
+
+    def flat(given: Mapping[str, Any]) -> Iterable[tuple[Any, Any]]:
+        for got, want in given.values():
+            is_dict = isinstance(got, dict) and isinstance(want, dict)
+            yield from ((got.get(k), want.get(k)) for k in got | want) if is_dict else [(got, want)]
+
+    errors = []
+    for traced in sorted(calls, key=unlike) if calls[1:] else calls:
+        try:
+            sizes = require_arguments(pairs(traced), traced)
+        except ValueError as error:
+            errors.append(error)
+            continue
+        if traced.equal_on and not CALL.sizes_agree:
+            require_equal_shards(sizes, traced)
+        require_sizes(sizes, traced)
+        return {"like": [*map(id, calls)].index(id(traced)), **sizes}
+    raise errors[0]
+
+
+def require_arguments(given: dict[str, tuple[Any, Any]], traced: TracedCall) -> dict[str, int]:
     seen: dict[str, int] = {}
     for name, (got, want) in given.items():
         require(name, got, want, seen, traced.why_fixed)
-    if traced.equal_on:
-        own = [seen[name] for name in traced.sizes]
-        ends = torch.tensor([own, [-size for size in own]], device=MESH.device)
-        for axis in traced.equal_on:
-            dist.all_reduce(ends, dist.ReduceOp.MAX, MESH.groups[axis].process_group)
-        for name, most, least in zip(traced.sizes, *ends.tolist(), strict=True):
-            if most != -least:
-                raise ValueError(
-                    f"The {name} size is {-least} on one rank and {most} on another, but this "
-                    "plan needs equal shards. Pad the batch, or drop an uneven last one."
-                )
+    return seen
+
+
+def require_equal_shards(seen: dict[str, int], traced: TracedCall) -> None:
+    own = [seen[name] for name in traced.sizes]
+    ends = torch.tensor([own, [-size for size in own]], device=MESH.device)
+    for axis in traced.equal_on:
+        dist.all_reduce(ends, dist.ReduceOp.MAX, MESH.groups[axis].process_group)
+    for name, most, least in zip(traced.sizes, *ends.tolist(), strict=True):
+        if most != -least:
+            raise ValueError(
+                f"The {name} size is {-least} on one rank and {most} on another, but this "
+                "plan needs equal shards. Pad the batch, or drop an uneven last one."
+            )
+
+
+def require_sizes(seen: dict[str, int], traced: TracedCall) -> None:
     for name, allowed in traced.sizes.items():
         if seen[name] not in allowed:
             raise ValueError(
@@ -221,7 +268,8 @@ def require_conditions(model: Any, traced: TracedCall) -> None:
     if not traced.unchecked:
         return
     weights = model.parameters() if isinstance(model, torch.nn.Module) else ()
-    now = {MESH.device.type, *map(str, {weight.dtype for weight in weights})}
+    dtypes = {vars(model).get("runs_in_dtype") or weight.dtype for weight in weights}
+    now = {MESH.device.type, *map(str, dtypes)}
     if torch.is_autocast_enabled(MESH.device.type) and not traced.autocast:
         now.add(str(torch.get_autocast_dtype(MESH.device.type)))
     if not torch.is_grad_enabled():
@@ -233,22 +281,25 @@ def require_conditions(model: Any, traced: TracedCall) -> None:
         )
 
 
-def guarded(
-    model: Any, forward: Any, traced: TracedCall, reductions: list[Reduction], bucket_bytes: int
-) -> Any:
+def guarded(model: Any, forward: Any, traced: TracedCall, engine: Any) -> Any:
     """The model, or the traced function's `forward`, with the check before each call."""
-    guard = Guard(model, traced, Gradients(reductions, bucket_bytes))
+    guard = Guard(model, traced, engine)
     signature = inspect.signature(forward)
 
-    def check(owner: Any, args: Any, kwargs: Any) -> None:
-        given, pairs = signature.bind_partial(*args, **kwargs).arguments, {}
-        for name in traced.arguments | given:
-            parameter = signature.parameters[name]
-            nothing: dict[Any, Any] = {parameter.VAR_POSITIONAL: (), parameter.VAR_KEYWORD: {}}
-            unset = None if parameter.default is parameter.empty else parameter.default
-            default = nothing.get(parameter.kind, unset)
-            pairs[name] = given.get(name, default), traced.arguments.get(name, default)
-        owner.parallel_plan.before_call(owner, pairs)
+    def check(owner: Any, args: Any, kwargs: Any) -> dict[str, int]:
+        given = signature.bind_partial(*args, **kwargs).arguments
+
+        def pairs(like: TracedCall) -> dict[str, tuple[Any, Any]]:
+            found = {}
+            for name in like.arguments | given:
+                parameter = signature.parameters[name]
+                nothing: dict[Any, Any] = {parameter.VAR_POSITIONAL: (), parameter.VAR_KEYWORD: {}}
+                unset = None if parameter.default is parameter.empty else parameter.default
+                default = nothing.get(parameter.kind, unset)
+                found[name] = given.get(name, default), like.arguments.get(name, default)
+            return found
+
+        return owner.parallel_plan.before_call(owner, pairs)
 
     body: Callable[..., Any] = forward if guard.function else forward.__func__
 
@@ -256,11 +307,11 @@ def guarded(
     def call(*args: Any, **kwargs: Any) -> Any:
         eager = torch.compiler.disable(check) if torch.compiler.is_compiling() else check
         owner, given = (call, args) if guard.function else (args[0], args[1:])
-        eager(owner, given, kwargs)
-        if not traced.autocast:
-            return body(*args, **kwargs)
-        with torch.autocast(MESH.device.type, enabled=False):
-            return body(*args, **kwargs)
+        with in_call(**eager(owner, given, kwargs), is_running=True):
+            if not traced.autocast:
+                return body(*args, **kwargs)
+            with torch.autocast(MESH.device.type, enabled=False):
+                return body(*args, **kwargs)
 
     result = call if guard.function else model
     vars(result)["parallel_plan"] = guard

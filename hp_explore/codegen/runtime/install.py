@@ -5,21 +5,27 @@ import inspect
 import itertools
 import math
 import types
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Container, Iterable, Mapping
 from typing import Any, NamedTuple
 
 import torch
 
+from hp_explore.codegen.runtime.current_call import CALL
 from hp_explore.codegen.runtime.mesh import MESH, held, indices
 from hp_explore.graph.torch_private import version_of
 
 
 class Stored(NamedTuple):
-    """The shape of this rank's shard of a weight."""
+    """How a tensor of the model is sharded."""
 
-    shape: tuple[int, ...]
-    largest: int  # The most elements that any rank has.
+    shape: tuple[int, ...]  # As this rank's model shows it.
+    whole: tuple[int, ...]
+    splits: tuple[str, ...] = ()
+    largest: int = 0  # The most elements that any rank has.
+    is_weight: bool = False  # A parameter, or another tensor that is trained.
+    is_partial: bool = False
     is_here: bool = True  # False where only other pipeline stages use it.
+    share_of_stages: float = 1.0  # Of the ranks along the pipeline's axis, how many have it.
 
     def require(self, name: str, weight: torch.Tensor) -> None:
         if self.is_here and weight.shape != self.shape:
@@ -30,6 +36,7 @@ class Stored(NamedTuple):
 
 
 STORED: dict[str, Stored] = {}
+FIRST_NAMES: dict[str, str] = {}  # Those in `STORED`, by the other names of tied tensors.
 CONSTANTS: dict[str, torch.Tensor] = {}
 KEPT: dict[str, tuple[torch.Tensor, int]] = {}  # What those were copied from, and its version.
 
@@ -63,8 +70,12 @@ def shard(model: Any, names: list[str], shape: tuple[int, ...], *splits: str) ->
                 part = part.index_select(dim, mine)
                 largest[dim] = sum(map(len, held(shape[dim], split, dict.fromkeys(MESH.shape, 0))))
         tensor.data, tensor.grad = part, None
-        if tensor.requires_grad or isinstance(tensor, torch.nn.Parameter):
-            STORED[name] = Stored(tuple(part.shape), math.prod(largest))
+        is_weight = tensor.requires_grad or isinstance(tensor, torch.nn.Parameter)
+        STORED[name] = Stored(tuple(part.shape), shape, splits, math.prod(largest), is_weight)
+
+
+def stored_as(name: str, tensor: torch.Tensor) -> Stored:
+    return STORED.get(name) or Stored(tuple(tensor.shape), tuple(tensor.shape))
 
 
 def replicate(model: Any, names: list[str], shape: tuple[int, ...]) -> None:
@@ -73,8 +84,9 @@ def replicate(model: Any, names: list[str], shape: tuple[int, ...]) -> None:
 
 def as_partial(model: Any, names: list[str], hop: Callable[..., torch.Tensor]) -> None:
     """Turns each replicated tensor into this rank's term of a partial reduction."""
-    for tensor in found(model, names):
+    for name, tensor in zip(names, found(model, names), strict=True):
         tensor.data = hop(tensor.detach())
+        STORED[name] = stored_as(name, tensor)._replace(is_partial=True)
 
 
 def to_device(model: torch.nn.Module, others: Iterable[str] = ()) -> None:
@@ -139,10 +151,20 @@ def redecorated(original: Any, body: Callable[..., Any]) -> Any:
     return made if inner is None else functools.update_wrapper(made, changed)
 
 
-def install(model: Any, names: Iterable[str], forward: Callable[..., Any]) -> None:
+def install(
+    model: Any, names: Iterable[str], forward: Callable[..., Any], calls: Container[int] = ()
+) -> None:
+    """Gives the modules this forward: for every call of the model, or for those like `calls`."""
+
+    def beside(other: Callable[..., Any]) -> Callable[..., Any]:
+        return functools.wraps(other)(
+            lambda *args, **kwargs: (forward if CALL.like in calls else other)(*args, **kwargs)
+        )
+
     for name in names:
         module = find(model, name)
-        module.forward = types.MethodType(forward, module)
+        chosen = beside(module.forward.__func__) if calls else forward
+        module.forward = types.MethodType(chosen, module)
 
 
 def on_this_device(forward: Callable[..., Any]) -> Callable[..., Any]:
@@ -164,15 +186,16 @@ def unset(model: Any, names: list[str]) -> None:
 
 
 def without_hooks(model: torch.nn.Module) -> None:
-    """Bypasses the model's forward hooks, whose work is part of its printed forward."""
-    kind = type(model)
-    call = {"__call__": lambda self, *args, **kwargs: self.forward(*args, **kwargs)}
-    model.__class__ = type(kind.__name__, (kind,), call)
+    """Removes the model's forward hooks, whose work is part of its printed forward."""
+    for name in ("_forward_pre_hooks", "_forward_hooks"):
+        vars(model)[name] = type(vars(model)[name])()
 
 
-def patch(model: Any, names: list[str], body: Callable[..., Any]) -> None:
+def patch(
+    model: Any, names: list[str], body: Callable[..., Any], calls: Container[int] = ()
+) -> None:
     """Installs an edited copy of the modules' own forward, inside its decorators."""
-    install(model, names, redecorated(type(find(model, names[0])).forward, body))
+    install(model, names, redecorated(type(find(model, names[0])).forward, body), calls)
 
 
 def replace(model: torch.nn.Module, names: list[str], factory: Callable[..., Any]) -> None:

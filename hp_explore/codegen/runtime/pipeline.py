@@ -1,7 +1,8 @@
 """Pipeline stages: one microbatch by plain sends, or many on `torch.distributed.pipelining`."""
 
+import contextlib
 import contextvars
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -10,13 +11,23 @@ import torch.distributed as dist
 from hp_explore.codegen.runtime.autograd import redistribute
 from hp_explore.codegen.runtime.forward_helpers import tensors_in
 from hp_explore.codegen.runtime.gradients import Many
-from hp_explore.codegen.runtime.install import STORED, found
+from hp_explore.codegen.runtime.install import STORED, found, stored_as
 from hp_explore.codegen.runtime.mesh import MESH, Group, issue
 from hp_explore.codegen.runtime.transport import as_bytes
 from hp_explore.codegen.runtime.value_checks import require
 
 TensorMeta = tuple[tuple[int, ...], torch.dtype, bool]  # The last: whether a gradient returns.
 SCHEDULED: contextvars.ContextVar[Any] = contextvars.ContextVar("received", default=None)
+
+
+@contextlib.contextmanager
+def scheduled(stage: int | None, received: Sequence[torch.Tensor] = ()) -> Iterator[None]:
+    """A call of the model runs this stage alone. For None, it gives what crosses each border."""
+    token = SCHEDULED.set((stage, received))
+    try:
+        yield
+    finally:
+        SCHEDULED.reset(token)
 
 
 def send_all(tensors: Sequence[torch.Tensor], axis: str, step: int) -> None:
@@ -77,7 +88,7 @@ class Anchored(torch.autograd.Function):
 
 def shared_weights(model: Any = None) -> list[torch.Tensor]:
     """The parameters whose gradients this stage sums with others."""
-    buckets = model.parallel_plan.gradients.buckets if model is not None else []
+    buckets = getattr(model.parallel_plan.engine, "buckets", []) if model is not None else []
     return [param for bucket in buckets if bucket.joins_stages for param in bucket.params]
 
 
@@ -91,9 +102,14 @@ def run_stage(
     **inputs: Any,
 ) -> Any:
     """Runs this rank's stage. All but the last return a scalar to call `backward()` on."""
-    stage = MESH.here[axis]
-    if (received := SCHEDULED.get()) is not None:
+    if SCHEDULED.get() is not None:
+        stage, received = SCHEDULED.get()
+        if stage is None:
+            return borders, torch.zeros((), requires_grad=True, device=MESH.device).clone()
         return stages[stage](*model, received, **inputs)
+    if len(stages) > MESH.shape[axis]:
+        raise ValueError("A rank has several stages, which only train_step can run.")
+    stage = MESH.here[axis]
     for name, want in traced.items():  # The sent tensors have the traced sizes.
         require(name, inputs[name], want, {})
     metas = borders[stage - 1] if stage else ()
@@ -109,33 +125,41 @@ def run_stage(
 class Stage(torch.nn.Module):
     """A stage as `PipelineStage` calls it: received tensors by position, inputs by keyword."""
 
-    def __init__(self, model: Any, is_first: bool) -> None:
+    def __init__(self, model: Any, number: int, last: int) -> None:
         super().__init__()
-        self.model, self.is_first = model, is_first
+        self.model, self.number, self.last = model, number, last
+
+    def parameters(self, recurse: bool = True) -> Iterator[Any]:
+        """With ZeRO's pieces, whose gradients a schedule must scale too."""
+        yield from super().parameters(recurse)
+        yield from self.model.parallel_plan.engine.pieces.values()
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        is_deferred = self.model.parallel_plan.gradients.deferred or not torch.is_grad_enabled()
+        is_deferred = self.model.parallel_plan.engine.deferred or not torch.is_grad_enabled()
         if shared_weights(self.model) and not is_deferred:
             raise RuntimeError(
                 "Stages share a weight, so its gradient can be summed only after all "
                 "microbatches. Put schedule.step(...) inside `with accumulating(model):`."
             )
-        token = SCHEDULED.set(() if self.is_first else args)
-        try:
-            made = tensors_in(self.model(*args if self.is_first else (), **kwargs))
-        finally:
-            SCHEDULED.reset(token)
+        with scheduled(self.number, args if self.number else ()):
+            made = tensors_in(self.model(*() if self.number else args, **kwargs))
+        if self.number == self.last:  # A schedule concatenates its microbatches' results.
+            made = [torch.atleast_1d(x) for x in made]
         return made[0].contiguous() if len(made) == 1 else tuple(x.contiguous() for x in made)
+
+
+def stage_process_group(axis: str) -> Any:
+    if (group := MESH.groups[axis]).ranks != sorted(group.ranks):
+        raise ValueError(f"torch.distributed.pipelining needs ranks that ascend along {axis}.")
+    return group.process_group
 
 
 def torch_stage(model: torch.nn.Module, axis: str) -> Any:
     from torch.distributed.pipelining import PipelineStage
 
-    group = MESH.groups[axis]
-    if group.ranks != sorted(group.ranks):
-        raise ValueError(f"torch.distributed.pipelining needs ranks that ascend along {axis}.")
-    stage, count = Stage(model, is_first=group.position == 0), len(group.ranks)
-    return PipelineStage(stage, group.position, count, MESH.device, group=group.process_group)
+    number, count = MESH.here[axis], MESH.shape[axis]
+    stage = Stage(model, number, count - 1)
+    return PipelineStage(stage, number, count, MESH.device, group=stage_process_group(axis))
 
 
 def stage_group(axis: str, stages: tuple[int, ...]) -> Group:
@@ -167,9 +191,10 @@ def sum_gradient_of_stages(x: torch.Tensor, axis: str, stages: tuple[int, ...]) 
     return redistribute(x, backward=[lambda grad: total([grad])[0]])
 
 
-def drop(model: Any, names: list[str]) -> None:
-    """Frees the parameters and buffers that only other stages use. Their names stay."""
+def on_stages(model: Any, names: list[str], axis: str, stages: tuple[int, ...]) -> None:
+    """Frees these parameters and buffers on the ranks of other stages. Their names stay."""
+    is_here, share = MESH.here[axis] in stages, len(stages) / MESH.shape[axis]
     for name, tensor in zip(names, found(model, names), strict=True):
-        tensor.requires_grad_(False).data = tensor.new_empty(0)
-        if name in STORED:
-            STORED[name] = STORED[name]._replace(is_here=False)
+        STORED[name] = stored_as(name, tensor)._replace(is_here=is_here, share_of_stages=share)
+        if not is_here:
+            tensor.requires_grad_(False).data = tensor.new_empty(0)

@@ -1,105 +1,210 @@
-"""A script that shards the unmodified model with `parallelize_module` and `fully_shard`."""
+"""The `torch` format: torch's stock styles on the unmodified model, or else generated forwards."""
 
-from hp_explore.codegen.emit.expressions import literal
-from hp_explore.codegen.emit.imports import import_block
-from hp_explore.codegen.emit.link_runtime import Import, global_names
-from hp_explore.codegen.file.step_notes import step_comment
+import contextlib
+import dataclasses
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from torch import nn
+
+from hp_explore.codegen.emit.expressions import literal, wrapped
+from hp_explore.codegen.emit.name_lists import names_text
+from hp_explore.codegen.emit.namespace import Namespace
+from hp_explore.codegen.exported import torch_file
+from hp_explore.codegen.file.assemble import linked
+from hp_explore.codegen.file.header import header
+from hp_explore.codegen.file.loss import Loss, loss_of
+from hp_explore.codegen.file.step_notes import no_file_can
+from hp_explore.codegen.file.torch_storage import Grouping, dtype_options, units_of
+from hp_explore.codegen.file.training import StepText
+from hp_explore.codegen.guards.other_calls import (
+    takes_labels,
+    text_arguments,
+    traced_with,
+    under_the_same_plan,
+)
+from hp_explore.codegen.guards.other_sizes import steps_of_sizes
+from hp_explore.errors import ExploreError
 from hp_explore.exporters.formats.torch_styles import Styles, style_code
 from hp_explore.exporters.globs import as_globs
+from hp_explore.exporters.hooks.branches import own_branches
 from hp_explore.exporters.hooks.check import HookedModel, hooked, one_tensor_axis
-from hp_explore.exporters.hooks.fsdp import DataParallel, data_parallel
-from hp_explore.exporters.multiline import assignment, spread
-from hp_explore.graph.program import Program
-from hp_explore.graph.pytree import unique
-from hp_explore.graph.repeats import relative_name, repeats_of
-from hp_explore.graph.walk import readers
+from hp_explore.exporters.hooks.fsdp import data_parallel
+from hp_explore.exporters.multiline import assignment
+from hp_explore.exporters.refusal import ExportError, refuse
+from hp_explore.graph.mask_shortcuts import MASKS
+from hp_explore.graph.program import Program, Value
 from hp_explore.inference import RankProgram
-from hp_explore.layout import Mesh
+from hp_explore.layout.split import split_text
+from hp_explore.schedule.on_torch import (
+    for_torch,
+    names_of,
+    unlike_the_plan,
+    zero_axes,
+    zero_stage,
+)
 
 TITLE = "parallelize_module with fully_shard"
 
-_HEADER = '''\
-"""Shards the model with torch's own tensor and data parallelism. Written by hp-explore.
-
-    device_mesh = init_device_mesh("cuda", tuple(AXES.values()), mesh_dim_names=tuple(AXES))
-    model = parallelize(model, device_mesh)
-
-Build the model with the same weights on every rank. Each rank passes its shards of the inputs and
-gets its shards of the outputs, as LAYOUTS has them. Gradients are added up over the ranks, not
-averaged: divide each rank's part of the loss by the global count. Seed all ranks of a tensor group
-alike, so that dropout keeps their replicas equal.
-"""
-'''
-_IMPORTS = {
-    "torch.distributed.device_mesh": ("DeviceMesh",),
-    "torch.distributed.fsdp": ("fully_shard",),
-    "torch.distributed.tensor": ("Replicate", "Shard"),
-    "torch.distributed.tensor.parallel": (
-        *("ColwiseParallel", "PrepareModuleInput", "PrepareModuleOutput", "RowwiseParallel"),
-        *("SequenceParallel", "parallelize_module"),
-    ),
-}
-_START = """
-
+_START = '''\
 def parallelize(model, device_mesh):
-    given = list(zip(device_mesh.mesh_dim_names or (), device_mesh.shape, strict=False))
-    if given != list(AXES.items()):
-        raise ValueError(f"This plan is for the mesh {AXES}, not {dict(given)}.")
-"""
-_REGROUP = """\
-    # fully_shard takes an axis of replicas and one of shards, of the same mesh as the tensor axis.
-    ranks = device_mesh.mesh.permute({order}).reshape({shape})
-    mesh = DeviceMesh(device_mesh.device_type, ranks, mesh_dim_names={names})
-"""
-_TENSOR = """\
-    for styles in [{tables}]:
-        parallelize_module(model, {mesh}, styles)
-"""
+    """Shards `model` in place for this rank, and returns it."""
+    if dict(zip(device_mesh.mesh_dim_names or (), device_mesh.shape, strict=False)) != AXES:
+        raise ValueError(f"This plan is for the mesh {AXES}, not {device_mesh}.")
+    MESH.connect(device_mesh, AXES, groups=[])'''
 _TIE = """\
-    # Each style made a parameter of its own.
-    for name, first in TIED.items():
-        module, _, attribute = name.rpartition(".")
-        setattr(model.get_submodule(module), attribute, model.get_parameter(first))
-"""
-_DATA = """\
-    for module in [*map(model.get_submodule, LAYERS), model]:
-        fully_shard(module, mesh={mesh}, reshard_after_forward=True)
-        module.set_gradient_divide_factor(1.0)
-        module.set_force_sum_reduction_for_comms(True)
-"""
+for name, first in TIED.items():  # Each style made a parameter of its own.
+    module, _, attribute = name.rpartition(".")
+    setattr(model.get_submodule(module), attribute, model.get_parameter(first))"""
+_STYLES = (
+    *("ColwiseParallel", "PrepareModuleInput", "PrepareModuleOutput", "RowwiseParallel"),
+    *("SequenceParallel", "parallelize_module"),
+)
 
 
-def torch_script(rank_program: RankProgram) -> str:
-    found = hooked(rank_program, one_tensor_axis(rank_program, TITLE), TITLE)
-    data, styles = data_parallel(found), Styles(found)
-    program, mesh = rank_program.program, rank_program.mesh
+class _Stock(NamedTuple):
+    """A plan that torch's own styles can express."""
+
+    found: HookedModel
+    styles: Styles
+    grouping: Grouping
+    loss: Loss
+    vocabulary: tuple[str, ...]  # The axes that shard the logits, for a language model's loss.
+
+
+def torch_script(rank_program: RankProgram, *, as_traced: bool = False) -> str:
+    refuse("The torch file", no_file_can(rank_program), python_can=False)
+    try:
+        stock = _stock(rank_program)
+    except ExportError:
+        return torch_file(rank_program, as_traced=as_traced)
+    return _script(rank_program, stock)
+
+
+def _stock(planned: RankProgram) -> _Stock:
+    """Raises `ExportError` if the model needs generated forwards."""
+    if planned.pipeline or not isinstance(planned.program.root.callee, nn.Module):
+        raise ExportError(TITLE, ["It takes one module, on every rank."])
+    ranks, loss, vocabulary = _without_loss(for_torch(planned))
+    found = hooked(ranks, one_tensor_axis(ranks, TITLE), TITLE, whole_step=True)
+    refuse(TITLE, own_branches(ranks.program))
+    data, axes = data_parallel(found), zero_axes(planned)
+    trained = [x for value, x in axes.items() if planned.sources[value].grad] or [*axes.values()]
+    shards = frozenset().union(*(each.state for each in trained))
+    if data.shards or len({each.weight for each in axes.values()}) > 1:
+        raise ExportError(TITLE, ["It shards all parameters alike."])
+    if any(planned.sources[value].grad for value in axes) and not shards <= {*data.replicas}:
+        raise ExportError(TITLE, ["It shards parameters over the batch's axes."])
+    replicas = tuple(name for name in data.replicas if name not in shards)
+    grouping = Grouping(replicas, tuple(x for x in ranks.mesh.shape if x in shards), found.axes)
+    return _Stock(found, Styles(found), grouping, loss, vocabulary)
+
+
+def _without_loss(ranks: RankProgram) -> tuple[RankProgram, Loss, tuple[str, ...]]:
+    """A language model up to its logits, where the file's own loss can take over from there.
+
+    Masks are left out too: the unmodified model makes its own, of a rank's rows.
+    """
+    program, given = ranks.program, text_arguments(ranks.program)
+    if given is None:
+        return ranks, loss_of(program), ()
+    rows = ranks.sources[program.inputs["input_ids"]].local.layout
+    alike = [x for x, v in program.inputs.items() if ranks.sources[v].local.layout == rows]
+    left_out = [name for name in MASKS if name in alike]
+
+    def without(*names: str) -> RankProgram:
+        plain = {name: value for name, value in given.items() if name not in (*left_out, *names)}
+        is_same = len(plain) == len(given)
+        return ranks if is_same else under_the_same_plan(ranks, traced_with(program, plain))
+
+    with contextlib.suppress(ExploreError):
+        if takes_labels(program) and ("labels" in alike or "labels" not in given):
+            plain = {name: value for name, value in given.items() if name != "num_items_in_batch"}
+            is_labelled = "labels" in given and len(plain) == len(given)
+            labelled = program if is_labelled else traced_with(program, plain, "labels")
+            if _only_adds_the_loss(labelled):
+                inner = without("labels", "num_items_in_batch")
+                logits = inner.outputs[[*inner.program.outputs].index("logits")].layout
+                is_plain = logits.dims[:2] == (rows.dims[0], ()) and len(logits.dims[2]) < 2
+                if is_plain and not logits.partials:
+                    return inner, loss_of(labelled), tuple(names_of(logits.with_dim(0, ())))
+        inner = without()
+        return inner, loss_of(inner.program), ()
+    return ranks, loss_of(program), ()
+
+
+def _only_adds_the_loss(program: Program) -> bool:
+    """Whether labels reach nothing but transformers' loss, which reads the returned logits."""
+    made, read = set[Value](), set[Value]()
+    for call in program.calls:
+        if any(span.function == "ForCausalLMLoss" for span in call.spans):
+            made.update(call.results)
+            read.update(call.operands)
+        elif program.inputs["labels"] in call.operands:
+            return False
+    ends = {program.inputs["labels"], program.outputs.get("logits")}
+    return loss_of(program).is_of_causal_lm and read - made == ends
+
+
+def _script(planned: RankProgram, stock: _Stock) -> str:
+    ranks, namespace = stock.found.rank_program, Namespace()
+    step = StepText([dataclasses.replace(ranks, plan=planned.plan)], stock.loss)
     constants = [
-        f"AXES = {literal(dict(mesh.shape))}\n",
-        assignment("LAYOUTS", _layouts(rank_program)),
+        f"AXES = {literal(dict(ranks.mesh.shape))}",
+        assignment("LAYOUTS", _layouts(planned)),
     ]
-    body, mesh_name = _START, "device_mesh"
-    reduces, groups = bool(data.replicas or data.shards), _groups(found, data)
-    if reduces and [name for name, _ in groups.values()] != list(mesh.shape):
-        body, mesh_name = body + _regrouped(mesh, dict(groups.values())), "mesh"
-
-    modules = [name for name, _ in program.root.callee.named_modules(remove_duplicate=False)]
+    modules = [name for name, _ in step.model.named_modules(remove_duplicate=False)]
+    styles = stock.styles
     tables = {"INPUTS": styles.inputs, "WEIGHTS": styles.weights, "OUTPUTS": styles.outputs}
-    if titles := [title for title, table in tables.items() if table]:
-        for title in titles:
-            globs = as_globs(tables[title], modules, spans_dots=False)
-            constants.append(assignment(title, {key: style_code(key, globs[key]) for key in globs}))
-        body += _TENSOR.format(
-            tables=", ".join(titles), mesh=f"{mesh_name}[{literal(found.axes[0])}]"
-        )
-    if tied := _tied(found):
+    for title, table in tables.items():
+        globs = as_globs(table, modules, spans_dots=False) if table else {}
+        entries = {key: style_code(key, style) for key, style in globs.items()}
+        constants += [assignment(title, entries)] if entries else []
+    if tied := _tied(stock.found):
         constants.append(assignment("TIED", tied))
-        body += _TIE
-    if reduces:
-        constants.append(f"LAYERS = {spread('[', map(literal, _layers(program)), ']')}\n")
-        names = [literal(groups[role][0]) for role in ("replicas", "shards") if role in groups]
-        body += _DATA.format(mesh=f"{mesh_name}[{', '.join(names)}]")
-    code = "\n".join(constants) + body + "    return model\n"
-    return f"{_HEADER}{step_comment(rank_program.plan)}\n{_imports(code)}{code}"
+    lines = _lines(planned, stock, step, [title for title in tables if tables[title]], bool(tied))
+    body = [x for line in lines for part in line.split("\n") for x in wrapped(f"    {part}")]
+    for name in _STYLES:
+        namespace.by_path(f"torch.distributed.tensor.parallel.{name}")
+    sizes = {name: range(n, 2 * n, n) for name, n in steps_of_sizes(ranks).items()}
+    settings = step.settings(sizes, VOCABULARY_AXES=stock.vocabulary)
+    notes = [*unlike_the_plan(planned), *step.notes(lambda region: region)]
+    parts = ["\n".join([_START, *body]), *step.functions(namespace)]
+    head = [header(planned, True, notes)]
+    return linked(head, constants, parts, settings, step.offered(), namespace)
+
+
+def _lines(
+    planned: RankProgram, stock: _Stock, step: StepText, tables: list[str], is_tied: bool
+) -> Iterator[str]:
+    """The body of `parallelize`."""
+    grouping, mesh, ranks = stock.grouping, planned.mesh, stock.found.rank_program
+    has_data = bool(grouping.replicas or grouping.shards)
+    tensor = grouping.part(mesh, "mesh", data=not has_data, tensor=True)
+    yield grouping.mesh_line(mesh, "mesh")
+    yield f"engine = model.parallel_plan = TorchEngine(zero={zero_stage(planned)})"
+    if tables:
+        yield f"for styles in [{', '.join(tables)}]:"
+        yield f"    parallelize_module(model, {tensor}, styles)"
+    yield from [_TIE] * is_tied
+    if grouping.tensor or not has_data:
+        yield f"engine.distribute(model, {tensor})"
+    if stock.loss.is_of_causal_lm and "labels" not in ranks.program.inputs:
+        owner = "model.get_base_model()" if hasattr(step.model, "peft_config") else "model"
+        yield f"{owner}.loss_function = causal_lm_loss"
+    yield from step.recompute_lines(lambda region: region)
+    yield from step.precision_lines()
+    yield 'wrap(model, [""], running)'
+    if grouping.tensor:  # Dropout must keep the replicas in a tensor group equal.
+        rows = split_text(step.batch_split())
+        own = f", MESH.position({literal(rows)}, MESH.here)" * (rows != "_" and has_data)
+        yield f'wrap(model, [""], lambda forward: with_common_stream(forward, device_mesh{own}))'
+    if has_data:
+        layers = [units[0] for units in units_of([ranks], lambda name: True).values() if units[0]]
+        data = grouping.part(mesh, "mesh", data=True, tensor=False)
+        options = dtype_options(planned.plan, planned.program)
+        yield f"engine.fully_shard(model, {names_text([*layers, ''])}, {data}{options})"
+    yield "return model"
 
 
 def _layouts(rank_program: RankProgram) -> dict[str, str]:
@@ -108,31 +213,6 @@ def _layouts(rank_program: RankProgram) -> dict[str, str]:
     outputs = zip(program.outputs, rank_program.outputs, strict=True)
     named = inputs | {f"output {name}": local for name, local in outputs}
     return {name: str(local.layout) for name, local in named.items()}
-
-
-def _groups(found: HookedModel, data: DataParallel) -> dict[str, tuple[str, tuple[str, ...]]]:
-    """For each role, the name of its axis in the regrouped mesh, and the plan's axes in it."""
-    shape = found.rank_program.mesh.shape
-    busy = (*data.replicas, *data.shards, *found.axes)
-    roles = {
-        "idle": tuple(name for name in shape if name not in busy),
-        "replicas": data.replicas,
-        "shards": data.shards,
-        "tensor": found.axes,
-    }
-    return {
-        role: (axes[0] if len(axes) == 1 else unique(role, shape), axes)
-        for role, axes in roles.items()
-        if axes or role == "shards"
-    }
-
-
-def _regrouped(mesh: Mesh, groups: dict[str, tuple[str, ...]]) -> str:
-    order = [list(mesh.shape).index(name) for axes in groups.values() for name in axes]
-    sizes = [" * ".join(f"AXES[{literal(n)}]" for n in axes) or "1" for axes in groups.values()]
-    return _REGROUP.format(
-        order=", ".join(map(str, order)), shape=", ".join(sizes), names=literal(tuple(groups))
-    )
 
 
 def _tied(found: HookedModel) -> dict[str, str]:
@@ -145,27 +225,3 @@ def _tied(found: HookedModel) -> dict[str, str]:
         if first:
             tied |= {name: first for name in names if name != first}
     return tied
-
-
-def _layers(program: Program) -> list[str]:
-    """The repeated layers that can be gathered one at a time: no other code reads their weights."""
-    read_by = readers(program)
-    uses = [
-        (value.name, *value.other_names, *(call.region.name for call in read_by.get(value, ())))
-        for value in program.params.values()
-    ]
-    layers: list[str] = []
-    for repeat in repeats_of(program):
-        if any(relative_name(repeat.container, outer) is not None for outer in layers):
-            continue
-        for layer in dict.fromkeys(region.name for region in repeat.regions):
-            inside = [{relative_name(name, layer) is not None for name in names} for names in uses]
-            if {True} in inside and {True, False} not in inside:
-                layers.append(layer)
-    return layers
-
-
-def _imports(code: str) -> str:
-    used = global_names(code)
-    lines = (Import(module, x, x) for module, names in _IMPORTS.items() for x in names if x in used)
-    return "".join(f"{paragraph}\n\n" for paragraph in import_block(lines))

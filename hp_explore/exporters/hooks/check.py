@@ -69,10 +69,15 @@ def one_tensor_axis(rank_program: RankProgram, title: str) -> tuple[str, ...]:
 
 
 def hooked(
-    rank_program: RankProgram, axes: Collection[str], title: str, *, injections: bool = False
+    rank_program: RankProgram,
+    axes: Collection[str],
+    title: str,
+    *,
+    injections: bool = False,
+    whole_step: bool = False,
 ) -> HookedModel:
     """The hooks on `axes`, or an `ExportError` that names the format by its `title`."""
-    refuse(title, not_expressed(rank_program), python_can=False)
+    refuse(title, () if whole_step else not_expressed(rank_program))
     refuse(title, _unsupported_features(rank_program, injections))
     masks = mask_values(rank_program.program)
     parallel = parallel_modules(rank_program, axes)

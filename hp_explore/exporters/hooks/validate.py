@@ -56,7 +56,7 @@ def validate_hooks(rank_program: RankProgram, hooks: dict[Region, Hook], masks: 
         model = with_stubs(rank_program, hooks)
     except (TypeError, RuntimeError) as error:
         raise Rejected(f"The model cannot be copied to try it on shards: {error}") from None
-    local = trace_on_shards(model, args, kwargs, located=True)
+    local = trace_on_shards(model, args, kwargs, located=True, compute_dtype=program.compute_dtype)
     local_masks = mask_values(local, opaque=(op_name(CollectiveStub), op_name(ModuleStub)))
     calls = [
         call

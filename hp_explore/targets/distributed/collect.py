@@ -9,7 +9,7 @@ import torch
 from hp_explore.graph.program import Value
 from hp_explore.inference import list_collectives
 from hp_explore.inference.steps import Collective, Compute, RankProgram, all_steps
-from hp_explore.layout import Axis
+from hp_explore.layout import Axis, Layout
 from hp_explore.targets.distributed import torchrun
 from hp_explore.targets.distributed.messages import RankReport
 from hp_explore.targets.job import Draw, Fault, Job, Mismatch, Outcome, Timing
@@ -42,10 +42,9 @@ def outcome_of(rank_program: RankProgram, job: Job, reports: Sequence[RankReport
         if job.cotangents is not None and value.type.requires_grad:
             # `.grad` has its tensor's shape, also where ZeRO keeps a smaller shard between steps.
             layout = outcome.gradient_layouts[value] = source.local.layout.with_partials()
-            sizes = local_shapes(layout, value.type.shape)
             held = places_in(mesh, pipeline, source.stages)
             outcome.gradients[value] = [
-                _gradient(report, value, sizes[place]) if place in held else None
+                _gradient(report, value, layout, place) if place in held else None
                 for place, report in enumerate(reports)
             ]
     peaks = collections.Counter[object]()
@@ -56,9 +55,15 @@ def outcome_of(rank_program: RankProgram, job: Job, reports: Sequence[RankReport
     return outcome
 
 
-def _gradient(report: RankReport, value: Value, size: tuple[int, ...]) -> torch.Tensor:
-    found = report.gradients.get(key_of(value))
-    return torch.zeros(size, dtype=value.type.dtype) if found is None else found
+def _gradient(report: RankReport, value: Value, layout: Layout, place: int) -> torch.Tensor:
+    shape, found = value.type.shape, report.gradients.get(key_of(value))
+    if found is None:
+        return torch.zeros(local_shapes(layout, shape)[place], dtype=value.type.dtype)
+    if key_of(value) in report.gathered:
+        for dim, held in enumerate(layout.indices(shape, layout.mesh.ranks[place])):
+            found = found.index_select(dim, torch.tensor(held, dtype=torch.long))
+        return found.to(value.type.dtype)
+    return found
 
 
 def record_draws(rank_program: RankProgram, job: Job, reports: Sequence[RankReport]) -> None:

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import os
 import pkgutil
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -40,12 +40,14 @@ class WorkerOptions:
     timeout: float = 300.0  # Seconds that the workers get for a run, once they have started.
     bucket_bytes: int | None = None  # None leaves it to the generated file.
     compile_backend: str | None = None
+    torch_file: Callable[[RankProgram], str] | None = None  # Writes what to run on DTensors.
 
 
 def run_distributed(rank_program: RankProgram, options: WorkerOptions, job: Job) -> Outcome:
     mesh, program = rank_program.mesh, rank_program.program
     paths = _imported_rules(rank_program)
-    text = generate(rank_program).text_as_traced
+    write = options.torch_file
+    text = write(rank_program) if write else generate(rank_program).text_as_traced
     modules = serialize.Modules(program, text, paths)
     shared = _shared_inputs(rank_program, job, options, text, modules)
     own = _rank_inputs(rank_program, job)
@@ -118,7 +120,9 @@ def _on_workers(
             job.progress(0.0 if "start" in text else 0.5, text)
 
     libraries = set(modules.libraries)
-    if shared.compile_backend or shared.steps_optimizer:  # Import once, not in each worker.
+    if (
+        shared.compile_backend or shared.steps_optimizer or options.torch_file
+    ):  # Import once, not in each worker.
         libraries.add(INDUCTOR if shared.compile_backend else DYNAMO)
     threads = max(1, torch.get_num_threads() // size)
     with POOL.reserved(size, libraries, modules.versions, waiting) as folder:
@@ -158,6 +162,7 @@ def _shared_inputs(
         seed=job.seed,
         is_random=is_random(program),
         steps_optimizer=job.cotangents is not None
+        and not options.torch_file
         and isinstance(program.root.callee, nn.Module)
         and any(source.to_optimizer or source.uncut for source in rank_program.sources.values()),
         parallelize_options=buckets,

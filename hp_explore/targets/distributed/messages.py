@@ -2,6 +2,7 @@
 
 import os
 import sys
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -46,6 +47,7 @@ class RankReport:
     gradients: dict[tuple[str, str], torch.Tensor]
     updates: dict[tuple[str, str], torch.Tensor]
     drawn: list[torch.Tensor]
+    gathered: Sequence[tuple[str, str]] = ()  # These gradients were DTensors, and are now whole.
     spans: list[Timing] = field(default_factory=list)
     peak_memory: int | None = None
 

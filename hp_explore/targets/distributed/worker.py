@@ -139,9 +139,9 @@ class _Rank:
         for key, values in shared.meta_values.items():
             _fill(shared.sources[key], values)
         constants = {name: tensor for (_, name), tensor in shared.sources.items()}
-        self.model = generated.parallelize(
-            shared.callee, mesh, constants=constants, **shared.parallelize_options
-        )
+        options = {"constants": constants} if hasattr(generated, "CONSTANTS") else {}
+        options |= shared.parallelize_options
+        self.model = generated.parallelize(shared.callee, mesh, **options)
         self.forward: Callable[..., Any] = self.model
         if shared.compile_backend:
             torch.compiler.reset()
@@ -183,20 +183,33 @@ class _Rank:
     def checked_pass(self) -> RankReport:
         leaves, inputs = self._inputs()
         self.before = {k: _on_cpu(t) for k, t in self._held().items() if k in self.shared.written}
-        with self._recording() as drawn:
-            outputs = self._call(inputs)
-        gradients = {}
-        if self.own.cotangents is not None:
-            self._backward(outputs)
-            sources = self._held() | leaves
-            gradients = {key: t.grad for key, t in sources.items() if t.grad is not None}
+        with self._one_step():
+            with self._recording() as drawn:
+                outputs = self._call(inputs)
+            if self.own.cotangents is not None:
+                self._backward(outputs)
+        sources = (self._held() | leaves).items() if self.own.cotangents is not None else ()
+        gradients: dict[Any, Any] = {key: t.grad for key, t in sources if t.grad is not None}
+        gathered = [key for key, grad in gradients.items() if hasattr(grad, "full_tensor")]
+        gradients |= {key: gradients[key].full_tensor() for key in gathered}
         now = self._held() | dict(zip(leaves, inputs, strict=True))
         return RankReport(
             outputs=[_on_cpu(output) for output in outputs],
             gradients={key: _on_cpu(grad.to_dense()) for key, grad in gradients.items()},
             updates={key: _on_cpu(now[key]) for key in self.shared.written},
             drawn=[_on_cpu(tensor) for tensor in drawn],
+            gathered=gathered,
         )
+
+    @contextlib.contextmanager
+    def _one_step(self) -> Iterator[None]:
+        """On DTensors, the end of a step is what adds up a weight that stages share."""
+        if not hasattr(self.generated, "TorchEngine"):
+            yield
+            return
+        with self.generated.engine_of(self.model).microbatches(self.model, False) as before_last:
+            before_last()
+            yield
 
     @contextlib.contextmanager
     def _recording(self) -> Iterator[list[torch.Tensor]]:
@@ -227,23 +240,25 @@ class _Rank:
         _, inputs = self._inputs()
         profiler.phase = "forward"
         dist.barrier()
-        with (
-            profiler.timing("pass", "forward"),
-            contextlib.nullcontext() if is_compiled else profiler,
-        ):
-            outputs = self._call(inputs)
-        if self.own.cotangents is not None:
-            profiler.phase = "backward"
-            with profiler.timing("pass", "backward"):
-                self._backward(outputs)
-                if optimizer:  # Its all-gathers are listed in the backward pass.
-                    optimizer.step()
+        with self._one_step():
+            with (
+                profiler.timing("pass", "forward"),
+                contextlib.nullcontext() if is_compiled else profiler,
+            ):
+                outputs = self._call(inputs)
+            if self.own.cotangents is not None:
+                profiler.phase = "backward"
+                with profiler.timing("pass", "backward"):
+                    self._backward(outputs)
+                    if optimizer:  # Its all-gathers are listed in the backward pass.
+                        optimizer.step()
         return profiler.spans()[first:]
 
     def release(self) -> None:
         """Free the parameters. Gradient hooks tie them in cycles that the collector cannot see."""
         for tensor in self._held().values():
-            tensor.grad, tensor.data = None, tensor.new_empty(0)
+            if not hasattr(tensor, "full_tensor"):
+                tensor.grad, tensor.data = None, tensor.new_empty(0)
 
 
 def _fill(tensor: torch.Tensor, values: torch.Tensor) -> None:
@@ -256,4 +271,4 @@ def _fill(tensor: torch.Tensor, values: torch.Tensor) -> None:
 
 
 def _on_cpu(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.detach().to("cpu", copy=True)
+    return tensor.detach().to("cpu", copy=True).as_subclass(torch.Tensor)

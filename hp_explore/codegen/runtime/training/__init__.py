@@ -1,0 +1,1 @@
+"""The functions that an exported file offers for a training job, in both of its formats."""

@@ -1,0 +1,24 @@
+"""Where transformers reads a batch's values only to skip a mask that would hide nothing."""
+
+from collections.abc import Sequence
+from pathlib import PurePath
+
+from hp_explore.graph.program import Call, Span
+
+MASKS = ("attention_mask", "position_ids")  # The arguments that masks are made from.
+_SHORTCUTS = (
+    "_ignore_causal_mask_sdpa",
+    "_ignore_bidirectional_mask_sdpa",
+    "find_packed_sequence_indices",
+)
+
+
+def is_mask_shortcut(spans: Sequence[Span]) -> bool:
+    """Whether Python reads a value there. If it gets False, what follows is right for any mask."""
+    if not spans or spans[-1].function not in _SHORTCUTS:
+        return False
+    return PurePath(spans[-1].file).parts[-2:] == ("transformers", "masking_utils.py")
+
+
+def holds_for_any_values(guard: Call) -> bool:
+    return guard.observed is False and is_mask_shortcut(guard.spans)
