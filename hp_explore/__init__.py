@@ -18,6 +18,7 @@ _LAZY = {
     "infer": "hp_explore.sharded",
     "preset": "hp_explore.planning.presets",
     "register_rule": "hp_explore.rules",
+    "scaling": "hp_explore.planning.search",
     "search": "hp_explore.planning.search",
     "target_registry": "hp_explore.targets",
     "trace": "hp_explore.capture",

@@ -47,9 +47,10 @@ def traced(options: argparse.Namespace, plan: Plan | None = None) -> Program:
         )
 
 
-def planned(options: argparse.Namespace) -> RankProgram:
-    plan = plan_with_flags(options.plan, options)
-    return applied(traced(options, plan), plan, options.plan)
+def planned(options: argparse.Namespace, file: str | None = None) -> RankProgram:
+    file = file or options.plan
+    plan = plan_with_flags(file, options)
+    return applied(traced(options, plan), plan, file)
 
 
 def plan_with_flags(file: str, options: argparse.Namespace) -> Plan:

@@ -63,7 +63,10 @@ def parse(arguments: Sequence[str]) -> Namespace:
     where.add_argument("--mesh", type=_mesh, help="such as dp=2,tp=4")
     where.add_argument("--devices", type=_count, metavar="N", help="choose the mesh too")
     where.add_argument("--pins", metavar="PLAN", help="keep this plan's mesh and pins")
-    search.add_argument("--time-limit", type=float, default=30, metavar="SECONDS")
+    where.add_argument("--beat", metavar="PLAN", help="on as many devices as this plan or job has")
+    where.add_argument("--fewest", action="store_true", help="the fewest devices, and more")
+    search.add_argument("--token-budget", type=float, metavar="N", help="for --fewest, as in 15e12")
+    search.add_argument("--time-limit", type=float, metavar="SECONDS", help="(default: 30, or 120)")
     search.add_argument("-o", "--output", metavar="PLAN", help="save the best plan")
 
     diff = command(
@@ -109,10 +112,13 @@ def parse(arguments: Sequence[str]) -> Namespace:
     if options.command == "export" and not options.format and options.output in (None, "-"):
         export.error("name a file with --output, or a format with --format")
     for flag in (f"--{name}".replace("_", "-") for name in PLAN_FLAGS if vars(options).get(name)):
-        if options.command == "search" and not options.pins:
+        is_of_plan = flag in ("--microbatches", "--schedule")
+        if options.command == "search" and is_of_plan and not (options.pins or options.beat):
             search.error(f"{flag} changes a plan's step, so give a plan with --pins")
         if options.command == "diff" and not options.model:
             diff.error(f"{flag} changes only the estimates, so give --model")
+    if options.command == "search" and options.token_budget is not None and not options.fewest:
+        search.error("--token-budget goes with --fewest")
     if options.command == "report":
         options.command, options.format = "export", "report"
     options.jupyter = [each for each in rest if each != "--"]
@@ -134,7 +140,9 @@ def _add_estimate_options(parser: ArgumentParser, prints_figures: bool) -> None:
     )
     group.add_argument("--memory", type=_bytes, metavar="SIZE", help="of one device, such as 40GB")
     group.add_argument(
-        "--trainer", default="torch", help="torch (default), torchtitan, megatron, nanotron or fsdp"
+        "--trainer",
+        default="torch",
+        help="torch (default), torchtitan, megatron, accelerate, nanotron or fsdp",
     )
     if prints_figures:
         group.add_argument("--inference", action="store_true", help="no gradients or optimizer")

@@ -21,3 +21,7 @@ CALIBRATIONS = {
 MEASURED_CARDS = ("a100", "h100")
 # For a step unlike the measured runs. It is a judgement, not a measurement.
 UNCALIBRATED_ERROR = 0.3
+# The largest median error in time. Much of the rest is common to all plans for a job.
+TIED_WITHIN = 0.04
+# The share of a device's memory that a search leaves free, for the error in memory.
+MEMORY_ROOM = 0.08

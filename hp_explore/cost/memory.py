@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from hp_explore.cost.activations import Activations
+from hp_explore.cost.activations import Activations, Allocation
 from hp_explore.cost.kv_cache import cached_bytes
 from hp_explore.cost.loss import implied_loss_costs
 from hp_explore.cost.simulate import RankRun, Simulation
@@ -26,11 +26,15 @@ class Memory:
     def __init__(self, costs: StepCosts, activations: Activations, simulation: Simulation) -> None:
         self.costs, self.simulation, self._activations = costs, simulation, activations
         stages = range(costs.schedule.stages)
-        self._steps: list[list[Compute]] = [[] for _ in stages]
+        steps: list[list[Compute]] = [[] for _ in stages]
         for step in reversed(costs.differentiated):
-            self._steps[step.stage or 0].append(step)
-        self._saved = [list(self._saved_by(stage)) for stage in stages]
-        self._temporary = [self._temporary_of(stage) for stage in stages]
+            steps[step.stage or 0].append(step)
+        parts = [
+            PartMemory(activations, steps[at], [*held.values()], at == stages[-1])
+            for at, held in enumerate(activations.by_stage)
+        ]
+        self._saved = [list(part.saved()) for part in parts]
+        self._temporary = [part.temporary() for part in parts]
         self._saved_bytes = [_total(held) for held in self._saved]
         self._temporary_bytes = [_total(held) for held in self._temporary]
         self._weights = self._weights_by_rank()
@@ -113,39 +117,48 @@ class Memory:
             ]
         return found
 
+
+class PartMemory(NamedTuple):
+    """A stage, or another run of the program's steps, with what it saves for one microbatch."""
+
+    activations: Activations
+    steps: list[Compute]  # Those with a backward pass, the last first.
+    allocations: list[Allocation]
+    has_loss: bool
+
     def _share(self, step: Step | None) -> float:
         """A chunked loss has only one chunk of its logits at a time."""
-        is_loss = step is not None and step.recorded_call in self.costs.loss_calls
+        is_loss = step is not None and step.recorded_call in self.activations.costs.loss_calls
         return self._loss_share if is_loss else 1
-
-    def _saved_by(self, stage: int) -> Iterator[Held]:
-        for size, step, _ in self._activations.by_stage[stage].values():
-            yield Held(size * self._share(step), "activations", step.region.name if step else "")
-        if stage == self.costs.schedule.stages - 1 and self.costs.implied_loss:
-            yield Held(self._loss_share * implied_loss_costs(self.costs).saved, "activations", "")
 
     @property
     def _loss_share(self) -> float:
-        return 1 / self.costs.ranks.plan.loss_chunks
+        return 1 / self.activations.costs.ranks.plan.loss_chunks
 
-    def _temporary_of(self, stage: int) -> list[Held]:
+    def saved(self) -> Iterator[Held]:
+        for size, step, _ in self.allocations:
+            yield Held(size * self._share(step), "activations", step.region.name if step else "")
+        if self.has_loss and (costs := self.activations.costs).implied_loss:
+            yield Held(self._loss_share * implied_loss_costs(costs).saved, "activations", "")
+
+    def temporary(self) -> list[Held]:
         """Find the most that backward holds beyond the saved activations, which it frees."""
-        costs, activations = self.costs, self._activations
+        costs, activations = self.activations.costs, self.activations
         frees: dict[Step | None, float] = defaultdict(float)
-        for size, step, _ in activations.by_stage[stage].values():
+        for size, step, _ in self.allocations:
             frees[step] += size * self._share(step)
-        checkpoints = map(costs.settings.recomputation.checkpoint_of, self._steps[stage])
+        checkpoints = map(costs.settings.recomputation.checkpoint_of, self.steps)
         insides = {
             checkpoint: sum(each.size for each in activations.inside[checkpoint].values())
             for checkpoint in (dict.fromkeys(checkpoints) if activations.inside else ())
             if checkpoint
         }
         most, module, freed = 0.0, "", 0.0
-        if stage == costs.schedule.stages - 1:
+        if self.has_loss:
             loss = implied_loss_costs(costs)
             most, freed = self._loss_share * loss.gradients, self._loss_share * loss.saved
         makes_logits = costs.heads if costs.ranks.plan.loss_chunks > 1 else ()
-        for step in self._steps[stage]:
+        for step in self.steps:
             share = self._loss_share if step.recorded_call in makes_logits else self._share(step)
             extra = costs.differentiated[step].gradients * share - freed
             if insides and (checkpoint := costs.settings.recomputation.checkpoint_of(step)):

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from hp_explore.cost.streams import PassTimes, run_pass
 from hp_explore.cost.tasks import Task, TrainingStep, When
-from hp_explore.schedule.orders import Pass, Schedule, Sender
+from hp_explore.schedule.orders import Pass, Schedule, Sender, sequence_of
 
 # Up to this many passes are all simulated. Past it, the steady state is extended.
 _MOST_PASSES = 20_000
@@ -51,7 +51,7 @@ class Simulation:
         arrived: dict[Sender, float] = {None: 0}
         usual = {key: self._times(*key) for key in self.step.passes}
         ends = (0, last := schedule.microbatches - 1)
-        for rank, work, needed in schedule.in_sequence():
+        for rank, work, needed in sequence_of(schedule):
             kind, stage, microbatch = work
             times = usual[kind, stage]
             if microbatch in ends:

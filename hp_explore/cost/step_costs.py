@@ -222,16 +222,22 @@ def gradient_itemsize(settings: Settings, dtype: torch.dtype) -> int:
 def weight_costs(
     settings: Settings, tensor: TensorType, layouts: WeightLayouts, accumulates: bool
 ) -> WeightCosts:
-    stored, used, accumulated, updated = (
-        shard_elements(tensor.shape, layout) if layout else 0 for layout in layouts
-    )
-    width, device = tensor.dtype.itemsize, settings.device
+    elements = (shard_elements(tensor.shape, layout) if layout else 0 for layout in layouts)
+    return element_costs(settings, tensor.dtype, tuple(elements), accumulates)
+
+
+def element_costs(
+    settings: Settings, dtype: torch.dtype, elements: tuple[int, ...], accumulates: bool
+) -> WeightCosts:
+    """Price weights that have this many elements on a device in each of the `WeightLayouts`."""
+    stored, used, accumulated, updated = elements
+    width, device = dtype.itemsize, settings.device
     gathered = used * width * (used > stored)
     if not settings.training or not accumulated or not updated:
         return WeightCosts(stored * width, gathered=gathered)
-    precision = settings.precision_for(tensor.dtype)
+    precision = settings.precision_for(dtype)
     master = ITEMSIZES[precision.stored] if precision else max(width, 4)
-    reduced = gradient_itemsize(settings, tensor.dtype)
+    reduced = gradient_itemsize(settings, dtype)
     if precision and gathered:  # FSDP stores the master weights alone, and gathers casts of them.
         params, state = stored * master, updated * master * settings.moments
         grads = accumulated * (master if accumulated < used else reduced)

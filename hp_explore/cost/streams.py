@@ -25,7 +25,11 @@ class PassTimes:
 
 
 def run_pass(
-    tasks: Sequence[Task], interference: float, is_first: bool = True, is_last: bool = True
+    tasks: Sequence[Task],
+    interference: float,
+    is_first: bool = True,
+    is_last: bool = True,
+    with_host: bool = True,
 ) -> PassTimes:
     """Simulate a pass for a microbatch. The host starts level with the device, and runs ahead."""
     times = PassTimes()
@@ -43,7 +47,7 @@ def run_pass(
             times.host += issued - now
             times.spans.append((now, Task("waiting for the host", issued - now)))
             now = issued
-        issued += task.host_seconds
+        issued += task.host_seconds * with_host
         if task.stream == COMPUTE:
             times.spans.append((now, task))
             now += task.seconds

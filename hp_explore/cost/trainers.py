@@ -73,6 +73,11 @@ _TRAINERS = (
         precision=Precision("bfloat16"),
     ),
     Trainer(
+        "accelerate",
+        "accelerate: a transformers model in eager PyTorch, under DDP, FSDP2 or DeepSpeed",
+        precision=Precision("bfloat16", reduce="bfloat16"),
+    ),
+    Trainer(
         "nanotron",
         "nanotron, as in the Ultra-Scale Playbook",
         overlaps_gradients=False,

@@ -11,6 +11,8 @@ from hp_explore.graph.program import Value
 from hp_explore.inference.steps import Compute, Reshard, Step
 from hp_explore.plan.layer_numbers import around_layer
 
+ACCUMULATION = "add to the gradients"
+
 
 def is_of_weight(step: Reshard) -> bool:
     return step.source.value.kind == "param"
@@ -132,7 +134,7 @@ class WeightTasks:
 
     def accumulation(self, stage: int) -> list[Task]:
         seconds = self._accumulation[stage]
-        return [Task("add to the gradients", seconds)] if seconds else []
+        return [Task(ACCUMULATION, seconds)] if seconds else []
 
     def updates(self) -> list[list[Task]]:
         """Give each rank's tasks once all have their gradients, which clipping has to wait for."""

@@ -1,5 +1,6 @@
 """The order in which each pipeline rank runs its passes, under each schedule. Loads no torch."""
 
+import functools
 from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -55,7 +56,7 @@ class Schedule:
         if not self.training:
             yield from forwards
             return
-        warmup = self._warmup(rank)
+        warmup = self.warmup(rank)
         yield from forwards[:warmup]
         postponed: deque[Pass] = deque()
         for index, backward in enumerate(backwards, warmup):
@@ -95,11 +96,18 @@ class Schedule:
             for microbatch in range(first, min(first + self.round, self.microbatches))
         ]
 
-    def _warmup(self, rank: int) -> int:
+    def warmup(self, rank: int) -> int:
+        """Count the forward passes that a rank runs before its steady state."""
         if self.name == "gpipe":
             return self.microbatches * self.virtual_stages
         later_ranks = (self.ranks - 1 - rank) * (2 if self.name == "interleaved" else 1)
         return (self.virtual_stages - 1) * self.round + later_ranks
+
+
+@functools.lru_cache(maxsize=16)
+def sequence_of(schedule: Schedule) -> tuple[tuple[int, Pass, Sender], ...]:
+    """`Schedule.in_sequence`, kept: a search runs the same schedule with many times."""
+    return tuple(schedule.in_sequence())
 
 
 def schedule_of(plan: Plan, training: bool = True) -> Schedule:

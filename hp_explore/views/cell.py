@@ -50,6 +50,10 @@ def mimebundle(value: Any) -> dict[str, str]:
         return {"text/html": framed(_layout(value), "cards")}
     if isinstance(value, Plan):
         return {"text/html": framed(_plan(value), "cards")}
+    if hasattr(value, "fewest"):
+        from hp_explore.views.workbench.scaling import scaling_html
+
+        return {"text/html": framed(scaling_html(value), "cards")}
     if hasattr(value, "summary"):
         from hp_explore.views.program.verdict import verdict_html
 

@@ -132,10 +132,18 @@ def test_search_saves_a_plan_that_check_accepts_at_the_same_sizes(command):
 
 def test_search_keeps_pins_and_says_when_nothing_fits(command):
     status, out, _ = command("search MODEL --pins plan.yaml -o best.json")
-    assert status == 0 and "Saved the first as best.json" in out
+    assert status == 0 and "Saved the fastest, number 2, as best.json" in out
     assert str(hp.Plan.load("best.json").params["2.weight"]) == "[_, tp]"
     assert command("search MODEL --devices 2 --memory 20kB -o none.yaml")[0] == 1
     assert not Path("none.yaml").exists()
+
+
+def test_search_beats_a_plan_or_finds_the_fewest_devices(command):
+    status, out, _ = command("search MODEL --beat plan.yaml --json")
+    data = json.loads(out)
+    assert status == 0 and data["plans"][0]["estimate"]["seconds"] <= data["beaten"]["seconds"]
+    status, out, _ = command("search MODEL --fewest --json")
+    assert (status, json.loads(out)["fewest"]) == (0, 1)
 
 
 def test_diff_lists_the_pins_that_differ_and_what_they_cost(command):

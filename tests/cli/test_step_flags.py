@@ -102,7 +102,7 @@ def test_diff_shows_the_step_and_how_far_to_trust_its_estimates(command):
         ("check MODEL plan.yaml --precision int4", "choose from bf16"),
         ("check MODEL plan.yaml --recompute atention", "Did you mean 'attention'"),
         ("check --recompute MODEL plan.yaml --bach 4", "unrecognized arguments: --bach 4"),
-        ("search MODEL --devices 2 --loss-chunks 2", "--loss-chunks changes a plan's step"),
+        ("search MODEL --devices 2 --microbatches 2", "--microbatches changes a plan's step"),
         ("diff plan.yaml plan.yaml --precision bf16", "give --model"),
     ],
 )

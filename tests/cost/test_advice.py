@@ -1,5 +1,6 @@
 """Advice and explanations: each names the cause, and the plan that it offers does what it says."""
 
+import functools
 import itertools
 
 import pytest
@@ -8,8 +9,9 @@ from torch import nn
 
 import hp_explore as hp
 from hp_explore.cost import advise, explain
+from hp_explore.planning.search.driver import fitting_plan
 from hp_explore.sharded import rank_program_of
-from tests.support.models import llama3_program, tiny_program
+from tests.support.models import llama3_program, tiny, tiny_program
 
 MESH = hp.Mesh(dp=2, tp=8)
 
@@ -166,6 +168,34 @@ def test_where_nothing_small_fits_the_advice_has_no_plan(llama):
     assert advice.plan is None
     assert "Search" in advice.detail
     assert "hp." not in advice.detail
+
+
+def test_where_no_small_change_fits_the_search_finds_a_fix(llama):
+    plan, card = hp.Plan(hp.Mesh(a=16)), {"like": "h100", "memory": 4e9}
+    assert advice_for(llama, plan, card)["memory"].plan is None
+    search = functools.partial(fitting_plan, llama, plan, hardware=card)
+    advice = advice_for(llama, plan, card, search=search)["memory"]
+    assert advice.plan.mesh == plan.mesh
+    assert hp.infer(llama, advice.plan).cost(card).fits
+
+
+@pytest.mark.parametrize(
+    ("family", "roles", "weight", "odd"),
+    [
+        ("mixtral", {"expert": "b"}, "model.layers.0.mlp.experts.down_proj", "[_, _, b]"),
+        ("llama", {"tensor": "b", "zero": 2}, "model.layers.0.mlp.down_proj.weight", "[b, _]"),
+    ],
+)
+def test_the_remedy_for_one_layers_odd_pin_makes_it_like_the_others(family, roles, weight, odd):
+    model, inputs = tiny(family, num_hidden_layers=3)
+    program = hp.trace(model, (), inputs)
+    good = hp.infer(program, hp.preset(program, hp.Mesh(a=2, b=2), data="a", **roles))
+    bad = hp.infer(program, good.plan.replace(params={**good.plan.params, weight: odd}))
+    known = {(each.kind, each.module, each.axes) for each in good.collectives}
+    new = next(c for c in bad.collectives if (c.kind, c.module, c.axes) not in known)
+    found = explain(rank_program_of(bad), new)
+    assert ("params", weight) in found.pins
+    assert hp.infer(program, found.plan).params == good.params
 
 
 def test_advice_can_be_cancelled(llama):

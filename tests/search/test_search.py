@@ -111,7 +111,7 @@ def test_a_loss_is_searched_without_gathering_the_logits():
     program = hp.trace(model, (), inputs | {"labels": inputs["input_ids"]})
     plans = hp.search(program, hp.Mesh(x=4), SLOW | {"link_bandwidth": 1e8}, **NO_HURRY)
     sharded = hp.infer(program, plans[0])
-    assert plans.labels[0] == "searched"
+    assert plans.labels[0].startswith("searched")
     assert max(each.bytes for each in sharded.collectives if each.phase == "forward") < 4 * 8 * 2048
     assert sharded.run(backward=True).ok
 
@@ -122,20 +122,24 @@ def mlp(rows, width, layers=2):
         return hp.trace(nn.Sequential(*blocks), (torch.empty(rows, width),))
 
 
-def test_the_limit_counts_activations():
+def test_microbatches_make_room_for_the_activations_of_a_large_batch():
     program, mesh = mlp(1 << 20, 64), hp.Mesh(dp=2)
-    with pytest.raises(NothingFits, match="activations"):
-        hp.search(program, mesh, memory=100e6, **NO_HURRY)
+    # Each of two replicas would save four tensors of 2^19 × 64 floats: 537 MB.
+    plans = hp.search(program, mesh, memory=100e6, **NO_HURRY)
+    assert plans[0].microbatches >= 537 / 100
+    assert hp.infer(program, plans[0]).cost().total_memory <= 100e6
 
 
 def test_when_nothing_fits_the_ways_out_do_fit():
-    program, mesh = mlp(1 << 16, 256, layers=16), hp.Mesh(dp=2)
-    with pytest.raises(hp.PlanError, match=r"which is [\d.]+ MB too much") as raised:
-        hp.search(program, mesh, memory=220e6, **NO_HURRY)
+    program = mlp(1 << 16, 256, layers=16)
+    pins = hp.Plan(hp.Mesh(dp=2), microbatches=2)
+    options = {"pins": pins, "recompute": False, **NO_HURRY}
+    with pytest.raises(NothingFits, match=r"which is [\d.]+ MB too much") as raised:
+        hp.search(program, pins.mesh, memory=400e6, **options)
     assert "- recompute=True" in str(raised.value)
-    assert hp.search(program, mesh, memory=220e6, recompute=True, **NO_HURRY)
+    assert hp.search(program, pins.mesh, memory=400e6, pins=pins, **NO_HURRY)[0].recompute
     least = hp.infer(program, raised.value.closest).cost().total_memory
-    assert hp.search(program, mesh, memory=least, **NO_HURRY)
+    assert hp.search(program, pins.mesh, memory=least, **options)
 
 
 def test_a_device_count_gets_a_mesh_and_roles(llama):

@@ -158,6 +158,14 @@ def test_search_keeps_pins_or_chooses_the_mesh(mlp):
     assert mlp.plan.mesh.size == 16
 
 
+def test_the_number_of_devices_is_plotted_and_each_row_opens_its_plan(mlp):
+    mlp.use("Search")
+    mlp.use("How many devices?")
+    assert len(mlp.page().select("svg[aria-label$='against the number of devices']")) == 2
+    mlp.use("Open plan 2")
+    assert mlp.plan.mesh.size == 2
+
+
 def test_when_nothing_fits_search_says_so_and_offers_the_closest(mlp):
     mlp.use("Search")
     mlp.use("Find plans", memory="0.01")

@@ -3,7 +3,7 @@
 import functools
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -33,6 +33,8 @@ _MEMORY_WORDS = {
     "optimizer": "optimizer state",
     "kv_cache": "the KV cache",
 }
+# It gives a plan and a sentence that offers it, or none and a sentence on why.
+Search = Callable[[], tuple[Plan | None, str]]
 _FIRST = {"memory": 0, "other_fit": 1, "idle": 2}
 
 
@@ -53,11 +55,14 @@ def advise(
     *,
     progress: Callable[[float, str], object] | None = None,
     sequence: Callable[[], Plan] | None = None,
+    search: Search | None = None,
+    earlier: Sequence[Plan] = (),
     **options: Any,
 ) -> list[Advice]:
     """List advice, the most valuable first. `options` are those of `estimate`.
 
-    `sequence` makes the plan with sequence parallelism, for which the presets are needed.
+    `sequence` makes the plan with sequence parallelism, for which the presets are needed, and
+    `search` looks for any that fits. `earlier` are the plans before the user's last edits.
     """
     done = 0.0
 
@@ -66,7 +71,7 @@ def advise(
             progress(done, "Trying small changes")
 
     settings = settings_for(ranks.program, hardware, **options)
-    adviser = _Adviser(Remedies(ranks, settings, check_cancelled), sequence)
+    adviser = _Adviser(Remedies(ranks, settings, check_cancelled, earlier), sequence, search)
     checks = [
         adviser.memory,
         adviser.idle,
@@ -112,7 +117,10 @@ def _exposed_shares(cost: Cost) -> dict[bool, float]:
 
 
 class _Adviser:
-    def __init__(self, remedies: Remedies, sequence: Callable[[], Plan] | None) -> None:
+    def __init__(
+        self, remedies: Remedies, sequence: Callable[[], Plan] | None, search: Search | None
+    ) -> None:
+        self.search = search
         self.remedies, self.ranks, self.cost = remedies, remedies.ranks, remedies.cost
         self.sequence, exposed = sequence, _exposed_shares(remedies.cost)
         alike: dict[object, tuple[Reshard, list[Sent]]] = {}
@@ -154,11 +162,16 @@ class _Adviser:
         )
         title = f"The plan needs {over} more than a device has"
         fixes = plans_that_fit(self.remedies, self.sequence)
+        fixes += (each for each in self.remedies.results(self.remedies.undoing()) if each.cost.fits)
+        fixes.sort(key=lambda fix: fix.cost.seconds)
+        said = "No mix of ZeRO, sequence parallelism, microbatches and recomputation fits."
+        if not fixes and self.search:
+            plan, said = self.search()
+            fixes += self.remedies.results([PlanEdit(said, lambda: plan)] if plan else [])
         if not fixes:
             detail += (
-                " No mix of ZeRO, sequence parallelism, microbatches and recomputation was found "
-                "that fits. Lower the batch or the sequence length under Step, give the mesh more "
-                "devices, or let Search look for a plan."
+                f" {said} Lower the batch or the sequence length under Step, or give the mesh "
+                "more devices: Search finds how many."
             )
         yield self._advice("memory", title, detail, "", fixes[0] if fixes else None)
         for fix in fixes[1:]:

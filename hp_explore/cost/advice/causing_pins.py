@@ -5,6 +5,7 @@ from collections import defaultdict, deque
 from collections.abc import Iterator
 
 from hp_explore.graph.program import Call, Value
+from hp_explore.graph.repeats import repeats_of
 from hp_explore.inference.analysis.pins import Pin, resolve_pins
 from hp_explore.inference.analysis.program_facts import facts_of
 from hp_explore.inference.steps import (
@@ -56,6 +57,7 @@ class CausingPins:
         if not isinstance(step, Reshard | Source) or collective.hop is None:
             return found
         local = step.source if isinstance(step, Reshard) else step.local
+        found |= {self.pins.stored[weight]: weight for weight in self.odd_weights(collective)}
         if isinstance(step, Reshard) and step.cause.pin:
             found[Pin(step.target.layout, *step.cause.pin)] = local.value
         if isinstance(step, Source) and collective.hop not in step.reduction:
@@ -68,10 +70,33 @@ class CausingPins:
         own = [at.value for at in near if at.value.kind == "param" or at is local]
         upstream = self._upstream(near, {axis.name for axis in collective.hop.axes})
         for pin, value in itertools.chain(((self.pins.stored.get(v), v) for v in own), upstream):
-            if len(found) == _MOST_PINS:
+            if len(found) >= _MOST_PINS:
                 break
             if pin:
                 found.setdefault(pin, value)
+        return found
+
+    def odd_weights(self, collective: Collective) -> dict[Value, Value]:
+        """Map the weights of its layer that most layers pin otherwise, to one of those others."""
+        program, found = self.ranks.program, dict[Value, Value]()
+        names = {axis.name for axis in collective.hop.axes} if collective.hop else set()
+        for repeat in repeats_of(program):
+            layers = (region.name for region in repeat.regions)
+            layer = next(
+                (at for at in layers if f"{collective.module}.".startswith(f"{at}.")), None
+            )
+            for name, weight in program.params.items() if layer else ():
+                if not name.startswith(f"{layer}.") or weight not in self.pins.stored:
+                    continue
+                by_layout = defaultdict(list)
+                for other in map(program.params.get, repeat.counterparts(name)):
+                    if other in self.pins.stored and other is not weight:
+                        by_layout[self.pins.stored[other].layout].append(other)
+                own = self.pins.stored[weight].layout
+                usual = max(by_layout, key=lambda layout: len(by_layout[layout]), default=own)
+                axes = {axis.name for axis in (*own.axes, *usual.axes)}
+                if len(by_layout[usual]) > len(by_layout[own]) and names & axes:
+                    found[weight] = by_layout[usual][0]
         return found
 
     def weights_behind(self, local: ShardedValue, split: Split) -> list[Value]:

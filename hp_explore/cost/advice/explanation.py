@@ -1,5 +1,6 @@
 """Explains one collective: which pins and operator cause it, and what would remove it."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,11 +21,18 @@ class Explanation:
 
 
 def explain(
-    ranks: RankProgram, collective: Collective, hardware: HardwareSpec = "h100", **options: Any
+    ranks: RankProgram,
+    collective: Collective,
+    hardware: HardwareSpec = "h100",
+    *,
+    earlier: Sequence[Plan] = (),
+    **options: Any,
 ) -> Explanation:
     """Explain `collective`, and look for a plan without it. `options` are those of `estimate`."""
-    remedies = Remedies(ranks, settings_for(ranks.program, hardware, **options))
-    best = remedies.removal(collective, remedies.small_edits(collective))
+    remedies = Remedies(ranks, settings_for(ranks.program, hardware, **options), earlier=earlier)
+    alike = list(remedies.like_other_layers(collective))
+    best = remedies.removal(collective, alike) if alike else None
+    best = best or remedies.removal(collective, remedies.small_edits(collective))
     best = best or remedies.removal(collective, remedies.last_resort(collective))
     return Explanation(
         list(dict.fromkeys((pin.section, pin.key) for pin in remedies.causes.behind(collective))),

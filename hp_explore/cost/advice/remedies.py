@@ -3,8 +3,8 @@
 import contextlib
 import functools
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import NamedTuple
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 from hp_explore.cost.advice.causing_pins import CausingPins
 from hp_explore.cost.advice.plan_edits import (
@@ -22,17 +22,20 @@ from hp_explore.errors import ExploreError
 from hp_explore.graph.program import Value
 from hp_explore.graph.wording import value_words
 from hp_explore.inference import partition
-from hp_explore.inference.analysis.pins import Pin
+from hp_explore.inference.analysis.pins import Pin, resolve_pins
+from hp_explore.inference.analysis.program_facts import facts_of
 from hp_explore.inference.steps import Collective, RankProgram, Reshard, Source
 from hp_explore.layout import Blocks, Layout
 from hp_explore.layout.split import axes_of, blocks_of, ways
 from hp_explore.layout.wording import parts_note
 from hp_explore.plan import Plan
 from hp_explore.plan.layer_numbers import fold_layers
+from hp_explore.plan.patterns import escape
 from hp_explore.rules import rule_for
 from hp_explore.rules.rule import Product, Sections
 
-_MOST_TRIED = 10
+_MOST_TRIED, _MOST_UNDONE = 14, 2
+_MORE_MEMORY = 1.1
 _MOST_FUSED = 4  # More groups than this are heads, not projections.
 
 
@@ -49,7 +52,10 @@ class Remedies:
         ranks: RankProgram,
         settings: Settings,
         check_cancelled: Callable[[], object] = lambda: None,
+        earlier: Sequence[Plan] = (),
     ) -> None:
+        """`earlier` are the plans before each of the user's last edits, the latest first."""
+        self.earlier = [plan for plan in earlier if plan.mesh == ranks.mesh][:_MOST_UNDONE]
         self.ranks, self.settings, self.check_cancelled = ranks, settings, check_cancelled
         self.causes, self.costs = CausingPins(ranks), StepCosts(ranks, settings)
         self.cost = Cost(self.costs)
@@ -87,7 +93,15 @@ class Remedies:
             for result in self.without(collective, edits)
             if any(now < then for now, then in zip(load(result.collectives), before, strict=True))
         ]
-        return min(removing, key=lambda r: (not self.has_room(r), r.cost.seconds), default=None)
+        best = min(removing, key=lambda r: (not self.has_room(r), r.cost.seconds), default=None)
+        if best is None or self._is_worse(best):
+            undone = (r for r in self.without(collective, self.undoing()) if not self._is_worse(r))
+            return next(undone, best)
+        return best
+
+    def _is_worse(self, result: EditResult) -> bool:
+        grows = result.cost.total_memory > _MORE_MEMORY * self.cost.total_memory
+        return grows or not self.has_room(result) or result.cost.seconds > self.cost.seconds
 
     def has_room(self, result: EditResult) -> bool:
         return result.cost.fits or result.cost.total_memory <= self.cost.total_memory
@@ -106,6 +120,7 @@ class Remedies:
         names = [axis.name for axis in collective.hop.axes] if collective.hop else []
         pinning = functools.partial(self._pinning, pins)
         yield from self.in_blocks(collective)
+        yield from self.like_other_layers(collective)
         for pin, value in pins.items():
             if isinstance(step, Reshard) and value is step.source.value:
                 # Pin it to the layout on the other side of the reshard.
@@ -123,6 +138,44 @@ class Remedies:
                     yield pinning({pin: layout.with_dim(dim, (*layout.dims[dim], *sharded))})
         if replicated:
             yield pinning(replicated)
+        # A weight that is whole along these axes may be the one that does not match.
+        axes = collective.hop.axes if collective.hop else ()
+        for pin, value in pins.items():
+            if pin.section == "params" and pin not in replicated:
+                for dim, split in enumerate(pin.layout.dims):
+                    if value.type.shape[dim] % ways((*split, *axes)) == 0:
+                        yield pinning({pin: pin.layout.with_dim(dim, (*split, *axes))})
+
+    def undoing(self) -> Iterator[PlanEdit]:
+        for count, plan in enumerate(self.earlier, 1):
+            edits = "edit" if count == 1 else f"{count} edits"
+            yield PlanEdit(f"Undo the last {edits}.", functools.partial(plan.replace))
+
+    def like_other_layers(self, collective: Collective) -> Iterator[PlanEdit]:
+        pins, plan = self.causes.pins, self.ranks.plan
+        sections = {"params": pins.stored, "params_used": pins.used}
+        sections |= {"grads": pins.grads, "optimizer": pins.optimizer}
+        for weight, usual in self.causes.odd_weights(collective).items():
+            like = {
+                name: {weight: of[usual].layout} for name, of in sections.items() if usual in of
+            }
+            own = {
+                name: {
+                    key: at for key, at in getattr(plan, name).items() if key != escape(weight.name)
+                }
+                for name in sections
+            }
+            text = f"Pin {weight.name} to {pins.stored[usual].layout}, as in the other layers."
+            yield PlanEdit(text, functools.partial(self._restored, own, like, weight))
+
+    def _restored(
+        self, without: dict[str, Any], like: dict[str, dict[Value, Layout]], weight: Value
+    ) -> Plan:
+        """Remove the weight's own pins, or if no pattern then gives it the usual, pin that."""
+        plan, program = self.ranks.plan.replace(**without), self.ranks.program
+        stored = resolve_pins(facts_of(program), plan).stored.get(weight)
+        is_usual = stored is not None and stored.layout == like["params"][weight]
+        return plan if is_usual else with_weights(plan, program, **like)
 
     def last_resort(self, collective: Collective) -> Iterator[PlanEdit]:
         plan = self.ranks.plan

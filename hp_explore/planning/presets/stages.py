@@ -6,7 +6,7 @@ from collections import Counter
 
 from hp_explore.errors import LayoutError
 from hp_explore.graph.program import Region
-from hp_explore.layout import Axis
+from hp_explore.layout import Axis, Mesh
 from hp_explore.planning.presets.draft import DraftPlan
 from hp_explore.rules import rule_for
 
@@ -18,11 +18,20 @@ def split_into_stages(draft: DraftPlan, axis: Axis, virtual_stages: int) -> tupl
     """Name the first module of each stage after the first."""
     work = _work(draft)
     units = _units(draft, work, axis, virtual_stages)
-    sizes = [work[unit] for unit in units]
-    starts = _balanced(sizes, axis.size * virtual_stages)
-    if virtual_stages > 1:
-        starts = _level_ranks(sizes, starts, axis.size)
+    starts = balanced_starts([work[unit] for unit in units], axis.size, virtual_stages)
     return tuple(units[at].name for at in starts)
+
+
+def stage_units(draft: DraftPlan) -> list[str]:
+    """Name the modules at which a stage may start without cutting a layer."""
+    work = _work(draft)
+    return [unit.name for unit in _units(draft, work, Mesh(pp=1).axis("pp"), 0)]
+
+
+def balanced_starts(work: list[int], ranks: int, virtual_stages: int) -> list[int]:
+    """Number the unit at which each stage after the first starts."""
+    starts = _balanced(work, ranks * virtual_stages)
+    return _level_ranks(work, starts, ranks) if virtual_stages > 1 else starts
 
 
 def _work(draft: DraftPlan) -> Counter[Region]:

@@ -2,5 +2,6 @@
 
 from hp_explore.planning.search.driver import search
 from hp_explore.planning.search.results import NothingFits, Plans
+from hp_explore.planning.search.sizing import Scaling, scaling
 
-__all__ = ["NothingFits", "Plans", "search"]
+__all__ = ["NothingFits", "Plans", "Scaling", "scaling", "search"]

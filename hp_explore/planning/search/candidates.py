@@ -10,6 +10,7 @@ from hp_explore.cost.step_costs import StepCosts
 from hp_explore.graph.program import Program
 from hp_explore.inference import RankProgram, partition
 from hp_explore.plan import Plan
+from hp_explore.planning.standard.record import StandardPlan
 
 Progress = Callable[[float, str], object]
 
@@ -18,6 +19,7 @@ class Candidate(NamedTuple):
     ranks: RankProgram
     cost: Cost
     label: str
+    standard: StandardPlan | None = None
 
     @property
     def plan(self) -> Plan:

@@ -1,28 +1,30 @@
-"""`search`: presets first, then an integer program on the likeliest meshes."""
+"""`search`: the standard plans first, and then an integer program for other layouts."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from numbers import Integral
 from typing import Any
 
+from hp_explore.cost.calibration import MEMORY_ROOM
 from hp_explore.cost.hardware import HardwareSpec, is_number
-from hp_explore.cost.settings import settings_for
+from hp_explore.display import bytes_text
 from hp_explore.errors import PlanError
 from hp_explore.graph.program import Program
 from hp_explore.layout import Mesh
-from hp_explore.plan import Pins, Plan
+from hp_explore.plan import Plan
+from hp_explore.plan.fields import bulleted
 from hp_explore.plan.plan import sharding_axes
-from hp_explore.planning.search.assignments import ProgramTotals, factorisations
-from hp_explore.planning.search.candidates import Candidate, Candidates, Progress
-from hp_explore.planning.search.optimise import FEW_CALLS, Optimiser
-from hp_explore.planning.search.preset_candidates import SMALL_PROGRAM, try_presets
-from hp_explore.planning.search.problem import AutogradNeeds
+from hp_explore.planning.search.assignments import factorisations
+from hp_explore.planning.search.candidates import Candidates, Progress
+from hp_explore.planning.search.job import Job
+from hp_explore.planning.search.optimise import FEW_CALLS, Optimiser, step_of
 from hp_explore.planning.search.results import Plans, chosen, nothing_fits
-from hp_explore.rules.from_plans import as_planned
+from hp_explore.planning.standard.limits import LIMITS
 
-_PRESETS_ON_A_MESH, _PRESETS_ON_DEVICES = 3, 12
-_MESHES_OPTIMISED = 2
 _MOST_AXES = 6
-_TOO_SLOW = 1.25  # A pipeline whose preset is this much slower than the best is not optimised.
+_ADVICE_SECONDS = 60
+_SHARE_OF_STANDARD = 0.6  # Of the time limit, where an integer program may follow.
+_LARGE_PROGRAM = 2500  # Calls.
+_WORTH_SOLVING = 0.1  # Of the step, in exposed communication.
 
 
 def search(
@@ -36,99 +38,137 @@ def search(
     recompute: bool | str | Sequence[str] | None = None,
     optimizer: str = "adam",
     trainer: str = "torch",
+    precision: str | Mapping[str, Any] | None = None,
+    loss_chunks: int | None = None,
     time_limit: float = 30,
     progress: Progress | None = None,
 ) -> Plans:
-    """Find the plans with the least estimated time that fit in `memory` bytes a device.
+    """Find the plans with the least estimated time that fit, and that `trainer` can run.
 
-    Given a number of devices for `mesh`, it chooses the mesh too. Every plan keeps the `pins`,
-    with their step.
-    `hardware`, `training`, `recompute`, `optimizer` and `trainer` are as for `Sharded.cost`.
-    `progress(fraction, text)` is called often, and cancels the search by raising. If nothing fits,
-    a `PlanError` says by how much, and what would.
+    It chooses the layouts, the ZeRO stage, the microbatches, the schedule, the stages and the
+    recomputation; given a number of devices for `mesh`, the mesh too. Every plan keeps the `pins`,
+    what they say of the step, and any `recompute`, `precision` and `loss_chunks`. `memory` is in
+    bytes a device: by default the hardware's, less some room for the estimate's error.
+    `hardware`, `training` and `optimizer` are as for `Sharded.cost`. `progress(fraction, text)` is
+    called often, and cancels the search by raising. If no plan is found that fits, a `PlanError`
+    says by how much, and what would.
     """
-    _check(program, mesh, memory, pins, time_limit)
-    rules = pins.rules if pins else Pins()
-    program, pins = (
-        as_planned(program, pins) if pins else program,
-        pins and pins.replace(rules=None),
-    )
-    settings = settings_for(program, hardware, training, recompute, optimizer, trainer)
-    settings = settings.under(program, pins) if pins else settings
-    limit = memory or settings.hardware.memory
-    candidates = Candidates(program, settings, limit, time_limit, progress)
-    candidates.report(0, "Trying presets")
-    if pins:
-        candidates.add(pins, "as pinned")
-    totals = ProgramTotals(program, settings)
-    if isinstance(mesh, Mesh):
-        bases = _on_mesh(candidates, totals, pins or Plan(mesh))
-    else:
-        bases = _on_devices(candidates, totals, int(mesh))
+    check_arguments(program, mesh, memory, pins, time_limit)
+    where = mesh if isinstance(mesh, Mesh) else int(mesh)
+    step: dict[str, Any] = {"recompute": recompute, "precision": precision}
+    options: dict[str, Any] = {"training": training, "optimizer": optimizer, "trainer": trainer}
+    job = Job(program, hardware, pins, loss_chunks=loss_chunks, **step, **options)
+    return _search(job, where, memory, time_limit, progress)
 
-    needs, optimisers = AutogradNeeds(program, settings, pins.recompute if pins else ()), {}
-    for done, base in enumerate(bases):
-        candidates.report(0.4 + 0.4 * min(1, done / _MESHES_OPTIMISED), f"Solving on {base.mesh}")
-        if not candidates or len(program.calls) <= FEW_CALLS:
-            candidates.add(base, "as pinned" if pins else "replicated")
-        if candidates.has_time():
-            optimisers[base.mesh, base.pipeline] = optimiser = Optimiser(candidates, base, needs)
-            optimiser.run()
-    if not candidates.fits(candidates.best):
-        raise nothing_fits(candidates, pinned=pins is not None and pins != Plan(pins.mesh))
 
-    gap = None
-    if winner := optimisers.get((candidates.best.plan.mesh, candidates.best.plan.pipeline)):
-        candidates.report(0.8, "Looking for plans that need less memory")
+def fitting_plan(
+    program: Program, plan: Plan, progress: Progress | None = None, **options: Any
+) -> tuple[Plan | None, str]:
+    """Find a plan that fits on the mesh of `plan`. The text describes it, or says why none does."""
+    job = Job(program, precision=plan.precision, loss_chunks=plan.loss_chunks, **options)
+    own, said = job.limits, ""
+    for job.limits in dict.fromkeys((own, LIMITS["torch"])):
+        try:
+            plans = _search(job, plan.mesh, None, _ADVICE_SECONDS, progress)
+        except PlanError as error:
+            said = str(error).partition("\n")[0]
+            continue
+        first, other = plans.order[0], f" {own.title} cannot run it." * (job.limits is not own)
+        return plans[first], f"Use the plan that Search finds: {plans.labels[first]}.{other}"
+    return None, said
+
+
+def _search(
+    job: Job, where: Mesh | int, memory: float | None, time_limit: float, progress: Progress | None
+) -> Plans:
+    capacity = job.settings.hardware.memory
+    limit = memory or capacity * (1 - MEMORY_ROOM)
+    candidates = Candidates(job.program, job.settings, limit, time_limit, progress)
+    candidates.report(0, "Pricing the layers")
+    refusal = _add_pinned(job, candidates) if job.has_pins else []
+    is_solved = job.limits.any_layouts and len(job.program.calls) <= _LARGE_PROGRAM
+    share = _SHARE_OF_STANDARD if is_solved else 1
+    job.add_standard(candidates, where, share)
+    optimisers = _optimise(job, candidates, where) if job.limits.any_layouts else []
+
+    notes = []
+    if candidates and not memory and limit < candidates.best.cost.total_memory <= capacity:
+        candidates.limit = capacity
+        job.add_standard(candidates, where, alternatives=False)
+        notes.append(
+            f"No plan was found that leaves {MEMORY_ROOM:.0%} of the {bytes_text(capacity)} free "
+            "for the estimate's error, so these may run out of memory."
+        )
+    if not candidates and not candidates.timed_out:
+        on = f"on {where}" if isinstance(where, Mesh) else f"on {where:,} devices"
+        raise PlanError(
+            f"No plan {on}{' with these pins' * job.pins_layouts} was found that "
+            f"{job.limits.title} can run.\n{bulleted(refusal or job.why_none(where))}\n"
+            "Change the devices or the batch, or use the trainer torch, which runs any plan."
+        )
+    if not candidates or not candidates.fits(candidates.best):
+        candidates.limit = memory or capacity
+        raise nothing_fits(candidates, job)
+
+    gap, best = None, candidates.best
+    for winner in (each for each in optimisers if step_of(each.base) == step_of(best.plan)):
+        candidates.report(0.9, "Looking for plans that need less memory")
         winner.trade_time_for_memory()
         if winner.bound is not None:
             gap = max(0.0, round(1 - winner.bound / (candidates.best.cost.seconds or 1), 5))
     candidates.report(1, "Done")
-    plans = Plans(chosen(candidates), gap, candidates.timed_out)
-    plans[:] = [plan.replace(rules=rules) for plan in plans]
+    plans = Plans(chosen(candidates), candidates, gap, notes)
+    plans[:] = [plan.replace(rules=job.rules) for plan in plans]
     return plans
 
 
-def _on_mesh(candidates: Candidates, totals: ProgramTotals, pins: Plan) -> Iterator[Plan]:
-    """Yield the base plans to optimise. The integer program makes no pipelines; presets do."""
-    assignments = totals.on_mesh(pins.mesh, pinned=pins != Plan(pins.mesh))
-    stages = pins.pipeline and pins.pipeline.axis
-    own = [each for each in assignments if each.roles.get("pipeline") == stages]
-    if len(candidates.program.calls) <= SMALL_PROGRAM and not stages:
-        own = assignments
-    # With more axes than it can decide at once, the optimiser needs a good starting plan.
-    try_presets(candidates, own, pins, most=_PRESETS_ON_A_MESH * (len(sharding_axes(pins)) > 2))
-    yield pins
-    if pins.pipeline:
+def _add_pinned(job: Job, candidates: Candidates) -> list[str]:
+    """Add the pins as they are, or say why the trainer cannot run them."""
+    candidate = candidates.estimate(job.step, "as pinned")
+    if not (refusal := job.refusal(candidate.ranks)):
+        candidates.append(candidate)
+    return refusal if job.pins_layouts or job.step.pipeline else []
+
+
+def _optimise(job: Job, candidates: Candidates, where: Mesh | int) -> list[Optimiser]:
+    optimisers: list[Optimiser] = []
+    for base in _bases(job, candidates, where):
+        if any(each.base == base for each in optimisers):
+            continue
+        candidates.report(
+            _SHARE_OF_STANDARD + 0.1 * min(3, len(optimisers)), f"Solving on {base.mesh}"
+        )
+        if not candidates or len(job.program.calls) <= FEW_CALLS:
+            candidates.add(base, "as pinned" if job.has_pins else "replicated")
+        if candidates.has_time():
+            optimisers.append(Optimiser(candidates, base, job.presets(base)))
+            optimisers[-1].run()
+    return optimisers
+
+
+def _bases(job: Job, candidates: Candidates, where: Mesh | int) -> Iterator[Plan]:
+    """Yield the meshes and steps on which other layouts than the standard ones could win."""
+    best, calls = candidates.best if candidates else None, len(job.program.calls)
+    if best is None or job.is_small:
+        if isinstance(where, Mesh):
+            yield job.step.replace(mesh=where)
+        elif best is None or calls <= FEW_CALLS:
+            node = job.settings.hardware.node_size
+            grids = [
+                Mesh(dp=dp, tp=tp) for dp, tp in factorisations(where, 2) if dp > 1 < tp <= node
+            ]
+            yield from (job.step.replace(mesh=mesh) for mesh in (Mesh(dp=where), *grids))
+    if best is None:
         return
-    others = [each for each in assignments if each not in own]
-    try_presets(candidates, others, pins, _PRESETS_ON_A_MESH)
-    staged = [each for each in candidates if each.plan.pipeline]
-    best = min(staged, key=candidates.rank, default=None)
-    if best and best.cost.seconds < _TOO_SLOW * candidates.seconds_to_beat:
-        yield pins.replace(pipeline=best.plan.pipeline)
+    # Other layouts save communication. In a large program, each try of them takes seconds.
+    is_tight = (
+        candidates.fits(best) and best.cost.communication < _WORTH_SOLVING * best.cost.seconds
+    )
+    if job.is_small or job.pins_layouts or (calls <= _LARGE_PROGRAM and not is_tight):
+        yield job.step.replace(**step_of(best.plan))
 
 
-def _on_devices(candidates: Candidates, totals: ProgramTotals, count: int) -> Iterator[Plan]:
-    """Yield the meshes of the best presets, and for a tiny program plain grids too."""
-
-    def promise(candidate: Candidate) -> tuple[float, float]:
-        # The integer program can often make a plan fit that is not far over.
-        cost = candidate.cost
-        return max(2.0, cost.total_memory / candidates.limit), cost.seconds
-
-    try_presets(candidates, totals.on_devices(count), None, _PRESETS_ON_DEVICES)
-    ordered = [candidates.best, *sorted(candidates, key=promise)] if candidates else []
-    meshes = dict.fromkeys(Plan(each.plan.mesh, pipeline=each.plan.pipeline) for each in ordered)
-    bases = list(meshes)[:_MESHES_OPTIMISED]
-    if not bases or len(candidates.program.calls) <= FEW_CALLS:
-        node = candidates.settings.hardware.node_size
-        grids = [(dp, tp) for dp, tp in factorisations(count, 2) if dp > 1 < tp <= node]
-        bases += [Plan(Mesh(dp=count)), *(Plan(Mesh(dp=dp, tp=tp)) for dp, tp in grids)]
-    yield from dict.fromkeys(bases)
-
-
-def _check(program: Any, mesh: Any, memory: Any, pins: Any, time_limit: Any) -> None:
+def check_arguments(program: Any, mesh: Any, memory: Any, pins: Any, time_limit: Any) -> None:
     if not isinstance(program, Program):
         raise TypeError("search takes a Program from hp.trace, and an hp.Mesh or a device count.")
     if not isinstance(mesh, Mesh):

@@ -1,9 +1,12 @@
 """Optimises the plan on one mesh: solve, turn the solution into pins, and estimate the result."""
 
+import contextlib
 import heapq
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from typing import Any
 
+from hp_explore.errors import ExploreError, LayoutError
 from hp_explore.graph.gc_pause import collector_paused
 from hp_explore.inference import RankProgram, partition
 from hp_explore.inference.analysis.pins import resolve_pins
@@ -26,19 +29,27 @@ _MOST_REFITS = 4
 _MOST_EXCLUDED = 12
 _MOST_ENUMERATED = 2000
 _SAME = 1e-7  # Times this close differ by the rounding of bytes.
-_SWEEPS = 2
+_SWEEPS, _MOST_STARTS = 2, 3
 _NEAR_THE_BOUND = 0.15
 # Saving a share of the memory is worth this many times that share of the time.
 _MEMORY_WEIGHT, _HEAVY_MEMORY_WEIGHT = 1.0, 1000.0
 
 
+def step_of(plan: Plan) -> dict[str, Any]:
+    """The parts of a plan that an integer program does not decide."""
+    return {name: getattr(plan, name) for name in ("mesh", "pipeline", "microbatches", "recompute")}
+
+
 class Optimiser:
-    """Adds candidates that keep the mesh, the user's pins and the pipeline of `base`."""
+    """Adds candidates that keep the mesh, the user's pins and the step of `base`."""
 
     @collector_paused()
-    def __init__(self, candidates: Candidates, base: Plan, needs: AutogradNeeds) -> None:
-        self.candidates, self.base, self.needs = candidates, base, needs
+    def __init__(self, candidates: Candidates, base: Plan, presets: Iterable[Plan]) -> None:
+        """`presets` have the pins and step of `base`. Their layouts are offered too."""
+        self.candidates, self.base, self._presets = candidates, base, presets
         program, self.axes = candidates.program, sharding_axes(base)
+        self.settings = candidates.settings.under(program, base)
+        self.needs = AutogradNeeds(program, self.settings, base.recompute)
         pins, few = resolve_pins(facts_of(program), base), len(program.calls) <= FEW_CALLS
         self.graph = SearchGraph(program, pins, fold=not few)
         self.exhaustive = few and self._pairs(len(self.axes), everywhere=True) <= _MOST_PAIRS
@@ -64,6 +75,9 @@ class Optimiser:
             self._improve(self.axes, self._examples())
             return
         # Too many axes to decide at once: decide a few, with the others as in the best plan so far.
+        for plan in itertools.islice(self._presets, _MOST_STARTS):
+            with contextlib.suppress(ExploreError):
+                self.candidates.add(plan, "preset")
         for _ in range(_SWEEPS):
             before = self._best()
             for free in itertools.combinations(reversed(self.axes), width):
@@ -73,8 +87,7 @@ class Optimiser:
                 return
 
     def _own_candidates(self) -> list[Candidate]:
-        place = (self.base.mesh, self.base.pipeline)
-        return [each for each in self.candidates if (each.plan.mesh, each.plan.pipeline) == place]
+        return [each for each in self.candidates if step_of(each.plan) == step_of(self.base)]
 
     def _best(self) -> Candidate:
         own = self._own_candidates() or [self.candidates.add(self.base, "as pinned")]
@@ -82,17 +95,19 @@ class Optimiser:
 
     def _examples(self) -> list[RankProgram]:
         examples = [each.ranks for each in self._own_candidates()]
+        program, plans = self.candidates.program, list(self._presets)
         if self.exhaustive:
             # A plain shard of a source may become a layout with blocks further on.
-            program = self.candidates.program
             for source, axis in itertools.product(program.sources, self.axes):
-                plans = each_split(self.base, program, source, axis)
-                examples += [partition(program, plan) for plan in plans]
+                plans += each_split(self.base, program, source, axis)
+        for plan in plans:
+            with contextlib.suppress(ExploreError):
+                examples.append(partition(program, plan))
         return examples
 
     def _improve(self, free: tuple[Axis, ...], examples: list[RankProgram]) -> None:
         candidates = self.candidates
-        given = self.graph, self.needs, candidates.settings, self.base, free, examples
+        given = self.graph, self.needs, self.settings, self.base, free, examples
         # The integer program adds times up, and cannot see how much of them overlaps. The most
         # gives a lower bound. If no plan comes near that, little overlaps: solve for none.
         for exposed in (candidates.settings.trainer.interference, 1):
@@ -125,7 +140,7 @@ class Optimiser:
             if not (solution := self._solve(solver, limit, ())):
                 return
             candidate = self._add_plan(solver.problem, solution, "searched")
-            if candidates.fits(candidate):
+            if candidate is None or candidates.fits(candidate):
                 return
             # The integer program misses some memory: lower its limit by that, and a margin.
             missed = candidate.cost.total_memory - solution.memory
@@ -142,6 +157,8 @@ class Optimiser:
                 return
             excluded.append(solution)
         # Inference reached none of these solutions, so enumerate the plans instead.
+        if self.base.microbatches > 1:
+            return  # Some of them would not leave every rank its microbatches.
         plans = every_plan(self.base, candidates.program, _MOST_ENUMERATED)
         tried = (candidates.estimate(plan, "searched") for plan in plans if candidates.has_time())
         candidates += heapq.nsmallest(1, tried, key=candidates.rank)
@@ -154,15 +171,24 @@ class Optimiser:
                 self._add_plan(self._solver.problem, solution, "searched, less memory")
 
     @collector_paused()
-    def _add_plan(self, problem: SearchProblem, solution: Solution, label: str) -> Candidate:
-        """Add pins until inference reaches the solution, and add the best of those plans."""
+    def _add_plan(self, problem: SearchProblem, solution: Solution, label: str) -> Candidate | None:
+        try:
+            self.candidates.append(self._nearest(problem, solution, label))
+        except LayoutError:
+            if self.base.microbatches == 1:
+                raise
+            return None  # It shards an unnamed batch further than the microbatches allow.
+        return self.candidates[-1]
+
+    def _nearest(self, problem: SearchProblem, solution: Solution, label: str) -> Candidate:
+        """Add pins until inference reaches the solution, and give the best of those plans."""
         pinning, candidates = SolutionPins(problem, solution), self.candidates
         if len(candidates.program.calls) > FEW_CALLS:
             pinning.pin_reshards()
         slack, missed = (_SAME, _SAME) if self.exhaustive else (1e-3, 0.05)
         tried = [candidates.estimate(pinning.plan(), label)]
         for _ in range(_MOST_PINNINGS):
-            ranks, cost, _ = tried[-1]
+            ranks, cost = tried[-1][:2]
             reached = cost.seconds <= solution.seconds * (1 + slack) and (
                 candidates.fits(tried[-1]) or cost.total_memory <= solution.memory * (1 + missed)
             )
@@ -171,6 +197,4 @@ class Optimiser:
             tried.append(candidates.estimate(pinning.plan(), label))
             if not candidates.has_time():
                 break
-        nearest = min(tried, key=candidates.rank)
-        candidates.append(nearest)
-        return nearest
+        return min(tried, key=candidates.rank)

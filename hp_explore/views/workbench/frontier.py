@@ -14,6 +14,7 @@ class Point(NamedTuple):
     label: str
     seconds: float
     memory: int
+    number: int = 0  # Its row in the table.
 
 
 def frontier_figure(found: Sequence[Point], limit: float, current: Point | None) -> Figure:
@@ -32,7 +33,7 @@ def frontier_figure(found: Sequence[Point], limit: float, current: Point | None)
         point(
             found[n],
             mode="markers+text",
-            text=[str(n + 1)],
+            text=[str(found[n].number)],
             textfont={"color": "#fff", "size": 11},
             marker={
                 "size": 21,

@@ -1,6 +1,7 @@
 """What caused a collective and what would remove it, and the page of advice."""
 
 import functools
+import itertools
 from pathlib import Path
 
 from hp_explore.cost import Advice, Explanation, advise, explain
@@ -14,6 +15,8 @@ from hp_explore.views.html.markup import Child, badge, button, do, tag
 from hp_explore.views.html.words import bytes_text, counted, seconds_text
 from hp_explore.views.layout.layout_summary import layout_html
 from hp_explore.views.workbench.pinned_layouts import pinned_words
+from hp_explore.widgets.jobs import Progress
+from hp_explore.widgets.plan_edits import with_rules_of
 from hp_explore.widgets.registry import action, pane
 from hp_explore.widgets.session import Session
 from hp_explore.widgets.step_edits import with_sequence_parallelism
@@ -27,9 +30,16 @@ _CHECKED = (
 )
 
 
+def _earlier_plans(session: Session) -> list[Plan]:
+    """The plans that Undo would bring back, for as long as the model stays the same."""
+    same = itertools.takewhile(lambda edit: edit.program is session.traced, reversed(session.past))
+    return [plan for plan in dict.fromkeys(edit.plan for edit in same) if plan != session.plan]
+
+
 def _explanation(session: Session) -> Explanation | None:
     ranks, collective = session.index.rank_program, session.collective
     options = options_of(session)._asdict()
+    options["earlier"] = _earlier_plans(session)
     assert collective is not None
     return estimated(
         session,
@@ -107,13 +117,19 @@ def remove_collective(session: Session) -> None:
 
 def _advice(session: Session) -> list[Advice] | None:
     ranks, options = session.index.rank_program, options_of(session)._asdict()
-    sequence = functools.partial(with_sequence_parallelism, ranks)
-    return estimated(
-        session,
-        "advice",
-        lambda progress: advise(ranks, progress=progress, sequence=sequence, **options),
-        label="Trying small changes",
-    )
+    sequence, earlier = functools.partial(with_sequence_parallelism, ranks), _earlier_plans(session)
+
+    def work(progress: Progress) -> list[Advice]:
+        def search() -> tuple[Plan | None, str]:
+            from hp_explore.planning.search.driver import fitting_plan
+
+            plan, text = fitting_plan(ranks.program, ranks.plan, progress, **options)
+            return plan and with_rules_of(ranks.plan, plan), text
+
+        given = {"sequence": sequence, "search": search, "earlier": earlier}
+        return advise(ranks, progress=progress, **given, **options)  # type: ignore[arg-type]
+
+    return estimated(session, "advice", work, label="Trying small changes")
 
 
 @page("Advice")

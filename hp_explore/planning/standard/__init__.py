@@ -1,0 +1,1 @@
+"""Standard plans: those that a few degrees describe, as trainers' settings do."""
