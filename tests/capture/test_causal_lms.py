@@ -1,8 +1,9 @@
-"""A few of the classes that benchmarks/sweep_causal_lms.py goes through, one of each build."""
+"""A few of the classes that benchmarks/sweep_models.py goes through, one of each build."""
 
 import pytest
 
-from tests.support.causal_lms import verdict_on
+from tests.support.causal_lms import tiny_causal_lm
+from tests.support.zoo.verdict import verdict_on
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -19,11 +20,11 @@ pytestmark = pytest.mark.filterwarnings("ignore")
     ],
 )
 def test_the_tensor_preset_gives_the_unsharded_logits_and_gradients(name):
-    verdict, detail = verdict_on(name)
-    assert verdict == "works", detail
+    verdict = verdict_on(lambda: tiny_causal_lm(name))
+    assert verdict.kind == "works" and verdict.sharded > 0.8, verdict
 
 
 def test_experts_that_are_chosen_in_python_are_refused_at_their_line():
-    verdict, detail = verdict_on("JetMoeForCausalLM")
+    verdict, detail, *_ = verdict_on(lambda: tiny_causal_lm("JetMoeForCausalLM"))
     assert verdict == "refused"
     assert "modeling_jetmoe.py:" in detail and "depends on the weights" in detail

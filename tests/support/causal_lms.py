@@ -1,17 +1,11 @@
-"""Any causal language model of transformers at a tiny size, through trace, preset and run."""
+"""Any causal language model of transformers at a tiny size."""
 
 import dataclasses
 import re
-import traceback
-from pathlib import Path
 
 import torch
 import transformers
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
-
-import hp_explore as hp
-from hp_explore.errors import ExploreError
-from tests.support.shards import assert_holds
 
 BATCH, TOKENS, VOCABULARY, LAYERS = 4, 6, 99, 4
 MOST_PARAMETERS = 20_000_000
@@ -111,60 +105,22 @@ def tiny_settings(config_class):
 
 
 def tiny_causal_lm(name):
-    """The model in eval mode and its inputs. No bias is zero and no norm weight is one."""
+    """The model and its inputs."""
     model_class = getattr(transformers, name)
     config = model_class.config_class(**tiny_settings(model_class.config_class))
-    with torch.device("meta"):
-        count = model_class(config).num_parameters()
-    if count > MOST_PARAMETERS:
-        raise ValueError(f"{count:,} parameters are not tiny")
-    torch.manual_seed(0)
-    model = model_class(config).float().eval()
-    with torch.no_grad():
-        for weight in model.parameters():
-            weight += torch.randn_like(weight) / 20
+    model = with_random_weights(lambda: model_class(config))
     return model, {"input_ids": torch.randint(3, VOCABULARY, (BATCH, TOKENS)), "use_cache": False}
 
 
-def verdict_on(name):
-    """`works`, `refused` (our own error), `wrong`, `crashed` or `not runnable`, and a detail."""
-    try:
-        model, inputs = tiny_causal_lm(name)
-        logits = model(**inputs).logits
-        if not logits.isfinite().all():
-            raise ValueError("the logits are not finite")
-    except Exception as error:
-        return "not runnable", _described(error)
-    try:
-        program = hp.trace(model, (), inputs)
-        plan = hp.preset(program, hp.Mesh(dp=2, tp=2), data="dp", tensor="tp")
-        sharded = hp.infer(program, plan)
-        run = sharded.run(backward=_differentiates(model, logits))
-        if not run.ok:
-            return "wrong", str(run.mismatch)
-        index = list(program.outputs).index("logits")
-        assert_holds(run.fetch(index), sharded.outputs[index], logits.detach())
-    except ExploreError as error:
-        return "refused", _described(error)
-    except Exception as error:
-        is_ours = "hp_explore" in traceback.extract_tb(error.__traceback__)[-1].filename
-        is_mismatch = isinstance(error, AssertionError) and not is_ours
-        return "wrong" if is_mismatch else "crashed", _described(error)
-    weights = dict(model.named_parameters())
-    split = sum(w.numel() for key, w in weights.items() if sharded.params[key].split_axes)
-    return "works", f"{split / model.num_parameters():.0%} of the parameters are split"
-
-
-def _differentiates(model, logits):
-    """Some models write in place to what their own backward pass needs."""
-    try:
-        torch.autograd.grad(logits.sum(), list(model.parameters()), allow_unused=True)
-    except RuntimeError:
-        return False
-    return True
-
-
-def _described(error):
-    frame = traceback.extract_tb(error.__traceback__)[-1]
-    text = " ".join(str(error).split())
-    return f"{type(error).__name__}: {text:.400} ({Path(frame.filename).name}:{frame.lineno})"
+def with_random_weights(build):
+    """The model in eval mode. No bias is zero and no norm weight is one."""
+    with torch.device("meta"):
+        count = sum(weight.numel() for weight in build().parameters())
+    if count > MOST_PARAMETERS:
+        raise ValueError(f"{count:,} parameters are not tiny")
+    torch.manual_seed(0)
+    model = build().float().eval()
+    with torch.no_grad():
+        for weight in model.parameters():
+            weight += torch.randn_like(weight) / 20
+    return model

@@ -1,0 +1,1 @@
+"""Tiny models of other libraries, and the verdict on a preset of each."""
