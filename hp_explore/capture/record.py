@@ -56,7 +56,7 @@ def record(
         proxies.assumed = assumed
         return _attempt(make_tracer(proxies), snapshot, args, kwargs, device_type, autocast)
 
-    return checked_trace(attempt, may_coarsen=make_tracer is Tracer and not is_operator(callee))
+    return checked_trace(attempt, may_coarsen=not is_operator(callee))
 
 
 def _attempt(

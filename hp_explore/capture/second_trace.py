@@ -32,7 +32,7 @@ def _folds(program: Program, assumed: Assumptions, attempt: Attempt) -> bool:
     if not set(program.calls).isdisjoint(assumed.coarse_splits):
         return False
     with contextlib.suppress(TraceError):  # The code may count its chunks.
-        return _calls(attempt(Assumptions(pieces=3))) == _calls(program)
+        return _calls(attempt(Assumptions(pieces=3, only_counts=True))) == _calls(program)
     return False
 
 

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from torch import nn
 
+from hp_explore.capture.calls.shape_prop import trials_shared
 from hp_explore.capture.patches import patches_kept
 from hp_explore.codegen.emit.namespace import Namespace
 from hp_explore.codegen.file.assemble import file_text
@@ -16,12 +17,13 @@ from hp_explore.codegen.guards.accepted_calls import accepted_calls
 from hp_explore.codegen.guards.other_calls import calls_to_export, on_one_microbatch
 from hp_explore.codegen.select import Selector
 from hp_explore.errors import ExploreError
+from hp_explore.graph.gc_pause import collector_paused
 from hp_explore.inference.steps import RankProgram
 from hp_explore.schedule.on_torch import for_torch, not_in_any_file, unlike_the_plan, zero_stage
 
 
 def python_file(ranks: RankProgram) -> str:
-    with patches_kept():
+    with patches_kept(), trials_shared(), collector_paused():
         calls = _with_guards(_selected(calls_to_export(ranks)))
         notes = list(not_in_any_file(ranks))
         if ranks.plan.precision:
@@ -33,7 +35,7 @@ def torch_file(ranks: RankProgram, *, as_traced: bool = False) -> str:
     """The generated forwards on DTensors. `as_traced` takes no other call, and is quicker."""
     if not isinstance(ranks.program.root.callee, nn.Module):
         return python_file(ranks)  # A function has no parameters to make DTensors of.
-    with patches_kept():
+    with patches_kept(), trials_shared(), collector_paused():
         ungathered: set[str] = set()
         while True:
             left = for_torch(ranks, [ranks.program.params[name] for name in ungathered])

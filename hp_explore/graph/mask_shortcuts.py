@@ -3,7 +3,9 @@
 from collections.abc import Sequence
 from pathlib import PurePath
 
-from hp_explore.graph.program import Call, Span
+from hp_explore.graph.known_values import before_expanding
+from hp_explore.graph.program import Call, Span, Value
+from hp_explore.graph.walk import ancestors
 
 MASKS = ("attention_mask", "position_ids")  # The arguments that masks are made from.
 _SHORTCUTS = (
@@ -18,6 +20,14 @@ def is_mask_shortcut(spans: Sequence[Span]) -> bool:
     if not spans or spans[-1].function not in _SHORTCUTS:
         return False
     return PurePath(spans[-1].file).parts[-2:] == ("transformers", "masking_utils.py")
+
+
+def positions_asked_about(answer: Value, spans: Sequence[Span]) -> Value | None:
+    """If `answer` says whether each row holds one document: the positions, with no row repeated."""
+    if not is_mask_shortcut(spans) or spans[-1].function != _SHORTCUTS[-1]:
+        return None
+    differences = [call for call in ancestors([answer]) if call.op.name == "diff"]
+    return before_expanding(differences[0].operands[0]) if len(differences) == 1 else None
 
 
 def holds_for_any_values(guard: Call) -> bool:

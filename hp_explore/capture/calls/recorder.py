@@ -22,7 +22,7 @@ from hp_explore.capture.calls.shape_prop import (
 )
 from hp_explore.capture.calls.trial_call import NeedsNumbers
 from hp_explore.graph.arguments import observe
-from hp_explore.graph.mask_shortcuts import is_mask_shortcut
+from hp_explore.graph.mask_shortcuts import is_mask_shortcut, positions_asked_about
 from hp_explore.graph.op_names import FLOAT_CASTS
 from hp_explore.graph.program import Call, Op, Region, Span, TensorType, Value
 from hp_explore.graph.pytree import flat, substitute
@@ -148,13 +148,16 @@ class Recorder:
         call = template_of(fn, args, kwargs)
         op = Op(fn, call.name, call.args, call.kwargs, call.operands, (), grad_enabled=False)
         need = f"what Python reads here with {op.name}()"
+        is_fixed = not any(traced.depends_on for traced in inputs)
+        if is_fixed and (row := positions_asked_about(inputs[0].value, self.spans())):
+            return bool((compute(row, need).diff() == 1).all())  # All rows may be too large.
         try:
             observed = observe(op, [self.make_real(traced, need) for traced in inputs])
         except Refusal:
             if not is_mask_shortcut(self.spans()):
                 raise
             observed = False
-        if any(traced.depends_on for traced in inputs):
+        if not is_fixed:
             values = [traced.value for traced in inputs]
             self.append(op, values, observed=substitute(observed, lambda leaf: leaf))  # A copy.
         return observed

@@ -5,8 +5,9 @@ import copy
 import enum
 import itertools
 import re
-from collections.abc import Callable, Hashable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from contextvars import ContextVar
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -79,13 +80,32 @@ class CallEffects:
     stays_real: bool
 
 
+@dataclass
+class _Trials:
+    known: dict[Hashable, CallEffects] = field(default_factory=dict)
+    ops: dict[Hashable, Op] = field(default_factory=dict)
+    unhashable: list[Any] = field(default_factory=list)
+
+
+_shared: ContextVar[_Trials | None] = ContextVar("shared", default=None)
+
+
+@contextlib.contextmanager
+def trials_shared() -> Iterator[None]:
+    """Lets the traces inside try each distinct call once among them. Meta kernels are slow."""
+    token = _shared.set(_shared.get() or _Trials())
+    try:
+        yield
+    finally:
+        _shared.reset(token)
+
+
 class Evaluator:
     def __init__(self, make_real: Callable[[Traced, str], torch.Tensor], is_one_op: bool) -> None:
         self._make_real = make_real
         self._is_one_op = is_one_op  # Then it runs on real tensors up to a larger size.
-        self._known: dict[Hashable, CallEffects] = {}
-        self._ops: dict[Hashable, Op] = {}
-        self._unhashable: list[Any] = []
+        trials = (None if is_one_op else _shared.get()) or _Trials()
+        self._known, self._ops, self._unhashable = trials.known, trials.ops, trials.unhashable
 
     def evaluate(
         self,

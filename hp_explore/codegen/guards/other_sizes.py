@@ -5,6 +5,7 @@ The model is traced and inferred again there, and the same code must do that pro
 
 import contextlib
 import functools
+import gc
 import math
 from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -29,7 +30,7 @@ from hp_explore.codegen.select import Selector
 from hp_explore.codegen.validate.compare import validate
 from hp_explore.codegen.validate.on_shards import Rejected, copy_modules
 from hp_explore.errors import ExploreError
-from hp_explore.graph.mask_shortcuts import MASKS, holds_for_any_values
+from hp_explore.graph.mask_shortcuts import holds_for_any_values
 from hp_explore.graph.program import Operand, Program, StateRead, Value
 from hp_explore.graph.pytree import flat
 from hp_explore.graph.walk import ancestors
@@ -106,21 +107,17 @@ class OtherSizes:
         unsharded = {name: size * self.ways[name] for name, size in sizes.items()}
         calls = self.program.calls
         guards = [call for call in calls if not call.results and not holds_for_any_values(call)]
-        reads_values = bool(guards) or any(call.op.shapes_depend_on_data for call in calls)
-        read = {
-            x
-            for call in [*ancestors(x for g in guards for x in g.operands), *guards]
-            for x in call.operands
-        }
+        readers = [*ancestors(x for guard in guards for x in guard.operands), *guards]
+        read = {x for call in readers for x in call.operands}
         read |= {*self.names} if any(call.op.shapes_depend_on_data for call in calls) else set()
 
         def sized(value: Value, tensor: torch.Tensor) -> torch.Tensor:
             dims = zip(self.names[value], tensor.shape, strict=True)
-            is_read = reads_values and (value.name not in MASKS or value in read)
-            tensor = tensor if is_read else tensor.detach().to("meta")
+            tensor = tensor if value in read else tensor.detach().to("meta")
             tensor = tensor.requires_grad_(value.type.requires_grad)
             return resized(tensor, [unsharded.get(name or "", size) for name, size in dims])
 
+        gc.collect(0)  # The last sample's garbage, while the collector is paused.
         watch = Watch(**self._watch_options)
         program = self._trace(with_example(self.program, sized), make_tracer=watch.tracer)
         decisions, count = watch.log.decisions, len(watch.log.decisions)
