@@ -1,6 +1,6 @@
-"""A training step of exported code on two ranks, beside hand-written code and DTensor's.
+"""A training step of each exported file, beside hand-written code.
 
-All three train the same transformer from the same weights, in the same two processes, in turns of
+All ways train the same transformer from the same weights, in the same processes, in turns of
 every order. Figures are medians.
 """
 
@@ -8,6 +8,7 @@ import copy
 import datetime
 import itertools
 import json
+import math
 import os
 import runpy
 import statistics
@@ -23,12 +24,13 @@ import torch.nn.functional as F
 from measure import Row, show
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 import hp_explore as hp
 
 RANKS, LAYERS, WIDTH, HEAD, BATCH, TOKENS = 2, 4, 256, 32, 4, 64
-ROUNDS = 150
+ROUNDS = 60
 COLUMNS, ROWS = ("query", "key", "value", "up"), ("out", "down")
 
 
@@ -53,34 +55,40 @@ class CopyToRanks(torch.autograd.Function):
     """Megatron-LM's f."""
 
     @staticmethod
-    def forward(ctx: Any, x: torch.Tensor) -> torch.Tensor:
+    def forward(ctx: Any, x: torch.Tensor, group: dist.ProcessGroup) -> torch.Tensor:
+        ctx.group = group
         return x
 
     @staticmethod
-    def backward(ctx: Any, *grads: torch.Tensor) -> torch.Tensor:
-        dist.all_reduce(total := grads[0].contiguous())
-        return total
+    def backward(ctx: Any, *grads: torch.Tensor) -> tuple[torch.Tensor, None]:
+        dist.all_reduce(total := grads[0].contiguous(), group=ctx.group)
+        return total, None
 
 
 class SumOverRanks(torch.autograd.Function):
     """Megatron-LM's g, in place."""
 
     @staticmethod
-    def forward(ctx: Any, x: torch.Tensor) -> torch.Tensor:
-        dist.all_reduce(x)
+    def forward(ctx: Any, x: torch.Tensor, group: dist.ProcessGroup) -> torch.Tensor:
+        dist.all_reduce(x, group=group)
         return x
 
     @staticmethod
-    def backward(ctx: Any, *grads: torch.Tensor) -> torch.Tensor:
-        return grads[0]
+    def backward(ctx: Any, *grads: torch.Tensor) -> tuple[torch.Tensor, None]:
+        return grads[0], None
 
 
 class MegatronLayer(Layer):
+    group: dist.ProcessGroup
+
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        heads = self.attend(CopyToRanks.apply(self.first_norm(x)))
-        x = x + (SumOverRanks.apply(F.linear(heads, self.out.weight)) + self.out.bias)
-        hidden = F.gelu(self.up(CopyToRanks.apply(self.second_norm(x))))
-        return x + (SumOverRanks.apply(F.linear(hidden, self.down.weight)) + self.down.bias)
+        heads = self.attend(CopyToRanks.apply(self.first_norm(x), self.group))
+        x = x + self.summed(self.out, heads)
+        hidden = F.gelu(self.up(CopyToRanks.apply(self.second_norm(x), self.group)))
+        return x + self.summed(self.down, hidden)
+
+    def summed(self, layer: nn.Linear, x: torch.Tensor) -> torch.Tensor:
+        return SumOverRanks.apply(F.linear(x, layer.weight), self.group) + layer.bias
 
 
 def build() -> tuple[nn.Sequential, torch.Tensor]:
@@ -90,11 +98,13 @@ def build() -> tuple[nn.Sequential, torch.Tensor]:
 
 def by_hand(model: nn.Sequential, mesh: DeviceMesh) -> nn.Module:
     for layer in model:
-        layer.__class__ = MegatronLayer
+        layer.__class__, layer.group = MegatronLayer, mesh.get_group("tp")
         sharded = [(f"{name}.{kind}", 0) for name in COLUMNS for kind in ("weight", "bias")]
         for name, dim in sharded + [(f"{name}.weight", 1) for name in ROWS]:
             param = layer.get_parameter(name)
-            param.data = param.data.chunk(RANKS, dim)[mesh.get_local_rank()].contiguous()
+            param.data = param.data.chunk(RANKS, dim)[mesh.get_local_rank("tp")].contiguous()
+    for module in (*model, model) if "dp" in (mesh.mesh_dim_names or ()) else ():
+        fully_shard(module, mesh=mesh["dp"])
     return model
 
 
@@ -118,18 +128,33 @@ def stepper(model: nn.Module, x: torch.Tensor) -> Callable[[], float]:
     return step
 
 
-def work(rank: int, folder: Path, device: str) -> None:
+def by_train_step(file: dict[str, Any], model: nn.Module, x: torch.Tensor) -> Callable[[], float]:
+    optimizer = file["sharded_optimizer"](model, torch.optim.SGD, lr=1e-3, foreach=False)
+
+    def step() -> float:
+        optimizer.zero_grad()
+        loss = file["train_step"](model, {"input": x}, lambda y: y.square().mean())
+        optimizer.step()
+        return loss.item()
+
+    return step
+
+
+def work(rank: int, folder: Path, device: str, axes: dict[str, int]) -> None:
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
     torch.set_num_threads(1)
     if device == "cuda":
         torch.cuda.set_device(rank)
     store, timeout = (folder / "store").as_uri(), datetime.timedelta(minutes=5)
     backend = "nccl" if device == "cuda" else "gloo"
-    dist.init_process_group(backend, store, timeout, RANKS, rank)
-    mesh = init_device_mesh(device, (RANKS,), mesh_dim_names=("tp",))
-    model, x = (each.to(device) for each in build())
-    ways = [runpy.run_path(str(folder / "parallel.py"))["parallelize"], by_hand, by_dtensor]
-    steps = [stepper(way(copy.deepcopy(model), mesh), x) for way in ways]
+    dist.init_process_group(backend, store, timeout, math.prod(axes.values()), rank)
+    mesh = init_device_mesh(device, tuple(axes.values()), mesh_dim_names=tuple(axes))
+    model, x = (each.to(device) for each in build())  # Each replica gets the same rows.
+    file = runpy.run_path(str(folder / "parallel.py"))
+    ours = file["parallelize"](copy.deepcopy(model), mesh)
+    peers = [by_hand] if "dp" in axes else [by_hand, by_dtensor]
+    steps = [by_train_step(file, ours, x) if "dp" in axes else stepper(ours, x)]
+    steps += [stepper(way(copy.deepcopy(model), mesh), x) for way in peers]
     seconds: list[list[float]] = [[] for _ in steps]
     orders = itertools.cycle(itertools.permutations(zip(steps, seconds, strict=True)))
     for order in itertools.islice(orders, ROUNDS):
@@ -139,25 +164,33 @@ def work(rank: int, folder: Path, device: str) -> None:
             start = time.perf_counter()
             losses.append(step())
             taken.append(time.perf_counter() - start)
-        assert max(losses) - min(losses) < 1e-3 * max(losses), f"the three differ: {losses}"
+        assert max(losses) - min(losses) < 1e-3 * max(losses), f"the ways differ: {losses}"
     if rank == 0:
         (folder / "seconds").write_text(json.dumps(list(map(statistics.median, seconds))))
     dist.destroy_process_group()
 
 
-def rows() -> list[Row]:
-    model, x = build()
-    program = hp.trace(model, (x,))
-    sharded = hp.infer(program, hp.preset(program, hp.Mesh(tp=RANKS), tensor="tp"))
-    device = "cuda" if torch.cuda.device_count() >= RANKS else "cpu"
+def timed(format: str, axes: dict[str, int], **roles: Any) -> tuple[str, list[float]]:
+    """The row's title, and the seconds of our step and of each peer's."""
+    (model, x), mesh = build(), hp.Mesh(**axes)
+    program = hp.trace(model, (x.repeat(axes.get("dp", 1), 1, 1),))
+    sharded = hp.infer(program, hp.preset(program, mesh, tensor="tp", **roles))
+    device = "cuda" if torch.cuda.device_count() >= mesh.size else "cpu"
     with tempfile.TemporaryDirectory() as name:
-        sharded.export((folder := Path(name)) / "parallel.py")
-        torch.multiprocessing.spawn(work, (folder, device), RANKS)
-        ours, megatron, dtensor = json.loads((folder / "seconds").read_text())
-    title = f"A training step of exported code, tp={RANKS} on {device}"
+        sharded.export((folder := Path(name)) / "parallel.py", format)
+        torch.multiprocessing.spawn(work, (folder, device, axes), mesh.size)
+        seconds = json.loads((folder / "seconds").read_text())
+    sizes = ", ".join(f"{axis}={size}" for axis, size in axes.items())
+    return f"A step of the `{format}` export, `{sizes}` on {device}", seconds
+
+
+def rows() -> list[Row]:
+    on_torch, (ours, with_fsdp) = timed("torch", {"dp": 2, "tp": RANKS}, data="dp", zero=3)
+    plain, (plain_ours, megatron, dtensor) = timed("python", {"tp": RANKS})
     return [
-        Row(title, "hand-written Megatron-style code", ours, megatron, 1.05),
-        Row(title, "`parallelize_module`", ours, dtensor, 1.0),
+        Row(on_torch, "hand-written `fully_shard` and Megatron-style code", ours, with_fsdp, 1.05),
+        Row(plain, "hand-written Megatron-style code", plain_ours, megatron, 1.05),
+        Row("The same", "`parallelize_module`", plain_ours, dtensor, 1.0),
     ]
 
 

@@ -1,43 +1,59 @@
-import json
 import os
+import pydoc_data.topics
+import re
 import subprocess
 import sys
 
 import pytest
 import torch
-from transformers import AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import hp_explore as hp
-from tests.support import train_exported
-from tests.support.exported import code_of
 
-TEXT = (
-    "A matrix that is split by columns gives each device some of the features. The next one is "
-    "split by rows, so that each device ends with a part of a sum, and one exchange adds them up."
-)
+NAME, BATCH, TOKENS, STEPS = "distilbert/distilgpt2", 2, 8, 3
 
 
-def test_distilgpt2_takes_20_steps_under_torchrun_and_follows_the_single_process_loss(tmp_path):
-    ids = torch.tensor(AutoTokenizer.from_pretrained(train_exported.NAME)(TEXT).input_ids)
-    batches = torch.stack([ids.roll(-step)[:16].view(2, 8) for step in range(20)])
-    model = train_exported.pretrained()
-    program = hp.trace(model, (), train_exported.inputs(batches[0]))
-    sharded = hp.infer(program, hp.preset(program, hp.Mesh(dp=2, tp=2), data="dp", tensor="tp"))
-    (tmp_path / "parallel.py").write_text(code_of(sharded).text_as_traced, "utf-8")
-    torch.save(batches, tmp_path / "batches.pt")
-    wanted = train_exported.train(model, batches)
-    assert sum(wanted[-5:]) < 0.8 * sum(wanted[:5])
+def trained_alone(model):
+    text = str(pydoc_data.topics.topics)
+    tokens = torch.tensor(AutoTokenizer.from_pretrained(NAME)(text, verbose=False).input_ids)
+    optimizer, losses = torch.optim.AdamW(model.parameters(), lr=1e-4, fused=True), []
+    for step in range(STEPS):
+        generator = torch.Generator().manual_seed(step)
+        starts = torch.randint(len(tokens), (BATCH, 1), generator=generator)
+        ids = tokens[starts + torch.arange(TOKENS)]
+        (loss := model(input_ids=ids, labels=ids).loss).backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+        losses.append(loss.item())
+    return losses, ids
 
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone"]
-    options = ["--local-addr", "127.0.0.1", "--nproc-per-node", "4"]
-    loopback = "lo0" if sys.platform == "darwin" else "lo"
-    # The weights are in the cache by now.
-    settings = {"GLOO_SOCKET_IFNAME": loopback, "HF_HUB_OFFLINE": "1"}
+
+def test_the_script_trains_distilgpt2_by_its_own_torchrun_line_as_one_process_does(tmp_path):
+    model = AutoModelForCausalLM.from_pretrained(NAME).eval()
+    ids = torch.zeros(BATCH, TOKENS, dtype=torch.long)
+    program = hp.trace(model, (), {"input_ids": ids, "labels": ids.clone(), "use_cache": False})
+    sharded = hp.infer(program, hp.preset(program, hp.Mesh(tp=2), tensor="tp"))
+    sharded.export(tmp_path / "parallel.py", "torch", script=tmp_path / "train.py")
+    wanted, last = trained_alone(model)
+
+    processes = re.search("torchrun (.*) train.py", (tmp_path / "train.py").read_text())[1].split()
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", *processes]
+    script = ["--local-addr", "127.0.0.1", "train.py", "--steps", str(STEPS), "--out", "out"]
+    (tmp_path / "hp_explore.py").write_text("raise ImportError('The files must do without it.')")
+    settings = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
     # glibc would hand each freed gradient back to the system, and that takes a third of the time.
     settings |= {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 32)}
-    command = [*torchrun, *options, train_exported.__file__, str(tmp_path)]
-    done = subprocess.run(command, capture_output=True, text=True, env=os.environ | settings)
+    done = subprocess.run(
+        [*torchrun, *script],
+        capture_output=True,
+        text=True,
+        cwd=tmp_path,
+        env=os.environ | settings,
+    )
     assert done.returncode == 0, done.stderr[-4000:]
-    for rank in range(4):
-        losses = json.loads((tmp_path / f"losses_{rank}.json").read_text())
-        assert losses == pytest.approx(wanted, rel=1e-3)
+    losses = [float(x) for x in re.findall(r"loss ([\d.]+)", done.stdout)]
+    assert losses == pytest.approx(wanted, rel=1e-3)
+    again = AutoModelForCausalLM.from_pretrained(tmp_path / "out")
+    got, want = (each(input_ids=last, labels=last).loss.item() for each in (again, model))
+    assert got == pytest.approx(want, rel=1e-3)

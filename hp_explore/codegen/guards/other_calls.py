@@ -43,9 +43,15 @@ def text_arguments(program: Program) -> dict[str, Any] | None:
 
 def takes_labels(program: Program) -> bool:
     """Whether it is a causal language model, whose loss needs nothing but labels."""
-    return getattr(program.root.callee, "loss_type", None) == "ForCausalLM" and hasattr(
-        program.root.callee, "generate"
-    )
+    model = program.root.callee
+    if not hasattr(model, "generate") or not hasattr(model, "loss_type"):
+        return False
+    from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
+    # transformers reads `loss_type` off the class's name, which GPT-2's does not give away.
+    causal = MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(model.config.model_type)
+    is_listed = any(type(module).__name__ == causal for module in model.modules())
+    return model.loss_type == "ForCausalLM" or is_listed
 
 
 def traced_with(program: Program, given: dict[str, Any], *added: str) -> Program:
