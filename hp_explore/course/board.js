@@ -1,19 +1,23 @@
 // A small widget of the course: one piece of HTML that Python draws, and actions sent back.
 
 export default {
+  initialize({ model }) {
+    recoverFromSlowLoading(model);
+  },
+
   render({ model, el }) {
     const root = element("div", "hpx hpx-live hpx-cell hpx-board");
+    const connection = new Connection(model, root);
     const act = (control, action, more = {}) => {
       const [name, given] = JSON.parse(action);
-      root.ariaBusy = "true";
       root.classList.add("hpx-slow");
-      model.send({ name, given: { ...given, ...more } });
+      connection.ask({ name, given: { ...given, ...more } });
     };
     const stopListening = listenToControls(root, act);
     listenForLighting(root);
     const paint = () => {
+      connection.answered();
       morph(root, model.get("_html"));
-      root.ariaBusy = "false";
       root.classList.remove("hpx-slow");
       for (const hook of paintHooks) hook(root);
     };
@@ -23,6 +27,7 @@ export default {
     return () => {
       model.off("change:_paints", paint);
       stopListening();
+      connection.close();
     };
   },
 };

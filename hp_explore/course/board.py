@@ -4,20 +4,20 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-import anywidget
 import traitlets
 
 from hp_explore.views.html.markup import Child, join
+from hp_explore.widgets.browser_widget import BrowserWidget, browser_code
 from hp_explore.widgets.error_messages import ErrorMessage
-from hp_explore.widgets.explorer import Explorer, browser_code
+from hp_explore.widgets.explorer import Explorer
 
 _HERE = Path(__file__).parent
 STYLE = (_HERE / "course.css").read_text(encoding="utf-8")
 
 
-class Board(anywidget.AnyWidget):
+class Board(BrowserWidget):
     _esm = browser_code("browser/common.js", "browser/morph.js", "browser/controls.js")
-    _esm += browser_code("browser/lighting.js", "browser/*.plugin.js")
+    _esm += browser_code("browser/connection.js", "browser/lighting.js", "browser/*.plugin.js")
     _esm += (_HERE / "board.js").read_text(encoding="utf-8")
     _css = Explorer._css + STYLE
 

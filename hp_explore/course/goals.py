@@ -20,7 +20,7 @@ from hp_explore.views.program.steps import collective_text
 from hp_explore.widgets.explorer import Explorer
 from hp_explore.widgets.panes.files import FileState
 from hp_explore.widgets.registry import pane
-from hp_explore.widgets.session import Session, is_model
+from hp_explore.widgets.session import Session
 
 _KINDS = {"params": "parameters", "grads": "gradients", "optimizer": "optimizer state"}
 
@@ -86,13 +86,6 @@ def reach(
     session = Session(program, plan, cost_options={"training": training}, is_ready_made=True)
     session.state(_Exercise).goal = _Goal(program, plan, memory, sent, training, question)
     return Challenge(session)
-
-
-@pane("tensors", order=0, when=is_model)
-def limits(session: Session) -> Child:
-    """The goal's limits again, beside the cards, which in a model are a screen below the goal."""
-    assessment = _assessment(session)
-    return assessment and tag("div", _badges(assessment), cls="hpx-row")
 
 
 def _badges(assessment: _Assessment) -> Child:

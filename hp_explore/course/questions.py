@@ -3,6 +3,8 @@
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
+from markupsafe import Markup
+
 from hp_explore.codegen import generate
 from hp_explore.course.board import Board
 from hp_explore.course.hints import collectives_hint, layout_hint
@@ -76,7 +78,8 @@ class Prediction(Board):
     def _hint(self) -> str:
         raise NotImplementedError
 
-    def _form(self) -> Child:
+    def _form(self) -> tuple[list[Markup], Child]:
+        """The cards of the results that are given away, and the controls for the answer."""
         raise NotImplementedError
 
     def _check(self) -> None:
@@ -93,8 +96,15 @@ class Prediction(Board):
         task = tag("p", badge("Predict"), self._question, cls="hpx-task")
         source = generate(index.rank_program).preview().original_text
         setting = tag("div", fitted(mesh_svg(index.mesh)), code_html(source), cls="hpx-beside")
-        check = tag("div", button("Check", do("check"), cls="primary"))
-        return task, setting, self._form(), check, self._mark_html(), self.solved and self._proof()
+        results, controls = self._form()
+        cards = equation_html(index.program.root, [*map(card_html, self._given)], results)
+        check = button("Check", do("check"), cls="primary")
+        return (
+            task,
+            tag("div", setting, cards, cls="hpx-given"),
+            tag("div", controls, check, self._mark_html(), cls="hpx-answer"),
+            self.solved and tag("div", self._proof(), cls="hpx-proof"),
+        )
 
     def _mark_html(self) -> Child:
         if self._mark is None:
@@ -112,12 +122,9 @@ class Prediction(Board):
         if self._collectives:
             yield collective_player(self._collectives[0], index.mesh, run)
         elif result.value.type.numel <= _MOST_ELEMENTS_SHOWN and not run.is_twin:
+            yield note("The result of the forward pass, on each rank:")
             yield values_html(result.layout, result.shape, run.fetch(0))
         yield verdict_html(run)
-
-    def _equation(self, *results: Any) -> Child:
-        cards = [card_html(tensor) for tensor in self._given]
-        return equation_html(self._index.program.root, cards, results)
 
 
 class LayoutPrediction(Prediction):
@@ -149,7 +156,7 @@ class LayoutPrediction(Prediction):
             return self._unread.reason
         return layout_hint(self._guess, self._results[0], self._given, self._collectives)
 
-    def _form(self) -> Child:
+    def _form(self) -> tuple[list[Markup], Child]:
         result, guess = self._results[0], self._guess
         kind = tag("span", type_text(result.value.type.dtype, result.shape), cls="hpx-type")
         text, invalid = (self._unread.text, "true") if self._unread else (guess, None)
@@ -165,12 +172,11 @@ class LayoutPrediction(Prediction):
         card = tag(
             "section",
             tag("header", tag("b", "your answer"), kind),
-            tag("div", tag("div", typed, cls="hpx-typed"), cls="hpx-controls"),
+            tag("div", tag("div", typed, cls="hpx-typed"), picks, cls="hpx-controls"),
             fitted(tensor_map_svg(guess, result.shape)),
-            picks,
             cls="hpx-card hpx-guess",
         )
-        return self._equation(card)
+        return [], card
 
 
 class CollectivePrediction(Prediction):
@@ -198,14 +204,14 @@ class CollectivePrediction(Prediction):
     def _hint(self) -> str:
         return collectives_hint(self._chosen, self._collectives)
 
-    def _form(self) -> Child:
+    def _form(self) -> tuple[list[Markup], Child]:
         offered = _KINDS if self._index.plan.pipeline else _KINDS[:-1]
         picks = [button("none", do("pick", kind=None), on=not self._chosen)] + [
             button(kind.replace("_", "-"), do("pick", kind=kind), on=kind in self._chosen)
             for kind in offered
         ]
         answers = tag("div", picks, cls="hpx-answers", role="group", aria_label="Your answer")
-        return self._equation(*map(card_html, self._results)), answers
+        return [*map(card_html, self._results)], (note("Choose all that apply."), answers)
 
 
 def predict(sharded: Sharded, what: str = "layout", *, question: str = "") -> Prediction:

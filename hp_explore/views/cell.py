@@ -67,11 +67,11 @@ def mimebundle(value: Any) -> dict[str, str]:
 
 
 def still_html(
-    index: ProgramIndex, focus: Focus, phase: str = "forward", name: str | None = None
+    index: ProgramIndex, focus: Focus, phase: str = "forward", notes: Child = None, **marks: Any
 ) -> str:
-    """The static picture of a plan. The explorer called `name` hides it while it is alive."""
+    """The static picture of a plan, under `notes`. `marks` are attributes of its frame."""
     body = tag("div", overview_html(index, focus, phase), cls="hpx-still")
-    return framed(body, "cards", "steps", data_still=name)
+    return framed((notes, body), "cards", "steps", **marks)
 
 
 def overview_html(index: ProgramIndex, focus: Focus, phase: str = "forward") -> Markup:

@@ -1,12 +1,9 @@
 """The widget: it carries a session's HTML to the browser, and the browser's actions back."""
 
 import functools
-import secrets
 import weakref
-from pathlib import Path
 from typing import Any
 
-import anywidget
 import traitlets
 from IPython.display import DisplayHandle, display
 
@@ -15,17 +12,18 @@ from hp_explore.graph.program import Program
 from hp_explore.plan import Plan
 from hp_explore.sharded import Sharded
 from hp_explore.views import cell
+from hp_explore.views.html.markup import tag
 from hp_explore.widgets import kernel, panes  # noqa: F401  Importing registers the panes.
+from hp_explore.widgets.browser_widget import BrowserWidget, browser_code
 from hp_explore.widgets.registry import SLOTS, act, slot_html
 from hp_explore.widgets.session import Session, is_model
 
-_HERE = Path(__file__).parent
+_STATIC = "This is a static picture. Run the cell to explore it."
+_OUTDATED = (
+    "Since the page was reloaded, a saved notebook keeps an older picture than this one. "
+    "Run the cell again to renew it."
+)
 _sessions: weakref.WeakSet[Session] = weakref.WeakSet()
-
-
-def browser_code(*patterns: str) -> str:
-    paths = [path for pattern in patterns for path in sorted(_HERE.glob(pattern))]
-    return "\n".join(path.read_text(encoding="utf-8") for path in dict.fromkeys(paths))
 
 
 @functools.cache
@@ -46,7 +44,7 @@ def _show_new_rules(_: Any) -> None:
             session.refresh()
 
 
-class Explorer(anywidget.AnyWidget):
+class Explorer(BrowserWidget):
     """What `explore` returns. `plan` can be read, set and observed like any widget's value."""
 
     _esm = browser_code("browser/*.js", "workbench/*.js")
@@ -55,11 +53,10 @@ class Explorer(anywidget.AnyWidget):
     plan = traitlets.Any()
 
     # A trait for each slot, so that only what has changed travels. `_pulse` triggers the paint.
-    _toolbar, _banner, _page, _side, _mesh, _tensors, _why, _tabs, _status = (
+    _toolbar, _banner, _page, _side, _flow, _mesh, _tensors, _why, _tabs, _status = (
         traitlets.Unicode().tag(sync=True) for _ in SLOTS
     )
     _pulse = traitlets.Dict().tag(sync=True)
-    _still = traitlets.Unicode().tag(sync=True)
 
     def __init__(self, session: Session) -> None:
         self._session, self._paints = session, 0
@@ -70,8 +67,7 @@ class Explorer(anywidget.AnyWidget):
             _load_workbench()
         with session.lock:
             slots = {f"_{slot}": slot_html(session, slot) for slot in SLOTS}
-            pulse, still = self._next_pulse(), secrets.token_hex(8)
-            super().__init__(plan=session.plan, _pulse=pulse, _still=still, **slots)
+            super().__init__(plan=session.plan, _pulse=self._next_pulse(), **slots)
             session.on_change, session.on_download = self._paint, self._download
         self.on_msg(self._receive)
         _sessions.add(session)
@@ -130,6 +126,10 @@ class Explorer(anywidget.AnyWidget):
                 given = message["given"] | upload
                 _load_workbench()
                 act(self._session, message["name"], place=message["place"], **given)
+            elif message["kind"] == "poll":
+                if message["paints"] != self._paints:
+                    self.send_state([f"_{slot}" for slot in SLOTS])
+                self._pulse = self._next_pulse()
             elif self._stills and self._still_edition != self._session.edition:
                 picture = self._still_picture()
                 for still in self._stills:
@@ -138,7 +138,12 @@ class Explorer(anywidget.AnyWidget):
     def _still_picture(self) -> dict[str, str]:
         session = self._session
         self._still_edition = session.edition
-        html = cell.still_html(session.index, session.focus, session.phase, name=self._still)
+        notes = (
+            tag("p", _STATIC, cls="hpx-note hpx-static"),
+            tag("p", _OUTDATED, cls="hpx-note hpx-outdated", hidden=True),
+        )
+        marks = {"data_still": self._comm_id, "data_edition": session.edition}
+        html = cell.still_html(session.index, session.focus, session.phase, notes, **marks)
         return {"text/html": html, "text/plain": repr(self.sharded)}
 
     def _ipython_display_(self) -> None:

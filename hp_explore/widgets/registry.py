@@ -15,9 +15,10 @@ Test = Callable[[Session], bool]
 Handler = TypeVar("Handler", bound=Callable[..., None])
 
 # The parts of the screen. Each is sent to the browser only when its HTML changes.
-SLOTS = ("toolbar", "banner", "page", "side", "mesh", "tensors", "why", "tabs", "status")
+# The status is drawn last, since it lists the jobs that the others start.
+SLOTS = ("toolbar", "banner", "page", "side", "flow", "mesh", "tensors", "why", "tabs", "status")
 # These are hidden while `Session.page` is set.
-BEHIND_A_PAGE = ("side", "mesh", "tensors", "why", "tabs")
+BEHIND_A_PAGE = ("side", "flow", "mesh", "tensors", "why", "tabs")
 
 
 @dataclass(frozen=True, slots=True)

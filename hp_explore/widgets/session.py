@@ -52,6 +52,7 @@ class ViewOptions:
     player: bool = False  # Whether the user has opened the collective player.
     one_layer: bool = False  # Whether the timeline shows one layer, and not the entire step.
     edit_all_repeats: bool = True
+    side: str = "tree"  # What stands beside a model's tensors: "tree", "flow" or "mesh".
     lit_axis: str = ""  # On the Devices page, with the number of one of its groups.
     lit_group: int = 0
     operator_search: str = ""
@@ -88,7 +89,7 @@ class Session:
         self.message = ""  # What the last action has to say, such as where it saved a file.
         self.notice: list[str] = []  # What the last edit removed from the plan, until the next.
         self.watched = False  # Whether a browser shows it. No job starts by itself until then.
-        self._edits = 0
+        self.edits = 0  # How often the plan or the program has changed.
         self._states: dict[type, object] = {}
         self._cache: dict[Hashable, object] = {}  # Emptied by every change of the plan.
 
@@ -125,7 +126,7 @@ class Session:
     @property
     def edition(self) -> str:
         """A key that changes whenever the picture of the tensors does."""
-        return f"{self._edits} {id(self.focus)} {self.phase}"
+        return f"{self.edits} {id(self.focus)} {self.phase}"
 
     @property
     def rules_changed(self) -> bool:
@@ -246,7 +247,7 @@ class Session:
         ]
         self.index, self.now, self._cache = index, edit, {}
         self.collective = self.problem = None
-        self._rules, self._edits = registered(), self._edits + 1
+        self._rules, self.edits = registered(), self.edits + 1
         if self.phase == "backward" and not index.has_gradients:
             self.phase = "forward"
 

@@ -88,6 +88,8 @@ def test_matmul_is_edited_exported_and_loaded_into_another_explorer(lab):
     other.root.get_by_text("Loaded product.yaml").wait_for()
     other.settle()
     panes = ".hpx-slot-tensors, .hpx-slot-why, .hpx-slot-tabs"
+    screen.click("Backward", "Forward")  # No collective is marked as new any more.
+    other.click("Backward", "Forward")
     assert other.text(panes) == screen.text(panes)
     assert other.root.get_by_label("Type of b").input_value() == "f32[10, 4]"
     assert screen.python("other.plan == explorer.plan")

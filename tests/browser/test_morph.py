@@ -6,7 +6,7 @@ import pytest
 
 from hp_explore.views.html import svg
 from hp_explore.views.html.markup import join, tag
-from hp_explore.widgets.explorer import browser_code
+from hp_explore.widgets.browser_widget import browser_code
 
 pytestmark = pytest.mark.browser
 

@@ -25,7 +25,7 @@ _EMPTY_NOTEBOOK = {
     "nbformat": 4,
     "nbformat_minor": 5,
 }
-# When a widget takes 2 s to load, as on a busy machine, anywidget drops the kernel's messages.
+# anywidget reports this of a widget that took 2 s to load, as on a busy machine. Ours recover.
 _ANYWIDGETS_TIMER = "[anywidget] Failed to initialize model."
 _PANEL = "window.jupyterapp.shell.currentWidget"
 
@@ -99,21 +99,33 @@ class Lab:
     def __init__(self, page, url, folder):
         self.page, self.folder, self.errors = page, folder, []
         page.set_default_timeout(PATIENCE)
-        page.on("console", lambda said: said.type == "error" and self.errors.append(said.text))
-        page.on("pageerror", lambda error: self.errors.append(str(error)))
+        self.slow_loads = 0
+        page.on("console", lambda said: said.type == "error" and self._note(said.text))
+        page.on("pageerror", lambda error: self._note(str(error)))
         page.goto(url)
         self.wait_for_kernel()
         page.evaluate("window.jupyterapp.shell.collapseLeft()")
         self.python("exec('import torch, hp_explore as hp')")
+
+    def _note(self, error):
+        if _ANYWIDGETS_TIMER in error:
+            self.slow_loads += 1
+        else:
+            self.errors.append(error)
 
     def wait_for_kernel(self):
         kernel = "window.jupyterapp?.shell.currentWidget?.sessionContext?.session?.kernel"
         self.page.wait_for_function(f"{kernel}?.connectionStatus === 'connected'")
         self.page.evaluate(f"window.jupyterapp.restored.then(() => {kernel}.info).then(() => 0)")
 
-    def restart(self):
+    def reload(self):
+        self.page.reload()
+        self.wait_for_kernel()
+
+    def restart(self, keep_cells=False):
         """A new kernel, with nothing imported."""
-        self.write("")
+        if not keep_cells:
+            self.write("")
         self.page.evaluate(f"{_PANEL}.sessionContext.restartKernel()")
         self.wait_for_kernel()
 
@@ -157,12 +169,8 @@ class Lab:
     def open(self, *sources, width=1500, height=1400, dark=False):
         """Run the cells, and give the first explorer that they show, once it has settled."""
         self.look(width=width, height=height, dark=dark)
-        for _ in range(5):
-            self.errors.clear()
-            self.run(*sources)
-            self.page.locator(".hpx-live").first.wait_for()
-            if not any(_ANYWIDGETS_TIMER in error for error in self.errors):
-                break
+        self.errors.clear()
+        self.run(*sources)
         return self.screen(0)
 
     def screen(self, number):

@@ -22,7 +22,7 @@ def assert_reportable(text):
         ("widgets.plan_edits.toggled", "input dim 0 tp"),  # In an action,
         ("exporters.export_text", "Plan (YAML)"),  # a job,
         ("widgets.panes.rule.rule_text", "Rules"),  # a pane,
-        ("widgets.panes.tensors._has_room", "input dim 0 tp"),  # a test of whether to draw one,
+        ("widgets.workbench.summary.is_model", "input dim 0 tp"),  # a test of whether to draw one,
         ("widgets.workbench.common.estimate", "input dim 0 tp"),  # the estimate,
         ("targets.run", "input dim 0 tp"),  # and a run.
     ],

@@ -48,6 +48,17 @@ def _peer_form(spell: Callable[[], object]) -> Markup:
         return tag("span", "cannot express it", title=str(refusal), cls="hpx-refused")
 
 
+def shard_html(layout: Layout, shape: tuple[int, ...], itemsize: int) -> Child:
+    """The shape and the bytes of one rank's shard."""
+    local = layout.local_shape(shape)
+    return (
+        "" if all(map(is_even, shape, layout.dims)) else "up to ",
+        tag("code", str(list(local))),
+        ", ",
+        tag("span", bytes_text(math.prod(local) * itemsize), cls="hpx-unbroken"),
+    )
+
+
 @functools.lru_cache(maxsize=256)
 def facts_html(
     layout: Layout,
@@ -66,14 +77,7 @@ def facts_html(
             " (the first is drawn)" if stages[1:] else at
         )
     if shape is not None:
-        local = layout.local_shape(shape)
-        uneven = "" if all(map(is_even, shape, layout.dims)) else "up to "
-        rows["local"] = (
-            uneven,
-            tag("code", str(list(local))),
-            ", ",
-            tag("span", bytes_text(math.prod(local) * itemsize), cls="hpx-unbroken"),
-        )
+        rows["local"] = shard_html(layout, shape, itemsize)
     rows["map"] = _peer_form(lambda: layout.tensor_map)
     rows["DTensor"] = _peer_form(lambda: placements_text(layout))
     tips = {

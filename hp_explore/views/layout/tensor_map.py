@@ -32,6 +32,7 @@ _UNSPLIT = Piece(range(1), ())
 _LINE = svg.CHIP_HEIGHT + 3
 _MOST_LINES = 8  # Of devices, from top to bottom. Past it, a cell names only some of its replicas.
 _MOST_CELLS = 40  # Of a grid. Past it, rows are left out as in the picture of the mesh.
+_MOST_DEVICES_IN_FULL = 16  # On a larger mesh they are always left out.
 _MOST_ELEMENTS_RULED = 32
 
 
@@ -101,7 +102,8 @@ class _Map:
     def _arrange(self, room: float, tall: float, most_columns: int) -> None:
         columns = self._pieces(self.drawn[-1], most_columns) if self.drawn else [_UNSPLIT]
         rows = self._pieces(self.drawn[0], most=12) if len(self.drawn) > 1 else [_UNSPLIT]
-        if len(rows) * len(columns) > _MOST_CELLS:
+        is_large = self.mesh.size > _MOST_DEVICES_IN_FULL and len(rows) > 2
+        if len(rows) * len(columns) > _MOST_CELLS or is_large:
             rows = self._pieces(self.drawn[0], most=4)
         corner = [
             next(p for p in reversed(pieces) if p.positions is not None)
@@ -110,6 +112,8 @@ class _Map:
         last_slab = next(slab for slab in reversed(self.slabs) if slab is not None)
         holders = holders_of(self.layout, _positions((*last_slab, *corner)), self.on)
         self.most_lines = max(1, min(4, _MOST_LINES // (len(rows) * len(self.slabs))))
+        if is_large:
+            self.most_lines = 1
         self.spacing = 11 if holders.terms > 1 else 2
         self.chip = svg.chip_width(self.mesh, holders.places)
         fitting = int((room / len(columns) - 6 + self.spacing) // (self.chip + self.spacing))

@@ -8,13 +8,14 @@ from hp_explore.graph.program import Call
 from hp_explore.views.html.markup import Child, tag
 from hp_explore.views.html.svg import fitted
 from hp_explore.views.html.words import type_text
-from hp_explore.views.layout.layout_summary import facts_html, layout_html, partial_text
+from hp_explore.views.layout.layout_summary import facts_html, layout_html, partial_text, shard_html
 from hp_explore.views.layout.pieces import replica_axes
 from hp_explore.views.layout.tensor_map import tensor_map_svg
 from hp_explore.views.program.index import Focus
 from hp_explore.views.program.tensors import ShownTensor
 
 MOST_CARDS = 4
+_SHARD_TIP = "Click for the tensor map and the DTensor placements"
 _INFIX = {"matmul": "@", "mm": "@", "bmm": "@", "add": "+", "sub": "−", "mul": "×", "div": "÷"}
 
 
@@ -24,6 +25,8 @@ def card_html(
     """A tensor's card. `controls` replace the plain layout, and `names` are its dimensions'."""
     kind = tensor.value.type
     heading = tag("span", type_text(kind.dtype, kind.shape), cls="hpx-type")
+    shard = shard_html(tensor.layout, tensor.shape, kind.dtype.itemsize)
+    facts = facts_html(tensor.layout, tensor.shape, kind.dtype.itemsize, tensor.stages, tensor.on)
     return tag(
         "section",
         tag("header", tag("b", tensor.name, title=f"{tensor.name} ({tensor.role})"), heading),
@@ -34,7 +37,7 @@ def card_html(
             data_place=f"tensor {tensor.role} {tensor.name}",
         ),
         fitted(tensor_map_svg(tensor.layout, tensor.shape, on=tensor.on, names=names)),
-        facts_html(tensor.layout, tensor.shape, kind.dtype.itemsize, tensor.stages, tensor.on),
+        tag("details", tag("summary", "local ", shard, title=_SHARD_TIP), facts, cls="hpx-more"),
         cls="hpx-card",
         data_key=f"{tensor.role} {tensor.name}",
         aria_label=tensor.name,

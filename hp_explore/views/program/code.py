@@ -45,6 +45,8 @@ def highlighted(source: str) -> tuple[Markup, ...]:
     lines: list[list[str]] = [[]]
     for kind, text in PythonLexer(stripnl=False).get_tokens(source):
         style = "collective" if kind in token.Name and _COLLECTIVE.match(text) else _style(kind)
+        if text == ".":  # A long chain of calls wraps here, and not inside a name.
+            lines[-1].append(Markup("<wbr>"))
         for number, part in enumerate(text.split("\n")):
             if number:
                 lines.append([])
@@ -97,6 +99,10 @@ def forward_html(
     sides = [highlighted(f"{text}\n") for text in (forward.original_text, forward.generated_text)]
     columns: tuple[list[Markup], list[Markup]] = [], []
     for *numbers, _ in _aligned(*(list(map(_anchor, lines)) for lines in listings)):
+        # Where there is room for one column only, this stands for the original: a unified diff.
+        old, new = numbers
+        if old is not None and (new is None or forward.generated[new].mark):
+            columns[1].append(_line(sides[0][old], "removed"))
         for column, lines, side, number in zip(columns, listings, sides, numbers, strict=True):
             if number is None:
                 column.append(_line(None, "gap"))

@@ -175,9 +175,8 @@ def traffic_html(index: ProgramIndex, lines: Sequence[StepLine]) -> Markup:
     if not numbers:
         return badge("no communication", "good")
     sent = bytes_text(sum(index.collective(number).bytes for number in numbers))
-    return badge(
-        f"{counted(len(numbers), 'collective')}, {sent} sent by a device in this pass", "sends"
-    )
+    says = f"{counted(len(numbers), 'collective')}, {sent} in this pass"
+    return badge(says, "sends", title="What a device sends in this pass, for one microbatch")
 
 
 def _folded(lines: Sequence[StepLine]) -> list[tuple[StepLine, int]]:
@@ -200,15 +199,27 @@ def lines_html(
     live: bool = False,
     wrong: Call | None = None,
     chosen: Collective | None = None,
+    new: Sequence[StepLine] = (),
 ) -> Markup:
-    """The list. With `live`, its steps are buttons. `wrong` is the call that failed a run."""
+    """The list. With `live`, its steps are buttons, and their reasons open on demand.
+
+    `wrong` is the call that failed a run, and `new` are the lines that the last edit added.
+    """
     if not lines:
         return note("Each rank works on its own shards, and nothing is sent.")
     folded = _folded(lines)
-    rows = [
-        _row(index, line, count, live, wrong, chosen)
-        for line, count in folded[: MOST_CALLS + MOST_STEPS]
-    ]
+    shown = folded[: MOST_CALLS + MOST_STEPS]
+    # The line to be read first: it is scrolled to, and its reason is open.
+    urgent = [line for line, _ in shown if wrong is not None and line.call is wrong]
+    urgent += [line for line, _ in shown if line in new]
+    urgent += [line for line, _ in shown if line.collective is not None or not line.has_rule]
+    rows = []
+    for line, count in shown:
+        is_first = bool(urgent) and line is urgent[0]
+        is_open = not urgent or (len(new) <= 1 and (is_first or len(shown) <= 2))
+        reason = _reason(line, is_open) if live else tag("p", line.why)
+        marks = count > 1 and badge(f"×{count}"), line in new and badge("new", "new")
+        rows.append(_row(index, line, marks, reason, live, wrong, chosen, is_first))
     left_out = len(folded) - len(rows)
     sent = [index.collective(line.collective) for line, _ in folded if line.collective is not None]
     axes = [axis for line, _ in folded for each in line.before + line.after for axis in each.axes]
@@ -219,13 +230,21 @@ def lines_html(
     )
 
 
+def _reason(line: StepLine, is_open: bool) -> Child:
+    text = tag("p", line.why, line.remedy and tag("span", f" {line.remedy}", cls="hpx-remedy"))
+    # The browser keeps what the user has opened, until the key changes.
+    return tag("details", tag("summary", "why"), text, open=is_open, data_key=str(is_open))
+
+
 def _row(
     index: ProgramIndex,
     line: StepLine,
-    count: int,
+    marks: Child,
+    reason: Child,
     live: bool,
     wrong: Call | None,
     chosen: Collective | None,
+    is_first: bool,
 ) -> Markup:
     is_open = line.collective is not None and index.collective(line.collective) is chosen
     label: Child = line.title
@@ -251,20 +270,18 @@ def _row(
     ]
     return tag(
         "li",
-        tag("div", head),
         tag(
             "div",
-            tag(
-                "div",
-                line.subject and tag("span", line.subject, cls="hpx-subject"),
-                count > 1 and badge(f"×{count}"),
-                flow,
-                not line.has_rule and badge("no rule", "warn"),
-                [button("Guess a rule", do("guess_rule", value=value.name)) for value in made[:1]],
-                is_wrong and badge("first wrong result", "bad"),
-                cls="hpx-flow",
-            ),
-            tag("p", line.why, line.remedy and tag("span", f" {line.remedy}", cls="hpx-remedy")),
+            head,
+            marks,
+            tag("span", flow, cls="hpx-layouts"),
+            line.subject and tag("span", line.subject, cls="hpx-subject", title=line.subject),
+            not line.has_rule and badge("no rule", "warn"),
+            [button("Guess a rule", do("guess_rule", value=value.name)) for value in made[:1]],
+            is_wrong and badge("first wrong result", "bad"),
+            cls="hpx-flow",
         ),
+        reason,
         cls=classes("hpx-step", sends=line.collective is not None, wrong=is_wrong),
+        data_reveal=live and is_first and f"{line.title} {line.subject} {line.before}",
     )

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from markupsafe import Markup
 
 from hp_explore.views.html.markup import Child, note, tag
-from hp_explore.views.html.words import bytes_text, seconds_text
+from hp_explore.views.html.words import bytes_text, counted, seconds_text
 
 if TYPE_CHECKING:
     from hp_explore.targets import Run
@@ -19,20 +19,14 @@ OUTCOME_MARKS = {
 }
 
 
-def verdict_html(run: Run, control: Child = None) -> Markup:
+def verdict_html(run: Run, control: Child = None, *, brief: bool = False) -> Markup:
+    """With `brief`, the notes on a run that matches open on demand."""
     mark, tone = OUTCOME_MARKS[run.outcome]
     facts = [run.target, seconds_text(run.seconds)]
     if run.peak_memory:
         facts.append(f"{bytes_text(run.peak_memory)} at the peak")
-    return tag(
-        "div",
-        tag(
-            "p",
-            tag("b", mark),
-            tag("span", run.summary),
-            control,
-            tag("small", ", ".join(facts)),
-        ),
-        map(note, run.notes),
-        cls=f"hpx-verdict {tone}",
-    )
+    notes: Child = [note(text) for text in run.notes]
+    if brief and run.notes and run.outcome == "matches":
+        notes = tag("details", tag("summary", counted(len(run.notes), "note")), notes)
+    line = tag("b", mark), tag("span", run.summary), control, tag("small", ", ".join(facts))
+    return tag("div", tag("p", line), notes, cls=f"hpx-verdict {tone}")

@@ -13,6 +13,11 @@ function element(name, className, ...children) {
   return made;
 }
 
+// In a shadow root, as under marimo, the document knows only that the root's host has the focus.
+function focusedIn(node) {
+  return node.getRootNode().activeElement;
+}
+
 function download(filename, content) {
   const href = URL.createObjectURL(new Blob(content));
   Object.assign(document.createElement("a"), { href, download: filename }).click();

@@ -83,7 +83,8 @@ function listenToControls(root, act) {
 
   // `toggle` does not bubble.
   root.addEventListener("toggle", ({ target }) => opened(root, target, closeMenus), true);
-  const outside = ({ target }) => closeMenus(target);
+  // Outside a shadow root, `target` would be its host.
+  const outside = (event) => closeMenus(event.composedPath()[0]);
   root.addEventListener("focusin", outside);
   document.addEventListener("pointerdown", outside);
   return () => document.removeEventListener("pointerdown", outside);

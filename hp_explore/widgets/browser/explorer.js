@@ -1,18 +1,20 @@
 // The explorer's frame. Python draws each slot; this puts them on the page and sends actions back.
 
 const MILLISECONDS_BEFORE_A_STILL = 1500;
+const MILLISECONDS_BEFORE_A_POLL = 1000;
 // A shorter wait is not shown, which spares the eye and the browser.
 const MILLISECONDS_BEFORE_SLOW = 300;
 
 function frame() {
   const slots = {};
   const slot = (name) => (slots[name] = element("div", `hpx-slot-${name}`));
-  const left = element("div", "hpx-left", slot("mesh"), slot("side"));
-  const body = element("div", "hpx-body", left, slot("tensors"), slot("why"), slot("tabs"));
-  const parts = [slot("toolbar"), slot("banner"), slot("page"), body, slot("status")];
-  const root = element("div", "hpx hpx-live", ...parts);
+  const left = element("div", "hpx-left", slot("side"), slot("flow"), slot("mesh"));
+  const results = element("div", "hpx-results", slot("why"), slot("tabs"));
+  const body = element("div", "hpx-body", left, slot("tensors"), results);
+  const parts = [slot("toolbar"), slot("status"), slot("banner"), slot("page"), body];
+  const root = element("div", "hpx hpx-live hpx-explorer", ...parts);
   Object.assign(root, { role: "group", ariaLabel: "Sharding explorer", tabIndex: -1 });
-  slots.status.role = "status";
+  slots.status.ariaLive = "polite";
   return { root, slots };
 }
 
@@ -22,8 +24,12 @@ function reveal(root, mark) {
   const scrolls = () => /auto|scroll/.test(getComputedStyle(box).overflowY);
   while (box !== root && !scrolls()) box = box.parentElement;
   const [inner, outer] = [mark, box].map((one) => one.getBoundingClientRect());
-  if (inner.top < outer.top || inner.bottom > outer.bottom - 30) {
-    box.scrollTop += inner.top - outer.top - outer.height / 5;
+  if (box === root) return;
+  // What follows a line of code or a step belongs to the same change, so it goes near the top.
+  const isFirstOfSome = mark.matches(".hpx-line, .hpx-step");
+  const above = mark.matches(".hpx-step") ? 0 : isFirstOfSome ? parseFloat(getComputedStyle(mark).lineHeight) : outer.height / 4;
+  if (isFirstOfSome || inner.top < outer.top || inner.bottom > outer.bottom) {
+    box.scrollTop += inner.top - outer.top - above;
   }
   if (inner.left < outer.left || inner.left > outer.right - 40) {
     box.scrollLeft += inner.left - outer.left - outer.width / 3;
@@ -32,8 +38,10 @@ function reveal(root, mark) {
 
 class View {
   constructor(model) {
-    Object.assign(this, frame(), { model, painted: {}, revealed: new Set(), asked: null });
+    Object.assign(this, frame(), { model, painted: {}, revealed: new Map(), asked: null });
     const act = this.act.bind(this);
+    this.connection = new Connection(model, this.root);
+    this.stillStyle = element("style", "");
     this.charts = new Charts(this.root, model, act);
     this.stopListening = listenToControls(this.root, act);
     this.unlight = listenForLighting(this.root);
@@ -47,9 +55,8 @@ class View {
     // A form that is overtaken, as by Cancel, goes back to what is on screen with the next answer.
     this.refused = [...(this.refused ?? []), ...(this.asked?.control.elements ?? [])];
     this.asked = { id: Math.random().toString(36), control };
-    this.root.ariaBusy = "true";
     const message = { kind: "act", id: this.asked.id, name, place, given: { ...given, ...more } };
-    this.send(message, buffers);
+    this.connection.ask(message, buffers);
     this.showWaiting();
   }
 
@@ -69,45 +76,51 @@ class View {
     }
   }
 
-  send(message, buffers) {
-    try {
-      this.model.send(message, undefined, buffers);
-    } catch {
-      this.root.ariaBusy = "false";
-      this.showProblem({ text: "The kernel is gone or has restarted. Run the cell again." });
-    }
-  }
-
   paint() {
-    const { answered, working, problem, edition } = this.model.get("_pulse");
-    const hadFocus = this.root.contains(document.activeElement);
+    const { paints, answered, working, problem, edition } = this.model.get("_pulse");
+    const hadFocus = this.root.contains(focusedIn(this.root));
     for (const [name, slot] of Object.entries(this.slots)) {
       const html = this.model.get(`_${name}`);
       if (html === this.painted[name]) continue;
       if (name === "tensors") this.unlight();
       morph(slot, (this.painted[name] = html));
     }
+    // The style sheet reads these, since a `:has()` on the root would slow every frame.
     this.root.classList.toggle("hpx-with-side", Boolean(this.painted.side));
+    this.root.classList.toggle("hpx-on-a-page", Boolean(this.painted.page));
+    this.root.dataset.side = this.slots.side.querySelector("[data-side]")?.dataset.side ?? "";
+    this.root.dataset.tab = this.slots.tabs.querySelector(".hpx-tab")?.dataset.key ?? "";
     this.root.toggleAttribute("data-working", working);
     if (answered === this.asked?.id) {
-      this.root.ariaBusy = "false";
+      this.connection.answered();
       // A form's answer may come from a job, and its text must stay until then.
       if (problem || !working || !this.asked.control.matches("form:not(.hpx-menu *)")) this.answered(problem);
     }
     this.showProblem(problem);
     this.showWaiting();
     // Undo by keyboard goes on working when the focused control is gone or disabled.
-    const focused = document.activeElement;
+    const focused = focusedIn(this.root);
     if (hadFocus && (!this.root.contains(focused) || focused.disabled)) {
       this.root.focus({ preventScroll: true });
     }
-    const marks = new Set(this.root.querySelectorAll("[data-reveal]"));
-    for (const mark of marks) if (!this.revealed.has(mark)) reveal(this.root, mark);
-    this.revealed = marks;
+    this.revealNewMarks();
     this.charts.draw();
     const send = (name, given = {}) => this.act(this.root, JSON.stringify([name, given]));
     for (const hook of paintHooks) hook(this.root, send);
     if (edition !== this.edition) this.askForStill(edition);
+    // Colab delivers what a background job paints only in answer to a message.
+    clearTimeout(this.pollTimer);
+    const poll = () => this.connection.send({ kind: "poll", paints });
+    if (working) this.pollTimer = setTimeout(poll, MILLISECONDS_BEFORE_A_POLL);
+  }
+
+  // A mark is scrolled to once, when it comes into sight or its value changes.
+  revealNewMarks() {
+    const marks = [...this.root.querySelectorAll("[data-reveal]")].filter((m) => m.checkVisibility());
+    for (const mark of marks) {
+      if (this.revealed.get(mark) !== mark.dataset.reveal) reveal(this.root, mark);
+    }
+    this.revealed = new Map(marks.map((mark) => [mark, mark.dataset.reveal]));
   }
 
   // Refused text stays in its field to be corrected. Any other shows what Python made of it.
@@ -131,35 +144,41 @@ class View {
     if (!problem) return;
     const places = [...this.root.querySelectorAll("[data-place]")];
     const home = places.find((one) => one.dataset.place === problem.place && one.checkVisibility());
-    if (problem.html) {
-      // A traceback needs more room than there is beside a control.
-      ((!problem.report && home) || this.slots.banner).insertAdjacentHTML("beforeend", problem.html);
-    } else {
-      const message = element("p", "hpx-problem", problem.text);
-      message.role = "alert";
-      message.dataset.key = "raised";
-      this.slots.banner.append(message);
-    }
+    // A traceback needs more room than there is beside a control.
+    ((!problem.report && home) || this.slots.status).insertAdjacentHTML("beforeend", problem.html);
     for (const field of this.refused ?? []) field.ariaInvalid = "true";
   }
 
+  // The still picture is for a notebook without a kernel, and shows once this view is gone. If it
+  // does not follow an edit, as after a reload of the page, only its note of that shows.
   askForStill(edition) {
+    const still = `[data-still="${this.model.get("_comm_id")}"]`;
+    const warn = () => {
+      if (this.connection.isLost || this.root.ariaBusy === "true") return;
+      this.stillStyle.textContent = `${still}[data-edition="${edition}"], ${still} > * { display: none }
+        ${still} > .hpx-outdated { display: block !important }`;
+    };
+    const ask = () => {
+      this.connection.send({ kind: "still" });
+      this.stillTimer = setTimeout(warn, 2 * MILLISECONDS_BEFORE_A_STILL);
+    };
     clearTimeout(this.stillTimer);
     this.edition = edition;
-    const ask = () => this.send({ kind: "still" });
+    this.stillStyle.textContent = `${still} { display: none }`;
     this.stillTimer = setTimeout(ask, MILLISECONDS_BEFORE_A_STILL);
   }
 
   close() {
-    clearTimeout(this.stillTimer);
-    clearTimeout(this.slowTimer);
+    [this.stillTimer, this.slowTimer, this.pollTimer].forEach((timer) => clearTimeout(timer));
     this.stopListening();
+    this.connection.close();
     this.charts.close();
   }
 }
 
 export default {
   initialize({ model }) {
+    recoverFromSlowLoading(model);
     model.on("msg:custom", (message, buffers) => {
       if (message.kind === "download") download(message.filename, buffers);
     });
@@ -167,19 +186,16 @@ export default {
 
   render({ model, el }) {
     const view = new View(model);
-    // The still picture is for a notebook without a kernel; it shows again once this view is gone.
-    const hiding = element("style", "", `[data-still="${model.get("_still")}"] { display: none }`);
-    el.append(hiding, view.root);
+    el.append(view.stillStyle, view.root);
+    // The first paint comes before the notebook shows the view, and so can scroll nothing.
+    const resizing = new ResizeObserver(() => view.revealNewMarks());
+    resizing.observe(view.root);
     const paint = () => view.paint();
     model.on("change:_pulse", paint);
     paint();
     view.act(view.root, '["watch", {}]');
-    // Where a widget took 2 s to load, anywidget drops all that the kernel sends to it.
-    const first = view.asked;
-    const text = "The kernel has not answered. If no cell is running, run this one again.";
-    const timer = setTimeout(() => view.asked === first && view.showProblem({ text }), 10_000);
     return () => {
-      clearTimeout(timer);
+      resizing.disconnect();
       model.off("change:_pulse", paint);
       view.close();
     };

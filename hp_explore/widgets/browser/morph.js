@@ -69,7 +69,7 @@ function morphNode(old, fresh) {
     if (!kept.includes(name) && old.getAttribute(name) !== value) old.setAttribute(name, value);
   }
   if (!isDrawn) morphChildren(old, fresh);
-  const isTyping = old.typing && old === document.activeElement;
+  const isTyping = old.typing && old.matches(":focus");
   if (isField && old.defaultValue !== written && !isTyping) resetControl(old);
   if (old.nodeName === "SELECT" || old.type === "checkbox") resetControl(old);
 }

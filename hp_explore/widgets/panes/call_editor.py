@@ -158,7 +158,7 @@ def _type_field(name: str, text: str) -> Child:
         name=f"type {name}",
         placeholder="automatic",
         title="Leave it empty to have a type chosen",
-        style=f"width:{len(text or 'automatic') + 3}ch",
+        style=f"width:{len(text or 'automatic') + 1.5}ch",
     )
     return tag("label", name, typed, data_key=name)
 

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 from hp_explore.graph.program import Call
 from hp_explore.views.html.markup import Child, do, tag, waiting
 from hp_explore.views.program.code import forward_html
+from hp_explore.widgets.changes import added
 from hp_explore.widgets.jobs import Progress
 from hp_explore.widgets.registry import tab
 from hp_explore.widgets.session import Session
@@ -28,8 +29,10 @@ def code(session: Session) -> Child:
         return waiting()
     lines = (*forward.generated, *forward.original)
     lit = [line for line in lines if _is_lit(session, line)]
-    # With nothing chosen, the listing opens past its decorators and docstring.
-    first = next(iter(lit or (line for line in lines if line.mark or line.calls)), None)
+    changed = [line for line in forward.generated if line.mark]
+    new = added(session, "code", id(region), changed, lambda line: line.text.partition("  # ")[0])
+    # With nothing chosen or changed, the listing opens past its decorators and docstring.
+    first = next(iter(lit or new or changed or (line for line in lines if line.calls)), None)
 
     def linked(line: Line) -> dict[str, Any]:
         action = _action(session, line)
@@ -37,10 +40,11 @@ def code(session: Session) -> Child:
             "data_do": action,
             "tabindex": action and -1,
             "aria_current": _is_lit(session, line) and "true",
-            "data_reveal": line is first,
+            "data_reveal": line is first and line.text,
         }
 
-    return tag("div", tag("div", forward_html(forward, linked), data_key=region.name))
+    listing = tag("div", forward_html(forward, linked), cls="hpx-forward", data_key=region.name)
+    return tag("div", listing)
 
 
 def _is_lit(session: Session, line: Line) -> bool:

@@ -174,7 +174,7 @@ def save_export_beside(session: Session) -> None:
     save_export(session)
 
 
-@pane("banner", order=90)
+@pane("banner", order=5)
 def exported_notice(session: Session) -> Child:
     if job := session.jobs.running.get("export"):  # A model's code can take a minute.
         doing = tag("progress", aria_label=job.label), tag("span", f"{job.label}…")

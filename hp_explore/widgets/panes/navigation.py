@@ -47,9 +47,15 @@ def history(session: Session) -> Child:
     )
 
 
-@pane("banner", order=70)
+@pane("commands", order=99)
+def window_button(session: Session) -> Child:
+    tip = "Whole window. Escape goes back to the notebook"
+    return tag("button", data_window=True, aria_label="Whole window", title=tip)
+
+
+@pane("banner", order=20)
 def edit_notice(session: Session) -> Child:
-    """The notice of what the last edit removed. It is at the top, which is always in sight."""
+    """The notice of what the last edit removed, under the toolbar and the call that make edits."""
     return bool(session.notice) and notice(
         tag("span", " ".join(session.notice)),
         bool(session.past) and button("Undo this", do("undo")),

@@ -121,7 +121,7 @@ def choose_device(session: Session, name: str) -> None:
     run_plan(session)
 
 
-@pane("commands", order=80)
+@pane("status", order=5)
 def run_button(session: Session) -> Child:
     last_run(session)
     job = session.jobs.running.get("run")
@@ -166,16 +166,13 @@ def verdict(session: Session) -> Child:
     if job:
         return not job.label and tag("p", "Checking against the unsharded result…", cls="hpx-muted")
     if run is None:
-        return tag(
-            "p",
-            "Not run yet. A run compares every rank with the unsharded result.",
-            cls="hpx-muted",
-        )
+        says = "Not run yet. A run compares every rank with the unsharded result."
+        return tag("p", says, cls="hpx-muted")
     call = wrong_call(session)
     show = (
         call and call.results and button("Show where", do("focus_call", value=call.results[0].name))
     )
-    return verdict_html(run, show or None)
+    return verdict_html(run, show or None, brief=True)
 
 
 def _imports_to_allow(session: Session) -> list[str]:
@@ -184,7 +181,7 @@ def _imports_to_allow(session: Session) -> list[str]:
     return [path for path in dict.fromkeys(paths) if path not in allowed]
 
 
-@pane("banner", order=80)
+@pane("banner", order=4)
 def imports(session: Session) -> Child:
     if not (paths := _imports_to_allow(session)):
         return None

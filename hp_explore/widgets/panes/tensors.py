@@ -32,12 +32,7 @@ def with_cards(session: Session) -> tuple[list[ShownTensor], list[ShownTensor]]:
     return latest(given, count) + latest(stored, count), latest(after, 1)
 
 
-def _has_room(session: Session) -> bool:
-    """Whether the tensors are drawn. In a model, an open collective takes their place."""
-    return session.collective is None or not is_model(session)
-
-
-@pane("tensors", when=lambda session: _has_room(session))
+@pane("tensors", when=lambda session: session.collective is None)
 def tensors(session: Session) -> Child:
     before, after = with_cards(session)
     cards = [[card(session, tensor) for tensor in side] for side in (before, after)]
@@ -45,10 +40,10 @@ def tensors(session: Session) -> Child:
     if not before and not after:
         equation = note("No gradient passes through here.")
     # A card is wide enough for a row of pickers.
-    least = min(max(200, 124 + sum(18 + 7 * len(name) for name in session.plan.mesh.shape)), 340)
-    head = _way_back(session), legend_html([*before, *after]), _phases(session)
+    least = min(max(176, 112 + sum(18 + 7 * len(name) for name in session.plan.mesh.shape)), 340)
     return (
-        tag("div", head, cls="hpx-tensors-head"),
+        tag("div", _way_back(session), _phases(session), cls="hpx-tensors-head"),
+        legend_html([*before, *after]),
         tag(
             "div",
             _chips(session, [*before, *after]),
@@ -81,7 +76,7 @@ def _chips(session: Session, drawn: list[ShownTensor]) -> Child:
         do("set_view", every_card=not is_all),
         cls="quiet",
     )
-    return tag("div", chips, more, cls="hpx-chips", data_key="chips")
+    return tag("div", more, chips, cls="hpx-chips", data_key="chips")
 
 
 @action

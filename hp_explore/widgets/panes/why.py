@@ -5,6 +5,7 @@ from hp_explore.views.program.collective import collective_html
 from hp_explore.views.program.steps import (
     FEW_CALLS,
     MOST_CALLS,
+    StepLine,
     collective_text,
     count_calls,
     lines_html,
@@ -12,6 +13,7 @@ from hp_explore.views.program.steps import (
     traffic_html,
     value_sent,
 )
+from hp_explore.widgets.changes import added
 from hp_explore.widgets.panes.running import wrong_call
 from hp_explore.widgets.registry import action, drawn, pane, panes_in
 from hp_explore.widgets.session import Session
@@ -26,31 +28,45 @@ def steps(session: Session) -> Child:
     switch = FEW_CALLS < count <= MOST_CALLS and button(
         label, do("set_view", every_call=not every), cls="quiet"
     )
+    sends = [line for line in lines if line.collective is not None]
+    new = added(session, "why", (id(session.focus), session.phase), sends, _identity)
     return tag(
         "div",
         tag(
             "header",
             tag("span", "Why", cls="hpx-heading"),
             traffic_html(index, lines),
-            switch,
             cls="hpx-row",
         ),
-        lines_html(index, lines, live=True, wrong=wrong, chosen=session.collective),
-        _panel(session),
+        tag(
+            "div",
+            lines_html(index, lines, live=True, wrong=wrong, chosen=session.collective, new=new),
+            switch,
+            data_key=f"{session.region.name} {session.phase}",  # Another list starts at its top.
+        ),
         cls="hpx-why",
         data_key="why",
     )
 
 
-def _panel(session: Session) -> Child:
-    if session.collective is None:
-        return None
+def _identity(line: StepLine) -> tuple[str, str]:
+    return line.title, line.subject
+
+
+@pane("tensors", when=lambda session: session.collective is not None)
+def panel(session: Session) -> Child:
+    """An open collective takes the cards' place, so that its line of code stays in view."""
+    assert session.collective is not None
     close = close_button("Close the collective", do("close_collective"))
     return tag(
         "section",
         tag("header", tag("b", collective_text(session.collective)), close),
-        [drawn(part.draw, session) for part in panes_in("collective", session)],
-        cls="hpx-panel",
+        [
+            tag("div", html, data_key=part.draw.__name__)
+            for part in panes_in("collective", session)
+            if (html := drawn(part.draw, session))
+        ],
+        cls="hpx-panel hpx-opened",
         data_place="collective",
     )
 

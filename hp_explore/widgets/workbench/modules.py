@@ -24,6 +24,7 @@ from hp_explore.widgets.workbench.common import cost_if_any
 
 # A module of this few calls is shown in the diagram of the module around it.
 _FEW_CALLS = 4
+_SIDES = {"tree": "Tree", "flow": "Data flow", "mesh": "Mesh"}
 
 
 @dataclass
@@ -43,6 +44,15 @@ class _ClickedInDiagram:
 
 def chosen_module(session: Session) -> Module:
     return modules_of(session.program).by_name[session.region.name]
+
+
+@pane("side", order=10, when=is_model)
+def side_switch(session: Session) -> Child:
+    side = session.view.side
+    buttons = [
+        button(label, do("set_view", side=name), on=name == side) for name, label in _SIDES.items()
+    ]
+    return tag("div", buttons, cls="hpx-segmented hpx-wb-sides", data_side=side)
 
 
 @pane("side", when=is_model)
@@ -167,20 +177,18 @@ def _diagram(session: Session, region: Region, phase: str) -> Diagram | None:
     return Diagram(index, nodes, phase, pinned, describe) if nodes else None
 
 
-@pane("why", order=5, when=is_model)
+@pane("flow", when=is_model)
 def flow(session: Session) -> Child:
     region, phase = diagram_region(session), session.phase
     diagram = session.cached(_diagram, session, region, phase)
     label = modules_of(session.program).by_name[region.name].label
     title = f"{'Data' if phase == 'forward' else 'Gradient'} flow"
-    key = [tag("code", word, cls=f"hpx-layout {word}") for word in ("pinned", "inferred")]
     return tag(
         "section",
         tag(
             "header",
             tag("span", title, cls="hpx-heading"),
-            tag("span", label, cls="hpx-muted"),
-            key,
+            tag("span", label, cls="hpx-muted", title=label),
         ),
         tag("div", diagram.html(lambda node: _is_chosen(session, node), f"{title} of {label}"))
         if diagram
