@@ -66,9 +66,14 @@ def test_a_modules_pickers_maps_collectives_code_and_verdict_share_one_view(lab)
 
 
 def test_a_lessons_question_controls_and_hint_share_a_projectors_view(lab):
-    exercises = "hp.course.predict(hp.infer(program, plan))", "hp.course.reach(program, plan, sent=0)"
+    exercises = (
+        "hp.course.predict(hp.infer(program, plan))",
+        "hp.course.reach(program, plan, sent=0)",
+    )
     screen = lab.open(MLP + exercises[0], exercises[1], **PROJECTOR)
-    height = lab.page.locator(".jp-WindowedPanel-outer").bounding_box()["height"] - 24  # Status bar.
+    height = (
+        lab.page.locator(".jp-WindowedPanel-outer").bounding_box()["height"] - 24
+    )  # Status bar.
     screen.click("result dim 0 tp", "Check")
     assert_in_view(screen, (".hpx-task", ".hpx-card", "button", ".hpx-mark"), height)
     screen = lab.screen(1)

@@ -67,6 +67,7 @@ def test_a_plan_for_llama_is_made_edited_explained_compared_searched_and_exporte
     screen.type("Find a module", "o_proj", key=None)
     screen.click("o_proj")
     screen.type("Find a module", "", key=None)
+    screen.click("Data flow")
     assert "all-gather" not in screen.text(".hpx-wb-flow")
     screen.click("weight dim 0 tp")
     assert screen.layout("weight") == "[tp, _]"

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from markupsafe import Markup
 
 from hp_explore.views.html.markup import Child, note, tag
-from hp_explore.views.html.words import bytes_text, counted, seconds_text
+from hp_explore.views.html.words import bytes_text, seconds_text
 
 if TYPE_CHECKING:
     from hp_explore.targets import Run
@@ -20,13 +20,13 @@ OUTCOME_MARKS = {
 
 
 def verdict_html(run: Run, control: Child = None, *, brief: bool = False) -> Markup:
-    """With `brief`, the notes on a run that matches open on demand."""
+    """With `brief`, the note on how a model was scaled down opens on demand."""
     mark, tone = OUTCOME_MARKS[run.outcome]
     facts = [run.target, seconds_text(run.seconds)]
     if run.peak_memory:
         facts.append(f"{bytes_text(run.peak_memory)} at the peak")
-    notes: Child = [note(text) for text in run.notes]
-    if brief and run.notes and run.outcome == "matches":
-        notes = tag("details", tag("summary", counted(len(run.notes), "note")), notes)
+    notes = [note(text) for text in run.notes]
+    if brief and run.is_twin:
+        notes[0] = tag("details", tag("summary", "how it was scaled"), notes[0])
     line = tag("b", mark), tag("span", run.summary), control, tag("small", ", ".join(facts))
     return tag("div", tag("p", line), notes, cls=f"hpx-verdict {tone}")

@@ -167,11 +167,14 @@ def call_of(operator: str) -> TypedCall:
 
 
 def _call_text(operator: str, title: str, written: list[str]) -> str:
-    first, rest = "".join(written[:1]), ", ".join(written[1:])
+    first, rest, last = "".join(written[:1]), ", ".join(written[1:]), "".join(written[-1:])
     special = {
         "getitem": f"{first}[{rest}]",
         "setitem": f"({first}.__setitem__({rest}), {first})[1]",
         "rdiv": f"{rest} / {first}",
+        # Capture makes these of idioms: the count is of choices that are known to be in range.
+        "index_each_row": f"{first}[torch.arange(len({first}))[:, None], {last}]",
+        "count_each": f"torch.bincount(torch.eye({rest})[{first}].argmax(-1), minlength={rest})",
     }
     if operator in special:
         return special[operator]
