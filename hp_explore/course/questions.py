@@ -97,11 +97,10 @@ class Prediction(Board):
         source = generate(index.rank_program).preview().original_text
         setting = tag("div", fitted(mesh_svg(index.mesh)), code_html(source), cls="hpx-beside")
         results, controls = self._form()
-        cards = equation_html(index.program.root, [*map(card_html, self._given)], results)
         check = button("Check", do("check"), cls="primary")
         return (
             task,
-            tag("div", setting, cards, cls="hpx-given"),
+            tag("div", setting, self._equation(*results), cls="hpx-given"),
             tag("div", controls, check, self._mark_html(), cls="hpx-answer"),
             self.solved and tag("div", self._proof(), cls="hpx-proof"),
         )
@@ -125,6 +124,10 @@ class Prediction(Board):
             yield note("The result of the forward pass, on each rank:")
             yield values_html(result.layout, result.shape, run.fetch(0))
         yield verdict_html(run)
+
+    def _equation(self, *results: Any) -> Child:
+        cards = [card_html(tensor) for tensor in self._given]
+        return equation_html(self._index.program.root, cards, results)
 
 
 class LayoutPrediction(Prediction):

@@ -134,14 +134,12 @@ def test_loading_a_plan_restores_the_gallerys_call_its_shapes_and_layouts(opened
     first.type("Type of x", "f32[6, 10]")
     first.type("Size of tp", "3")
     first.click("x dim 1 tp", FORMATS["json"].title)
-    first.click("Backward", "Forward")  # No collective is marked as new any more.
     second = opened()
     upload = second.find("Upload a plan file")
     second.use(upload, value="plan.json", buffers=[Path("plan.json").read_bytes()])
     for restored in (second, opened(plan="plan.json")):
-        assert restored.text("#mesh, #tensors, #why, #tabs") == first.text(
-            "#mesh, #tensors, #why, #tabs"
-        )
+        panes = "#mesh, #tensors, #why, #tabs"
+        assert restored.text(panes) == first.text(panes).replace(" B new ", " B ")
 
 
 @pytest.mark.parametrize(
