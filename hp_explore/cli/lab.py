@@ -38,10 +38,14 @@ def lab(options: argparse.Namespace) -> int:
     os.execv(sys.executable, command)
 
 
+def shipped_notebooks() -> Path:
+    """A wheel has them inside the package; a checkout beside it."""
+    return next(filter(Path.is_dir, (PACKAGE / "notebooks", PACKAGE.parent / "notebooks")))
+
+
 def copy_notebooks(folder: Path) -> list[str]:
     """Copy the notebooks that `folder` lacks. Return those that it has in another version."""
-    # A wheel has them inside the package; a checkout beside it.
-    shipped = next(filter(Path.is_dir, (PACKAGE / "notebooks", PACKAGE.parent / "notebooks")))
+    shipped = shipped_notebooks()
     folder.mkdir(parents=True, exist_ok=True)
     kept = []
     for file in sorted(filter(Path.is_file, shipped.rglob("*"))):

@@ -39,6 +39,10 @@ def parse(arguments: Sequence[str]) -> Namespace:
     lab.add_argument("--folder", default="hp-explore-notebooks", help="(default: %(default)s)")
     lab.add_argument("--copy-only", action="store_true", help="do not start JupyterLab")
 
+    site = command("site", "run the course, and write it as a static site")
+    site.add_argument("-o", "--output", default="course-site", help="(default: %(default)s)")
+    site.add_argument("--folder", help="your own notebooks (default: the course)")
+
     report = command("report", "write one HTML page about a plan", "model", "plan")
     report.add_argument("-o", "--output", default="report.html", help="(default: %(default)s)")
 

@@ -31,6 +31,10 @@ class Board(BrowserWidget):
     def _draw(self) -> Child:
         raise NotImplementedError
 
+    def _still(self) -> Child:
+        """What a page with no kernel shows."""
+        return self._draw()
+
     def _actions(self) -> Mapping[str, Callable[..., object]]:
         return {}
 

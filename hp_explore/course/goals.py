@@ -1,6 +1,7 @@
 """Exercises in which a student edits a plan until it meets a goal."""
 
-from collections import Counter
+import re
+from collections import defaultdict
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -131,7 +132,7 @@ def _assessed(goal: _Goal, index: ProgramIndex) -> _Assessment:
         hints.append(_memory_hint(cost, index.rank_program) * (cost.total_memory > goal.memory))
     if goal.sent is not None:
         figures.append(("sent", sent, goal.sent))
-        hints.append(_traffic_hint(cost) if sent > goal.sent else "")
+        hints.append(_traffic_hint(cost, sent - goal.sent) if sent > goal.sent else "")
     return _Assessment(goal.question, figures, next(filter(None, hints), ""))
 
 
@@ -164,7 +165,10 @@ def _memory_hint(cost: Cost, ranks: RankProgram) -> str:
     kind = max(cost.memory, key=cost.memory.__getitem__)
     most = f"Most of the memory, {bytes_text(cost.memory[kind])}, is {_KINDS.get(kind, kind)}."
     if kind not in _KINDS:
-        return f"{most} Those shrink when the batch, the tokens or the features are sharded."
+        return (
+            f"{most} Those shrink where a layer's weight is sharded by its outputs, and where the "
+            "batch or the tokens are sharded, if the inputs may change."
+        ) + " Microbatches, recomputation and 16 bits shrink them too." * cost.training
 
     def size_and_replicas(name: str) -> tuple[float, int]:
         source = ranks.sources[ranks.program.params[name]]
@@ -182,12 +186,17 @@ def _memory_hint(cost: Cost, ranks: RankProgram) -> str:
     return f"{most} For {name} it is replicated on {count} devices. Could it be sharded?"
 
 
-def _traffic_hint(cost: Cost) -> str:
-    totals: Counter[tuple[str, str]] = Counter()
+def _traffic_hint(cost: Cost, excess: float) -> str:
+    """Names the least that would have to go, since the right plan may keep the largest."""
+    alike = defaultdict(list)
     for sent in cost.sent:
-        totals[collective_text(sent.collective), sent.collective.phase] += sent.bytes
-    (text, phase), total = totals.most_common(1)[0]
-    counted = (sent.collective for sent in cost.sent)
-    alike = [each for each in counted if (collective_text(each), each.phase) == (text, phase)]
-    largest = max(alike, key=lambda each: each.bytes)
-    return f"The most, {bytes_text(total)}, goes by {text} in the {phase} pass. {largest.why}"
+        each = sent.collective
+        alike[collective_text(each), each.phase, re.sub(r"\.\d+", "", each.module)].append(sent)
+    totals = {key: sum(sent.bytes for sent in group) for key, group in alike.items()}
+    enough = [key for key, total in totals.items() if total >= excess]
+    key = min(enough, key=totals.__getitem__) if enough else max(totals, key=totals.__getitem__)
+    largest = max(alike[key], key=lambda sent: sent.bytes).collective
+    return (
+        f"That is {bytes_text(excess)} too much. {bytes_text(totals[key])} goes by {key[0]} in the "
+        f"{key[1]} pass. {largest.why}"
+    )

@@ -10,6 +10,8 @@ from hp_explore.views.program.collective import WHAT_IT_DOES
 from hp_explore.views.program.steps import value_sent
 from hp_explore.views.program.tensors import ShownTensor
 
+_TYPE_IT = " The buttons cannot make every layout, so you may have to type it."
+
 
 def layout_hint(
     guess: Layout,
@@ -34,6 +36,7 @@ def layout_hint(
                     f"The axes are on the right dimensions, but they split dimension {dim} in "
                     f"another way: rank {rank} holds {_few(held)} of it, and {guess} would give "
                     f"it {_few(thought)}. Think of the order of axes, and of blocks as in 3*tp."
+                    + _TYPE_IT
                 )
     return "The right axes are partial, but their reductions apply in another order."
 
@@ -68,7 +71,9 @@ def _axis_hint(
             "nothing is sent between them. " + _shape_clue(truth, isinstance(real, str))
         )
     if isinstance(thought, str) and isinstance(real, str):
-        return f"It is partial over {name}, but the ranks' {thought} is not the result."
+        return f"It is partial over {name}, but the ranks' {thought} is not the result." + (
+            _TYPE_IT * (real != "sum")
+        )
     if isinstance(thought, str):
         return (
             f"Nothing is reduced over what {name} splits, so each rank's numbers are final. "
@@ -101,7 +106,7 @@ def collectives_hint(chosen: Collection[str], collectives: Sequence[Collective])
             f"{WHAT_IT_DOES[extra[0]]}. Does any rank lack something for its own part of the work?"
         )
     if extra and missed:
-        return f"{WHAT_IT_DOES[extra[0]]}. But in the cheapest way, {_change(missed[0])}."
+        return f"{WHAT_IT_DOES[extra[0]]}. But in this plan, {_change(missed[0])}."
     if extra:
         return (
             f"{WHAT_IT_DOES[extra[0]]}. Nothing here needs that; the rest of your answer is right."

@@ -38,6 +38,12 @@ class Mark(NamedTuple):
     hint: str
 
 
+def mark_html(mark: Mark, when_right: str) -> Child:
+    tone, word = ("good", "✓ Right.") if mark.right else ("warn", "Not yet.")
+    text = mark.hint or when_right
+    return tag("p", tag("b", word), " ", text, cls=f"hpx-mark {tone}", role="status")
+
+
 class _Unread(NamedTuple):
     """Typed text that is no layout. It counts as the answer until another is given."""
 
@@ -106,11 +112,13 @@ class Prediction(Board):
         )
 
     def _mark_html(self) -> Child:
-        if self._mark is None:
-            return None
-        tone, word = ("good", "✓ Right.") if self.solved else ("warn", "Not yet.")
-        text = self._mark.hint or "Here it runs."
-        return tag("p", tag("b", word), " ", text, cls=f"hpx-mark {tone}", role="status")
+        return self._mark and mark_html(self._mark, "Here it runs.")
+
+    def _still(self) -> Child:
+        index = self._index
+        lines = lines_html(index, lines_of(index, index.program.root, self._phase))
+        answer = tag("summary", "Answer"), self._equation(*map(card_html, self._results)), lines
+        return self._draw(), tag("details", answer)
 
     def _proof(self) -> Iterator[Child]:
         index, run, result = self._index, self._run, self._results[0]
@@ -185,7 +193,7 @@ class LayoutPrediction(Prediction):
 class CollectivePrediction(Prediction):
     def __init__(self, sharded: Sharded, question: str, phase: str) -> None:
         self._chosen: list[str] = []
-        question = question or f"Which collectives does the {phase} pass need?"
+        question = question or f"Which collectives does the {phase} pass need? Choose all."
         super().__init__(sharded, question, phase)
 
     def _actions(self) -> Mapping[str, Callable[..., object]]:

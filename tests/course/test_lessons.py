@@ -1,5 +1,6 @@
 """Every notebook runs from top to bottom with no model download, and its goals can be reached."""
 
+import itertools
 import os
 import textwrap
 from pathlib import Path
@@ -18,6 +19,7 @@ SOLUTIONS = {
     "06": "goal.plan.replace(params=params | {'qkv.weight': '[3*tp, _]'})",
     "08": "hp.preset(program, plan.mesh, data='dp', zero=2)",
     "11": "hp.preset(program, mesh, data='dp', tensor='tp', sequence=True, zero=2)",
+    "14": "plan.replace(precision='bf16', recompute='layers', microbatches=2)",
 }
 
 
@@ -66,6 +68,11 @@ def test_a_lesson_runs(path, kernel):
 def test_a_lesson_is_committed_without_outputs(path):
     cells = [cell for cell in nbformat.read(path, 4).cells if cell.cell_type == "code"]
     assert [(cell.outputs, cell.execution_count) for cell in cells] == [([], None)] * len(cells)
+
+
+def test_each_lesson_ends_with_a_link_to_the_next():
+    for path, following in itertools.pairwise([NOTEBOOKS[-1], *NOTEBOOKS[:-1]]):
+        assert f"({following.name})" in nbformat.read(path, 4).cells[-1].source
 
 
 def test_binder_installs_the_cpu_build_of_the_torch_that_is_tested():
