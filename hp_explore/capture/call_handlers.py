@@ -6,15 +6,15 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
+from hp_explore.capture import expert_loops
 from hp_explore.capture.calls.autocast import ELIGIBLE, casts_for
 from hp_explore.capture.calls.proxies import Proxies
-from hp_explore.capture.calls.ragged import UNKNOWN_COUNT, RoutedCount
 from hp_explore.capture.calls.refusal import Refusal
-from hp_explore.capture.idioms import asks_for_any_rows, coarser_split, numbers_each_row, rows_of
+from hp_explore.capture.idioms import coarser_split, numbers_each_row
 from hp_explore.graph.arguments import READS_MEMORY, fill
 from hp_explore.graph.known_values import choices_of
 from hp_explore.graph.op_names import CASTS, op_name
-from hp_explore.graph.program import Placeholder, Value
+from hp_explore.graph.program import Placeholder
 from hp_explore.graph.properties import AS_FUNCTIONS
 from hp_explore.graph.pytree import flat, substitute
 from hp_explore.graph.rewrites import count_each, index_each_row
@@ -150,13 +150,13 @@ def _query(proxies: Proxies, fn: Any, args: tuple[Any, ...], kwargs: Kwargs) -> 
     if proxies.recorder.has_ragged and (name := op_name(fn)) in _SIZE_QUERIES:
         value = proxies.cell(args[0]).traced.value
         if value.ragged is not None:
-            return _ragged_size(proxies, value, name, *args[1:], **kwargs)
+            return expert_loops.ragged_size(proxies, value, name, *args[1:], **kwargs)
     return fn(*map(data, args), **substitute(kwargs, data))
 
 
 def _read(proxies: Proxies, fn: Any, args: tuple[Any, ...], kwargs: Kwargs) -> Any:
-    if fn is torch.Tensor.__bool__ and asks_for_any_rows(proxies, args[0]):
-        return not proxies.assumed.is_empty()
+    if args and (load := expert_loops.read_load(proxies, fn.__name__, args[0])) is not None:
+        return load
     args, kwargs = proxies.with_traced((args, kwargs), [])
     return proxies.recorder.read(fn, *args, **kwargs)
 
@@ -215,13 +215,19 @@ def _setitem(proxies: Proxies, fn: Any, args: tuple[Any, ...], kwargs: Kwargs) -
 
 def _with_routed_rows(proxies: Proxies, index: Any) -> Any:
     """The subscript with positions in place of a router's mask at its start."""
+    if proxies.expert_lists:
+        index = substitute(index, lambda entry: expert_loops.as_expert_number(proxies, entry))
     first, *rest = index if type(index) is tuple and index else (index,)
     is_mask = isinstance(first, torch.Tensor) and proxies.traced(first).data.dtype == torch.bool
-    return (*rows, *rest) if is_mask and (rows := rows_of(proxies, first)) else index
+    return (*rows, *rest) if is_mask and (rows := expert_loops.rows_of(proxies, first)) else index
 
 
 def _nonzero(proxies: Proxies, fn: Any, args: tuple[Any, ...], kwargs: Kwargs) -> Any:
-    if len(args) != 1 or kwargs.keys() - {"as_tuple"} or not (rows := rows_of(proxies, args[0])):
+    if (
+        len(args) != 1
+        or kwargs.keys() - {"as_tuple"}
+        or not (rows := expert_loops.rows_of(proxies, args[0]))
+    ):
         return _record(proxies, fn, args, kwargs)
     if fn.__name__ == "where" or kwargs.get("as_tuple"):
         return rows
@@ -229,6 +235,9 @@ def _nonzero(proxies: Proxies, fn: Any, args: tuple[Any, ...], kwargs: Kwargs) -
 
 
 def _split(proxies: Proxies, fn: Any, args: tuple[Any, ...], kwargs: Kwargs) -> Any:
+    dim = args[2] if args[2:] else kwargs.get("dim", 0)
+    if args[1:] and (pieces := expert_loops.split_by_expert(proxies, args[0], args[1], dim)):
+        return pieces
     if size := coarser_split(proxies, args, kwargs):
         pieces = _record(proxies, fn, (args[0], size, *args[2:]), kwargs)
         proxies.assumed.coarse_splits.append(proxies.recorder.calls[-1])
@@ -236,16 +245,28 @@ def _split(proxies: Proxies, fn: Any, args: tuple[Any, ...], kwargs: Kwargs) -> 
     return _record(proxies, fn, args, kwargs)
 
 
-def _ragged_size(proxies: Proxies, value: Value, name: str, dim: int | None = None) -> Any:
-    sizes: list[Any] = list(value.type.shape)
-    sizes[value.ragged or 0] = count = RoutedCount(proxies.assumed.is_empty)
-    if name in ("size", "shape"):
-        return tuple(sizes) if dim is None else sizes[dim]
-    if name in ("numel", "nelement"):
-        return count
-    if name == "len" and value.ragged:
-        return sizes[0]
-    raise Refusal(UNKNOWN_COUNT)
+def _cat(proxies: Proxies, fn: Any, args: tuple[Any, ...], kwargs: Kwargs) -> Any:
+    if proxies.recorder.has_ragged and args and kwargs.keys() <= {"dim"}:
+        dim = args[1] if args[1:] else kwargs.get("dim", 0)
+        if (joined := expert_loops.join_by_expert(proxies, args[0], dim)) is not None:
+            return joined
+    return _record(proxies, fn, args, kwargs)
+
+
+def _unique(proxies: Proxies, fn: Any, args: tuple[Any, ...], kwargs: Kwargs) -> Any:
+    is_plain = len(args) == 1 and not any(x for name, x in kwargs.items() if name != "sorted")
+    is_plain &= kwargs.get("dim") is None
+    experts = expert_loops.chosen_experts(proxies, args[0]) if is_plain else None
+    return _record(proxies, fn, args, kwargs) if experts is None else experts
+
+
+def _equal(proxies: Proxies, fn: Any, args: tuple[Any, ...], kwargs: Kwargs) -> Any:
+    if proxies.expert_lists and len(args) == 2 and isinstance(args[0], torch.Tensor):
+        number = expert_loops.as_expert_number(proxies, args[1])
+        if type(number) is list and proxies.traced(args[0]).data.ndim:
+            (number,) = number
+        args = (args[0], number if type(number) is int else args[1])
+    return _record(proxies, fn, args, kwargs)
 
 
 def _bincount(proxies: Proxies, fn: Any, args: tuple[Any, ...], kwargs: Kwargs) -> Any:
@@ -298,7 +319,7 @@ def _get_property(proxies: Proxies, fn: Any, args: tuple[Any, ...], kwargs: Kwar
         return _record(proxies, AS_FUNCTIONS[name], args, {})
     traced = proxies.traced(args[0]) if name == "requires_grad" else proxies.cell(args[0]).traced
     if name in ("shape", "nbytes") and traced.value.ragged is not None:
-        return _ragged_size(proxies, traced.value, name)
+        return expert_loops.ragged_size(proxies, traced.value, name)
     return None if name == "_base" else getattr(traced.data, name)
 
 
@@ -369,6 +390,9 @@ _BY_SPELLING: dict[str, Handler] = {
     "__setitem__": _setitem,
     **dict.fromkeys(("where", "nonzero", "argwhere"), _nonzero),
     "split": _split,
+    **dict.fromkeys(("cat", "concat"), _cat),
+    **dict.fromkeys(("eq", "__eq__"), _equal),
+    "unique": _unique,
     "__get__": _get_property,
     "__set__": _set_property,
     "__deepcopy__": lambda proxies, fn, args, kwargs: proxies.call(

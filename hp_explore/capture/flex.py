@@ -8,24 +8,16 @@ import inspect
 import math
 import sys
 from collections.abc import Callable, Iterator
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 
+from hp_explore.capture.index_functions import Tracing, elementwise, on_own_dims
 from hp_explore.errors import TraceError
-from hp_explore.graph.program import Call, Value
 from hp_explore.graph.rewrites import block_sparse_attention
 
 _MODULE = "torch.nn.attention.flex_attention"
-_LOOKUPS = ("getitem", "index_each_row")
-
-
-class Tracing(Protocol):
-    recorder: Any
-    proxies: Any
-
-    def unobserved(self, work: Callable[..., Any], *args: Any) -> Any: ...
 
 
 def stand_ins() -> dict[Any, Callable[..., Any]]:
@@ -33,12 +25,6 @@ def stand_ins() -> dict[Any, Callable[..., Any]]:
     if (module := sys.modules.get(_MODULE)) is None:
         return {}
     return {module.flex_attention: _attention, module.create_block_mask: _block_mask}
-
-
-def call_stand_in(tracer: Tracing, fn: Any, original: Any, args: Any, kwargs: Any) -> Any:
-    bound = inspect.signature(original).bind(*args, **kwargs)
-    bound.apply_defaults()
-    return stand_ins()[fn](tracer, **bound.arguments)
 
 
 def _block_mask(tracer: Tracing, mask_mod: Any, **given: Any) -> Any:
@@ -73,18 +59,15 @@ def _attention(
     if is_built and tracer.unobserved(_is_of_positions, tracer, block_mask) and score_mod is None:
         return block_sparse_attention(query, key, value, block_mask, **options)
     sizes = (*query.shape[:3], key.size(2))
-    indices = [
-        torch.arange(size, device=query.device).view([-1 if at == dim else 1 for at in range(4)])
-        for dim, size in enumerate(sizes)
-    ]
-    mask = None if block_mask is None else _elementwise(tracer, block_mask.mask_mod, indices)
+    indices = on_own_dims([torch.arange(size, device=query.device) for size in sizes])
+    mask = None if block_mask is None else elementwise(tracer, block_mask.mask_mod, indices)
     if score_mod is None:
         return F.scaled_dot_product_attention(query, key, value, mask, **options)
     if (sharing := query.size(1) // key.size(1)) > 1:
         key, value = key.repeat_interleave(sharing, 1), value.repeat_interleave(sharing, 1)
     wide = torch.promote_types(query.dtype, torch.float32)
     scores = query.to(wide) @ key.to(wide).mT * (query.size(3) ** -0.5 if scale is None else scale)
-    scores = _elementwise(tracer, score_mod, [scores, *indices])
+    scores = elementwise(tracer, score_mod, [scores, *indices])
     scores = scores if mask is None else scores.masked_fill(~mask, -math.inf)
     sees_nothing = (scores == -math.inf).all(-1, keepdim=True)
     shares = scores.masked_fill(sees_nothing, 0).softmax(-1).masked_fill(sees_nothing, 0)
@@ -119,26 +102,3 @@ def _tensors_in(function: Any, depth: int = 4) -> Iterator[torch.Tensor]:
         )
         for each in held:
             yield from _tensors_in(each, depth - 1)
-
-
-def _elementwise(tracer: Tracing, function: Any, tensors: list[torch.Tensor]) -> torch.Tensor:
-    """Calls a function of scalars on tensors, where that gives each element the same."""
-    calls: list[Call] = tracer.recorder.scope.nodes
-    varying: set[Value] = {tracer.unobserved(tracer.proxies.traced, x).value for x in tensors}
-    start, result = len(calls), function(*tensors)
-    for call in calls[start:]:
-        if (
-            not isinstance(call, Call)
-            or call.op.name.startswith("new_")
-            or varying.isdisjoint(call.operands)
-        ):
-            continue
-        others = call.operands[call.op.name in _LOOKUPS :]
-        is_scalar = all(value in varying or not value.type.ndim for value in others)
-        if not is_scalar or any(value.type.ndim != 4 for value in call.results):
-            raise TraceError(
-                f"{call.op.name} in flex_attention's {getattr(function, '__name__', 'function')} "
-                "works on more than single elements. Index a tensor in one go, as in x[b, q]."
-            )
-        varying.update(call.results)
-    return result

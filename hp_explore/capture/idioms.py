@@ -4,12 +4,8 @@ from typing import Any
 
 import torch
 
-from hp_explore.capture.calls.functionalize import TensorCell
 from hp_explore.capture.calls.proxies import Proxies
-from hp_explore.capture.calls.shape_prop import DependsOn, Traced
-from hp_explore.capture.calls.trial_call import on_meta
-from hp_explore.graph.known_values import expected_matches, is_range
-from hp_explore.graph.rewrites import routed_rows
+from hp_explore.graph.known_values import is_range
 
 _MOST_PIECES = 32
 
@@ -31,29 +27,6 @@ def numbers_each_row(proxies: Proxies, tensor: torch.Tensor, index: Any) -> int 
         elif type(entry) is not int and not (isinstance(entry, slice) and entry == slice(None)):
             return None
     return rows.type.ndim
-
-
-def rows_of(proxies: Proxies, mask: Any) -> tuple[torch.Tensor, ...] | None:
-    """`torch.where(mask)` with ragged results, if the mask marks one of a router's choices."""
-    if not isinstance(mask, torch.Tensor) or proxies.recorder.scope.in_body:
-        return None
-    traced = proxies.traced(mask)
-    if traced.depends_on is not DependsOn.WEIGHTS or not traced.value.type.ndim:
-        return None
-    if traced.value not in proxies.routed and (expected := expected_matches(traced.value)):
-        unknown = Traced(traced.value, on_meta(traced.data), traced.depends_on)
-        _, _, results = proxies.recorder.call(routed_rows, (unknown, expected), {})
-        proxies.routed[traced.value] = tuple(proxies.new(TensorCell(each)) for each in results)
-    return proxies.routed.get(traced.value)
-
-
-def asks_for_any_rows(proxies: Proxies, tensor: torch.Tensor) -> bool:
-    """Whether it is `mask.any()` of such a mask."""
-    traced = proxies.traced(tensor)
-    call = traced.value.producer
-    if traced.depends_on is not DependsOn.WEIGHTS or call is None or call.op.name != "any":
-        return False
-    return not traced.value.type.ndim and expected_matches(call.operands[0]) is not None
 
 
 def coarser_split(proxies: Proxies, args: tuple[Any, ...], kwargs: dict[str, Any]) -> int | None:

@@ -4,6 +4,7 @@ They are installed only while some thread needs them, and other threads pass str
 """
 
 import contextlib
+import inspect
 import sys
 import threading
 import types
@@ -13,8 +14,14 @@ from typing import Any, Protocol
 import torch
 from torch import nn
 
-from hp_explore.capture import autograd_function, flex, leaf_functions
-from hp_explore.graph.torch_private import APPLY_IS_NATIVE, DYNAMO, FUNCTION_BASE, tree_map_only
+from hp_explore.capture import autograd_function, flex, index_functions, leaf_functions
+from hp_explore.graph.torch_private import (
+    APPLY_IS_NATIVE,
+    DYNAMO,
+    FUNCTION_BASE,
+    RUN_VMAP,
+    tree_map_only,
+)
 
 # Attributes whose reads are not recorded. `training` has a guard of its own, and checkpointing
 # changes what is kept, not what is computed.
@@ -24,7 +31,7 @@ NO_STATE = frozenset(vars(nn.Module())) | {
 }
 
 
-class Listener(flex.Tracing, Protocol):
+class Listener(index_functions.Tracing, Protocol):
     def call_module(self, module: nn.Module, args: Any, kwargs: Any) -> Any: ...
 
     def read_attribute(self, holder: Any, name: str) -> None: ...
@@ -97,7 +104,7 @@ def _install() -> None:
     for fn, entry in ((torch.cond, _enter_cond), (torch.while_loop, _enter_while_loop)):
         _originals[fn.__name__] = leaf_functions.copy_of(fn)
         _replace(fn, "__code__", entry.__code__)
-    for fn, code in leaf_functions.detours(flex.stand_ins()):
+    for fn, code in leaf_functions.detours(_stand_ins()):
         _replace(fn, "__code__", code)
     if DYNAMO in sys.modules:  # Until then, nothing has been compiled.
         _undo.enter_context(torch.compiler.set_stance("force_eager"))
@@ -160,11 +167,17 @@ def _attribute_of_function(cls: Any, name: str) -> Any:
     return found
 
 
+def _stand_ins() -> dict[Any, Callable[..., Any]]:
+    return {RUN_VMAP: index_functions.vmap, **flex.stand_ins()}
+
+
 def call_leaf(key: int, args: Any, kwargs: Any) -> Any:
     fn, original = leaf_functions.originals[key]
     if listener := this_thread.listener:
         if not leaf_functions.is_leaf_function(fn):
-            return flex.call_stand_in(listener, fn, original, args, kwargs)
+            bound = inspect.signature(original).bind(*args, **kwargs)
+            bound.apply_defaults()
+            return _stand_ins()[fn](listener, **bound.arguments)
         return listener.__torch_function__(fn, (), args, kwargs)
     return original(*args, **kwargs)
 

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from hp_explore.capture.calls.assumptions import Assumptions
-from hp_explore.capture.calls.ragged import without_routed_rows
+from hp_explore.capture.calls.ragged import with_idle_experts
 from hp_explore.errors import TraceError
 from hp_explore.graph.program import Program
 
@@ -23,8 +23,14 @@ def checked_trace(attempt: Attempt, may_coarsen: bool) -> Program:
             raise
     if program is None or (assumed.coarse_splits and not _folds(program, assumed, attempt)):
         program = attempt(assumed := Assumptions())
-    if assumed.was_asked:
-        _check_skipping(program, attempt(Assumptions(assumed.pieces, no_rows=True)))
+    for idle in (0, 1) if assumed.asked else ():
+        skipping = attempt(other := Assumptions(assumed.pieces, idle, is_repeat=True))
+        expected = with_idle_experts(program, assumed.asked, idle)
+        if expected is None or expected != with_idle_experts(skipping, other.asked, idle):
+            raise TraceError(
+                f"{program.name} does something else for an expert that gets no rows than skip it, "
+                "so one trace would not hold for other weights. Drop the test for no rows."
+            )
     return program
 
 
@@ -32,7 +38,7 @@ def _folds(program: Program, assumed: Assumptions, attempt: Attempt) -> bool:
     if not set(program.calls).isdisjoint(assumed.coarse_splits):
         return False
     with contextlib.suppress(TraceError):  # The code may count its chunks.
-        return _calls(attempt(Assumptions(pieces=3, only_counts=True))) == _calls(program)
+        return _calls(attempt(Assumptions(pieces=3, is_repeat=True))) == _calls(program)
     return False
 
 
@@ -40,12 +46,3 @@ def _calls(program: Program) -> list[Any]:
     texts = {call.op: None for call in program.calls}
     described = {op: repr((op.name, op.args, op.kwargs)) for op in texts}
     return [described[call.op] for call in program.calls]
-
-
-def _check_skipping(program: Program, with_no_rows: Program) -> None:
-    expected = without_routed_rows(program)
-    if expected is None or expected != without_routed_rows(with_no_rows):
-        raise TraceError(
-            f"{program.name} does something else for an expert that gets no rows than skip it, so "
-            "one trace would not hold for other weights. Drop the test for no rows."
-        )

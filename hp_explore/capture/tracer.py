@@ -16,6 +16,7 @@ from hp_explore.capture.calls.proxies import Proxies
 from hp_explore.capture.calls.recorder import Scope
 from hp_explore.capture.calls.refusal import Refusal
 from hp_explore.capture.control import ControlFlow
+from hp_explore.capture.index_functions import NO_TRANSFORMS
 from hp_explore.capture.patches import this_thread
 from hp_explore.capture.state.reads import StateRecorder
 from hp_explore.errors import TraceError
@@ -163,7 +164,4 @@ class Tracer(TorchFunctionMode):
 
 
 def _refuse_transform(*call: Any) -> Any:
-    raise Refusal(
-        "torch.vmap and the other torch.func transforms cannot be recorded. Write the batched "
-        "form with broadcasting."
-    )
+    raise Refusal(NO_TRANSFORMS)

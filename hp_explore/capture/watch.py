@@ -141,7 +141,7 @@ class _WatchingTracer(Tracer):
 
     @contextlib.contextmanager
     def _logging(self) -> Iterator[None]:
-        self.watch.log.is_open = not self.proxies.assumed.only_counts
+        self.watch.log.is_open = not self.proxies.assumed.is_repeat
         try:
             with _len_followed() if self.watch.follows_len else contextlib.nullcontext():
                 yield

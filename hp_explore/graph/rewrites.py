@@ -34,6 +34,14 @@ def routed_rows(mask: torch.Tensor, expected: int) -> tuple[torch.Tensor, ...]:
     return torch.where(mask)
 
 
+def expert_of_each_row(counts: torch.Tensor, rows: int) -> torch.Tensor:
+    """For `rows` rows that are sorted by expert, from how many each expert has."""
+    if has_torch_function_unary(counts):
+        return handle_torch_function(expert_of_each_row, (counts,), counts, rows)
+    places = torch.arange(rows, device=counts.device)
+    return torch.searchsorted(counts.long().cumsum(0), places, right=True)
+
+
 def block_sparse_attention(
     query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, block_mask: Any, **options: Any
 ) -> torch.Tensor:

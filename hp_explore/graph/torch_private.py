@@ -1,11 +1,13 @@
 """The one place that touches torch's private API. It must work from torch 2.11 to 2.14."""
 
+import contextlib
 import inspect
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch._C import DisableTorchFunction, FunctionSchema
+from torch._functorch.vmap import vmap_impl
 from torch._library.custom_ops import CustomOpDef
 from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -35,6 +37,7 @@ __all__ = [
 FUNCTION_BASE: Any = torch.autograd.function._SingleLevelFunction
 APPLY_IS_NATIVE = inspect.isbuiltin(torch.autograd.Function.apply)
 CONTEXT_CLASS = "_backward_cls"
+RUN_VMAP = vmap_impl  # What the function that `torch.vmap` returns calls.
 READ_SCALAR = torch.ops.aten._local_scalar_dense.default
 # Private functions that reach a function mode: those that ask for metadata, and that use no tensor.
 PRIVATE_QUERIES = frozenset({"_is_view", "_is_zerotensor"})
@@ -68,6 +71,21 @@ class ReportedOnDevice(torch.Tensor):
     @classmethod
     def __torch_dispatch__(cls, *call: Any) -> Any:  # type: ignore[override]
         return NotImplemented
+
+
+def vmapped(fn: Any) -> tuple[Any, Any, Any] | None:
+    """If `torch.vmap` made `fn`: the function that it maps, and its `in_dims` and `out_dims`."""
+    if getattr(fn, "__code__", None) not in inspect.unwrap(torch.vmap).__code__.co_consts[1:]:
+        return None
+    held = inspect.getclosurevars(fn).nonlocals if inspect.isfunction(fn) else {}
+    return (held["func"], held["in_dims"], held["out_dims"]) if held else None
+
+
+def plain_indexing() -> contextlib.AbstractContextManager[Any]:
+    """Sets aside the mode with which code makes subscripts work under `vmap`."""
+    mode = torch.overrides._get_current_function_mode()
+    is_for_vmap = type(mode).__name__ == "TransformGetItemToIndex"
+    return torch.overrides._pop_mode_temporarily() if is_for_vmap else contextlib.nullcontext()
 
 
 def schemas(op: TorchOperator) -> list[FunctionSchema]:

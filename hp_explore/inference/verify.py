@@ -26,6 +26,7 @@ from hp_explore.layout.layout import Partials
 from hp_explore.layout.split import as_group, axes_of, join_axes, without
 from hp_explore.rules import Rule, rule_for
 from hp_explore.rules.rule import factors_in
+from hp_explore.rules.windows import on_halos
 
 
 def verify(ranks: RankProgram, after: str = "inference") -> None:
@@ -111,6 +112,8 @@ def _step_fault(step: Step, is_routed: bool) -> str | None:
         layouts = tuple(local.layout for local in step.operands + step.results)
         rule = step.implementation.rule if isinstance(step, Exchange) else rule_for(step.call.op)
         others = [each.rule for each in rule.implementations if not each.communication]
+        if rule.bare_windows and step.operands[0].value is not step.call.operands[0]:
+            others = [on_halos(rule, dim) for dim in rule.bare_windows]
         faults = [_rule_fault(each, layouts, step.split, step.passed) for each in (rule, *others)]
         fault = None if is_routed or None in faults else faults[0]
         return fault or _gradient_fault(step)

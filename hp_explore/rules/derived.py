@@ -19,6 +19,7 @@ from hp_explore.graph.arguments import fill
 from hp_explore.graph.op_names import RESHAPES, function_class
 from hp_explore.graph.program import Call, Op, Operand, Program, Value
 from hp_explore.graph.pytree import substitute
+from hp_explore.graph.walk import ancestors
 from hp_explore.layout.split import Split, is_even, longest
 from hp_explore.rules.dims import letters
 from hp_explore.rules.rule import Dim, Product, Rule, gather_everything
@@ -80,24 +81,26 @@ def derived_rule(op: Op, rule_for: Callable[[Op], Rule]) -> Rule:
     dims: list[list[Dim]] = [[None] * len(shape) for shape in shapes]
     reaches: dict[str, _Reach] = {}
     same: dict[int, bool] = {}
-    for name, (dim, size) in zip(
-        map(str, letters(len(shapes[-1]))), enumerate(shapes[-1]), strict=True
-    ):
-        try:
-            reach = _reach(program, [*results, *cotangents], _Place(dim, 1), size, rule_for)
+    names, summed = map(str, letters(sum(map(len, shapes)))), list[str]()
+    # First the result's dimensions; then the first operand's others, which may be summed over.
+    for index, seeds in ((-1, [*results, *cotangents]), (0, operands[:1])):
+        for dim, size in enumerate(shapes[index]):
+            if dims[index][dim] is not None:
+                continue
+            try:
+                reach = _reach(program, seeds, _Place(dim, 1), size, rule_for)
+                _check_results(reach, results, cotangents, is_summed=index == 0)
+                found = _same_gradients(reach, operands, gradients)
+            except _Mixed:
+                continue
             places = [reach.split.get(value) for value in (*operands, *results)]
-            found = _same_gradients(
-                reach, operands, gradients, [*zip(results, cotangents, strict=True)]
-            )
-        except _Mixed:
-            continue
-        is_entire = all(
-            not at or shape[at.dim] == size for at, shape in zip(places, shapes, strict=True)
-        )
-        if is_entire and all(same.get(index, it) == it for index, it in found.items()):
-            same, reaches[name] = same | found, reach
-            for own, at in zip(dims, places, strict=True):
-                if at:
+            placed = [(at, shapes[n], dims[n]) for n, at in enumerate(places) if at]
+            fits = all(shape[at.dim] == size and not own[at.dim] for at, shape, own in placed)
+            agrees = all(same.get(n, it) == it for n, it in found.items())
+            if fits and agrees and not (index == 0 and found):
+                same, reaches[name := next(names)] = same | found, reach
+                summed += [name] * (index == 0)
+                for at, _, own in placed:
                     own[at.dim] = name
     if not reaches:
         return gather_everything(op)
@@ -119,6 +122,8 @@ def derived_rule(op: Op, rule_for: Callable[[Op], Rule]) -> Rule:
 
     count = len(op.operands)
     made = Rule(op, tuple(map(tuple, dims[:count])), tuple(map(tuple, dims[count:])), _BECAUSE)
+    forward = ancestors(results)
+    made = made.reduces(summed).costing(sum(rule_for(call.op).flops for call in forward))
     return replace(made, same_gradient=frozenset(filter(same.get, same))).only_if(accepts)
 
 
@@ -145,6 +150,8 @@ def _traced(op: Op, shapes: Shapes) -> Program | None:
 
     kinds = zip(shapes, op.operands + op.results, strict=True)
     tensors = [torch.empty(shape, dtype=kind.dtype, device="meta") for shape, kind in kinds]
+    for operand in op.operands:  # A forward may ask which of them need a gradient.
+        tensors[operand.index].requires_grad_(operand.requires_grad)
     try:
         program = record(both, tensors, {})
     except TraceError:
@@ -234,16 +241,20 @@ def _entries_before(dim: Dim, factor: str) -> int | None:
     return None
 
 
+def _check_results(
+    reach: _Reach, results: Sequence[Value], cotangents: Sequence[Value], is_summed: bool
+) -> None:
+    """Each result is split as its gradient is; or it is a partial sum, and that is replicated."""
+    for result, cotangent in zip(results, cotangents, strict=True):
+        is_reached = result in (reach.partial if is_summed else reach.split)
+        if not is_reached or reach.split.get(cotangent) != reach.split.get(result):
+            raise _Mixed
+
+
 def _same_gradients(
-    reach: _Reach,
-    operands: Sequence[Value],
-    gradients: Mapping[int, Value | None],
-    results: Sequence[tuple[Value, Value]],
+    reach: _Reach, operands: Sequence[Value], gradients: Mapping[int, Value | None]
 ) -> dict[int, bool]:
     """For each unsplit operand with a gradient, whether every rank computes all of that."""
-    for result, cotangent in results:
-        if result not in reach.split or reach.split.get(cotangent) != reach.split[result]:
-            raise _Mixed
     found = {}
     for index, operand in enumerate(operands):
         if (gradient := gradients[index]) is None:

@@ -130,6 +130,10 @@ def norm(
     return _cast(_root(total, order), dtype)
 
 
+def normalize(tensor: torch.Tensor, dims: list[int], order: float, eps: float) -> torch.Tensor:
+    return tensor / norm(tensor, dims, order, keepdim=True, dtype=tensor.dtype).clamp_min(eps)
+
+
 def distance(one: torch.Tensor, other: torch.Tensor, order: float) -> torch.Tensor:
     return torch.linalg.vector_norm(one - other, order)
 

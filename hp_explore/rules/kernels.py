@@ -53,6 +53,17 @@ def masked_gather(
     return source.gather(dim, slot.clamp(min=0)).masked_fill(slot < 0, 0)
 
 
+def masked_columns(
+    matrix: torch.Tensor, columns: torch.Tensor, held: torch.Tensor, size: int
+) -> torch.Tensor:
+    """One entry of each row, if its column is among those `held` of the `size`; else zero."""
+    slots = held.new_full((size,), -1).index_copy(
+        0, held, torch.arange(len(held), device=held.device)
+    )
+    slot = slots[columns]
+    return matrix.gather(1, slot.clamp(min=0)[:, None])[:, 0].masked_fill(slot < 0, 0)
+
+
 def causal_attention(
     query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, rows: torch.Tensor, **options: Any
 ) -> torch.Tensor:
@@ -102,6 +113,15 @@ def triangle(
 def block_of(tensor: torch.Tensor, dim: int, before: Sequence[int], length: int) -> torch.Tensor:
     """This rank's part of one fused block, which follows its parts of the blocks `before`."""
     return tensor.narrow(dim, sum(before), length)
+
+
+def interpolate_with_halo(
+    tensor: torch.Tensor, dim: int, halo: int, factors: Sequence[int], mode: str
+) -> torch.Tensor:
+    """Upsample a shard that has `halo` more rows at both ends of `dim`, and drop those."""
+    larger = torch.nn.functional.interpolate(tensor, scale_factor=list(factors), mode=mode)
+    extra = halo * factors[dim - 2]
+    return larger.narrow(dim, extra, larger.size(dim) - 2 * extra).contiguous()
 
 
 def invert_order(inverse: torch.Tensor, order: torch.Tensor) -> None:

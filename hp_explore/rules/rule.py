@@ -128,6 +128,8 @@ class Rule:
     scratch: frozenset[int] = frozenset()  # Results that only the operator's backward reads.
     generated: frozenset[str] = frozenset()  # In no operand, yet a rank can make its own part.
     aligned: Mapping[str, int] = field(default_factory=dict)  # A shard has a multiple of this.
+    # By dimension of the first operand, the size and the stride of windows that it does not pad.
+    bare_windows: Mapping[int, tuple[int, int]] = field(default_factory=dict)
     adapt: Callable[[Splits], LocalCall | None] | None = None
     expansion: Expansion | None = None
     implementations: tuple[Implementation, ...] = ()

@@ -24,7 +24,7 @@ def test_the_tensor_preset_gives_the_unsharded_logits_and_gradients(name):
     assert verdict.kind == "works" and verdict.sharded > 0.8, verdict
 
 
-def test_experts_that_are_chosen_in_python_are_refused_at_their_line():
-    verdict, detail, *_ = verdict_on(lambda: tiny_causal_lm("JetMoeForCausalLM"))
+def test_a_branch_on_the_weights_is_refused_at_its_line():
+    verdict, detail, *_ = verdict_on(lambda: tiny_causal_lm("BltForCausalLM"))
     assert verdict == "refused"
-    assert "modeling_jetmoe.py:" in detail and "depends on the weights" in detail
+    assert "modeling_blt.py:" in detail and "depends on the weights" in detail

@@ -12,6 +12,7 @@ from hp_explore.errors import ReplicationWarning
 from hp_explore.sharded import rank_program_of
 from tests.support.causal_lms import tiny_causal_lm
 from tests.support.multimodal import Adapted, JointBlock, SingleBlock, llava
+from tests.support.zoo.vision_language import tiny_vision_language
 
 pytestmark = pytest.mark.filterwarnings("error::hp_explore.errors.ReplicationWarning")
 
@@ -44,6 +45,11 @@ def test_text_and_image_tokens_both_stay_sharded(attention, kind):
     assert set(kinds(sharded)) == {kind}
 
 
+def test_a_prompt_need_not_divide():
+    program = hp.trace(JointBlock(), (torch.randn(2, 16, 32), torch.randn(2, 7, 32)))
+    assert set(kinds(checked(program, {"cp": 2}, context="cp"))) == {"all_to_all"}
+
+
 def test_one_projection_of_attention_and_mlp_is_row_parallel_in_two_blocks():
     program = hp.trace(SingleBlock(), (torch.randn(2, 16, 32), torch.randn(2, 32)))
     sharded = checked(program, {"tp": 2}, tensor="tp")
@@ -68,6 +74,36 @@ def test_mamba_2_is_sharded_by_heads_and_groups():
     weight = sharded.params["backbone.layers.0.mixer.in_proj.weight"]
     assert str(weight) == "[(64+64+8+8+4)*tp, _]"  # z, x, B, C and dt, as in the paper's section 8.
     assert set(kinds(sharded)) == {"all_reduce"}
+
+
+@pytest.mark.parametrize("role", ["tensor", "context"])
+def test_mamba_2_with_one_group_gathers_only_b_and_c(role):
+    sizes = {"hidden_size": 32, "num_heads": 4, "head_dim": 16, "n_groups": 1, "state_size": 4}
+    config = transformers.Mamba2Config(**sizes, num_hidden_layers=1, vocab_size=64, chunk_size=4)
+    program = hp.trace(transformers.Mamba2ForCausalLM(config), batch=2, tokens=8)
+    sent = checked(program, {"x": 2}, **{role: "x"}).collectives
+    gathered = [c.bytes for c in sent if c.phase == "forward" and c.kind == "all_gather"]
+    assert gathered == [2 * 8 * 4 * 4 // 2] * 2
+
+
+def test_layers_that_share_keys_are_all_sharded_by_heads():
+    sharded = checked(
+        hp.trace(tiny_causal_lm("Gemma3nForCausalLM")[0], batch=2, tokens=4), {"tp": 2}, tensor="tp"
+    )
+    assert {str(at) for name, at in sharded.params.items() if "o_proj" in name} == {"[_, tp]"}
+
+
+def test_a_norm_inside_a_feed_forward_block_exchanges_only_statistics():
+    model = nn.Sequential(nn.Linear(32, 128), nn.GELU(), nn.LayerNorm(128), nn.Linear(128, 32))
+    sharded = checked(hp.trace(model, (torch.randn(4, 32),)), {"tp": 2}, tensor="tp")
+    assert str(sharded.params["3.weight"]) == "[_, tp]" and set(kinds(sharded)) == {"all_reduce"}
+
+
+@pytest.mark.parametrize("name", ["Gemma3", "Gemma4"])  # Masks by vmap; a check of the image count.
+def test_vision_language_models_keep_their_text_sharded_by_batch(name):
+    model, inputs = tiny_vision_language(f"{name}ForConditionalGeneration")
+    sharded = checked(hp.trace(model, (), inputs), {"dp": 2}, data="dp")
+    assert not kinds(sharded, "language_model") and str(sharded.outputs[0]) == "[dp, _, _]"
 
 
 def test_a_gated_delta_layer_trades_tokens_for_heads():
@@ -107,7 +143,8 @@ def test_a_recommenders_tables_are_sharded_by_rows(mode):
 
 
 @pytest.mark.parametrize("attention", ["ulysses", "ring"])
-def test_a_loss_that_drops_the_last_logits_never_moves_them(attention):
+@pytest.mark.parametrize("kept", [slice(None, -1), slice(3, -2)])
+def test_a_loss_that_drops_some_logits_never_moves_them(attention, kept):
     class Model(nn.Module):
         def __init__(self):
             super().__init__()
@@ -116,8 +153,8 @@ def test_a_loss_that_drops_the_last_logits_never_moves_them(attention):
         def forward(self, ids):
             x = self.embed(ids).unflatten(-1, (2, 8)).transpose(1, 2)
             x = F.scaled_dot_product_attention(x, x * 2, x * 3, is_causal=True)
-            logits = self.head(x.transpose(1, 2).flatten(2))[:, :-1]
-            return F.cross_entropy(logits.flatten(0, 1), ids[:, 1:].flatten())
+            logits = self.head(x.transpose(1, 2).flatten(2))[:, kept]
+            return F.cross_entropy(logits.flatten(0, 1), ids.roll(-1, 1)[:, kept].flatten())
 
     program = hp.trace(Model(), (torch.randint(500, (2, 8)),))
     sharded = checked(program, {"cp": 2}, context="cp", attention=attention)

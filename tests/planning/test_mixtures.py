@@ -6,6 +6,7 @@ import transformers
 
 import hp_explore as hp
 from hp_explore.errors import PlanError, TraceError
+from hp_explore.graph.replay import interpret
 from tests.support.mixtures import COUNTS, WIDTH, Loop, Mixture, Sorted, Stacked
 from tests.support.models import tiny_program
 
@@ -49,15 +50,73 @@ def test_stacked_experts_are_sharded_and_their_rows_travel(form, dispatch):
     assert [kind for kind, _ in sent(sharded)] == [dispatch, "all_to_all", "all_reduce"]
 
 
-@pytest.mark.parametrize("form", ["where", "one_hot", "mask"])
+@pytest.mark.parametrize("form", ["where", "one_hot", "mask", "hit", "counts", "unique", "pairs"])
 def test_a_loop_over_experts_reduces_once_and_gathers_no_tokens(form):
     sharded = checked(traced(Loop, form), {"dp": 2, "tp": 2}, data="dp", tensor="tp")
     assert str(sharded.params["experts.3.2.weight"]) == "[_, tp]"
     assert sent(sharded) == [("all_reduce", HIDDEN_BYTES // 2)]
 
 
+def test_rows_that_are_split_by_their_counts_are_reduced_once():
+    sharded = checked(traced(Loop, "split"), {"tp": 2}, tensor="tp")
+    assert str(sharded.params["experts.3.2.weight"]) == "[_, tp]"
+    assert sent(sharded) == [("all_reduce", HIDDEN_BYTES)]
+
+
+@pytest.mark.parametrize("form", ["hit", "counts", "unique", "split"])
+def test_one_trace_holds_when_experts_get_no_rows(form):
+    program = traced(Loop, form)
+    model, (value,) = program.root.callee, program.inputs.values()
+    x = torch.randn(WIDTH).expand(4, 8, WIDTH).contiguous()  # All tokens choose the same two.
+    torch.testing.assert_close(interpret(program, {value: x})[program.outputs["0"]], model(x))
+
+
+@pytest.mark.parametrize(
+    "share",
+    [
+        lambda hit, picks, number: 1 / len(hit),
+        lambda hit, picks, number: hit.tolist().index(number),
+        lambda hit, picks, number: bool((picks == (number + 1) % 4).any()),
+    ],
+)
+def test_a_loop_that_uses_which_experts_have_rows_is_refused(share):
+    class Uses(Mixture):
+        def mix(self, tokens, shares, picks):
+            for number in (hit := picks.unique()).tolist():
+                rows, _ = torch.where(picks == number)
+                tokens = tokens.index_add(0, rows, tokens[rows] * share(hit, picks, number))
+            return tokens
+
+    with pytest.raises(TraceError, match="does something else"):
+        traced(Uses, "")
+
+
+def test_skipping_an_expert_for_its_first_choices_alone_is_refused():
+    class Skips(Mixture):
+        def mix(self, tokens, shares, picks):
+            for number in picks[:, 0].unique().tolist():
+                rows, _ = torch.where(picks == number)
+                tokens = tokens.index_add(0, rows, tokens[rows])
+            return tokens
+
+    with pytest.raises(TraceError, match="does something else"):
+        traced(Skips, "")
+
+
+def test_weights_that_each_token_picks_are_sharded_by_features():
+    class Picks(Stacked):
+        def mix(self, tokens, shares, picks):
+            rows = torch.einsum("td,tkdh->tkh", tokens, self.expert_in[picks]).relu()
+            rows = torch.einsum("tkh,tkhd->tkd", rows, self.expert_out[picks])
+            return (rows * shares[..., None]).sum(1)
+
+    sharded = checked(traced(Picks, ""), {"tp": 2}, tensor="tp")
+    assert str(sharded.params["expert_out"]) == "[_, tp, _]"
+    assert sent(sharded) == [("all_reduce", HIDDEN_BYTES)]
+
+
 def test_separate_modules_cannot_be_dealt_out():
-    with pytest.raises(PlanError, match="separate modules can be sharded by tensor="):
+    with pytest.raises(PlanError, match="separate modules, can be sharded by tensor="):
         hp.preset(traced(Loop, "where"), hp.Mesh(ep=2), expert="ep")
 
 

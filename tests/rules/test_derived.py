@@ -56,3 +56,30 @@ def test_a_dimension_stays_sharded_only_if_both_passes_treat_its_slices_alone(na
         assert sharded.run(backward=True).ok
         kept += str(dim) * all(each.phase != "forward" for each in sharded.collectives)
     assert kept == free
+
+
+def test_a_loss_that_is_attached_only_if_it_needs_a_gradient_counts_once():
+    class Attach(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x, loss):
+            ctx.is_wanted = loss.requires_grad
+            return x.clone()
+
+        @staticmethod
+        def backward(ctx, grad):
+            return grad, grad.new_ones(1) if ctx.is_wanted else None
+
+    x = torch.randn(4, 4, requires_grad=True)
+    program = hp.trace(lambda x: Attach.apply(x, x.square().mean().view(1)), (x,))
+    sharded = hp.infer(program, hp.Plan(hp.Mesh(dp=2), inputs=["[dp, _]"]))
+    assert str(sharded.outputs[0]) == "[dp, _]" and sharded.run(backward=True).ok
+
+
+@pytest.mark.parametrize("after", [torch.clone, torch.relu])
+def test_a_summed_dimension_leaves_a_partial_sum_only_if_the_rest_is_linear(after):
+    linear = function(lambda x, w: after(x @ w), lambda g, x, w: (g @ w.T, x.T @ g))
+    tensors = torch.randn(4, 6, requires_grad=True), torch.randn(6, 8, requires_grad=True)
+    plan = hp.Plan(hp.Mesh(tp=2), inputs=["[_, tp]", "[tp, _]"])
+    sharded = hp.infer(hp.trace(linear, tensors), plan)
+    assert bool(sharded.outputs[0].partial) == (after is torch.clone)
+    assert sharded.run(backward=True).ok

@@ -10,6 +10,8 @@ from torch import nn
 import hp_explore as hp
 from tests.support.shards import seen_and_listed
 
+PADDINGS = ("reflect", "replicate", "circular")
+
 
 def along_rows(model, x, layout="[_, _, sp]", ranks=3):
     sharded = hp.infer(hp.trace(model, (x,)), hp.Plan(hp.Mesh(sp=ranks, tp=2), inputs=[layout]))
@@ -31,12 +33,38 @@ def test_every_geometry_of_a_convolution_is_right_and_most_need_only_a_halo():
             assert {kind for kind, _ in sent} <= {"permute"}, layer
 
 
+def test_every_padding_before_a_convolution_is_right():
+    x = torch.randn(1, 2, 12, requires_grad=True)
+    for kernel, stride, before, after in itertools.product((2, 3), (1, 2), (0, 1, 2), (0, 1)):
+        layer = nn.Sequential(nn.ReflectionPad1d((before, after)), nn.Conv1d(2, 2, kernel, stride))
+        along_rows(layer, x)
+
+
+def test_every_geometry_of_a_transposed_convolution_is_right():
+    x = torch.randn(1, 2, 12, requires_grad=True)
+    for kernel, stride, padding in itertools.product((1, 2, 3, 5), (1, 2, 3), (0, 1, 2)):
+        extra = (stride + 2 * padding - kernel) % stride
+        layer = nn.ConvTranspose1d(2, 2, kernel, stride, padding, extra)
+        _, sent = along_rows(layer, x)
+        if layer(x).size(2) == 12 * stride:
+            assert {kind for kind, _ in sent} <= {"permute"}, layer
+
+
 @pytest.mark.parametrize(
     ("layer", "rows"),
     [
         (nn.Conv2d(4, 4, 3, padding="same", groups=2), [1, 1]),
         (nn.Conv2d(4, 4, 7, 2, 3), [3, 2]),
         (nn.Conv2d(4, 4, 2, 2), []),
+        *((nn.Conv2d(4, 4, 5, padding=2, padding_mode=mode), [2, 2]) for mode in PADDINGS),
+        (nn.Sequential(nn.ZeroPad2d((0, 1, 0, 1)), nn.Conv2d(4, 4, 3, 2)), [1]),
+        (nn.Sequential(nn.ConstantPad2d((1, 1, 2, 0), 0.5), nn.MaxPool2d(3, 1)), [2]),
+        (nn.ConvTranspose2d(4, 4, 4, 2, 1), [1, 1]),
+        (nn.ConvTranspose2d(4, 4, 2, 2), []),
+        (nn.Upsample(scale_factor=2, mode="bilinear"), [1, 1]),
+        (nn.Upsample(scale_factor=4, mode="bicubic"), [2, 2]),
+        (nn.PixelShuffle(2), []),
+        (nn.PixelUnshuffle(2), []),
         (nn.MaxPool2d(3, 2, 1), [1]),
         (nn.AvgPool2d(3, 1, 1), [1, 1]),
         (nn.AvgPool2d(2), []),
@@ -59,7 +87,11 @@ def test_neighbours_lend_only_the_rows_that_windows_reach(layer, rows):
         nn.AvgPool2d(3, 1, 1, count_include_pad=False),
         nn.MaxPool2d(3, 2, 1, ceil_mode=True),
         nn.Upsample(scale_factor=2, mode="bilinear"),
+        nn.Upsample(scale_factor=2, mode="bilinear", align_corners=True),
+        nn.Conv2d(4, 4, 3, padding=1, padding_mode="reflect"),
+        nn.ConvTranspose2d(4, 4, 3, 2, 1, 1),
         nn.GroupNorm(2, 4),
+        nn.InstanceNorm2d(4, affine=True),
     ],
 )
 @pytest.mark.parametrize("layout", ["[_, _, sp, tp]", "[_, _, zigzag(sp), _]"])

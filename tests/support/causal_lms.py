@@ -20,7 +20,8 @@ _SIZES = [
     (r"heads?$(?<!d_head)(?<!dim_head)", 4),
     (r"^(num_experts_per_tok|moe_topk|moe_k|top_k_experts)$", 2),
     (r"^(n_routed|num|num_local|moe_num)_experts$|^zero_expert_num$", 4),
-    (r"^(n_group|topk_group|n_groups|first_k_dense_replace|(attn|expert)_layer_offset)$", 1),
+    (r"^n_groups$", 2),
+    (r"^(n_group|topk_group|first_k_dense_replace|(attn|expert)_layer_offset)$", 1),
     (r"^(attn|expert)_layer_period$", 2),
     (r"^(hidden_size|d_model|n_embd|emb_dim|embedding_(dim|size)|word_embed_proj_dim)$", 32),
     (r"^(lru_width|(input|output)_embedding_size|hidden_size_global|ple_embed_dim)$", 32),
@@ -29,10 +30,13 @@ _SIZES = [
     (r"head_(dim|size)$|^(d_head|dim_head|kv_channels)$", 8),
     (r"intermediate_size|ffn_(dim|hidden_size)$|^(d_inner|n_inner|dff|dim_ff|mlp_dim)$", 64),
     (r"^(feed_forward_size|mamba_d_ssm|mlp_hidden_size)$", 64),
-    (r"_hidden_size$|^(mm_embed_dim|output_proj_dims|embed_dim|d_ff)$", 32),
+    (r"_hidden_size$|^(mm_embed_dim|output_proj_dims|(shape_|pronunciation_)?embed_dim|d_ff)$", 32),
     (r"_rank$|_lowrank$|state_size$|d_state$|per_layer_input$|router_hidden_size", 8),
     (r"chunk_size$|^(sliding_)?window(_size)?$|^index_topk$", 4),
-    (r"^(max_position_embeddings|n_positions|n_ctx|max_seq_len|context_length)$", 64),
+    (
+        r"^(max_(position_embeddings|target_positions)|n_positions|n_ctx|max_seq_len|context_length)$",
+        64,
+    ),
 ]
 
 # Some configs leave these open, and their models cannot do without them.

@@ -20,6 +20,10 @@ COUNTS = {
     "sorted scatter_add": lambda _, keys: _by_scatter(keys),
     "one_hot": lambda picks, _: F.one_hot(picks, EXPERTS).sum((0, 1)),
     "comparison": lambda picks, _: (picks.view(-1, 1) == torch.arange(EXPERTS)).sum(0),
+    "comparison by rows": lambda picks, _: (torch.arange(EXPERTS)[:, None] == picks.view(-1)).sum(
+        1
+    ),
+    "scatter": lambda picks, _: torch.zeros(len(picks), EXPERTS).scatter(1, picks, 1).sum(0),
     "searchsorted": None,
 }
 
@@ -76,6 +80,59 @@ class Sorted(Stacked):
         return mixed * counts.float().std() if self.balanced else mixed
 
 
+def _over_those_hit(experts, tokens, shares, picks, out):
+    """As transformers' eager mixtures."""
+    mask = F.one_hot(picks, EXPERTS).permute(2, 1, 0)
+    for number in torch.greater(mask.sum(dim=(-1, -2)), 0).nonzero():
+        slots, rows = torch.where(mask[number].squeeze(0))
+        mixed = experts[number](tokens[None, rows].reshape(-1, WIDTH))
+        out.index_add_(0, rows, mixed * shares[rows, slots, None])
+    return out
+
+
+def _by_counts(experts, tokens, shares, picks, out):
+    """As DeepSeek-V3's reference code."""
+    counts = torch.bincount(picks.flatten(), minlength=EXPERTS).tolist()
+    for number, expert in enumerate(experts):
+        if counts[number] == 0:
+            continue
+        rows, slots = torch.where(picks == number)
+        out[rows] += expert(tokens[rows]) * shares[rows, slots, None]
+    return out
+
+
+def _by_unique(experts, tokens, shares, picks, out):
+    for number in (best := picks[:, 0]).unique():
+        rows = (best == number).nonzero().squeeze(-1)
+        out = out.index_add(0, rows, experts[number](tokens.index_select(0, rows)))
+    return out * shares[:, :1]
+
+
+def _by_pairs(experts, tokens, shares, picks, out):
+    pairs, ids = tokens.repeat_interleave(CHOICES, dim=0), picks.view(-1)
+    mixed = torch.zeros_like(pairs)
+    for number, expert in enumerate(experts):
+        mixed[ids == number] = expert(pairs[ids == number])
+    return (mixed.view(-1, CHOICES, WIDTH) * shares[..., None]).sum(1)
+
+
+def _by_split(experts, tokens, shares, picks, out):
+    order = picks.flatten().argsort(stable=True)
+    counts = torch.bincount(picks.flatten(), minlength=EXPERTS).tolist()
+    pieces = zip(experts, tokens[order // CHOICES].split(counts), strict=True)
+    rows = torch.cat([expert(piece) for expert, piece in pieces if piece.numel()])
+    return out.index_add(0, order // CHOICES, rows * shares.flatten()[order, None])
+
+
+_WHOLE_LOOPS = {
+    "hit": _over_those_hit,
+    "counts": _by_counts,
+    "unique": _by_unique,
+    "pairs": _by_pairs,
+    "split": _by_split,
+}
+
+
 class Loop(Mixture):
     def __init__(self, form):
         super().__init__(form)
@@ -86,6 +143,8 @@ class Loop(Mixture):
 
     def mix(self, tokens, shares, picks):
         out = torch.zeros_like(tokens)
+        if self.form in _WHOLE_LOOPS:
+            return _WHOLE_LOOPS[self.form](self.experts, tokens, shares, picks, out)
         for number, expert in enumerate(self.experts):
             if self.form == "where":
                 rows, slots = torch.where(picks == number)

@@ -2,17 +2,17 @@
 
 from dataclasses import dataclass, field
 
-from hp_explore.graph.program import Call
+from hp_explore.graph.program import Call, Value
 
 
 @dataclass
 class Assumptions:
     pieces: int | None = None  # A split into very many pieces gives only this many.
-    no_rows: bool = False  # What Python is told when it asks whether an expert got no rows.
-    only_counts: bool = False  # It repeats a trace, to see whether the number of pieces matters.
+    idle: int | None = None  # Python is told that the experts of this parity got no rows.
+    is_repeat: bool = False  # It repeats a trace, to see whether one of those matters.
     coarse_splits: list[Call] = field(default_factory=list)
-    was_asked: bool = False
+    asked: set[Value] = field(default_factory=set)  # The choices about which Python has asked.
 
-    def is_empty(self) -> bool:
-        self.was_asked = True
-        return self.no_rows
+    def is_empty(self, choices: Value, expert: int) -> bool:
+        self.asked.add(choices)
+        return expert % 2 == self.idle

@@ -4,16 +4,26 @@ import torch
 
 from hp_explore.capture.calls.refusal import Refusal
 from hp_explore.capture.calls.trial_call import MOST_REAL_ELEMENTS
-from hp_explore.graph.program import Value
+from hp_explore.graph.program import Call, Value
 from hp_explore.graph.replay import run_call
-from hp_explore.graph.walk import ancestors, freeing, reads
+from hp_explore.graph.walk import freeing, postorder, reads
+
+SHAPED_LIKE = ("expand_as", "view_as", "reshape_as")  # Of a second operand, they read the shape.
+
+
+def _needed(call: Call) -> list[Value]:
+    return list(call.operands[:1] if call.op.name in SHAPED_LIKE else reads(call))
+
+
+def _makers(values: list[Value]) -> list[Call]:
+    return [value.producer for value in values if value.producer is not None]
 
 
 def compute(wanted: Value, need: str) -> torch.Tensor:
     """Replay the calls that lead to `wanted`, holding each tensor only while it is needed."""
-    calls = ancestors([wanted])
+    calls = list(postorder(_makers([wanted]), lambda call: _makers(_needed(call))))
     known: dict[Value, torch.Tensor] = {}
-    for value in dict.fromkeys([wanted, *(value for call in calls for value in reads(call))]):
+    for value in dict.fromkeys([wanted, *(value for call in calls for value in _needed(call))]):
         if value.producer is None:
             if value.data is None or value.data.is_meta:
                 raise Refusal(
@@ -29,5 +39,7 @@ def compute(wanted: Value, need: str) -> torch.Tensor:
                     f"{need} depends on a tensor of {largest:,} elements, and tracing computes "
                     f"at most {MOST_REAL_ELEMENTS:,}. Trace a smaller batch."
                 )
+            for like in call.operands[1:] if call.op.name in SHAPED_LIKE else ():
+                known.setdefault(like, torch.empty(like.type.shape, device="meta"))
             run_call(call, known, "cpu")
     return known[wanted]

@@ -34,7 +34,8 @@ class Proxies:
         self.is_on_meta = False  # Whether the model has no device of its own.
         self.autocast: torch.dtype | None = None  # In force for the call that is being recorded.
         self.assumed = Assumptions()
-        self.routed: dict[Value, tuple[torch.Tensor, ...]] = {}  # By mask, the rows that it picks.
+        self.routed: dict[Hashable, tuple[torch.Tensor, ...]] = {}  # The rows that masks pick.
+        self.expert_lists: set[Value] = set()  # Each stands for the experts that have rows.
         self.casts: dict[Hashable, Casts] = {}
         self.source_cells: dict[Value, TensorCell] = {}
         self._own: dict[TensorCell, int] | None = None  # A body's cells, to their proxies' ids.

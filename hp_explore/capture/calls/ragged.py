@@ -9,8 +9,10 @@ from typing import Any, NoReturn
 
 import torch
 
+from hp_explore.capture.calls.assumptions import Assumptions
 from hp_explore.capture.calls.refusal import Refusal
 from hp_explore.graph.arguments import call_op
+from hp_explore.graph.known_values import matches_in
 from hp_explore.graph.program import Call, Operand, Program, Value
 from hp_explore.graph.pytree import substitute
 
@@ -56,13 +58,16 @@ def mark_ragged(call: Call) -> None:
 
 
 class RoutedCount:
-    """Stands for such a length, or a multiple of it. `is_empty` answers comparisons with zero."""
+    """Stands for such a length, or a multiple of it. It can only be compared with zero."""
 
-    def __init__(self, is_empty: Callable[[], bool]) -> None:
-        self._is_empty = is_empty
+    def __init__(
+        self, assumed: Assumptions, choices: Value, expert: int, counts: torch.Tensor | None = None
+    ) -> None:
+        self._assumed, self._choices, self.expert = assumed, choices, expert
+        self.counts = counts  # The tensor of all experts' counts, if Python read it from one.
 
     def __bool__(self) -> bool:
-        return not self._is_empty()
+        return not self._assumed.is_empty(self._choices, self.expert)
 
     def _is_above(self, number: Any, zero: int) -> bool:
         return bool(self) if type(number) is int and number == zero else self._refuse()
@@ -95,12 +100,32 @@ UNKNOWN_COUNT = (
 )
 
 
-def without_routed_rows(program: Program) -> list[Any] | None:
-    """What the program computes when no row is routed; None if that cannot be said."""
+def routing_call(value: Value) -> Call:
+    """The call that picked the rows of a ragged value."""
+    while (call := value.producer) is not None and call.op.name != "routed_rows":
+        value = next(each for each in call.operands if each.ragged is not None)
+    assert call is not None
+    return call
+
+
+def expert_of(routing: Call) -> tuple[Value, int]:
+    """The router's choices among which the call picks, and the expert for which it does."""
+    matches = matches_in(routing.operands[0])
+    assert matches is not None and matches.expert is not None
+    return matches.among, matches.expert
+
+
+def with_idle_experts(program: Program, asked: set[Value], idle: int) -> list[Any] | None:
+    """What it computes if `asked` choose no expert of the parity `idle`; None if unknown."""
+
+    def picks_nothing(call: Call) -> bool:
+        choices, expert = expert_of(call)
+        return choices in asked and expert % 2 == idle
+
     known: dict[Value, Any] = {value: value.name for value in program.sources}
     for call in program.calls:
         op, given = call.op, [known.get(value) for value in call.operands]
-        if None in given or op.name == "routed_rows":
+        if None in given or (op.name == "routed_rows" and picks_nothing(call)):
             if op.name in _WRITES and given[0] is not None:
                 known[call.results[-1]] = given[0]
             continue

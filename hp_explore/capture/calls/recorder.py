@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from hp_explore.capture.calls.materialize import compute
+from hp_explore.capture.calls.materialize import SHAPED_LIKE, compute
 from hp_explore.capture.calls.ragged import mark_ragged
 from hp_explore.capture.calls.refusal import Refusal
 from hp_explore.capture.calls.shape_prop import (
@@ -93,7 +93,8 @@ class Recorder:
         if is_no_op and not _is_cast(op):
             return effects, operands, [operands[0]]
         least = DependsOn.INPUTS if op.random else DependsOn.NOTHING
-        depends_on = max([least, *[traced.depends_on for traced in operands]])
+        read = operands[:1] if op.name in SHAPED_LIKE else operands
+        depends_on = max([least, *[traced.depends_on for traced in read]])
         call = self.append(op, [traced.value for traced in operands], is_no_op)
         if self.has_ragged or op.name == "routed_rows":
             self.has_ragged = True

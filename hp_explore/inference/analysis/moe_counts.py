@@ -18,6 +18,7 @@ class Count(NamedTuple):
     ids: Value  # It counts these integers from 0 up, each in its own bin.
     carrying: frozenset[int]  # The operands that have an entry for each of them.
     is_cumulative: bool = False
+    dim: int = 0  # The dimension of those operands along which the tokens lie.
 
 
 def is_exact_cast(call: Call) -> bool:
@@ -54,7 +55,8 @@ def count_in(call: Call) -> Count | None:
 
 def _count(call: Call, bound: Bound, bins: int) -> Count | None:
     name, first = call.op.name, frozenset({0})
-    if name == "histc" and bound.min == 0 and bound.max in (bins - 1, bins) and bins > 1:
+    ranges = (0, bins - 1), (0, bins), (-0.5, bins - 0.5)
+    if name == "histc" and (bound.min, bound.max) in ranges and bins > 1:
         return Count(call.operands[0], first)
     if name == "count_each":
         return Count(call.operands[0], first)
@@ -68,9 +70,10 @@ def _count(call: Call, bound: Bound, bins: int) -> Count | None:
             return Count(ids, frozenset({1, 2}))
     if name == "sum":
         flags = call.operands[0]
-        leading = sorted(positions(bound.get("dim"), flags.type)) == [*range(flags.type.ndim - 1)]
-        found = _one_hot_of(flags, bins) if leading and flags.type.ndim > 1 else None
-        return Count(found, first) if found else None
+        kept = {*range(flags.type.ndim)} - {*positions(bound.get("dim"), flags.type)}
+        if flags.type.ndim > 1 and kept in ({0}, {flags.type.ndim - 1}):
+            found = _one_hot_of(flags, *kept)
+            return Count(found, first, dim=int(0 in kept)) if found else None
     if name == "searchsorted" and [value.type.ndim for value in call.operands] == [1, 1]:
         finds_ends = (bound.right or bound.side == "right") and is_range(call.operands[1], bins)
         return Count(call.operands[0], first, is_cumulative=True) if finds_ends else None
@@ -82,16 +85,29 @@ def _is_all(value: Value, what: str) -> bool:
     return call is not None and call.op.name in (what, f"{what}_like", f"new_{what}")
 
 
-def _one_hot_of(flags: Value, bins: int) -> Value | None:
-    call = original(flags).producer
-    if call is not None and is_exact_cast(call):
+def _one_hot_of(flags: Value, dim: int) -> Value | None:
+    """The ids, if `flags` has a 1 for each of them, at its value along `dim`."""
+    shape, call = flags.type.shape, original(flags).producer
+    while call is not None and is_exact_cast(call):
         call = call.operands[0].producer
-    if call is None or call.results[0].type.shape[-1:] != (bins,):
+    if call is None or (made := call.results[0].type.shape) == ():
         return None
-    if call.op.name == "one_hot":
+    at, bins = -1 if dim else 0, shape[dim]
+    if made[at] != bins:
+        return None
+    if call.op.name == "one_hot" and dim:
         return call.operands[0]
+    if call.op.name == "scatter" and dim and len(made) == 2 and len(call.operands) == 2:
+        (base, ids), bound = call.operands, Bound(call.op)
+        is_distinct = (chosen := original(ids)).producer and chosen.producer.op.name == "topk"
+        by_row = bound.dim in (1, -1) and ids.type.shape == (made[0], chosen.type.shape[-1])
+        is_one = bound.get("src", "value") == 1 and bound.get("reduce") is None
+        return ids if is_distinct and by_row and is_one and _is_all(base, "zeros") else None
     if call.op.name == "eq" and len(call.operands) == 2:
         for ids, numbers in (call.operands, call.operands[::-1]):
-            if ids.type.shape[-1:] == (1,) and numbers.type.shape[-1:] == (bins,):
-                return ids if is_range(numbers, bins) else None
+            of_ids, of_numbers = (
+                (1,) * (len(made) - x.type.ndim) + x.type.shape for x in (ids, numbers)
+            )
+            if of_ids[at] == 1 and of_numbers[at] == bins and is_range(numbers, bins):
+                return ids
     return None

@@ -7,6 +7,7 @@ the sort onwards. One use that it does not know, and the calls keep their ordina
 
 import contextlib
 import enum
+import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -60,6 +61,7 @@ class Routing:
     roles: dict[Value, Role] = field(default_factory=dict)
     tokens: int = 0
     token_dim: int = 0  # Of `ids`, which in a loop over experts is one expert's mask.
+    token_dims: dict[Value, int] = field(default_factory=dict)  # Of the tensors that are counted.
     offsets: Value | None = None
     totals: set[Value] = field(default_factory=set)  # Counts that need no sorted value.
     counted: list[int] = field(default_factory=list)  # The first sizes of the ids that those count.
@@ -124,9 +126,10 @@ class _Proof:
         self._accept(self.first, RoutedCall("index", frozenset({0})), *roles)
         for call in counts:
             count = count_in(call)
-            rows = [call.operands[index].type.shape[0] for index in count.carrying] if count else []
             if count and not count.is_cumulative and self._leads_to_offsets(call):
-                self.found.counted += rows
+                entries = [call.operands[index] for index in count.carrying]
+                self.found.counted += [each.type.shape[count.dim] for each in entries]
+                self.found.token_dims |= dict.fromkeys(entries, count.dim)
                 self._accept(call, RoutedCall("index", count.carrying), Role.COUNTS)
                 self.found.totals.add(call.results[0])
         return self._followed()
@@ -178,7 +181,7 @@ class _Proof:
         elif (count := count_in(call)) and self.found.roles.get(original(count.ids)) is Role.KEYS:
             role = Role.OFFSETS if count.is_cumulative else Role.COUNTS
             self._accept(call, RoutedCall("index", count.carrying), role)
-        elif given == [Role.TOKENS] and _widens(call):
+        elif given == [Role.TOKENS] and (_widens(call) or _is_same_column(call)):
             self._accept(call, RoutedCall("widen", frozenset({0})), Role.TOKENS)
         elif given == [Role.COUNTS] and name == "cumsum":
             self._accept(call, on_first, Role.OFFSETS)
@@ -204,7 +207,7 @@ class _Proof:
     def _tokens(self, call: Call) -> None:
         bound = Bound(call.op)
         floors = call.op.name == "floor_divide" or (
-            call.op.name == "div" and bound.get("rounding_mode") == "floor"
+            call.op.name == "div" and bound.get("rounding_mode") in ("floor", "trunc")
         )
         each = call.op.args[1] if len(call.op.args) > 1 else None
         if not floors or type(each) is not int or each < 1 or self.pairs % each:
@@ -240,9 +243,11 @@ class _Proof:
         """`x[tokens, slots, None]` in a loop: read, or written with a value for each row."""
         index, tensor = call.op.args[1], call.operands[0]
         entries = index if isinstance(index, tuple) else (index,)
+        if call.op.name == "getitem" and entries[0] is None:
+            entries = entries[1:]
         count = sum(isinstance(entry, Operand) for entry in entries)
         wanted = [None, Role.TOKENS, *[Role.ROWS] * (len(given) - 2)]
-        rest = all(x in (None, Ellipsis) or isinstance(x, slice) for x in entries[count:])
+        rest = all(x in (None, Ellipsis) or isinstance(x, slice | int) for x in entries[count:])
         flat = all(value.type.ndim == 1 for value in call.operands[1 : count + 1])
         if given != wanted or not (rest and flat) or tensor.type.shape[0] != self.found.tokens:
             raise NoRule("rows of something else")
@@ -278,8 +283,11 @@ class _Proof:
         """Accepts a call that does the same with each row, whatever its place."""
         rule = rule_for(call.op)
         carrying = frozenset(index for index, role in enumerate(given) if role)
-        factor = rule.operands[min(carrying)][0]
-        tensors = [*(rule.operands[index] for index in carrying), *rule.results]
+        values = [*(call.operands[index] for index in carrying), *call.results]
+        described = [*(rule.operands[index] for index in carrying), *rule.results]
+        # In a loop, the rows may come after a dimension of size 1.
+        tensors = [dims[rows_dim(value) :] for value, dims in zip(values, described, strict=True)]
+        factor = next(iter(tensors[0]), None)
         others = [dims for index, dims in enumerate(rule.operands) if index not in carrying]
         if (
             not {Role.ROWS, Role.KEYS, None}.issuperset(given)
@@ -288,7 +296,8 @@ class _Proof:
             or factor in rule.reductions
             or any(dims[:1] != (factor,) or factor in factors_in(dims[1:]) for dims in tensors)
             or any(factor in factors_in(dims) for dims in others)
-            or any(value.type.shape[0] != self.pairs for value in call.results)
+            or any(value.type.shape[rows_dim(value)] != self.pairs for value in call.results)
+            or any(math.prod(value.type.shape[: rows_dim(value)]) != 1 for value in values)
         ):
             raise NoRule("rows are mixed")
         replicated = [Layout.replicated(_PROBE, value.type.ndim) for value in call.operands]
@@ -303,11 +312,24 @@ class _Proof:
         self._accept(call, part, *[Role.ROWS] * len(call.results))
 
 
+def rows_dim(value: Value) -> int:
+    return value.ragged or 0
+
+
 def _widens(call: Call) -> bool:
     """Whether it repeats each entry along a new last dimension, as for `gather`."""
     before, after = call.operands[0].type.shape, call.results[0].type.shape
     moves = call.op.name in RESHAPES or (call.op.name == "getitem" and after == (*before, 1))
     return (moves or call.op.name == "expand") and len(after) == 2 and after[0] == before[0]
+
+
+def _is_same_column(call: Call) -> bool:
+    """Whether it only adds or drops a last dimension of size 1, as after `nonzero`."""
+    before, after = call.operands[0].type.shape, call.results[0].type.shape
+    is_column = all(shape in (before[:1], (before[0], 1)) for shape in (before, after))
+    if call.op.name == "getitem":
+        return is_column and call.op.args[1] in ((slice(None), 0), (Ellipsis, 0))
+    return is_column and call.op.name in RESHAPES | {"stack"}
 
 
 def _indexes_rows(call: Call) -> bool:

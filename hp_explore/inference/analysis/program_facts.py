@@ -37,6 +37,7 @@ class ProgramFacts:
         self.needs_reducing = self._needs_reducing()
         self.least_bytes = self._least_bytes()
         self.routings = self._routings()
+        self.padded = self._padded()
 
     @functools.cached_property
     def values(self) -> dict[str, Value]:
@@ -116,6 +117,18 @@ class ProgramFacts:
         claims = Counter(call for routing in found for call in routing.parts)
         sure = [routing for routing in found if all(claims[call] == 1 for call in routing.parts)]
         return {call: routing for routing in sure for call in routing.parts}
+
+    def _padded(self) -> dict[Call, Call]:
+        """Each `pad` whose result only one call reads, in windows, and that call."""
+        outside = {*self.program.outputs.values(), *self.program.updates.values()}
+        return {
+            pad: call
+            for call in self.calls
+            if call.operands and (pad := call.operands[0].producer) and pad.op.name == "pad"
+            if self.uses.get(padded := call.operands[0]) == 1 and padded not in outside
+            if rule_for(call.op).bare_windows and call.operands.count(padded) == 1
+            if len(pad.operands) == 1 and call.region not in self.conditional
+        }
 
     def _needs_reducing(self) -> set[Value]:
         """The values in which a partial sum could not stay partial to the end."""

@@ -9,7 +9,7 @@ import functools
 
 from hp_explore.graph.program import Call, Region, Value
 from hp_explore.inference.analysis.moe_counts import reshaped_from
-from hp_explore.inference.analysis.moe_match import Role, RoutedCall, Routing
+from hp_explore.inference.analysis.moe_match import Role, RoutedCall, Routing, rows_dim
 from hp_explore.inference.analysis.pins import ResolvedPins
 from hp_explore.inference.passes.value_layouts import ValueLayouts
 from hp_explore.inference.solver.localise import local_call
@@ -137,7 +137,9 @@ class RoutedSteps:
 
     def _on_other_axes(self, call: Call, part: RoutedCall, now: list[Layout]) -> Strategy:
         """The solver's strategy for the axes that do not shard the tokens."""
-        rest = [self._without_tokens(at, index in part.carrying) for index, at in enumerate(now)]
+        rest = [self._without_tokens(at, False) for at in now]
+        for index in part.carrying:
+            rest[index] = rest[index].with_dim(self._dim(call.operands[index]), ())
         if part.kind in ("index", "invert"):
             rest = [Layout.replicated(at.mesh, at.ndim) for at in now]
         return solve(rule_for(call.op), now[0].mesh, tuple((layout,) for layout in rest), _STAY)
@@ -162,7 +164,12 @@ class RoutedSteps:
     def _with_tokens(self, value: Value, layout: Layout) -> Layout:
         if value is self.routing.ids:
             return layout.with_dim(self.routing.token_dim, self.split)
-        return layout.with_dim(0, self.senders if self._is_count(value) else self.split)
+        return layout.with_dim(
+            self._dim(value), self.senders if self._is_count(value) else self.split
+        )
+
+    def _dim(self, value: Value) -> int:
+        return self.routing.token_dims.get(value, rows_dim(value))
 
     def _is_count(self, value: Value) -> bool:
         return self.routing.roles.get(value) in (Role.COUNTS, Role.OFFSETS)

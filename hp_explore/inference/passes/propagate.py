@@ -15,6 +15,7 @@ from hp_explore.inference.analysis.pins import Pin, ResolvedPins
 from hp_explore.inference.analysis.program_facts import ProgramFacts
 from hp_explore.inference.passes.control import add_control, add_guard
 from hp_explore.inference.passes.experts import RoutedSteps, routed_steps
+from hp_explore.inference.passes.padding import PaddedWindows
 from hp_explore.inference.passes.state import PassState, ShardedCall
 from hp_explore.inference.passes.value_layouts import ValueLayouts
 from hp_explore.inference.repeats.runs import Skips
@@ -54,6 +55,7 @@ class _Propagation:
         self.sources: dict[Value, Source] = {}
         self.updates: dict[Value, ShardedValue] = {}
         self.routed: dict[Routing, RoutedSteps | None] = {}
+        self.padding = PaddedWindows(facts, pins, self.held)
 
     def run(self) -> PassState:
         program, plan, held, root = (
@@ -166,7 +168,7 @@ class _Propagation:
         routed = self._routed(facts.routings[call]) if call in facts.routings else None
         if routed:
             self.pinned.update(routed.add(call))
-        if routed and not routed.is_also_plain(call):
+        if (routed and not routed.is_also_plain(call)) or self.padding.add(call):
             pass
         elif rule.expansion and needs_expansion(rule, [each[0] for each in layouts]):
             self._expand(call, part_of)

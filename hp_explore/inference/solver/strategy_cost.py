@@ -41,7 +41,9 @@ class Prices:
     def strategy(self, state: State) -> Strategy | None:
         key = (frozenset(state[0].items()), *state[1].items())
         if key not in self._strategies:
-            self._strategies[key] = realise(self.rule, self.mesh, *state, self.like)
+            self._strategies[key] = realise(
+                self.rule, self.mesh, *state, self.like, self.context.wanted
+            )
         return self._strategies[key]
 
     def cheapest(

@@ -9,6 +9,7 @@ from hp_explore.inference.steps import Compute, Reshard, ShardedValue, all_steps
 from hp_explore.layout import Axis, Layout
 from hp_explore.planning.presets.dataflow import Dataflow, dataflow_of
 from hp_explore.planning.presets.draft import DraftPlan
+from hp_explore.planning.presets.gathers import gather_shared
 from hp_explore.planning.presets.sizes import divisors, does_not_divide
 from hp_explore.rules import rule_for
 from hp_explore.rules.rule import ANY_REDUCTION
@@ -17,6 +18,7 @@ from hp_explore.rules.rule import ANY_REDUCTION
 def pin_block_borders(draft: DraftPlan, axis: Axis, columns: list[Call], sequence: bool) -> None:
     """Reduce each block's partial sum where it is made: all-reduce, or reduce-scatter by token."""
     layouts: dict[Value, Layout] = dict(draft.inputs)
+    gather_shared(draft, axis, draft.shared)
     ranks = draft.infer()
     draft.store_as_sliced(ranks, axis)
     reduced = list(ranks.outputs)

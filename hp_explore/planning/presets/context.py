@@ -49,8 +49,12 @@ def split_context(draft: DraftPlan, batch: InputDims, axis: Axis, attention: str
     # Under a causal mask, later tokens have more to do; a zigzag gives each rank as much.
     is_causal = any(map(_is_causal, products))
     split: Split = (ZIGZAG, axis) if is_causal and attention != "ulysses" else (axis,)
+    most = max((value.type.shape[dim] for value, dim in dims.items()), default=0)
     for value, dim in dims.items():
-        _check_tokens(value.type.shape[dim], value.name, split)
+        # A shorter sequence, such as a prompt beside an image, may have uneven shards.
+        is_exempt = attention != "ring" and ZIGZAG not in split and value.type.shape[dim] < most
+        if not is_exempt:
+            _check_tokens(value.type.shape[dim], value.name, split)
     steps = {step.call: step for step in steps_of_kind(Compute, draft.infer().steps)}
     scores = {call: _scores_for(flow, call) for call in products}
     firsts = {found[0] for found in scores.values() if found}
@@ -62,7 +66,7 @@ def split_context(draft: DraftPlan, batch: InputDims, axis: Axis, attention: str
         )
         dim = result.ndim + _TOKENS
         tokens = tidy((*result.dims[dim], blocks_of(lengths[call]), *split))
-        if not is_even(call.results[0].type.shape[dim], tokens):
+        if ZIGZAG in tokens and not is_even(call.results[0].type.shape[dim], tokens):
             tokens = (*result.dims[dim], axis)
         by_tokens = result.with_dim(dim, tokens)
         if attention == "ulysses":

@@ -4,6 +4,7 @@ from collections import defaultdict
 from typing import NamedTuple
 
 from hp_explore.graph.analysis_cache import cached_analysis
+from hp_explore.graph.known_values import choices_of
 from hp_explore.graph.program import Call, Value
 from hp_explore.inference.analysis.program_facts import ProgramFacts
 from hp_explore.rules import rule_for
@@ -24,7 +25,7 @@ class Dataflow:
     def __init__(self, facts: ProgramFacts) -> None:
         program = facts.program
         self.order = {call: index for index, call in enumerate(facts.calls)}
-        self.activations = facts.from_inputs
+        self.activations = set(facts.from_inputs)
         self.users: dict[Value, list[Call]] = defaultdict(list)
         self.weights: set[Value] = {*program.params.values(), *program.constants.values()}
         self.projections: dict[Call, Projection] = {}
@@ -34,7 +35,10 @@ class Dataflow:
             read = [v for index, v in enumerate(call.operands) if index not in rule.shape_only]
             for value in dict.fromkeys(read):
                 self.users[value].append(call)
-            if self.activations.isdisjoint(read):
+            if not call.bodies and (
+                self.activations.isdisjoint(read) or self._picks_matrices(call)
+            ):
+                self.activations.difference_update(call.results)
                 if not self.weights.isdisjoint(read):
                     self.weights.update(call.results)
             elif rule.expansion:
@@ -46,6 +50,13 @@ class Dataflow:
 
     def consumers(self, call: Call) -> list[Call]:
         return [user for value in call.results for user in self.users[value]]
+
+    def _picks_matrices(self, call: Call) -> bool:
+        """As in `weights[experts]`, which gives each token its experts' weights."""
+        if call.op.name not in ("getitem", "index_select") or len(call.operands) != 2:
+            return False
+        stack, ids = call.operands
+        return stack in self.weights and stack.type.ndim > 1 and choices_of(ids) is not None
 
     def _projection(self, call: Call) -> Projection | None:
         rule = rule_for(call.op)

@@ -30,6 +30,7 @@ class DraftPlan:
         self.optimizer: dict[Value, Layout] = {}
         self.values: dict[Value, Layout] = {}
         self.implementations: dict[str, str] = {}
+        self.shared: list[Value] = []  # To gather over the tensor axis as soon as they are made.
         self.mixes_samples = False  # Whether sharding the batch alone needs a reshard.
         self.module_inputs: ModulePins = defaultdict(dict)
         self.module_outputs: ModulePins = defaultdict(dict)

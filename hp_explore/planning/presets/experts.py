@@ -11,7 +11,7 @@ from hp_explore.planning.presets.sizes import divisors, does_not_divide
 from hp_explore.rules import rule_for
 from hp_explore.rules.binding import Bound
 
-_CHOICES = ("topk", "argmax", "max", "sort", "argsort")
+_CHOICES = ("topk", "argmax", "max", "sort", "argsort", "softmax")
 
 
 def shard_experts(draft: DraftPlan, axis: Axis) -> None:
@@ -24,7 +24,8 @@ def shard_experts(draft: DraftPlan, axis: Axis) -> None:
         raise PlanError(
             f"{draft.program.name} has no experts for expert= to shard. They are found where a "
             "weight has a matrix for each choice of a router: in grouped_mm on sorted tokens, bmm "
-            "or einsum. Experts that are separate modules can be sharded by tensor= or zero=3."
+            "or einsum. Experts in a Python loop, or in separate modules, can be sharded by "
+            "tensor= or zero=3."
         )
     for stack, call in stacks.items():
         if stack is not None:

@@ -10,8 +10,11 @@ from hp_explore.layout import Axis, Layout
 from hp_explore.layout.split import ZIGZAG, tidy
 from hp_explore.planning.presets.dataflow import Dataflow, Projection, dataflow_of
 from hp_explore.planning.presets.draft import DraftPlan, without_axis
-from hp_explore.planning.presets.propagate_back import NeedsReshard, sharded_for
+from hp_explore.planning.presets.propagate_back import NeedsReshard, Subgraph, sharded_for
 from hp_explore.rules import rule_for
+from hp_explore.rules.rule import Implementation
+
+_SLICES = ("getitem", "narrow", "select", "slice", "split", "index_select")
 
 
 def shard_again(draft: DraftPlan, axis: Axis) -> None:
@@ -26,17 +29,32 @@ def shard_again(draft: DraftPlan, axis: Axis) -> None:
                     draft.values.setdefault(result.value, gathered[local].with_partials())
 
 
+def gather_shared(draft: DraftPlan, axis: Axis, blocks: Collection[Value]) -> None:
+    """Gather a fused block that all heads share alone, and before it is repeated for each."""
+    for step in steps_of_kind(Compute, draft.infer().steps) if blocks else ():
+        if len(step.operands) == 1 and (block := step.operands[0]).value in blocks:
+            draft.values.setdefault(block.value, block.layout)
+            for local in step.results:
+                pinned = draft.values.get(local.value, local.layout)
+                draft.values[local.value] = without_axis(pinned, axis)
+
+
 def avoid_token_gathers(draft: DraftPlan, axis: Axis, attention: Collection[Call]) -> None:
     """Reshard earlier, and less, for the layers other than `attention` that need all tokens."""
     ranks, flow = draft.infer(), dataflow_of(draft.facts)
     steps = {step.call: step for step in steps_of_kind(Compute, ranks.steps)}
     done: set[Value] = set()
+    shared: list[Value] = []
     for step in steps_of_kind(Reshard, ranks.steps):
         call = step.cause.call
         if call is None or call in flow.attention or step.source.value in done:
             continue
-        if _moves_activations(step, axis) and not _unzip_before_head(draft, call, steps):
-            done |= _by_channels(draft, call, axis, steps, attention)
+        if not _moves_activations(step, axis) or _reshard_before_head(draft, call, axis, steps):
+            continue
+        if inside := _by_channels(draft, call, axis, steps, attention):
+            done.update(inside.layouts)
+            shared += inside.shared
+    gather_shared(draft, axis, shared)
 
 
 def _gathers(ranks: RankProgram, axis: Axis) -> list[Reshard]:
@@ -50,21 +68,46 @@ def _moves_activations(step: Reshard, axis: Axis) -> bool:
     return is_activation and step.communicates and axis in step.source.layout.split_axes
 
 
-def _unzip_before_head(draft: DraftPlan, call: Call, steps: dict[Call, Compute]) -> bool:
-    """For `logits[:, :-1]`, undo a zigzag on the hidden state, which is far smaller."""
-    if not any(each.name == "shorter_last_shard" for each in rule_for(call.op).implementations):
+def _reshard_before_head(
+    draft: DraftPlan, call: Call, axis: Axis, steps: dict[Call, Compute]
+) -> bool:
+    """For a slice of the logits' tokens, reshard the hidden state, which is far smaller.
+
+    `logits[:, :-1]` needs only a zigzag undone. For other slices, the head shards its vocabulary.
+    """
+    if call.op.name not in _SLICES:
         return False
     flow, maker = dataflow_of(draft.facts), call.operands[0].producer
     while maker and maker not in flow.projections and len(maker.operands) == 1:
         maker = maker.operands[0].producer
     if maker not in flow.projections or maker not in steps:
         return False
-    local = steps[maker].operands[flow.projections[maker].activation]
-    dims = tuple(tidy(term for term in split if term != ZIGZAG) for split in local.layout.dims)
-    if dims == local.layout.dims or local.value.producer is None:
+    step = steps[maker]
+    hidden, (logits,) = step.operands[flow.projections[maker].activation], step.results
+    if hidden.value.producer is None or axis not in hidden.layout.axes:
         return False
-    draft.values[local.value] = Layout(draft.mesh, dims)
+    if logits.value.type.numel <= hidden.value.type.numel:
+        return False
+    dims = tuple(tidy(term for term in split if term != ZIGZAG) for split in hidden.layout.dims)
+    if any(_keeps_tokens(offer, axis) for offer in rule_for(call.op).implementations):
+        draft.values[hidden.value] = Layout(draft.mesh, dims)
+        return True
+    head = flow.projections[maker]
+    weight, named = maker.operands[head.weight], rule_for(maker.op).operands[head.weight]
+    if weight.kind != "param" or head.outer not in named:
+        return False
+    draft.values[hidden.value] = without_axis(hidden.layout, axis)
+    stored, dim = draft.stored(weight), named.index(head.outer)
+    draft.params[weight] = stored.with_dim(dim, (*stored.dims[dim], axis))
+    for tied in (steps[user] for user in flow.users[weight] if user is not maker and user in steps):
+        draft.values |= {each.value: each.layout.with_partials() for each in tied.results}
     return True
+
+
+def _keeps_tokens(offer: Implementation, axis: Axis) -> bool:
+    return offer.rule.accepts is not None and offer.rule.accepts(
+        dict.fromkeys(offer.factors, (axis,))
+    )
 
 
 def _by_channels(
@@ -73,7 +116,7 @@ def _by_channels(
     axis: Axis,
     steps: dict[Call, Compute],
     attention: Collection[Call],
-) -> set[Value]:
+) -> Subgraph | None:
     """As Ulysses, for a scan or a convolution: between two projections, shard heads, not tokens."""
     flow = dataflow_of(draft.facts)
     for last in _next_projections(flow, mixer):
@@ -84,7 +127,7 @@ def _by_channels(
             continue
         features = (*local.layout.dims[dims.index(last.inner)], axis)
         with contextlib.suppress(NeedsReshard):
-            inside = sharded_for(flow, draft.mesh, last.call, {last.inner: features})
+            inside = sharded_for(flow, draft.mesh, last.call, {last.inner: features}, slices=True)
             if any(call.results[0] in inside.layouts for call in attention):
                 continue
             columns = [steps[call].results[0] for call in inside.columns if call in steps]
@@ -100,8 +143,8 @@ def _by_channels(
                             draft.values[result.value] = _beside(wanted, result.layout, axis)
             back = (*by_tokens[0].dims[:-1], features[:-1])
             draft.values[local.value] = Layout(draft.mesh, back)
-            return set(inside.layouts)
-    return set()
+            return inside
+    return None
 
 
 def _beside(wanted: Layout, layout: Layout, axis: Axis) -> Layout:

@@ -23,7 +23,7 @@ from hp_explore.planning.presets.dataflow import Dataflow
 from hp_explore.rules import rule_for
 from hp_explore.rules.rule import ANY_REDUCTION, Sections
 
-_NORMS = ("layer_norm", "rms_norm")
+_NORMS = ("layer_norm", "rms_norm", "normalize")
 
 
 class NeedsReshard(Exception):
@@ -42,6 +42,8 @@ class Subgraph:
     stored: dict[Value, Layout] = field(default_factory=dict)
     columns: list[Call] = field(default_factory=list)
     layouts: dict[Value, Layout] = field(default_factory=dict)  # Of every value inside.
+    # Fused blocks that come out sharded with the others and are needed whole, as one KV head is.
+    shared: list[Value] = field(default_factory=list)
     has_attention: bool = False
 
 
@@ -100,13 +102,14 @@ class _BackwardWalk:
             if strategy is not None:
                 self._want_operands(call, strategy)
                 self._note_start(call, strategy)
+                self._note_shared(call, strategy)
         return self.subgraph
 
     def _strategy(self, call: Call, splits: dict[str, Split]) -> Strategy | None:
         rule = rule_for(call.op)
         if rule.expansion and not rule.expansion.factors.isdisjoint(splits):
-            # Between heads, a norm over all of them exchanges only its statistics.
-            if call.op.name not in _NORMS or not self.subgraph.has_attention:
+            # Inside a block, a norm over sharded features exchanges only its statistics.
+            if call.op.name not in _NORMS or not self._is_inside_block(call):
                 return None
         elif any(factor not in rule.splittable for factor in splits):
             return None
@@ -114,6 +117,18 @@ class _BackwardWalk:
         return realise(
             rule, self.mesh, splits, {}, replicated, [*map(self.wanted.get, call.results)]
         )
+
+    def _is_inside_block(self, norm: Call) -> bool:
+        """Not so a norm of the residual stream, or one before a head, which widens its input."""
+        if self.subgraph.has_attention:
+            return True
+        maker = norm.operands[0].producer
+        while maker and len(maker.operands) == 1:
+            maker = maker.operands[0].producer
+        last = self.flow.projections[self.subgraph.last]
+        sizes = rule_for(last.call.op).sizes
+        is_residual = maker is None or maker.op.name == "add"
+        return not is_residual and sizes.get(last.outer or "", 0) <= sizes[last.inner]
 
     def _blocks_from(self, call: Call) -> Split:
         """The split of a concatenation that was wanted without its blocks."""
@@ -148,7 +163,7 @@ class _BackwardWalk:
 
     def _want_operands(self, call: Call, strategy: Strategy) -> None:
         for index, (value, layout) in enumerate(zip(call.operands, strategy.operands, strict=True)):
-            if not layout.split_axes or index in strategy.rule.shape_only:
+            if not layout.split_axes or index in strategy.rule.shape_only or not value.type.numel:
                 continue
             before = self.wanted.get(value, layout)
             dims = tuple(map(_shared, before.dims, layout.dims, value.type.shape))
@@ -171,31 +186,44 @@ class _BackwardWalk:
             elif call.op.name == "embedding" and not self.subgraph.has_attention:
                 raise NeedsReshard
 
+    def _note_shared(self, call: Call, strategy: Strategy) -> None:
+        for value, layout in zip(call.results, strategy.results, strict=True):
+            if layout.split_axes and value not in self.wanted and value.type.numel:
+                self.subgraph.shared += [value] if self.flow.users[value] else []
+
     def _escapes(self, value: Value) -> bool:
         """Whether a path outside the subgraph leads from `value` to a projection, as a residual's.
 
         Another projection that reads it, or a part or a dropout of it, can be sharded alike: an
-        adapter, or that of a second sequence.
+        adapter, or that of a second sequence. So can another attention, as with shared keys.
         """
         flow, inside = self.flow, self.inside
 
         def users(call: Call) -> list[Call]:
-            return [user for user in flow.consumers(call) if user not in inside]
+            return [] if call in flow.attention else flow.consumers(call)
 
-        direct = [call for call in flow.users[value] if call not in inside]
-        near = list(preorder(direct, lambda call: users(call) if _passes_on(call) else ()))
+        def outside(call: Call) -> list[Call]:
+            return [user for user in users(call) if user not in inside]
+
+        direct = [call for call in flow.users[value] if call not in inside and _has_elements(call)]
+        near = list(preorder(direct, lambda call: outside(call) if _passes_on(call) else ()))
         if any(call in self.columns for call in near):
             return True
         starts = [call for call in near if not _passes_on(call) and call not in flow.projections]
-        reached = (user for call in preorder(starts, users) for user in flow.consumers(call))
+        reached = (user for call in preorder(starts, outside) for user in users(call))
         return any(user in flow.projections and user is not self.subgraph.last for user in reached)
+
+
+def _has_elements(call: Call) -> bool:
+    return any(value.type.numel for value in call.results)
 
 
 def _passes_on(call: Call) -> bool:
     """Whether it only picks, rearranges, casts or drops the elements of one tensor."""
     groups = rule_for(call.op).linear_in
     selects = any(group.reductions == ANY_REDUCTION for group in groups)
-    return len(call.operands) == 1 and (selects or call.op.name == "dropout")
+    is_alone = len(call.operands) == 1 or all(v.ragged is not None for v in call.operands[1:])
+    return is_alone and (selects or call.op.name == "dropout")
 
 
 def _shared(one: Split, other: Split, size: int) -> Split:

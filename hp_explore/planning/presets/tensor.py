@@ -31,6 +31,7 @@ def shard_weights(draft: DraftPlan, axis: Axis) -> list[Call]:
     stored: dict[Value, Layout] = {}
     columns: dict[Call, None] = {}
     unpaired: list[Projection] = []
+    inside: set[Value] = set()
 
     def take(subgraph: Subgraph | None) -> bool:
         if subgraph is None or any(stored.get(v, at) != at for v, at in subgraph.stored.items()):
@@ -40,6 +41,8 @@ def shard_weights(draft: DraftPlan, axis: Axis) -> list[Call]:
             return False
         stored.update(subgraph.stored)
         columns.update(dict.fromkeys(subgraph.columns))
+        draft.shared.extend(subgraph.shared)
+        inside.update(subgraph.layouts)
         return True
 
     # From the end, so that a block's last projection claims those that feed it.
@@ -71,6 +74,7 @@ def shard_weights(draft: DraftPlan, axis: Axis) -> list[Call]:
         dims = tuple(a + b for a, b in zip(draft.stored(value).dims, layout.dims, strict=True))
         if layout.split_axes:
             draft.params[value] = Layout(draft.mesh, dims)
+    draft.shared = [value for value in draft.shared if value not in inside]
     return list(columns)
 
 
@@ -113,7 +117,7 @@ def _shard_the_rest(
     rows = [
         x.call.results[0] for x in flow.projections.values() if x.call.operands[x.weight] in stored
     ]
-    hidden = statistics.median_low([value.type.numel for value in rows] or [0])
+    hidden = statistics.mean([value.type.numel for value in rows] or [0])
     found: list[dict[Value, Layout]] = []
     # The lookups of small tables are added to the large one's, and share its all-reduce.
     for table in (

@@ -47,13 +47,25 @@ def scan(call: Bound) -> Rule:
     return made if call.op.name == "logcumsumexp" else made.linear(call.first, *ends)
 
 
-@rule("softmin _safe_softmax gumbel_softmax normalize")
+@rule("softmin _safe_softmax gumbel_softmax")
 def normalising(call: Bound) -> Rule:
     """Any dimension but the normalised one may be split."""
     dim = call.dim
     if dim is None and call.op.name != "normalize":
         dim = 0 if call.first.ndim in (0, 1, 3) else 1  # torch's old, implicit choice
     return along(call, positions(dim, call.first), "each element is scaled by a total along it")
+
+
+@rule("normalize")
+def unit_length(call: Bound) -> Rule:
+    """Along a split dimension, the ranks agree on each slice's norm."""
+    made, tensor = normalising(call), call.first
+    is_plain = len(call.op.operands) == 1 and tensor.dtype.is_floating_point and call.p in (1, 2)
+    if not is_plain or not tensor.numel or not (worked := positions(call.dim, tensor)):
+        return made
+    calls = LocalCall(expansions.normalize, (tensor, list(worked), call.p, call.eps))
+    because = "The ranks agree on the norm, and each scales its own part."
+    return made.expanded(pick(letters(tensor.ndim), worked), calls, because)
 
 
 @rule("softmax _softmax special_softmax log_softmax _log_softmax special_log_softmax")

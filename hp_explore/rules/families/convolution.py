@@ -6,12 +6,13 @@ from typing import Any
 
 from hp_explore.graph.program import Operand
 from hp_explore.layout.split import Blocks, Split, is_even
+from hp_explore.rules import kernels
 from hp_explore.rules.binding import Bound, NoRule
 from hp_explore.rules.dims import is_inexact, letters
-from hp_explore.rules.per_rank import extent
+from hp_explore.rules.per_rank import LocalCall, extent
 from hp_explore.rules.registry import rule
 from hp_explore.rules.rule import Dim, Rule, Splits, product
-from hp_explore.rules.windows import per_dimension, sliding
+from hp_explore.rules.windows import Window, per_dimension, sliding, spreading, with_halos
 
 _WINDOWS = "windows reach across the shards' borders"
 
@@ -53,11 +54,11 @@ def convolution(call: Bound) -> Rule:
     padding = call.padding
     if padding == "same" and all(size % 2 for size in kernel_size):
         padding = [size // 2 for size in kernel_size]
-    if transposed or padding == "same":
+    if padding == "same":
         made = made.whole(places, _WINDOWS)
         return made.adapted(lambda splits: call.replace(**x) if (x := changes(splits)) else None)
     padding = per_dimension(0 if padding == "valid" else padding, len(places))
-    return sliding(call, made, kernel_size, stride, padding, changes)
+    return (spreading if transposed else sliding)(call, made, kernel_size, stride, padding, changes)
 
 
 def _with_places(call: Bound) -> Rule:
@@ -133,7 +134,7 @@ def unpooling(call: Bound) -> Rule:
 
 @rule("interpolate")
 def interpolation(call: Bound) -> Rule:
-    """The batch and the channels may be split; the positions too, if each is just repeated."""
+    """The batch and the channels may be split; the positions too, if scaled by a power of two."""
     before, after = call.first.shape[2:], call.result.shape[2:]
     factors = [new // max(old, 1) for old, new in zip(before, after, strict=True)]
     scale = call.scale_factor
@@ -149,9 +150,19 @@ def interpolation(call: Bound) -> Rule:
         n in (1, 2, 4, 8, 16) and old * n == new
         for n, old, new in zip(factors, before, after, strict=True)
     )
-    if not call.mode.startswith("nearest") or not repeats or given != factors:
+    is_shifted = call.align_corners or call.antialias or call.mode in ("area", "lanczos")
+    if is_shifted or not repeats or given != factors:
         return _averaging(call, _planes(call, 2))
     made = _averaging(call, _with_places(call))
+    if not call.mode.startswith("nearest"):
+        reach = 2 if call.mode == "bicubic" else 1
+        windows = [Window(dim, reach, reach) for dim in range(2, call.first.ndim)]
+
+        def then(window: Window, splits: Splits) -> LocalCall:
+            arguments = (call.first, window.dim, reach, factors, call.mode)
+            return LocalCall(kernels.interpolate_with_halo, arguments)
+
+        return with_halos(call, made, 2, windows, then, "replicate")
     sizes = {str(dim): size for dim, size in zip(made.results[0][2:], before, strict=True)}
     made = made.only_if(
         lambda splits: all(_is_plain(n, splits.get(x, ())) for x, n in sizes.items())
@@ -167,8 +178,23 @@ def _is_plain(size: int, split: Split) -> bool:
 
 @rule("pixel_shuffle pixel_unshuffle channel_shuffle native_channel_shuffle fold col2im")
 def shuffle(call: Bound) -> Rule:
-    """The batch may be split."""
+    """The batch may be split, and the positions of a pixel shuffle."""
     name, ndim = call.op.name, call.first.ndim
+    if "pixel" in name and call.first.numel:
+        dims = letters(ndim)
+        few, many = sorted((call.first.shape[-2:], call.result.shape[-2:]))
+        coarse: list[Dim] = [
+            *dims[:-3],
+            None,
+            *map(product, zip(map(str, dims[-2:]), few, strict=True)),
+        ]
+        fine = coarse[:-2] + [
+            product((str(dim), n), (f"{dim}_in", m // n))
+            for dim, n, m in zip(dims[-2:], few, many, strict=True)
+        ]
+        given, made = (fine, coarse) if "unshuffle" in name else (coarse, fine)
+        because = "each pixel and the square that it stands for lie on one rank"
+        return call.rule({call.first: given}, made, because=because).linear(call.first)
     leading = 1 if "channel" in name else ndim - 3 if "pixel" in name else ndim - 2
     return _planes(call, leading).linear(call.first)
 

@@ -12,7 +12,7 @@ from hp_explore.layout.split import Blocks, Split, is_even, longest
 from hp_explore.rules import kernels
 from hp_explore.rules.binding import Bound, NoRule
 from hp_explore.rules.dims import broadcast, is_tensor, letters, positions, swapped
-from hp_explore.rules.per_rank import Extent, LocalCall, extent
+from hp_explore.rules.per_rank import Extent, LocalCall, Positions, extent
 from hp_explore.rules.registry import rule
 from hp_explore.rules.rule import Dim, Implementation, Rule, Section, Sections, Splits, product
 
@@ -228,13 +228,23 @@ def getitem(call: Bound) -> Rule:
 
 @rule("index_each_row")
 def each_row(call: Bound) -> Rule:
-    """`x[arange(len(x)), columns]`: the rows may be split too, since each is indexed on its own."""
+    """`x[arange(len(x)), columns]`: rows are free; split columns leave a partial sum."""
     tensor, ndim, *others = call.op.args
     rows = Operand((tensor.shape[0], *[1] * (ndim - 1)), torch.int64, index=-1)
     found = _subscript(tensor, (rows, *others))
     operands = {tensor: [found.result[0], *found.dims[1:]], **found.indices}
     made = call.rule(operands, found.result, because="each row is indexed on its own")
-    return made.whole(found.whole[1:], _PICKED).selects(tensor)
+    if ndim > 1 or tensor.ndim != 2 or [getattr(x, "shape", None) for x in others] != [rows.shape]:
+        return made.whole(found.whole[1:], _PICKED).selects(tensor)
+    column, size = str(found.dims[1]), tensor.shape[1]
+
+    def adapt(splits: Splits) -> LocalCall | None:
+        if column not in splits.of:
+            return None
+        held = Positions(size, splits.of[column])
+        return LocalCall(kernels.masked_columns, (tensor, *others, held, size))
+
+    return made.reduces([column]).selects(tensor).adapted(adapt)
 
 
 @rule("setitem index_put")

@@ -78,7 +78,8 @@ def gather(call: Bound) -> Rule:
     picked = swapped(dims, position, "pick")
     operands = {source: swapped(dims, position, "row"), index: picked}
     made = call.rule(operands, picked, because=_BECAUSE).selects(source)
-    if call.op.name != "gather":
+    others = [each.shape[:position] + each.shape[position + 1 :] for each in (source, index)]
+    if call.op.name != "gather" and others[0] != others[1]:  # It broadcasts.
         return made.whole(["row"], _ANYWHERE)
 
     def adapt(splits: Splits) -> LocalCall | None:

@@ -90,7 +90,13 @@ def batch_norm(call: Bound) -> Rule:
 def instance_norm(call: Bound) -> Rule:
     """Channels are free, and so is the batch unless running statistics are updated."""
     made, dims = _by_channel(call)
-    return made.whole(dims[2:], _STATISTICS) if call.use_input_stats else made
+    if not call.use_input_stats:
+        return made
+    made, tensor = made.whole(dims[2:], _STATISTICS), call.first
+    if call.running_mean is not None or call.running_var is not None or not tensor.numel:
+        return made
+    arguments = (tensor, tensor.shape[1], call.weight, call.bias, call.eps)
+    return made.expanded(dims[2:], LocalCall(expansions.group_norm, arguments), _AGREE)
 
 
 @rule("local_response_norm")

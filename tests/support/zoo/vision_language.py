@@ -17,12 +17,13 @@ BATCH, WORDS, PATCH, PATCHES = 4, 4, 4, 4  # The patches are those along one sid
 SIDE, IMAGE_TOKEN = PATCH * PATCHES, VOCABULARY - 1
 
 _SIZES = {
-    r"^(image|img)_size$": SIDE,
+    r"^(max_)?(image|img)_size$": SIDE,
+    r"^(pos_emb_(height|width)|position_embedding_size)$": PATCHES,
     r"^(spatial_)?patch_size$": PATCH,
     r"^depth$": 2,
     r"^(num_position_embeddings|num_patches)$": PATCHES**2,
     r"^(mm_tokens_per_image|num_query_tokens|n_latents|resampler_n_latents)$": 4,
-    r"^(projection_dim|project(or|ion)_(input|output)_dim|vision_output_dim)$": 32,
+    r"^(projection_dim|project(or|ion)_(input|output)_dim|vision_output_dim|output_channels)$": 32,
     r"^image_token_(id|index)$": IMAGE_TOKEN,
     r"^(video|audio)_token_(id|index)$": IMAGE_TOKEN - 1,
 }
@@ -64,7 +65,16 @@ def _settings(config_class):
             settings[name] = [1]
         elif size := next((n for pattern, n in _SIZES.items() if re.search(pattern, name)), None):
             is_pair = isinstance(field.default, tuple | list) and len(field.default) == 2
+            is_pair |= (
+                field.default is None
+                and "list" in str(field.type)
+                and "int |" not in str(field.type)
+            )
             settings[name] = [size, size] if is_pair else size
+        elif name == "image_grid_pinpoints":
+            settings[name] = [[SIDE, SIDE]]
+        elif name == "patch_to_query_dict" or name.endswith("_patch_to_query_dict"):
+            settings[name] = {PATCHES**2: 4}
     if "window_size" in settings and "patch_size" in settings:
         settings["window_size"] = 2 * PATCH
     return settings
@@ -93,6 +103,7 @@ def _image_inputs(model):
         extras["pixel_attention_mask"] = torch.ones(BATCH, count, dtype=torch.int64)
     image, patch = (3, SIDE, SIDE), (3, PATCH, PATCH)
     shapes = [(BATCH, *image), (BATCH, 1, *image), (BATCH, count, math.prod(patch))]
+    shapes.append((BATCH, 2, *image))  # The whole image, and its one tile.
     if "image_grid_thw" in extras:
         shapes = [(BATCH * count, *x) for x in ([2 * math.prod(patch)], [math.prod(patch)], patch)]
     without_sizes = {name: each for name, each in extras.items() if name != "image_sizes"}
