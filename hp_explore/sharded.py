@@ -149,8 +149,9 @@ class Sharded(Drawn):
         """Write the plan as code or in another tool's format, or raise `PlanError` if it cannot be.
 
         Without `format`, the ending decides: .py, .yaml, .json, .ipynb or .html. The others are
-        "torch", "transformers", "hyperparallel", "tensor-maps", "jax" and "perfetto". A report,
-        notebook or trace gives the estimates that `cost` gives for the other arguments.
+        "torch", "torchtitan" (.toml), "megatron" (.sh), "accelerate", "transformers",
+        "hyperparallel", "tensor-maps", "jax" and "perfetto". A report, notebook or trace gives
+        the estimates that `cost` gives for the other arguments.
 
         To train, take "torch". `script="train.py"` writes a script for torchrun beside it.
         """

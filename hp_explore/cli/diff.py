@@ -21,10 +21,10 @@ def diff(options: argparse.Namespace) -> int:
         from hp_explore.cli import loading  # Plans alone need no torch.
 
         loading.setting(options)  # A typing mistake shows before the slow part.
-        plans = [loading.plan_with_flags(file, options) for file in files]
-        applied = map(
-            functools.partial(loading.applied, loading.traced(options, before)), plans, files
-        )
+        sources = [loading.plan_or_job(file, options) for file in files]
+        program = loading.traced(options, before)
+        plans = [loading.plan_for(program, source, options) for source in sources]
+        applied = map(functools.partial(loading.applied, program), plans, files)
         old, new = (loading.estimated(each, options) for each in applied)
         data["estimates"] = {"before": loading.cost_data(old), "after": loading.cost_data(new)}
         rows += _estimate_rows(*data["estimates"].values())

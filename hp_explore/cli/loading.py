@@ -7,6 +7,7 @@ import os
 import re
 import sys
 import traceback
+import warnings
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -21,8 +22,10 @@ from hp_explore.cost import Cost, Hardware, estimate, hardware_for
 from hp_explore.cost.trainers import trainer_for
 from hp_explore.errors import ExploreError, PlanError, TraceError, suggest
 from hp_explore.graph import Program
+from hp_explore.importers.trainers import TrainerJob, job_in_text, plan_of_job
 from hp_explore.inference import RankProgram, partition
 from hp_explore.plan import Plan
+from hp_explore.plan.files import plan_from_text, read_file
 
 _FUNCTION = re.compile(r"(.*\.py)(?::(.*))?", re.DOTALL)
 
@@ -32,11 +35,11 @@ def function_source(model: str) -> str | None:
     return model if _FUNCTION.fullmatch(model) else None
 
 
-def traced(options: argparse.Namespace, plan: Plan | None = None) -> Program:
+def traced(options: argparse.Namespace, plan: Plan | TrainerJob | None = None) -> Program:
     with progress("Tracing") as say:
         made = _call(options.model) if function_source(options.model) else options.model
         given = made if isinstance(made, tuple) else (made,)
-        sizes = {} if given[1:] else _recorded_sizes(plan)
+        sizes = {} if given[1:] else _recorded_sizes(plan, options)
         return trace(
             *given,
             batch=options.batch or sizes.get("batch"),
@@ -49,12 +52,31 @@ def traced(options: argparse.Namespace, plan: Plan | None = None) -> Program:
 
 def planned(options: argparse.Namespace, file: str | None = None) -> RankProgram:
     file = file or options.plan
-    plan = plan_with_flags(file, options)
-    return applied(traced(options, plan), plan, file)
+    source = plan_or_job(file, options)
+    program = traced(options, source)
+    return applied(program, plan_for(program, source, options), file)
 
 
-def plan_with_flags(file: str, options: argparse.Namespace) -> Plan:
-    plan = Plan.load(file)
+def plan_or_job(file: str, options: argparse.Namespace) -> Plan | TrainerJob:
+    """Read a plan file or a trainer's job. A job's trainer is the default for estimates."""
+    raw = read_file(file)
+    if job := job_in_text(raw, file, Path(file).expanduser().parent):
+        options.trainer = options.trainer or job.trainer
+        job.all_degrees(options.world_size)  # A mistake shows before the slow part.
+        return job
+    return _with_flags(plan_from_text(raw, file), file, options)
+
+
+def plan_for(program: Program, source: Plan | TrainerJob, options: argparse.Namespace) -> Plan:
+    if isinstance(source, Plan):
+        return source
+    plan, notes = plan_of_job(program, source, options.world_size)
+    if notes:
+        warnings.warn(source.remarks(notes), stacklevel=1)
+    return _with_flags(plan, source.name, options)
+
+
+def _with_flags(plan: Plan, file: str, options: argparse.Namespace) -> Plan:
     try:
         return with_step_flags(plan, options)
     except ExploreError as error:
@@ -75,7 +97,7 @@ def hardware(options: argparse.Namespace) -> Hardware:
 
 def setting(options: argparse.Namespace) -> dict[str, Any]:
     """Check the hardware and the trainer, and give them as arguments of `estimate`."""
-    return {"hardware": hardware(options), "trainer": trainer_for(options.trainer).name}
+    return {"hardware": hardware(options), "trainer": trainer_for(options.trainer or "torch").name}
 
 
 def estimated(rank_program: RankProgram, options: argparse.Namespace) -> Cost:
@@ -126,8 +148,10 @@ def protect_model_file(options: argparse.Namespace, output: str) -> None:
             raise PlanError(f"{output} is the model's own file. Choose another name.")
 
 
-def _recorded_sizes(plan: Plan | None) -> dict[str, int]:
+def _recorded_sizes(plan: Plan | TrainerJob | None, options: argparse.Namespace) -> dict[str, Any]:
     """The batch, and the tokens if it has any, that the plan was made for."""
+    if isinstance(plan, TrainerJob):
+        return {"batch": plan.global_batch(options.world_size), "tokens": plan.tokens}
     if not (plan and plan.model and plan.model.inputs):
         return {}
     name = "input_ids" if "input_ids" in plan.model.inputs else next(iter(plan.model.inputs))

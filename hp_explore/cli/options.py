@@ -11,6 +11,7 @@ from hp_explore.exporters import FORMATS
 from hp_explore.layout import Mesh
 
 _MODEL = "a Hugging Face id, a folder or config.json, or file.py:function"
+_PLAN = "a plan file, or a job of Megatron-LM, torchtitan, accelerate or DeepSpeed"
 _SIZE = re.compile(r"([0-9]+\.?[0-9]*(?:e\+?[0-9]{1,2})?) *([kmgt]i?|)(b?)")
 _UNITS = {"": 1, "k": 1e3, "m": 1e6, "g": 1e9, "t": 1e12}
 _UNITS |= {f"{prefix}i": 1024**power for power, prefix in enumerate("kmgt", 1)}
@@ -28,7 +29,7 @@ def parse(arguments: Sequence[str]) -> Namespace:
             name, help=summary, description=text, epilog=epilog or None, allow_abbrev=False
         )
         for each in positional:
-            added.add_argument(each, help=_MODEL if each == "model" else "a plan file")
+            added.add_argument(each, help={"model": _MODEL, "plan": _PLAN}.get(each, "a plan file"))
         return added
 
     lab = command(
@@ -85,6 +86,10 @@ def parse(arguments: Sequence[str]) -> Namespace:
     )
     export.add_argument(
         "--script", metavar="FILE", help="also write a training script for torchrun"
+    )
+
+    export.add_argument(
+        "--nearest", action="store_true", help="if a trainer cannot run it, the nearest that it can"
     )
 
     calibrate = command(
@@ -145,8 +150,10 @@ def _add_estimate_options(parser: ArgumentParser, prints_figures: bool) -> None:
     group.add_argument("--memory", type=_bytes, metavar="SIZE", help="of one device, such as 40GB")
     group.add_argument(
         "--trainer",
-        default="torch",
-        help="torch (default), torchtitan, megatron, accelerate, nanotron or fsdp",
+        help="torchtitan, megatron, accelerate, nanotron or fsdp (default: the job's, or torch)",
+    )
+    group.add_argument(
+        "--world-size", type=_count, metavar="N", help="the devices of a job that does not say"
     )
     if prints_figures:
         group.add_argument("--inference", action="store_true", help="no gradients or optimizer")

@@ -20,8 +20,9 @@ def search(options: argparse.Namespace) -> int:
     if options.output:
         loading.protect_model_file(options, options.output)
     own = loading.planned(options, options.beat) if options.beat else None
-    pins = loading.plan_with_flags(options.pins, options) if options.pins else None
-    program = own.program if own else loading.traced(options, pins)
+    source = loading.plan_or_job(options.pins, options) if options.pins else None
+    program = own.program if own else loading.traced(options, source)
+    pins = loading.plan_for(program, source, options) if source else None
     step = own.plan if own else options
     given: dict[str, Any] = {
         **loading.setting(options),

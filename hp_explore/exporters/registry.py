@@ -60,6 +60,27 @@ _FORMATS = (
         "native:generated_code",
     ),
     Format(
+        "torchtitan",
+        "torchtitan job",
+        "Its TOML config, with the degrees, the batch and the stages.",
+        "torchtitan.toml",
+        "formats.trainers.torchtitan:torchtitan_config",
+    ),
+    Format(
+        "megatron",
+        "Megatron-LM job",
+        "A script that starts pretrain_gpt.py with the model's and the plan's flags.",
+        "megatron.sh",
+        "formats.trainers.megatron:megatron_script",
+    ),
+    Format(
+        "accelerate",
+        "accelerate config",
+        "For accelerate launch: DDP, DeepSpeed or FSDP2.",
+        "accelerate.yaml",
+        "formats.trainers.accelerate:accelerate_config",
+    ),
+    Format(
         "transformers",
         "transformers tp_plan",
         "A DistributedConfig with a tp_plan, for from_pretrained.",

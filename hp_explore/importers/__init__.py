@@ -1,4 +1,4 @@
-"""Plans from other tools: a transformers tp_plan, a DTensor model, HyperParallel's overrides."""
+"""Plans from other tools: trainers' jobs, a tp_plan, a DTensor model, HyperParallel's overrides."""
 
 from hp_explore.importers.entry import import_plan
 

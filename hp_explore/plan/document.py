@@ -65,6 +65,10 @@ class Document:
             known = (lines.get(keys[:length]) for length in range(len(keys), 0, -1))
             raise self._error(next(filter(None, known), None), str(error)) from None
 
+    def place(self, keys: KeyPath) -> str:
+        """Give the file, and the key's line if that is known."""
+        return f"{self.name}, line {self._lines[keys]}" if keys in self._lines else self.name
+
     def _error(self, line: int | None, message: str) -> PlanError:
         return PlanError(f"{self.name}{f', line {line}' if line else ''}: {message}")
 

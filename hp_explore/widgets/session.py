@@ -195,20 +195,24 @@ class Session:
             self.notice[:0] = filter(None, [*lost, why])
 
     def replace(
-        self, plan: Plan, program: Program | None = None, call: TypedCall | None = None
+        self,
+        plan: Plan,
+        program: Program | None = None,
+        call: TypedCall | None = None,
+        **cost_options: Any,
     ) -> None:
         """Take a ready-made plan, and give notice of the user's own pins that it replaces."""
-        before, last = self._take_another(plan, program, call)
+        before, last = self._take_another(plan, program, call, **cost_options)
         after, own = decisions_of(self.index), _without(before, last.ready_made)
         self.now = self.now._replace(ready_made=_without(after, own))
         self.notice[:0] = losses(own, after, last.program)
 
     def _take_another(
-        self, plan: Plan, program: Program | None, call: TypedCall | None
+        self, plan: Plan, program: Program | None, call: TypedCall | None, **cost_options: Any
     ) -> tuple[Decisions, UndoPoint]:
         """Make the edit, and return the decisions and the undo point from before it."""
         last, before = self.now, decisions_of(self.index)
-        edit = last._replace(plan=plan)
+        edit = last._replace(plan=plan, cost_options={**self.cost_options, **cost_options})
         self._take(edit._replace(program=program, call=call) if program else edit)
         return before, last
 

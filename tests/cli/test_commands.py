@@ -269,3 +269,17 @@ def test_a_bug_gives_a_traceback_and_not_the_status_of_a_wrong_plan(command, mon
     monkeypatch.setattr("hp_explore.cli.loading.estimated", lambda *_: 1 / 0)
     status, _, error = command("check cli_net.py:build plan.yaml")
     assert status == 2 and "Traceback" in error and "ZeroDivisionError" in error
+
+
+def test_a_trainer_s_job_stands_for_a_plan_with_its_own_batch_and_trainer(command):
+    tiny("llama")[0].config.save_pretrained("llama")
+    Path("ds.json").write_text(
+        '{"train_micro_batch_size_per_gpu": 3, "zero_optimization": {"stage": 3}, "zenflow": 1}'
+    )
+    assert "--world-size 64" in command("check llama ds.json --no-run")[2]
+    status, out, err = command("check llama ds.json --no-run --world-size 2 --json")
+    assert status == 0 and json.loads(out)["estimate"]["trainer"] == "accelerate"
+    assert "zenflow" in err
+    assert "--nearest" in command("export llama ds.json --world-size 2 -o job.sh")[2]
+    assert command("export llama ds.json --world-size 2 -o job.sh --nearest")[0] == 0
+    assert "--global-batch-size 6\n" in Path("job.sh").read_text()

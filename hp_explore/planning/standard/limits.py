@@ -22,6 +22,7 @@ from hp_explore.planning.standard.record import (
     StandardPlan,
     layer_names,
     layers_by_stage,
+    recomputing_every,
     recomputing_first,
 )
 from hp_explore.schedule.recompute import recomputation_of
@@ -30,7 +31,8 @@ Check = Callable[[StandardPlan, Program], Iterator[str]]
 
 USUAL_ORDER = tuple(AXIS_NAMES)
 PIPELINE_INSIDE_DATA = ("replicate", "data", "pipeline", "expert", "context", "tensor")
-_HALF_GRADIENTS = Precision("bfloat16", reduce="bfloat16")
+_HALF_GRADIENTS = tuple(Precision(each, reduce=each) for each in ("bfloat16", "float16"))
+_WHOLLY_HALF = tuple(Precision("bfloat16", "bfloat16", each) for each in ("float32", "bfloat16"))
 
 
 def _nothing(standard: StandardPlan, program: Program) -> Iterator[str]:
@@ -48,7 +50,10 @@ class Limits:
     sequence: tuple[bool, ...] = (True, False)
     recompute: tuple[str, ...] = ("layers",)
     recomputes_first_layers: bool = False  # Of each stage.
+    recomputes_every_nth: bool = False
     precisions: tuple[Precision, ...] = tuple(PRECISIONS.values())
+    # Why a role is not among `roles`, where the trainer has something of that name.
+    unlike: tuple[tuple[str, str], ...] = (("replicate", "It has no HSDP."),)
     any_layouts: bool = False  # It runs every plan, so nothing here limits it.
     # Further reasons: those that follow from the layouts alone, and those of the step.
     of_layouts: Check = _nothing
@@ -75,16 +80,12 @@ def _whole_heads(standard: StandardPlan, program: Program) -> Iterator[str]:
 def _megatron_layouts(standard: StandardPlan, program: Program) -> Iterator[str]:
     yield from _whole_heads(standard, program)
     config, tensor = getattr(program.root.callee, "config", None), standard.degree("tensor")
-    if (
-        facts_of(program).routings
-        and standard.tensor
-        and not (standard.sequence or standard.expert)
-    ):
+    if facts_of(program).routings and standard.tensor and not standard.sequence:
         yield "With experts, its tensor parallelism needs sequence parallelism."
     heads, parts = getattr(config, "num_key_value_heads", 0), tensor * standard.degree("context")
     if standard.context and standard.attention == "ulysses" and heads and heads % parts:
         yield f"Its Ulysses attention shards whole KV heads, and {parts} ranks split {heads}."
-    if not _is_in_order(standard, USUAL_ORDER) and (standard.expert or standard.context):
+    if not is_in_order(standard, USUAL_ORDER) and (standard.expert or standard.context):
         yield "With experts or context parallelism, its pipeline is the outermost axis."
 
 
@@ -104,6 +105,11 @@ def _torchtitan_step(standard: StandardPlan, program: Program) -> Iterator[str]:
     others = standard.roles.keys() - {"data", "replicate"}
     if others and standard.holds_copies and not standard.zero:
         yield "Beside any other parallelism, its data parallelism is FSDP (ZeRO 3)."
+    if others and standard.replicate and not standard.zero:
+        yield "Beside any other parallelism, its replicated groups need FSDP within them."
+    precision = standard.precision
+    if others and not standard.holds_copies and precision and precision.compute != precision.stored:
+        yield "Beside tensor or pipeline parallelism, its mixed precision needs FSDP."
     ranks, count = standard.degree("pipeline"), standard.microbatches
     if standard.schedule == "1f1b" and count < ranks:
         yield f"Its 1F1B needs {ranks} microbatches or more, and the plan has {count}."
@@ -112,16 +118,12 @@ def _torchtitan_step(standard: StandardPlan, program: Program) -> Iterator[str]:
 def _accelerate_step(standard: StandardPlan, program: Program) -> Iterator[str]:
     if standard.zero != 3 and (standard.context or (standard.zero and standard.replicate)):
         yield "Its context parallelism and its replicated groups need FSDP (ZeRO 3)."
-    if standard.zero != 3 and standard.tensor and standard.replicas > 1:
-        yield "Beside tensor parallelism, its data parallelism is FSDP (ZeRO 3)."
 
 
 def _accelerate_layouts(standard: StandardPlan, program: Program) -> Iterator[str]:
     yield from _whole_heads(standard, program)
     if standard.context and standard.replicate and not standard.data:
         yield "Beside context parallelism, its replicated groups need a data axis to shard over."
-    if standard.context and standard.tensor:
-        yield "Its context and tensor parallelism are not written together."
 
 
 LIMITS: Mapping[str, Limits] = {
@@ -139,7 +141,7 @@ LIMITS: Mapping[str, Limits] = {
         schedules=("1f1b", "interleaved"),
         recompute=("attention", "layers"),
         recomputes_first_layers=True,
-        precisions=(*PRECISIONS.values(), _HALF_GRADIENTS),
+        precisions=(*PRECISIONS.values(), *_HALF_GRADIENTS),
         of_layouts=_megatron_layouts,
         of_step=_megatron_step,
     ),
@@ -147,18 +149,20 @@ LIMITS: Mapping[str, Limits] = {
         "torchtitan",
         zero=(0, 3),
         schedules=("1f1b", "gpipe", "interleaved"),  # torch's zero-bubble takes no compiled layers.
-        attention=("all_gather", "ring"),
+        attention=("all_gather",),
         sequence=(True,),
-        precisions=tuple(PRECISIONS[name] for name in ("bf16", "fp32", "fp8")),
+        recomputes_every_nth=True,
+        precisions=(*(PRECISIONS[name] for name in ("bf16", "fp32", "fp8")), *_WHOLLY_HALF),
         of_layouts=_torchtitan_layouts,
         of_step=_torchtitan_step,
     ),
     "accelerate": Limits(
         "accelerate",
         roles=("replicate", "data", "context"),
+        unlike=(("tensor", "It leaves tensor parallelism to the format 'transformers'."),),
         attention=("all_gather", "ring"),
         sequence=(False,),
-        precisions=(*(PRECISIONS[name] for name in ("bf16", "fp16", "fp32")), _HALF_GRADIENTS),
+        precisions=(*(PRECISIONS[name] for name in ("bf16", "fp16", "fp32")), *_HALF_GRADIENTS),
         of_layouts=_accelerate_layouts,
         of_step=_accelerate_step,
     ),
@@ -179,11 +183,11 @@ def layout_reasons(limits: Limits, standard: StandardPlan, program: Program) -> 
         return
     mesh, roles = standard.mesh, standard.roles
     for role in (role for role in roles if role not in limits.roles):
-        yield "It has no HSDP." if role == "replicate" else f"It has no {role} parallelism."
+        yield dict(limits.unlike).get(role, f"It has no {role} parallelism.")
     for name, size in mesh.shape.items():
         if size > 1 and name not in roles.values():
             yield f"It gives every device a role, and the {size} along {name} repeat each other."
-    if not any(_is_in_order(standard, order) for order in limits.orders):
+    if not any(is_in_order(standard, order) for order in limits.orders):
         order = ", ".join(dict.fromkeys(roles.values()))
         yield f"It makes its own mesh, with plain ranks and the axes in the order {order}."
     if (batch := global_batch(program)) % standard.replicas:
@@ -221,6 +225,7 @@ def option_reasons(limits: Limits, standard: StandardPlan, program: Program) -> 
         yield f"Its stages are made of whole layers, and one starts at {inner[0]}."
     if not _recomputes(limits, standard, program):
         parts = [*limits.recompute, *["each stage's first layers"] * limits.recomputes_first_layers]
+        parts += ["every n-th layer"] * limits.recomputes_every_nth
         yield f"It recomputes {listed(parts, 'or')}, not {listed(standard.recompute)}."
     if standard.precision and standard.precision not in limits.precisions:
         yield f"It has no precision {precision_text(standard.precision)}."
@@ -235,20 +240,37 @@ def reasons(limits: Limits, standard: StandardPlan, program: Program) -> list[st
 
 def first_layers_recomputed(standard: StandardPlan, program: Program) -> int | None:
     """Count the layers at the start of each stage that are recomputed, if those are all."""
-
-    def modules(recompute: tuple[str, ...]) -> set[str]:
-        return {each.name for each in recomputation_of(program, recompute).modules.values()}
-
     if any(name in RECOMPUTE_NAMES for name in standard.recompute):
         return None
-    found, stages = modules(standard.recompute), layers_by_stage(program, standard.starts)
+    found, stages = _modules(program, standard.recompute), layers_by_stage(program, standard.starts)
     count = max(len(found.intersection(layers)) for layers in stages)
-    return count if found == modules(recomputing_first(program, standard.starts, count)) else None
+    first = recomputing_first(program, standard.starts, count)
+    return count if found == _modules(program, first) else None
+
+
+def every_layer_recomputed(standard: StandardPlan, program: Program) -> int | None:
+    """Give n, if each n-th layer of a rank is recomputed and nothing else."""
+    found, ranks = _modules(program, standard.recompute), standard.degree("pipeline")
+    stages = layers_by_stage(program, standard.starts)
+    own = ([name for layers in stages[rank::ranks] for name in layers] for rank in range(ranks))
+    places = (at for layers in own for at, name in enumerate(layers, 1) if name in found)
+    if (every := min(places, default=None)) is None:
+        return None
+    pattern = recomputing_every(program, standard.starts, ranks, every)
+    return every if found == _modules(program, pattern) else None
+
+
+def _modules(program: Program, recompute: tuple[str, ...]) -> set[str]:
+    return {each.name for each in recomputation_of(program, recompute).modules.values()}
 
 
 def _recomputes(limits: Limits, standard: StandardPlan, program: Program) -> bool:
     recompute = standard.recompute
     if not recompute or (len(recompute) == 1 and recompute[0] in limits.recompute):
+        return True
+    if any(name in RECOMPUTE_NAMES for name in recompute):
+        return False
+    if limits.recomputes_every_nth and every_layer_recomputed(standard, program):
         return True
     count = first_layers_recomputed(standard, program)
     longest = max(map(len, layers_by_stage(program, standard.starts)))
@@ -260,7 +282,7 @@ def _inside_layers(standard: StandardPlan, program: Program) -> list[str]:
     return [start for start in standard.starts if start.startswith(layers)]
 
 
-def _is_in_order(standard: StandardPlan, order: tuple[str, ...]) -> bool:
+def is_in_order(standard: StandardPlan, order: tuple[str, ...]) -> bool:
     roles, mesh = standard.roles, standard.mesh
     own = [r for r in order if r in roles and not (r == "expert" and standard.experts_share)]
     names = list(dict.fromkeys(roles[role] for role in own))

@@ -192,3 +192,12 @@ def recomputing_first(program: Program, starts: Sequence[str], count: int) -> tu
     """Give the `recompute` for the first `count` layers of each stage."""
     firsts = (layers[:count] for layers in layers_by_stage(program, starts))
     return recomputing(program, list(itertools.chain(*firsts)))
+
+
+def recomputing_every(
+    program: Program, starts: Sequence[str], ranks: int, every: int
+) -> tuple[str, ...]:
+    """Give the `recompute` for each `every`-th layer of each rank of the pipeline."""
+    stages = layers_by_stage(program, starts)
+    own = (list(itertools.chain(*stages[rank::ranks])) for rank in range(ranks))
+    return recomputing(program, [name for layers in own for name in layers[every - 1 :: every]])

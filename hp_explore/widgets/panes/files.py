@@ -31,6 +31,7 @@ from hp_explore.widgets.error_messages import ErrorMessage
 from hp_explore.widgets.gallery.saved_calls import harmless_call, is_call, saved_call
 from hp_explore.widgets.gallery.typed_call import TypedCall
 from hp_explore.widgets.panes.call_editor import trace_in_background
+from hp_explore.widgets.panes.trainer_jobs import opens_job, paste_form
 from hp_explore.widgets.registry import action, pane, tab
 from hp_explore.widgets.session import Session, UndoPoint
 
@@ -59,6 +60,8 @@ class FileState:
     export_name: str = ""
     exported: Exported | None = None
     draft: UnappliedText | None = None
+    # For an export that a trainer refused: the edit, the nearest plan, and the format.
+    nearest: tuple[UndoPoint, Plan, str] | None = None
 
 
 @dataclasses.dataclass
@@ -97,6 +100,7 @@ def load_menu(session: Session) -> Child:
         tag("form", path, opening, data_do=do("load_plan"), cls="hpx-row"),
         note("Or from your computer:"),
         upload,
+        paste_form(session),
     )
     choices = tag("div", parts, cls="hpx-stack", data_place="load")
     return menu("Load", choices, _call_to_allow(session), name="load")
@@ -122,7 +126,12 @@ def export(session: Session, format: str) -> None:
     edit = session.now
     if earlier := session.jobs.running.get("export"):
         raise PlanError(f"{earlier.label} is not finished. Wait for it, or cancel it.")
-    state.exported = None
+    state.exported = state.nearest = None
+
+    def failed(error: Exception) -> None:
+        if nearest := getattr(error, "nearest", None):
+            state.nearest = edit, nearest, format
+        session.complain(error)
 
     def done(text: str) -> None:
         state.exported = Exported(edit, path, text)
@@ -133,8 +142,25 @@ def export(session: Session, format: str) -> None:
         lambda progress: export_text(rank_program, format, **options),
         done,
         label=f"Writing {path.name}",
+        failed=failed,
         follows_plan=False,
     )
+
+
+@pane("banner", order=6)
+def nearest_notice(session: Session) -> Child:
+    offered = session.state(FileState).nearest
+    if not (offered and session.problem and offered[0] == session.now):
+        return None
+    return notice(button("Open the nearest plan", do("open_nearest")), key="nearest")
+
+
+@action
+def open_nearest(session: Session) -> None:
+    offered = session.state(FileState).nearest
+    if not offered or offered[0] != session.now:
+        raise PlanError("The plan has changed since. Export it again.")
+    session.replace(offered[1], trainer=offered[2])
 
 
 def _exported(session: Session) -> Exported:
@@ -218,20 +244,24 @@ def forget_export(session: Session) -> None:
 
 @action
 def load_plan(session: Session, path: str) -> None:
-    """Load a plan file. Its suffix may be left out, as under Export."""
+    """Load a plan file or a trainer's job. A plan's suffix may be left out, as under Export."""
+    from hp_explore.plan.files import read_file
+
     typed = path.strip() or "plan.yaml"
     names = (typed + ending for ending in ("", ".yaml", ".yml", ".json"))
     name = next((name for name in names if Path(name).expanduser().is_file()), typed)
     if (file := Path(name).expanduser()).exists() and not file.is_file():
         raise PlanError(f"{name} is a folder, a pipe or a device. Name a plan file.")
-    _take(session, Plan.load(name), name)
+    if not opens_job(session, read_file(name), name, file.parent):
+        _take(session, Plan.load(name), name)
 
 
 @action
 def upload_plan(session: Session, value: str, content: bytes = b"") -> None:
     from hp_explore.plan.files import plan_from_text
 
-    _take(session, plan_from_text(content, value), value)
+    if not opens_job(session, content, value):
+        _take(session, plan_from_text(content, value), value)
 
 
 def _take(session: Session, plan: Plan, name: str) -> None:

@@ -1,0 +1,1 @@
+"""Jobs for Megatron-LM, torchtitan and accelerate, which run standard plans alone."""
