@@ -10,9 +10,7 @@ from hp_explore.plan.layer_numbers import fold_layers
 T = TypeVar("T")
 
 
-def as_globs(
-    named: Mapping[str, T], universe: Collection[str], *, spans_dots: bool
-) -> dict[str, T]:
+def as_globs(named: Mapping[str, T], universe: Collection[str]) -> dict[str, T]:
     """Globs that pick exactly these names, with these values, among those in `universe`."""
     globs: dict[str, T] = {}
     exact: dict[str, bool] = {}
@@ -22,8 +20,7 @@ def as_globs(
             found = [
                 other
                 for other in universe
-                if fnmatch.fnmatchcase(other, starred)
-                and (spans_dots or other.count(".") == name.count("."))
+                if fnmatch.fnmatchcase(other, starred) and other.count(".") == name.count(".")
             ]
             exact[starred] = len(found) > 1 and all(named.get(other) == value for other in found)
         globs[starred if exact[starred] else glob.escape(name)] = value

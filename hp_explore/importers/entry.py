@@ -11,13 +11,13 @@ from torch import nn
 from hp_explore.errors import PlanError
 from hp_explore.graph.program import Program
 from hp_explore.importers.dtensor import from_dtensors
-from hp_explore.importers.hyperparallel import from_plan_overrides
+from hp_explore.importers.hyperparallel import from_plan_overrides, from_recipe
 from hp_explore.importers.trainers import job_in_data, job_in_text, plan_of_job
-from hp_explore.importers.transformers_plan import from_distributed_config, from_tp_plan
+from hp_explore.importers.transformers_plan import SIZES, from_distributed_config, from_tp_plan
 from hp_explore.layout import Mesh
 from hp_explore.plan import Plan
 from hp_explore.plan.document import Document
-from hp_explore.plan.fields import at, saying_where, short
+from hp_explore.plan.fields import saying_where, short
 from hp_explore.plan.files import read_file
 
 
@@ -75,13 +75,12 @@ def _from_data(program: Program, data: Any, mesh: Mesh | None, tensor: str) -> P
     keyed = data if isinstance(data, Mapping) else {}
     if "mesh" in keyed and "plan_overrides" not in keyed:
         raise PlanError("This is hp-explore's own plan file. Read it with Plan.load.")
-    if "tp_size" in keyed or "tp_plan" in keyed:
+    if "plan_overrides" in keyed or isinstance(keyed.get("accelerator"), Mapping):
+        return from_recipe(program, keyed, mesh)
+    if keyed.keys() & {*SIZES, "tp_plan"}:
         return from_distributed_config(program, keyed, mesh, tensor)
     if mesh is None:
         raise PlanError("This source does not say how many devices there are. Give a mesh.")
-    if "plan_overrides" in keyed:
-        with at("plan_overrides"):
-            return from_plan_overrides(program, keyed["plan_overrides"], mesh)
     if isinstance(data, list | tuple):
         return from_plan_overrides(program, data, mesh)
     return from_tp_plan(program, data, mesh, tensor)

@@ -1,5 +1,6 @@
 """Imports a transformers `tp_plan`, as a plan with the collectives that transformers issues."""
 
+import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -21,17 +22,26 @@ from hp_explore.inference import list_collectives
 from hp_explore.inference.steps import Reshard
 from hp_explore.layout import Axis, Layout, Mesh, Route, Split, route
 from hp_explore.plan import Plan
-from hp_explore.plan.fields import at, bulleted, count, mapping, short, text
+from hp_explore.plan.fields import at, bulleted, count, mapping, record, short, text
 
 # The sizes of a `DistributedConfig`, outermost first, and our names for their axes.
 SIZES = {"dp_replicate_size": "dp", "fsdp_size": "fsdp", "tp_size": "tp"}
+_EXPERTS = "enable_expert_parallel"
+_OTHER_SIZES = ("pp_size", "ep_size")
+# transformers does not act on the first, and the others need an ep_size.
+_WITHOUT_EFFECT = ("enable_sequence_parallel", "ep_plan", "ep_implementation")
+_OF_FSDP = ("fsdp_plan", "fsdp_cpu_offload", "fsdp_mixed_precision")
 
 
 def from_distributed_config(
     program: Program, config: Mapping[str, Any], mesh: Mesh | None, tensor: str
 ) -> Plan:
+    record(config, (*SIZES, *_OTHER_SIZES, "tp_plan", _EXPERTS, *_OF_FSDP, *_WITHOUT_EFFECT))
+    if config.get(_EXPERTS) and config.get("ep_size") is None:
+        with at(_EXPERTS):
+            raise PlanError("Only tensor and data parallelism are read. Leave it out.")
     sizes: dict[str, Any] = {}
-    for key in (*SIZES, "pp_size", "ep_size"):
+    for key in (*SIZES, *_OTHER_SIZES):
         with at(key):
             size = 1 if config.get(key) is None else count(config[key], least=1)
             if size > 1 and key not in SIZES:
@@ -44,6 +54,8 @@ def from_distributed_config(
         mesh, tensor = Mesh(**sizes), "tp"
     else:
         raise PlanError("Without tp_size it does not say how many devices there are. Give a mesh.")
+    if unread := [key for key in _OF_FSDP if config.get(key) and sizes.keys() - {"tp"}]:
+        warnings.warn(f"The plan and its estimate leave out {', '.join(unread)}.", stacklevel=4)
     rules = None if config.get("tp_plan") == "auto" else config.get("tp_plan")
     with at("tp_plan"):
         return from_tp_plan(program, rules, mesh, tensor, fsdp="fsdp" in sizes)

@@ -132,8 +132,10 @@ def test_plan_overrides_give_a_megatron_block_one_entry(tmp_path):
     model, inputs = tiny("llama", vocab_size=68)
     by_preset(hp.trace(model, (), inputs)).export(tmp_path / "overrides.yaml", "hyperparallel")
     entries = yaml.safe_load((tmp_path / "overrides.yaml").read_text())["plan_overrides"]
+    # With its templates off, HyperParallel skips a glob.
+    assert {entry["match"] for entry in entries} <= {name for name, _ in model.named_modules()}
     assert {
-        "match": "model.layers.*.mlp",
+        "match": "model.layers.1.mlp",
         "params": {
             "gate_proj.weight": {"tp": "shard(0)"},
             "up_proj.weight": {"tp": "shard(0)"},
@@ -179,6 +181,51 @@ def test_plan_overrides_import_as_the_same_layouts_and_collectives(make, tmp_pat
     assert (again.params, again.outputs) == (original.params, original.outputs)
     assert forward(again) == forward(original)
     assert set(plan.injections) == set(original.plan.injections)
+
+
+@pytest.mark.parametrize(
+    ("make", "flags"),
+    [(qwen3, "false, loss_parallel: true"), (sequence_parallel, "true, loss_parallel: false")],
+)
+def test_plan_overrides_name_the_settings_that_fit_the_templates(make, flags, tmp_path):
+    make().export(tmp_path / "overrides.yaml", "hyperparallel")
+    expected = f"accelerator: {{tp_size: 2, sequence_parallel: {flags}}}"
+    assert expected in (tmp_path / "overrides.yaml").read_text()
+
+
+class StoredHeads(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.up, self.down = torch.nn.Linear(8, 16), torch.nn.Linear(16, 8)
+        self.heads, self.head_size = 4, 4
+
+    def forward(self, x):
+        heads = self.up(x).view(-1, self.heads, self.head_size)
+        return self.down(heads.softmax(-1).flatten(1))
+
+
+def test_a_stored_head_count_is_divided_and_the_root_s_parameters_are_named(tmp_path):
+    class Scaled(torch.nn.Sequential):
+        def forward(self, x):
+            return self[0](x) * self.scale
+
+    model = Scaled(StoredHeads())
+    model.scale = torch.nn.Parameter(torch.ones(1))
+    with pytest.warns(UserWarning, match="none declares scale"):
+        by_preset(hp.trace(model, torch.randn(4, 8))).export(tmp_path / "o.yaml", "hyperparallel")
+    entries = yaml.safe_load((tmp_path / "o.yaml").read_text())["plan_overrides"]
+    assert [(x["match"], x["tp_divide_attrs"]) for x in entries if "tp_divide_attrs" in x] == [
+        ("0", ["heads"])
+    ]
+
+
+def test_a_tp_plan_says_that_it_cannot_accumulate_or_take_labels(tmp_path):
+    sharded = qwen3()
+    with pytest.warns(UserWarning, match=r"(?s)Do not accumulate.*q_norm.*fails on labels="):
+        sharded.export(tmp_path / "config.json", "transformers")
+    accumulating = hp.infer(sharded.program, sharded.plan.replace(microbatches=2))
+    with pytest.raises(ExportError, match="count earlier microbatches again"):
+        accumulating.export(tmp_path / "config.json", "transformers")
 
 
 def test_a_tp_plan_turns_off_the_stock_rules_that_it_does_not_want(tmp_path):

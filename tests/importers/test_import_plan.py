@@ -119,6 +119,42 @@ def test_plan_overrides_in_a_training_config_become_pins_and_injections(stack, s
     assert (rule.match, rule.targets) == (("layers.1.down",), {"local_compute_fn": "kernels.fused"})
 
 
+SWAP = {"match": "*.norm", "module_type": "a.Norm", "replace_module": {"_target_": "a.fused"}}
+METHOD = {"match": "*.up.forward", "replace": {"kind": "method", "implementation": "a.fused"}}
+
+
+@pytest.mark.parametrize(
+    ("recipe", "said"),
+    [
+        ({"plan_overrides": [SWAP]}, r"replace_module of '\*.norm' is left out"),
+        ({"plan_overrides": [METHOD | {"params": {}}]}, "replace of .* is left out"),
+        ({"plan_overrides": [{"match": "*.upp"}]}, "matches no module. Did you mean"),
+        ({"accelerator": {"tp_size": 2}}, "No entry declares 4 of 4 weights"),
+        ({"plan_overrides": [], "fsdp_config": {}}, "nothing from fsdp_config"),
+    ],
+)
+def test_what_a_recipe_has_beyond_the_plan_is_named(stack, recipe, said):
+    with pytest.warns(UserWarning, match=said):
+        hp.import_plan(stack, recipe, mesh=TP)
+
+
+@pytest.mark.parametrize("is_on", [True, False])
+def test_a_recipe_s_accelerator_gives_the_mesh_and_the_conditions(stack, is_on):
+    entry = {"match": "*.up", "when": "sequence_parallel", "params": {"weight": {"tp": "shard(0)"}}}
+    recipe = {"accelerator": {"tp_size": 2, "sequence_parallel": is_on}, "plan_overrides": [entry]}
+    with pytest.warns(UserWarning, match="No entry declares"):
+        plan = hp.import_plan(stack, recipe)
+    assert plan.mesh == TP and bool(plan.params) == is_on
+
+
+@pytest.mark.parametrize("extra", [{"dp_size": 4}, {"TP_PLAN": {}}, {"enable_expert_parallel": 1}])
+def test_no_key_of_a_distributed_config_is_dropped(extra):
+    with pytest.raises(hp.PlanError, match=next(iter(extra))):
+        hp.import_plan(tiny_program("llama"), {"tp_size": 2} | extra)
+    with pytest.warns(UserWarning, match="leave out fsdp_cpu_offload"):
+        hp.import_plan(tiny_program("llama"), {"tp_size": 2, "fsdp_size": 2, "fsdp_cpu_offload": 1})
+
+
 def test_a_later_entry_replaces_a_whole_field(stack):
     entries = [
         {"match": "*.up", "params": {"weight": {"tp": "shard(0)"}, "bias": {"tp": "shard(0)"}}},
@@ -132,13 +168,14 @@ def test_a_later_entry_replaces_a_whole_field(stack):
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        ("layers.*.up", "layers.*.upp", "line 3: plan_overrides[0]['match']: 'layers.*.upp'"),
+        ("layers.*.up", "layers.0.upp", "line 3: plan_overrides[0]['match']: 'layers.0.upp'"),
         ('weight: {tp: "', 'weigth: {tp: "', "line 5: plan_overrides[0]['params']['weigth']"),
         ("shard(-1)", "shard(2)", "line 9: plan_overrides[1]['params']['weight']['tp']: shard(2)"),
         ("partial", "pending", "Expected replicate, partial or shard(N)"),
         ("{tp: partial}", "{dp: partial}", "for the axes tp, cp, ep alone"),
         ("when: cp", "when: low_precision", "Only cp and ep can be told from a mesh"),
         ("    when: cp\n", "", "'some_registered_name' is not a dotted path"),
+        ("optimizer: {lr: 1.0e-4}", "accelerator: {tp_size: 4}", "It is 4, but the mesh is"),
         ("out_dst", "out_dest", "Did you mean 'out_dst'"),
         (OVERRIDES, "mesh: {tp: 2}", "Read it with Plan.load"),
         (OVERRIDES, "", "It is empty"),

@@ -8,7 +8,7 @@ from tests.support.trainer_jobs import words_from_bash
 
 SCRIPTS = {
     "arrays": 'A=(--a 1 # one\n "--b 2" \\\n --c)\nA+=(3)\ntorchrun "${A[@]}" ${A[@]} ${#A[@]} $A',
-    "strings": 'T=2\nO=" \\\n --t $T\n --u ${T}x"\nO="$O --v"; O+=" 3"\ntorchrun $O "$T" \'$T\' \\$T',
+    "text": 'T=2\nO=" \\\n --t $T\n --u ${T}x"\nO="$O --v"; O+=" 3"\ntorchrun $O "$T" \'$T\' \\$T',
     "empty": 'A=(); B=""\ntorchrun "${A[@]}" "$B" $B "$@" a',
     "comments": "torchrun a \\\n `# a note` \\\n b#c # d \\\ntrue",
     "defaults": 'X=$1; : ${Y:=4}\ntorchrun ${X:-"a b"} ${Z-2} $Y ${Y:+--y $Y} ${Z:+no}',
@@ -26,7 +26,7 @@ SCRIPTS = {
         'for i in 1 2; do A="$A $i"; done\nwhile [[ $# -gt 0 ]]; do shift; done\n'
         "n=0; until [ $n -ge 3 ]; do n=$((n+1)); done\ntorchrun $A $n"
     ),
-    "functions": 'go() { local t=$1; shift; torchrun --t $t "$@"; }\nfunction no { :; }\ngo 2 a "b c"',
+    "calls": 'go() { local t=$1; shift; torchrun --t $t "$@"; }\nfunction no { :; }\ngo 2 a "b c"',
     "eval": "C=\"torchrun --l 'a|b' --n \\$N\"\nN=3 && eval $C",
     "heredoc": "N=2\nA=$(cat <<EOF\n--n $N\n--m 1\nEOF\n)\ntorchrun $A",
     "redirects": "X=1 torchrun a 2>&1 < /dev/null b | cat",

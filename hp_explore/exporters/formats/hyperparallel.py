@@ -1,15 +1,17 @@
 """HyperParallel's `plan_overrides`: the placements of each module's weights and activations."""
 
+import glob
+import warnings
 from collections.abc import Iterator
 
-from hp_explore.codegen.emit.expressions import literal
+from hp_explore.codegen.emit.expressions import comment_lines, literal
 from hp_explore.codegen.file.step_notes import step_comment
 from hp_explore.errors import LayoutError
-from hp_explore.exporters.globs import as_globs
 from hp_explore.exporters.hooks.check import HookedModel, hooked, tensor_axes
 from hp_explore.exporters.hooks.extract import Hook, HookLayouts
 from hp_explore.exporters.hooks.fsdp import data_parallel
 from hp_explore.exporters.hooks.parallel_modules import ModuleKind, stored
+from hp_explore.exporters.hooks.stored_sizes import divided_attributes
 from hp_explore.exporters.refusal import refuse
 from hp_explore.graph.program import Region
 from hp_explore.graph.wording import module_words
@@ -25,14 +27,19 @@ from hp_explore.plan.patterns import matching
 TITLE = "HyperParallel's plan_overrides"
 
 _HEADER = """\
-# Written by hp-explore for {mesh}, and not tested against HyperParallel itself.
-# Every parameter is declared, so turn its templates off (derive=False): merged with them, these
-# entries would mean something else.
+# Written by hp-explore for {mesh}, from HyperParallel's source at cdacc60, and not run with it.
+# In Python, pass these to ShardingPlanner with derive=False, which turns its templates off.
+# A training YAML cannot say that. There they are merged with the templates, which fit them with
+#   accelerator: {accelerator}
 """
+_OTHER_VERSION = (
+    "Some versions have no local_compute_fn or inner_wrapper. There, match MODULE.forward and "
+    "write replace: {kind: method, implementation: PATH}."
+)
 
 
 def plan_overrides(rank_program: RankProgram) -> str:
-    mesh, model = rank_program.mesh, rank_program.program.root.callee
+    mesh = rank_program.mesh
     others = [name for name in tensor_axes(rank_program) if name not in MODEL_AXES]
     known = ", ".join(MODEL_AXES)
     refuse(TITLE, (f"Weights are sharded over {x}, but its axes are {known}." for x in others))
@@ -50,16 +57,52 @@ def plan_overrides(rank_program: RankProgram) -> str:
         except LayoutError as error:
             reasons.append(f"{module_words(module)}: {error}")
     refuse(TITLE, reasons)
-    found.validate()
+    divided = divided_attributes(found, mesh.shape.get("tp", 1))
+    for module in dict.fromkeys(module for module, _ in divided):
+        listed = ", ".join(name for owner, name in divided if owner == module)
+        entries[module] = entries.get(module) or "\n    params: {}"
+        entries[module] += f"\n    tp_divide_attrs: [{listed}]"
 
-    text = _HEADER.format(mesh=mesh) + step_comment(rank_program.plan)
+    entries = {name: lines for name, lines in entries.items() if lines}
+    if notes := list(_unmatched(owned.get("", []), list(entries))):
+        warnings.warn("\n".join(notes), stacklevel=5)
+    notes += [_OTHER_VERSION] * bool(rank_program.plan.injections)
     for over, what in ((data.replicas, "replicated"), (data.shards, "sharded")):
         if listed := ", ".join(over):
-            text += f"# Set in the trainer: data parallel over {listed}, parameters {what}.\n"
-    entries = {name: lines for name, lines in entries.items() if lines}
-    globs = as_globs(entries, [name for name, _ in model.named_modules()], spans_dots=True)
-    listed = "".join(f"\n  - match: {literal(glob)}{lines}" for glob, lines in globs.items())
+            notes.append(f"Set in the trainer: data parallel over {listed}, parameters {what}.")
+    text = _HEADER.format(mesh=mesh, accelerator=_accelerator(found))
+    text += step_comment(rank_program.plan)
+    text += "".join(f"{line}\n" for note in notes for line in comment_lines(note))
+    # Exact names, since with the templates off a glob may match nothing.
+    listed = "".join(
+        f"\n  - match: {literal(glob.escape(x))}{lines}" for x, lines in entries.items()
+    )
     return f"{text}plan_overrides:{listed or ' []'}\n"
+
+
+def _unmatched(of_the_root: list[str], modules: list[str]) -> Iterator[str]:
+    if of_the_root:
+        yield (
+            f"An entry cannot match the model itself, so none declares {', '.join(of_the_root)}, "
+            "which the plan replicates. With templates on, set allow_uncovered_params."
+        )
+    if odd := [name for name in modules if glob.escape(name) != name]:
+        yield f"HyperParallel takes {', '.join(odd)} for a glob, and may skip it. Rename it."
+
+
+def _accelerator(found: HookedModel) -> str:
+    """The settings under which the templates' layouts between modules are the plan's."""
+
+    def has_tp(layout: Layout, dims: slice) -> bool:
+        return any(getattr(x, "name", "") == "tp" for split in layout.dims[dims] for x in split)
+
+    ranks = found.rank_program
+    given = [port.wanted for hook in found.hooks.values() for port in hook.outputs.values()]
+    settings = {f"{name}_size": str(ranks.mesh.shape[name]) for name in found.axes} | {
+        "sequence_parallel": any(x.ndim == 3 and has_tp(x, slice(1, 2)) for x in given),
+        "loss_parallel": any(has_tp(x.layout, slice(-1, None)) for x in ranks.outputs),
+    }
+    return "{" + ", ".join(f"{key}: {str(x).lower()}" for key, x in settings.items()) + "}"
 
 
 def _borders(found: HookedModel) -> dict[str, Hook]:
@@ -104,7 +147,7 @@ def _lines(found: HookedModel, module: str, names: list[str], border: Hook | Non
     values = parameters_by_name(rank_program.program)
     held = {name: stored(rank_program, values[name], found.axes) for name in names}
     if not module:
-        if border:
+        if border or any(layout.axes for layout in held.values()):
             raise LayoutError("No entry can match the model itself. Put it inside another module.")
         return
     for name, layout in held.items():

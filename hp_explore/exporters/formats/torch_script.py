@@ -157,7 +157,7 @@ def _script(planned: RankProgram, stock: _Stock) -> str:
     styles = stock.styles
     tables = {"INPUTS": styles.inputs, "WEIGHTS": styles.weights, "OUTPUTS": styles.outputs}
     for title, table in tables.items():
-        globs = as_globs(table, modules, spans_dots=False) if table else {}
+        globs = as_globs(table, modules) if table else {}
         entries = {key: style_code(key, style) for key, style in globs.items()}
         constants += [assignment(title, entries)] if entries else []
     if tied := _tied(stock.found):

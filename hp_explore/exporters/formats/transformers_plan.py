@@ -28,6 +28,7 @@ from hp_explore.inference import RankProgram
 from hp_explore.layout import Blocks
 
 TITLE = "A transformers tp_plan"
+_SUMS_GRADIENT = "replicated_with_grad_allreduce"
 _CANDIDATES = {
     ModuleKind.COLUMNS: ("colwise", "colwise_gather_output", "unit_colwise", "packed_colwise"),
     ModuleKind.ROWS: ("rowwise", "rowwise_split_input"),
@@ -52,7 +53,8 @@ def distributed_config(rank_program: RankProgram) -> str:
             f"transformers makes its own mesh, with plain ranks and the axes in the order "
             f"{', '.join(order)}."
         )
-    refuse(TITLE, reasons)
+    wrong = _wrong_under_accumulation(styles)
+    refuse(TITLE, reasons + wrong * (rank_program.plan.microbatches > 1))
     found.validate()
 
     sizes = {"tp_size": found.axes, "fsdp_size": shards, "dp_replicate_size": replicas}
@@ -69,9 +71,30 @@ def distributed_config(rank_program: RankProgram) -> str:
         config["fsdp_plan"] = dict.fromkeys(map(rule_key, layers[:1]), "free_full_weight")
         if not layers:
             raise ExportError(TITLE, ["The model has no fsdp_plan, and no layers to make one of."])
-    if notes := step_notes(rank_program.plan):  # JSON has no place for a comment.
+    notes = [f"Do not accumulate gradients. {reason}" for reason in wrong]
+    notes += [*_needs_own_loss(found), *step_notes(rank_program.plan)]
+    if notes:  # JSON has no place for a comment.
         warnings.warn("\n".join(notes), stacklevel=5)
     return json.dumps(config, indent=2) + "\n"
+
+
+def _wrong_under_accumulation(styles: dict[str, str]) -> list[str]:
+    names = ", ".join(key for key, style in styles.items() if style == _SUMS_GRADIENT)
+    reason = (
+        f"After each backward pass transformers all-reduces the whole .grad of {names}, so it "
+        "would count earlier microbatches again. The torch format sums them rightly."
+    )
+    return [reason] if names else []
+
+
+def _needs_own_loss(found: HookedModel) -> Iterator[str]:
+    ranks = found.rank_program
+    logits = dict(zip(ranks.program.outputs, ranks.outputs, strict=True)).get("logits")
+    if logits and any(axis.name in found.axes for axis in logits.layout.axes):
+        yield (
+            f"The logits stay sharded as {logits.layout}, so the model's own loss fails on "
+            "labels=. To use it, pin the logits as replicated over that axis, and export again."
+        )
 
 
 def _styles(found: HookedModel, model: Any) -> tuple[dict[str, str], list[str]]:
@@ -98,7 +121,7 @@ def _styles(found: HookedModel, model: Any) -> tuple[dict[str, str], list[str]]:
 
 def _style(found: HookedModel, model: Any, region: Region, hook: Hook) -> str | None:
     if hook.kind is ModuleKind.SHARED:
-        return None if hook.reshards else "replicated_with_grad_allreduce"
+        return None if hook.reshards else _SUMS_GRADIENT
     assert hook.kind is not None
     mesh, parameters = found.rank_program.mesh, own_parameters(region)
     held = [stored(found.rank_program, value, found.axes) for value in parameters]

@@ -15,6 +15,7 @@ from hp_explore.exporters.hooks.parallel_modules import (
     parallel_modules,
     unsupported_shards,
 )
+from hp_explore.exporters.hooks.stubs import Attributes
 from hp_explore.exporters.hooks.validate import validate_hooks
 from hp_explore.exporters.refusal import ExportError, refuse
 from hp_explore.graph.program import Region, Value
@@ -40,9 +41,9 @@ class HookedModel:
     hooks: dict[Region, Hook]
     masks: set[Value]
 
-    def validate(self) -> None:
+    def validate(self, attributes: Attributes | None = None) -> None:
         try:
-            validate_hooks(self.rank_program, self.hooks, self.masks)
+            validate_hooks(self.rank_program, self.hooks, self.masks, attributes or {})
         except Rejected as reason:
             raise ExportError(self.title, [str(reason)]) from None
 

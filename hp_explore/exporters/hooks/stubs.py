@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
@@ -16,6 +16,9 @@ from hp_explore.inference import RankProgram
 from hp_explore.inference.steps import Compute, steps_of_kind
 from hp_explore.layout import Layout
 from hp_explore.layout.split import longest
+
+# What a library sets a module's integer attribute to on a rank, by the two names.
+Attributes = Mapping[tuple[str, str], int]
 
 
 class CollectiveStub(torch.autograd.Function):
@@ -34,10 +37,14 @@ class ModuleStub(torch.autograd.Function):
         return tuple(inputs[0].new_empty(shape, dtype=dtype) for shape, dtype in types)
 
 
-def with_stubs(rank_program: RankProgram, hooks: dict[Region, Hook]) -> nn.Module:
+def with_stubs(
+    rank_program: RankProgram, hooks: dict[Region, Hook], attributes: Attributes
+) -> nn.Module:
     """A copy of the model, on the same weights, whose hooks change nothing but shapes."""
     model = rank_program.program.root.callee
     copies = copy_modules(model, hooks, deep=True)
+    for (name, attribute), number in attributes.items():
+        setattr(copies[id(model.get_submodule(name))], attribute, number)
     steps = steps_of_kind(Compute, rank_program.steps)
     made = {local.value: local_shape(local) for step in steps for local in step.results}
     calls: dict[int, list[Region]] = {}

@@ -15,7 +15,7 @@ from hp_explore.codegen.validate.on_shards import Rejected, call_key, local_shap
 from hp_explore.exporters.hooks import stubs
 from hp_explore.exporters.hooks.extract import Hook
 from hp_explore.exporters.hooks.masks import evaluate, mask_values
-from hp_explore.exporters.hooks.stubs import CollectiveStub, ModuleStub, with_stubs
+from hp_explore.exporters.hooks.stubs import Attributes, CollectiveStub, ModuleStub, with_stubs
 from hp_explore.graph import op_name
 from hp_explore.graph.arguments import fill, results_of
 from hp_explore.graph.program import Call, Operand, Program, Region, Value
@@ -39,7 +39,9 @@ class _StubbedCall(NamedTuple):
     operands: dict[Value, ShardedValue]
 
 
-def validate_hooks(rank_program: RankProgram, hooks: dict[Region, Hook], masks: set[Value]) -> None:
+def validate_hooks(
+    rank_program: RankProgram, hooks: dict[Region, Hook], masks: set[Value], attributes: Attributes
+) -> None:
     """Raises `Rejected` unless the model's own code, given shards, makes the plan's local calls."""
     program, mesh = rank_program.program, rank_program.mesh
     expected = list(_expected(rank_program, hooks, masks))
@@ -53,7 +55,7 @@ def validate_hooks(rank_program: RankProgram, hooks: dict[Region, Hook], masks: 
     shards = iter(_input_shards(rank_program, mesh.ranks[0]))
     args, kwargs = map_named(program.example, "", lambda path, tensor: next(shards))
     try:
-        model = with_stubs(rank_program, hooks)
+        model = with_stubs(rank_program, hooks, attributes)
     except (TypeError, RuntimeError) as error:
         raise Rejected(f"The model cannot be copied to try it on shards: {error}") from None
     local = trace_on_shards(model, args, kwargs, located=True, compute_dtype=program.compute_dtype)

@@ -59,6 +59,9 @@ class TorchEngine(Engine):
                     param.detach(), mesh, placements, shape=whole.shape, stride=whole.stride()
                 )
                 made.append(put(places, param, data))
+        for buffer in model.buffers():  # DTensor has moved the parameters.
+            if not buffer.is_meta:
+                buffer.data = buffer.data.to(MESH.device)
         use_weights(model, dict.fromkeys(made, operator.methodcaller("to_local")))
 
     def fully_shard(
