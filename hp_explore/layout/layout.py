@@ -94,6 +94,8 @@ class Layout(Drawn):
                 f"{self} has {self.ndim} {'entry' if self.ndim == 1 else 'entries'}, but a tensor "
                 f"of shape {list(shape)} needs {len(shape)}: one per dimension, _ for no split."
             )
+        if any(one.overlaps(other) for one, other in itertools.combinations(self.axes, 2)):
+            raise LayoutError(f"{self} uses an axis twice.")
         for dim, (size, split) in enumerate(zip(shape, self.dims, strict=True)):
             if split and piece_lengths(size, split) is None:
                 if ZIGZAG in split:

@@ -21,6 +21,7 @@ from hp_explore.graph.program import Body, Call, Op, Program, Region, Span, Tens
 from hp_explore.graph.pytree import ATOMS, entries
 from hp_explore.plan import Plan
 from hp_explore.plan.fields import at, saying_where, short
+from hp_explore.plan.precision import Precision
 from hp_explore.rules.signature import Signature, read_signature
 
 _LINKED = (Region, Call, Value, Body)
@@ -59,6 +60,12 @@ def as_planned(program: Program, plan: Plan) -> Program:
     cast = _in_dtype(traced, getattr(torch, plan.precision.compute)) if plan.precision else traced
     rules = plan.rules or (program.rules if isinstance(program, _ProgramWithRules) else {})
     return with_rules(cast, rules)
+
+
+def precision_of(program: Program) -> Precision | None:
+    """A precision under which `as_planned` gives this program, and not the one that was traced."""
+    is_cast = isinstance(_without_rules(program), _CastProgram)
+    return Precision(str(program.compute_dtype).removeprefix("torch.")) if is_cast else None
 
 
 def _without_rules(program: Program) -> Program:

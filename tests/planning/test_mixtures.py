@@ -192,3 +192,32 @@ def test_a_loop_over_chunks_is_traced_in_as_many_calls_at_any_size():
 def test_chunks_that_matter_are_all_traced(chunked):
     program = hp.trace(chunked, (torch.randn(80, 3),))
     assert hp.infer(program, hp.Plan(hp.Mesh(dp=2))).run().ok
+
+
+@pytest.mark.parametrize("sequence", [False, True])
+@pytest.mark.parametrize("family", ["GptOssConfig", "MixtralConfig", "DeepseekV3Config"])
+def test_after_experts_on_the_tensor_axis_no_weight_is_gathered(family, sequence):
+    """At a real size, where a gather of weights sends less than one of tokens."""
+    config = getattr(transformers, family)(num_hidden_layers=2, first_k_dense_replace=0)
+    program = hp.trace(config, batch=64, tokens=4096)
+    plan = hp.preset(program, hp.Mesh(tp=8), tensor="tp", expert="tp", sequence=sequence)
+    assert not [
+        x
+        for x in hp.infer(program, plan).collectives
+        if x.phase == "forward" and ".weight" in x.why
+    ]
+
+
+@pytest.mark.parametrize("attention", ["ulysses", "all_gather"])
+def test_experts_on_the_tensor_axis_beside_context_parallelism(attention):
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "head_dim": 8, "vocab_size": 64}
+    heads = {"num_attention_heads": 4, "num_key_value_heads": 4, "num_local_experts": 4}
+    config = transformers.GptOssConfig(num_hidden_layers=2, **sizes, **heads)
+    roles = {"context": "cp", "tensor": "tp", "expert": "tp", "attention": attention}
+    sharded = checked(
+        hp.trace(config, batch=2, tokens=8), {"cp": 2, "tp": 2}, sequence=True, **roles
+    )
+    first, second = (
+        [each.kind for each in sharded.collectives if f"{n}.self_attn" in each.module] for n in "01"
+    )
+    assert first == second

@@ -8,7 +8,7 @@ import hp_explore as hp
 from hp_explore.inference.analysis.input_dims import microbatch_dims
 from hp_explore.plan import Pipeline
 from tests.support.kinds import assert_runs_right, under_preset
-from tests.support.models import tiny_program
+from tests.support.models import tiny, tiny_program
 
 UP = "model.layers.0.mlp.up_proj.weight"
 
@@ -184,3 +184,33 @@ def test_a_language_models_labels_are_split_with_its_tokens():
     assert {value.name: dim for value, dim in microbatch_dims(program).items()} == dict.fromkeys(
         inputs, 0
     )
+
+
+@pytest.mark.parametrize(
+    "roles",
+    [
+        {"context": "y", "attention": "ring"},
+        {"context": "y", "tensor": "x"},
+        {"tensor": "x", "sequence": True},
+    ],
+    ids=str,
+)
+def test_a_precision_that_casts_the_model_changes_no_collective_but_for_its_bytes(roles):
+    def sent(**step):
+        plan = hp.preset(tiny_program("llama"), hp.Mesh(x=2, y=2), **roles, **step)
+        collectives = hp.infer(tiny_program("llama"), plan).collectives
+        return [(each.kind, each.axes, each.phase, each.module) for each in collectives]
+
+    assert sent(precision="bf16") == sent()
+
+
+def test_a_mask_made_from_sizes_goes_to_later_stages_as_each_replicas_shard():
+    model, inputs = tiny("llama", attn_implementation="eager", num_hidden_layers=4)
+    program = hp.trace(model, (), inputs)
+    plan = hp.preset(program, hp.Mesh(pp=3, dp=2), pipeline="pp", data="dp")
+    sharded = hp.infer(program, plan)
+    batch, tokens = inputs["input_ids"].shape
+    sent = [x.bytes for x in sharded.collectives if x.kind == "send" and "where" in x.why]
+    assert sent == [batch // 2 * tokens * tokens * 4] * 2
+    assert sharded.run(backward=True).ok
+    assert sharded.run(backward=True, target="distributed").ok

@@ -4,6 +4,7 @@ import itertools
 
 import pytest
 import torch
+import transformers
 from torch import nn
 
 import hp_explore as hp
@@ -46,6 +47,16 @@ def test_no_plan_of_an_experts_grid_is_faster(llama, found):
         cost = hp.infer(llama, plan).cost(SMALL_CARD, trainer="megatron")
         seconds += [cost.seconds] * (cost.total_memory <= found.limit)
     assert found.costs[0].seconds <= min(seconds)
+
+
+def test_a_mixture_with_many_experts_for_a_token_does_not_lose_to_a_preset():
+    """gpt-oss also has no tensor parallelism of 16, on which guesses alone would spend all."""
+    config = transformers.GptOssConfig(num_hidden_layers=4, dtype="bfloat16")
+    program = hp.trace(config, batch=256, tokens=4096)
+    step = {"zero": 3, "microbatches": 4, "recompute": "layers"}
+    plan = hp.preset(program, hp.Mesh(dp=8, ep=8), data="dp", expert="ep", **step)
+    best = hp.search(program, 64, trainer="torchtitan", **NO_HURRY).costs[0]
+    assert best.seconds <= hp.infer(program, plan).cost(trainer="torchtitan").seconds
 
 
 def test_every_plan_is_one_that_the_trainer_runs_with_room_in_memory(llama, found):

@@ -9,7 +9,7 @@ from collections import defaultdict
 from hp_explore.inference.passes.state import PassState
 from hp_explore.inference.solver.localise import compute_step
 from hp_explore.inference.solver.strategy import Strategy, producing
-from hp_explore.inference.steps import Cause, Compute, Reshard, ShardedValue, Step
+from hp_explore.inference.steps import Cause, Compute, Reshard, Send, ShardedValue, Step
 from hp_explore.layout import Blocks, Layout, route
 from hp_explore.rules import rule_for
 
@@ -34,16 +34,25 @@ def _pushed_down(steps: list[Step], pinned: set[ShardedValue]) -> list[Step]:
         can_follow = all(isinstance(user, Compute | Reshard) for user in users[step.target])
         return can_follow and step.target not in pinned
 
+    def with_sent_copies(local: ShardedValue) -> list[ShardedValue]:
+        """Later pipeline stages then get only the shard too."""
+        held = [local]
+        for each in held:
+            held += [user.target for user in users[each] if isinstance(user, Send)]
+        return held
+
     for step in reversed(steps):
         added: list[Step] = [step]
-        if isinstance(step, Compute) and len(step.results) == 1 and step.results[0] not in pinned:
-            (result,) = step.results
-            if all(map(is_free_slice, users[result])):
-                slices = [user.makes[0] for user in users[result]]
-                layouts = {local.layout for local in slices}
+        if isinstance(step, Compute) and len(step.results) == 1:
+            held = with_sent_copies(*step.results)
+            readers = [user for local in held for user in users[local] if type(user) is not Send]
+            if all(map(is_free_slice, readers)) and pinned.isdisjoint(held):
+                layouts = {user.makes[0].layout for user in readers}
                 if len(layouts) == 1 and (strategy := _smaller(step, *layouts)):
                     added = _redone(step, strategy)
-                    merged.update(dict.fromkeys(slices, result))
+                    merged.update({user.makes[0]: user.reads[0] for user in readers})
+                    for local in held:
+                        local.layout = strategy.results[0]
         for each in reversed(added):
             kept.append(each)
             for local in each.reads:

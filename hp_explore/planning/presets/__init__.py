@@ -8,10 +8,11 @@ from hp_explore.graph.gc_pause import collector_paused
 from hp_explore.graph.program import Program
 from hp_explore.layout import Axis, Mesh
 from hp_explore.plan import Pipeline, Plan
+from hp_explore.plan.precision import Precision
 from hp_explore.planning.presets.borders import pin_block_borders
 from hp_explore.planning.presets.context import check_attention, split_context
 from hp_explore.planning.presets.draft import DraftPlan
-from hp_explore.planning.presets.experts import pin_dispatch, shard_experts
+from hp_explore.planning.presets.experts import experts_replicated, pin_dispatch, shard_experts
 from hp_explore.planning.presets.gathers import shard_again
 from hp_explore.planning.presets.inputs import batch_dims, divides, split_batch
 from hp_explore.planning.presets.stages import split_into_stages
@@ -50,7 +51,7 @@ def preset(
     schedule: str | None = None,
     virtual_stages: int | None = None,
     recompute: bool | str | Sequence[str] | None = None,
-    precision: str | Mapping[str, Any] | None = None,
+    precision: str | Mapping[str, Any] | Precision | None = None,
     loss_chunks: int | None = None,
 ) -> Plan:
     """Write a standard plan, in which each named mesh axis has that role. Every role is optional.
@@ -100,7 +101,8 @@ def preset(
         step["pipeline"] = Pipeline(stages.name, starts, count, schedule)
     columns = shard_weights(draft, axes["tensor"]) if "tensor" in axes else []
     if "context" in axes:
-        split_context(draft, batch, axes["context"], attention)
+        with experts_replicated(draft):
+            split_context(draft, batch, axes["context"], attention)
     if draft.mixes_samples:
         for axis in _in_mesh_order(mesh, *replicas, axes.get("replicate")):
             shard_again(draft, axis)

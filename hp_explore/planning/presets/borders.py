@@ -1,5 +1,6 @@
 """Pins at the borders of tensor-parallel blocks, with or without sequence parallelism."""
 
+import contextlib
 import functools
 from collections import defaultdict
 
@@ -9,6 +10,7 @@ from hp_explore.inference.steps import Compute, Reshard, ShardedValue, all_steps
 from hp_explore.layout import Axis, Layout
 from hp_explore.planning.presets.dataflow import Dataflow, dataflow_of
 from hp_explore.planning.presets.draft import DraftPlan
+from hp_explore.planning.presets.experts import expert_stacks, experts_replicated
 from hp_explore.planning.presets.gathers import gather_shared
 from hp_explore.planning.presets.sizes import divisors, does_not_divide
 from hp_explore.rules import rule_for
@@ -17,6 +19,15 @@ from hp_explore.rules.rule import ANY_REDUCTION
 
 def pin_block_borders(draft: DraftPlan, axis: Axis, columns: list[Call], sequence: bool) -> None:
     """Reduce each block's partial sum where it is made: all-reduce, or reduce-scatter by token."""
+    has_experts = any(axis in draft.stored(stack).dims[0] for stack in expert_stacks(draft.program))
+    with experts_replicated(draft) if has_experts else contextlib.nullcontext():
+        layouts = _pin_sums(draft, axis, sequence)
+    if sequence or has_experts:  # Experts on this axis leave the tokens sharded too.
+        _gather_tokens(draft, columns, layouts)
+
+
+def _pin_sums(draft: DraftPlan, axis: Axis, sequence: bool) -> dict[Value, Layout]:
+    """Returns each value's layout from before these pins."""
     layouts: dict[Value, Layout] = dict(draft.inputs)
     gather_shared(draft, axis, draft.shared)
     ranks = draft.infer()
@@ -36,8 +47,7 @@ def pin_block_borders(draft: DraftPlan, axis: Axis, columns: list[Call], sequenc
         raise does_not_divide(value.producer, what, axis, divisors(tokens), "trace more tokens")
     for value, layout in pinned.items():
         draft.pin_result(value, layout)
-    if sequence:
-        _gather_tokens(draft, columns, layouts)
+    return layouts
 
 
 def _gather_tokens(draft: DraftPlan, columns: list[Call], layouts: dict[Value, Layout]) -> None:

@@ -9,7 +9,7 @@ from hp_explore.inference.steps import Compute, steps_of_kind
 from hp_explore.layout import Axis, Layout, Split
 from hp_explore.layout.split import ZIGZAG, blocks_of, is_even, longest, piece_count, tidy
 from hp_explore.planning.presets.dataflow import Dataflow, dataflow_of
-from hp_explore.planning.presets.draft import DraftPlan, without_axis
+from hp_explore.planning.presets.draft import DraftPlan
 from hp_explore.planning.presets.gathers import avoid_token_gathers
 from hp_explore.planning.presets.inputs import InputDims, sequence_dims, split_inputs
 from hp_explore.planning.presets.sizes import divisors, does_not_divide
@@ -59,11 +59,7 @@ def split_context(draft: DraftPlan, batch: InputDims, axis: Axis, attention: str
     scores = {call: _scores_for(flow, call) for call in products}
     firsts = {found[0] for found in scores.values() if found}
     for call in filter(steps.__contains__, products):
-        # Experts on the same axis have sharded the tokens already.
-        result, found = (
-            without_axis(steps[call].results[0].layout, axis).with_partials(),
-            scores[call],
-        )
+        result, found = steps[call].results[0].layout.with_partials(), scores[call]
         dim = result.ndim + _TOKENS
         tokens = tidy((*result.dims[dim], blocks_of(lengths[call]), *split))
         if ZIGZAG in tokens and not is_even(call.results[0].type.shape[dim], tokens):

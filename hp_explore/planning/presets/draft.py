@@ -14,6 +14,7 @@ from hp_explore.plan import Plan
 from hp_explore.plan.compress import compress
 from hp_explore.plan.patterns import escape
 from hp_explore.plan.pins import Pins
+from hp_explore.rules.from_plans import precision_of
 
 T = TypeVar("T")
 ModulePins = dict[str, dict[str, Layout]]
@@ -82,7 +83,8 @@ class DraftPlan:
         return len(kinds) == 1
 
     def infer(self) -> RankProgram:
-        return partition(self.program, self.plan(short=False))
+        plan = self.plan(short=False).replace(precision=precision_of(self.program))
+        return partition(self.program, plan)
 
     def plan(self, *, short: bool = True) -> Plan:
         program = self.program

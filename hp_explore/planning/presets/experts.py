@@ -1,7 +1,11 @@
 """Expert parallelism: each rank has some of the experts, and tokens travel to them."""
 
+import contextlib
+from collections.abc import Iterator
+
 from hp_explore.errors import PlanError
-from hp_explore.graph.program import Call, Value
+from hp_explore.graph.program import Call, Program, Value
+from hp_explore.inference.analysis.program_facts import facts_of
 from hp_explore.inference.passes.experts import stack_of
 from hp_explore.inference.steps import Compute, steps_of_kind
 from hp_explore.layout import Axis
@@ -32,6 +36,21 @@ def shard_experts(draft: DraftPlan, axis: Axis) -> None:
             if (experts := stack.type.shape[0]) % axis.size:
                 raise does_not_divide(call, f"{experts} experts", axis, divisors(experts))
             draft.params[stack] = draft.replicated(stack).with_dim(0, (axis,))
+
+
+def expert_stacks(program: Program) -> set[Value]:
+    """Find the parameters that hold a weight for each expert."""
+    weights = (each for routing in facts_of(program).routings.values() for each in routing.weights)
+    return set(filter(None, map(stack_of, weights)))
+
+
+@contextlib.contextmanager
+def experts_replicated(draft: DraftPlan) -> Iterator[None]:
+    """For a while. Sharded experts shard their tokens, and so those of the layers after them."""
+    stacks = expert_stacks(draft.program)
+    sharded = {stack: draft.params.pop(stack) for stack in [*draft.params] if stack in stacks}
+    yield
+    draft.params |= sharded
 
 
 def pin_dispatch(draft: DraftPlan, axis: Axis) -> None:

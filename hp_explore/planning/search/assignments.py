@@ -13,8 +13,9 @@ from hp_explore.inference.analysis.program_facts import facts_of
 from hp_explore.layout import Mesh
 from hp_explore.layout.split import ways
 from hp_explore.planning.presets.dataflow import dataflow_of
+from hp_explore.planning.presets.experts import expert_stacks
 from hp_explore.planning.standard.limits import USUAL_ORDER, Limits, global_batch
-from hp_explore.planning.standard.record import AXIS_NAMES, StandardPlan, expert_stacks
+from hp_explore.planning.standard.record import AXIS_NAMES, StandardPlan
 
 # Among meshes that the search makes up, no other role gets more devices than this.
 _WIDEST = {"pipeline": 128, "expert": 256, "context": 128, "tensor": 64}

@@ -50,6 +50,10 @@ class Guesses:
             ),
             default=0,
         )
+        # For how many experts a token is sent. A loop over experts does not show it.
+        routings = facts_of(profiles.short).routings.values()
+        sorted_pairs = (each for each in routings if each.offsets and each.tokens)
+        self._copies = min((each.ids.type.numel / each.tokens for each in sorted_pairs), default=1)
 
     def _slowdown_of_small(self, halvings: int) -> float:
         """Give how much less efficient the unsharded model is on this small a part of the batch."""
@@ -123,7 +127,11 @@ class Guesses:
         if standard.attention != "ulysses":  # Keys and values go round, at best beside the work.
             keys = self._keys * share * standard.degree("context")
             context = sending("all_gather", standard.context, keys) * passes * trainer.interference
-        experts = sending("all_to_all", standard.expert, stream) * 2 * passes
+        # Where each expert is sharded too, all of its tensor ranks need a token's entire row.
+        rows = self._copies * (
+            1 if standard.expert == standard.tensor else standard.degree("tensor")
+        )
+        experts = sending("all_to_all", standard.expert, stream * rows) * 2 * passes
         return layers * (reducing * 2 * (1 + backward * settings.training) + experts + context)
 
 

@@ -118,10 +118,13 @@ class Job:
         families, mispredicted, tried, too_large = set[object](), set[object](), 0, 0
         known, to_beat = {each.standard for each in candidates}, candidates.seconds_to_beat
 
+        def kind(standard: StandardPlan) -> object:
+            return self.profiles.layout_key(standard), standard.degree("pipeline")
+
         def is_wanted(found: Predicted) -> bool:
             if found.memory > plans.limit:  # Only to say how near to fitting a plan comes.
                 return to_beat == math.inf and too_large < 2
-            if to_beat < math.inf and self.profiles.layout_key(found.standard) in mispredicted:
+            if to_beat < math.inf and kind(found.standard) in mispredicted:
                 return False
             if found.seconds < to_beat * (_ROUGHNESS if self.is_small else _WORTH_A_TRY):
                 return True
@@ -139,7 +142,7 @@ class Job:
             known.add(standard)
             to_beat, cost = candidates.seconds_to_beat, candidates[-1].cost
             if not self.is_small and cost.seconds > _ROUGHNESS * found.seconds:
-                mispredicted.add(self.profiles.layout_key(standard))
+                mispredicted.add(kind(standard))
             if cost.total_memory <= candidates.limit:
                 families.add(family(standard))
             elif not self.is_small and not self.pins_layouts:

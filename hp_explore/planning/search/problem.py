@@ -21,6 +21,7 @@ from hp_explore.layout.split import is_even, ways
 from hp_explore.plan import Plan
 from hp_explore.plan.plan import sharding_axes
 from hp_explore.planning.search.search_graph import SearchGraph
+from hp_explore.rules.from_plans import precision_of
 from hp_explore.schedule.orders import equal_stages_bubble
 
 
@@ -43,7 +44,8 @@ class AutogradNeeds:
     """Which values have gradients, and what each call saves, in the unsharded step."""
 
     def __init__(self, program: Program, settings: Settings, recompute: Sequence[str]) -> None:
-        costs = StepCosts(partition(program, Plan(Mesh(dp=1), recompute=recompute)), settings)
+        plan = Plan(Mesh(dp=1), recompute=recompute, precision=precision_of(program))
+        costs = StepCosts(partition(program, plan), settings)
         held = [source.local for source in costs.ranks.sources.values()]
         held += [local for step in costs.steps for local in step.makes]
         self.with_gradient = {local.value for local in held if local.grad and settings.training}

@@ -32,10 +32,12 @@ from hp_explore.layout import Mesh
 from hp_explore.plan import Plan
 from hp_explore.planning.presets import preset, without_warnings
 from hp_explore.planning.presets.draft import DraftPlan
+from hp_explore.planning.presets.experts import expert_stacks
 from hp_explore.planning.presets.stages import stage_units
 from hp_explore.planning.standard.fewer_layers import with_fewer_layers
 from hp_explore.planning.standard.limits import global_batch
-from hp_explore.planning.standard.record import StandardPlan, expert_stacks, layer_names
+from hp_explore.planning.standard.record import StandardPlan, layer_names
+from hp_explore.rules.from_plans import precision_of
 from hp_explore.schedule.orders import BACKWARD, FORWARD
 
 Figures = NDArray[np.float64]
@@ -89,6 +91,7 @@ class Profiles:
             self._parts[2 * self._numbers[stand_in(unit)] + 1, column] = unit in self._numbers
         self.inferred: dict[object, RankProgram | None] = {}
         self.priced: dict[object, Profile] = {}
+        self._takes_tensor: dict[tuple[int, bool], bool] = {}
         self._unsharded: dict[object, Profile] = {}
 
     def layout_key(self, standard: StandardPlan) -> object:
@@ -116,23 +119,36 @@ class Profiles:
 
     @functools.cached_property
     def _whole(self) -> RankProgram:
-        return partition(self.short, Plan(Mesh(dp=1)))
+        return partition(self.short, Plan(Mesh(dp=1), precision=precision_of(self.short)))
 
     def of(self, standard: StandardPlan) -> Profile | None:
         """None if the model has no such layouts."""
         if (layouts := self.layout_key(standard)) not in self.inferred:
             self.inferred[layouts] = self._infer(standard)
         if (ranks := self.inferred[layouts]) is None:
+            self._try_tensor(standard)
             return None
         if (key := self.key(standard)) not in self.priced:
             self.priced[key] = self._price(ranks, standard)
         return self.priced[key]
 
+    def rules_out(self, standard: StandardPlan) -> bool:
+        """Whether an earlier failure has shown that the model lacks this tensor parallelism."""
+        return self._takes_tensor.get(_tensor_key(standard)) is False
+
+    def _try_tensor(self, standard: StandardPlan) -> None:
+        if standard.tensor and (key := _tensor_key(standard)) not in self._takes_tensor:
+            alone = StandardPlan.of_degrees(tensor=standard.degree("tensor"))
+            alone = alone._replace(expert=alone.tensor if key[1] else None)
+            self._takes_tensor[key] = self._infer(alone) is not None
+
     def _infer(self, standard: StandardPlan) -> RankProgram | None:
         arguments = standard._replace(data=None, replicate=None, zero=0).layout_arguments()
         try:
             with without_warnings():
-                plan = preset(self.short, standard.mesh, **arguments)
+                plan = preset(
+                    self.short, standard.mesh, precision=precision_of(self.short), **arguments
+                )
             return partition(self.short, plan)
         except ExploreError:
             return None
@@ -167,6 +183,10 @@ class Profiles:
         figures = figures @ self._parts
         figures[TEMPORARY] = (temporary[:, None] * self._parts).max(axis=0)
         return Profile(figures, {kind: row @ self._parts for kind, row in weights.items()})
+
+
+def _tensor_key(standard: StandardPlan) -> tuple[int, bool]:
+    return standard.degree("tensor"), standard.expert == standard.tensor
 
 
 def _received(costs: StepCosts, entering: Enter) -> float:
@@ -210,7 +230,10 @@ def _add_memory(
     for step in reversed(activations.costs.differentiated):
         steps[part_of[step]].append(step)
     for allocation in activations.by_stage[0].values():
-        held[part_of.get(allocation.step, 0)].append(allocation)
+        # All layers share a mask, so it must not be counted for each that one stands for.
+        local, from_inputs = allocation.local, activations.costs.facts.from_inputs
+        is_shared = local is not None and local.value not in from_inputs and not local.grad
+        held[0 if is_shared else part_of.get(allocation.step, 0)].append(allocation)
     # What inference holds at its fullest moment does not add up over the layers.
     row = SAVED if activations.costs.settings.training else TEMPORARY
     for part in range(count):

@@ -60,6 +60,8 @@ from hp_explore.planning.standard.record import StandardPlan, recomputing_first
 # The budgets. Plans with and without context parallelism each have their own, and for predictions
 # so has each kind of schedule: hopeful figures of one kind then cannot crowd out the others.
 _MOST = {"layouts": 8, "profiles": 24, "bounds": 1500, "predictions": 2000, "passes": 250_000}
+# If poor guesses have used a budget up, what promises this share of the best time gets more.
+_FAR_AHEAD, _EXTENSION = 0.7, 3
 _MOST_VIRTUAL_STAGES = 16
 _LEAST_SAVING = 0.03  # Of the activations. Recomputation that saves less is not tried.
 _STEPS_OF_A_LAYER = 8  # Stages are balanced to this part of a layer's time.
@@ -113,7 +115,7 @@ class StandardPlans:
         self.settings, self.program = self.profiles.settings, self.profiles.program
         self._queue: list[tuple[tuple[float, bool, float, int], int, _Node]] = []
         self._order, self._spent = itertools.count(), Counter[object]()
-        self._has_fit, self._layers = False, int(self.profiles.is_layer.sum())
+        self._best_fit, self._layers = math.inf, int(self.profiles.is_layer.sum())
         self._weights = functools.lru_cache(1024)(weight_figures)
         self._load = functools.lru_cache(1024)(self._load_of)
         self._varied = set[object]()
@@ -134,7 +136,9 @@ class StandardPlans:
         """Take the best plan that is left, of those whose optimistic figures are wanted."""
         while self._queue and has_time():
             _, _, node = heapq.heappop(self._queue)
-            if not is_wanted(found := Predicted(*node[:3])):
+            if not is_wanted(found := Predicted(*node[:3])) or self.profiles.rules_out(
+                node.standard
+            ):
                 continue
             if node.refine:
                 children = node.refine(node)
@@ -145,6 +149,10 @@ class StandardPlans:
             for child in children:
                 self._push(child._replace(is_postponed=False))
         return None
+
+    @property
+    def _has_fit(self) -> bool:
+        return self._best_fit < math.inf
 
     def _push(self, node: _Node) -> None:
         over, seconds = max(0, node.memory - self.limit), float(f"{node.seconds:.6e}")
@@ -161,7 +169,9 @@ class StandardPlans:
 
     def _may_spend(self, node: _Node, work: str) -> bool:
         """Past its budget, a candidate waits for the others, and is given up if one fits."""
-        if self._spent[self._account(node, work)] < _MOST[work]:
+        is_far_ahead = node.memory <= self.limit and node.seconds < _FAR_AHEAD * self._best_fit
+        most = _MOST[work] * (_EXTENSION if self._has_fit and is_far_ahead else 1)
+        if self._spent[self._account(node, work)] < most:
             return True
         if self._has_fit or node.memory > self.limit:
             return False
@@ -453,7 +463,8 @@ class StandardPlans:
         unknown = [each for each in needed if not guesses.is_known(each)]
         is_current = node.used == tuple(map(guesses.profile, needed))
         if is_current and not unknown:
-            self._has_fit |= node.memory <= self.limit
+            if node.memory <= self.limit:
+                self._best_fit = min(self._best_fit, node.seconds)
             yield from self._simulated(node)
             return
         is_new = self.profiles.layout_key(node.standard) not in self.profiles.inferred

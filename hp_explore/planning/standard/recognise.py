@@ -16,7 +16,8 @@ from hp_explore.layout import Layout
 from hp_explore.layout.split import axes_of
 from hp_explore.plan import Plan
 from hp_explore.plan.layer_numbers import fold_layers
-from hp_explore.planning.standard.record import ATTENTION_WORDS, StandardPlan, expert_stacks
+from hp_explore.planning.presets.experts import expert_stacks
+from hp_explore.planning.standard.record import ATTENTION_WORDS, StandardPlan
 from hp_explore.schedule.orders import schedule_of
 
 _MOST_DIFFERENCES = 4

@@ -7,10 +7,9 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from hp_explore.display import listed
-from hp_explore.graph.program import Program, Value
+from hp_explore.graph.program import Program
 from hp_explore.graph.repeats import numbered_modules
 from hp_explore.inference.analysis.program_facts import facts_of
-from hp_explore.inference.passes.experts import stack_of
 from hp_explore.layout import Mesh
 from hp_explore.plan import Pipeline, Plan
 from hp_explore.plan.compress import compress
@@ -21,7 +20,7 @@ from hp_explore.planning.presets import preset, without_warnings
 from hp_explore.planning.presets.draft import DraftPlan
 from hp_explore.planning.presets.stages import split_into_stages
 from hp_explore.planning.standard.fewer_layers import with_fewer_layers
-from hp_explore.rules.from_plans import as_planned
+from hp_explore.rules.from_plans import as_planned, precision_of
 
 # Outermost first: the roles that send most often get the ranks that share a node.
 AXIS_NAMES = {
@@ -121,7 +120,8 @@ class StandardPlan(NamedTuple):
 
     def words(self) -> str:
         """Describe it, as in "data 8 × tensor 8, sequence parallel, ZeRO 1, 4 microbatches"."""
-        degrees = " × ".join(f"{role} {self.degree(role)}" for role in self.roles)
+        own = [role for role in self.roles if not (role == "expert" and self.experts_share)]
+        degrees = " × ".join(f"{role} {self.degree(role)}" for role in own)
         return ", ".join([degrees or "replicated", *self._extras()])
 
     def _extras(self) -> Iterator[str]:
@@ -151,17 +151,11 @@ def step_words(microbatches: int, recompute: tuple[str, ...]) -> Iterator[str]:
 def _layouts(program: Program, mesh: Mesh, arguments: dict[str, Any]) -> Plan:
     """Make the preset on fewer layers. Its patterns hold for all, unless one names a layer."""
     short = with_fewer_layers(program).program
-    plan = preset(short, mesh, **arguments)
+    plan = preset(short, mesh, precision=precision_of(short), **arguments)
     keys = (str(at[1]) for at, _ in pinned_layouts(plan) if at[0] not in ("inputs", "outputs"))
     if short is not program and any(map(_LAYER_NUMBER.search, keys)):
-        return preset(program, mesh, **arguments)
+        return preset(program, mesh, precision=precision_of(program), **arguments)
     return plan
-
-
-def expert_stacks(program: Program) -> set[Value]:
-    """Find the parameters that hold a weight for each expert."""
-    weights = (weight for each in facts_of(program).routings.values() for weight in each.weights)
-    return {stack for stack in map(stack_of, weights) if stack}
 
 
 def layer_names(program: Program) -> list[str]:
