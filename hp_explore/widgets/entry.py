@@ -18,6 +18,7 @@ from hp_explore.sharded import Sharded
 from hp_explore.widgets import kernel
 from hp_explore.widgets.explorer import Explorer
 from hp_explore.widgets.gallery import examples
+from hp_explore.widgets.gallery.models import well_known
 from hp_explore.widgets.gallery.saved_calls import harmless_call
 from hp_explore.widgets.plan_edits import on_mesh
 from hp_explore.widgets.session import Session
@@ -39,7 +40,8 @@ def explore(
 ) -> Explorer:
     """Open the explorer on a function, a module, a model's id, a `Program` or a `Sharded`.
 
-    With none, it opens a gallery of operators. `args`, `kwargs` and `options` go to `trace`.
+    With none, it opens a gallery of operators and models; a title from there, such as
+    "Llama 3 8B", opens that model. `args`, `kwargs` and `options` go to `trace`.
     `plan` may be the path of a plan file; with `mesh` too, its pins are applied to that mesh.
     `cost` has the arguments of `Sharded.cost` that estimates start with, such as `hardware`.
     """
@@ -62,7 +64,7 @@ def explore(
     given = plan
     if plan and mesh and mesh != plan.mesh:
         plan = on_mesh(plan, mesh)
-    mesh = mesh or examples.MESH
+    has_mesh, mesh = mesh is not None, mesh or examples.MESH
 
     call = None
     if fn_or_module is None:
@@ -76,6 +78,12 @@ def explore(
         if plan and plan.model and plan.model.inputs:
             call = call.edited(call.text, plan.model.inputs)
         (call, program), plan = call.traced(), plan or examples.FEATURED[0].plan(mesh)
+    elif (known := well_known(fn_or_module)) and not os.path.exists(fn_or_module):
+        if args or kwargs or options:
+            raise TraceError(f"{known.title} comes with its batch. Change that in the Step menu.")
+        with _counting_calls() as progress:
+            program = known.traced(progress)
+        plan = plan or (Plan(mesh) if has_mesh else known.plan.plan_for(program))
     elif isinstance(fn_or_module, Program):
         program = fn_or_module
     else:

@@ -75,6 +75,7 @@ class Session:
         self.index, self._rules = ProgramIndex(partition(program, plan)), registered()
         ready_made = decisions_of(self.index) if is_ready_made else {}
         self.now = UndoPoint(program, plan, call, cost_options or {}, ready_made)
+        self.is_gallery = call is not None  # Whether menus offer other operators and models.
         self.past: deque[UndoPoint] = deque(maxlen=MOST_UNDOS)
         self.future: list[UndoPoint] = []
         self.jobs = Jobs(self.lock, lambda: self.refresh("status"), self.refresh, self.complain)

@@ -65,6 +65,14 @@ def test_a_modules_pickers_maps_collectives_code_and_verdict_share_one_view(lab)
     assert run["y"] == verdict["y"]
 
 
+def test_a_well_known_model_opens_from_the_gallery_on_a_plan_that_fits(lab):
+    screen = lab.open("hp.explore()", **LAPTOP)
+    screen.click("Models", "ViT Large")
+    assert "memory, of 80 GB" in screen.text(".hpx-wb-summary")
+    screen.click("ViT Large", "Back to the operators")
+    assert screen.layout("a") == "[dp, tp]"
+
+
 def test_a_lessons_question_controls_and_hint_share_a_projectors_view(lab):
     exercises = (
         "hp.course.predict(hp.infer(program, plan))",

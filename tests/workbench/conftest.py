@@ -13,8 +13,8 @@ from tests.support.models import tiny_program
 
 
 class Screen:
-    def __init__(self, program, plan):
-        self.session = Session(program, plan)
+    def __init__(self, program, plan, call=None):
+        self.session = Session(program, plan, call)
         self.session.watched = True
         self.session.on_change = lambda slots: self._html(slots or SLOTS)
 
@@ -72,7 +72,9 @@ def _fields(form):
         if control.name == "select":
             return control.find(selected=True)["value"]
         return (
-            control.has_attr("checked") if control.get("type") == "checkbox" else control["value"]
+            control.has_attr("checked")
+            if control.get("type") == "checkbox"
+            else control.get("value", "")
         )
 
     return {control["name"]: value(control) for control in form.select("[name]")}
@@ -82,8 +84,8 @@ def _fields(form):
 def open_screen():
     screens = []
 
-    def opened(program, plan):
-        screens.append(Screen(program, plan))
+    def opened(*arguments):
+        screens.append(Screen(*arguments))
         return screens[-1]
 
     yield opened

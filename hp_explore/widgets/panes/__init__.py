@@ -5,6 +5,7 @@ from hp_explore.widgets.panes import (  # noqa: F401  Importing registers them.
     code,
     files,
     mesh,
+    model_menu,
     navigation,
     player,
     rule,

@@ -8,6 +8,7 @@ from typing import Any, cast
 
 from hp_explore.errors import TraceError
 from hp_explore.graph.program import Program
+from hp_explore.layout import Mesh
 from hp_explore.plan import Pins, Plan
 from hp_explore.views.html.markup import Child, do, field, join, menu, menu_item, note, tag
 from hp_explore.views.html.words import counted
@@ -31,8 +32,10 @@ class _UnappliedCall:
 @pane("toolbar", order=10)
 def program_title(session: Session) -> Child:
     program = session.program
-    if session.now.call is None:
-        return tag("b", program.name, cls="hpx-title", title=program.name)
+    if session.now.call is None:  # In the gallery, the menu of models has the name.
+        return not session.is_gallery and tag(
+            "b", program.name, cls="hpx-title", title=program.name
+        )
     titles = [entry.title for entry in examples.FEATURED if entry.text == program.name]
     label = titles[0] if titles else program.calls[-1].op.name if program.calls else "gallery"
     text = session.view.operator_search
@@ -91,12 +94,18 @@ def trace_in_background(
     )
 
 
+def _mesh_for_an_operator(session: Session) -> Mesh:
+    """The last that an operator had. A model's is too large to draw one on."""
+    edits = (session.now, *reversed(session.past))
+    return next((edit.plan.mesh for edit in edits if edit.call), examples.MESH)
+
+
 @action
 def open_featured(session: Session, title: str) -> None:
     entry = next(entry for entry in examples.FEATURED if entry.title == title)
 
     def done(call: TypedCall, program: Program) -> None:
-        plan, reasons = on_program(entry.plan(session.plan.mesh), program, program)
+        plan, reasons = on_program(entry.plan(_mesh_for_an_operator(session)), program, program)
         session.replace(plan, program, call)
         if reasons:
             session.notice += ["Some of the example's pins do not fit this mesh.", *reasons]
@@ -107,7 +116,7 @@ def open_featured(session: Session, title: str) -> None:
 @action
 def open_operator(session: Session, name: str) -> None:
     def done(call: TypedCall, program: Program) -> None:
-        session.replace(Plan(session.plan.mesh), program, call)
+        session.replace(Plan(_mesh_for_an_operator(session)), program, call)
 
     trace_in_background(session, examples.call_of(name).traced, done)
     session.view.operator_search = ""
