@@ -129,7 +129,7 @@ def parse(arguments: Sequence[str]) -> Namespace:
     if options.command == "search" and options.token_budget is not None and not options.fewest:
         search.error("--token-budget goes with --fewest")
     if options.command == "report":
-        options.command, options.format = "export", "report"
+        vars(options).update(command="export", format="report", script=None, nearest=False)
     options.jupyter = [each for each in rest if each != "--"]
     return options
 

@@ -105,6 +105,11 @@ def test_megatron_s_stages(flags, starts):
     assert stages(read(megatron(flags))[0]) == list(starts)
 
 
+@pytest.mark.parametrize("line", ["-N2", "-N 2  # Two.", "--time=1:00 --nodes 2"])
+def test_slurm_s_other_spellings(line):
+    assert read(megatron().replace("--nodes=2", line))[0].mesh.size == 16
+
+
 def test_megatron_s_block_method_recomputes_the_first_layers_of_each_stage():
     flags = "--recompute-granularity full --recompute-method block --recompute-num-layers 1"
     assert read(megatron(flags))[0].recompute == ("model.layers.{0,4}",)

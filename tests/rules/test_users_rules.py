@@ -77,11 +77,11 @@ def test_a_rule_lets_a_users_operator_be_split_inside_a_function(registered, cal
 
 
 def test_a_rule_applies_to_a_program_traced_earlier_and_can_be_removed():
-    program = hp.trace(Product.apply, (rand(4, 8), rand(8, 2)))
+    program = hp.trace(library_product, (rand(4, 8), rand(8, 2)))
     plan = hp.Plan(hp.Mesh(dp=2, tp=4), inputs=ROWS_AND_INNER)
     counts = []
     for signature in (None, MATMUL, None):
-        hp.register_rule(Product, signature)
+        hp.register_rule(library_product, signature)
         counts.append(len(hp.infer(program, plan).collectives))
     assert counts == [2, 0, 2]
 

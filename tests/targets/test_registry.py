@@ -20,14 +20,14 @@ def recording(calls, phase):
 
 
 def test_a_target_is_registered_looked_up_listed_and_unregistered(registry):
-    assert registry.names() == ["local", "distributed", "compiled"]
+    assert registry.names() == ["local", "distributed", "torch", "compiled"]
     target = hp.Target(description="Mine")
     registry.register("mine", target)
     assert registry.get("mine") is target and registry.describe("mine") == "Mine"
     registry.unregister("local")
-    assert registry.names() == ["distributed", "compiled", "mine"]
+    assert registry.names() == ["distributed", "torch", "compiled", "mine"]
     registry.reset()
-    assert registry.names() == ["local", "distributed", "compiled"]
+    assert registry.names() == ["local", "distributed", "torch", "compiled"]
     for action in (registry.get, registry.unregister):
         with pytest.raises(hp.RunError, match="There is no target 'mine'"):
             action("mine")

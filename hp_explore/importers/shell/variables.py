@@ -67,6 +67,9 @@ class Variables:
             if isinstance(part, Text):
                 elements = [part.text]
             elif isinstance(part, Parameter):
+                if self._takes_operand(part) and not part.is_quoted:
+                    yield from self._pieces(part.operand)  # Its own quotes hold.
+                    continue
                 elements = self._parameter(part)
             elif isinstance(part, Arithmetic):
                 elements = [self.calculate(self.text(part.expression))]
@@ -99,10 +102,18 @@ class Variables:
             return [index]
         return [values[int(index)]] if -len(values) <= int(index) < len(values) else None
 
+    def _is_missing(self, parameter: Parameter) -> bool:
+        found = self._lookup(parameter)
+        is_empty = not without_unset("".join(found or ()))
+        return is_empty if parameter.operator.startswith(":") else found is None
+
+    def _takes_operand(self, parameter: Parameter) -> bool:
+        sign = parameter.operator.lstrip(":")
+        return sign in ("-", "+") and self._is_missing(parameter) == (sign == "-")
+
     def _parameter(self, parameter: Parameter) -> list[str]:
         name, operator, found = parameter.name, parameter.operator, self._lookup(parameter)
-        given = without_unset("".join(found or ()))
-        is_missing = not given if operator.startswith(":") else found is None
+        given, is_missing = without_unset("".join(found or ())), self._is_missing(parameter)
         values = [unset(name)] if found is None else found
         match operator:
             case ":-" | "-" | ":=" | "=" if is_missing:

@@ -16,7 +16,8 @@ LAUNCHER = r"torchrun|ft_launcher|torch\.distributed\.(?:run|launch)|accelerate|
 _STARTS_PROCESSES = re.compile(rf"(?:.*/)?({LAUNCHER}|srun|mpirun|mpiexec|run_train\.sh)")
 _PROGRAM = re.compile(r"[^-].*\.py|.*run_train\.sh")
 _NOT_TRAINING = ("which", "command", "type", "cp", "cat", "ls", "git", "mkdir", "cd", "pkill")
-_SBATCH = re.compile(r"^#SBATCH[ \t]+(--?[\w-]+?)(?:[= \t]+|(?<=-[Nn]))([^\s=-]\S*)", re.MULTILINE)
+_SBATCH = re.compile(r"^#SBATCH([ \t][^#\n]*)", re.MULTILINE)
+_OPTION = re.compile(r"\s(-[Nn](?=[0-9])|--?[\w-]++(?=[= \t]))[= \t]*+([^\s=-]\S*)")
 _SLURM_VARIABLES = {
     ("--nodes", "-N"): ("SLURM_NNODES", "SLURM_JOB_NUM_NODES"),
     ("--ntasks", "-n"): ("SLURM_NTASKS", "SLURM_NPROCS"),
@@ -105,7 +106,8 @@ def launch_in(text: str, name: str, folder: Path) -> Launch:
 
 
 def _slurm_variables(text: str) -> dict[str, str]:
-    given = {option: value.rpartition(":")[2] for option, value in _SBATCH.findall(text)}
+    pairs = _OPTION.findall("".join(_SBATCH.findall(text)))
+    given = {option: value.rpartition(":")[2] for option, value in pairs}
     return {
         variable: given[option]
         for options, variables in _SLURM_VARIABLES.items()
