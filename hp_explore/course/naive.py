@@ -1,19 +1,22 @@
 """Hand-written per-rank code, run as it is, beside the unsharded answer."""
 
+import os
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
+from hp_explore.course.pictures import Picture
 from hp_explore.errors import LayoutError, RunError
 from hp_explore.layout import Layout, Mesh
 from hp_explore.targets.common.compare import difference, tolerance_of, widened
 from hp_explore.targets.common.shards import shard_tensor
 from hp_explore.targets.ranks import Shards, local_shapes
 from hp_explore.views.cell import framed
+from hp_explore.views.html import svg
 from hp_explore.views.html.markup import tag
 from hp_explore.views.layout.layout_summary import layout_html
-from hp_explore.views.layout.shards import MOST_RANKS, values_html
+from hp_explore.views.layout.shards import MOST_RANKS, values_html, values_svgs
 from hp_explore.views.program.verdict import OUTCOME_MARKS
 
 # For each outcome, a word for the repr and a sentence for the screen.
@@ -34,6 +37,13 @@ class Attempt:
         is_hidden = not finite.all() and not widened(truth)[finite].any()  # As in a run.
         self._outcome = "wrong" if is_wrong else "not checked" if is_hidden else "matches"
         self.ok: bool = self._outcome == "matches"
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write it as an SVG file."""
+        figures = values_svgs(self._layout, tuple(self._truth.shape), self._shards, self._truth)
+        drawn = svg.stack(*(svg.captioned(one, title) for title, one in figures.items()), label="")
+        title = f"Read as {self._layout}, {_VERDICTS[self._outcome][1]}."
+        Picture(svg.captioned(drawn, title)).save(path)
 
     def _repr_html_(self) -> str:
         mark, tone = OUTCOME_MARKS[self._outcome]

@@ -33,10 +33,10 @@ class Picture:
         self._drawing = drawing
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write it as an SVG file."""
+        """Write it as an SVG file, on white so that it shows on any slide."""
         if Path(path).suffix.lower() not in ("", ".svg"):
             warnings.warn(f"A picture is SVG, so {path} should end in .svg.", stacklevel=2)
-        write_file(path, str(self._drawing))
+        write_file(path, str(svg.on_white(self._drawing)))
 
     def _repr_html_(self) -> str:
         body = tag("div", self._drawing, cls="hpx-map", style=f"zoom:{_ON_SCREEN}")

@@ -52,7 +52,7 @@ def test_a_right_answer_is_run_and_was_not_on_the_page_before():
     ("result", "answer", "hint"),
     [
         ("[_, _]", [], "A collective is needed"),
-        ("[_, _]", ["all_gather"], "adds nothing. But in the cheapest way, a tensor goes from"),
+        ("[_, _]", ["all_gather"], "adds nothing. But in this plan, a tensor goes from"),
         ("[tp, _]", "all-reduce", "to [tp, _]"),
         ("[_, _]", ["all_reduce", "all_to_all"], "the rest of your answer is right"),
         (None, ["all_reduce"], "Does any rank lack something"),
@@ -84,7 +84,7 @@ def test_a_goal_follows_the_plan_and_cannot_be_met_by_changing_the_problem():
     challenge = course.reach(program, start, memory=12e6, sent=6e6)
     assert "weight it is replicated on 4 devices" in challenge.hint
     challenge.plan = start.replace(grads={"weight": "[_, _]"}, optimizer={"weight": "[dp, _]"})
-    assert "goes by all-reduce over dp in the backward pass" in challenge.hint
+    assert "goes by all-gather over dp in the backward pass" in challenge.hint
     challenge.plan = hp.Plan(start.mesh, params={"weight": "[dp, _]"})
     assert "has to stay [dp, _]" in challenge.hint
     challenge.plan = hp.Plan(hp.Mesh(dp=4, tp=8), inputs=["[dp, _]"], params={"weight": "[tp, _]"})
@@ -120,6 +120,17 @@ def test_every_picture_saves_as_a_file_that_stands_alone(tmp_path):
         root = ET.parse(tmp_path / "picture.svg").getroot()
         assert root.tag == "{http://www.w3.org/2000/svg}svg"
         assert {"0", "1", "2", "3"} <= {each.text for each in root.iter()}
+        assert (root[0].get("fill"), root[1].get("color")) == ("white", "black")
+    attempt = course.naive(torch.sum, (torch.ones(4),), hp.Mesh(x=2), ["[x]"], "[]")
+    attempt.save(tmp_path / "picture.svg")
+    assert "this is not the unsharded result" in (tmp_path / "picture.svg").read_text()
+
+
+@pytest.mark.parametrize("ranks, groups", [(3, "1.33"), (6, "0.667"), (8, "0.5")])
+def test_why_explains_heads_that_do_not_divide(ranks, groups):
+    program = hp.trace(lambda x: x.view(2, 4, 3), (torch.ones(2, 12),))
+    (collective,) = hp.infer(program, hp.Plan(hp.Mesh(tp=ranks), inputs=["[_, tp]"])).collectives
+    assert f"4 groups of 3, and {ranks} ranks would hold {groups} groups" in collective.why
 
 
 def send(exercise, name, **given):

@@ -92,7 +92,14 @@ def test_every_collective_of_a_model_can_be_played():
 
 def test_a_hop_is_saved_as_an_svg_file(tmp_path):
     course.play("all-reduce", [[1, 2], [10, 20]]).save(tmp_path / "hop.svg")
-    assert {"11", "22"} <= texts_of_last_frame((tmp_path / "hop.svg").read_text())
+    texts = {each.text for each in ET.parse(tmp_path / "hop.svg").iter()}
+    assert {"11", "22", "All-reduce. Hop 2 of 2."} <= texts
+
+
+def test_a_students_numbers_add_up_and_others_are_said_to_be_rounded():
+    html = course.play("all_reduce", [[140000, 100.4], [123456789, 100.4]])._html
+    assert {"123596789", "200.8"} <= texts_of_last_frame(html) and "rounded" not in html
+    assert "shown rounded" in course.play("all_reduce", torch.rand(2, 2))._html
 
 
 @pytest.mark.parametrize(

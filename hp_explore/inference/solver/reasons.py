@@ -120,6 +120,12 @@ def _reason_and_remedy(strategy: Strategy, operand: Operand, held: Layout) -> tu
         if lost and (found := _dimension_reason(rule, operand, dim, now)):
             where = f"Dimension {dim} of {SUBJECT} is sharded over {axes_words(lost)}"
             return f"{where}, but {found[0]}.", found[1] or _unshard(rule, operand, held, dim)
+        named, size = rule.operands[operand.index][dim], operand.shape[dim]
+        if named and not isinstance(named, str) and _is_misfit(named, size, now):
+            # The axes stay, and shard another part of the dimension.
+            why, remedy = _misfit(name, named, size, now)
+            where = f"Dimension {dim} of {SUBJECT} is sharded over {axes_words(axes_of(now))}"
+            return f"{where}, but {why}. It becomes {needed}.{parts_note(needed)}", remedy
     if not needed.partials and not held.partials and len(rule.operands) == 1:
         return f"Resharding {SUBJECT} here is cheaper than resharding the result later.", ""
     return (
@@ -159,7 +165,7 @@ def _dimension_reason(
             return f"{name} takes only shards of a multiple of {rule.aligned[factor]} entries", ""
         if rule.reductions.get(factor, "sum") != "sum" and rule.op.results[0].requires_grad:
             return f"the gradient of {name} depends on the elements of all ranks", ""
-    if not isinstance(dim, str) and compose(dim, size, offered, split) != split:
+    if not isinstance(dim, str) and _is_misfit(dim, size, split):
         return _misfit(name, dim, size, split)
     for dims, result in zip(rule.results, rule.op.results, strict=True):
         for made, length in zip(dims, result.shape, strict=True):
@@ -170,6 +176,10 @@ def _dimension_reason(
                     _use_a_divisor(size, split),
                 )
     return None
+
+
+def _is_misfit(dim: Dim, size: int, split: Split) -> bool:
+    return compose(dim, size, project(dim, size, split), split) != split
 
 
 def _misfit(name: str, dim: Dim, size: int, split: Split) -> tuple[str, str]:

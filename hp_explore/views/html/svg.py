@@ -118,6 +118,13 @@ def captioned(inner: Markup, title: str, *captions: str) -> Markup:
     return picture(widest, height + 26 + 16 * len(captions), marks, label=title)
 
 
+def on_white(inner: Markup, margin: int = 10) -> Markup:
+    """The picture in black on white, for a file: no page around it says which colour shows."""
+    width, height = (size + 2 * margin for size in size_of(inner))
+    marks = box(0, 0, width, height, "white", rx=6), placed(margin, margin, inner, color="black")
+    return picture(width, height, marks, label="picture")
+
+
 def placeholder(words: str) -> Markup:
     """A dashed box that stands where there is nothing to draw."""
     width = text_width(words) + 12

@@ -35,4 +35,4 @@ def number_text(number: complex) -> str:
         decimals = 0 if abs(number) >= 100 else 1 if abs(number) >= 10 else 2
         if number == 0 or abs(number) >= 0.005:
             return f"{round(number, decimals) + 0.0:g}"
-    return f"{number:.1g}".replace("e-0", "e-").replace("e+0", "e")
+    return f"{number:.{3 if abs(number) >= 1 else 1}g}".replace("e-0", "e-").replace("e+0", "e")

@@ -98,6 +98,14 @@ def shards_svg(
 def values_html(
     layout: Layout, shape: tuple[int, ...], shards: Sequence[Any], truth: Any = None
 ) -> Markup:
+    figures = values_svgs(layout, shape, shards, truth).items()
+    drawn = [tag("figure", tag("figcaption", caption), one) for caption, one in figures]
+    return tag("div", drawn, cls="hpx-numbers")
+
+
+def values_svgs(
+    layout: Layout, shape: tuple[int, ...], shards: Sequence[Any], truth: Any = None
+) -> dict[str, Markup]:
     """Each rank's numbers, and the tensor assembled from them, marked where `truth` differs."""
     mesh, full = layout.mesh, assemble(list(shards), layout, shape)
     held = dict(zip(mesh.ranks, shards, strict=True))
@@ -113,12 +121,8 @@ def values_html(
         "reduced over the ranks" if layout.partials else "put together": numbers_svg(
             full, wrong=off, columns=16
         ),
-        "unsharded": is_wrong and numbers_svg(truth, columns=16),
     }
-    drawn = [
-        tag("figure", tag("figcaption", caption), one) for caption, one in figures.items() if one
-    ]
-    return tag("div", drawn, cls="hpx-numbers")
+    return figures | ({"unsharded": numbers_svg(truth, columns=16)} if is_wrong else {})
 
 
 def _differs(got: Any, want: Any) -> Any:

@@ -1,5 +1,6 @@
 """An animation's frames as SVG, and the player around them. CSS sends the chunks."""
 
+import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -23,7 +24,9 @@ class RankColumns:
 
     def __init__(self, animation: Animation, mesh: Mesh, places: Sequence[int]) -> None:
         self.animation, self.mesh, self.places = animation, mesh, places
-        texts = (_text(chunk) for frame in animation.frames for chunk in frame.held.values())
+        first = (value for chunk in animation.frames[0].held.values() for value in chunk.values)
+        self.is_rounded = not all(map(_is_short, first))
+        texts = (self._text(chunk) for frame in animation.frames for chunk in frame.held.values())
         self.width = max(76, *(svg.text_width(text, 13) + 12 for text in texts))
         # Chunks that are sent straight to their owners arrive in a second buffer, further down.
         self.second = (
@@ -76,7 +79,7 @@ class RankColumns:
             svg.box(0, 0, self.width, _HEIGHT, "none", rx=4, cls="hpx-paper"),
             svg.box(0, 0, self.width, _HEIGHT, colour, fill_opacity=0.22, stroke=colour, rx=4),
             svg.text(
-                self.width / 2, 13, _text(chunk), font_size=13, font_weight=400 + 300 * strong
+                self.width / 2, 13, self._text(chunk), font_size=13, font_weight=400 + 300 * strong
             ),
             *(
                 svg.box(3 + rank * share, _HEIGHT - 8, share - 1, 5, colours[rank], rx=1)
@@ -112,25 +115,37 @@ class RankColumns:
             svg.text(to_x - 19, y - 9, label, font_weight=700) if sign else None,
         )
 
+    def _text(self, chunk: Chunk) -> str:
+        def written(value: float) -> str:
+            is_plain = isinstance(value, float) and not self.is_rounded
+            return f"{value + 0.0:.12g}" if is_plain else number_text(value)
 
-def _text(chunk: Chunk) -> str:
-    more = " …" * (len(chunk.values) > SHOWN_VALUES)
-    return ", ".join(map(number_text, chunk.values[:SHOWN_VALUES])) + more or "empty"
+        more = " …" * (len(chunk.values) > SHOWN_VALUES)
+        return ", ".join(map(written, chunk.values[:SHOWN_VALUES])) + more or "empty"
+
+    def title(self, index: int) -> str:
+        return f"Hop {index} of {len(self.animation.frames) - 1}." if index else "Start."
+
+    @property
+    def notes(self) -> list[str]:
+        return ["The numbers are shown rounded."] * self.is_rounded
+
+
+def _is_short(value: float) -> bool:
+    """Whether a person could have typed it. Such numbers are shown in full, so that they add up."""
+    return not isinstance(value, float) or math.isnan(value) or value == float(f"{value:.10g}")
 
 
 def player_html(columns: RankColumns, *notes: str) -> Markup:
     """The player with all its frames, of which the browser shows one at a time."""
-    frames, hops = columns.animation.frames, len(columns.animation.frames) - 1
     figures = [
         tag(
             "figure",
-            tag(
-                "figcaption", tag("b", f"Hop {n} of {hops}." if n else "Start."), " ", frame.caption
-            ),
+            tag("figcaption", tag("b", columns.title(n)), " ", frame.caption),
             columns.picture(n),
             hidden=n > 0,
         )
-        for n, frame in enumerate(frames)
+        for n, frame in enumerate(columns.animation.frames)
     ]
     controls = [
         tag("button", "Play", data_play="toggle", cls="primary"),
@@ -142,6 +157,6 @@ def player_html(columns: RankColumns, *notes: str) -> Markup:
         "div",
         tag("div", controls, cls="hpx-row"),
         tag("div", figures, aria_live="polite"),
-        map(note, notes),
+        map(note, [*notes, *columns.notes]),
         cls="hpx-player",
     )
