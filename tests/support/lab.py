@@ -48,6 +48,14 @@ def chromium():
 @contextlib.contextmanager
 def jupyter_lab(browser, folder, scale=1):
     """A `Lab` whose notebooks and kernel live in `folder`. `scale` is pixels per CSS pixel."""
+    window = {"viewport": {"width": 1500, "height": 1400}, "device_scale_factor": scale}
+    with jupyter_server(folder) as url, browser.new_context(**window) as context:
+        yield Lab(context.new_page(), url("lab/tree/scratch.ipynb"), Path(folder))
+
+
+@contextlib.contextmanager
+def jupyter_server(folder):
+    """Gives a function from a path to its address. It serves JupyterLab and Notebook 7."""
     folder = Path(folder)
     home = folder / ".jupyter"
     for name, settings in _SETTINGS.items():
@@ -66,20 +74,14 @@ def jupyter_lab(browser, folder, scale=1):
     command = [sys.executable, "-m", "jupyterlab", "--no-browser", "--allow-root"]
     command += ["--ip=127.0.0.1", "--port=0", "--expose-app-in-browser"]
     command += ["--LabApp.extension_manager=readonly", "--LabApp.news_url=None"]
+    command += ["--JupyterNotebookApp.expose_app_in_browser=True"]
     command += ["--ServerApp.jpserver_extensions=jupyter_lsp=False"]
     with (home / "log").open("w") as log:
         server = subprocess.Popen(command, cwd=folder, env=environment, stdout=log, stderr=log)
-    context = browser.new_context(
-        viewport={"width": 1500, "height": 1400}, device_scale_factor=scale
-    )
     try:
-        yield Lab(
-            context.new_page(),
-            f"{_address(server, home)}lab/tree/scratch.ipynb?token={token}",
-            folder,
-        )
+        address = _address(server, home)
+        yield lambda path: f"{address}{path}?token={token}"
     finally:
-        context.close()
         server.terminate()
         server.wait(60)
 
