@@ -117,6 +117,8 @@ def _output(output: Any) -> Child:
     data = output.get("data", {})
     if drawn := data.get("text/html") or data.get("image/svg+xml"):
         return Markup(drawn)
+    if "application/vnd.jupyter.widget-view+json" in data:
+        return None  # An explorer's still picture follows it.
     if "image/png" in data:
         return tag("img", src=f"data:image/png;base64,{data['image/png']}", alt="")
     return tag("pre", strip_ansi(data.get("text/plain") or output.get("text", "")))

@@ -46,19 +46,25 @@ class SizeRanges:
     def widest(self) -> Ranges:
         """The widest ranges found: of both sizes at once where that holds, else of each."""
         full = {name: self._widest(name, self.steps[name]) for name in self.traced}
-        if not full or self.hold(full):
-            return full
+        if held := full and self._held_from_above(full):
+            return held
+        found = {name: each for name in self.traced if len(each := self._range(name)) > 1}
+        return found if len(found) < 2 else self._held_from_above(found) or dict([*found.items()][:1])
+
+    def _held_from_above(self, box: Ranges) -> Ranges:
+        """`box` if it holds, if need be without its least sizes; or else nothing."""
+        if self.hold(box):
+            return box
         # For one row or a handful of tokens, inference may choose otherwise.
-        if len(full) > 1 and self._at({name: each[0] for name, each in full.items()}) is None:
-            for lows in ((1, 16), (2, 16), (2, 256)):
+        if len(box) > 1 and self._at({name: each[0] for name, each in box.items()}) is None:
+            for lows in ((1, 4), (1, 16), (2, 16), (2, 256)):
                 larger = {
                     name: each[bisect.bisect_left(each, min(low, self.traced[name])) :]
-                    for low, (name, each) in zip(lows, full.items(), strict=True)
+                    for low, (name, each) in zip(lows, box.items(), strict=True)
                 }
                 if self.hold(larger):
                     return larger
-        found = {name: each for name in self.traced if len(each := self._range(name)) > 1}
-        return found if len(found) < 2 or self.hold(found) else dict([*found.items()][:1])
+        return {}
 
     def holds_inside(self, ranges: Ranges) -> bool:
         """Tries sizes that lie on no line through the ends and the traced ones."""
