@@ -6,9 +6,12 @@ Needs Chromium and the test requirements. Each scene is one of the functions in 
 """
 
 import argparse
+import io
 import sys
 import tempfile
 from pathlib import Path
+
+from PIL import Image, ImageDraw
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 from tests.support.lab import Lab, Screen, chromium, jupyter_lab
@@ -30,8 +33,8 @@ plan = hp.Plan(hp.Mesh(dp=2, tp=2), inputs=["[dp, tp]", "[tp, _]"])
 hp.course.predict(hp.infer(program, plan))
 """
 LLAMA = """
-from tests.support.models import llama3_program
-hp.explore(llama3_program("8b", batch=8, tokens=2048), mesh=hp.Mesh(dp=8, tp=8))
+from tests.support.models import llama3_config
+hp.explore(llama3_config("8b"), batch=16, tokens=8192, mesh=hp.Mesh(dp=8, tp=8))
 """
 INTERLEAVED = """
 from tests.support.models import llama3_program
@@ -58,6 +61,28 @@ def explorer(lab: Lab) -> None:
     screen = lab.open("hp.explore()", width=1240)
     screen.click("result partial none")
     save(screen, "explorer")
+
+
+def click(lab: Lab) -> None:
+    """The README's animation: two clicks, each with a pointer before it."""
+    screen = lab.open("hp.explore()", width=1240, height=1000)
+    frames, box = [], screen.root.bounding_box()
+
+    def frame(milliseconds: int, pointed: str = "") -> None:
+        picture = Image.open(io.BytesIO(screen.page.screenshot(clip=box, scale="css")))
+        if pointed:
+            at = screen.control(pointed).bounding_box()
+            middle = [at[a] + at[b] / 2 - box[a] for a, b in (("x", "width"), ("y", "height"))]
+            ImageDraw.Draw(picture).circle(middle, 20, outline="crimson", width=4)
+        frames.append((picture.convert("RGB"), milliseconds))
+
+    for name in ("result partial none", "result dim 1 tp"):
+        frame(900, name)
+        screen.click(name)
+        screen.page.mouse.move(0, 0)
+        frame(2400)
+    (first, *rest), times = zip(*frames, strict=True)
+    first.save(PICTURES / "click.gif", save_all=True, append_images=rest, duration=times, loop=0)
 
 
 def values(lab: Lab) -> None:
@@ -102,7 +127,8 @@ def course(lab: Lab) -> None:
 
 
 SCENES = {
-    scene.__name__: scene for scene in (explorer, values, wrong_rule, course, workbench, timeline)
+    scene.__name__: scene
+    for scene in (explorer, click, values, wrong_rule, course, workbench, timeline)
 }
 
 

@@ -185,3 +185,10 @@ def test_a_hostile_name_stays_text_on_every_page(open_screen):
             for trace in figure["data"]:
                 trace.pop("customdata", None)  # It is sent back, and never shown.
             assert "<img" not in str(figure)
+
+
+def test_the_preset_menu_offers_ring_attention(open_screen):
+    program, mesh = tiny_program("llama"), hp.Mesh(cp=2)
+    screen = open_screen(program, hp.Plan(mesh))
+    screen.use("Apply preset", attention="ring")
+    assert screen.plan == hp.preset(program, mesh, context="cp", attention="ring")

@@ -49,7 +49,9 @@ class SizeRanges:
         if held := full and self._held_from_above(full):
             return held
         found = {name: each for name in self.traced if len(each := self._range(name)) > 1}
-        return found if len(found) < 2 else self._held_from_above(found) or dict([*found.items()][:1])
+        return (
+            found if len(found) < 2 else self._held_from_above(found) or dict([*found.items()][:1])
+        )
 
     def _held_from_above(self, box: Ranges) -> Ranges:
         """`box` if it holds, if need be without its least sizes; or else nothing."""

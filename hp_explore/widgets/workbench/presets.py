@@ -7,6 +7,7 @@ from typing import Any
 from hp_explore.graph.program import Program
 from hp_explore.layout import Mesh
 from hp_explore.plan import Plan
+from hp_explore.planning.standard.record import ATTENTION_WORDS
 from hp_explore.views.html.markup import Child, button, do, menu, tag
 from hp_explore.widgets.plan_edits import with_rules_of
 from hp_explore.widgets.registry import action, pane
@@ -51,6 +52,8 @@ def usual_roles(mesh: Mesh) -> dict[str, str | None]:
 def preset_name(mesh: Mesh, options: Mapping[str, Any]) -> str:
     parts = [f"{role} {mesh.shape[options[role]]}" for role in _ROLES if options.get(role)]
     extras = ["sequence"] if options.get("sequence") else []
+    if options.get("attention", "ulysses") != "ulysses":
+        extras.append(f"{ATTENTION_WORDS[options['attention']]} attention")
     if zero := options.get("zero"):
         extras.append("FSDP" if zero == 3 else f"ZeRO-{zero}")
     return ", ".join([" × ".join(parts) or "no roles", *extras])
@@ -73,6 +76,7 @@ def preset_menu(session: Session) -> Child:
     options = form.options if form.mesh_axes == tuple(mesh.shape) else usual_roles(mesh)
     axes = {"": "none"} | {name: f"{name} ({size})" for name, size in mesh.shape.items()}
     stages = {str(stage): text for stage, text in enumerate(_ZERO)}
+    attention = options.get("attention") or "ulysses"
     sequence = tag(
         "input", type="checkbox", name="sequence", checked=options.get("sequence", False)
     )
@@ -84,6 +88,7 @@ def preset_menu(session: Session) -> Child:
         ],
         labelled("ZeRO stage", _select("zero", stages, str(options.get("zero", 0)))),
         labelled("Sequence parallel", sequence),
+        labelled("Context's attention", _select("attention", ATTENTION_WORDS, attention)),
         tag("button", "Apply preset", type="submit", cls="primary"),
         data_do=do("apply_preset"),
         data_place="preset",
@@ -118,12 +123,15 @@ def _open_when_made(session: Session, name: str, make: Callable[[], Plan], place
 
 
 @action
-def apply_preset(session: Session, zero: str = "0", sequence: bool = False, **roles: str) -> None:
+def apply_preset(
+    session: Session, zero: str = "0", sequence: bool = False, attention: str = "", **roles: str
+) -> None:
     from hp_explore.planning.presets import preset, without_warnings
 
     program, mesh, form = session.program, session.plan.mesh, session.state(PresetForm)
     options: dict[str, Any] = {role: roles.get(role) or None for role in _ROLES}
     options |= {"zero": int(zero), "sequence": sequence}
+    options |= {"attention": attention} if attention and options["context"] else {}
     form.mesh_axes, form.options = tuple(mesh.shape), options
     old, step = session.plan, dict[str, Any](precision=session.plan.precision)
     if old.pipeline and options["pipeline"]:
