@@ -7,6 +7,7 @@ from torch import nn
 
 import hp_explore as hp
 from hp_explore.targets.common import limits
+from hp_explore.targets.common.rounding import computing_in_float64
 from tests.support.runs import MLP, megatron, with_body
 
 DTYPES = [torch.float64, torch.float32, torch.bfloat16, torch.float16]
@@ -190,3 +191,12 @@ def test_a_small_term_that_a_large_one_absorbs_passes(run_both):
     right, wrong = run_both(absorbed, args, plan, lambda x: x * 1.02, 8)
     assert_told_apart(right, wrong)
     assert "own rounding" in right.notes[0]
+
+
+@pytest.mark.parametrize("shapes", [((12, 8), (3, 8, 4)), ((3, 4, 8), (8, 12)), ((4, 12), (12, 8))])
+def test_grouped_products_are_repeated_in_float64_too(shapes):
+    (a, b), ends = map(torch.randn, shapes), torch.tensor([4, 4, 12], dtype=torch.int32)
+    with computing_in_float64(True):
+        wide, tiny = (torch._grouped_mm(a * (1 + x), b, ends) for x in (0, 1e-12))
+    torch.testing.assert_close(wide.float(), torch._grouped_mm(a, b, ends))
+    assert 0 < (wide - tiny).abs().max() < 1e-10

@@ -1,6 +1,7 @@
 """Telling rounding from an error: the same calls in float64, or on inputs perturbed by ULPs."""
 
 import contextlib
+import itertools
 from typing import Any
 
 import torch
@@ -40,14 +41,33 @@ class _Float64(DispatchMode):
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         args, kwargs = substitute((args, kwargs or {}), cast_floats)
+        if func is torch.ops.aten._grouped_mm.default:
+            return _grouped_product(*args, **kwargs)
         try:
             result = func(*args, **kwargs)
-        except RuntimeError:  # Some kernels, such as grouped products, have no float64 form.
+        except RuntimeError:  # Some kernels have no float64 form.
             if func.is_view or written_arguments(func, args, kwargs):
                 raise
             args, kwargs = substitute((args, kwargs), lambda x: cast_floats(x, torch.float32))
             result = func(*args, **kwargs)
         return tree_map_only(torch.Tensor, cast_floats, result)
+
+
+def _grouped_product(
+    a: torch.Tensor, b: torch.Tensor, offs: Any = None, bias: None = None, out_dtype: Any = None
+) -> torch.Tensor:
+    """`grouped_mm`, which has no float64 form. In float32, its rounding would pass for an error."""
+    if offs is None:
+        return a @ b
+    groups = [slice(*ends) for ends in itertools.pairwise([0, *offs.tolist()])]
+    if a.ndim == b.ndim:
+        return torch.stack([a[:, group] @ b[group] for group in groups])
+    if a.ndim == 3:
+        return _grouped_product(b.T, a.mT, offs).T.contiguous()
+    result = a.new_zeros(len(a), b.size(-1))
+    for group, matrix in zip(groups, b, strict=True):
+        result[group] = a[group] @ matrix
+    return result
 
 
 def shrunk(tensor: torch.Tensor, fraction: float) -> torch.Tensor:
