@@ -6,6 +6,7 @@ from typing import Any
 
 from hp_explore.capture.calls.assumptions import Assumptions
 from hp_explore.capture.calls.ragged import with_idle_experts
+from hp_explore.capture.calls.shape_prop import shared_trials
 from hp_explore.errors import TraceError
 from hp_explore.graph.program import Program
 
@@ -37,9 +38,12 @@ def checked_trace(attempt: Attempt, may_coarsen: bool) -> Program:
 def _folds(program: Program, assumed: Assumptions, attempt: Attempt) -> bool:
     if not set(program.calls).isdisjoint(assumed.coarse_splits):
         return False
-    with contextlib.suppress(TraceError):  # The code may count its chunks.
-        return _calls(attempt(Assumptions(pieces=3, is_repeat=True))) == _calls(program)
-    return False
+    places, known = {call.spans[-1:] for call in assumed.coarse_splits}, shared_trials().folding
+    if not places <= known:
+        with contextlib.suppress(TraceError):  # The code may count its chunks.
+            if _calls(attempt(Assumptions(pieces=3, is_repeat=True))) == _calls(program):
+                known |= places
+    return places <= known
 
 
 def _calls(program: Program) -> list[Any]:

@@ -15,6 +15,7 @@ from hp_explore.codegen.file.torch_storage import TorchStorage
 from hp_explore.codegen.file.training import StepText
 from hp_explore.codegen.guards.accepted_calls import accepted_calls
 from hp_explore.codegen.guards.other_calls import calls_to_export, on_one_microbatch
+from hp_explore.codegen.guards.other_sizes import OtherSizes
 from hp_explore.codegen.select import Selector
 from hp_explore.errors import ExploreError
 from hp_explore.graph.gc_pause import collector_paused
@@ -77,18 +78,20 @@ def _is_stored_alike(one: ExportedCall, other: ExportedCall) -> bool:
 
 def _with_guards(calls: Sequence[ExportedCall]) -> list[ExportedCall]:
     """The calls with what each accepts, and again at a microbatch's size where that is needed."""
-    found, small = [], []
-    for call in calls:
+    found, small, checked = list[ExportedCall](), list[ExportedCall](), list[OtherSizes]()
+    for call in reversed(calls):  # The traced call may be the start of another, and so comes last.
         try:
-            call.accepted = accepted_calls(call.selector)
+            call.accepted = accepted_calls(call.selector, checked)
         except ExploreError:
             if call is calls[0]:
                 raise
             continue
-        found.append(call)
+        found.insert(0, call)
         ranks = call.selector.ranks
         if ranks.plan.microbatches > 1 and not call.accepted.takes_microbatches:
             with contextlib.suppress(ExploreError):
                 selector = Selector(on_one_microbatch(ranks), call.selector.namespace)
-                small.append(ExportedCall(selector, accepted_calls(selector, fixed=("batch",))))
+                small.insert(
+                    0, ExportedCall(selector, accepted_calls(selector, checked, fixed=("batch",)))
+                )
     return found + [each for each in small if _is_stored_alike(each, calls[0])]

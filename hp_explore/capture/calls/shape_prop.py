@@ -85,6 +85,7 @@ class _Trials:
     known: dict[Hashable, CallEffects] = field(default_factory=dict)
     ops: dict[Hashable, Op] = field(default_factory=dict)
     unhashable: list[Any] = field(default_factory=list)
+    folding: set[Hashable] = field(default_factory=set)  # Loops that do not count their chunks.
 
 
 _shared: ContextVar[_Trials | None] = ContextVar("shared", default=None)
@@ -100,11 +101,15 @@ def trials_shared() -> Iterator[None]:
         _shared.reset(token)
 
 
+def shared_trials() -> _Trials:
+    return _shared.get() or _Trials()
+
+
 class Evaluator:
     def __init__(self, make_real: Callable[[Traced, str], torch.Tensor], is_one_op: bool) -> None:
         self._make_real = make_real
         self._is_one_op = is_one_op  # Then it runs on real tensors up to a larger size.
-        trials = (None if is_one_op else _shared.get()) or _Trials()
+        trials = _Trials() if is_one_op else shared_trials()
         self._known, self._ops, self._unhashable = trials.known, trials.ops, trials.unhashable
 
     def evaluate(

@@ -16,13 +16,19 @@ from hp_explore.errors import PlanError
 from hp_explore.graph.program import Program, Value
 
 
-def accepted_calls(selector: Selector, fixed: Collection[str] = ()) -> AcceptedCalls:
+def accepted_calls(
+    selector: Selector, earlier: list[OtherSizes], fixed: Collection[str] = ()
+) -> AcceptedCalls:
+    """`earlier` has the checks of the file's other calls, which spare it work. It adds its own."""
     program = selector.ranks.program
     if is_operator(program.root.callee):
         return AcceptedCalls()
     _refuse_tensors_in_objects(program)
-    other_sizes = OtherSizes(selector, fixed)
+    other_sizes = OtherSizes(selector, earlier[0].validated if earlier else {}, fixed)
     state = StateGuards(selector, other_sizes)
+    for longer in earlier:
+        other_sizes.follow(longer)
+    earlier.append(other_sizes)
     formulas, ranks = other_sizes.formulas, selector.ranks
     ranges = SizeRanges(
         other_sizes.traced, other_sizes.sample, ranks.mesh.size, steps_of_sizes(ranks)

@@ -21,7 +21,7 @@ from hp_explore.codegen.emit.reshard_calls import reshard_text
 from hp_explore.codegen.file.loss import counts_text, loss_of
 from hp_explore.codegen.file.parallelize import is_random
 from hp_explore.codegen.file.storage import StorageLines
-from hp_explore.codegen.guards.resize_ir import resize_ir
+from hp_explore.codegen.guards.resize_ir import can_be_resized, resize_ir
 from hp_explore.codegen.guards.size_formulas import SizeFormulas
 from hp_explore.codegen.guards.size_ranges import ENDS, Sizes
 from hp_explore.codegen.modules.containers import leaves
@@ -41,6 +41,8 @@ from hp_explore.inference.steps import Compute, RankProgram, Reshard, all_steps
 from hp_explore.layout.split import ZIGZAG, Split, axes_of, is_even, piece_count, ways
 
 _MOST_COMPARED_ELEMENTS = 4096
+# What Python decided in each forward that passed validation. A file's calls share most modules.
+Validated = dict[object, list[Decision]]
 
 
 class Watched(NamedTuple):
@@ -50,7 +52,10 @@ class Watched(NamedTuple):
 
 
 class OtherSizes:
-    def __init__(self, selector: Selector, fixed: Collection[str] = ()) -> None:
+    def __init__(
+        self, selector: Selector, validated: Validated, fixed: Collection[str] = ()
+    ) -> None:
+        self.validated = validated
         self.selector, self.ranks, self.program = selector, selector.ranks, selector.ranks.program
         self.names = _named_dimensions(self.program)
         self.accepted: list[Program] = []  # Those that the code was found to be right for.
@@ -64,6 +69,9 @@ class OtherSizes:
         self._watch_options = {"hashable": False, "follows_len": False}
         self.formulas = SizeFormulas(self.traced)
         self._is_weighed = self.ranks.plan.microbatches > 1  # Then `loss_counts` must hold too.
+        self._samples: dict[object, list[Decision] | None] = {}
+        self._longer: OtherSizes | None = None
+        self._decided: set[object] | None = None  # The places where the traced call does, by size.
         self._arrangement = _arrangement(selector, self._is_weighed)
 
     def _splits(self, name: str) -> Iterator[tuple[int, Split]]:
@@ -95,6 +103,7 @@ class OtherSizes:
             self._watch_options = {"hashable": hashable, "follows_len": watch.called_len}
             if again is not None:
                 is_same = _calls_of(again) == _calls_of(self.program)
+                self._decided = {each[:3] for each in watch.log.decisions}
                 return Watched(again, watch, tracked) if is_same else None
         return None
 
@@ -102,8 +111,28 @@ class OtherSizes:
         one, other = self._trace(), self._trace()
         return one is None or other is None or _calls_of(one) == _calls_of(other)
 
+    def follow(self, longer: "OtherSizes") -> None:
+        """Takes the samples of a call that runs the same code and then goes on, as to a loss."""
+        ours, theirs = (_steps_made(each.selector.ranks) for each in (self, longer))
+        root = self.selector.calls.root
+        if (
+            theirs[: len(ours)] == ours
+            and not (root.region.reads_size or self.selector.is_printed(root))
+            and (self.traced, self.ways) == (longer.traced, longer.ways)
+            and _texts(self.selector) == _texts(longer.selector)
+            and self._decided is not None
+            and self._decided <= (longer._decided or set())
+        ):
+            self._longer, self.formulas, self.accepted = longer, longer.formulas, longer.accepted
+
     def sample(self, sizes: Sizes) -> list[Decision] | None:
         """Python's decisions by size when a rank has `sizes`, or None if the code is wrong."""
+        if (key := tuple(sizes.items())) not in self._samples:
+            known = self._longer._samples.get(key) if self._longer else None
+            self._samples[key] = self._sample(sizes) if known is None else known
+        return self._samples[key]
+
+    def _sample(self, sizes: Sizes) -> list[Decision] | None:
         unsharded = {name: size * self.ways[name] for name, size in sizes.items()}
         calls = self.program.calls
         guards = [call for call in calls if not call.results and not holds_for_any_values(call)]
@@ -152,7 +181,7 @@ class OtherSizes:
             lambda again: partition(again, plan),
         ]
         before = len(watch.log.decisions)
-        for inferred in tries[bool(self.ranks.pipeline) :]:
+        for inferred in tries[not can_be_resized(self.ranks) :]:
             del watch.log.decisions[before:]
             with contextlib.suppress(ExploreError, Rejected):
                 other = Selector(inferred(program), self.selector.namespace)
@@ -207,9 +236,37 @@ class OtherSizes:
         if not set(theirs.named_devices) <= set(ours.named_devices):
             return False
         is_same_code = theirs.training == ours.training and not theirs.reads_size
-        if not (is_same_code and _steps_of(resized_call) == _steps_of(call)):
+        steps, decisions = _steps_of(resized_call), watch.log.decisions
+        if is_same_code and steps == _steps_of(call):
+            return True
+        code = id(call.module), self.selector.rewrite(call).text, theirs.training
+        key = *code, repr(steps), _data_flow(resized_call), *self._watch_options.values()
+        if key in self.validated:
+            decisions += self.validated[key]
+        else:
+            before = len(decisions)
             validate(resized_call, selection.make, make_tracer=watch.tracer)
+            self.validated[key] = decisions[before:]
         return True
+
+
+def _steps_made(ranks: RankProgram) -> list[object]:
+    steps = (step for step in all_steps(ranks.steps) if isinstance(step, Compute | Reshard))
+    return [[(x.value.name, x.value.type, x.layout) for x in step.makes] for step in steps]
+
+
+def _texts(selector: Selector) -> list[tuple[str, str]]:
+    """The code of each module but the model's own."""
+    inner = ((call, first) for call, first in selector.in_use() if call.parent)
+    return [(call.region.name, selector.rewrite(first).text) for call, first in inner]
+
+
+def _data_flow(call: ModuleCall) -> tuple[object, ...]:
+    """The type and layout of each tensor that a call's steps take and give, and which are one."""
+    numbers: dict[object, int] = {}
+    held = [*call.arguments.values(), *call.results.values()]
+    held += [local for item in call.items for local in (*item.reads, *item.makes)]
+    return tuple((numbers.setdefault(x, len(numbers)), x.value.type, x.layout) for x in held)
 
 
 def _steps_of(call: ModuleCall) -> list[Any]:

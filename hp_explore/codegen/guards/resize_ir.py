@@ -23,6 +23,16 @@ from hp_explore.rules.from_plans import with_rules
 from hp_explore.rules.rule import Rule
 
 
+def can_be_resized(ranks: RankProgram) -> bool:
+    """Not if it has guards, branches, stages or expert dispatch."""
+    return not ranks.pipeline and all(
+        isinstance(step, Enter | Leave)
+        or (isinstance(step, Compute) and step.results)
+        or (isinstance(step, Reshard) and not step.offsets)
+        for step in ranks.steps
+    )
+
+
 def resize_ir(ranks: RankProgram, program: Program) -> RankProgram:
     """`ranks` for a program that makes the same calls at other sizes, if the rules allow it."""
     return _Resizer(ranks, with_rules(program, ranks.plan.rules)).resized()
@@ -77,10 +87,9 @@ class _Resizer:
         region = self.counterpart(step.region)
         if isinstance(step, Enter | Leave):
             return replace(step, region=region)
-        if isinstance(step, Compute) and step.results:
+        if isinstance(step, Compute):
             return self.compute(step)
-        if not isinstance(step, Reshard) or step.offsets:
-            raise Rejected("it has guards, branches, stages or expert dispatch")
+        assert isinstance(step, Reshard)
         source, target = self.local(step.source), self.local(step.target)
 
         def rerouted(hops: Route) -> Route:

@@ -6,7 +6,6 @@ they did not, the range is divided where the first decision flips, and each part
 """
 
 import bisect
-import functools
 import math
 import operator
 import os
@@ -39,7 +38,7 @@ class _Flip(NamedTuple):
 class SizeRanges:
     def __init__(self, traced: Sizes, sample: Sample, devices: int, steps: Sizes) -> None:
         self.traced, self.devices, self.steps = traced, devices, steps
-        self._sample = functools.cache(lambda sizes: sample(dict(sizes)))
+        self._at = sample
         self._reasons: dict[str, Decision] = {}
         self._splits_left = 0
 
@@ -85,9 +84,6 @@ class SizeRanges:
     def hold(self, ranges: Ranges) -> bool:
         self._splits_left = _MOST_SPLITS
         return self._hold({name: range(n, n + 1) for name, n in self.traced.items()} | ranges)
-
-    def _at(self, sizes: Sizes) -> Sequence[Decision] | None:
-        return self._sample(tuple(sizes.items()))
 
     def _hold(self, box: Ranges) -> bool:
         least, most = ({name: each[end] for name, each in box.items()} for end in (0, -1))

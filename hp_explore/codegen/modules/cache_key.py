@@ -35,7 +35,7 @@ def cache_key(call: ModuleCall, is_called: Callable[[ModuleCall], bool]) -> Hash
     def step(item: Item) -> Hashable:
         if isinstance(item, Compute):
             made = (*map(held, item.operands), *map(held, item.results))
-            return item.call.op, item.local, item.split, *made, *map(id, item.call.spans)
+            return item.call.op, _local(item), item.split, *made, *map(id, item.call.spans)
         if isinstance(item, Reshard):
             return item.forward, item.backward, item.regather, held(item.source), held(item.target)
         if not isinstance(item, ModuleCall):
@@ -60,6 +60,13 @@ def cache_key(call: ModuleCall, is_called: Callable[[ModuleCall], bool]) -> Hash
         region.training,
         *map(_state, region.state),
     )
+
+
+def _local(step: Compute) -> Hashable:
+    """Layers that were inferred apart have equal local calls, which are not the same object."""
+    local = step.local
+    is_as_traced = local.args is step.call.op.args and local.kwargs is step.call.op.kwargs
+    return local.fn, None if is_as_traced else repr((local.args, local.kwargs))
 
 
 def _state(read: StateRead) -> Hashable:

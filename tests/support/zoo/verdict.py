@@ -14,7 +14,7 @@ from hp_explore.inference.analysis.program_facts import facts_of
 from tests.support.exported import tensors
 from tests.support.shards import assert_holds
 
-VERDICTS = ("works", "refused", "wrong", "crashed", "not runnable")
+VERDICTS = ("works", "refused", "not checked", "wrong", "crashed", "not runnable")
 MESH = hp.Mesh(dp=2, tp=2)
 LEAST_SHARDED = 0.9
 
@@ -53,7 +53,7 @@ def verdict_on(build, target="local"):
         sharded = hp.infer(program, hp.preset(program, MESH, data="dp", tensor="tp"))
         run = sharded.run(target=target, backward=_differentiates(model, output))
         if not run.ok:
-            return Verdict("wrong", str(run.mismatch))
+            return Verdict(run.outcome, str(run.mismatch or run.summary))
         assert_holds(run.fetch(0), sharded.outputs[0], output.detach())
     except ExploreError as error:
         return Verdict("refused", _described(error))
