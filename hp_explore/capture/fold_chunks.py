@@ -57,6 +57,7 @@ def fold_chunks(program: Program) -> None:
             and all(inner.isdisjoint(call.operands) for call in chain.new)
             and all(c is join or c in chain.old for v in inner for c in read_by.get(v, ()))
         ):
+            program.chunk_loops |= {(span.file, span.function) for span in join.spans[-1:]}
             last = chain.new[-1]
             result.name, result.producer, last.results = unsplit.value.name, last, (result,)
             instead |= {call: [] for call in chain.old} | {join: chain.new}

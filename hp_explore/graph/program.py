@@ -230,6 +230,8 @@ class Program:
     # What a plan's precision casts parameters and inputs to. A parameter's `data` stays as it is.
     compute_dtype: torch.dtype | None = None
     kv_cache: KVCache = KVCache()
+    # The files and functions whose loops over chunks were recorded as one pass.
+    chunk_loops: frozenset[tuple[str, str]] = frozenset()
     analyses: Analyses = field(default_factory=Analyses, init=False)
 
     @property

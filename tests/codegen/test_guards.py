@@ -90,6 +90,40 @@ for _name, _case in SIZE_READS.items():
     JOBS[f"size: {_name}"] = functools.partial(reads_a_size, *_case)
 
 
+class Deep(nn.Module):
+    """Eight layers that do the same at the traced size. `late` is what differs at others."""
+
+    def __init__(self, late):
+        super().__init__()
+        layer = net("y.cumsum(1) if x.size(1) > self.limit and self.mixes else y")
+        self.layers = nn.ModuleList(layer(limit=64, mixes=False) for _ in range(8))
+        self.layers[6].mixes = late != "nothing"
+        self.layers[6].limit = 32 if late == "limit" else 64
+        self.doubles = late == "the loop"
+        self.layers[6].mixes &= not self.doubles
+
+    def forward(self, x):
+        for number, layer in enumerate(self.layers):
+            x = layer(x * 2 if self.doubles and number == 6 and x.size(1) > 64 else x)
+        return x
+
+
+def a_late_layer_differs(late):
+    made = export(Deep(late), BY_SEQUENCE)
+
+    def run(rank):
+        model = made.parallelized()[1]
+        assert outcome(made, rank, model, made.model, sequences(6, 16)) == "right"
+        found = [outcome(made, rank, model, made.model, sequences(4, n)) for n in (40, 100, 200)]
+        assert ("refused" in found) == (late != "nothing")
+
+    return run
+
+
+for _late in ("nothing", "flag", "limit", "the loop"):
+    JOBS[f"a late layer: {_late}"] = functools.partial(a_late_layer_differs, _late)
+
+
 def changed(path, value):
     def change(model):
         scope = {"model": model, "GLOBALS": type(model).forward.__globals__}

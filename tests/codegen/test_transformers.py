@@ -75,6 +75,22 @@ def at_other_sizes(family):
     return lambda rank: export.check(rank, export.example, *calls)
 
 
+def deep_and_padded():
+    """Sizes are checked on its first layer alone, and its loop over the layers is printed."""
+
+    def padded(batch, tokens):
+        mask = (torch.arange(tokens) < torch.randint(2, tokens, (batch, 1))).long()
+        return (), call(batch, tokens)[1] | {"attention_mask": mask}
+
+    program = hp.trace(tiny("llama", num_hidden_layers=6)[0], *padded(4, 8))
+    plan = hp.preset(program, hp.Mesh(**GRID), **TENSOR)
+    export, others = (
+        Export(hp.infer(program, plan), other_sizes=True),
+        [padded(6, 20), padded(2, 5)],
+    )
+    return lambda rank: export.check(rank, export.example, *others)
+
+
 def long_context_at_other_sizes(attention):
     def labelled(batch, tokens):
         _, given = call(batch, tokens)
@@ -129,7 +145,7 @@ def runs_on_a_torch_schedule(schedule):
 
 
 JOBS = {
-    "llama at other sizes": lambda: at_other_sizes("llama"),
+    "a deep llama, padded, at other sizes": deep_and_padded,
     "gpt2 at other sizes": lambda: at_other_sizes("gpt2"),
     "llama, sequence parallel with ZeRO 3": lambda: (
         Export(sharded("llama", "sequence, ZeRO 3")).check

@@ -31,6 +31,7 @@ class Decision(NamedTuple):
     right: Any = 0
     divisions: tuple[Division, ...] = ()
     grows: bool = True  # Neither side falls when the batch or the sequence grows.
+    function: str = ""
 
 
 @dataclass
@@ -154,7 +155,9 @@ def _decide(provenance: Provenance, test: Any, left: Any, right: Any = 0) -> Non
         while frame.f_back and not is_shown(frame.f_code.co_filename):
             frame = frame.f_back
         where = frame.f_code.co_filename, frame.f_lineno
-        decision = Decision(*where, test, left, right, provenance.divisions, provenance.grows)
+        decision = Decision(
+            *where, test, left, right, provenance.divisions, provenance.grows, frame.f_code.co_name
+        )
         provenance.log.decisions.append(decision)
 
 

@@ -1,19 +1,30 @@
 """Collects what an exported file accepts besides the traced call, or refuses the model."""
 
 import functools
-from collections.abc import Collection
+from collections.abc import Callable, Collection
+from typing import NamedTuple
 
 from hp_explore.capture.record import is_operator
 from hp_explore.codegen.file.contents import AcceptedCalls
 from hp_explore.codegen.guards.conditions import unchecked_conditions
 from hp_explore.codegen.guards.equal_shards import axes_needing_equal_shards
+from hp_explore.codegen.guards.first_layers import first_layers
 from hp_explore.codegen.guards.other_sizes import OtherSizes, steps_of_sizes
-from hp_explore.codegen.guards.size_ranges import SizeRanges
+from hp_explore.codegen.guards.size_formulas import SizeFormulas
+from hp_explore.codegen.guards.size_ranges import Ranges, SizeRanges
 from hp_explore.codegen.guards.state_guards import StateGuards
 from hp_explore.codegen.modules.containers import holds_tensors, is_plain, leaves
 from hp_explore.codegen.select import Selector
 from hp_explore.errors import PlanError
-from hp_explore.graph.program import Program, Value
+from hp_explore.graph.program import Program, StateRead, Value
+
+
+class _Checked(NamedTuple):
+    sizes: Ranges
+    why_fixed: str
+    any_mode: bool
+    formulas: SizeFormulas
+    reads: list[StateRead]  # At those other sizes, and in the other mode.
 
 
 def accepted_calls(
@@ -24,36 +35,48 @@ def accepted_calls(
     if is_operator(program.root.callee):
         return AcceptedCalls()
     _refuse_tensors_in_objects(program)
-    other_sizes = OtherSizes(selector, earlier[0].validated if earlier else {}, fixed)
-    state = StateGuards(selector, other_sizes)
-    for longer in earlier:
-        other_sizes.follow(longer)
-    earlier.append(other_sizes)
-    formulas, ranks = other_sizes.formulas, selector.ranks
-    ranges = SizeRanges(
-        other_sizes.traced, other_sizes.sample, ranks.mesh.size, steps_of_sizes(ranks)
-    )
-    sizes = ranges.widest()
-    if formulas.varying() and not (ranges.holds_inside(sizes) and formulas.are_whole(sizes)):
-        sizes = {}
+    validated = earlier[0].validated if earlier else {}
+    whole = OtherSizes(selector, validated, fixed)
+    state, checked = StateGuards(selector, whole), None
+    if first := first_layers(selector):
+        short = OtherSizes(first.selector, validated, fixed)
+        if short.with_state_tracked(()) and short.decided == whole.decided:
+            checked = _checked(short, earlier)
+            reads = first.in_every_layer(checked.reads)
+            checked = None if reads is None else checked._replace(reads=reads)
+    sizes, why_fixed, any_mode, formulas, reads = checked or _checked(whole, earlier)
+    edit: Callable[[str], str] = functools.partial(formulas.for_any_size, ranges=sizes)
     names = {
         value: {dim: name for dim, name in enumerate(named) if name and name in sizes}
-        for value, named in other_sizes.names.items()
+        for value, named in whole.names.items()
     }
-    any_mode = other_sizes.other_mode_holds()
     return AcceptedCalls(
         names,
         sizes,
-        ranges.why_fixed(sizes),
+        why_fixed,
         axes_needing_equal_shards(selector, names, formulas.varying()),
         any_mode,
-        state.settings(other_sizes.accepted),
+        state.settings(reads),
         state.caches(),
         state.unset(),
         unchecked_conditions(selector),
-        other_sizes.traced.get("batch", 0) / ranks.plan.microbatches in sizes.get("batch", ()),
-        functools.partial(formulas.for_any_size, ranges=sizes),
+        whole.traced.get("batch", 0) / selector.ranks.plan.microbatches in sizes.get("batch", ()),
+        functools.partial(first.edited, edit) if first and checked else edit,
     )
+
+
+def _checked(other: OtherSizes, earlier: list[OtherSizes]) -> _Checked:
+    for longer in earlier:
+        other.follow(longer)
+    earlier.append(other)
+    formulas, ranks = other.formulas, other.ranks
+    ranges = SizeRanges(other.traced, other.sample, ranks.mesh.size, steps_of_sizes(ranks))
+    sizes = ranges.widest()
+    if formulas.varying() and not (ranges.holds_inside(sizes) and formulas.are_whole(sizes)):
+        sizes = {}
+    any_mode = other.other_mode_holds()
+    reads = [read for program in other.accepted for read in program.state.reads]
+    return _Checked(sizes, ranges.why_fixed(sizes), any_mode, formulas, reads)
 
 
 def _refuse_tensors_in_objects(program: Program) -> None:

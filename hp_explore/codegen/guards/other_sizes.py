@@ -33,6 +33,7 @@ from hp_explore.errors import ExploreError
 from hp_explore.graph.mask_shortcuts import holds_for_any_values
 from hp_explore.graph.program import Operand, Program, StateRead, Value
 from hp_explore.graph.pytree import flat
+from hp_explore.graph.spans import is_in_library
 from hp_explore.graph.walk import ancestors
 from hp_explore.inference import partition
 from hp_explore.inference.analysis.dimension_names import dimension_names
@@ -71,7 +72,7 @@ class OtherSizes:
         self._is_weighed = self.ranks.plan.microbatches > 1  # Then `loss_counts` must hold too.
         self._samples: dict[object, list[Decision] | None] = {}
         self._longer: OtherSizes | None = None
-        self._decided: set[object] | None = None  # The places where the traced call does, by size.
+        self.decided: set[object] | None = None  # The places where the traced call does, by size.
         self._arrangement = _arrangement(selector, self._is_weighed)
 
     def _splits(self, name: str) -> Iterator[tuple[int, Split]]:
@@ -103,7 +104,7 @@ class OtherSizes:
             self._watch_options = {"hashable": hashable, "follows_len": watch.called_len}
             if again is not None:
                 is_same = _calls_of(again) == _calls_of(self.program)
-                self._decided = {each[:3] for each in watch.log.decisions}
+                self.decided = {each[:3] for each in watch.log.decisions}
                 return Watched(again, watch, tracked) if is_same else None
         return None
 
@@ -120,8 +121,8 @@ class OtherSizes:
             and not (root.region.reads_size or self.selector.is_printed(root))
             and (self.traced, self.ways) == (longer.traced, longer.ways)
             and _texts(self.selector) == _texts(longer.selector)
-            and self._decided is not None
-            and self._decided <= (longer._decided or set())
+            and self.decided is not None
+            and self.decided <= (longer.decided or set())
         ):
             self._longer, self.formulas, self.accepted = longer, longer.formulas, longer.accepted
 
@@ -158,8 +159,13 @@ class OtherSizes:
             for part in (decisions[:count], decisions[count:])
         )
         alike = on_model & on_shards
+        # A library's chunks give the same calls however many there are.
+        chunking = {place for place in self.program.chunk_loops if is_in_library(place[0])}
         return [
-            each for each in decisions if each.test is not rounds or each.divisions not in alike
+            each
+            for each in decisions
+            if each.test is not rounds or each.divisions not in alike
+            if (each.file, each.function) not in chunking
         ]
 
     def other_mode_holds(self) -> bool:
@@ -236,8 +242,8 @@ class OtherSizes:
         if not set(theirs.named_devices) <= set(ours.named_devices):
             return False
         is_same_code = theirs.training == ours.training and not theirs.reads_size
-        steps, decisions = _steps_of(resized_call), watch.log.decisions
-        if is_same_code and steps == _steps_of(call):
+        steps, decisions = steps_of(resized_call), watch.log.decisions
+        if is_same_code and steps == steps_of(call):
             return True
         code = id(call.module), self.selector.rewrite(call).text, theirs.training
         key = *code, repr(steps), _data_flow(resized_call), *self._watch_options.values()
@@ -269,7 +275,7 @@ def _data_flow(call: ModuleCall) -> tuple[object, ...]:
     return tuple((numbers.setdefault(x, len(numbers)), x.value.type, x.layout) for x in held)
 
 
-def _steps_of(call: ModuleCall) -> list[Any]:
+def steps_of(call: ModuleCall) -> list[Any]:
     """A call's steps without their tensors' sizes: all that matters to code that reads none."""
 
     def described(item: Any) -> Any:

@@ -13,7 +13,7 @@ from hp_explore.codegen.file.contents import StateValue
 from hp_explore.codegen.guards.other_sizes import OtherSizes
 from hp_explore.codegen.select import Selector
 from hp_explore.errors import PlanError
-from hp_explore.graph.program import Call, Program, StateRead
+from hp_explore.graph.program import Call, StateRead
 from hp_explore.graph.state_values import UNSET, any_like
 from hp_explore.inference.steps import Compute, steps_of_kind
 
@@ -102,10 +102,10 @@ class StateGuards:
                     "before tracing it."
                 )
 
-    def settings(self, others: Iterable[Program]) -> list[StateValue]:
-        """The state to compare, with what `others`, traced at other sizes or modes, read."""
+    def settings(self, others: Iterable[StateRead]) -> list[StateValue]:
+        """The state to compare, with what was read at other sizes or in the other mode."""
         found = {(read.module, read.path): read for read in self.reads}
-        for read in (read for program in others for read in program.state.reads):
+        for read in others:
             if not (read.changed or self._is_replaced(read)):
                 found.setdefault((read.module, read.path), read)
         guarded = [read for read in found.values() if not read.is_cache]

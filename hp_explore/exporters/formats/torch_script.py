@@ -35,6 +35,7 @@ from hp_explore.exporters.refusal import ExportError, refuse
 from hp_explore.graph.mask_shortcuts import MASKS
 from hp_explore.graph.program import Program, Value
 from hp_explore.inference import RankProgram
+from hp_explore.inference.steps import Reshard, steps_of_kind
 from hp_explore.layout.split import split_text
 from hp_explore.schedule.on_torch import (
     for_torch,
@@ -85,6 +86,8 @@ def _stock(planned: RankProgram) -> _Stock:
     """Raises `ExportError` if the model needs generated forwards."""
     if planned.pipeline or not isinstance(planned.program.root.callee, nn.Module):
         raise ExportError(TITLE, ["It takes one module, on every rank."])
+    if any(step.offsets for step in steps_of_kind(Reshard, planned.steps)):
+        raise ExportError(TITLE, ["It sends no tokens to experts."])  # Known without a trace.
     ranks, loss, vocabulary = _without_loss(for_torch(planned))
     found = hooked(ranks, one_tensor_axis(ranks, TITLE), TITLE, whole_step=True)
     refuse(TITLE, own_branches(ranks.program))
