@@ -4,10 +4,12 @@ The tests that need torchtitan or Megatron-LM are skipped unless those can be im
 """
 
 import functools
+import itertools
 import os
 import re
 import sys
 import textwrap
+import types
 import warnings
 
 import pytest
@@ -114,6 +116,7 @@ def stage_sizes(plan):
 @of("megatron")
 def test_megatron_validates_the_flags_and_makes_the_plan_s_stages(exported, monkeypatch):
     arguments = pytest.importorskip("megatron.training.arguments", exc_type=ImportError)
+    from megatron.core import parallel_state
     from megatron.core.transformer.transformer_block import get_num_layers_to_build
     from megatron.training.argument_utils import core_transformer_config_from_args
 
@@ -122,15 +125,21 @@ def test_megatron_validates_the_flags_and_makes_the_plan_s_stages(exported, monk
     assert int(words[1]) * int(words[3]) == plan.mesh.size
     monkeypatch.setattr(sys, "argv", words[words.index("pretrain_gpt.py") :])
     monkeypatch.setattr(arguments, "get_device_arch_version", lambda: 9)
+    card = types.SimpleNamespace(major=9, minor=0)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda *device: card)
     monkeypatch.setenv("WORLD_SIZE", str(plan.mesh.size))
     monkeypatch.setenv("CUDA_DEVICE_MAX_CONNECTIONS", "1")
     given = arguments.validate_args(arguments.parse_args())
+    given.apply_rope_fusion = False  # It needs Transformer Engine, which needs a GPU.
     config = core_transformer_config_from_args(given)
     assert given.micro_batch_size * given.data_parallel_size * plan.microbatches == BATCH
     if plan.pipeline:
         virtual = config.virtual_pipeline_model_parallel_size
-        places = [(v, rank) for v in (range(virtual) if virtual else [None]) for rank in range(2)]
-        assert [get_num_layers_to_build(config, *place) for place in places] == stage_sizes(plan)
+        sizes = []
+        for stage, rank in itertools.product(range(virtual) if virtual else [None], range(2)):
+            monkeypatch.setattr(parallel_state, "_MPU_PIPELINE_MODEL_PARALLEL_RANK", rank)
+            sizes.append(get_num_layers_to_build(config, stage, rank))
+        assert sizes == stage_sizes(plan)
 
 
 @of("torchtitan")
