@@ -31,15 +31,14 @@ import hp_explore as hp
 
 RANKS, LAYERS, WIDTH, HEAD, BATCH, TOKENS = 2, 4, 256, 32, 4, 64
 ROUNDS = 60
-COLUMNS, ROWS = ("query", "key", "value", "up"), ("out", "down")
+COLUMNS = ("attention.query", "attention.key", "attention.value", "up")
+ROWS = ("attention.out", "down")
 
 
-class Layer(nn.Module):
+class Attention(nn.Module):
     def __init__(self) -> None:
         super().__init__()
-        self.first_norm, self.second_norm = nn.LayerNorm(WIDTH), nn.LayerNorm(WIDTH)
         self.query, self.key, self.value, self.out = (nn.Linear(WIDTH, WIDTH) for _ in range(4))
-        self.up, self.down = nn.Linear(WIDTH, 4 * WIDTH), nn.Linear(4 * WIDTH, WIDTH)
 
     def attend(self, x: torch.Tensor) -> torch.Tensor:
         projected = (layer(x) for layer in (self.query, self.key, self.value))
@@ -47,7 +46,18 @@ class Layer(nn.Module):
         return F.scaled_dot_product_attention(q, k, v, is_causal=True).transpose(1, 2).flatten(2)
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        x = x + self.out(self.attend(self.first_norm(x)))
+        return self.out(self.attend(x))
+
+
+class Layer(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.first_norm, self.second_norm = nn.LayerNorm(WIDTH), nn.LayerNorm(WIDTH)
+        self.attention = Attention()
+        self.up, self.down = nn.Linear(WIDTH, 4 * WIDTH), nn.Linear(4 * WIDTH, WIDTH)
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        x = x + self.attention(self.first_norm(x))
         return x + self.down(F.gelu(self.up(self.second_norm(x))))
 
 
@@ -82,8 +92,8 @@ class MegatronLayer(Layer):
     group: dist.ProcessGroup
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        heads = self.attend(CopyToRanks.apply(self.first_norm(x), self.group))
-        x = x + self.summed(self.out, heads)
+        heads = self.attention.attend(CopyToRanks.apply(self.first_norm(x), self.group))
+        x = x + self.summed(self.attention.out, heads)
         hidden = F.gelu(self.up(CopyToRanks.apply(self.second_norm(x), self.group)))
         return x + self.summed(self.down, hidden)
 
@@ -115,13 +125,15 @@ def by_dtensor(model: nn.Sequential, mesh: DeviceMesh) -> nn.Module:
     return model
 
 
-def stepper(model: nn.Module, x: torch.Tensor) -> Callable[[], float]:
+def stepper(model: nn.Module, x: torch.Tensor, mesh: DeviceMesh) -> Callable[[], float]:
     optimizer = torch.optim.SGD(model.parameters(), lr=1e-3, foreach=False)
 
     def step() -> float:
         optimizer.zero_grad()
         loss = model(x).square().mean()
         loss.backward()
+        if "dp" in (mesh.mesh_dim_names or ()):  # The global loss, as `train_step` gives it.
+            dist.all_reduce(loss := loss.detach() / mesh["dp"].size(), group=mesh.get_group("dp"))
         optimizer.step()
         return loss.item()
 
@@ -153,8 +165,8 @@ def work(rank: int, folder: Path, device: str, axes: dict[str, int]) -> None:
     file = runpy.run_path(str(folder / "parallel.py"))
     ours = file["parallelize"](copy.deepcopy(model), mesh)
     peers = [by_hand] if "dp" in axes else [by_hand, by_dtensor]
-    steps = [by_train_step(file, ours, x) if "dp" in axes else stepper(ours, x)]
-    steps += [stepper(way(copy.deepcopy(model), mesh), x) for way in peers]
+    steps = [by_train_step(file, ours, x) if "dp" in axes else stepper(ours, x, mesh)]
+    steps += [stepper(way(copy.deepcopy(model), mesh), x, mesh) for way in peers]
     seconds: list[list[float]] = [[] for _ in steps]
     orders = itertools.cycle(itertools.permutations(zip(steps, seconds, strict=True)))
     for order in itertools.islice(orders, ROUNDS):

@@ -1,6 +1,7 @@
 """Hooks as the styles of `parallelize_module`."""
 
 import dataclasses
+from collections import Counter
 from collections.abc import Iterator
 
 from hp_explore.codegen.emit.expressions import RawSource, literal
@@ -18,7 +19,7 @@ from hp_explore.exporters.multiline import spread
 from hp_explore.exporters.refusal import refuse
 from hp_explore.graph.program import Call, Region, Value
 from hp_explore.graph.walk import readers
-from hp_explore.graph.wording import module_words
+from hp_explore.graph.wording import module_words, value_words
 from hp_explore.layout import Layout
 from hp_explore.layout.peers import axis_names
 
@@ -51,13 +52,14 @@ class Styles:
         # The hooks as the model's own code sees them: a DTensor shows its unsharded shape.
         self._seen = dict(hooked.hooks)
         self._unwrapped: dict[Region, str] = {}
+        self._reduced_once: set[Value] = set()
         reasons = []
         for region, hook in hooked.hooks.items():
             try:
                 self._add(region, hook)
             except LayoutError as error:
                 reasons.append(f"{module_words(region.name)}: {error}")
-        refuse(hooked.title, reasons)
+        refuse(hooked.title, [*reasons, *self._reduced_for_each_reader()])
         dataclasses.replace(hooked, hooks=self._seen).validate()
 
     def _add(self, region: Region, hook: Hook) -> None:
@@ -74,8 +76,17 @@ class Styles:
         if resharded or shared:
             keeps = resharded.keys() <= shared.keys()
             self.inputs[region.name] = _prepare_input(region, shared if keeps else resharded, keeps)
+            self._reduced_once.update(region.inputs[name] for name in shared if keeps)
         if resharded := {name: port for name, port in hook.outputs.items() if port.reshards}:
             self.outputs[region.name] = _prepare_output(region, resharded)
+
+    def _reduced_for_each_reader(self) -> Iterator[str]:
+        """The plan all-reduces the gradient of a shared input once, and each style would."""
+        columns = (x for x, hook in self._hooked.hooks.items() if hook.kind is ModuleKind.COLUMNS)
+        read = Counter(value for region in columns for value in region.inputs.values())
+        for value, count in read.items():
+            if count > 1 and value.type.requires_grad and value not in self._reduced_once:
+                yield f"{count} column-parallel layers read {value_words(value)}."
 
     def _parallel(self, region: Region, hook: Hook) -> Style:
         assert hook.kind is not None

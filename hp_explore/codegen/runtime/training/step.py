@@ -1,5 +1,6 @@
 """One training step: each microbatch's loss, weighed by its share of the global batch."""
 
+import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -84,6 +85,8 @@ class TrainingStep:
         pairs = zip(self.inputs, self.targets, strict=True)
         parts = [each | {"target": target[0]} if target else each for each, target in pairs]
         own = torch.tensor([float((count or rows_of)(each)) for each in parts], dtype=torch.float64)
+        if not count and self.is_even:  # Then the total is known without asking.
+            return own / (own.sum() * math.prod(MESH.shape[axis] for axis in self.axes))
         return own / reduced(own.sum(), self.axes).cpu()
 
     def loss(self, output: Any, index: int) -> torch.Tensor:
