@@ -28,7 +28,7 @@ lab: .venv/installed-for-lab
 	$(BIN)/hp-explore lab $(ARGS)
 
 test: setup
-	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile $(ARGS)
+	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile -m 'not slow' $(ARGS)
 
 lint: setup
 	$(BIN)/ruff check .

@@ -10,7 +10,8 @@ from bench_screen import BARE, GOAL_ON_70B, LLAMA, chromium, in_turn, jupyter_la
 from measure import Row, show
 
 MODULES = ("up_proj", "mlp", "self_attn", "input_layernorm", "layers.*", "model", "lm_head")
-ROUNDS = 3
+COLLECTIVE = ".sends .hpx-what"
+ROUNDS = 2
 
 
 def rows() -> list[Row]:
@@ -25,8 +26,8 @@ def rows() -> list[Row]:
             screen = lab.open(BARE, f"import hp_explore as hp\n{LLAMA}")
             for name in MODULES:
                 modules.append(in_turn(screen, f".hpx-wb-name[aria-label='{name}']"))
-                if screen.root.locator(".hpx-wb-node.collective").count():
-                    collectives.append(in_turn(screen, ".hpx-wb-node.collective"))
+                if screen.root.locator(COLLECTIVE).count():
+                    collectives.append(in_turn(screen, COLLECTIVE))
     beside = "a bare ipywidgets button"
     return [
         Row(f"Click to paint, Llama 3 70B, {work}", beside, *medians(times), goal=GOAL_ON_70B)

@@ -40,7 +40,8 @@ def make(tmp_path):
         (tmp_path / "log").write_text("")
         command = ["make", target, f"PYTHON={python}"]
         subprocess.run(command, cwd=tmp_path, env={"PATH": os.environ["PATH"]}, capture_output=True)
-        return [line.split()[-1] for line in (tmp_path / "log").read_text().splitlines()]
+        calls = map(str.split, (tmp_path / "log").read_text().splitlines())
+        return [words[0] if words[0] == "pytest" else words[-1] for words in calls]
 
     return run
 

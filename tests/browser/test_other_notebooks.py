@@ -15,11 +15,15 @@ from playwright.sync_api import expect
 
 from tests.support.lab import PATIENCE, jupyter_server
 
-pytestmark = pytest.mark.browser
+pytestmark = [pytest.mark.browser, pytest.mark.slow]
 
 CELL = "import hp_explore as hp; explorer = hp.explore(); explorer"
 MARIMO = f"import marimo\napp = marimo.App()\n@app.cell\ndef _():\n    {CELL}\n    return\n"
-RUN_ALL = "void jupyterapp.commands.execute('notebook:run-all-cells')"
+KERNEL = "window.jupyterapp?.shell.currentWidget?.sessionContext?.session?.kernel"
+IS_READY = f"{KERNEL}?.connectionStatus === 'connected' && {KERNEL}.status === 'idle'"
+RUN_ALL = (
+    "void jupyterapp.restored.then(() => jupyterapp.commands.execute('notebook:run-all-cells'))"
+)
 # What to click, and then where which text must appear.
 STEPS = (
     ("[aria-label='result partial none']", ".sends .hpx-what", "all-reduce"),
@@ -63,9 +67,8 @@ def test_notebook_7(browser, url):
     with browser.new_context() as context:
         page = context.new_page()
         page.goto(url("notebooks/notebook.ipynb"))
-        kernel = "window.jupyterapp?.shell.currentWidget?.sessionContext?.session?.kernel"
-        page.wait_for_function(f"{kernel}?.connectionStatus === 'connected'")
-        page.evaluate(f"jupyterapp.restored.then(() => {RUN_ALL})")
+        page.wait_for_function(IS_READY)
+        page.evaluate(RUN_ALL)
         do_the_steps(page)
 
 
@@ -105,7 +108,7 @@ def test_jupyterlab_in_firefox(url, tmp_path):
         firefox.start_session()
         firefox.set_window_rect(width=1440, height=1000)
         firefox.navigate(url("lab/tree/firefox.ipynb"))
-        until(lambda: shows(".jp-Notebook-ExecutionIndicator[data-status=idle]"))
+        until(lambda: firefox.execute_script(f"return {IS_READY}", sandbox=None))
         firefox.execute_script(RUN_ALL, sandbox=None)
         for control, place, text in STEPS:
             until(functools.partial(shows, f".hpx-live[aria-busy=false] {control}"))

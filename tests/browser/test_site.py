@@ -28,7 +28,7 @@ def test_pictures_players_answers_and_links_work(browser, tmp_path):
         page.goto((tmp_path / "site" / "index.html").as_uri())
         page.get_by_role("link", name="Again").click()
         page.wait_for_url("**/one.html")
-        page.get_by_role("button", name="Step").click()
+        page.get_by_role("button", name="Step", exact=True).click()
         assert "Hop 1 of 3" in page.locator("figure:visible").inner_text()
         assert "<b>text</b>" in page.locator(".output > pre").inner_text()
         assert page.get_by_role("button", name="Check").is_disabled()

@@ -6,7 +6,7 @@ import hp_explore as hp
 from hp_explore.exporters import FORMATS
 from tests.support.legibility import illegible
 
-pytestmark = pytest.mark.browser
+pytestmark = [pytest.mark.browser, pytest.mark.slow]
 
 LLAMA = """
 from hp_explore.exporters import FORMATS

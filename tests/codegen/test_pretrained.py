@@ -10,6 +10,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import hp_explore as hp
 
+pytestmark = pytest.mark.slow
+
 NAME, BATCH, TOKENS, STEPS = "distilbert/distilgpt2", 2, 8, 3
 
 

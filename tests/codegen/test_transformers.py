@@ -79,14 +79,14 @@ def deep_and_padded():
     """Sizes are checked on its first layer alone, and its loop over the layers is printed."""
 
     def padded(batch, tokens):
-        mask = (torch.arange(tokens) < torch.randint(2, tokens, (batch, 1))).long()
+        mask = (torch.arange(tokens) < tokens - torch.randint(1, 4, (batch, 1))).long()
         return (), call(batch, tokens)[1] | {"attention_mask": mask}
 
-    program = hp.trace(tiny("llama", num_hidden_layers=6)[0], *padded(4, 8))
+    program = hp.trace(tiny("llama", num_hidden_layers=6)[0], *padded(4, 24))
     plan = hp.preset(program, hp.Mesh(**GRID), **TENSOR)
     export, others = (
         Export(hp.infer(program, plan), other_sizes=True),
-        [padded(6, 20), padded(2, 5)],
+        [padded(6, 30), padded(2, 16)],
     )
     return lambda rank: export.check(rank, export.example, *others)
 

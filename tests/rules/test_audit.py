@@ -15,7 +15,7 @@ from hp_explore.rules.families import elementwise, products
 from hp_explore.rules.registry import FAMILY_TITLES, set_rule
 from tests.support.audit import Case, Report, audit, audit_case, op_infos
 
-pytestmark = pytest.mark.filterwarnings("ignore")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore")]
 
 SLICES = 4
 

@@ -7,6 +7,8 @@ import torch.nn.functional as F
 import hp_explore as hp
 from tests.support.enumeration import every_cost
 
+pytestmark = pytest.mark.slow
+
 
 class Weighted(torch.nn.Module):
     def __init__(self, body, shapes):

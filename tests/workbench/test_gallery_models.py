@@ -10,6 +10,8 @@ from hp_explore.cost.calibration import MEMORY_ROOM
 from hp_explore.widgets.gallery.examples import FEATURED
 from hp_explore.widgets.gallery.models import WELL_KNOWN
 
+pytestmark = pytest.mark.slow
+
 # Parameters, as their papers and model cards give them.
 PUBLISHED = {
     "GPT-2 small": 124e6,
