@@ -29,8 +29,8 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 
 import hp_explore as hp
 
-RANKS, LAYERS, WIDTH, HEAD, BATCH, TOKENS = 2, 4, 256, 32, 4, 64
-ROUNDS = 60
+RANKS, LAYERS, WIDTH, HEAD, TOKENS = 2, 4, 256, 32, 64
+ROUNDS = {4: 60, 64: 10}  # By the rows on a rank. With few, the host's time for each call is most.
 COLUMNS = ("attention.query", "attention.key", "attention.value", "up")
 ROWS = ("attention.out", "down")
 
@@ -101,9 +101,9 @@ class MegatronLayer(Layer):
         return SumOverRanks.apply(F.linear(x, layer.weight), self.group) + layer.bias
 
 
-def build() -> tuple[nn.Sequential, torch.Tensor]:
+def build(batch: int) -> tuple[nn.Sequential, torch.Tensor]:
     torch.manual_seed(0)
-    return nn.Sequential(*(Layer() for _ in range(LAYERS))), torch.randn(BATCH, TOKENS, WIDTH)
+    return nn.Sequential(*(Layer() for _ in range(LAYERS))), torch.randn(batch, TOKENS, WIDTH)
 
 
 def by_hand(model: nn.Sequential, mesh: DeviceMesh) -> nn.Module:
@@ -152,7 +152,7 @@ def by_train_step(file: dict[str, Any], model: nn.Module, x: torch.Tensor) -> Ca
     return step
 
 
-def work(rank: int, folder: Path, device: str, axes: dict[str, int]) -> None:
+def work(rank: int, folder: Path, device: str, axes: dict[str, int], batch: int) -> None:
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
     torch.set_num_threads(1)
     if device == "cuda":
@@ -161,7 +161,7 @@ def work(rank: int, folder: Path, device: str, axes: dict[str, int]) -> None:
     backend = "nccl" if device == "cuda" else "gloo"
     dist.init_process_group(backend, store, timeout, math.prod(axes.values()), rank)
     mesh = init_device_mesh(device, tuple(axes.values()), mesh_dim_names=tuple(axes))
-    model, x = (each.to(device) for each in build())  # Each replica gets the same rows.
+    model, x = (each.to(device) for each in build(batch))  # Each replica gets the same rows.
     file = runpy.run_path(str(folder / "parallel.py"))
     ours = file["parallelize"](copy.deepcopy(model), mesh)
     peers = [by_hand] if "dp" in axes else [by_hand, by_dtensor]
@@ -169,7 +169,7 @@ def work(rank: int, folder: Path, device: str, axes: dict[str, int]) -> None:
     steps += [stepper(way(copy.deepcopy(model), mesh), x, mesh) for way in peers]
     seconds: list[list[float]] = [[] for _ in steps]
     orders = itertools.cycle(itertools.permutations(zip(steps, seconds, strict=True)))
-    for order in itertools.islice(orders, ROUNDS):
+    for order in itertools.islice(orders, ROUNDS[batch]):
         losses = []
         for step, taken in order:
             dist.barrier()
@@ -182,25 +182,27 @@ def work(rank: int, folder: Path, device: str, axes: dict[str, int]) -> None:
     dist.destroy_process_group()
 
 
-def timed(format: str, axes: dict[str, int], **roles: Any) -> tuple[str, list[float]]:
+def timed(format: str, axes: dict[str, int], batch: int, **roles: Any) -> tuple[str, list[float]]:
     """The row's title, and the seconds of our step and of each peer's."""
-    (model, x), mesh = build(), hp.Mesh(**axes)
+    (model, x), mesh = build(batch), hp.Mesh(**axes)
     program = hp.trace(model, (x.repeat(axes.get("dp", 1), 1, 1),))
     sharded = hp.infer(program, hp.preset(program, mesh, tensor="tp", **roles))
     device = "cuda" if torch.cuda.device_count() >= mesh.size else "cpu"
     with tempfile.TemporaryDirectory() as name:
         sharded.export((folder := Path(name)) / "parallel.py", format)
-        torch.multiprocessing.spawn(work, (folder, device, axes), mesh.size)
+        torch.multiprocessing.spawn(work, (folder, device, axes, batch), mesh.size)
         seconds = json.loads((folder / "seconds").read_text())
     sizes = ", ".join(f"{axis}={size}" for axis, size in axes.items())
-    return f"A step of the `{format}` export, `{sizes}` on {device}", seconds
+    tokens = f"{batch * TOKENS:,} tokens a rank"
+    return f"A step of the `{format}` export, `{sizes}` on {device}, {tokens}", seconds
 
 
 def rows() -> list[Row]:
-    on_torch, (ours, with_fsdp) = timed("torch", {"dp": 2, "tp": RANKS}, data="dp", zero=3)
-    plain, (plain_ours, megatron, dtensor) = timed("python", {"tp": RANKS})
+    on_torch = [timed("torch", {"dp": 2, "tp": RANKS}, n, data="dp", zero=3) for n in ROUNDS]
+    peer = "hand-written `fully_shard` and Megatron-style code"
+    plain, (plain_ours, megatron, dtensor) = timed("python", {"tp": RANKS}, 4)
     return [
-        Row(on_torch, "hand-written `fully_shard` and Megatron-style code", ours, with_fsdp, 1.05),
+        *(Row(title, peer, *seconds, 1.05) for title, seconds in on_torch),
         Row(plain, "hand-written Megatron-style code", plain_ours, megatron, 1.05),
         Row("The same", "`parallelize_module`", plain_ours, dtensor, 1.0),
     ]

@@ -83,7 +83,7 @@ def explore(
             raise TraceError(f"{known.title} comes with its batch. Change that in the Step menu.")
         with _counting_calls() as progress:
             program = known.traced(progress)
-        plan = plan or (Plan(mesh) if has_mesh else known.plan.plan_for(program))
+        plan = plan or (Plan(mesh) if has_mesh else known.plan_for(program))
     elif isinstance(fn_or_module, Program):
         program = fn_or_module
     else:

@@ -1,5 +1,8 @@
 """The gallery: its featured calls, every operator's example, and calls that the user types."""
 
+import subprocess
+import sys
+
 import pytest
 import torch
 
@@ -129,3 +132,10 @@ def test_an_operator_that_gives_uninitialised_memory_opens_as_not_checked(opened
     screen.type("Search operators", "empty_like")
     screen.click("torch.empty_like")
     assert "Not checked." in screen.text(".hpx-verdict.warn")
+
+
+def test_the_first_screen_loads_neither_the_estimate_nor_a_library_of_models_or_plots():
+    code = "import sys, hp_explore as hp; hp.explore(); print(*sys.modules)"
+    loaded = set(subprocess.check_output([sys.executable, "-c", code], text=True).split())
+    assert "hp_explore.widgets.panes.model_menu" in loaded
+    assert not loaded & {"hp_explore.cost", "scipy", "transformers", "plotly"}

@@ -33,7 +33,7 @@ def test_a_model_has_its_published_size_and_a_plan_that_fits_with_room(model):
     program = model.traced()
     size = sum(value.type.numel for value in program.params.values())
     assert size == pytest.approx(PUBLISHED[model.title], rel=0.005)
-    cost = hp.infer(program, model.plan.plan_for(program)).cost("h100")
+    cost = hp.infer(program, model.plan_for(program)).cost("h100")
     assert cost.total_memory < (1 - MEMORY_ROOM) * cost.hardware.memory
 
 

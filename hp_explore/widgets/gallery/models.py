@@ -11,8 +11,8 @@ from hp_explore.capture.hub.load import load_model
 from hp_explore.errors import TraceError
 from hp_explore.graph.program import Program
 from hp_explore.layout import Mesh
+from hp_explore.plan import Plan
 from hp_explore.plan.precision import PRECISIONS
-from hp_explore.planning.standard.record import AXIS_NAMES, StandardPlan
 from hp_explore.widgets.gallery.diffusion_transformer import DiT
 
 Count = Callable[[int], Any] | None
@@ -23,14 +23,23 @@ _WEIGHTS_FOR_A_DEVICE = 1.5e9  # With Adam's state a third of an H100, which lea
 
 @dataclass(frozen=True)
 class WellKnown:
-    """`plan` is a standard plan that fits H100s, at `batch` samples a step."""
+    """`settings` are those of a standard plan on `mesh` that fits H100s, at `batch` samples."""
 
     title: str
     model_class: str
     sizes: Mapping[str, Any]
     batch: int
     tokens: int | None
-    plan: StandardPlan
+    mesh: Mesh
+    settings: Mapping[str, Any]
+
+    def plan_for(self, program: Program) -> Plan:
+        # Imported late: the presets and the estimate would double the time to the first paint.
+        from hp_explore.planning.standard.record import AXIS_NAMES, StandardPlan
+
+        roles = {role: name for role, name in AXIS_NAMES.items() if name in self.mesh.shape}
+        settings = {**roles, **self.settings, "precision": PRECISIONS["bf16"]}
+        return StandardPlan(self.mesh, **settings).plan_for(program)
 
     def traced(self, count: Count = None) -> Program:
         if self.model_class == "DiT":
@@ -61,11 +70,6 @@ def _decoder(layers: int, width: int, hidden: int, heads: int, kv_heads: int, **
     }
 
 
-def _plan(mesh: Mesh, **settings: Any) -> StandardPlan:
-    roles: dict[str, Any] = {role: name for role, name in AXIS_NAMES.items() if name in mesh.shape}
-    return StandardPlan(mesh, **roles | settings, precision=PRECISIONS["bf16"])
-
-
 _LLAMA = {"vocab_size": 128256, "max_position_embeddings": 8192, "rope_theta": 500_000.0}
 _QWEN = {"vocab_size": 151936, "head_dim": 128, "max_position_embeddings": 40960}
 _EXPERTS = {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768}
@@ -81,7 +85,8 @@ WELL_KNOWN = (
         {},
         512,
         1024,
-        _plan(Mesh(dp=8), zero=1, microbatches=2),
+        Mesh(dp=8),
+        {"zero": 1, "microbatches": 2},
     ),
     WellKnown(
         "Llama 3 8B",
@@ -89,7 +94,8 @@ WELL_KNOWN = (
         _decoder(32, 4096, 14336, 32, 8, **_LLAMA),
         128,
         8192,
-        _plan(Mesh(dp=4, tp=2), sequence=True, zero=1, microbatches=32),
+        Mesh(dp=4, tp=2),
+        {"sequence": True, "zero": 1, "microbatches": 32},
     ),
     WellKnown(
         "Llama 3 70B",
@@ -97,7 +103,8 @@ WELL_KNOWN = (
         _decoder(80, 8192, 28672, 64, 8, **_LLAMA),
         512,
         8192,
-        _plan(Mesh(dp=128, tp=2), sequence=True, **_FSDP),
+        Mesh(dp=128, tp=2),
+        {"sequence": True, **_FSDP},
     ),
     WellKnown(
         "Llama 3 405B",
@@ -105,15 +112,15 @@ WELL_KNOWN = (
         _decoder(126, 16384, 53248, 128, 8, **_LLAMA),
         2048,
         8192,
-        _plan(
-            Mesh(pp=16, dp=128, tp=4),
-            sequence=True,
-            zero=1,
-            microbatches=16,
-            schedule="zero_bubble",
-            virtual_stages=4,
-            recompute=("layers",),
-        ),
+        Mesh(pp=16, dp=128, tp=4),
+        {
+            "sequence": True,
+            "zero": 1,
+            "microbatches": 16,
+            "schedule": "zero_bubble",
+            "virtual_stages": 4,
+            "recompute": ("layers",),
+        },
     ),
     WellKnown(
         "Qwen3 32B",
@@ -121,7 +128,8 @@ WELL_KNOWN = (
         _decoder(64, 5120, 25600, 64, 8, **_QWEN),
         512,
         4096,
-        _plan(Mesh(dp=64), microbatches=2, **_FSDP),
+        Mesh(dp=64),
+        {"microbatches": 2, **_FSDP},
     ),
     WellKnown(
         "Qwen3 30B-A3B",
@@ -129,7 +137,8 @@ WELL_KNOWN = (
         _decoder(48, 2048, 6144, 32, 4, **_QWEN, **_EXPERTS, norm_topk_prob=True),
         512,
         4096,
-        _plan(Mesh(dp=16, tp=4), **_EXPERTS_ON_TP, zero=2, microbatches=2, recompute=("layers",)),
+        Mesh(dp=16, tp=4),
+        {**_EXPERTS_ON_TP, "zero": 2, "microbatches": 2, "recompute": ("layers",)},
     ),
     WellKnown(
         "Mixtral 8x7B",
@@ -137,7 +146,8 @@ WELL_KNOWN = (
         {},
         512,
         4096,
-        _plan(Mesh(pp=4, dp=4, tp=4), **_EXPERTS_ON_TP, zero=1, microbatches=64),
+        Mesh(pp=4, dp=4, tp=4),
+        {**_EXPERTS_ON_TP, "zero": 1, "microbatches": 64},
     ),
     WellKnown(
         "gpt-oss 120B",
@@ -145,7 +155,8 @@ WELL_KNOWN = (
         {},
         1024,
         4096,
-        _plan(Mesh(dp=32, tp=8), **_EXPERTS_ON_TP, **_FSDP),
+        Mesh(dp=32, tp=8),
+        {**_EXPERTS_ON_TP, **_FSDP},
     ),
     WellKnown(
         "DeepSeek-V3 671B",
@@ -153,7 +164,8 @@ WELL_KNOWN = (
         {},
         8192,
         4096,
-        _plan(Mesh(dp=128, tp=16), **_EXPERTS_ON_TP, **_FSDP),
+        Mesh(dp=128, tp=16),
+        {**_EXPERTS_ON_TP, **_FSDP},
     ),
     WellKnown(
         "ViT Large",
@@ -161,7 +173,8 @@ WELL_KNOWN = (
         _VIT | {"num_attention_heads": 16, "num_labels": 1000},
         1024,
         None,
-        _plan(Mesh(dp=8), zero=2),
+        Mesh(dp=8),
+        {"zero": 2},
     ),
     WellKnown(
         "DiT XL",
@@ -169,7 +182,8 @@ WELL_KNOWN = (
         {"layers": 28, "width": 1152, "heads": 16, "patches": 256},
         256,
         None,
-        _plan(Mesh(dp=8), zero=3),
+        Mesh(dp=8),
+        {"zero": 3},
     ),
 )
 

@@ -29,9 +29,7 @@ def model_menu(session: Session) -> Child:
     opening = tag("button", "Open", type="submit", aria_label="Open the model")
     form = tag("form", name, opening, data_do=do("open_model"), cls="hpx-row")
     items = [
-        menu_item(
-            each.title, f"On {each.plan.mesh.size:,} H100s", do("open_model", name=each.title)
-        )
+        menu_item(each.title, f"On {each.mesh.size:,} H100s", do("open_model", name=each.title))
         for each in WELL_KNOWN
     ]
     listed = tag("div", items, cls="hpx-items")
@@ -56,7 +54,7 @@ def open_model(session: Session, name: str) -> None:
             return _searched(*traced_by_id(name.strip(), count), progress)
         program = known.traced(count)
         progress(None, "planning")
-        return program, known.plan.plan_for(program), []
+        return program, known.plan_for(program), []
 
     def done(opened: _Opened) -> None:
         program, plan, notes = opened
