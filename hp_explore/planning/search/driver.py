@@ -82,7 +82,7 @@ def _search(
     job: Job, where: Mesh | int, memory: float | None, time_limit: float, progress: Progress | None
 ) -> Plans:
     capacity = job.settings.hardware.memory
-    limit = memory or capacity * (1 - MEMORY_ROOM)
+    limit = job.memory_limit(memory)
     candidates = Candidates(job.program, job.settings, limit, time_limit, progress)
     candidates.report(0, "Pricing the layers")
     refusal = _add_pinned(job, candidates) if job.has_pins else []

@@ -6,6 +6,7 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from hp_explore.cost.calibration import MEMORY_ROOM
 from hp_explore.cost.hardware import HardwareSpec
 from hp_explore.cost.settings import settings_for
 from hp_explore.errors import ExploreError
@@ -78,6 +79,10 @@ class Job:
     @functools.cached_property
     def _assignments(self) -> Assignments:
         return Assignments(self.program, self.settings.hardware, len(self.profiles.units))
+
+    def memory_limit(self, memory: float | None) -> float:
+        """The user's limit, or else the device's memory less room for the estimate's error."""
+        return memory or self.settings.hardware.memory * (1 - MEMORY_ROOM)
 
     def assignments(self, where: Mesh | int) -> list[StandardPlan]:
         if not isinstance(where, Mesh):

@@ -5,7 +5,6 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from hp_explore.cost import Cost
-from hp_explore.cost.calibration import MEMORY_ROOM
 from hp_explore.cost.hardware import HardwareSpec, is_number
 from hp_explore.display import Drawn, bytes_text, seconds_text
 from hp_explore.errors import PlanError
@@ -98,7 +97,7 @@ def scaling(
     step: dict[str, Any] = {"recompute": recompute, "precision": precision}
     options: dict[str, Any] = {"training": training, "optimizer": optimizer, "trainer": trainer}
     job = Job(program, hardware, loss_chunks=loss_chunks, **step, **options)
-    limit = memory or job.settings.hardware.memory * (1 - MEMORY_ROOM)
+    limit = job.memory_limit(memory)
     search = _Search(job, Candidates(job.program, job.settings, limit, time_limit, progress))
     found = {} if counts else search.fewest()
     fewest = min(found, default=None)
