@@ -1,22 +1,18 @@
 """The estimate of a whole training step, beside the inference of the same plan."""
 
+import sys
+from pathlib import Path
+
 import transformers
 from bench_inference import seconds
 from measure import Row, show
 
 import hp_explore as hp
 
-LLAMA_405B = transformers.LlamaConfig(
-    num_hidden_layers=126,
-    hidden_size=16384,
-    intermediate_size=53248,
-    num_attention_heads=128,
-    num_key_value_heads=8,
-    vocab_size=128256,
-    max_position_embeddings=8192,
-    dtype="bfloat16",
-    architectures=["LlamaForCausalLM"],
-)
+sys.path.insert(0, str(Path(__file__).parents[1]))
+from tests.support.models import llama3_config
+
+LLAMA_405B = llama3_config("405b")
 
 
 def row(microbatches: int) -> Row:

@@ -1,5 +1,6 @@
 """From a large model's config to its exported file, beside building it and one forward on meta."""
 
+import sys
 import tempfile
 import time
 from pathlib import Path
@@ -11,17 +12,11 @@ from measure import Row, show
 
 import hp_explore as hp
 
+sys.path.insert(0, str(Path(__file__).parents[1]))
+from tests.support.models import llama3_config
+
 TOKENS = 4096
-LLAMA_405B = transformers.LlamaConfig(
-    architectures=["LlamaForCausalLM"],
-    vocab_size=128256,
-    hidden_size=16384,
-    intermediate_size=53248,
-    num_hidden_layers=126,
-    num_attention_heads=128,
-    num_key_value_heads=8,
-    dtype="bfloat16",
-)
+LLAMA_405B = llama3_config("405b")
 DEEPSEEK_V3 = transformers.DeepseekV3Config(
     architectures=["DeepseekV3ForCausalLM"], dtype="bfloat16"
 )
