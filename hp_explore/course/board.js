@@ -21,11 +21,11 @@ export default {
       root.classList.remove("hpx-slow");
       for (const hook of paintHooks) hook(root);
     };
-    model.on("change:_paints", paint);
+    const stopPainting = paintOnChange(model, "_paints", paint);
     el.append(root);
     paint();
     return () => {
-      model.off("change:_paints", paint);
+      stopPainting();
       stopListening();
       connection.close();
     };

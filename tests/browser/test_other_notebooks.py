@@ -18,7 +18,19 @@ from tests.support.lab import PATIENCE, jupyter_server
 pytestmark = [pytest.mark.browser, pytest.mark.slow]
 
 CELL = "import hp_explore as hp; explorer = hp.explore(); explorer"
-MARIMO = f"import marimo\napp = marimo.App()\n@app.cell\ndef _():\n    {CELL}\n    return\n"
+# An update's traits come in any order. This takes the worst: the paint's trigger before its HTML.
+MARIMO = """
+import marimo
+app = marimo.App()
+@app.cell
+def _():
+    import hp_explore as hp
+    explorer = hp.explore()
+    send = explorer.send_state
+    worst = lambda keys: sorted(keys, key="_pulse".__ne__) if isinstance(keys, set) else keys
+    explorer.send_state = lambda key: send(worst(key))
+    explorer
+"""
 KERNEL = "window.jupyterapp?.shell.currentWidget?.sessionContext?.session?.kernel"
 IS_READY = f"{KERNEL}?.connectionStatus === 'connected' && {KERNEL}.status === 'idle'"
 RUN_ALL = (
@@ -61,6 +73,10 @@ def do_the_steps(page):
     page.keyboard.press("Enter")
     expect(page.locator(".sends .hpx-what")).to_have_count(0)
     expect(page.get_by_label("Layout of result", exact=True)).to_have_value("[tp, _]")
+    # No job follows this click, so no later paint can make up for a wrong one.
+    expect(page.locator(".hpx-live[data-working]")).to_have_count(0)
+    page.get_by_role("tab", name="Plan").click()
+    expect(page.get_by_role("tab", name="Plan")).to_have_attribute("aria-selected", "true")
 
 
 def test_notebook_7(browser, url):

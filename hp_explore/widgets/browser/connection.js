@@ -56,6 +56,14 @@ class Connection {
   }
 }
 
+// Calls `paint` after each update that changes `trait`, and returns a function that stops this.
+// marimo reports each trait of an update as it sets it, so the paint waits for the others.
+function paintOnChange(model, trait, paint) {
+  const changed = () => queueMicrotask(paint);
+  model.on(`change:${trait}`, changed);
+  return () => model.off(`change:${trait}`, changed);
+}
+
 // Where a widget took 2 s to load, anywidget refuses every message from the kernel for good. This
 // then hands them to ipywidgets' own handler, and asks for the state that was missed.
 async function recoverFromSlowLoading(model) {

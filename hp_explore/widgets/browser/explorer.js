@@ -190,13 +190,12 @@ export default {
     // The first paint comes before the notebook shows the view, and so can scroll nothing.
     const resizing = new ResizeObserver(() => view.revealNewMarks());
     resizing.observe(view.root);
-    const paint = () => view.paint();
-    model.on("change:_pulse", paint);
-    paint();
+    const stopPainting = paintOnChange(model, "_pulse", () => view.paint());
+    view.paint();
     view.act(view.root, '["watch", {}]');
     return () => {
       resizing.disconnect();
-      model.off("change:_pulse", paint);
+      stopPainting();
       view.close();
     };
   },
