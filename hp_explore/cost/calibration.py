@@ -25,3 +25,5 @@ UNCALIBRATED_ERROR = 0.3
 TIED_WITHIN = 0.04
 # The share of a device's memory that a search leaves free, for the error in memory.
 MEMORY_ROOM = 0.08
+# Of memory that the driver frees and maps again. The two runs past their memory give 43e9 and 65e9.
+REALLOCATED_BYTES_A_SECOND = 50e9

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from hp_explore.cost.activations import Activations, Allocation
 from hp_explore.cost.kv_cache import cached_bytes
 from hp_explore.cost.loss import implied_loss_costs
-from hp_explore.cost.simulate import RankRun, Simulation
+from hp_explore.cost.simulate import RankRun
 from hp_explore.cost.step_costs import StepCosts
 from hp_explore.cost.weight_tasks import unit_of
 from hp_explore.inference.steps import Compute, Step
@@ -23,8 +23,8 @@ class Held(NamedTuple):
 
 
 class Memory:
-    def __init__(self, costs: StepCosts, activations: Activations, simulation: Simulation) -> None:
-        self.costs, self.simulation, self._activations = costs, simulation, activations
+    def __init__(self, costs: StepCosts, activations: Activations) -> None:
+        self.costs, self._activations = costs, activations
         stages = range(costs.schedule.stages)
         steps: list[list[Compute]] = [[] for _ in stages]
         for step in reversed(costs.differentiated):
@@ -40,15 +40,15 @@ class Memory:
         self._weights = self._weights_by_rank()
         self.kinds = (*KINDS, "kv_cache") if activations.kv_cache else KINDS
 
-    def at_peak(self) -> list[Held]:
-        """List what the fullest device holds at its fullest moment."""
-        peaks = [self._peak(rank, run) for rank, run in enumerate(self.simulation.runs)]
+    def at_peak(self, runs: list[RankRun]) -> tuple[int, list[Held]]:
+        """Give the stage that runs at the fullest device's fullest moment, and what it holds."""
+        peaks = [self._peak(rank, run) for rank, run in enumerate(runs)]
         rank = max(range(len(peaks)), key=lambda rank: peaks[rank][0])
         _, stage, counts = peaks[rank]
         saved = [
             it._replace(size=it.size * n) for at, n in counts.items() for it in self._saved[at]
         ]
-        return [*self._weights[rank], *saved, *self._temporary[stage]]
+        return stage, [*self._weights[rank], *saved, *self._temporary[stage]]
 
     def over_time(self, rank: int, run: RankRun) -> Iterator[tuple[float, float]]:
         """Yield seconds and bytes. A pass counts at its fullest from its start to its end."""

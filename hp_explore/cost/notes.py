@@ -8,7 +8,8 @@ from hp_explore.cost.hardware import HARDWARE
 from hp_explore.cost.roofline import shard_elements
 from hp_explore.cost.simulate import Totals
 from hp_explore.cost.step_costs import StepCosts
-from hp_explore.display import listed
+from hp_explore.cost.tasks import Task
+from hp_explore.display import listed, seconds_text
 from hp_explore.inference.steps import Control
 from hp_explore.layout import Axis
 from hp_explore.layout.split import ways
@@ -19,7 +20,12 @@ from hp_explore.schedule.on_torch import unlike_the_plan
 _MOST = 0.5  # A note is given where it concerns this share of the step or more.
 
 
-def notes_on(costs: StepCosts, totals: Totals) -> Iterator[str]:
+def notes_on(costs: StepCosts, totals: Totals, stall: Task | None) -> Iterator[str]:
+    if stall:
+        yield (
+            "It is just past the memory. If it runs at all, torch must keep freeing its cache: "
+            f"the time includes about {seconds_text(stall.seconds)} of that for each microbatch."
+        )
     yield from idle_devices(costs)
     if costs.logits_without_loss and not costs.implied_loss:
         yield "The loss is not counted. Trace with labels to include the memory of its logits."

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from hp_explore.cost.activations import Activations
+from hp_explore.cost.allocator import allocator_stall
 from hp_explore.cost.calibration import CALIBRATIONS, UNCALIBRATED_ERROR
 from hp_explore.cost.hardware import Hardware, HardwareSpec
 from hp_explore.cost.lowering import lower
@@ -23,6 +24,7 @@ from hp_explore.graph.gc_pause import collector_paused
 from hp_explore.inference.analysis.input_dims import input_sizes
 from hp_explore.inference.steps import Collective, RankProgram
 from hp_explore.rules import rule_for
+from hp_explore.schedule.orders import FORWARD
 
 # Past this many events, a timeline has one for each pass instead of each call.
 _MOST_EVENTS = 200_000
@@ -59,13 +61,17 @@ class Cost:
         activations = Activations(costs)
         step = lower(costs, activations, Messages(costs))
         self.simulation = Simulation(step, settings.trainer.interference)
-        self.compute, self.communication, self.bubble, _ = self.simulation.totals
-        self._memory = Memory(costs, activations, self.simulation)
-        self._memory_uses = self._memory.at_peak()
+        self._memory = Memory(costs, activations)
+        fullest, self._memory_uses = self._memory.at_peak(self.simulation.runs)
         totals = dict.fromkeys(self._memory.kinds, 0.0)
         for size, kind, _ in self._memory_uses:
             totals[kind] += size
         self.memory: dict[str, int] = {kind: round(size) for kind, size in totals.items()}
+        self._stall = allocator_stall(self.memory, self.hardware)
+        if self._stall:
+            step.passes[FORWARD, fullest].insert(0, self._stall)
+            self.simulation = Simulation(step, settings.trainer.interference)
+        self.compute, self.communication, self.bubble, _ = self.simulation.totals
 
     @property
     def seconds(self) -> float:
@@ -102,11 +108,12 @@ class Cost:
     @functools.cached_property
     def notes(self) -> tuple[str, ...]:
         """Warnings: idle devices, and what else makes the figures other than one would expect."""
-        return tuple(notes_on(self.costs, self.simulation.totals))
+        return tuple(notes_on(self.costs, self.simulation.totals, self._stall))
 
     @functools.cached_property
     def uncalibrated(self) -> tuple[str, ...]:
-        return tuple(outside_calibration(self.costs))
+        stalls = ["this step's stalls for memory"] if self._stall else []
+        return (*outside_calibration(self.costs), *stalls)
 
     @property
     def expected_error(self) -> float:

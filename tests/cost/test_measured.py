@@ -1,5 +1,6 @@
 """Estimates against other people's measurements. benchmarks/accuracy.py runs all of the runs."""
 
+import dataclasses
 import statistics
 
 import pytest
@@ -20,6 +21,23 @@ def test_published_runs_fit_and_take_the_time_that_was_measured(trainer, every, 
     errors = [abs(cost.seconds / run.seconds - 1) for run, cost in zip(runs, costs, strict=True)]
     assert statistics.median(errors) <= error
     assert all(cost.fits and cost.accuracy.startswith("Calibrated") for cost in costs)
+
+
+def test_a_step_just_past_its_memory_stalls_and_says_so():
+    run = max(
+        (run for run in measured_runs() if run.trainer == "nanotron"), key=lambda run: run.seconds
+    )
+    cost = estimate_of(run)
+    assert not cost.fits and "just past the memory" in cost.notes[0]
+    assert cost.seconds == pytest.approx(run.seconds, rel=cost.expected_error)
+    assert max(e.start + e.seconds for e in cost.timeline()) == pytest.approx(cost.seconds)
+    sharded = hp.Sharded(cost.costs.ranks)
+    roomy, hopeless = (
+        sharded.cost(dataclasses.replace(cost.hardware, memory=memory), trainer=run.trainer)
+        for memory in (90e9, 70e9)
+    )
+    assert roomy.seconds == hopeless.seconds < run.seconds / 2
+    assert not roomy.notes and not hopeless.notes
 
 
 def tensor(*shape):
