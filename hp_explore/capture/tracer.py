@@ -3,7 +3,7 @@
 import contextlib
 import inspect
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -33,8 +33,6 @@ from hp_explore.graph.torch_private import (
 )
 from hp_explore.graph.wording import module_words
 
-_NOTHING = contextlib.nullcontext()
-
 
 class Tracer(TorchFunctionMode):
     def __init__(self, proxies: Proxies) -> None:
@@ -53,16 +51,22 @@ class Tracer(TorchFunctionMode):
         handler = _refuse_transform if in_transform() else self._handlers.get(func)
         if handler is None:
             handler = self._handlers[func] = handler_for(func)
-        return self.unobserved(handler, self.proxies, func, args, kwargs or {})
+        scope = self.recorder.scope
+        outer, scope.caller = scope.caller, sys._getframe(1)
+        try:
+            return self.unobserved(handler, self.proxies, func, args, kwargs or {})
+        finally:
+            scope.caller = outer
 
     def unobserved(self, work: Callable[..., Any], *args: Any) -> Any:
         """Do the tracer's own work, which is no part of the program."""
         listener, this_thread.listener = this_thread.listener, None
         try:
-            with DisableTorchFunction(), self._autocast_set_aside():
-                if not torch.is_inference_mode_enabled():
+            with DisableTorchFunction():
+                self.proxies.autocast = None
+                if not (is_any_autocast_enabled() or torch.is_inference_mode_enabled()):
                     return work(*args)
-                with torch.inference_mode(False), torch.no_grad():
+                with self._modes_set_aside():
                     return work(*args)
         except Refusal as refusal:
             self.refusal = TraceError(f"{self.recorder.place()}{refusal}")
@@ -70,12 +74,19 @@ class Tracer(TorchFunctionMode):
         finally:
             this_thread.listener = listener
 
-    def _autocast_set_aside(self) -> contextlib.AbstractContextManager[None]:
-        """Note the autocast in force, and turn it off: its casts are recorded as calls."""
+    @contextlib.contextmanager
+    def _modes_set_aside(self) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            if is_any_autocast_enabled():
+                self._note_autocast()
+                stack.enter_context(autocasting())  # Its casts are recorded as calls.
+            if torch.is_inference_mode_enabled():
+                stack.enter_context(torch.inference_mode(False))
+                stack.enter_context(torch.no_grad())
+            yield
+
+    def _note_autocast(self) -> None:
         proxies = self.proxies
-        if not is_any_autocast_enabled():
-            proxies.autocast = None
-            return _NOTHING
         proxies.autocast = autocast_dtype(proxies.device.type)
         region: Region | None = self.recorder.scope.region if proxies.autocast else None
         while region and not region.has_autocast:
@@ -85,7 +96,6 @@ class Tracer(TorchFunctionMode):
                 "autocast is on for a GPU, but a model on the meta device is traced as on the CPU. "
                 "Enter torch.autocast('cuda') around hp.trace too, or name x.device.type."
             )
-        return autocasting()
 
     def read_attribute(self, holder: Any, name: str) -> None:
         if (reads := self.state.known(holder, name)) is None:

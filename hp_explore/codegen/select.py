@@ -49,6 +49,8 @@ class Selector:
         self.ranks, self.namespace = ranks, namespace
         self.calls = CallTree(ranks)
         self.source_rules = rules_by_module(self.calls)
+        self._selections: dict[ModuleCall, Selection] = {}
+        self._printable: dict[ModuleCall, bool] = {}
         self._rewrites: dict[ModuleCall, Rewrite] = {}
         self._keys: dict[ModuleCall, Hashable] = {}
         self._conflicts: dict[int, bool] = {}
@@ -90,8 +92,10 @@ class Selector:
         return self.host(call) is not call or self.select(call).form is Form.PRINTED
 
     def _can_be_printed_as_call(self, call: ModuleCall) -> bool:
-        arguments = leaves((call.region.args, call.region.kwargs))
-        return not self.why_inlined(call) and all(_is_printable(leaf) for _, leaf in arguments)
+        if call not in self._printable:
+            arguments = leaves((call.region.args, call.region.kwargs))
+            self._printable[call] = all(_is_printable(leaf) for _, leaf in arguments)
+        return not self.why_inlined(call) and self._printable[call]
 
     def printed_items(self, call: ModuleCall) -> Iterator[Item]:
         for item in call.items:
@@ -129,6 +133,11 @@ class Selector:
             stack += reversed([child for child in called if not self.why_inlined(child)])
 
     def select(self, call: ModuleCall) -> Selection:
+        if call not in self._selections:
+            self._selections[call] = self._select(call)
+        return self._selections[call]
+
+    def _select(self, call: ModuleCall) -> Selection:
         if why := self.why_only_printed(call):
             return Selection(Form.PRINTED, why)
         known, key = _selections_of(self.ranks.program), self.key(call)

@@ -14,6 +14,7 @@ import torch
 from hp_explore.graph.torch_private import tree_children
 
 ATOMS = frozenset({int, float, bool, complex, str, bytes, type(None), torch.dtype, torch.device})
+_PLAIN = (tuple, list, dict, slice)
 
 Visit = Callable[[str, torch.Tensor], Any]
 
@@ -102,6 +103,8 @@ def with_tensors(tree: Any, tensors: Iterable[Any]) -> Any:
 
 def substitute(tree: Any, fn: Callable[[Any], Any]) -> Any:
     """`tree` with `fn(leaf)` for each leaf, through tuples, lists, dicts and slices."""
+    if not isinstance(tree, _PLAIN):
+        return fn(tree)
     if isinstance(tree, tuple):
         items = [substitute(item, fn) for item in tree]
         return type(tree)(*items) if hasattr(tree, "_fields") else tuple(items)
@@ -109,9 +112,7 @@ def substitute(tree: Any, fn: Callable[[Any], Any]) -> Any:
         return [substitute(item, fn) for item in tree]
     if isinstance(tree, dict):
         return {key: substitute(item, fn) for key, item in tree.items()}
-    if isinstance(tree, slice):
-        return slice(*(substitute(end, fn) for end in (tree.start, tree.stop, tree.step)))
-    return fn(tree)
+    return slice(*(substitute(end, fn) for end in (tree.start, tree.stop, tree.step)))
 
 
 def flat(tree: Any) -> list[Any]:

@@ -1,7 +1,6 @@
 """Where in the user's source a call is made."""
 
 import os
-import sys
 import sysconfig
 import traceback
 from collections.abc import Sequence
@@ -37,11 +36,12 @@ class SpanReader:
         self._spans: dict[tuple[int, int], Span | None] = {}
         self._positions: dict[int, tuple[CodeType, list[tuple[int | None, ...]]]] = {}
 
-    def since(self, boundary: FrameType | None, forward: CodeType | None) -> tuple[Span, ...]:
-        """The frames called from `boundary`, outermost first, less decorators around `forward`."""
+    def between(
+        self, boundary: FrameType | None, frame: FrameType | None, forward: CodeType | None
+    ) -> tuple[Span, ...]:
+        """The frames from below `boundary` down to `frame`, less decorators around `forward`."""
         spans: list[Span] = []
         keep = None
-        frame: FrameType | None = sys._getframe(1)
         while frame is not None and frame is not boundary:
             code = frame.f_code
             key = (id(code), frame.f_lasti)

@@ -2,6 +2,7 @@
 
 import collections
 import itertools
+import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -45,6 +46,7 @@ class Scope:
     boundary: FrameType | None = None  # The frame that called the region's `forward`.
     forward: CodeType | None = None
     in_body: bool = False
+    caller: FrameType | None = None  # Of the torch call that is being recorded.
 
 
 class Recorder:
@@ -63,7 +65,8 @@ class Recorder:
         self.has_ragged = False
 
     def spans(self) -> tuple[Span, ...]:
-        return self._spans.since(self.scope.boundary, self.scope.forward)
+        scope = self.scope
+        return self._spans.between(scope.boundary, scope.caller or sys._getframe(), scope.forward)
 
     def place(self) -> str:
         return place(self.scope.region.name, self.spans())

@@ -19,12 +19,14 @@ from torch import nn
 
 from hp_explore.capture.patches import NO_STATE, report_reads_of
 from hp_explore.graph.program import PythonState, Region, StateRead
+from hp_explore.graph.pytree import ATOMS
 from hp_explore.graph.spans import is_in_library
 from hp_explore.graph.state_values import UNSET, state_at, summary, variables_of
 from hp_explore.graph.torch_private import tensor_leaves
 
 _GENERATORS = (random.Random, numpy.random.Generator, numpy.random.RandomState)
 _NAMESPACES = (types.SimpleNamespace, argparse.Namespace, types.ModuleType, type)
+_SCOPES = (dict, types.CellType, types.ModuleType, type)
 _DEEPEST_PATH = 8
 _MOST_ITEMS = 64
 
@@ -66,7 +68,7 @@ class StateRecorder:
             found += self._follow(shared, _inside(place, name), frozenset())
         elif name in own or not hasattr(shared, "__get__"):  # A property's own reads are seen.
             value = getattr(holder, name, UNSET)
-            if name in own or not isinstance(value, torch.Tensor | nn.Module):
+            if name in own or not isinstance(value, (torch.Tensor, nn.Module)):
                 found += self._note(holder, name, value, _inside(place, name), frozenset())
         return found
 
@@ -76,17 +78,21 @@ class StateRecorder:
         """The read of one value, and of all that is reached through it unseen."""
         if (id(holder), key) in self._reads:
             return [read] if (read := self._reads[id(holder), key]) else []
-        is_code = inspect.isroutine(value) or isinstance(value, types.ModuleType | type)
         # An import or a definition is no state; a function that an object holds is.
-        is_fixed = is_code and isinstance(holder, dict | types.CellType | types.ModuleType | type)
+        is_fixed = isinstance(holder, _SCOPES) and (
+            inspect.isroutine(value) or isinstance(value, types.ModuleType | type)
+        )
         read = None if is_fixed else StateRead(*place, summary(value), holder, key)
         self._reads[id(holder), key] = read
         return ([read] if read else []) + self._follow(value, place, names)
 
     def _follow(self, value: Any, place: Place, names: frozenset[str]) -> list[StateRead]:
         """The reads that `value` leads to. `names` are those that the code around it mentions."""
-        if place[1].count(".") >= _DEEPEST_PATH or isinstance(value, torch.Tensor):
+        is_leaf = type(value) in ATOMS or isinstance(value, torch.Tensor)
+        if is_leaf or place[1].count(".") >= _DEEPEST_PATH:
             return []
+        if id(value) in self._functions:
+            return self._functions[id(value)][1]
         if isinstance(value, _GENERATORS):
             self._is_random = True
         elif inspect.isfunction(function := getattr(value, "__func__", value)):
@@ -134,7 +140,8 @@ class StateRecorder:
                 if before.get(name, UNSET) is not value and name not in NO_STATE:
                     written[_inside(place, name)] = value
         for read in reads:
-            if repr(summary(now := value_of(read))) != repr(read.value):
+            now = value_of(read)
+            if now is not read.value and repr(summary(now)) != repr(read.value):
                 read.changed, written[read.module, read.path] = True, now
         for read in reads:
             read.is_cache = read.changed and _is_cache(read, written, is_constant)
@@ -162,7 +169,7 @@ def _is_cache(
 
 
 def _inside(place: Place, key: str) -> Place:
-    return place[0], ".".join(filter(None, (place[1], key)))
+    return place[0], f"{place[1]}.{key}" if place[1] and key else place[1] or key
 
 
 def _is_users_namespace(value: Any) -> bool:

@@ -2,6 +2,8 @@
 
 import contextlib
 import inspect
+import itertools
+import operator
 import random
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -13,6 +15,7 @@ from torch import nn
 from hp_explore.graph.process_state import shared_by_threads
 from hp_explore.graph.pytree import ATOMS
 
+_CONTAINERS = (dict, list, set)
 _MODULE_PLUMBING = frozenset(vars(nn.Module()))
 
 
@@ -53,12 +56,12 @@ class Snapshot:
         self._cells: list[tuple[Any, Any]] = []
 
     def add(self, item: Any) -> None:
-        if isinstance(item, list | dict | set):
-            if item:
-                kind: Any = next(kind for kind in (list, dict, set) if isinstance(item, kind))
-                self._containers.setdefault(id(item), (item, kind(item)))
-            else:
+        if isinstance(item, _CONTAINERS):
+            if not item:
                 self._empty.append(item)  # Most are a module's hook tables, which need no copy.
+            elif id(item) not in self._containers:
+                kind: Any = next(kind for kind in _CONTAINERS if isinstance(item, kind))
+                self._containers[id(item)] = item, kind(item)
         elif inspect.isfunction(item):
             for cell in item.__closure__ or ():
                 with contextlib.suppress(ValueError):  # A variable that is not bound yet.
@@ -94,4 +97,5 @@ class Snapshot:
 def _same_entries(item: Any, before: Any) -> bool:
     if isinstance(item, set):
         return item == before
-    return len(item) == len(before) and all(item.get(k, before) is v for k, v in before.items())
+    entries = itertools.chain(item, item.values()), itertools.chain(before, before.values())
+    return len(item) == len(before) and all(map(operator.is_, *entries))

@@ -15,6 +15,7 @@ from hp_explore.graph import pytree
 from hp_explore.graph.program import Operand, Value
 
 _DEEPEST_STATE = 4
+_LEAVES = pytree.ATOMS | {Value, Operand}
 
 
 class Field(str):
@@ -26,11 +27,13 @@ Path = tuple[Any, ...]
 
 def entries(tree: Any) -> list[tuple[Any, Any]] | None:
     """What a container holds, each with its index, key or field. None for anything else."""
-    if isinstance(tree, Mapping):
-        return list(tree.items())
+    if type(tree) in _LEAVES:
+        return None
     if isinstance(tree, tuple | list):
         return list(enumerate(tree))
-    if dataclasses.is_dataclass(tree) and not isinstance(tree, type | Value | Operand):
+    if isinstance(tree, Mapping):
+        return list(tree.items())
+    if dataclasses.is_dataclass(tree) and not isinstance(tree, type):
         return [(Field(f.name), getattr(tree, f.name, None)) for f in dataclasses.fields(tree)]
     return None
 

@@ -1,7 +1,9 @@
 """The signature of a traced call, and the patterns that guards compare its arguments with."""
 
 import dataclasses
+import functools
 import inspect
+import types
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
@@ -88,11 +90,17 @@ def declared_signature(call: ModuleCall) -> ForwardSignature | None:
     if is_operator(region.callee):
         return None
     try:
-        found = inspect.signature(call.forward)
+        is_method = inspect.ismethod(forward := call.forward)
+        found = _of_method(forward.__func__) if is_method else inspect.signature(forward)
         bound = found.bind(*region.args, **region.kwargs)
     except (TypeError, ValueError):  # A decorator or hook takes other arguments.
         return None
     return ForwardSignature(list(found.parameters.values()), dict(bound.arguments))
+
+
+@functools.lru_cache(maxsize=256)
+def _of_method(function: Callable[..., Any]) -> inspect.Signature:
+    return inspect.signature(types.MethodType(function, object()))
 
 
 def _as_called(function: Any, region: Region) -> ForwardSignature:

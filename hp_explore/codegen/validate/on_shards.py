@@ -1,7 +1,7 @@
 """What every validation by retracing shares: of one generated `forward`, or of a hooked model."""
 
 import copy
-from collections import defaultdict
+from collections import Counter, OrderedDict, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -41,11 +41,14 @@ def copy_modules(
             return item
         if id(item) not in copies:
             copies[id(item)] = made = object.__new__(type(item))
+            own = vars(made)
             for name, held in vars(item).items():
-                if isinstance(held, dict) and type(held).__module__ in ("builtins", "collections"):
-                    held = held.copy()
-                    held.update({key: copied(each) for key, each in held.items()})
-                vars(made)[name] = [*map(copied, held)] if type(held) is list else copied(held)
+                if type(held) in (dict, OrderedDict, defaultdict, Counter):
+                    own[name] = entries = held.copy()
+                    for key, each in held.items():
+                        entries[key] = copied(each)
+                else:
+                    own[name] = [*map(copied, held)] if type(held) is list else copied(held)
         return copies[id(item)]
 
     if deep:
