@@ -192,3 +192,47 @@ def test_a_mask_that_has_the_batchs_size_by_chance_stays_whole():
 def test_a_model_without_weights_has_nothing_to_split():
     with pytest.raises(hp.PlanError, match="nothing for tensor= to do"):
         hp.preset(traced(nn.ReLU()), hp.Mesh(tp=2), tensor="tp")
+
+
+class Unusual(nn.Module):
+    """Attention, a gated MLP and a linear layer with no residual between them."""
+
+    def __init__(self, values=None, biased=False):
+        super().__init__()
+        self.q, self.k, self.o = (nn.Linear(WIDTH, size) for size in (WIDTH, 2 * SIZE, WIDTH))
+        self.v = nn.ModuleList(nn.Linear(WIDTH, size) for size in values or [2 * SIZE])
+        self.bias = nn.Linear(2 * SIZE, 2) if biased else None
+        self.norm, self.last = nn.RMSNorm(WIDTH), nn.Linear(WIDTH, WIDTH)
+        self.gate, self.up, self.down = (nn.Linear(*x) for x in [(WIDTH, 64)] * 2 + [(64, WIDTH)])
+
+    def forward(self, x):
+        values = torch.cat([v(x) for v in self.v], -1) if len(self.v) > 1 else self.v[0](x)
+        q, k, v = (
+            y.unflatten(-1, (-1, SIZE)).transpose(1, 2) for y in (self.q(x), self.k(x), values)
+        )
+        mask = None
+        if self.bias:
+            by_head = self.bias(v.transpose(1, 2).flatten(2)).transpose(1, 2)
+            mask = by_head.repeat_interleave(2, 1)[:, :, None]
+        mixed = F.scaled_dot_product_attention(q, k, v, mask, enable_gqa=True)
+        y = self.norm(self.o(mixed.transpose(1, 2).flatten(2)))
+        return x + self.last(self.down(self.gate(y).sigmoid() * self.up(y)))
+
+
+@pytest.mark.parametrize(
+    ("options", "special"),
+    [
+        ({}, {"v.0": "[tp, _]"}),
+        ({"values": [SIZE, SIZE]}, {}),
+        ({"biased": True}, {"bias": "[_, tp]"}),
+    ],
+    ids=["no residuals", "a weight for each KV head", "a mask from the values"],
+)
+def test_each_block_is_paired_as_in_megatron_and_nothing_is_gathered(options, special):
+    program = traced(Unusual(**options))
+    sharded = hp.infer(program, hp.preset(program, hp.Mesh(tp=2), tensor="tp"))
+    expected = dict.fromkeys(["q", "k", "gate", "up"], "[tp, _]") | special
+    expected |= dict.fromkeys(["o", "down"], "[_, tp]")
+    assert {name: str(sharded.params[f"0.{name}.weight"]) for name in expected} == expected
+    assert "all_gather" not in {c.kind for c in sharded.collectives if c.phase == "forward"}
+    assert sharded.run(backward=True).ok

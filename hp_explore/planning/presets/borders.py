@@ -6,12 +6,12 @@ from collections import defaultdict
 
 from hp_explore.graph.program import Call, Region, Value
 from hp_explore.inference.passes.hoist import common_region
-from hp_explore.inference.steps import Compute, Reshard, ShardedValue, all_steps
+from hp_explore.inference.steps import Compute, RankProgram, Reshard, ShardedValue, all_steps
 from hp_explore.layout import Axis, Layout
 from hp_explore.planning.presets.dataflow import Dataflow, dataflow_of
 from hp_explore.planning.presets.draft import DraftPlan
 from hp_explore.planning.presets.experts import expert_stacks, experts_replicated
-from hp_explore.planning.presets.gathers import gather_shared
+from hp_explore.planning.presets.gathers import gather_shared, reduce_instead_of_gathering
 from hp_explore.planning.presets.sizes import divisors, does_not_divide
 from hp_explore.rules import rule_for
 from hp_explore.rules.rule import ANY_REDUCTION
@@ -21,16 +21,18 @@ def pin_block_borders(draft: DraftPlan, axis: Axis, columns: list[Call], sequenc
     """Reduce each block's partial sum where it is made: all-reduce, or reduce-scatter by token."""
     has_experts = any(axis in draft.stored(stack).dims[0] for stack in expert_stacks(draft.program))
     with experts_replicated(draft) if has_experts else contextlib.nullcontext():
-        layouts = _pin_sums(draft, axis, sequence)
+        gather_shared(draft, axis, draft.shared)
+        rows = set(reduce_instead_of_gathering(draft, ranks := draft.infer(), axis))
+        layouts = _pin_sums(draft, draft.infer() if rows else ranks, axis, sequence)
     if sequence or has_experts:  # Experts on this axis leave the tokens sharded too.
-        _gather_tokens(draft, columns, layouts)
+        _gather_tokens(draft, [call for call in columns if call not in rows], layouts)
 
 
-def _pin_sums(draft: DraftPlan, axis: Axis, sequence: bool) -> dict[Value, Layout]:
+def _pin_sums(
+    draft: DraftPlan, ranks: RankProgram, axis: Axis, sequence: bool
+) -> dict[Value, Layout]:
     """Returns each value's layout from before these pins."""
     layouts: dict[Value, Layout] = dict(draft.inputs)
-    gather_shared(draft, axis, draft.shared)
-    ranks = draft.infer()
     draft.store_as_sliced(ranks, axis)
     reduced = list(ranks.outputs)
     for step in all_steps(ranks.steps):

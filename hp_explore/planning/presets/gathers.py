@@ -39,6 +39,28 @@ def gather_shared(draft: DraftPlan, axis: Axis, blocks: Collection[Value]) -> No
                 draft.values[local.value] = without_axis(pinned, axis)
 
 
+def reduce_instead_of_gathering(draft: DraftPlan, ranks: RankProgram, axis: Axis) -> list[Call]:
+    """Make row-parallel each narrow projection that gathers its features, and return those."""
+    flow, rows = dataflow_of(draft.facts), []
+    for step in _gathers(ranks, axis):
+        if (call := step.cause.call) not in flow.projections:
+            continue
+        each, dims = flow.projections[call], rule_for(call.op).operands
+        weight, read = call.operands[each.weight], dims[each.activation]
+        # An all-reduce sends twice what an all-gather does.
+        is_less = 2 * call.results[0].type.numel < step.source.value.type.numel
+        is_plain = weight.kind == "param" and each.inner in read and each.inner in dims[each.weight]
+        if not (is_less and is_plain and step.source.value is call.operands[each.activation]):
+            continue
+        if axis in (split := step.source.layout.dims[read.index(each.inner)]):
+            for value in filter(draft.params.__contains__, call.operands):
+                draft.params[value] = without_axis(draft.params[value], axis)
+            dim = dims[each.weight].index(each.inner)
+            draft.params[weight] = draft.stored(weight).with_dim(dim, split)
+            rows.append(call)
+    return rows
+
+
 def avoid_token_gathers(draft: DraftPlan, axis: Axis, attention: Collection[Call]) -> None:
     """Reshard earlier, and less, for the layers other than `attention` that need all tokens."""
     ranks, flow = draft.infer(), dataflow_of(draft.facts)

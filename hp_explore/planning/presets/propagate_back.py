@@ -46,6 +46,13 @@ class Subgraph:
     shared: list[Value] = field(default_factory=list)
     has_attention: bool = False
 
+    @property
+    def branches(self) -> bool:
+        """Whether it is attention or a gated MLP, and no mere link in a chain of projections."""
+        splits = (split for layout in self.stored.values() for split in layout.dims)
+        is_fused = any(isinstance(term, Blocks) for split in splits for term in split)
+        return self.has_attention or len(self.columns) > 1 or is_fused
+
 
 def sharded_for(
     flow: Dataflow,
@@ -69,7 +76,10 @@ def sharded_for(
         if piece_lengths(rule_for(call.op).sizes[factor], error.instead) is None:
             raise
         in_blocks = {factor: (*error.instead[:1], *split)}
-    return _BackwardWalk(flow, mesh, call, columns, slices).run(in_blocks)
+        subgraph = _BackwardWalk(flow, mesh, call, columns, slices).run(in_blocks)
+        if error.call is None or error.call.results[0] not in subgraph.layouts:
+            raise  # The blocks are too small to shard, as one KV head is.
+        return subgraph
 
 
 class _BackwardWalk:

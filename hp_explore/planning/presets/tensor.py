@@ -6,7 +6,7 @@ import math
 import statistics
 from collections.abc import Callable, Container, Iterator
 
-from hp_explore.errors import PlanError
+from hp_explore.errors import LayoutError, PlanError
 from hp_explore.graph.program import Call, Value
 from hp_explore.graph.walk import preorder
 from hp_explore.layout import Axis, Layout, Mesh, Split
@@ -49,7 +49,8 @@ def shard_weights(draft: DraftPlan, axis: Axis) -> list[Call]:
     for projection in reversed(flow.projections.values()):
         if projection.call not in columns:
             row = _as_row(flow, projection, axis, draft.mesh, columns)
-            unpaired += [] if take(row) else [projection]
+            is_paired = not _splits_a_block(flow, row, axis, draft.mesh) and take(row)
+            unpaired += [] if is_paired else [projection]
     for call in draft.facts.calls:
         if call.op.name == "multi_head_attention_forward":
             take(_by_heads(call, axis, draft))
@@ -101,6 +102,16 @@ def _as_row(
         except NeedsReshard:
             return None
     return subgraph if subgraph.columns and sizes_of[projection.inner] >= axis.size else None
+
+
+def _splits_a_block(flow: Dataflow, row: Subgraph | None, axis: Axis, mesh: Mesh) -> bool:
+    """Whether the row's only column ends attention or a gated MLP that has no residual after it."""
+    if row is None or row.branches:
+        return False
+    with contextlib.suppress(LayoutError):
+        block = _as_row(flow, flow.projections[row.columns[0]], axis, mesh, ())
+        return block is not None and block.branches
+    return False
 
 
 def _shard_the_rest(
