@@ -84,8 +84,12 @@ class Selector:
         host = self.host(call.parent)
         if self._can_be_printed_as_call(call):
             return call
-        is_as_written = host is call.parent and self.rewrite(host).form is not Form.PRINTED
+        is_as_written = host is call.parent and self._form(host) is not Form.PRINTED
         return call if is_as_written else host
+
+    def _form(self, call: ModuleCall) -> Form:
+        has_rules = call.region.name in self.source_rules
+        return (self.rewrite(call) if has_rules else self.select(call)).form
 
     def is_printed(self, call: ModuleCall) -> bool:
         """Whether printed lines replace the call's own Python code."""

@@ -85,3 +85,19 @@ def test_a_report_names_the_plans_recomputation_and_the_trainer(tmp_path):
     text = text_of(sharded(recompute="1", precision="bf16"), "report", tmp_path, trainer="megatron")
     assert "recompute" in text.partition("training step (")[2].partition(")")[0]
     assert "trainer megatron" in text
+
+
+class Block(nn.Module):
+    def __init__(self, gated):
+        super().__init__()
+        self.linear, self.gated = nn.Linear(4, 4), gated
+
+    def forward(self, x):
+        return self.linear(x) * x if self.gated else self.linear(x)
+
+
+def test_a_layer_that_differs_from_the_others_is_gathered_alone_too(tmp_path):
+    model = nn.Sequential(Block(False), Block(True), Block(True), nn.LayerNorm(4))
+    program = hp.trace(model, (torch.randn(4, 4),))
+    made = hp.infer(program, hp.preset(program, hp.Mesh(dp=2), data="dp", zero=3))
+    assert 'fully_shard(model, numbered("", range(3)),' in text_of(made, "torch", tmp_path)

@@ -9,7 +9,7 @@ from hp_explore.codegen.emit.name_lists import names_summary, names_text
 from hp_explore.codegen.emit.reshard_calls import groups_of, route_calls
 from hp_explore.graph.program import Program, Region, Value
 from hp_explore.graph.pytree import unique
-from hp_explore.graph.repeats import relative_name, repeats_of
+from hp_explore.graph.repeats import numbered_modules, relative_name, repeats_of
 from hp_explore.inference.steps import RankProgram
 from hp_explore.layout import Layout, Mesh, Route, route
 from hp_explore.plan import Plan
@@ -72,9 +72,12 @@ def units_of(
     No code outside such a module may read the parameter.
     """
     program, layers = calls[0].program, set[str]()
+    numbered = numbered_modules(program)
     for repeat in repeats_of(program):
         if not any(relative_name(repeat.container, outer) is not None for outer in layers):
-            layers |= {region.name for region in repeat.regions}
+            # With a layer that makes other calls than the rest, as a dense one before experts.
+            kind = type(repeat.regions[0].callee)
+            layers |= {x.name for x in numbered[repeat.container] if type(x.callee) is kind}
     readers: dict[str, set[Region]] = defaultdict(set)
     for ranks in calls:
         for value, steps in weight_readers(ranks).items():

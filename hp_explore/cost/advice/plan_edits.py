@@ -6,8 +6,7 @@ from typing import Any, NamedTuple
 
 from hp_explore.graph.program import Program, Value
 from hp_explore.graph.repeats import repeats_of
-from hp_explore.inference.analysis.pins import Pin, resolve_pins
-from hp_explore.inference.analysis.program_facts import facts_of
+from hp_explore.inference.analysis.pins import Pin, input_pins
 from hp_explore.inference.analysis.step_check import microbatch_counts
 from hp_explore.layout import Blocks, Layout, Mesh
 from hp_explore.layout.split import tidy
@@ -83,10 +82,9 @@ def with_weights(plan: Plan, program: Program, **sections: Mapping[Value, Layout
 
 def microbatch_choices(plan: Plan, program: Program) -> list[int]:
     """List the counts of microbatches that the plan's inputs and stages allow, smallest first."""
-    pins = resolve_pins(facts_of(program), Plan(plan.mesh, plan.inputs)).stored
     ranks = plan.mesh.shape[plan.pipeline.axis] if plan.pipeline else 1
     is_virtual = plan.pipeline is not None and len(plan.pipeline.starts) >= ranks
-    layouts = {value: pin.layout for value, pin in pins.items()}
+    layouts = {value: pin.layout for value, pin in input_pins(program, plan).items()}
     return microbatch_counts(program, layouts, ranks if is_virtual else 1)
 
 

@@ -1,12 +1,15 @@
 """Resolves a plan's patterns against one program, and checks each pin against its tensor."""
 
+import functools
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+import torch
+
 from hp_explore.errors import LayoutError, PlanError, suggest
 from hp_explore.graph.analysis_cache import cached_analysis
-from hp_explore.graph.program import Region, Value
+from hp_explore.graph.program import Program, Region, Value
 from hp_explore.graph.wording import module_words
 from hp_explore.inference.analysis.program_facts import ProgramFacts
 from hp_explore.inference.solver.strategy import can_be_partial
@@ -41,9 +44,7 @@ class ResolvedPins:
 @cached_analysis
 def resolve_pins(facts: ProgramFacts, plan: Plan) -> ResolvedPins:
     program, pins = facts.program, ResolvedPins()
-    inputs = program.inputs
-    for name, pin in _boundary(plan.inputs, inputs, "inputs").items():
-        pins.stored[inputs[name]] = pin
+    pins.stored = input_pins(program, plan)
     for name, pin in _named(plan.values, facts.values, "values").items():
         pins.values[facts.values[name]] = pin
     held = [*program.params.values(), *program.buffers.values(), *program.constants.values()]
@@ -57,6 +58,11 @@ def resolve_pins(facts: ProgramFacts, plan: Plan) -> ResolvedPins:
     pins.stage_starts = _stage_starts(plan, facts)
     _check_implementations(plan, facts)
     return pins
+
+
+def input_pins(program: Program, plan: Plan) -> dict[Value, Pin]:
+    named = _boundary(plan.inputs, program.inputs, "inputs")
+    return {program.inputs[name]: pin for name, pin in named.items()}
 
 
 def _check_implementations(plan: Plan, facts: ProgramFacts) -> None:
@@ -76,12 +82,17 @@ def _check_implementations(plan: Plan, facts: ProgramFacts) -> None:
             )
 
 
+@functools.lru_cache(maxsize=1024)  # Every layer has the same few.
+def _check(layout: Layout, shape: tuple[int, ...], dtype: torch.dtype) -> None:
+    layout.check(shape)
+    for axis, reduction in layout.partials:
+        if not can_be_partial(reduction, dtype):
+            raise LayoutError(f"A {dtype} tensor cannot be {reduction}({axis}).")
+
+
 def _checked(layout: Layout, section: str, key: str, name: str, value: Value) -> Pin:
     try:
-        layout.check(value.type.shape)
-        for axis, reduction in layout.partials:
-            if not can_be_partial(reduction, value.type.dtype):
-                raise LayoutError(f"A {value.type.dtype} tensor cannot be {reduction}({axis}).")
+        _check(layout, value.type.shape, value.type.dtype)
     except LayoutError as error:
         matched = "" if key == name else f" (pinned by {key!r})"
         raise LayoutError(f"{section}: {name}{matched}: {error}") from None
