@@ -5,6 +5,7 @@ includes building the model.
 """
 
 import gc
+import statistics
 import sys
 import time
 import tracemalloc
@@ -12,7 +13,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 import torch
-from measure import Row, show
+from measure import Row, in_new_process, show
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.experimental import implicit_replication
@@ -80,12 +81,23 @@ def peak_megabytes(program: hp.Program, plan: hp.Plan) -> float:
     return peak / 1e6
 
 
-def rows() -> list[Row]:
+def warm_up() -> None:
     hp.infer(hp.trace(torch.neg, (torch.ones(1),)), hp.Plan(hp.Mesh(x=1))).cost()  # The imports.
     hp.trace(llama3("8b", 1), batch=1, tokens=2)  # What transformers imports late, for both.
+
+
+def first_calls() -> tuple[float, float]:
+    """Ours and DTensor's. Each is first only once in a process."""
+    warm_up()
     model, plan, forward = llama3("8b"), megatron(4, 8), dtensor()
-    cold = seconds(lambda: hp.infer(hp.trace(model, batch=BATCH, tokens=TOKENS), plan).collectives)
-    their_first = seconds(forward)
+    ours = seconds(lambda: hp.infer(hp.trace(model, batch=BATCH, tokens=TOKENS), plan).collectives)
+    return ours, seconds(forward)
+
+
+def rows() -> list[Row]:
+    pairs = [in_new_process(first_calls) for _ in range(5)]
+    cold, their_first = map(statistics.median, zip(*pairs, strict=True))
+    warm_up()
 
     def new(layers: int, mesh: tuple[int, int], batch: int) -> float:
         # Another batch each time gives shapes that no cache has seen.
@@ -93,7 +105,7 @@ def rows() -> list[Row]:
 
     few, many = new(32, (2, 4), 4096), new(32, (2048, 8), 2048)
     short, long = new(8, (4, 8), 16), new(80, (4, 8), 32)
-    small, large = (peak_megabytes(traced(layers), plan) for layers in (8, 80))
+    small, large = (peak_megabytes(traced(layers), megatron(4, 8)) for layers in (8, 80))
     work = "Trace and first inference of Llama 3 8B, `dp=4, tp=8`, with backward"
     return [
         Row(work, "DTensor's first forward", cold, their_first, 1 / 15),

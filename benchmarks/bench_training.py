@@ -30,7 +30,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 import hp_explore as hp
 
 RANKS, LAYERS, WIDTH, HEAD, TOKENS = 2, 4, 256, 32, 64
-ROUNDS = {4: 60, 64: 10}  # By the rows on a rank. With few, the host's time for each call is most.
+ROUNDS = {4: 60, 64: 30}  # By the rows on a rank. With few, the host's time for each call is most.
 COLUMNS = ("attention.query", "attention.key", "attention.value", "up")
 ROWS = ("attention.out", "down")
 

@@ -1,9 +1,14 @@
 """What every benchmark shares: a timer and the row that it reports."""
 
 import gc
+import multiprocessing
 import time
 from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
+from typing import Any, TypeVar
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -41,6 +46,12 @@ def in_turns(*works: Callable[[], object], repeat: int = 5) -> list[float]:
     """`best_of` for each. They take turns, since a shared machine's speed drifts."""
     rounds = [[best_of(work, 1) for work in works] for _ in range(repeat)]
     return [min(seconds) for seconds in zip(*rounds, strict=True)]
+
+
+def in_new_process(work: Callable[..., T], *arguments: Any) -> T:
+    """So that it finds no earlier caches or process group."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+        return process.submit(work, *arguments).result()
 
 
 def show(rows: list[Row]) -> None:

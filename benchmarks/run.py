@@ -5,12 +5,10 @@ Prints a Markdown table, and exits with 1 if a row misses its goal.
 
 import argparse
 import importlib
-import multiprocessing
 import sys
-from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
-from measure import Row, show
+from measure import Row, in_new_process, show
 
 FOLDER = Path(__file__).parent
 NAMES = sorted(path.stem.removeprefix("bench_") for path in FOLDER.glob("bench_*.py"))
@@ -30,9 +28,7 @@ def main() -> int:
     print("| Work | Beside | Ours | Theirs | Ratio | Goal | Holds |\n|---|---|--:|--:|--:|--:|---|")
     holds = True
     for name in names:
-        # A fresh process each, so that no benchmark finds another's caches or process group.
-        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-            rows = process.submit(measure, name).result()
+        rows = in_new_process(measure, name)
         show(rows)
         holds &= all(row.holds for row in rows)
     return int(not holds)
