@@ -33,13 +33,15 @@ def on_meta(config: transformers.PreTrainedConfig, batch: int) -> float:
 
 def row(name: str, config: Any, batch: int, mesh: hp.Mesh, **roles: Any) -> Row:
     on_meta(config, batch)  # Imports the model's code.
-    peer, start = on_meta(config, batch), time.process_time()
+    before, start = on_meta(config, batch), time.process_time()
     program = hp.trace(config, batch=batch, tokens=TOKENS)
     with tempfile.TemporaryDirectory() as folder:
         sharded = hp.infer(program, hp.preset(program, mesh, **roles))
         sharded.export(Path(folder, "parallel.py"), "torch")
+    ours = time.process_time() - start
+    peer = (before + on_meta(config, batch)) / 2  # A shared machine's speed drifts meanwhile.
     work = f"From {name}'s config to its `torch` export"
-    return Row(work, "building it on meta, and one forward", time.process_time() - start, peer, 5)
+    return Row(work, "building it on meta, and one forward", ours, peer, 5)
 
 
 def rows() -> list[Row]:

@@ -11,7 +11,7 @@ from hp_explore.capture.calls.assumptions import Assumptions
 from hp_explore.capture.calls.proxies import Proxies
 from hp_explore.capture.calls.recorder import Recorder, TraceCancelled
 from hp_explore.capture.calls.refusal import Refusal
-from hp_explore.capture.calls.shape_prop import type_of
+from hp_explore.capture.calls.shape_prop import shared_trials, trials_shared, type_of
 from hp_explore.capture.calls.sources import Sources, check_source, check_written_apart
 from hp_explore.capture.calls.trial_call import copy_with_strides
 from hp_explore.capture.fold_chunks import fold_chunks
@@ -56,7 +56,8 @@ def record(
         proxies.assumed = assumed
         return _attempt(make_tracer(proxies), snapshot, args, kwargs, device_type, autocast)
 
-    return checked_trace(attempt, may_coarsen=not is_operator(callee))
+    with trials_shared():
+        return checked_trace(attempt, may_coarsen=not is_operator(callee))
 
 
 def _attempt(
@@ -108,7 +109,9 @@ def record_like(
     alike: dict[str, Any] = {"compute_dtype": program.compute_dtype}
     if program.root.has_autocast:
         alike |= {"device_type": kind, "autocast": {kind: program.autocast}}
-    again = record(callee, args, kwargs, progress, **alike | options)
+    with trials_shared():
+        shared_trials().folding |= program.folding_loops
+        again = record(callee, args, kwargs, progress, **alike | options)
     again.origin, again.from_config = program.origin, program.from_config
     return again
 

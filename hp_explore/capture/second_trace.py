@@ -43,6 +43,7 @@ def _folds(program: Program, assumed: Assumptions, attempt: Attempt) -> bool:
         with contextlib.suppress(TraceError):  # The code may count its chunks.
             if _calls(attempt(Assumptions(pieces=3, is_repeat=True))) == _calls(program):
                 known |= places
+    program.folding_loops = frozenset(known)
     return places <= known
 
 

@@ -13,9 +13,8 @@ from hp_explore.codegen.file.contents import Contents, ExportedCall
 from hp_explore.codegen.file.storage import StorageLines
 from hp_explore.codegen.file.torch_storage import TorchStorage
 from hp_explore.codegen.file.training import StepText
-from hp_explore.codegen.guards.accepted_calls import accepted_calls
+from hp_explore.codegen.guards.accepted_calls import EarlierChecks, accepted_calls
 from hp_explore.codegen.guards.other_calls import calls_to_export, on_one_microbatch
-from hp_explore.codegen.guards.other_sizes import OtherSizes
 from hp_explore.codegen.select import Selector
 from hp_explore.errors import ExploreError
 from hp_explore.graph.gc_pause import collector_paused
@@ -78,7 +77,7 @@ def _is_stored_alike(one: ExportedCall, other: ExportedCall) -> bool:
 
 def _with_guards(calls: Sequence[ExportedCall]) -> list[ExportedCall]:
     """The calls with what each accepts, and again at a microbatch's size where that is needed."""
-    found, small, checked = list[ExportedCall](), list[ExportedCall](), list[OtherSizes]()
+    found, small, checked = list[ExportedCall](), list[ExportedCall](), EarlierChecks()
     for call in reversed(calls):  # The traced call may be the start of another, and so comes last.
         try:
             call.accepted = accepted_calls(call.selector, checked)

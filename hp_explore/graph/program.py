@@ -232,6 +232,8 @@ class Program:
     kv_cache: KVCache = KVCache()
     # The files and functions whose loops over chunks were recorded as one pass.
     chunk_loops: frozenset[tuple[str, str]] = frozenset()
+    # The splits that a second trace, with another number of chunks, showed to fold alike.
+    folding_loops: frozenset[tuple[Span, ...]] = frozenset()
     analyses: Analyses = field(default_factory=Analyses, init=False)
 
     @property

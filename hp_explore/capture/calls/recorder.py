@@ -19,6 +19,7 @@ from hp_explore.capture.calls.shape_prop import (
     DependsOn,
     Evaluator,
     Traced,
+    shared_trials,
     template_of,
 )
 from hp_explore.capture.calls.trial_call import NeedsNumbers
@@ -27,7 +28,7 @@ from hp_explore.graph.mask_shortcuts import is_mask_shortcut, positions_asked_ab
 from hp_explore.graph.op_names import FLOAT_CASTS
 from hp_explore.graph.program import Call, Op, Region, Span, TensorType, Value
 from hp_explore.graph.pytree import flat, substitute
-from hp_explore.graph.spans import SpanReader, place
+from hp_explore.graph.spans import place
 
 MOST_CALLS = 1_000_000
 _CALLS_BETWEEN_REPORTS = 200
@@ -59,7 +60,7 @@ class Recorder:
         self._progress = progress
         self._count = 0
         self._evaluator = Evaluator(self.make_real, is_one_op)
-        self._spans = SpanReader()
+        self._spans = shared_trials().spans
         self.names_in_use: collections.Counter[str] = collections.Counter()
         self._implicit = False
         self.has_ragged = False

@@ -28,8 +28,9 @@ from hp_explore.capture.calls.trial_call import (
 from hp_explore.graph.arguments import results_of
 from hp_explore.graph.op_names import is_users_operator, op_name
 from hp_explore.graph.process_state import GENERATOR_LOCK
-from hp_explore.graph.program import Op, Operand, TensorType, Value
+from hp_explore.graph.program import Op, Operand, Span, TensorType, Value
 from hp_explore.graph.pytree import substitute
+from hp_explore.graph.spans import SpanReader
 from hp_explore.graph.torch_private import tree_map_only
 
 _KEPT_REAL = 1 << 18  # Larger results go to meta, until Python asks for their values.
@@ -85,7 +86,8 @@ class _Trials:
     known: dict[Hashable, CallEffects] = field(default_factory=dict)
     ops: dict[Hashable, Op] = field(default_factory=dict)
     unhashable: list[Any] = field(default_factory=list)
-    folding: set[Hashable] = field(default_factory=set)  # Loops that do not count their chunks.
+    folding: set[tuple[Span, ...]] = field(default_factory=set)  # See `Program.folding_loops`.
+    spans: SpanReader = field(default_factory=SpanReader)  # Generated code is keyed by their ids.
 
 
 _shared: ContextVar[_Trials | None] = ContextVar("shared", default=None)

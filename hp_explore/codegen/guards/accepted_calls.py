@@ -1,7 +1,8 @@
 """Collects what an exported file accepts besides the traced call, or refuses the model."""
 
 import functools
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Hashable
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from hp_explore.capture.record import is_operator
@@ -9,7 +10,7 @@ from hp_explore.codegen.file.contents import AcceptedCalls
 from hp_explore.codegen.guards.conditions import unchecked_conditions
 from hp_explore.codegen.guards.equal_shards import axes_needing_equal_shards
 from hp_explore.codegen.guards.first_layers import first_layers
-from hp_explore.codegen.guards.other_sizes import OtherSizes, steps_of_sizes
+from hp_explore.codegen.guards.other_sizes import OtherSizes, Validated, steps_of_sizes
 from hp_explore.codegen.guards.size_formulas import SizeFormulas
 from hp_explore.codegen.guards.size_ranges import Ranges, SizeRanges
 from hp_explore.codegen.guards.state_guards import StateGuards
@@ -27,24 +28,31 @@ class _Checked(NamedTuple):
     reads: list[StateRead]  # At those other sizes, and in the other mode.
 
 
+@dataclass
+class EarlierChecks:
+    """The checks of a file's other calls, which spare the next one work. It adds its own."""
+
+    sizes: list[OtherSizes] = field(default_factory=list)
+    validated: Validated = field(default_factory=dict)
+    conditions: dict[Hashable, list[str]] = field(default_factory=dict)
+
+
 def accepted_calls(
-    selector: Selector, earlier: list[OtherSizes], fixed: Collection[str] = ()
+    selector: Selector, earlier: EarlierChecks, fixed: Collection[str] = ()
 ) -> AcceptedCalls:
-    """`earlier` has the checks of the file's other calls, which spare it work. It adds its own."""
     program = selector.ranks.program
     if is_operator(program.root.callee):
         return AcceptedCalls()
     _refuse_tensors_in_objects(program)
-    validated = earlier[0].validated if earlier else {}
-    whole = OtherSizes(selector, validated, fixed)
+    whole = OtherSizes(selector, earlier.validated, fixed)
     state, checked = StateGuards(selector, whole), None
     if first := first_layers(selector):
-        short = OtherSizes(first.selector, validated, fixed)
+        short = OtherSizes(first.selector, earlier.validated, fixed)
         if short.with_state_tracked(()) and short.decided == whole.decided:
-            checked = _checked(short, earlier)
+            checked = _checked(short, earlier.sizes)
             reads = first.in_every_layer(checked.reads)
             checked = None if reads is None else checked._replace(reads=reads)
-    sizes, why_fixed, any_mode, formulas, reads = checked or _checked(whole, earlier)
+    sizes, why_fixed, any_mode, formulas, reads = checked or _checked(whole, earlier.sizes)
     edit: Callable[[str], str] = functools.partial(formulas.for_any_size, ranges=sizes)
     names = {
         value: {dim: name for dim, name in enumerate(named) if name and name in sizes}
@@ -59,7 +67,7 @@ def accepted_calls(
         state.settings(reads),
         state.caches(),
         state.unset(),
-        unchecked_conditions(selector),
+        unchecked_conditions(selector, earlier.conditions),
         whole.traced.get("batch", 0) / selector.ranks.plan.microbatches in sizes.get("batch", ()),
         functools.partial(first.edited, edit) if first and checked else edit,
     )

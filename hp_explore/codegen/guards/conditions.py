@@ -28,8 +28,11 @@ from hp_explore.inference.steps import ShardedValue
 _DTYPES = (torch.float64, torch.float32, torch.bfloat16, torch.float16)
 
 
-def unchecked_conditions(selector: Selector) -> dict[str, str]:
-    """Each such condition, as the runtime names it, with the first module that it affects."""
+def unchecked_conditions(selector: Selector, known: dict[Hashable, list[str]]) -> dict[str, str]:
+    """Each such condition, as the runtime names it, with the first module that it affects.
+
+    `known` has those of each forward, from the file's other calls. This one's are added.
+    """
     program, found = selector.ranks.program, dict[str, str]()
     traced = {value.type.dtype for value in program.params.values()}
     if program.root.has_autocast:  # Its casts depend on the weights' dtype and on the device.
@@ -41,8 +44,10 @@ def unchecked_conditions(selector: Selector) -> dict[str, str]:
         distinct.setdefault(
             (selector.key(module_call), selector.host(module_call) is module_call), module_call
         )
-    for module_call in distinct.values():
-        for condition in _conditions_affecting(selector, module_call, traced):
+    for key, module_call in distinct.items():
+        if key not in known:
+            known[key] = list(_conditions_affecting(selector, module_call, traced))
+        for condition in known[key]:
             found.setdefault(condition, module_call.region.name or program.name)
     return found
 
