@@ -16,7 +16,7 @@ import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -29,16 +29,25 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 
 import hp_explore as hp
 
-RANKS, LAYERS, WIDTH, HEAD, TOKENS = 2, 4, 256, 32, 64
-ROUNDS = {4: 60, 64: 30}  # By the rows on a rank. With few, the host's time for each call is most.
+RANKS, LAYERS, HEAD, TOKENS = 2, 4, 32, 64
 COLUMNS = ("attention.query", "attention.key", "attention.value", "up")
 ROWS = ("attention.out", "down")
 
 
+class Size(NamedTuple):
+    width: int
+    batch: int  # On a rank.
+    rounds: int
+
+
+# In the first, the host's time for each call is most of a step. The last has GPT-2's width.
+SIZES = (Size(256, 4, 60), Size(256, 64, 20), Size(768, 16, 20))
+
+
 class Attention(nn.Module):
-    def __init__(self) -> None:
+    def __init__(self, width: int) -> None:
         super().__init__()
-        self.query, self.key, self.value, self.out = (nn.Linear(WIDTH, WIDTH) for _ in range(4))
+        self.query, self.key, self.value, self.out = (nn.Linear(width, width) for _ in range(4))
 
     def attend(self, x: torch.Tensor) -> torch.Tensor:
         projected = (layer(x) for layer in (self.query, self.key, self.value))
@@ -50,11 +59,11 @@ class Attention(nn.Module):
 
 
 class Layer(nn.Module):
-    def __init__(self) -> None:
+    def __init__(self, width: int) -> None:
         super().__init__()
-        self.first_norm, self.second_norm = nn.LayerNorm(WIDTH), nn.LayerNorm(WIDTH)
-        self.attention = Attention()
-        self.up, self.down = nn.Linear(WIDTH, 4 * WIDTH), nn.Linear(4 * WIDTH, WIDTH)
+        self.first_norm, self.second_norm = nn.LayerNorm(width), nn.LayerNorm(width)
+        self.attention = Attention(width)
+        self.up, self.down = nn.Linear(width, 4 * width), nn.Linear(4 * width, width)
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         x = x + self.attention(self.first_norm(x))
@@ -101,9 +110,10 @@ class MegatronLayer(Layer):
         return SumOverRanks.apply(F.linear(x, layer.weight), self.group) + layer.bias
 
 
-def build(batch: int) -> tuple[nn.Sequential, torch.Tensor]:
+def build(size: Size) -> tuple[nn.Sequential, torch.Tensor]:
     torch.manual_seed(0)
-    return nn.Sequential(*(Layer() for _ in range(LAYERS))), torch.randn(batch, TOKENS, WIDTH)
+    model = nn.Sequential(*(Layer(size.width) for _ in range(LAYERS)))
+    return model, torch.randn(size.batch, TOKENS, size.width)
 
 
 def by_hand(model: nn.Sequential, mesh: DeviceMesh) -> nn.Module:
@@ -152,7 +162,7 @@ def by_train_step(file: dict[str, Any], model: nn.Module, x: torch.Tensor) -> Ca
     return step
 
 
-def work(rank: int, folder: Path, device: str, axes: dict[str, int], batch: int) -> None:
+def work(rank: int, folder: Path, device: str, axes: dict[str, int], size: Size) -> None:
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
     torch.set_num_threads(1)
     if device == "cuda":
@@ -161,7 +171,7 @@ def work(rank: int, folder: Path, device: str, axes: dict[str, int], batch: int)
     backend = "nccl" if device == "cuda" else "gloo"
     dist.init_process_group(backend, store, timeout, math.prod(axes.values()), rank)
     mesh = init_device_mesh(device, tuple(axes.values()), mesh_dim_names=tuple(axes))
-    model, x = (each.to(device) for each in build(batch))  # Each replica gets the same rows.
+    model, x = (each.to(device) for each in build(size))  # Each replica gets the same rows.
     file = runpy.run_path(str(folder / "parallel.py"))
     ours = file["parallelize"](copy.deepcopy(model), mesh)
     peers = [by_hand] if "dp" in axes else [by_hand, by_dtensor]
@@ -169,7 +179,7 @@ def work(rank: int, folder: Path, device: str, axes: dict[str, int], batch: int)
     steps += [stepper(way(copy.deepcopy(model), mesh), x, mesh) for way in peers]
     seconds: list[list[float]] = [[] for _ in steps]
     orders = itertools.cycle(itertools.permutations(zip(steps, seconds, strict=True)))
-    for order in itertools.islice(orders, ROUNDS[batch]):
+    for order in itertools.islice(orders, size.rounds):
         losses = []
         for step, taken in order:
             dist.barrier()
@@ -182,25 +192,25 @@ def work(rank: int, folder: Path, device: str, axes: dict[str, int], batch: int)
     dist.destroy_process_group()
 
 
-def timed(format: str, axes: dict[str, int], batch: int, **roles: Any) -> tuple[str, list[float]]:
+def timed(format: str, axes: dict[str, int], size: Size, **roles: Any) -> tuple[str, list[float]]:
     """The row's title, and the seconds of our step and of each peer's."""
-    (model, x), mesh = build(batch), hp.Mesh(**axes)
+    (model, x), mesh = build(size), hp.Mesh(**axes)
     program = hp.trace(model, (x.repeat(axes.get("dp", 1), 1, 1),))
     sharded = hp.infer(program, hp.preset(program, mesh, tensor="tp", **roles))
     device = "cuda" if torch.cuda.device_count() >= mesh.size else "cpu"
     with tempfile.TemporaryDirectory() as name:
         sharded.export((folder := Path(name)) / "parallel.py", format)
-        torch.multiprocessing.spawn(work, (folder, device, axes, batch), mesh.size)
+        torch.multiprocessing.spawn(work, (folder, device, axes, size), mesh.size)
         seconds = json.loads((folder / "seconds").read_text())
-    sizes = ", ".join(f"{axis}={size}" for axis, size in axes.items())
-    tokens = f"{batch * TOKENS:,} tokens a rank"
+    sizes = ", ".join(f"{axis}={count}" for axis, count in axes.items())
+    tokens = f"width {size.width}, {size.batch * TOKENS:,} tokens a rank"
     return f"A step of the `{format}` export, `{sizes}` on {device}, {tokens}", seconds
 
 
 def rows() -> list[Row]:
-    on_torch = [timed("torch", {"dp": 2, "tp": RANKS}, n, data="dp", zero=3) for n in ROUNDS]
+    on_torch = [timed("torch", {"dp": 2, "tp": RANKS}, n, data="dp", zero=3) for n in SIZES]
     peer = "hand-written `fully_shard` and Megatron-style code"
-    plain, (plain_ours, megatron, dtensor) = timed("python", {"tp": RANKS}, 4)
+    plain, (plain_ours, megatron, dtensor) = timed("python", {"tp": RANKS}, SIZES[0])
     return [
         *(Row(title, peer, *seconds, 1.05) for title, seconds in on_torch),
         Row(plain, "hand-written Megatron-style code", plain_ours, megatron, 1.05),
