@@ -164,9 +164,9 @@ class RoutedSteps:
     def _with_tokens(self, value: Value, layout: Layout) -> Layout:
         if value is self.routing.ids:
             return layout.with_dim(self.routing.token_dim, self.split)
-        return layout.with_dim(
-            self._dim(value), self.senders if self._is_count(value) else self.split
-        )
+        # An expert's rows have no blocks: the router decides how many each rank has.
+        rows = self.split if value.ragged is None else self.axes
+        return layout.with_dim(self._dim(value), self.senders if self._is_count(value) else rows)
 
     def _dim(self, value: Value) -> int:
         return self.routing.token_dims.get(value, rows_dim(value))
