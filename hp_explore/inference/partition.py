@@ -19,7 +19,7 @@ from hp_explore.inference.passes.hoist import hoist
 from hp_explore.inference.passes.insert_reshards import insert_reshards
 from hp_explore.inference.passes.localise_calls import localise_calls
 from hp_explore.inference.passes.propagate import Policy, propagate
-from hp_explore.inference.passes.propagate_back import wanted_layouts
+from hp_explore.inference.passes.propagate_back import terms_of_sums, wanted_layouts
 from hp_explore.inference.passes.slice_pushdown import push_down_slices
 from hp_explore.inference.passes.state import PassState, ShardedCall
 from hp_explore.inference.repeats.runs import skips_in, uniform_runs
@@ -56,7 +56,8 @@ def partition(program: Program, plan: Plan, *, strict: bool = False) -> RankProg
     if strict:
         # Without lookahead, the first collective stands at the very call that needs it.
         return finish(_without_communication(start(_NO_LOOKAHEAD)))
-    policy = Policy(wanted_layouts(facts, pins))
+    wanted = wanted_layouts(facts, pins)
+    policy = Policy(wanted, terms_of_sums(facts, wanted))
     if len(facts.calls) <= _SMALL_PROGRAM:
         return finish(_cheapest(start, policy))
     if runs := uniform_runs(facts, pins, policy.wanted):

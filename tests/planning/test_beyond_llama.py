@@ -199,3 +199,16 @@ def test_replicated_activations_are_warned_of_with_the_module_and_the_reason():
     with pytest.warns(ReplicationWarning, match=r"activations .* dp\. .*gathered in .*1\. .*cov"):
         plan = hp.preset(program, hp.Mesh(dp=2), data="dp")
     assert len(titles(hp.infer(program, plan))) == 1
+
+
+@pytest.mark.parametrize("family", ["Mamba", "Doge", "Jamba", "Dbrx", "DeepseekV3", "Qwen3Next"])
+def test_sequence_parallelism_sends_no_more_than_the_all_reduces_did(family):
+    model, inputs = tiny_causal_lm(f"{family}ForCausalLM")
+    program = hp.trace(model, (), inputs)
+    plain = hp.infer(program, hp.preset(program, hp.Mesh(tp=2), tensor="tp"))
+    sharded = checked(program, {"tp": 2}, tensor="tp", sequence=True)
+    ours, theirs = (
+        sum(c.bytes for c in each.collectives if c.phase == "forward") for each in (sharded, plain)
+    )
+    assert ours <= theirs  # Korthikanti et al. 2022, section 4.2.2.
+    assert "all_to_all" not in kinds(sharded)

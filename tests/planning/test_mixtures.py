@@ -57,6 +57,14 @@ def test_a_loop_over_experts_reduces_once_and_gathers_no_tokens(form):
     assert sent(sharded) == [("all_reduce", HIDDEN_BYTES // 2)]
 
 
+@pytest.mark.parametrize("form", ["where", "one_hot", "mask", "counts"])
+@pytest.mark.parametrize("tokens", ["cp", "zigzag(cp)"])
+def test_a_loop_takes_tokens_in_blocks_that_an_experts_mean_load_does_not_divide(form, tokens):
+    program = hp.trace(Loop(form), (torch.randn(3, 4, WIDTH, requires_grad=True),))
+    sharded = hp.infer(program, hp.Plan(hp.Mesh(cp=2), [f"[_, {tokens}, _]"]))
+    assert sharded.run(backward=True).ok
+
+
 def test_rows_that_are_split_by_their_counts_are_reduced_once():
     sharded = checked(traced(Loop, "split"), {"tp": 2}, tensor="tp")
     assert str(sharded.params["experts.3.2.weight"]) == "[_, tp]"
@@ -155,11 +163,13 @@ def deepseek():
     )
 
 
-def test_tensor_parallel_experts_reduce_once_after_the_weighted_sum():
+@pytest.mark.parametrize("sequence", [False, True])
+def test_tensor_parallel_experts_reduce_once_after_the_weighted_sum(sequence):
     program = hp.trace(config := deepseek(), batch=2, tokens=16)
-    sharded = hp.infer(program, hp.preset(program, hp.Mesh(tp=2), tensor="tp"))
+    sharded = hp.infer(program, hp.preset(program, hp.Mesh(tp=2), tensor="tp", sequence=sequence))
     in_mlp = [c.bytes for c in sharded.collectives if c.phase == "forward" and ".mlp" in c.module]
-    assert in_mlp == [2 * 16 * config.hidden_size * 2]
+    hidden = 2 * 16 * config.hidden_size * 2
+    assert in_mlp == ([hidden // 2] * 2 if sequence else [hidden])
 
 
 def test_terms_that_were_made_in_float32_are_added_before_they_are_rounded():

@@ -7,6 +7,7 @@ the local calls.
 
 import dataclasses
 import functools
+from collections.abc import Collection
 from collections.abc import Sequence
 
 from hp_explore.graph.program import Call, Region, Value
@@ -37,6 +38,7 @@ class Policy:
     """What the choice at each call takes into account, and which repeated layers are skipped."""
 
     wanted: dict[Value, Layout]
+    terms: Collection[Value] = ()  # Partial sums that are better reduced once they are added up.
     looks_ahead: bool = True
     shards_new_dims: bool = False  # An axis may go to a new dimension even where more calls follow.
     skips: Skips = dataclasses.field(default_factory=dict)
@@ -217,6 +219,9 @@ class _Propagation:
         if not policy.looks_ahead:
             return PricingContext(may_shard_new_dims=new_dims)
         wanted = tuple(map(policy.wanted.get, call.results))
+        if call.results and call.results[0] in policy.terms:
+            held = (self.held.current[value] for value in call.operands if value in policy.terms)
+            wanted = () if any(local.layout.partials for local in held) else wanted
         return context._replace(wanted=wanted, may_shard_new_dims=new_dims)
 
     def _expand(self, call: Call, part_of: Call | None) -> None:

@@ -1,11 +1,12 @@
 """Propagates pins backwards, so that each call's strategy is chosen with them in mind."""
 
 import functools
+from collections.abc import Collection
 
 from hp_explore.graph.program import Value
 from hp_explore.inference.analysis.pins import ResolvedPins
 from hp_explore.inference.analysis.program_facts import ProgramFacts
-from hp_explore.inference.solver.strategy import producing
+from hp_explore.inference.solver.strategy import may_pass, producing
 from hp_explore.layout import Layout
 from hp_explore.rules import Rule, rule_for
 
@@ -27,6 +28,20 @@ def wanted_layouts(facts: ProgramFacts, pins: ResolvedPins) -> dict[Value, Layou
                 wanted[operand] = layout
                 queue.append(operand)
     return wanted
+
+
+def terms_of_sums(facts: ProgramFacts, wanted: Collection[Value]) -> set[Value]:
+    """The wanted values that reach a sum of several linearly, so one reduction could serve all."""
+    terms: set[Value] = set()
+    for value in wanted:  # Each comes before the operands that are wanted for it.
+        if (call := value.producer) is None or not (rule := rule_for(call.op)).linear_in:
+            continue
+        for group in rule.linear_in:
+            operands = {call.operands[index] for index in group.operands}
+            own = [each for each in operands if each in wanted and facts.uses.get(each) == 1]
+            if (len(own) > 1 or (own and value in terms)) and may_pass(rule, "sum", group):
+                terms.update(own)
+    return terms
 
 
 @functools.lru_cache(maxsize=4096)

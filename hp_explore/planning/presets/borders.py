@@ -3,13 +3,21 @@
 import contextlib
 import functools
 from collections import defaultdict
+from collections.abc import Iterable
 
 from hp_explore.graph.program import Call, Region, Value
 from hp_explore.inference.passes.hoist import common_region
-from hp_explore.inference.steps import Compute, RankProgram, Reshard, ShardedValue, all_steps
+from hp_explore.inference.steps import (
+    Compute,
+    RankProgram,
+    Reshard,
+    ShardedValue,
+    all_steps,
+    steps_of_kind,
+)
 from hp_explore.layout import Axis, Layout
 from hp_explore.planning.presets.dataflow import Dataflow, dataflow_of
-from hp_explore.planning.presets.draft import DraftPlan
+from hp_explore.planning.presets.draft import DraftPlan, without_axis
 from hp_explore.planning.presets.experts import expert_stacks, experts_replicated
 from hp_explore.planning.presets.gathers import gather_shared, reduce_instead_of_gathering
 from hp_explore.planning.presets.sizes import divisors, does_not_divide
@@ -23,13 +31,17 @@ def pin_block_borders(draft: DraftPlan, axis: Axis, columns: list[Call], sequenc
     with experts_replicated(draft) if has_experts else contextlib.nullcontext():
         gather_shared(draft, axis, draft.shared)
         rows = set(reduce_instead_of_gathering(draft, ranks := draft.infer(), axis))
-        layouts = _pin_sums(draft, draft.infer() if rows else ranks, axis, sequence)
+        ranks = draft.infer() if rows else ranks
+        columns = [call for call in columns if call not in rows]
+        layouts = _pin_sums(draft, ranks, axis, columns, sequence)
     if sequence or has_experts:  # Experts on this axis leave the tokens sharded too.
-        _gather_tokens(draft, [call for call in columns if call not in rows], layouts)
+        _gather_tokens(draft, axis, columns, layouts)
+    if sequence:
+        _gather_before_repeating(draft, ranks, axis)
 
 
 def _pin_sums(
-    draft: DraftPlan, ranks: RankProgram, axis: Axis, sequence: bool
+    draft: DraftPlan, ranks: RankProgram, axis: Axis, columns: list[Call], sequence: bool
 ) -> dict[Value, Layout]:
     """Returns each value's layout from before these pins."""
     layouts: dict[Value, Layout] = dict(draft.inputs)
@@ -41,9 +53,10 @@ def _pin_sums(
         elif isinstance(step, Reshard) and (axis, "sum") not in step.target.layout.partials:
             reduced.append(step.source)
     sums = {at.value: at.layout.with_partials() for at in reduced if _ends_block(draft, at, axis)}
-    pinned = {value: _by_tokens(value, at, axis) if sequence else at for value, at in sums.items()}
-    if sequence and sums and pinned == sums:
-        value = next(iter(sums))
+    between = _between_blocks(draft, sums, columns) if sequence else []
+    pinned = sums | {value: _by_tokens(value, sums[value], axis) for value in between}
+    if between and pinned == sums:
+        value = between[0]
         tokens = sums[value].local_shape(value.type.shape)[-2]
         what = f"{tokens} token{'s' * (tokens > 1)}"
         raise does_not_divide(value.producer, what, axis, divisors(tokens), "trace more tokens")
@@ -52,7 +65,37 @@ def _pin_sums(
     return layouts
 
 
-def _gather_tokens(draft: DraftPlan, columns: list[Call], layouts: dict[Value, Layout]) -> None:
+def _between_blocks(draft: DraftPlan, sums: Iterable[Value], columns: list[Call]) -> list[Value]:
+    """The sums that are as wide as a block's input, or come last. A router's logits are neither."""
+    flow = dataflow_of(draft.facts)
+    widths = {x.operands[flow.projections[x].activation].type.shape[-1] for x in columns}
+    last = max((flow.order[call] for call in columns), default=0)
+    return [
+        value
+        for value in sums
+        if value.type.shape[-1] in widths or (value.producer and flow.order[value.producer] > last)
+    ]
+
+
+def _gather_before_repeating(draft: DraftPlan, ranks: RankProgram, axis: Axis) -> None:
+    """Gather the tokens of what all heads share, as a rotary key, before it is copied for each."""
+    reshards = steps_of_kind(Reshard, ranks.steps)
+    sharded = {step.source.value for step in reshards if axis in step.target.layout.split_axes}
+    for step in steps_of_kind(Compute, ranks.steps):
+        if len(step.operands) != 1 or len(step.results) != 1 or step.part_of:
+            continue
+        (shared,), (copies,) = step.operands, step.results
+        value, is_repeated = shared.value, shared.value.type.numel < copies.value.type.numel
+        is_activation = value.producer and value in draft.facts.from_inputs
+        is_whole = axis not in shared.layout.axes and value.type.requires_grad
+        is_sharded = axis in copies.layout.split_axes or copies.value in sharded
+        if is_repeated and is_activation and is_whole and is_sharded:
+            draft.values.setdefault(value, shared.layout)
+
+
+def _gather_tokens(
+    draft: DraftPlan, axis: Axis, columns: list[Call], layouts: dict[Value, Layout]
+) -> None:
     """All-gather the tokens once for all column-parallel layers that read the same value."""
     flow = dataflow_of(draft.facts)
     readers: dict[Value, list[tuple[Call, list[Value]]]] = defaultdict(list)
@@ -60,15 +103,24 @@ def _gather_tokens(draft: DraftPlan, columns: list[Call], layouts: dict[Value, L
         chain = _rearranged_from(flow, call.operands[flow.projections[call].activation])
         readers[chain[0]].append((call, chain))
     for group in readers.values():
-        around = functools.reduce(common_region, [call.region for call, _ in group])
+        calls = [call for call, _ in group] + _routers(flow, group[0][1])
+        around = functools.reduce(common_region, [call.region for call in calls])
         shared = _entry(draft, around, group[0][1])
         for call, chain in group:
             region, value = shared or _entry(draft, call.region, chain) or (None, chain[0])
-            layout = layouts.get(value) or draft.replicated(value)
+            layout = without_axis(layouts.get(value) or draft.replicated(value), axis)
             if region is not None:
                 draft.pin_input(region, value, layout)
             elif value.producer is not None and value not in draft.values:
                 draft.values[value] = layout
+
+
+def _routers(flow: Dataflow, chain: list[Value]) -> list[Call]:
+    """If an expert picks its rows along `chain`, the other readers: its router needs all tokens."""
+    makers = [value.producer for value in chain[1:]]
+    if not any(call and call.operands[1:] for call in makers):
+        return []
+    return [call for value in chain for call in flow.users[value] if call not in makers]
 
 
 def _ends_block(draft: DraftPlan, local: ShardedValue, axis: Axis) -> bool:

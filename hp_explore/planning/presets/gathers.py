@@ -142,7 +142,7 @@ def _by_channels(
     """As Ulysses, for a scan or a convolution: between two projections, shard heads, not tokens."""
     flow = dataflow_of(draft.facts)
     for last in _next_projections(flow, mixer):
-        if last.call not in steps:
+        if last.call not in steps or last.call in draft.facts.routings:
             continue
         local, rule = steps[last.call].operands[last.activation], rule_for(last.call.op)
         if last.inner not in (dims := rule.operands[last.activation]):
