@@ -7,8 +7,7 @@ the local calls.
 
 import dataclasses
 import functools
-from collections.abc import Collection
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from hp_explore.graph.program import Call, Region, Value
 from hp_explore.inference.analysis.moe_match import Routing
