@@ -212,3 +212,10 @@ def test_sequence_parallelism_sends_no_more_than_the_all_reduces_did(family):
     )
     assert ours <= theirs  # Korthikanti et al. 2022, section 4.2.2.
     assert "all_to_all" not in kinds(sharded)
+
+
+@pytest.mark.filterwarnings("ignore::hp_explore.errors.ReplicationWarning")
+def test_a_ring_leaves_the_rows_of_experts_unpinned():
+    model, inputs = tiny_causal_lm("ZayaForCausalLM")
+    program = hp.trace(model, (), inputs | {"input_ids": torch.randint(3, 99, (4, 8))})
+    checked(program, {"cp": 2, "tp": 2}, context="cp", attention="ring", tensor="tp", sequence=True)

@@ -147,9 +147,7 @@ class OtherSizes:
             tensor = tensor.requires_grad_(value.type.requires_grad)
             return resized(tensor, [unsharded.get(name or "", size) for name, size in dims])
 
-        # The last sample's garbage, while the collector is paused. What came before the samples
-        # goes to the oldest generation, or it would be scanned again when the pause ends.
-        gc.collect(0 if self._samples else 1)
+        gc.collect(0)  # The last sample's garbage, while the collector is paused.
         watch = Watch(**self._watch_options)
         program = self._trace(with_example(self.program, sized), make_tracer=watch.tracer)
         decisions, count = watch.log.decisions, len(watch.log.decisions)

@@ -83,7 +83,7 @@ def _check_implementations(plan: Plan, facts: ProgramFacts) -> None:
 
 
 @functools.lru_cache(maxsize=1024)  # Every layer has the same few.
-def _check(layout: Layout, shape: tuple[int, ...], dtype: torch.dtype) -> None:
+def _check_fits(layout: Layout, shape: tuple[int, ...], dtype: torch.dtype) -> None:
     layout.check(shape)
     for axis, reduction in layout.partials:
         if not can_be_partial(reduction, dtype):
@@ -92,7 +92,7 @@ def _check(layout: Layout, shape: tuple[int, ...], dtype: torch.dtype) -> None:
 
 def _checked(layout: Layout, section: str, key: str, name: str, value: Value) -> Pin:
     try:
-        _check(layout, value.type.shape, value.type.dtype)
+        _check_fits(layout, value.type.shape, value.type.dtype)
     except LayoutError as error:
         matched = "" if key == name else f" (pinned by {key!r})"
         raise LayoutError(f"{section}: {name}{matched}: {error}") from None

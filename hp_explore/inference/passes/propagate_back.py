@@ -34,8 +34,9 @@ def terms_of_sums(facts: ProgramFacts, wanted: Collection[Value]) -> set[Value]:
     """The wanted values that reach a sum of several linearly, so one reduction could serve all."""
     terms: set[Value] = set()
     for value in wanted:  # Each comes before the operands that are wanted for it.
-        if (call := value.producer) is None or not (rule := rule_for(call.op)).linear_in:
+        if (call := value.producer) is None:
             continue
+        rule = rule_for(call.op)
         for group in rule.linear_in:
             operands = {call.operands[index] for index in group.operands}
             own = [each for each in operands if each in wanted and facts.uses.get(each) == 1]

@@ -47,8 +47,7 @@ class Subgraph:
     has_attention: bool = False
 
     @property
-    def branches(self) -> bool:
-        """Whether it is attention or a gated MLP, and no mere link in a chain of projections."""
+    def is_attention_or_gated_mlp(self) -> bool:
         splits = (split for layout in self.stored.values() for split in layout.dims)
         is_fused = any(isinstance(term, Blocks) for split in splits for term in split)
         return self.has_attention or len(self.columns) > 1 or is_fused

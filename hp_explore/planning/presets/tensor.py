@@ -106,11 +106,11 @@ def _as_row(
 
 def _splits_a_block(flow: Dataflow, row: Subgraph | None, axis: Axis, mesh: Mesh) -> bool:
     """Whether the row's only column ends attention or a gated MLP that has no residual after it."""
-    if row is None or row.branches:
+    if row is None or row.is_attention_or_gated_mlp:
         return False
     with contextlib.suppress(LayoutError):
         block = _as_row(flow, flow.projections[row.columns[0]], axis, mesh, ())
-        return block is not None and block.branches
+        return block is not None and block.is_attention_or_gated_mlp
     return False
 
 
